@@ -7,6 +7,9 @@ ARGS ?=
 # Two streams cannot share subjects, so tests on one shared server run one at a time.
 WORKERS ?= $(if $(NATS_URL),0,2)
 
+# The tests that use the server at NATS_URL.
+INTEGRATION ?= $(wildcard tests/log tests/domain tests/projections)
+
 # Older servers that tests/releases.py offers.
 RELEASES := 2.10.26 2.11.11 2.12.8 2.14.4
 
@@ -17,18 +20,21 @@ INSTALL := $(UV) pip install --python $(BIN)/python
 COMPILE := $(UV) pip compile --python $(BIN)/python --python-version 3.11 --universal \
 	--generate-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-docker demo orders bench soak lint format lock clean
+.PHONY: help setup test test-integration test-docker demo orders bench soak lint format lock clean
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "%-12s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "%-17s %s\n", $$1, $$2}'
 
 setup: $(VENV)/.installed $(RELEASES:%=$(VENV)/releases/%/.installed) ## Install everything
 
 test: setup ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
 
+test-integration: setup ## Run only the integration tests; ARGS goes to pytest
+	$(BIN)/python -m pytest -n $(WORKERS) $(INTEGRATION) $(ARGS)
+
 test-docker: setup ## Run the integration tests against a container; ARGS goes to pytest
-	docker/test.sh $(BIN)/python -m pytest -n 0 $(ARGS)
+	docker/with-nats $(BIN)/python -m pytest -n 0 $(INTEGRATION) $(ARGS)
 
 demo: $(VENV)/.installed ## Show the guarantees on a real server
 	@$(BIN)/python -m examples.demo $(ARGS)
