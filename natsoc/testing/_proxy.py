@@ -116,7 +116,7 @@ class FaultProxy:
         framer = Framer()
 
         def sieve(data: bytes) -> tuple[bytes, bool]:
-            passed = []
+            passed: list[bytes] = []
             for frame, subject in framer.feed(data):
                 action = "pass" if subject is None else self._judge(direction, subject, frame)
                 if action == "cut":
