@@ -1,0 +1,98 @@
+"""natsoc's errors, grouped by what the caller does next.
+
+NatsocError
+├── Conflict          a guard failed; nothing stored       reload, decide again
+├── OutcomeUnknown    may or may not be stored             repeat with key=error.key
+├── Unavailable       no answer; nothing stored            try later
+├── InvalidInput      bad argument; nothing sent           fix the call
+├── Rejected          the server refused; nothing stored   read the reason
+├── Unsupported       the guarantee cannot be given        change the named setting
+├── DecodeError       a stored event is unreadable         repair, or add an upcast
+├── HistoryLost       stored history has a hole            repair
+└── Behind            a read model has not caught up       retry, or accept stale data
+"""
+
+from typing import Any
+
+
+class NatsocError(Exception):
+    """The base of every error that natsoc raises."""
+
+    stored: int | None = None
+    """From `Log.ingest` only: how many of its messages are known to be stored."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls __init__ with `args` alone, which lacks the keyword-only fields.
+        return type(self).__new__, (type(self),), {**vars(self), "args": self.args}
+
+
+class Conflict(NatsocError):
+    """A guard failed and nothing was stored.
+
+    `expected` and `actual` are versions when `aggregate_id` is set, else stream sequences.
+    `actual` is for diagnosis: on a cluster it can lie inside a commit, so never guard with it.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        filter: str,
+        expected: int | None,
+        actual: int,
+        aggregate_id: str | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.filter = filter
+        self.expected = expected
+        self.actual = actual
+        self.aggregate_id = aggregate_id
+
+
+class OutcomeUnknown(NatsocError):
+    """The write is stored whole or not at all. Repeat the call with `key=error.key`."""
+
+    def __init__(self, message: str, *, key: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Unavailable(NatsocError):
+    """There was no answer in time. This call stored nothing, and will store nothing."""
+
+
+class InvalidInput(NatsocError, ValueError):
+    """An argument is malformed or over a limit. Nothing was sent."""
+
+
+class Rejected(NatsocError):
+    """The server refused, with the JetStream error `code`. Nothing was stored."""
+
+    def __init__(self, message: str, *, code: int) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Unsupported(NatsocError):
+    """The server or the stream cannot give natsoc's guarantees."""
+
+
+class DecodeError(NatsocError):
+    """The stored message at `subject` and `sequence` cannot be read as an event."""
+
+    def __init__(self, message: str, *, subject: str, sequence: int) -> None:
+        super().__init__(message)
+        self.subject = subject
+        self.sequence = sequence
+
+
+class HistoryLost(NatsocError):
+    """Messages that were once stored are gone, or have been replaced."""
+
+
+class Behind(NatsocError):
+    """A read model has not reached a position. Its `__cause__` is what it is failing on, if any."""
+
+    def __init__(self, message: str, *, retry_after: float) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after

@@ -1,0 +1,1 @@
+"""The wire layer: nats-py, header blocks, the JetStream API and its error codes."""

@@ -1,0 +1,153 @@
+"""Writing to a stream: the server's control headers, and what its answers mean."""
+
+import os
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from pydantic_core import from_json
+
+from natsoc._wire import headers
+from natsoc._wire.link import Exchange, Frame
+
+MAX_BATCH = 1000
+BATCH_HEADER_BYTES = 96
+"""Room to leave in every message for the headers that `as_batch` or `probe` adds."""
+
+MESSAGE_ID = "Nats-Msg-Id"
+
+
+class Verdict(Enum):
+    STORED = auto()
+    DUPLICATE = auto()
+    """The message id is known. A batch is not told under which sequence."""
+    STALE = auto()
+    """A guard failed."""
+    BUSY = auto()
+    """Not stored, for a reason that passes."""
+    REFUSED = auto()
+    """Not stored, for a reason that stays."""
+    SILENT = auto()
+    """It may have been stored, or may yet be."""
+
+
+class Ack(NamedTuple):
+    verdict: Verdict
+    sequence: int = 0
+    code: int = 0
+    reason: str = ""
+
+
+SILENCE = Ack(Verdict.SILENT, reason="no answer")
+NOT_SENT = Ack(Verdict.BUSY, reason="it could not be sent")
+WRONG_LAST_ID = 10070
+WRONG_SEQUENCE = 10071
+
+_BUSY = {
+    10008: "the cluster has no leader",
+    10158: "another write with this key is in flight",
+    10164: "another write under the same guard is in flight",
+    10167: "the server's queue for the stream is full",
+    10176: "the server dropped the batch (too many open, a lost message or a new leader)",
+    10210: "the stream has too many open batches",
+}
+_PLAIN = re.compile(
+    rb'\{"stream":"([^"\\]*)","seq":([1-9]\d{0,19})(?:,"batch":"\w+","count":\d+)?\}'
+)
+_ACTUAL = re.compile(r"(\d{1,20})$", re.ASCII)
+
+
+def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
+    """`None` if this is not the stream speaking: any subscriber of a subject can reply."""
+    if plain := _PLAIN.fullmatch(data):
+        return Ack(Verdict.STORED, int(plain[2])) if plain[1] == stream.encode() else None
+    if headers.status(block) == 503:
+        return Ack(Verdict.BUSY, reason="no responders (the stream has no leader, or is gone)")
+    try:
+        body = from_json(data)
+    except ValueError:
+        return None
+    if not isinstance(body, dict) or body.get("stream") != stream:
+        return None
+    match body:
+        case {"error": {"code": int(status), **error}}:
+            code = error.get("err_code")
+            return _failure(
+                status, code if isinstance(code, int) else 0, str(error.get("description"))
+            )
+        case {"seq": int(sequence)} if sequence > 0:
+            return Ack(Verdict.DUPLICATE if body.get("duplicate") else Verdict.STORED, sequence)
+    return None
+
+
+def _failure(status: int, code: int, reason: str) -> Ack:
+    if code == WRONG_SEQUENCE and (actual := _ACTUAL.search(reason)):
+        return Ack(Verdict.STALE, int(actual[1]), code, reason)
+    if code == 10201:
+        return Ack(Verdict.DUPLICATE, 0, code, reason)
+    if code in _BUSY or status == 429:
+        return Ack(Verdict.BUSY, 0, code, _BUSY.get(code, reason))
+    # A limit is checked before storing. Any other failure of the server's own, such as its disk's,
+    # may have come after the other replicas had the write.
+    limit = code == 10023 or (code == 10077 and re.search("maximum|too large|to large", reason))
+    return Ack(Verdict.REFUSED if status < 500 or limit else Verdict.SILENT, 0, code, reason)
+
+
+class Write(Exchange):
+    """One plain message or one atomic batch, and its single ack."""
+
+    __slots__ = ("_ack", "_stream")
+
+    def __init__(
+        self, stream: str, frames: Sequence[Frame], expires: float, patience: float
+    ) -> None:
+        super().__init__(frames if len(frames) == 1 else as_batch(frames), expires, patience)
+        self._stream = stream
+        self._ack: Ack | None = None
+
+    def take(self, data: bytes, block: bytes | None) -> bool:
+        self._ack = read_ack(self._stream, data, block)
+        return self._ack is not None
+
+    @property
+    def ack(self) -> Ack:
+        return self._ack or (SILENCE if self.sent else NOT_SENT)
+
+
+def as_batch(frames: Sequence[Frame]) -> list[Frame]:
+    """The server forgets batch ids, and each attempt needs a new one."""
+    batch = os.urandom(8).hex()
+    staged = [
+        (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(n), **(fields or {})})
+        for n, (subject, data, fields) in enumerate(frames, 1)
+    ]
+    # Not "eob": that form of commit ignores a guard on the same message.
+    staged[-1][2]["Nats-Batch-Commit"] = "1"
+    return list(staged)
+
+
+def guard_headers(filter: str, sequence: int, subject: str) -> dict[str, str]:
+    """The headers that make a message to `subject` depend on the newest match of `filter`."""
+    if filter == ">":
+        # As an override, ">" reads 0 once the last message is deleted, and misses writes in flight.
+        return {"Nats-Expected-Last-Sequence": str(sequence)}
+    if filter == subject:
+        return {"Nats-Expected-Last-Subject-Sequence": str(sequence)}
+    return {
+        "Nats-Expected-Last-Subject-Sequence": str(sequence),
+        "Nats-Expected-Last-Subject-Sequence-Subject": filter,
+    }
+
+
+def probe(subject: str, data: bytes, message_id: str, replicated: bool) -> Frame:
+    """A message that can never be stored, whose ack tells the sequence of `message_id`, if known.
+
+    Its impossible condition must be one that is checked after the id. A single node checks
+    guards, then the id, then the last id. A cluster checks the id, then guards; a message that
+    gets past those and fails on the last id would leave its own id blocked as "in flight".
+    """
+    fields = {MESSAGE_ID: message_id, "Nats-Expected-Last-Msg-Id": "natsoc-probe"}
+    if replicated:
+        fields["Nats-Expected-Last-Subject-Sequence"] = str(2**62)
+    return subject, data, fields

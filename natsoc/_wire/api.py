@@ -1,0 +1,103 @@
+"""The JetStream JSON API. nats-py's wrappers drop the settings that they do not know."""
+
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from natsoc._errors import Rejected, Unavailable, Unsupported
+from natsoc._wire import headers
+from natsoc._wire.clock import Deadline
+from natsoc._wire.link import Exchange, Link
+
+Json = dict[str, Any]
+
+NO_MESSAGE = 10037
+NAME_IN_USE = 10058
+NO_STREAM = 10059
+_NO_JETSTREAM = (10039, 10076)
+_PASSING = (10004, 10008, 10009, 10040, 10118, 10194)
+
+
+class Api:
+    def __init__(self, link: Link, domain: str | None) -> None:
+        self.link = link
+        self.domain = domain
+        self.prefix = f"$JS.{domain}.API" if domain else "$JS.API"
+
+    async def call(
+        self, path: str, body: Json | None, deadline: Deadline, *, cost: int = 0
+    ) -> Json:
+        """Ask until there is an answer, so `path` must be safe to repeat. Raises its error."""
+        return await self.result(self.start(path, body, deadline, cost=cost), deadline)
+
+    def start(self, path: str, body: Json | None, deadline: Deadline, *, cost: int = 0) -> Exchange:
+        """Send a request now, so that several can share a round trip."""
+        frame = (f"{self.prefix}.{path}", b"" if body is None else to_json(body), None)
+        exchange = Exchange([frame], deadline.at, self.link.patience, cost)
+        self.link.submit(exchange)
+        return exchange
+
+    async def result(self, exchange: Exchange, deadline: Deadline) -> Json:
+        link, attempt = self.link, 0
+        while True:
+            await exchange.done
+            answer = _read(exchange)
+            if isinstance(answer, dict):
+                return answer
+            subject = exchange.request[0]
+            link.check_permitted(subject)
+            await deadline.back_off(attempt)
+            if deadline.passed or link.closed:
+                raise Unavailable(f"{subject} got {answer} in time{link.trouble([subject])}")
+            attempt += 1
+            exchange = self.resend(exchange, deadline)
+
+    def resend(self, earlier: Exchange, deadline: Deadline) -> Exchange:
+        exchange = Exchange([earlier.request], deadline.at, self.link.patience, earlier.cost)
+        self.link.submit(exchange)
+        return exchange
+
+    async def ensure_stream(self, config: Json, deadline: Deadline) -> Json:
+        """Create a stream and describe it. Of several racing creators, all adopt the winner's."""
+        name = config["name"]
+        try:
+            return await self.call(f"STREAM.CREATE.{name}", config, deadline)
+        except Rejected as error:
+            if error.code != NAME_IN_USE:
+                raise
+        attempt = 0
+        while (info := await self.find_stream(name, deadline)) is None:
+            await deadline.back_off(attempt := attempt + 1)
+        return info
+
+    async def find_stream(self, name: str, deadline: Deadline) -> Json | None:
+        try:
+            return await self.call(f"STREAM.INFO.{name}", None, deadline)
+        except Rejected as error:
+            if error.code != NO_STREAM:
+                raise
+            return None
+
+
+def _read(exchange: Exchange) -> Json | str:
+    """The answer, or in words what came instead, if asking again may help."""
+    if not exchange.replies:
+        return "no answer"
+    data, block = exchange.replies[0]
+    if headers.status(block):
+        return "no responders (is JetStream enabled, and the domain right?)"
+    try:
+        body = from_json(data, cache_strings="keys")
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        return "an unreadable answer"
+    error = body.get("error")
+    if error is None or error.get("err_code") == NO_MESSAGE:
+        return body
+    code, reason = error.get("err_code", 0), error.get("description")
+    if code in _PASSING:
+        return f"only {reason!r}"
+    if code in _NO_JETSTREAM:
+        raise Unsupported(f"{reason}; enable JetStream on the server and for this account")
+    raise Rejected(f"the server refused {exchange.request[0]}: {reason} ({code})", code=code)

@@ -1,0 +1,112 @@
+"""A throw-away pull consumer, which only makes new messages arrive at once.
+
+It repairs nothing. At the first doubt it is `broken`, and its owner carries on from the last
+sequence that it saw. (nats-py's ordered consumer can restart at sequence 1, or leave a gap.)
+"""
+
+import asyncio
+import os
+from time import monotonic
+from typing import Generic
+
+from pydantic_core import to_json
+
+from natsoc._wire import headers
+from natsoc._wire.api import Json
+from natsoc._wire.clock import Deadline, wake
+from natsoc._wire.link import Exchange
+from natsoc._wire.reads import R, Reads
+
+PULL_SECONDS = 1.0
+_PULL_BYTES = 256 * 1024
+_ABANDONED_SECONDS = 15
+
+
+class Consumer(Generic[R]):
+    def __init__(self, reads: Reads[R], filter: str) -> None:
+        self.broken = False
+        self._reads = reads
+        self._link = reads.link
+        self._filter = filter
+        self._name = f"natsoc-{os.urandom(8).hex()}"
+        self._path = f"{reads.stream}.{self._name}"
+        self._records: list[R] = []
+        self._delivered = 0
+        self._pull: Exchange | None = None
+        self._pull_bytes = _PULL_BYTES
+        self._received_bytes = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def create(self, first: int, deadline: Deadline) -> None:
+        config: Json = {
+            "name": self._name,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": first,
+            "ack_policy": "none",
+            "mem_storage": True,
+            "num_replicas": 1,
+            "inactive_threshold": _ABANDONED_SECONDS * 10**9,
+        }
+        if self._filter != ">":
+            config["filter_subject"] = self._filter
+        self._link.consumers[self._name.encode()] = self._receive
+        body = {"stream_name": self._reads.stream, "config": config}
+        await self._reads.api.call(f"CONSUMER.CREATE.{self._path}", body, deadline)
+
+    def delete(self) -> "asyncio.Future[None]":
+        """Ask once. If that is lost, the server removes the consumer when it stays unused."""
+        self._link.consumers.pop(self._name.encode(), None)
+        if self._pull:
+            self._link.finish(self._pull)
+        deadline = Deadline(self._link.patience)
+        return self._reads.api.start(f"CONSUMER.DELETE.{self._path}", None, deadline).done
+
+    async def take(self) -> list[R]:
+        """What has arrived. Empty after a pull that brought nothing, or once it is broken."""
+        while not self._records and not self.broken:
+            if self._pull is None:
+                self._start_pull()
+            elif self._pull.done.done():
+                pull, self._pull = self._pull, None
+                if self._was_idle(pull):
+                    break
+            else:
+                self._waiter = asyncio.get_running_loop().create_future()
+                await self._waiter
+        records, self._records = self._records, []
+        return records
+
+    def _start_pull(self) -> None:
+        body = {"batch": 10**6, "max_bytes": self._pull_bytes, "expires": int(PULL_SECONDS * 1e9)}
+        subject = f"{self._reads.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
+        patience = PULL_SECONDS + self._link.patience
+        self._pull = Exchange([(subject, to_json(body), None)], monotonic() + patience, patience)
+        self._received_bytes = 0
+        self._link.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
+
+    def _was_idle(self, pull: Exchange) -> bool:
+        block = (pull.replies[0][1] if pull.replies else None) or b""
+        if b"Exceeds MaxBytes" in block:
+            if not self._received_bytes:
+                self._pull_bytes *= 2
+            return False
+        if headers.status(block) != 408 and self._received_bytes < self._pull_bytes:
+            self.broken = True
+            self._link.check_permitted(pull.request[0])
+        return not self._received_bytes
+
+    def _receive(self, subject: bytes, reply: bytes, data: bytes, block: bytes | None) -> None:
+        tokens = reply.split(b".")
+        sequence, delivery, time = tokens[7:10] if len(tokens) > 9 else tokens[5:8]
+        if self.broken or delivery != b"%d" % (self._delivered + 1):
+            self.broken = True
+        else:
+            self._delivered += 1
+            block = block or b""
+            name = subject.decode("utf-8", "replace")
+            self._records.append(self._reads.make(name, data, int(sequence), block, int(time)))
+            self._received_bytes += len(subject) + len(reply) + len(data) + len(block)
+            # A pull whose bytes are used up exactly ends with no status.
+            if self._pull and self._received_bytes >= self._pull_bytes:
+                self._link.finish(self._pull)
+        wake(self._waiter)

@@ -1,0 +1,103 @@
+"""The connection under a log: borrowed from the caller, or opened from a URL and owned."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from nats.aio.client import Client
+
+from natsoc._errors import InvalidInput, Unavailable
+from natsoc._wire.clock import clean_up, run_apart
+from natsoc._wire.link import Link
+
+Target = Client | str | Sequence[str]
+
+# nats-py's own defaults give up after 60 attempts, and take minutes to notice a dead link.
+_OPTIONS = {
+    "name": "natsoc",
+    "max_reconnect_attempts": -1,
+    "reconnect_time_wait": 0.1,
+    "ping_interval": 5,
+}
+_logger = logging.getLogger("natsoc")
+
+
+@asynccontextmanager
+async def open_link(
+    target: Target, timeout: float, options: Mapping[str, Any]
+) -> AsyncIterator[Link]:
+    async with AsyncExitStack() as stack:
+        if isinstance(target, Client):
+            if options:
+                raise InvalidInput("connection options go with a URL, not with a connected client")
+            if not (target.is_connected or target.is_reconnecting):
+                raise Unavailable("the NATS client is not connected; await its connect() first")
+            client = target
+        else:
+            urls, client = _urls(target), Client()
+            stack.push_async_callback(lambda: clean_up(client.close()))
+            await _dial(client, urls, timeout, options)
+        link = Link(client, timeout)
+        stack.push_async_callback(link.close)
+        await link.open()
+        yield link
+
+
+def redact(text: str) -> str:
+    """Hide the user, password or token of every URL in `text`."""
+    return re.sub(r"^(\w+://)?.*@", r"\1***@", text, flags=re.DOTALL)
+
+
+def _urls(target: object) -> list[str]:
+    # A comma before a later "@" is part of a password, unless a new URL plainly starts there.
+    urls = re.split(r",\s*(?=\w+://|[^@]*$)", target) if isinstance(target, str) else target
+    if (
+        not isinstance(urls, Sequence)
+        or not urls
+        or not all(isinstance(u, str) and u for u in urls)
+    ):
+        raise InvalidInput("connect takes a connected nats-py client, or a URL such as nats://host")
+    return [url if "://" in url else f"nats://{url}" for url in map(str.strip, urls)]
+
+
+async def _dial(
+    client: Client, urls: list[str], timeout: float, options: Mapping[str, Any]
+) -> None:
+    latest: list[Exception] = []
+    refused = asyncio.Event()
+
+    async def on_error(error: Exception) -> None:
+        _logger.debug("connection error: %r", error)
+        latest[:] = [error]
+        if re.search("authorization|authentication|certificate", str(error), re.IGNORECASE):
+            refused.set()
+
+    async def connect() -> None:
+        # With endless reconnects nats-py also repeats a first connection without end.
+        settings: dict[str, Any] = {**_OPTIONS, "error_cb": on_error, **options}
+        dialling = asyncio.ensure_future(
+            client.connect(urls[0] if len(urls) == 1 else urls, **settings)
+        )
+        refusal = asyncio.ensure_future(refused.wait())
+        try:
+            await asyncio.wait([dialling, refusal], return_when=asyncio.FIRST_COMPLETED)
+            if not dialling.done():
+                raise TimeoutError
+            dialling.result()
+        finally:
+            dialling.cancel()
+            refusal.cancel()
+
+    where = ", ".join(map(redact, urls))
+    try:
+        await run_apart(connect(), timeout)
+    except Exception as error:
+        if latest or isinstance(error, OSError):
+            cause = str(latest[0] if latest else error) or "no answer"
+            raise Unavailable(f"cannot connect to {where}: {cause}") from None
+        # The parser's own words may quote a piece of the password.
+        cause = str(error) if isinstance(error, TypeError | ImportError) else "check the URL"
+        raise InvalidInput(f"cannot connect to {where}: {cause}") from None

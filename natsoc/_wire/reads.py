@@ -1,0 +1,136 @@
+"""The server's ways to read a stream.
+
+The leader answers `STREAM.MSG.GET`, and never shows half a batch. Any replica or mirror may answer
+a direct get, which is fast but can be stale, so "nothing" from there means only "ask again".
+"""
+
+import re
+from binascii import a2b_base64
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from pydantic_core import to_json
+
+from natsoc._errors import Rejected
+from natsoc._wire import headers
+from natsoc._wire.api import NO_STREAM, Api, Json
+from natsoc._wire.clock import Deadline
+from natsoc._wire.link import Exchange
+
+R = TypeVar("R")
+Make = Callable[[str, bytes, int, bytes, bytes | int], R]
+"""Builds a record from subject, payload, sequence, header block and time (text or nanoseconds)."""
+
+PAGE_BYTES = 512 * 1024
+PAGE_MESSAGES = 1000
+
+_TRAILER = re.compile(
+    rb"(\S+)\r\nNats-Sequence: (\d{1,20})\r\nNats-Time-Stamp: (\S+)\r\n"
+    rb"(?:Nats-Num-Pending: \d+\r\nNats-Last-Sequence: (\d+)\r\n)?\r\n\Z"
+)
+
+
+class Page(Exchange):
+    """A batched direct get: messages, then a status."""
+
+    __slots__ = ()
+
+    def take(self, data: bytes, block: bytes | None) -> bool:
+        if not data and (not block or headers.status(block)):
+            return True
+        self.replies.append((data, block))
+        return False
+
+
+class _Fetch(Exchange):
+    __slots__ = ()
+    asks_each = True
+
+
+class Reads(Generic[R]):
+    def __init__(self, api: Api, stream: str, make: Make[R]) -> None:
+        self.api = api
+        self.link = api.link
+        self.stream = stream
+        self.make = make
+        self._get = f"STREAM.MSG.GET.{stream}"
+        self._direct = f"{api.prefix}.DIRECT.GET.{stream}"
+        # A mirror answers under its own name. It may be filtered, so its replies are never used.
+        self._signature = f"\r\nNats-Stream: {stream}\r\nNats-Subject: ".encode()
+
+    async def ask_leader(self, queries: Sequence[Json], deadline: Deadline) -> list[R | None]:
+        """One message or `None` for each query, all in one round trip."""
+        cost = self.link.client.max_payload * 4 // 3
+        started = [self.api.start(self._get, query, deadline, cost=cost) for query in queries]
+        try:
+            return [self._from_leader(await self._result(each, deadline)) for each in started]
+        finally:
+            for exchange in started:
+                exchange.done.cancel()
+
+    async def info(self, deadline: Deadline, query: Json | None = None, cost: int = 0) -> Json:
+        started = self.api.start(f"STREAM.INFO.{self.stream}", query, deadline, cost=cost)
+        return await self._result(started, deadline)
+
+    async def _result(self, exchange: Exchange, deadline: Deadline) -> Json:
+        # A server that is starting up may deny for a moment that the stream exists.
+        grace, attempt = Deadline(min(self.link.patience, deadline.remaining / 2)), 0
+        while True:
+            try:
+                return await self.api.result(exchange, deadline)
+            except Rejected as error:
+                if error.code != NO_STREAM or grace.passed:
+                    raise
+            await grace.back_off(attempt := attempt + 1)
+            exchange = self.api.resend(exchange, deadline)
+
+    def _from_leader(self, answer: Json) -> R | None:
+        message = answer.get("message")
+        if message is None:
+            return None
+        data, block = a2b_base64(message.get("data", "")), a2b_base64(message.get("hdrs", ""))
+        return self.make(message["subject"], data, message["seq"], block, message["time"].encode())
+
+    def start_page(self, filter: str, first: int, count: int, deadline: Deadline) -> Page:
+        query: Json = {"seq": first, "batch": min(count, PAGE_MESSAGES), "max_bytes": PAGE_BYTES}
+        if filter != ">":  # A filter makes the server visit every block between matches.
+            query["next_by_subj"] = filter
+        # The server stops only after the message that passes max_bytes.
+        cost = PAGE_BYTES + self.link.client.max_payload
+        page = Page([(self._direct, to_json(query), None)], deadline.at, self.link.patience, cost)
+        self.link.submit(page)
+        return page
+
+    def read_page(self, page: Page) -> list[R]:
+        """A page's messages, as far as each names the one before it: the client can drop some."""
+        if not page.replies:
+            self.link.check_permitted(self._direct)
+        records: list[R] = []
+        make, signature, trailer, previous = self.make, self._signature, _TRAILER.match, b"0"
+        for data, block in page.replies:
+            stored, signed, rest = (block or b"").rpartition(signature)
+            if not signed or not (match := trailer(rest)):
+                break
+            subject, sequence, time, before = match.groups()
+            if before != previous:
+                break
+            previous = sequence
+            records.append(
+                make(subject.decode("utf-8", "replace"), data, int(sequence), stored, time)
+            )
+        return records
+
+    async def fetch(self, sequences: Sequence[int], size: int, deadline: Deadline) -> dict[int, R]:
+        """Those of `sequences` that a replica has, in one round trip. Each has `size` at most."""
+        frames = [(self._direct, b'{"seq":%d}' % sequence, None) for sequence in sequences]
+        fetch = _Fetch(frames, deadline.at, self.link.patience, len(frames) * size)
+        await self.link.submit(fetch)
+        if not fetch.replies:
+            self.link.check_permitted(self._direct)
+        found: dict[int, R] = {}
+        for data, block in fetch.replies:
+            stored, signed, rest = (block or b"").rpartition(self._signature)
+            if signed and (match := _TRAILER.match(rest)):
+                subject, sequence = match[1].decode("utf-8", "replace"), int(match[2])
+                found[sequence] = self.make(subject, data, sequence, stored, match[3])
+        return found

@@ -1,0 +1,107 @@
+"""The receive path, and the only use of anything private to nats-py.
+
+nats-py spends most of a message's time on its header dict and a queue. `Client._process_msg` is
+where its parser hands over raw bytes, so natsoc's own subscriptions are served from there, and all
+others pass through untouched. Each subscription also has an ordinary callback, which takes over if
+the hook is not as expected or is never called.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from natsoc._wire import headers
+
+Sink = Callable[[bytes, bytes, bytes, bytes | None], None]
+"""Takes subject, reply subject, payload and header block. It must neither block nor raise."""
+
+_PARAMETERS = ["sid", "subject", "reply", "data", "headers"]
+_TRAILER = (
+    "Nats-Stream",
+    "Nats-Subject",
+    "Nats-Sequence",
+    "Nats-Time-Stamp",
+    "Nats-Num-Pending",
+    "Nats-Last-Sequence",
+)
+
+
+def can_tap(client: Client) -> bool:
+    method = getattr(client, "_process_msg", None)
+    return (
+        inspect.iscoroutinefunction(method)
+        and list(inspect.signature(method).parameters) == _PARAMETERS
+        and hasattr(client, "__dict__")
+    )
+
+
+async def subscribe(client: Client, subject: str, sink: Sink) -> Callable[[], Awaitable[None]]:
+    """Send what arrives on `subject` to `sink`. Returns the way to stop."""
+
+    async def deliver(message: Msg) -> None:
+        sink(message.subject.encode(), message.reply.encode(), message.data, _block(message))
+
+    # Limits of 0 turn off nats-py's silent dropping; natsoc bounds what it asks for instead.
+    subscription = await client.subscribe(
+        subject, cb=deliver, pending_msgs_limit=0, pending_bytes_limit=0
+    )
+    sid = getattr(subscription, "_id", None)
+    tap = _Tap.on(client) if isinstance(sid, int) and can_tap(client) else None
+    if tap:
+        tap.sinks[sid] = sink
+
+    async def unsubscribe() -> None:
+        if tap:
+            tap.remove(sid)
+        await subscription.unsubscribe()
+
+    return unsubscribe
+
+
+class _Tap:
+    """Stands in for one client's `_process_msg` while natsoc has subscriptions on it."""
+
+    def __init__(self, client: Any) -> None:
+        self.sinks: dict[object, Sink] = {}
+        self._client = client
+        self._shadowed = vars(client).get("_process_msg")
+        self._original = client._process_msg
+        client._process_msg = self.process
+
+    @classmethod
+    def on(cls, client: Any) -> "_Tap":
+        present = getattr(client._process_msg, "__self__", None)
+        return present if isinstance(present, cls) else cls(client)
+
+    async def process(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes | None
+    ) -> None:
+        sink = self.sinks.get(sid)
+        if sink is None:
+            await self._original(sid, subject, reply, data, headers)
+        else:
+            sink(subject, reply, data, headers)
+
+    def remove(self, sid: object) -> None:
+        self.sinks.pop(sid, None)
+        if not self.sinks and self._client._process_msg == self.process:
+            del self._client._process_msg
+            if self._shadowed:
+                self._client._process_msg = self._shadowed
+
+
+def _block(message: Msg) -> bytes | None:
+    """Undo nats-py's parsing, which files a status among the headers."""
+    if not message.headers:
+        return None
+    fields = {getattr(name, "value", name): value for name, value in message.headers.items()}
+    if message.reply:
+        return headers.render(fields)
+    if "Nats-Sequence" in fields:
+        trailer = {name: fields.pop(name) for name in _TRAILER if name in fields}
+        return headers.render(fields | trailer)
+    status = f"{fields.pop('Status', '')} {fields.pop('Description', '')}".strip()
+    return headers.render(fields, status)
