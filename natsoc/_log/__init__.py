@@ -1,0 +1,1 @@
+"""The log layer: subjects, bytes and guards."""

@@ -1,0 +1,139 @@
+"""Sending commits, and letting those that wait at the same time share a batch.
+
+A single node stages each batch on disk, which takes milliseconds whatever its size. Nothing waits
+for company: commits queue only while earlier batches are in flight.
+"""
+
+import asyncio
+from collections import deque
+from functools import partial
+
+from natsoc._log.commit import Commit
+from natsoc._log.guard import Guard
+from natsoc._log.sharing import Footprint
+from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict, Write
+from natsoc._wire.clock import Deadline, wait_at_most, wake
+from natsoc._wire.link import Link
+
+ROUNDS = 2
+"""Rounds in flight, so that the server works on one while the callers prepare the next."""
+_BATCHES_PER_ROUND = 16
+_OUTRUN = Ack(Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight")
+
+
+class _Ticket:
+    __slots__ = ("answered", "behind", "commit", "expires", "rivals", "shared", "unsent", "write")
+
+    def __init__(self, commit: Commit, expires: float) -> None:
+        self.commit = commit
+        self.expires = expires
+        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.write: Write | None = None
+        self.unsent = NOT_SENT
+        self.shared = False
+        self.behind = 0
+        """How many messages of other commits follow this one's in its batch."""
+        self.rivals: list[_Ticket] = []
+        """Commits that must fail if this one is stored. They wait, then read their guards."""
+
+    @property
+    def ack(self) -> Ack:
+        if self.write is None:
+            return self.unsent
+        ack = self.write.ack
+        if ack.verdict is Verdict.STORED:
+            return Ack(Verdict.STORED, ack.sequence - self.behind)
+        if self.shared and ack.code and ack.verdict is not Verdict.SILENT:
+            return Ack(Verdict.BUSY, 0, ack.code, "a batch shared with other commits was refused")
+        return ack
+
+
+class Batcher:
+    def __init__(self, link: Link, stream: str) -> None:
+        self._link = link
+        self._stream = stream
+        self._queue: deque[_Ticket] = deque()
+        self._moving: dict[Guard, _Ticket] = {}
+        """The guards that commits in flight rest on and will move."""
+        self._rounds = 0
+        self._scheduled = False
+
+    async def send(self, commit: Commit, deadline: Deadline, *, share: bool) -> Ack:
+        """One attempt. A refusal of a shared batch comes back as BUSY: it may be another's."""
+        link = self._link
+        if len(commit.frames) == 1 or not share:
+            write = Write(self._stream, commit.frames, deadline.at, link.patience)
+            await link.submit(write)
+            return write.ack
+        ticket = _Ticket(commit, deadline.at)
+        self._queue.append(ticket)
+        self._schedule()
+        try:
+            await wait_at_most(ticket.answered, deadline.remaining - deadline.margin)
+            if ticket.write and not ticket.write.done.done():
+                await asyncio.wait([ticket.write.done])
+        except asyncio.CancelledError:
+            if ticket.write and not ticket.write.sent:
+                link.finish(ticket.write)
+            raise
+        return ticket.ack
+
+    def _schedule(self) -> None:
+        if self._queue and self._rounds < ROUNDS and not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._scheduled = False
+        unanswered: set[Write] = set()
+        for tickets in self._group():
+            frames = [frame for ticket in tickets for frame in ticket.commit.frames]
+            expires = min(ticket.expires for ticket in tickets)
+            write = Write(self._stream, frames, expires, self._link.patience)
+            behind = len(frames)
+            for ticket in tickets:
+                behind -= len(ticket.commit.frames)
+                ticket.write, ticket.behind, ticket.shared = write, behind, len(tickets) > 1
+            unanswered.add(write)
+            answer = partial(self._answer, write, tickets, unanswered)
+            self._link.submit(write).add_done_callback(answer)
+        self._rounds += bool(unanswered)
+        self._schedule()
+
+    def _group(self) -> list[list[_Ticket]]:
+        groups: list[tuple[Footprint, list[_Ticket]]] = []
+        while self._queue and len(groups) < _BATCHES_PER_ROUND:
+            ticket = self._queue.popleft()
+            if ticket.answered.done() or self._wait_behind_rival(ticket):
+                continue
+            own = Footprint(ticket.commit)
+            self._moving.update((g, ticket) for g in ticket.commit.guards if g.filter in own.moved)
+            for footprint, tickets in groups:
+                if footprint.admits(own):
+                    footprint.add(own)
+                    tickets.append(ticket)
+                    break
+            else:
+                groups.append((own, [ticket]))
+        return [tickets for _, tickets in groups]
+
+    def _wait_behind_rival(self, ticket: _Ticket) -> bool:
+        for guard in ticket.commit.guards:
+            if ahead := self._moving.get(guard):
+                ticket.unsent = _OUTRUN
+                ahead.rivals.append(ticket)
+                return True
+        return False
+
+    def _answer(
+        self, write: Write, tickets: list[_Ticket], unanswered: set[Write], _: object
+    ) -> None:
+        for ticket in tickets:
+            for guard in ticket.commit.guards:
+                if self._moving.get(guard) is ticket:
+                    del self._moving[guard]
+            for waiting in (ticket, *ticket.rivals):
+                wake(waiting.answered)
+        unanswered.remove(write)
+        self._rounds -= not unanswered
+        self._schedule()

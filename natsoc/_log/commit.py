@@ -1,0 +1,133 @@
+"""The one value that every write becomes: stamped messages, with their guards placed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from natsoc._errors import InvalidInput
+from natsoc._log import keys
+from natsoc._log.guard import Guard
+from natsoc._log.keys import Key
+from natsoc._log.record import COMMIT, KEY, PERMANENT
+from natsoc._log.stream import Stream
+from natsoc._log.subjects import matches
+from natsoc._wire import acks, headers
+
+Entry = tuple[str, bytes, dict[str, str]]
+"""A message on its way in: subject, payload, headers."""
+
+STREAM_SCOPE = ">"
+
+
+class Commit:
+    __slots__ = ("count", "frames", "guards", "id", "key", "key_guard", "scope", "size")
+
+    def __init__(self, id: str, key: Key | None, scope: str, guards: Sequence[Guard]) -> None:
+        self.id = id
+        self.key = key
+        self.scope = scope
+        self.guards = guards
+        self.key_guard: Guard | None = None
+        self.frames: list[Entry] = []
+        self.count = 0
+        """Its messages, without markers."""
+        self.size = 0
+
+    @property
+    def key_id(self) -> str:
+        return self.key.id if self.key else self.id
+
+    @property
+    def key_text(self) -> str:
+        return self.key.text if self.key else keys.generated_key(self.id, self.scope)
+
+    def is_covered_by(self, guard: Guard) -> bool:
+        """Whether storing this commit moves `guard`, so that it cannot be stored twice."""
+        return any(matches(guard.filter, frame[0]) for frame in self.frames)
+
+
+def entry(stream: Stream, subject: str, data: bytes, fields: Mapping[str, str] | None) -> Entry:
+    """A checked copy of a message that a caller gave."""
+    stream.check_subject(subject)
+    if type(data) is not bytes:
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise InvalidInput(f"the data for {subject} must be bytes, not {type(data).__name__}")
+        data = bytes(data)
+    return subject, data, headers.application_headers(fields)
+
+
+def measure(subject: str, data: bytes, fields: dict[str, str], limit: int) -> int:
+    """nats-py does not count headers, and the server closes a connection that sends too much."""
+    block = headers.block_size(fields) + acks.BATCH_HEADER_BYTES
+    if block > headers.MAX_BLOCK:
+        raise InvalidInput(
+            f"the headers for {subject} take {block:,} bytes, over the limit of "
+            f"{headers.MAX_BLOCK:,}; move some of them into the payload"
+        )
+    if block + len(data) > limit:
+        raise InvalidInput(
+            f"the message for {subject} takes {block + len(data):,} bytes with its headers, over "
+            f"the limit of {limit:,} (max_payload or max_msg_size); make it smaller"
+        )
+    return block + len(data)
+
+
+def key_guard(stream: Stream, key: Key | None, scope: str) -> Guard | None:
+    """A caller's key for the whole stream is kept for good, as a marker guarded at 0."""
+    if key is None or key.generated or scope != STREAM_SCOPE:
+        return None
+    return Guard(stream.marker(f"key.{key.id}"), 0)
+
+
+def place_guards(subjects: Sequence[str], guards: Iterable[Guard]) -> tuple[int, list[Guard]]:
+    """How many markers must go before `subjects`, and the guards, one for each message in turn.
+
+    The whole-stream guard must be on the first message, and a literal guard no later than the first
+    write to its subject. Any other can sit anywhere.
+    """
+    first_write = {subject: n for n, subject in reversed(list(enumerate(subjects)))}
+    latest = len(subjects) - 1
+    ordered = sorted(
+        guards, key=lambda g: -1 if g.filter == ">" else first_write.get(g.filter, latest)
+    )
+    overdue = (n - first_write.get(guard.filter, latest) for n, guard in enumerate(ordered))
+    return max([0, *overdue]), ordered
+
+
+def build(
+    stream: Stream,
+    entries: Sequence[Entry],
+    guards: Sequence[Guard],
+    key: Key | None,
+    scope: str,
+    limit: int,
+    context: Mapping[str, str] | None = None,
+) -> Commit:
+    commit, size = Commit(keys.new_commit_id(), key, scope, guards), len(entries)
+    shared = {KEY: key.id} if key else {}
+    if key and (guard := key_guard(stream, key, scope)):
+        commit.key_guard, guards = guard, [*guards, guard]
+        entries, shared = [(guard.filter, b"", {}), *entries], {KEY: f"{key.id} {PERMANENT}"}
+    if len(guards) > 1:
+        markers, guards = place_guards([subject for subject, _, _ in entries], guards)
+        if markers:
+            entries = [*[(stream.marker("guard"), b"", {})] * markers, *entries]
+    commit.guards, commit.count = guards, size
+    if len(entries) > acks.MAX_BATCH:
+        raise InvalidInput(
+            f"the commit has {len(entries):,} messages, markers included, and the server stores at "
+            f"most {acks.MAX_BATCH:,} atomically; split it, or use ingest"
+        )
+    if context:
+        shared.update(context)
+    offset = size - len(entries) + 1
+    for n, (subject, data, fields) in enumerate(entries):
+        control: dict[str, str] = {}
+        if n < len(guards):
+            control = acks.guard_headers(guards[n].filter, guards[n].sequence, subject)
+        if n + offset == size:
+            control[acks.MESSAGE_ID] = commit.key_id
+        control[COMMIT] = f"{commit.id} {n + offset} {size}"
+        control.update(shared)
+        control.update(fields)
+        commit.size += measure(subject, data, control, limit)
+        commit.frames.append((subject, data, control))
+    return commit

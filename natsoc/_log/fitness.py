@@ -1,0 +1,139 @@
+"""Whether a server and a stream are fit to be an event store, and the settings of a new one."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from natsoc._log.subjects import MARKERS, covers
+from natsoc._wire.api import Json
+
+INCARNATION = "natsoc.incarnation"
+RELEASES = "2.12.14+, 2.14.4+ or any later line"
+
+
+class Finding(NamedTuple):
+    fatal: bool
+    """natsoc cannot work. Otherwise history is only at risk."""
+    problem: str
+    cure: str
+
+    def __str__(self) -> str:
+        return f"{self.problem}; {self.cure}"
+
+
+def marker_filter(stream: str) -> str:
+    return f"{MARKERS}{stream}.>"
+
+
+def new_config(
+    stream: str, subjects: Sequence[str], replicas: int, overrides: Mapping[str, Any]
+) -> Json:
+    config: Json = {
+        "subjects": subjects,
+        "storage": "file",
+        "retention": "limits",
+        "discard": "new",  # With "old", a batch on a full stream can evict its own head.
+        "num_replicas": replicas,
+        "allow_atomic": True,
+        "allow_direct": True,
+        **overrides,
+        "name": stream,
+    }
+    if config.get("sources") and not config.get("max_age"):
+        config.setdefault("duplicate_window", 120 * 10**9)  # which sourcing would turn off
+    if not any(covers(subject, marker_filter(stream)) for subject in config["subjects"]):
+        config["subjects"] = [*config["subjects"], marker_filter(stream)]
+    config["metadata"] = {**config.get("metadata", {}), INCARNATION: os.urandom(16).hex()}
+    return config
+
+
+def is_supported(version: str) -> bool:
+    """Before these, a batch with an override guard can commit although the guard is stale."""
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)(-?)", version)
+    if not match:
+        return False
+    release = (int(match[1]), int(match[2]), int(match[3]) - bool(match[4]))
+    return release >= (2, 14, 4) or (2, 12, 14) <= release < (2, 13, -1)
+
+
+def check_release(config: Json) -> Iterator[Finding]:
+    # The connected server may be another, so this asks the stream: its leader fills this in.
+    version = (config.get("metadata") or {}).get("_nats.ver")
+    if not is_supported(version or ""):
+        yield Finding(
+            True,
+            f"stream {config['name']} is led by nats-server {version or '2.10 or older'}, which "
+            "can accept a write under a stale guard",
+            f"upgrade to {RELEASES}",
+        )
+
+
+def check_settings(config: Json, subjects: Sequence[str], read_only: bool) -> Iterator[Finding]:
+    name = config["name"]
+
+    def finding(fatal: bool, has: str, so: str, flags: str = "", cure: str = "") -> Finding:
+        cure = cure or f"change it with: nats stream edit {name} {flags}"
+        return Finding(fatal, f"stream {name} has {has}, so {so}", cure)
+
+    def limited(setting: str) -> bool:
+        return bool((config.get(setting) or 0) > 0)
+
+    anew = "that cannot be edited, so copy the messages into a new stream"
+    if not config.get("allow_direct"):
+        yield finding(True, "allow_direct off", "it cannot be replayed", "--allow-direct")
+    if (retention := config.get("retention", "limits")) != "limits":
+        so = "messages are deleted as they are consumed"
+        yield finding(
+            True, f"retention {retention}", so, cure='use a stream with retention "limits"'
+        )
+    if config.get("mirror") and not read_only:
+        cure = "open it with Log(..., read_only=True)"
+        yield finding(True, "a mirror setting", "it takes no writes", cure=cure)
+    elif not read_only:
+        if not config.get("allow_atomic"):
+            so = "transactions would not be atomic"
+            yield finding(True, "allow_atomic off", so, "--allow-batch")
+        if config.get("sealed"):
+            cure = "open it with Log(..., read_only=True)"
+            yield finding(True, "sealed on", "it takes no writes", cure=cure)
+        if config.get("no_ack"):
+            yield finding(True, "no_ack on", "no write is ever confirmed", "--ack")
+        if config.get("subject_transform"):
+            so = "guards would see other subjects than those written"
+            yield finding(True, "a subject_transform", so, "--no-transform")
+        if config.get("allow_msg_counter"):
+            yield finding(True, "allow_msg_counter on", "it stores only counters", cure=anew)
+        if config.get("persist_mode") == "async":
+            so = "writes are confirmed before they are stored"
+            yield finding(True, "persist_mode async", so, cure=anew)
+        present = config.get("subjects") or []
+        if missing := [s for s in subjects if not any(covers(p, s) for p in present)]:
+            flags = f"--subjects '{','.join([*present, *missing])}'"
+            yield finding(
+                True,
+                f"no subjects that cover {', '.join(missing)}",
+                "writes there would fail",
+                flags,
+            )
+        if config.get("duplicate_window") == 0:
+            so = "a repeat of an unguarded write cannot be recognised"
+            yield finding(False, "duplicate_window 0", so, "--dupe-window 2m")
+
+    lost = "history will be deleted"
+    if limited("max_age"):
+        yield finding(False, "max_age set", f"old {lost}", "--max-age 0")
+    if limited("max_msgs_per_subject") and not config.get("discard_new_per_subject"):
+        yield finding(False, "max_msgs_per_subject set", f"old {lost}", "--max-msgs-per-subject=-1")
+    for setting in filter(limited, ("max_msgs", "max_bytes")):
+        if config.get("discard") != "new":
+            yield finding(False, f"{setting} set with discard old", f"old {lost}", "--discard new")
+    if config.get("storage") == "memory":
+        yield finding(False, "storage memory", f"{lost} when its servers stop", cure=anew)
+    if config.get("allow_rollup_hdrs"):
+        so = "any writer can erase history with a header"
+        yield finding(False, "allow_rollup_hdrs on", so, "--no-allow-rollup")
+    if config.get("allow_msg_ttl"):
+        yield finding(
+            False, "allow_msg_ttl on", "any writer can store events that expire", cure=anew
+        )

@@ -1,0 +1,39 @@
+"""The condition on a write."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from natsoc._errors import Conflict
+from natsoc._log.position import check_count
+from natsoc._log.subjects import check_filter
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """The newest message that matches `filter` has this stream `sequence` (0: there is none).
+
+    On a cluster, all writers under a wildcard guard must use the identical filter: the server does
+    not see a write in flight that is unguarded, or guarded by another string.
+    """
+
+    filter: str
+    sequence: int
+
+    def __post_init__(self) -> None:
+        check_filter(self.filter)
+        check_count("a guard's sequence", self.sequence)
+
+    @classmethod
+    def stream(cls, sequence: int) -> Self:
+        """The stream's newest message, on any subject, has this sequence."""
+        return cls(">", sequence)
+
+
+def conflict(guard: Guard, actual: int) -> Conflict:
+    return Conflict(
+        f"guard {guard.filter} expected sequence {guard.sequence} but found {actual}, so nothing "
+        "was stored; read again and decide again",
+        filter=guard.filter,
+        expected=guard.sequence,
+        actual=actual,
+    )

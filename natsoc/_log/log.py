@@ -1,0 +1,214 @@
+"""The log's public face."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import Any, Self
+from uuid import UUID
+
+from pydantic_core import from_json, to_json
+
+from natsoc._errors import Conflict, InvalidInput, Unavailable
+from natsoc._log.commit import STREAM_SCOPE, entry
+from natsoc._log.feed import Feed
+from natsoc._log.guard import Guard
+from natsoc._log.ingest import Ingest, Source
+from natsoc._log.keys import read_key
+from natsoc._log.position import Position, check_count
+from natsoc._log.record import Record
+from natsoc._log.replay import Replay
+from natsoc._log.session import Session
+from natsoc._log.stream import check_name, open_stream
+from natsoc._log.subjects import check_filter
+from natsoc._log.transaction import Transaction
+from natsoc._wire.api import Api
+from natsoc._wire.dial import Target, open_link
+from natsoc._wire.headers import check_header
+
+
+class Log:
+    """One JetStream stream as a source of truth. Making one does no I/O.
+
+    With `subjects`, a missing stream is created on connecting, with `replicas` and any overrides in
+    `config` (by the server's field names). `timeout` bounds the waiting of each call, in seconds.
+    """
+
+    def __init__(
+        self,
+        stream: str,
+        *,
+        subjects: Sequence[str] | None = None,
+        replicas: int = 1,
+        config: Mapping[str, Any] | None = None,
+        domain: str | None = None,
+        read_only: bool = False,
+        timeout: float = 5.0,
+    ) -> None:
+        if isinstance(subjects, str):
+            raise InvalidInput(f"subjects is a list; write subjects=[{subjects!r}]")
+        self._stream = check_name("stream", stream)
+        self._subjects = [check_filter(subject) for subject in subjects or ()]
+        self._replicas = check_count("replicas", replicas, least=1)
+        self._config = _check_config(config)
+        self._domain = None if domain is None else check_name("domain", domain)
+        self._read_only = read_only
+        self._timeout = check_seconds("timeout", timeout)
+        self._session: Session | None = None
+        self._entered = False
+
+    @property
+    def stream(self) -> str:
+        return self._stream
+
+    def __repr__(self) -> str:
+        return f"<Log {self._stream}>"
+
+    @asynccontextmanager
+    async def connect(self, nc: Target, **options: Any) -> AsyncIterator[Self]:
+        """Check or create the stream, and keep the log usable until the block ends.
+
+        `nc` is a connected nats-py client, which is borrowed and never closed, or one or more URLs,
+        for a connection of the log's own; `options` then go to `nats.connect`.
+        """
+        if self._entered:
+            raise InvalidInput(f"log {self._stream} is already connected; share that connection")
+        self._entered = True
+        try:
+            async with open_link(nc, self._timeout, options) as link:
+                api = Api(link, self._domain)
+                stream, reached = await open_stream(
+                    api, self._stream, self._subjects, self._replicas, self._config, self._read_only
+                )
+                self._session = Session(api, stream, reached)
+                yield self
+        finally:
+            self._session, self._entered = None, False
+
+    async def publish(
+        self,
+        subject: str,
+        data: bytes,
+        *,
+        expect: Guard | None,
+        headers: Mapping[str, str] | None = None,
+        key: str | UUID | None = None,
+    ) -> Position:
+        """Store one message if `expect` holds. A repeat of `key` on this subject stores nothing."""
+        session = session_of(self)
+        message = entry(session.stream, subject, data, headers)
+        if isinstance(expect, Guard):
+            session.stream.check_guard_filter(expect.filter)
+        elif expect is not None:
+            raise InvalidInput(f"expect takes a Guard, or None for no guard, not {expect!r:.60}")
+        _, receipt = await session.write(
+            [message],
+            [expect] if expect else [],
+            read_key(key, subject),
+            subject,
+            session.deadline(),
+        )
+        return session.position(receipt.sequence)
+
+    def transaction(self, *, key: str | UUID | None = None) -> Transaction:
+        """Collect guards and messages in an `async with` block; store all or none as it ends."""
+        return Transaction(session_of(self), read_key(key, STREAM_SCOPE))
+
+    async def guard(self, filter: str, *, where: Mapping[str, str] | None = None) -> Guard:
+        """The present guard. Raises `Conflict` unless the newest match has the headers `where`."""
+        session = session_of(self)
+        session.stream.check_guard_filter(check_filter(filter))
+        if not isinstance(where, Mapping | None):
+            raise InvalidInput(f"where must be a mapping of headers, not {type(where).__name__}")
+        for name, value in (where or {}).items():
+            check_header(name, value)
+        sequence, record = await session.reader.newest(filter, session.deadline())
+        if where:
+            _check_headers(filter, record, where)
+        return Guard(filter, sequence)
+
+    async def head(self) -> Position:
+        """The position of the stream's newest message; its sequence is 0 if there has been none."""
+        session = session_of(self)
+        sequence, _ = await session.reader.newest(">", session.deadline())
+        return session.position(sequence)
+
+    def replay(
+        self,
+        filter: str | None = None,
+        *,
+        after: Position | int | None = None,
+        since: datetime | None = None,
+        until: Position | int | datetime | None = None,
+        limit: int | None = None,
+        at_least: Position | None = None,
+    ) -> Replay:
+        """The matches of `filter`, up to the newest as of the first step.
+
+        `after` is exclusive, `since` and `until` inclusive. The read includes all up to `at_least`.
+        """
+        return Replay(session_of(self), filter, after, since, until, limit, at_least)
+
+    def follow(self, filter: str | None = None, *, after: Position | int | None = None) -> Feed:
+        """Every match of `filter` once and in order: history, then new messages, without end."""
+        return Feed(session_of(self), filter, after)
+
+    async def ingest(
+        self, messages: Source, *, progress: Callable[[int], object] | None = None
+    ) -> Position | None:
+        """Store any number of messages, or records of another log, strictly in order.
+
+        It is unguarded and not atomic: an error's `stored` says how many are known to be stored.
+        `progress` is called with that number as it grows. Returns the last position, if any.
+        """
+        return await Ingest(session_of(self), progress).run(messages)
+
+
+def session_of(log: Log) -> Session:
+    if log._session is None:
+        raise Unavailable(
+            f"log {log.stream} is not connected; use it inside `async with log.connect(...)`"
+        )
+    return log._session
+
+
+def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
+    valid = isinstance(value, int | float) and math.isfinite(value)
+    if not valid or value < 0 or (value == 0 and not zero):
+        raise InvalidInput(
+            f"{name} must be a positive, finite number of seconds, not {value!r:.60}"
+        )
+    return value
+
+
+def _check_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        copy: dict[str, Any] = from_json(to_json(dict(config or {})))
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"config must be a JSON mapping of stream settings: {error}") from None
+    for name, value in copy.items():
+        numeric = name in (
+            "max_age",
+            "max_msgs",
+            "max_bytes",
+            "max_msgs_per_subject",
+            "duplicate_window",
+        )
+        if numeric and not isinstance(value, int):
+            raise InvalidInput(f"config {name} must be a whole number (times are in nanoseconds)")
+    return copy
+
+
+def _check_headers(filter: str, record: Record | None, where: Mapping[str, str]) -> None:
+    stored = record.stored_headers if record else {}
+    for name, value in where.items():
+        if stored.get(name) != value:
+            found = (
+                f"its newest message has {stored.get(name)!r}" if record else "it has no message"
+            )
+            raise Conflict(
+                f"{filter} was expected at {name} {value!r}, but {found}; read and decide again",
+                filter=filter,
+                expected=None,
+                actual=record.sequence if record else 0,
+            )

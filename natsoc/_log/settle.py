@@ -1,0 +1,211 @@
+"""Finding the definite outcome of a write whose first attempt was not simply acknowledged."""
+
+import logging
+from itertools import count
+from time import monotonic
+from typing import NamedTuple
+
+from natsoc._errors import NatsocError, OutcomeUnknown, Rejected, Unavailable
+from natsoc._log.batcher import Batcher
+from natsoc._log.commit import Commit
+from natsoc._log.guard import Guard, conflict
+from natsoc._log.reader import Reader, Scan
+from natsoc._log.record import Record, commit_end, header, key_of, stamp_of
+from natsoc._log.stream import Stream
+from natsoc._telemetry import Telemetry
+from natsoc._wire import acks, headers
+from natsoc._wire.acks import Ack, Verdict
+from natsoc._wire.clock import Deadline
+
+_MESSAGE_ID = headers.needle(acks.MESSAGE_ID)
+_logger = logging.getLogger("natsoc")
+
+Failed = dict[Guard, int]
+"""Guards that do not hold, each with the sequence found instead."""
+
+
+class Receipt(NamedTuple):
+    sequence: int
+    """Of the commit's last message."""
+    duplicate: bool
+    """An earlier call under the same key stored it."""
+
+
+class Settlement:
+    """One write, from its first attempt to its outcome."""
+
+    __slots__ = (
+        "_batcher",
+        "_before",
+        "_commit",
+        "_deadline",
+        "_reader",
+        "_recognise",
+        "_started",
+        "_stream",
+        "_unanswered",
+    )
+
+    def __init__(
+        self,
+        commit: Commit,
+        deadline: Deadline,
+        stream: Stream,
+        batcher: Batcher,
+        reader: Reader,
+        recognise: bool,
+    ) -> None:
+        self._commit = commit
+        self._deadline = deadline
+        self._stream = stream
+        self._batcher = batcher
+        self._reader = reader
+        self._recognise = recognise and commit.key is not None
+        """Whether a conflict is first checked for being an earlier call under the same key."""
+        self._before = reader.reached
+        self._started = monotonic()
+        self._unanswered = False
+        """Whether an attempt may have been stored, or may yet be. No refusal is definite then."""
+
+    async def run(self, telemetry: Telemetry, share: bool) -> Receipt:
+        deadline, link, ack = self._deadline, self._reader.reads.link, acks.NOT_SENT
+        for attempt in count():
+            if link.closed or deadline.remaining <= (0 if self._unanswered else deadline.margin):
+                break
+            if self._may_send():
+                ack = await self._batcher.send(self._commit, deadline, share=share)
+            if ack.verdict is Verdict.STORED:
+                return Receipt(ack.sequence, duplicate=False)
+            if ack.verdict is Verdict.REFUSED and not self._unanswered:
+                raise Rejected(
+                    f"{self._name} was refused: {ack.reason} ({ack.code})", code=ack.code
+                )
+            try:
+                if receipt := await self._investigate(ack):
+                    return receipt
+            except (Unavailable, Rejected) as error:
+                ack = ack._replace(reason=f"{ack.reason}; then {error}" if ack.code else ack.reason)
+            self._unanswered |= ack.verdict is Verdict.SILENT
+            _logger.log(
+                logging.INFO if self._unanswered else logging.DEBUG,
+                "retrying %s: %s",
+                self._name,
+                ack.reason,
+            )
+            telemetry.count("retries")
+            # Those whom another's stale guard held up share once more; after that each goes alone.
+            share = share and attempt == 0 and ack.code == acks.WRONG_SEQUENCE
+            if not share:
+                await deadline.back_off(attempt)
+        raise self._give_up(ack)
+
+    def _may_send(self) -> bool:
+        """Unless a guard stops a second copy, only the message id does, and only for a while."""
+        return not self._unanswered or self._is_covered() or self._is_in_window()
+
+    def _is_covered(self) -> bool:
+        return any(map(self._commit.is_covered_by, self._commit.guards))
+
+    def _is_in_window(self) -> bool:
+        return monotonic() - self._started < self._stream.duplicate_window / 2
+
+    async def _investigate(self, ack: Ack) -> Receipt | None:
+        """Find this commit, or raise its conflict, or return `None` if neither is certain yet."""
+        if ack.verdict is Verdict.DUPLICATE and ack.sequence:
+            return await self._receipt_at(ack.sequence)
+        # Guards are read first: once one has moved, this commit is either stored or never will be.
+        failed = await self._failed_guards(ack)
+        if self._unanswered or ack.verdict is Verdict.DUPLICATE or (failed and self._recognise):
+            receipt = await self._find(failed)
+            if receipt or ack.verdict is Verdict.DUPLICATE:
+                return receipt
+        for guard, actual in failed.items():
+            # A guard that is behind the stream stays so. One that is ahead might yet come true.
+            definite = actual > guard.sequence or (
+                ack.verdict is Verdict.STALE and not self._unanswered
+            )
+            if definite and guard != self._commit.key_guard:
+                raise conflict(guard, actual)
+        return None
+
+    async def _failed_guards(self, ack: Ack) -> Failed:
+        guards = self._commit.guards
+        if ack.verdict is Verdict.STALE and len(guards) == 1:
+            return {guards[0]: ack.sequence}
+        if not guards or not (self._unanswered or ack.code == acks.WRONG_SEQUENCE):
+            return {}
+        # The server does not say which guard of a batch failed.
+        heads = await self._reader.heads([guard.filter for guard in guards], self._deadline)
+        return {g: head for g, head in zip(guards, heads, strict=True) if head != g.sequence}
+
+    async def _find(self, failed: Failed) -> Receipt | None:
+        commit, reader, deadline = self._commit, self._reader, self._deadline
+        for guard, actual in failed.items():
+            if actual > guard.sequence and commit.is_covered_by(guard):
+                # Had it been stored under this guard, it would be the next match.
+                record = await reader.next(guard.filter, guard.sequence, deadline, actual)
+                if record and (
+                    guard == commit.key_guard or key_of(record, stamp_of(record)) == commit.key_id
+                ):
+                    return self._receipt(record)
+        subject, data, _ = commit.frames[-1]
+        if self._may_send():
+            sequence = await recall(reader, self._stream, commit.key_id, subject, data, deadline)
+            if sequence:
+                return await self._receipt_at(sequence)
+        if self._may_send():
+            return None
+        scan = Scan(reader, subject, self._before, *await reader.newest(subject, deadline))
+        while records := await scan.page(deadline):
+            for record in records:
+                if header(record, _MESSAGE_ID) == commit.key_id.encode():
+                    return self._receipt(record)
+        return None
+
+    async def _receipt_at(self, sequence: int) -> Receipt:
+        if self._commit.key is None or not self._unanswered:
+            return Receipt(sequence, duplicate=self._commit.key is not None)
+        record = await self._reader.ask({"seq": sequence}, self._deadline, sequence)
+        return self._receipt(record) if record else Receipt(sequence, duplicate=True)
+
+    def _receipt(self, record: Record) -> Receipt:
+        stamp = stamp_of(record)
+        own = self._commit.key is None or (stamp is not None and stamp.commit == self._commit.id)
+        return Receipt(commit_end(record), duplicate=not own)
+
+    @property
+    def _name(self) -> str:
+        return f"the write to {self._commit.frames[-1][0]} in stream {self._stream.name}"
+
+    def _give_up(self, ack: Ack) -> NatsocError:
+        trouble = self._reader.reads.link.trouble(frame[0] for frame in self._commit.frames)
+        why = f"{ack.reason}{trouble}"
+        if self._unanswered:
+            return OutcomeUnknown(
+                f"{self._name} may or may not be stored ({why}); repeat it with key=error.key",
+                key=self._commit.key_text,
+            )
+        return Unavailable(f"{self._name} was not stored in time ({why}); try later")
+
+
+async def recall(
+    reader: Reader, stream: Stream, key_id: str, subject: str, data: bytes, deadline: Deadline
+) -> int:
+    """Where the commit with this key ends, or 0 if the duplicate window holds no such commit."""
+    link = reader.reads.link
+    probe = acks.probe(subject, data, key_id, replicated=stream.replicas > 1)
+    for attempt in count():
+        write = acks.Write(stream.name, [probe], deadline.at, link.patience)
+        await link.submit(write)
+        ack = write.ack
+        if ack.verdict is Verdict.DUPLICATE or ack.code in (
+            acks.WRONG_LAST_ID,
+            acks.WRONG_SEQUENCE,
+        ):
+            return ack.sequence if ack.verdict is Verdict.DUPLICATE else 0
+        if ack.verdict is Verdict.REFUSED or attempt == 3 or deadline.passed or link.closed:
+            break
+        await deadline.back_off(attempt + 3)
+    raise Unavailable(
+        f"cannot ask stream {stream.name} about a key: {ack.reason}{link.trouble([subject])}"
+    )

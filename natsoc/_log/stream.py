@@ -1,0 +1,132 @@
+"""What is known about a connected stream, and the checks that come before sending."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from natsoc._errors import InvalidInput, Unsupported
+from natsoc._log import fitness, subjects
+from natsoc._log.position import Origin, Position, check_count, origin_of
+from natsoc._wire.api import Api, Json
+from natsoc._wire.clock import Deadline
+
+
+class Stream:
+    def __init__(self, config: Json, read_only: bool) -> None:
+        self.name: str = config["name"]
+        self.origin = origin_in(config)
+        self.read_only = read_only
+        self.replicas: int = config.get("num_replicas", 1)
+        self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
+        self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
+        self._subjects: list[str] = config.get("subjects") or []
+        self.captures = subjects.matcher(self._subjects)
+        self._copies_others = bool(config.get("mirror") or config.get("sources"))
+        markers = fitness.marker_filter(self.name)
+        self.has_markers = any(subjects.covers(subject, markers) for subject in self._subjects)
+
+    def check_writable(self) -> None:
+        if self.read_only:
+            raise Unsupported(f"log {self.name} is read_only; open it without that to write")
+
+    def check_subject(self, subject: str) -> None:
+        subjects.check_subject(subject)
+        if subject.startswith(subjects.MARKERS):
+            raise InvalidInput(f"subject {subject} is reserved for natsoc's markers; use another")
+        if not self.captures(subject):
+            raise self._outside("subject", subject)
+
+    def check_guard_filter(self, filter: str) -> None:
+        """The server lets a guard outside the stream pass at 0, which would hide a typo."""
+        if self.captures(filter) or self._copies_others:
+            return
+        if not any(subjects.overlap(filter, subject) for subject in self._subjects):
+            raise self._outside("filter", filter)
+
+    def _outside(self, kind: str, text: str) -> InvalidInput:
+        own = ", ".join(s for s in self._subjects if not s.startswith(subjects.MARKERS)) or "none"
+        return InvalidInput(
+            f"{kind} {text} is outside stream {self.name}, whose subjects are {own}"
+        )
+
+    def marker(self, suffix: str) -> str:
+        if not self.has_markers:
+            markers = fitness.marker_filter(self.name)
+            raise Unsupported(
+                f"stream {self.name} lacks the subject {markers}, which natsoc needs for a "
+                "transaction's key and for more guards than its messages can carry; add it with: "
+                f"nats stream edit {self.name} --subjects '{','.join([*self._subjects, markers])}'"
+            )
+        return f"{subjects.MARKERS}{self.name}.{suffix}"
+
+    def sequence_of(self, name: str, place: Position | int | None) -> int:
+        """The sequence that an argument stands for; 0 for `None`."""
+        if isinstance(place, Position):
+            return check_origin(self.name, self.origin, place).sequence
+        return 0 if place is None else check_count(name, place)
+
+
+def origin_in(config: Json) -> Origin:
+    # Not the `created` time, which changes on an update and restart, and on a restore.
+    return Origin.of(config["name"], (config.get("metadata") or {}).get(fitness.INCARNATION))
+
+
+def check_origin(stream: str, origin: Origin, position: Position) -> Position:
+    if not isinstance(position, Position):
+        raise InvalidInput(f"{position!r:.60} is not a Position; read a token with Position.parse")
+    if not origin.admits(theirs := origin_of(position)):
+        which = (
+            "an earlier or later stream of that name"
+            if theirs.stream == origin.stream
+            else "another"
+        )
+        raise InvalidInput(f"position {position} is not of stream {stream} but of {which}")
+    return position
+
+
+def check_name(kind: str, name: str) -> str:
+    if not subjects.is_token(name) or re.search(r"[/\\]", name) or len(name.encode()) > 200:
+        raise InvalidInput(
+            f"{kind} name {name!r:.60} is malformed; use up to 200 bytes, with no dots, slashes, "
+            "wildcards or white space"
+        )
+    return name
+
+
+async def open_stream(
+    api: Api,
+    name: str,
+    wanted: Sequence[str],
+    replicas: int,
+    overrides: Mapping[str, Any],
+    read_only: bool,
+) -> tuple[Stream, int]:
+    """Find or create the stream, and check it. Also returns its newest sequence."""
+    deadline = Deadline(api.link.timeout)
+    info = await api.find_stream(name, deadline)
+    if info is None:
+        if not wanted or read_only:
+            raise Unsupported(
+                f"stream {name} does not exist; check the name and domain, or give Log(...) "
+                "subjects (without read_only) to create it"
+            )
+        config = fitness.new_config(name, wanted, replicas, overrides)
+        _refuse(list(fitness.check_settings(config, wanted, read_only)))
+        info = await api.ensure_stream(config, deadline)
+    config = info["config"]
+    if old := list(fitness.check_release(config)):
+        if info.get("did_create") and not info["state"]["messages"]:
+            # An old server drops allow_atomic, and the stream would still lack it after an upgrade.
+            await api.call(f"STREAM.DELETE.{name}", None, deadline)
+        _refuse(old)
+    findings = list(fitness.check_settings(config, wanted, read_only))
+    _refuse(findings)
+    for finding in findings:
+        warnings.warn(str(finding), stacklevel=5)
+    return Stream(config, read_only), info["state"]["last_seq"]
+
+
+def _refuse(findings: list[fitness.Finding]) -> None:
+    if fatal := [str(finding) for finding in findings if finding.fatal]:
+        raise Unsupported("\n".join(fatal))

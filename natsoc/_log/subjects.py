@@ -1,0 +1,81 @@
+"""Subjects and filters: their form, and what matches what."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+from natsoc._errors import InvalidInput
+
+MAX_BYTES = 3500
+"""A subject shares a protocol line of 4,096 bytes, and a longer line closes the connection."""
+
+MARKERS = "_natsoc."
+
+TOKEN = r"[^\s.*>\x00-\x1f\x7f\ud800-\udfff]+"
+_SUBJECT = re.compile(rf"{TOKEN}(?:\.{TOKEN})*")
+_FILTER = re.compile(rf"(?:(?:{TOKEN}|\*)\.)*(?:{TOKEN}|\*|>)")
+
+
+def check_subject(subject: str) -> str:
+    return _check("subject", subject, _SUBJECT, "and no wildcards")
+
+
+def check_filter(filter: str) -> str:
+    """The server lets a guard with a malformed filter pass at 0, so none may reach it."""
+    return _check("filter", filter, _FILTER, "and `*` or a final `>` only as a whole token")
+
+
+def is_token(text: object) -> bool:
+    return isinstance(text, str) and re.fullmatch(TOKEN, text) is not None
+
+
+def _check(kind: str, text: str, form: re.Pattern[str], wildcards: str) -> str:
+    if not isinstance(text, str):
+        raise InvalidInput(f"a {kind} must be text, not {type(text).__name__}")
+    if len(text) > MAX_BYTES // 4 and len(text.encode(errors="replace")) > MAX_BYTES:
+        raise InvalidInput(f"{kind} {text[:40]!r}... is too long; the limit is {MAX_BYTES:,} bytes")
+    if not form.fullmatch(text):
+        raise InvalidInput(
+            f"{kind} {text!r} is malformed; use non-empty tokens joined by dots, with no white "
+            f"space {wildcards}"
+        )
+    return text
+
+
+def matcher(filters: Iterable[str]) -> Callable[[str], object]:
+    """A test of whether a subject matches any of `filters`."""
+    wildcards = {"*": r"[^.]+", ">": ".+"}
+    patterns = (
+        r"\.".join(wildcards.get(token) or re.escape(token) for token in filter.split("."))
+        for filter in filters
+    )
+    return re.compile("|".join(patterns) or "(?!)", re.DOTALL).fullmatch
+
+
+def matches(filter: str, subject: str) -> bool:
+    if "*" in filter:
+        return covers(filter, subject)
+    return subject.startswith(filter[:-1]) if filter[-1] == ">" else subject == filter
+
+
+def covers(outer: str, inner: str) -> bool:
+    """Whether every subject that matches `inner` matches `outer`."""
+    wide, narrow = outer.split("."), inner.split(".")
+    for a, b in zip(wide, narrow, strict=False):
+        if a == ">":
+            return True
+        if b == ">" or a not in ("*", b):
+            return False
+    return len(wide) == len(narrow)
+
+
+@lru_cache(maxsize=4096)
+def overlap(first: str, second: str) -> bool:
+    """Whether some subject matches both."""
+    left, right = first.split("."), second.split(".")
+    for a, b in zip(left, right, strict=False):
+        if ">" in (a, b):
+            return True
+        if a != b and "*" not in (a, b):
+            return False
+    return len(left) == len(right)

@@ -1,0 +1,125 @@
+"""Several messages, stored together or not at all."""
+
+from collections.abc import Mapping
+from types import TracebackType
+from typing import Self
+
+from natsoc._errors import InvalidInput
+from natsoc._log.commit import STREAM_SCOPE, Entry, entry
+from natsoc._log.guard import Guard, conflict
+from natsoc._log.keys import Key
+from natsoc._log.position import Position
+from natsoc._log.reader import Scan
+from natsoc._log.record import stamp_of
+from natsoc._log.session import Session
+from natsoc._log.subjects import check_filter, matches
+from natsoc._wire.clock import Deadline
+
+
+class Transaction:
+    """From `Log.transaction`. It does no I/O until its block ends without an exception."""
+
+    def __init__(self, _session: Session, _key: Key | None, /) -> None:
+        self._session = _session
+        self._key = _key
+        self._entries: list[Entry] = []
+        self._guards: dict[str, Guard] = {}
+        self._phase = "new"
+        self._end = 0
+        self._duplicate = False
+        self._stored: list[tuple[str, int]] = []
+
+    def expect(self, guard: Guard) -> None:
+        """Commit only if `guard` holds. It need not match a subject that is written."""
+        self._check_open()
+        if not isinstance(guard, Guard):
+            raise InvalidInput(f"expect takes a Guard, not {type(guard).__name__}")
+        self._session.stream.check_guard_filter(guard.filter)
+        if (earlier := self._guards.setdefault(guard.filter, guard)) != guard:
+            raise InvalidInput(f"{earlier} and {guard} cannot both hold; give one guard a filter")
+
+    def publish(
+        self, subject: str, data: bytes, *, headers: Mapping[str, str] | None = None
+    ) -> None:
+        self._check_open()
+        self._entries.append(entry(self._session.stream, subject, data, headers))
+
+    @property
+    def position(self) -> Position | None:
+        """Of the last message; `None` if there was none."""
+        self._check_committed()
+        return self._session.position(self._end) if self._end else None
+
+    @property
+    def duplicate(self) -> bool:
+        """Whether an earlier call under the same key was stored instead."""
+        self._check_committed()
+        return self._duplicate
+
+    def guard(self, filter: str) -> Guard:
+        """The guard for the next write under a filter that this transaction wrote or guarded."""
+        self._check_committed()
+        check_filter(filter)
+        for subject, sequence in reversed(self._stored):
+            if matches(filter, subject):
+                return Guard(filter, sequence)
+        if filter not in self._guards:
+            raise InvalidInput(
+                f"this transaction neither wrote nor guarded {filter}; read it with log.guard()"
+            )
+        return self._guards[filter]
+
+    async def __aenter__(self) -> Self:
+        if self._phase != "new":
+            raise InvalidInput("a transaction can be entered once; start another")
+        self._phase = "open"
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._phase = "closed"
+        if kind is None:
+            deadline = self._session.deadline()
+            await (self._commit(deadline) if self._entries else self._check(deadline))
+            if self._duplicate:
+                await self._read_first_write(deadline)
+            self._phase = "committed"
+
+    async def _commit(self, deadline: Deadline) -> None:
+        guards = list(self._guards.values())
+        commit, (self._end, self._duplicate) = await self._session.write(
+            self._entries, guards, self._key, STREAM_SCOPE, deadline
+        )
+        first = self._end - len(commit.frames) + 1
+        self._stored = [(frame[0], n) for n, frame in enumerate(commit.frames, first)]
+
+    async def _check(self, deadline: Deadline) -> None:
+        session = self._session
+        heads = await session.reader.heads(list(self._guards), deadline)
+        if self._key:
+            self._end = await session.recall(self._key, STREAM_SCOPE, None, deadline)
+            self._duplicate = self._end > 0
+        for guard, head in zip(self._guards.values(), heads, strict=True):
+            if head != guard.sequence and not self._duplicate:
+                raise conflict(guard, head)
+
+    async def _read_first_write(self, deadline: Deadline) -> None:
+        """Its subjects may differ from this repeat's."""
+        reader, self._stored = self._session.reader, []
+        last = await reader.ask({"seq": self._end}, deadline, self._end)
+        if last and (stamp := stamp_of(last)):
+            scan = Scan(reader, ">", max(0, self._end - stamp.size), self._end, last)
+            while records := await scan.page(deadline):
+                self._stored += [(record.subject, record.sequence) for record in records]
+
+    def _check_open(self) -> None:
+        if self._phase != "open":
+            raise InvalidInput("use a transaction only inside its `async with` block")
+
+    def _check_committed(self) -> None:
+        if self._phase != "committed":
+            raise InvalidInput("the transaction has not committed; ask after its block has ended")
