@@ -1,0 +1,1 @@
+"""The domain layer: typed events and aggregates."""

@@ -1,0 +1,41 @@
+"""Aggregate ids, and how any of them becomes one subject token."""
+
+import re
+from urllib.parse import unquote
+from uuid import UUID
+
+from natsoc._errors import InvalidInput
+
+Id = str | int | UUID
+
+MAX_BYTES = 256
+_ESCAPED = re.compile(rb"[^!-~]|[.*>%]")
+_PLAIN = re.compile(r"[A-Za-z0-9_-]+")
+
+
+def id_text(id: Id) -> str:
+    if type(id) is not str:
+        if isinstance(id, bool) or not isinstance(id, str | int | UUID):
+            raise InvalidInput(f"an id must be text, an int or a UUID, not {type(id).__name__}")
+        if isinstance(id, int) and id.bit_length() > 4 * MAX_BYTES:
+            raise InvalidInput(f"an id must have 1 to {MAX_BYTES} bytes; this int has more digits")
+        # Not str(), which gives the name of an enum's member.
+        id = str.__str__(id) if isinstance(id, str) else str(int(id) if isinstance(id, int) else id)
+    try:
+        size = len(id.encode())
+    except UnicodeEncodeError:
+        raise InvalidInput(f"id {id!r:.60} is not valid Unicode") from None
+    if not 0 < size <= MAX_BYTES:
+        raise InvalidInput(f"an id must have 1 to {MAX_BYTES} bytes; {id!r:.60} has {size}")
+    return id
+
+
+def escape(text: str) -> str:
+    """Percent-encode only what a token cannot hold, so that most foreign ids stay as they are."""
+    if _PLAIN.fullmatch(text):
+        return text
+    return _ESCAPED.sub(lambda odd: b"%%%02X" % odd[0][0], text.encode()).decode()
+
+
+def unescape(token: str) -> str:
+    return unquote(token)

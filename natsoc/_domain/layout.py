@@ -1,0 +1,78 @@
+"""Where a store's events are: the subject of each, and the filter of each aggregate."""
+
+import re
+from enum import Enum
+
+from natsoc._domain import ids
+from natsoc._domain.event import Event
+from natsoc._errors import InvalidInput
+from natsoc._log.subjects import MARKERS, is_token, matcher
+
+_PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
+
+
+class Layout:
+    def __init__(self, template: str, store: str) -> None:
+        tokens = template.replace("{store}", store).split(".") if isinstance(template, str) else []
+        names = [match[1] if (match := _PLACEHOLDER.fullmatch(t)) else None for t in tokens]
+        literals = [token for token, name in zip(tokens, names, strict=True) if name is None]
+        if (
+            names.count("id") != 1
+            or names.count("type") > 1
+            or not all(is_token(token) and not re.search("[{}]", token) for token in literals)
+            or f"{tokens[0]}." == MARKERS
+        ):
+            raise InvalidInput(
+                f"layout {template!r} is malformed; join with dots literal tokens, one {{id}}, and "
+                "any of {store}, {type} and event attributes, each a whole token"
+            )
+        self._tokens = tokens
+        self._id_at = names.index("id")
+        self._type_at = names.index("type") if "type" in names else None
+        self.attributes = {
+            n: name for n, name in enumerate(names) if name and name not in ("id", "type")
+        }
+
+        pattern = [
+            token if name is None else "*" for token, name in zip(tokens, names, strict=True)
+        ]
+        while len(pattern) > self._id_at + 1 and pattern[-1] == "*":
+            pattern.pop()
+        if len(pattern) < len(tokens):
+            pattern.append(">")
+        self.every = ".".join(pattern)
+        """The filter that matches all of the store's events."""
+        self.matches = matcher([self.every])
+        self._before = "".join(f"{token}." for token in pattern[: self._id_at])
+        self._after = "".join(f".{token}" for token in pattern[self._id_at + 1 :])
+
+    @property
+    def has_type(self) -> bool:
+        return self._type_at is not None
+
+    def filter(self, id: str) -> str:
+        return f"{self._before}{ids.escape(id)}{self._after}"
+
+    def subject(self, id: str, event: Event) -> str:
+        tokens = self._tokens.copy()
+        tokens[self._id_at] = ids.escape(id)
+        if self._type_at is not None:
+            tokens[self._type_at] = event.__event_name__
+        for index, name in self.attributes.items():
+            value = getattr(event, name)
+            try:
+                tokens[index] = ids.escape(
+                    ids.id_text(value.value if isinstance(value, Enum) else value)
+                )
+            except InvalidInput as error:
+                raise InvalidInput(
+                    f"{type(event).__name__}.{name} goes into the subject, like an id: {error}"
+                ) from None
+        return ".".join(tokens)
+
+    def id_in(self, subject: str) -> str:
+        return ids.unescape(subject.split(".")[self._id_at])
+
+    def type_in(self, subject: str) -> str | None:
+        tokens, at = subject.split("."), self._type_at
+        return tokens[at] if at is not None and at < len(tokens) else None

@@ -1,0 +1,278 @@
+"""Aggregates as states, and the commands that change them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from inspect import isawaitable
+from itertools import count
+from typing import Any, Generic, TypeAlias
+from uuid import UUID
+
+from natsoc._domain.event import E, as_list
+from natsoc._domain.history import HistoryReader
+from natsoc._domain.ids import Id, id_text
+from natsoc._domain.recorded import encode_metadata, stored_version
+from natsoc._domain.snapshots import Snapshots, SnapshotStore, Written
+from natsoc._domain.states import Folded, S, States
+from natsoc._domain.store import (
+    EventStore,
+    Expect,
+    codec_of,
+    expected,
+    meets,
+    position_of,
+    read_records,
+)
+from natsoc._domain.tip import conflict
+from natsoc._domain.turns import Turns
+from natsoc._errors import Conflict, InvalidInput
+from natsoc._log.guard import Guard
+from natsoc._log.keys import Key, read_key
+from natsoc._log.log import session_of
+from natsoc._log.position import Position, check_count
+from natsoc._log.record import stamp_of
+from natsoc._log.replay import floor_of
+from natsoc._log.session import Session
+from natsoc._wire.clock import Deadline, jitter
+
+Decision: TypeAlias = Iterable[E] | E | None
+Decide: TypeAlias = Callable[[S], Decision[E] | Awaitable[Decision[E]]]
+
+_logger = logging.getLogger("natsoc")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Loaded(Generic[S]):
+    """An aggregate's `state` at `version`. `position` is its last event's, if it has one."""
+
+    state: S
+    version: int
+    position: Position | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Executed(Generic[S, E]):
+    """What a command did. For a `duplicate`, all but `state` describe the key's first write."""
+
+    state: S
+    events: list[E]
+    version: int
+    position: Position | None
+    duplicate: bool
+
+
+class Repository(Generic[S, E]):
+    """A store's aggregates as states: `initial()`, then `evolve(state, event)` for each event.
+
+    A command is tried up to `attempts` times. The latest `cache` aggregates are kept in memory.
+    """
+
+    def __init__(
+        self,
+        store: EventStore[E],
+        *,
+        initial: Callable[[], S],
+        evolve: Callable[[S, E], S],
+        attempts: int = 10,
+        cache: int = 1024,
+        snapshots: Snapshots[S] | None = None,
+    ) -> None:
+        codec = codec_of(store)
+        if not callable(initial) or not callable(evolve):
+            raise InvalidInput("initial and evolve must be functions: initial=Order, not Order()")
+        saved = SnapshotStore(snapshots, store.name) if snapshots else None
+        self._store = store
+        self._attempts = check_count("attempts", attempts, least=1)
+        self._states = States(codec, initial, evolve, check_count("cache", cache), saved)
+        self._turns = Turns()
+
+    @property
+    def store(self) -> EventStore[E]:
+        return self._store
+
+    async def load(
+        self, id: Id, *, until: int | datetime | None = None, at_least: Position | None = None
+    ) -> Loaded[S]:
+        """The state now, or as of the version or time `until`."""
+        session, id = session_of(self._store.log), id_text(id)
+        if until is not None:
+            version, records = await read_records(self._store, id, 0, until, None, at_least)
+            position = records[-1][1].position if records else None
+            return Loaded(state=self._states.replay(records), version=version, position=position)
+        now = await self._states.fresh(session, id, session.deadline(), floor_of(session, at_least))
+        position = position_of(session, now.tip)
+        return Loaded(state=now.state.lend(), version=now.tip.version, position=position)
+
+    async def execute(
+        self,
+        id: Id,
+        decide: Decide[S, E],
+        *,
+        key: str | UUID | None = None,
+        expect: int | Expect | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Executed[S, E]:
+        """Store the events that `decide(state)` returns; after a conflict, decide again.
+
+        `decide` refuses by raising, and may run more than once. With a version as `expect`, any
+        other version is a `Conflict`. A repeat of `key` on this aggregate stores nothing.
+        """
+        session, id = session_of(self._store.log), id_text(id)
+        filter, deadline = self._states.codec.layout.filter(id), session.deadline()
+        command = _Command(
+            session,
+            self._states,
+            id,
+            filter,
+            read_key(key, filter),
+            check_expect(expect),
+            encode_metadata(metadata),
+            deadline,
+        )
+        with session.telemetry.span("execute", self._store.name, id):
+            await self._turns.take(filter, deadline)
+            try:
+                return await command.run(decide, self._attempts)
+            finally:
+                self._turns.give_up(filter)
+
+
+@dataclass(slots=True)
+class _Command(Generic[S, E]):
+    session: Session
+    states: States[S, E]
+    id: str
+    filter: str
+    key: Key | None
+    expect: int | Expect | None
+    metadata: str | None
+    deadline: Deadline
+
+    async def run(self, decide: Decide[S, E], attempts: int) -> Executed[S, E]:
+        cached = self.states.cached(self.session, self.id)
+        base = cached or await self._reload(None)
+        # An attempt that rests on the cache is free: the cache must not change the answer.
+        for attempt in count(0 if cached else 1):
+            if self.key and self.key.id in base.keys:
+                if duplicate := await self._duplicate(base):
+                    return duplicate
+                base = await self._reload(None)
+            # A refusal or no-op stands if the head has not moved, or it was read for this very try.
+            settled = attempt > 1 or (attempt == 1 and (cached is not None or attempts == 1))
+            try:
+                events = await self._decide(decide, base)
+                drafts = [
+                    self.states.codec.encode(self.id, event, self.metadata) for event in events
+                ]
+                state = self.states.apply(base.state, drafts) if drafts else base.state
+            except Exception:
+                if settled or (now := await self._reload(base)).tip == base.tip:
+                    raise
+                base = now
+                continue
+            if not drafts:
+                if settled or (now := await self._reload(base)).tip == base.tip:
+                    return self._result(base, [])
+                base = now
+                continue
+            try:
+                commit, (end, repeated) = await self.session.write(
+                    base.tip.entries(self.session.stream, drafts),
+                    [Guard(self.filter, base.tip.sequence)],
+                    self.key,
+                    self.filter,
+                    self.deadline,
+                    recognise=False,
+                )
+            except Conflict:
+                base = await self._after_conflict(base, attempt, attempts)
+                continue
+            if repeated:
+                return await self._duplicate(base) or await self._duplicate_at(end)
+            args = (self.session, self.id, base, drafts, state, commit, end, self.deadline)
+            return self._result(await self.states.stored(*args), events)
+        raise AssertionError("unreachable")
+
+    async def _decide(self, decide: Decide[S, E], base: Folded[S]) -> list[E]:
+        if not meets(base.tip.version, self.expect):
+            raise self._conflict(expected(self.expect), base)
+        return await run_decide(decide, base.state.lend(), self.deadline)
+
+    async def _after_conflict(self, base: Folded[S], attempt: int, attempts: int) -> Folded[S]:
+        again = attempt < attempts and self.deadline.remaining > 2 * self.deadline.margin
+        if again and not isinstance(self.expect, int):
+            await pause_after_conflict(self.session, self.filter, attempt, self.deadline)
+        now = await self._reload(base)
+        if again or (self.key and self.key.id in now.keys):
+            return now
+        raise self._conflict(base.tip.version, now)
+
+    async def _reload(self, known: Folded[S] | None) -> Folded[S]:
+        return await self.states.fresh(self.session, self.id, self.deadline, known=known)
+
+    def _conflict(self, version: int | None, now: Folded[S]) -> Conflict:
+        return conflict(self.states.codec.store, self.id, self.filter, version, now.tip.version)
+
+    def _result(self, now: Folded[S], events: list[E]) -> Executed[S, E]:
+        return Executed(
+            state=now.state.lend(),
+            events=events,
+            version=now.tip.version,
+            position=position_of(self.session, now.tip),
+            duplicate=False,
+        )
+
+    async def _duplicate(self, known: Folded[S]) -> Executed[S, E] | None:
+        now = await self._reload(known)
+        first = now.keys.get(self.key.id) if self.key else None
+        return await self._describe(now, first) if first else None
+
+    async def _duplicate_at(self, end: int) -> Executed[S, E]:
+        """The duplicate window knows a key that a snapshot has dropped, or a purge has erased."""
+        record = await self.session.reader.ask({"seq": end}, self.deadline, end)
+        stamp, version = (stamp_of(record), stored_version(record)) if record else (None, None)
+        first = Written(version or 0, stamp.size if stamp and version else 0, end)
+        return await self._describe(await self._reload(None), first)
+
+    async def _describe(self, now: Folded[S], first: Written) -> Executed[S, E]:
+        history = await HistoryReader.open(self.session, self.filter, self.deadline)
+        _, records = await history.between(first.version - first.length, first.version)
+        decoded = [self.states.codec.decode(record) for _, record in records]
+        end = records[-1][1].sequence if records else first.end
+        self.session.note_write(end)
+        return Executed(
+            state=now.state.lend(),
+            events=[event for event in decoded if event is not None],
+            version=first.version,
+            position=self.session.position(end),
+            duplicate=True,
+        )
+
+
+def states_of(repository: Repository[S, E]) -> States[S, E]:
+    return repository._states
+
+
+def check_expect(expect: int | Expect | None) -> int | Expect | None:
+    return expect if expect is None or isinstance(expect, Expect) else check_count("expect", expect)
+
+
+async def run_decide(decide: Decide[S, E], state: S, deadline: Deadline | None) -> list[E]:
+    decision = decide(state)
+    if type(decision) is not list and isawaitable(decision):
+        if deadline is None:
+            return as_list(await decision)
+        with deadline.counting(False):
+            return as_list(await decision)
+    return as_list(decision)
+
+
+async def pause_after_conflict(
+    session: Session, filter: str, attempt: int, deadline: Deadline
+) -> None:
+    _logger.debug("deciding again after a conflict on %s", filter)
+    session.telemetry.count("retries")
+    if attempt:
+        await asyncio.sleep(min(jitter(attempt, 0.002, 1), deadline.remaining / 4))

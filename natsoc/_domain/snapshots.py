@@ -1,0 +1,152 @@
+"""States saved as JSON, so that a long history need not be read from its start."""
+
+import logging
+from collections.abc import Iterable
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from zlib import crc32
+
+from pydantic import BaseModel, TypeAdapter
+from pydantic_core import to_json
+
+from natsoc._domain.links import Links
+from natsoc._domain.tip import Tip
+from natsoc._errors import InvalidInput
+from natsoc._log.position import check_count
+from natsoc._log.session import Session
+from natsoc._wire.bucket import Bucket, check_bucket_name, escape
+from natsoc._wire.clock import Deadline
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+S = TypeVar("S")
+
+KEYS_KEPT = 1000
+_logger = logging.getLogger("natsoc")
+
+
+class Written(NamedTuple):
+    """What a commit added to an aggregate."""
+
+    version: int
+    length: int
+    end: int
+    """The sequence at which the whole commit ends."""
+
+
+class _Document(BaseModel):
+    format: Literal[1]
+    shape: str
+    version: int
+    sequence: int
+    event_id: str
+    links: str
+    keys: dict[str, Written]
+    state: str
+
+
+class Snapshots(Generic[S]):
+    """Save a repository's states, of type `state`, every so many events, in a key-value bucket.
+
+    Raise `revision` whenever `evolve` changes its answer. A snapshot that is missing, damaged,
+    outdated or from another history is ignored.
+    """
+
+    def __init__(
+        self,
+        state: "TypeForm[S]",
+        *,
+        every: int = 200,
+        revision: int = 1,
+        bucket: str | None = None,
+    ) -> None:
+        self._every = check_count("every", every, least=1)
+        self._revision = check_count("revision", revision, least=1)
+        self._bucket = check_bucket_name(bucket)
+        self._state: Any = state
+
+
+class SnapshotStore(Generic[S]):
+    """The snapshots of one repository. No failure here ever fails a call."""
+
+    def __init__(self, settings: Snapshots[S], store: str) -> None:
+        self.every = settings._every
+        self._bucket_name = settings._bucket
+        try:
+            self._adapter: TypeAdapter[S] = TypeAdapter(settings._state)
+            schema = self._adapter.json_schema()
+        except Exception as error:
+            raise InvalidInput(
+                f"pydantic cannot keep {settings._state} as JSON: {error}"
+            ) from error
+        # A state that gained a field with a default would still read, and be wrong.
+        self._shape = sha256(to_json(schema)).hexdigest()[:16]
+        name = escape(getattr(settings._state, "__name__", "state"))
+        self._prefix, self._suffix = f"{escape(store)}.", f".{name}.{settings._revision}"
+
+    async def load(
+        self, session: Session, id: str, deadline: Deadline
+    ) -> tuple[Tip, S, dict[str, Written]] | None:
+        try:
+            entry = await self._bucket(session).get(self._key(id), _brief(session, deadline))
+            return self.decode(entry.value) if entry and entry.value else None
+        except Exception as error:
+            _logger.warning("ignoring the snapshot %s: %s", self._key(id), error)
+            return None
+
+    async def save(
+        self,
+        session: Session,
+        id: str,
+        tip: Tip,
+        state: S,
+        keys: dict[str, Written],
+        deadline: Deadline,
+    ) -> None:
+        try:
+            value = self.encode(tip, state, keys.items())
+            await self._bucket(session).put(self._key(id), value, _brief(session, deadline))
+        except Exception as error:
+            _logger.warning("could not save the snapshot %s: %s", self._key(id), error)
+
+    def encode(self, tip: Tip, state: S, keys: Iterable[tuple[str, Written]]) -> bytes:
+        text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
+        if self._adapter.validate_json(text) != state:
+            raise ValueError("the state would not read back from JSON as it is")
+        kept = [(key, written) for key, written in keys if written.version <= tip.version]
+        document = _Document(
+            format=1,
+            shape=self._shape,
+            version=tip.version,
+            sequence=tip.sequence,
+            event_id=tip.event_id,
+            links=tip.links.header(1),
+            keys=dict(kept[-KEYS_KEPT:]),
+            state=text.decode(),
+        )
+        return _seal(document.model_dump_json().encode()[1:])
+
+    def decode(self, value: bytes) -> tuple[Tip, S, dict[str, Written]] | None:
+        if value != _seal(value.partition(b",")[2]):
+            raise ValueError("its checksum is wrong")
+        document = _Document.model_validate_json(value)
+        parsed = Links.parse(document.links.encode(), document.sequence + 1, document.version + 1)
+        if document.shape != self._shape or parsed is None:
+            return None
+        tip = Tip(document.version, document.sequence, document.event_id, parsed[0])
+        return tip, self._adapter.validate_json(document.state), document.keys
+
+    def _key(self, id: str) -> str:
+        return f"{self._prefix}{escape(id)}{self._suffix}"
+
+    def _bucket(self, session: Session) -> Bucket:
+        return session.bucket("snapshots", self._bucket_name)
+
+
+def _seal(rest: bytes) -> bytes:
+    return b'{"crc":"%08x",%b' % (crc32(rest), rest)
+
+
+def _brief(session: Session, deadline: Deadline) -> Deadline:
+    return Deadline(min(session.link.patience, deadline.remaining / 2))

@@ -1,0 +1,50 @@
+"""The end of an aggregate's history: all that the next commit needs to know of it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from natsoc._domain.codec import Draft
+from natsoc._domain.links import Links, Run
+from natsoc._domain.recorded import METADATA, VERSION
+from natsoc._errors import Conflict
+from natsoc._log.commit import Entry
+from natsoc._log.restamp import LINKS
+from natsoc._log.stream import Stream
+
+HEADER_ALLOWANCE = 800
+
+
+class Tip(NamedTuple):
+    version: int = 0
+    sequence: int = 0
+    event_id: str = ""
+    links: Links = Links()
+
+    def entries(self, stream: Stream, drafts: Sequence[Draft]) -> list[Entry]:
+        entries = []
+        for version, draft in enumerate(drafts, self.version + 1):
+            stream.check_subject(draft.subject)
+            entries.append((draft.subject, draft.data, {VERSION: str(version), **draft.headers}))
+        entries[-1][2][LINKS] = self.links.header(len(drafts), _largest(drafts))
+        return entries
+
+    def after(self, drafts: Sequence[Draft], sequence: int, event_id: str) -> "Tip":
+        """Once `drafts` are stored, the last of them at `sequence`."""
+        run = Run(sequence, self.version + len(drafts), len(drafts))
+        return Tip(run.version, sequence, event_id, self.links.then(run, _largest(drafts)))
+
+
+def _largest(drafts: Sequence[Draft]) -> int:
+    return HEADER_ALLOWANCE + max([len(d.data) + len(d.headers.get(METADATA, "")) for d in drafts])
+
+
+def conflict(store: str, id: str, filter: str, expected: int | None, actual: int) -> Conflict:
+    wanted = "to exist" if expected is None else f"at version {expected}"
+    return Conflict(
+        f"{store} {id!r} was expected {wanted} but is at version {actual}, so nothing was stored; "
+        "load it and decide again",
+        filter=filter,
+        expected=expected,
+        actual=actual,
+        aggregate_id=id,
+    )

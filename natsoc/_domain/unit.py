@@ -1,0 +1,278 @@
+"""Commands on several aggregates, stored together or not at all."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+from uuid import UUID
+
+from natsoc._domain.codec import Draft
+from natsoc._domain.event import E
+from natsoc._domain.ids import Id, id_text
+from natsoc._domain.recorded import encode_metadata
+from natsoc._domain.repository import (
+    Decide,
+    Executed,
+    Loaded,
+    Repository,
+    check_expect,
+    pause_after_conflict,
+    run_decide,
+    states_of,
+)
+from natsoc._domain.states import Folded, S, State, States
+from natsoc._domain.store import Expect, expected, meets, position_of
+from natsoc._domain.tip import conflict
+from natsoc._domain.turns import staggered
+from natsoc._errors import Conflict, InvalidInput
+from natsoc._log.commit import STREAM_SCOPE, key_guard
+from natsoc._log.guard import Guard
+from natsoc._log.keys import Key, read_key
+from natsoc._log.log import Log, session_of
+from natsoc._log.position import Position, check_count
+from natsoc._log.session import Session
+from natsoc._wire.clock import Deadline
+
+T = TypeVar("T")
+
+
+class Committed(Generic[T]):
+    """What `atomically` did. `position` is `None` if there was nothing to store."""
+
+    __slots__ = ("_value", "duplicate", "position")
+
+    def __init__(self, _value: tuple[T] | None, position: Position | None, /) -> None:
+        self._value = _value
+        self.position = position
+        self.duplicate = _value is None
+
+    @property
+    def value(self) -> T:
+        """What `work` returned."""
+        if self._value is None:
+            raise InvalidInput(
+                "this call was a duplicate, and the first call's value was not stored; check "
+                ".duplicate, and load what you need"
+            )
+        return self._value[0]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Committed {'duplicate' if self.duplicate else repr(self.value)} {self.position!r}>"
+        )
+
+
+@dataclass(slots=True)
+class _Touched:
+    """An aggregate that a unit has loaded, with the events that it means to add."""
+
+    states: States[Any, Any]
+    id: str
+    base: Folded[Any]
+    state: State[Any]
+    drafts: list[Draft] = field(default_factory=list)
+
+    @property
+    def version(self) -> int:
+        return self.base.tip.version + len(self.drafts)
+
+
+class UnitOfWork:
+    """What the `work` of `atomically` loads and changes aggregates through."""
+
+    def __init__(self, _attempt: "_Attempt", /) -> None:
+        self._attempt = _attempt
+
+    async def load(self, repository: Repository[S, E], id: Id) -> Loaded[S]:
+        """The state with this unit's own events. The unit commits only if no other changes it."""
+        touched = await self._attempt.touch(repository, id)
+        position = position_of(self._attempt.session, touched.base.tip)
+        return Loaded(state=touched.state.lend(), version=touched.version, position=position)
+
+    async def execute(
+        self,
+        repository: Repository[S, E],
+        id: Id,
+        decide: Decide[S, E],
+        *,
+        expect: int | Expect | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Executed[S, E]:
+        """Add the events of `decide(state)` to the unit. Until it commits they have no position."""
+        attempt, expect = self._attempt, check_expect(expect)
+        encode_metadata(metadata)
+        text = encode_metadata({**attempt.metadata, **(metadata or {})})
+        touched = await attempt.touch(repository, id)
+        codec, id, version = touched.states.codec, touched.id, touched.version
+        if not meets(version, expect):
+            raise conflict(codec.store, id, codec.layout.filter(id), expected(expect), version)
+        events = await run_decide(decide, touched.state.lend(), None)
+        attempt.check_open()
+        if touched.version != version:
+            raise InvalidInput(
+                f"two commands ran on {codec.store} {id!r} at once; await each in turn"
+            )
+        drafts = [codec.encode(id, event, text) for event in events]
+        touched.state = touched.states.apply(touched.state, drafts)
+        touched.drafts += drafts
+        state = touched.state.lend()
+        return Executed(
+            state=state, events=events, version=touched.version, position=None, duplicate=False
+        )
+
+
+class _Attempt:
+    """One run of `work`, and the commit that follows from it."""
+
+    def __init__(
+        self,
+        session: Session,
+        key: Key | None,
+        metadata: Mapping[str, Any],
+        deadline: Deadline,
+        *,
+        trust_cache: bool,
+    ) -> None:
+        self.session = session
+        self.metadata = metadata
+        self.used_cache = False
+        self.moved = ""
+        """The filter of an aggregate that changed under this attempt."""
+        self._key = key
+        self._deadline = deadline
+        self._trust_cache = trust_cache
+        self._touched: dict[str, _Touched] = {}
+        self._open = True
+
+    def check_open(self) -> None:
+        if not self._open:
+            raise InvalidInput("this unit of work has ended; use it only inside its `work`")
+
+    async def touch(self, repository: Repository[S, E], id: Id) -> _Touched:
+        self.check_open()
+        if (
+            not isinstance(repository, Repository)
+            or session_of(repository.store.log) is not self.session
+        ):
+            raise InvalidInput(
+                "a unit takes only repositories that are on the Log given to atomically"
+            )
+        states, id = states_of(repository), id_text(id)
+        filter = states.codec.layout.filter(id)
+        if filter not in self._touched:
+            base = states.cached(self.session, id) if self._trust_cache else None
+            self.used_cache |= base is not None
+            if base is None:
+                with self._deadline.counting(True):
+                    base = await states.fresh(self.session, id, self._deadline)
+                self.check_open()
+            self._touched.setdefault(filter, _Touched(states, id, base, base.state))
+        if self._touched[filter].states is not states:
+            raise InvalidInput(f"a unit reaches {filter} through one repository only")
+        return self._touched[filter]
+
+    async def run(self, work: Callable[[UnitOfWork], Awaitable[T]]) -> Committed[T] | None:
+        """The outcome, or `None` if something that it rested on has `moved`."""
+        try:
+            try:
+                with self._deadline.counting(False):
+                    value = await work(UnitOfWork(self))
+            finally:
+                self._open = False
+        except Exception:
+            if (duplicate := await self._check()) or self.moved:
+                return duplicate
+            raise
+        if not any(touched.drafts for touched in self._touched.values()) or self._in_histories():
+            return await self._check() or (None if self.moved else Committed((value,), None))
+        try:
+            return await self._commit(value)
+        except Conflict as error:
+            self.moved = error.filter
+            return None
+
+    async def conflict(self) -> Committed[Any]:
+        """Raise the conflict in versions, unless the fresh history shows the key after all."""
+        touched = self._touched[self.moved]
+        version, store = touched.base.tip.version, touched.states.codec.store
+        touched.base = await touched.states.fresh(self.session, touched.id, self._deadline)
+        if end := self._in_histories():
+            return self._duplicate(end)
+        raise conflict(store, touched.id, self.moved, version, touched.base.tip.version)
+
+    async def _commit(self, value: T) -> Committed[T]:
+        session, deadline = self.session, self._deadline
+        changed = [touched for touched in self._touched.values() if touched.drafts]
+        entries = [e for t in changed for e in t.base.tip.entries(session.stream, t.drafts)]
+        guards = [
+            Guard(filter, touched.base.tip.sequence) for filter, touched in self._touched.items()
+        ]
+        commit, (end, repeated) = await session.write(
+            entries, guards, self._key, STREAM_SCOPE, deadline
+        )
+        if repeated:
+            return self._duplicate(end)
+        behind = len(entries)
+        for t in changed:
+            behind -= len(t.drafts)
+            await t.states.stored(
+                session, t.id, t.base, t.drafts, t.state, commit, end, deadline, behind
+            )
+        return Committed((value,), session.position(end))
+
+    async def _check(self) -> Committed[Any] | None:
+        """With no write, no guard vouches for what was read: look at the heads and the key."""
+        session, touched = self.session, self._touched
+        heads = await session.reader.heads(list(touched), self._deadline)
+        stale = (
+            f
+            for f, head in zip(touched, heads, strict=True)
+            if head != touched[f].base.tip.sequence
+        )
+        self.moved = next(stale, "")
+        end = 0 if self.moved else self._in_histories()
+        if self._key and not end:
+            end = await session.recall(self._key, STREAM_SCOPE, None, self._deadline)
+        return self._duplicate(end) if end else None
+
+    def _in_histories(self) -> int:
+        for touched in self._touched.values() if self._key else ():
+            if self._key and (first := touched.base.keys.get(self._key.id)):
+                return first.end
+        return 0
+
+    def _duplicate(self, end: int) -> Committed[Any]:
+        self.session.note_write(end)
+        return Committed(None, self.session.position(end))
+
+
+async def atomically(
+    log: Log,
+    work: Callable[[UnitOfWork], Awaitable[T]],
+    *,
+    key: str | UUID | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    attempts: int = 10,
+) -> Committed[T]:
+    """Run `work(unit)` and store all its events in one commit; after a conflict, run it again.
+
+    Every aggregate that it loaded is guarded, also one that it only read. A `key` is kept for good.
+    """
+    session, parsed = session_of(log), read_key(key, STREAM_SCOPE)
+    check_count("attempts", attempts, least=1)
+    encode_metadata(metadata)
+    key_guard(
+        session.stream, parsed, STREAM_SCOPE
+    )  # Refuse a stream without markers before `work`.
+    deadline = session.deadline()
+    with session.telemetry.span("atomically"):
+        attempt = _Attempt(session, parsed, metadata or {}, deadline, trust_cache=True)
+        committed = await attempt.run(work)
+        # An attempt that rests on the cache is free: the cache must not change the answer.
+        for tried in range(0 if attempt.used_cache else 1, attempts):
+            if committed or deadline.remaining <= 2 * deadline.margin:
+                break
+            await pause_after_conflict(session, attempt.moved, tried, deadline)
+            async with staggered(session, attempt.moved, deadline):
+                attempt = _Attempt(session, parsed, metadata or {}, deadline, trust_cache=False)
+                committed = await attempt.run(work)
+        return committed or await attempt.conflict()

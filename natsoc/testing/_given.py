@@ -1,0 +1,63 @@
+"""Testing decisions with no server: given these events, when this command, then those events."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from typing import Generic, TypeVar
+
+from natsoc._domain.event import E
+from natsoc._domain.isolation import copy_of
+from natsoc._domain.repository import Decide, run_decide
+
+S = TypeVar("S")
+X = TypeVar("X", bound=BaseException)
+
+
+def given(*events: E, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> "Given[S, E]":
+    """Start from the state that `events` lead to."""
+    return Given(reduce(evolve, events, copy_of(initial())), evolve)
+
+
+class Given(Generic[S, E]):
+    def __init__(self, _state: S, _evolve: Callable[[S, E], S], /) -> None:
+        self._state = _state
+        self._evolve = _evolve
+
+    def when(self, decide: Decide[S, E]) -> "When[S, E]":
+        """Name the command, sync or async. It runs in `then` or `then_raises`."""
+        return When(self._state, self._evolve, decide)
+
+
+class When(Generic[S, E]):
+    def __init__(self, _state: S, _evolve: Callable[[S, E], S], _decide: Decide[S, E], /) -> None:
+        self._state = _state
+        self._evolve = _evolve
+        self._decide = _decide
+
+    def then(self, *events: E) -> S:
+        """Assert that exactly `events` are decided. Returns the state that they lead to."""
+        __tracebackhide__ = True
+        decided = self._run()
+        if decided != list(events):
+            raise AssertionError(f"expected {list(events)!r}\nbut got  {decided!r}")
+        return reduce(self._evolve, decided, copy_of(self._state))
+
+    def then_raises(self, kind: type[X], *, match: str | None = None) -> X:
+        """Assert that the command refuses with `kind`, in words that `match`. Returns the error."""
+        __tracebackhide__ = True
+        try:
+            decided = self._run()
+        except kind as error:
+            if match is not None and not re.search(match, str(error)):
+                raise AssertionError(f"{error!r} does not match {match!r}") from error
+            return error
+        raise AssertionError(f"expected {kind.__name__}\nbut got  {decided!r}")
+
+    def _run(self) -> list[E]:
+        # A thread with a loop of its own works in sync and async tests alike.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(
+                asyncio.run, run_decide(self._decide, copy_of(self._state), None)
+            ).result()
