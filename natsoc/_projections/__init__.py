@@ -1,0 +1,1 @@
+"""The projections layer: read models, checkpoints and waiting."""

@@ -1,0 +1,77 @@
+"""What running projections tell other processes over plain NATS. Any of it may be lost."""
+
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+from pydantic import BaseModel, ValidationError
+
+from natsoc._log.position import Position
+from natsoc._log.session import Session
+from natsoc._wire.link import Exchange
+
+Unsubscribe = Callable[[], Awaitable[None]]
+
+
+class Report(BaseModel):
+    name: str
+    worker: str
+    state: str
+    position: Position | None
+    error: str | None
+
+
+class _Survey(Exchange):
+    __slots__ = ()
+
+    def take(self, data: bytes, block: bytes | None) -> bool:
+        self.replies.append((data, block))
+        return not data  # no responders
+
+
+def _subject(session: Session, suffix: str) -> str | None:
+    subject = f"_natsoc-live.{session.stream.name}.{suffix}"
+    return None if session.stream.captures(subject) else subject
+
+
+def announce(session: Session, name: str) -> None:
+    if subject := _subject(session, f"moved.{name}"):
+        session.link.notify(subject, b"")
+
+
+async def listen(session: Session, name: str, on_move: Callable[[], None]) -> None:
+    """For as long as the log is connected."""
+    if subject := _subject(session, f"moved.{name}"):
+        await session.link.subscribe(subject, lambda *_: on_move())
+
+
+async def answer_surveys(session: Session, report: Callable[[], Report]) -> Unsubscribe | None:
+    def answer(_subject: bytes, reply: bytes, _data: bytes, _block: bytes | None) -> None:
+        address = reply.decode(errors="replace")
+        # Whoever asks chooses the address, and must not make this process write to the stream.
+        if (
+            address
+            and len(reply) < 500
+            and address[0] != "$"
+            and not session.stream.captures(address)
+        ):
+            session.link.notify(address, report().model_dump_json().encode())
+
+    subject = _subject(session, "status")
+    return await session.link.subscribe(subject, answer) if subject else None
+
+
+async def survey(session: Session, seconds: float) -> list[Report]:
+    """The reports of all the projections on this stream that answer within `seconds`."""
+    subject = _subject(session, "status")
+    if subject is None:
+        return []
+    exchange = _Survey([(subject, b"", None)], monotonic() + seconds, seconds)
+    await session.link.submit(exchange)
+    session.link.check_permitted(subject)
+    reports = []
+    for data, _ in exchange.replies:
+        try:
+            reports.append(Report.model_validate_json(data))
+        except ValidationError:
+            continue
+    return reports

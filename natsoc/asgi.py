@@ -1,0 +1,104 @@
+"""Read-your-writes over HTTP, for any ASGI application."""
+
+import json
+import math
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any
+
+from natsoc._errors import Behind, InvalidInput, Unavailable
+from natsoc._log.log import check_seconds
+from natsoc._log.position import Origin, Position, origin_of
+from natsoc._log.session import watch_writes
+from natsoc._projections.projection import Projection
+from natsoc._wire.clock import Deadline
+
+__all__ = ["ReadYourWrites"]
+
+_Message = MutableMapping[str, Any]
+_Receive = Callable[[], Awaitable[_Message]]
+_Send = Callable[[_Message], Awaitable[None]]
+
+_HEADER = b"natsoc-position"
+
+
+class ReadYourWrites:
+    """A response carries the position of its request's writes in `Natsoc-Position`.
+
+    A GET or HEAD that brings that header waits until `projections` show it: for `timeout` seconds
+    at most, and then it gets 503. Tokens of several streams are separated by commas.
+    """
+
+    def __init__(
+        self,
+        app: Callable[[Any, Any, Any], Awaitable[None]],
+        *projections: Projection[Any],
+        timeout: float = 0.5,
+    ) -> None:
+        if not projections or not all(isinstance(each, Projection) for each in projections):
+            raise InvalidInput("ReadYourWrites takes an application, then one or more projections")
+        self._app = app
+        self._timeout = check_seconds("timeout", timeout, zero=True)
+        self._streams = sorted({projection.log.stream for projection in projections})
+        self._projections: dict[str, list[Projection[Any]]] = {}
+        for projection in projections:
+            digest = Origin.of(projection.log.stream, None).stream
+            self._projections.setdefault(digest, []).append(projection)
+
+    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if scope["method"] in ("GET", "HEAD"):
+            try:
+                await self._wait(
+                    b",".join(v for name, v in scope["headers"] if name.lower() == _HEADER)
+                )
+            except InvalidInput as error:
+                return await _refuse(scope, send, 400, "Bad Natsoc-Position", str(error))
+            except (Behind, Unavailable) as error:
+                # The error's own text can quote the handler's failure, which is not for clients.
+                detail = "The read model does not show that position yet."
+                seconds = error.retry_after if isinstance(error, Behind) else 1
+                return await _refuse(scope, send, 503, "Read model behind", detail, seconds)
+
+        with watch_writes() as written:
+
+            async def send_with_position(message: _Message) -> None:
+                if message["type"] == "http.response.start" and (
+                    tokens := ",".join(str(written[s]) for s in self._streams if s in written)
+                ):
+                    kept = [h for h in message.get("headers", ()) if h[0].lower() != _HEADER]
+                    message = {**message, "headers": [*kept, (_HEADER, tokens.encode())]}
+                await send(message)
+
+            await self._app(scope, receive, send_with_position)
+
+    async def _wait(self, header: bytes) -> None:
+        greatest: dict[str, Position] = {}
+        for token in filter(None, map(str.strip, header.decode("latin-1").split(","))):
+            position = Position.parse(token)
+            if (stream := origin_of(position).stream) not in self._projections:
+                raise InvalidInput(
+                    f"position {position} is not of a stream that this service reads"
+                )
+            greatest[stream] = max(position, greatest.get(stream, position))
+        deadline = Deadline(self._timeout)
+        for stream, position in greatest.items():
+            for projection in self._projections[stream]:
+                await projection.wait(position, deadline.remaining)
+
+
+async def _refuse(
+    scope: _Message, send: _Send, status: int, title: str, detail: str, retry_after: float = 0
+) -> None:
+    body = json.dumps(
+        {"type": "about:blank", "title": title, "status": status, "detail": detail}
+    ).encode()
+    headers = [
+        (b"content-type", b"application/problem+json"),
+        (b"content-length", b"%d" % len(body)),
+        (b"cache-control", b"no-store"),
+    ]
+    if retry_after:
+        headers.append((b"retry-after", b"%d" % math.ceil(retry_after)))
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": b"" if scope["method"] == "HEAD" else body})

@@ -1,0 +1,146 @@
+"""A projection's checkpoint in the database of its read model. Needs the `sql` extra."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+try:
+    import sqlalchemy as sa
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+except ImportError as error:
+    raise ImportError('natsoc.sql needs SQLAlchemy; install natsoc with its "sql" extra') from error
+
+from natsoc._errors import InvalidInput
+from natsoc._log.log import check_seconds
+from natsoc._log.session import Session
+from natsoc._projections.checkpoint import (
+    Checkpoint,
+    Deposed,
+    Ledger,
+    Row,
+    Step,
+    TransactionalLedger,
+)
+
+__all__ = ["SqlCheckpoint"]
+
+
+class SqlCheckpoint(Checkpoint[AsyncConnection]):
+    """Effects made through the handler's connection happen exactly once.
+
+    The checkpoint is a row of `table`, created if missing, and moves in the handler's transaction.
+    A standby takes over after `lease` seconds of silence.
+    """
+
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        *,
+        table: str = "natsoc_checkpoints",
+        schema: str | None = None,
+        lease: float = 5.0,
+    ) -> None:
+        _check_engine(engine)
+        self._engine = engine
+        self._lease = check_seconds("lease", lease)
+        self._table = sa.Table(
+            table,
+            sa.MetaData(schema=schema),
+            sa.Column("name", sa.String(200), primary_key=True),
+            sa.Column("position", sa.String(100), nullable=False),
+            *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("time", "epoch", "beat")),
+            *(sa.Column(name, sa.Text, nullable=False) for name in ("owner", "state", "error")),
+        )
+
+    def _ledger(self, session: Session, name: str) -> Ledger[AsyncConnection]:
+        return _SqlLedger(self._engine, self._table, name, self._lease)
+
+
+def _check_engine(engine: AsyncEngine) -> None:
+    if not isinstance(engine, AsyncEngine):
+        raise InvalidInput("SqlCheckpoint takes an engine from create_async_engine")
+    if isinstance(engine.pool, sa.StaticPool):
+        raise InvalidInput(
+            "this engine shares one connection among all its users (as in-memory SQLite does), so "
+            "any of them could end the projection's transaction; use a database file"
+        )
+    levels = (
+        engine.get_execution_options().get("isolation_level"),
+        getattr(engine.dialect, "_on_connect_isolation_level", None),
+    )
+    if "AUTOCOMMIT" in levels:
+        raise InvalidInput("this engine is set to AUTOCOMMIT; SqlCheckpoint needs transactions")
+
+
+class _SqlLedger(TransactionalLedger[AsyncConnection]):
+    def __init__(self, engine: AsyncEngine, table: sa.Table, name: str, lease: float) -> None:
+        self.lease = lease
+        self._engine = engine
+        self._table = table
+        self._name = name
+        self._exists = False
+        columns, mine = table.c, table.c.name == name
+        self._select = sa.select(*(columns[field] for field in Row._fields)).where(mine)
+        self._lock = table.update().where(mine).values(beat=columns.beat + 1)
+        self._swap = table.update().where(
+            mine,
+            *(
+                columns[field] == sa.bindparam(f"old_{field}")
+                for field in ("epoch", "position", "beat")
+            ),
+        )
+
+    async def load(self) -> Row | None:
+        async with self._engine.connect() as db:
+            if not await self._has_table(db):
+                return None
+            self._exists = False  # until it has answered, in case it was dropped meanwhile
+            found = (await db.execute(self._select)).first()
+            self._exists = True
+            return Row(*found) if found else None
+
+    async def swap(self, old: Row | None, new: Row) -> Row:
+        if old:
+            async with self._engine.begin() as db:
+                return await self._compare_and_set(db, old, new)
+        try:
+            async with self._engine.begin() as db:
+                if not await self._has_table(db):
+                    await db.execute(sa.schema.CreateTable(self._table, if_not_exists=True))
+                await db.execute(self._table.insert(), {"name": self._name, **new._asdict()})
+        except sa.exc.IntegrityError:
+            raise Deposed from None
+        return new
+
+    @asynccontextmanager
+    async def step(self, old: Row | None) -> AsyncIterator[Step[AsyncConnection]]:
+        async with self._engine.begin() as db:
+            if old is None:
+                await db.execute(self._lock)
+                locked = Row(*(await db.execute(self._select)).one())
+            else:
+                locked = await self._compare_and_set(db, old, old)
+            step, connection = Step(db, locked), db.sync_connection
+            sa.event.listen(connection, "commit", _refuse_commit)
+            try:
+                yield step
+            finally:
+                sa.event.remove(connection, "commit", _refuse_commit)
+            # This also fails if the handler hid an error, or rolled back: COMMIT would not say so.
+            step.row = await self._compare_and_set(db, locked, step.row)
+
+    async def _compare_and_set(self, db: AsyncConnection, old: Row, new: Row) -> Row:
+        new = new._replace(beat=old.beat + 1)
+        expected = {"old_epoch": old.epoch, "old_position": old.position, "old_beat": old.beat}
+        if (await db.execute(self._swap, new._asdict() | expected)).rowcount != 1:
+            raise Deposed
+        return new
+
+    async def _has_table(self, db: AsyncConnection) -> bool:
+        name, schema = self._table.name, self._table.schema
+        return self._exists or await db.run_sync(lambda c: sa.inspect(c).has_table(name, schema))
+
+
+def _refuse_commit(connection: sa.Connection) -> None:
+    # SQLAlchemy would take the transaction as ended, and leave it open in the driver.
+    connection.invalidate()
+    raise InvalidInput("a handler must not commit; natsoc commits its effects with the checkpoint")
