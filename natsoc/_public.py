@@ -1,0 +1,67 @@
+"""The names of the `natsoc` namespace."""
+
+from natsoc._domain.event import Event
+from natsoc._domain.recorded import Recorded
+from natsoc._domain.repository import Executed, Loaded, Repository
+from natsoc._domain.snapshots import Snapshots
+from natsoc._domain.store import ANY, EXISTS, Appended, EventStore, History
+from natsoc._domain.unit import Committed, UnitOfWork, atomically
+from natsoc._errors import (
+    Behind,
+    Conflict,
+    DecodeError,
+    HistoryLost,
+    InvalidInput,
+    NatsocError,
+    OutcomeUnknown,
+    Rejected,
+    Unavailable,
+    Unsupported,
+)
+from natsoc._log.feed import Feed
+from natsoc._log.guard import Guard
+from natsoc._log.log import Log
+from natsoc._log.position import Position
+from natsoc._log.record import Message, Record
+from natsoc._log.replay import Replay
+from natsoc._log.transaction import Transaction
+from natsoc._projections.kv import KvCheckpoint
+from natsoc._projections.projection import Projection, Status
+
+__all__ = [
+    "ANY",
+    "EXISTS",
+    "Appended",
+    "Behind",
+    "Committed",
+    "Conflict",
+    "DecodeError",
+    "Event",
+    "EventStore",
+    "Executed",
+    "Feed",
+    "Guard",
+    "History",
+    "HistoryLost",
+    "InvalidInput",
+    "KvCheckpoint",
+    "Loaded",
+    "Log",
+    "Message",
+    "NatsocError",
+    "OutcomeUnknown",
+    "Position",
+    "Projection",
+    "Record",
+    "Recorded",
+    "Rejected",
+    "Replay",
+    "Repository",
+    "Snapshots",
+    "Status",
+    "Transaction",
+    "Unavailable",
+    "UnitOfWork",
+    "Unsupported",
+    "atomically",
+]
