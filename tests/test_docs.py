@@ -1,0 +1,83 @@
+"""The code in the docs runs, and their links lead somewhere.
+
+The Python blocks of a page are one program, with top-level await and a fresh server at NATS_URL.
+A block that starts with `# test_name.py` is a file for pytest instead.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import anyio
+import pytest
+
+from natsoc.testing import Server
+
+ROOT = Path(__file__).parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")])
+PYTHON = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
+TEST_FILE = re.compile(r"# (test_\w+\.py)\n")
+
+RUNNER = """
+import ast, asyncio, os, sys
+
+with open("page.py", encoding="utf-8") as file:
+    code = compile(file.read(), sys.argv[1], "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+NATS_URL = os.environ["NATS_URL"]
+if awaitable := eval(code, globals()):
+    asyncio.run(awaitable)
+"""
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
+def split(text):
+    """A page's program, each line where it is on the page, and its test files."""
+    program, files = "", {}
+    for block in PYTHON.finditer(text):
+        if named := TEST_FILE.match(block[1]):
+            files[named[1]] = block[1]
+        else:
+            gap = text.count("\n", 0, block.start(1)) - program.count("\n")
+            program += "\n" * gap + block[1]
+    return program, files
+
+
+async def python(folder, *arguments):
+    async with Server() as server:
+        done = await anyio.run_process(
+            [sys.executable, *arguments],
+            cwd=folder,
+            env={**os.environ, "NATS_URL": server.url},
+            check=False,
+        )
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if PYTHON.search(p.read_text())], ids=name_of)
+async def test_the_code_of_a_page_runs(page, tmp_path):
+    program, files = split(page.read_text())
+    for name, text in {"page.py": program, **files}.items():
+        (tmp_path / name).write_text(text)
+    if program:
+        await python(tmp_path, "-c", RUNNER, str(page))
+    if files:
+        await python(tmp_path, "-m", "pytest", "-q", *files)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", FENCED.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for link in re.findall(r"\]\(([^):\s]+)\)", FENCED.sub("", page.read_text())):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
