@@ -1,0 +1,1 @@
+"""natsoc in use, through its public API only."""

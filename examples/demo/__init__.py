@@ -1,0 +1,1 @@
+"""A tour of natsoc on a real server. Run it with `make demo`."""
