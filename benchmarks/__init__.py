@@ -1,0 +1,1 @@
+"""natsoc against hand-written code for other clients. See docs/performance.md for the method."""

@@ -1,0 +1,87 @@
+"""A SQL read model that starts from nothing."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import anyio
+import nats
+from nats.aio.msg import Msg
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from benchmarks.orders import Added
+from benchmarks.race import BASELINE, NATSOC, Contender, Result, check, race
+from benchmarks.setting import Setting
+from natsoc import EventStore, Projection, Recorded
+from natsoc.sql import SqlCheckpoint
+
+_INSERT = text("INSERT INTO lines VALUES (:id, :sku, :cents)")
+_CHECKPOINT = text("UPDATE checkpoint SET sequence = :sequence")
+
+
+async def catch_up(setting: Setting) -> AsyncIterator[Result]:
+    events = setting.sizes.small
+    store = await setting.filled(events)
+    # The baseline's pace is steady and slow, so it is timed over the first twentieth.
+    first = events // 20
+    contenders: dict[str, Contender] = {
+        NATSOC: partial(_time, setting.folder, events, partial(_natsoc, store)),
+        BASELINE: partial(_time, setting.folder, first, partial(_by_hand, setting, store, first)),
+    }
+    costs = await race(contenders, setting.sizes.long_rounds, warm_up=False)
+    yield Result(f"A SQLite projection catching up on {events:,} events", costs, at_least=5)
+
+
+async def _natsoc(store: EventStore[Added], engine: AsyncEngine) -> None:
+    async def handle(event: Recorded[Added], db: AsyncConnection) -> None:
+        line = event.data
+        await db.execute(_INSERT, {"id": event.aggregate_id, "sku": line.sku, "cents": line.cents})
+
+    view = Projection("lines", [store], handle, checkpoint=SqlCheckpoint(engine))
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(view.run)
+        await view.wait(await store.log.head(), timeout=600)
+        await view.stop()
+
+
+async def _by_hand(
+    setting: Setting, store: EventStore[Added], events: int, engine: AsyncEngine
+) -> None:
+    async def handle(message: Msg) -> None:
+        if done.is_set():
+            return
+        line, sequence = Added.model_validate_json(message.data), message.metadata.sequence.stream
+        id = message.subject.split(".")[1]
+        await db.execute(_INSERT, {"id": id, "sku": line.sku, "cents": line.cents})
+        await db.execute(_CHECKPOINT, {"sequence": sequence})
+        await db.commit()
+        if sequence == events:
+            done.set()
+
+    done = asyncio.Event()
+    async with engine.connect() as db, await nats.connect(setting.url) as nc:
+        await nc.jetstream().subscribe(
+            ">", stream=store.log.stream, cb=handle, ordered_consumer=True, inactive_threshold=1
+        )
+        await asyncio.wait_for(done.wait(), 600)
+
+
+async def _time(
+    folder: Path, events: int, project: Callable[[AsyncEngine], Awaitable[None]]
+) -> float:
+    engine = create_async_engine(f"sqlite+aiosqlite:///{folder}/{os.urandom(4).hex()}.db")
+    async with engine.begin() as db:
+        await db.execute(text("PRAGMA journal_mode = WAL"))  # the fastest commits that are durable
+        await db.execute(text("CREATE TABLE lines (id TEXT, sku TEXT, cents INTEGER)"))
+        await db.execute(text("CREATE TABLE checkpoint AS SELECT 0 AS sequence"))
+    began = perf_counter()
+    await project(engine)
+    elapsed = perf_counter() - began
+    async with engine.connect() as db:
+        check(await db.scalar(text("SELECT count(*) FROM lines")), events)
+    await engine.dispose()
+    return elapsed / events

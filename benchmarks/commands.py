@@ -1,0 +1,99 @@
+"""Many writers, each sending commands to an aggregate of its own."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from time import perf_counter
+
+from benchmarks.clients import connect_all
+from benchmarks.clients.client import Client, Outgoing
+from benchmarks.orders import PAYLOAD, Added, Order, evolve, next_line
+from benchmarks.race import NATSOC, Contender, Result, check, race
+from benchmarks.setting import WRITERS, Setting, Sizes, new_store
+from natsoc import EventStore, Repository
+from natsoc.testing import Cluster
+
+Writer = Callable[[str, float], Awaitable[int]]
+"""Sends commands to a new aggregate until a time, and returns how many."""
+
+
+async def commands(setting: Setting) -> AsyncIterator[Result]:
+    costs = await _compare(setting.url, setting.sizes, events=3, encode=False)
+    yield Result(f"{WRITERS} writers, 3-event commands, one node", costs, at_least=8)
+
+
+async def singles(setting: Setting) -> AsyncIterator[Result]:
+    costs = await _compare(setting.url, setting.sizes, events=1)
+    yield Result(f"{WRITERS} writers, 1-event commands, one node", costs, at_least=1, is_aim=True)
+
+
+async def replicated(setting: Setting) -> AsyncIterator[Result]:
+    async with Cluster(3) as cluster:
+        costs = await _compare(cluster.url, setting.sizes, events=3, replicas=3)
+    work = f"{WRITERS} writers, 3-event commands, three replicas"
+    yield Result(work, costs, at_least=1, is_aim=True)
+
+
+async def _compare(
+    url: str, sizes: Sizes, events: int, replicas: int = 1, encode: bool = True
+) -> dict[str, list[float]]:
+    async with new_store(url, replicas) as store, connect_all(url) as clients:
+        writers: dict[str, Writer] = {NATSOC: _natsoc(store, events)}
+        for client in clients:
+            if client.commit if events > 1 else client.publish:
+                writers[client.name] = partial(_by_hand, client, store.name, events, encode)
+        contenders: dict[str, Contender] = {
+            name: partial(_time, writer, store, events, sizes.seconds)
+            for name, writer in writers.items()
+        }
+        return await race(contenders, sizes.rounds)
+
+
+def _natsoc(store: EventStore[Added], events: int) -> Writer:
+    orders = Repository(store, initial=Order, evolve=evolve)
+
+    def decide(order: Order) -> list[Added]:
+        return [next_line(order) for _ in range(events)]
+
+    async def write(id: str, until: float) -> int:
+        count = 0
+        while perf_counter() < until:
+            await orders.execute(id, decide)
+            count += 1
+        return count
+
+    return write
+
+
+async def _by_hand(
+    client: Client, store: str, events: int, encode: bool, id: str, until: float
+) -> int:
+    """The state and the sequence stay in variables: no load, no retry, no lost ack."""
+    order, sequence, count = Order(), 0, 0
+    subject, filter = f"{store}.{id}.Added", f"{store}.{id}.>"
+    while perf_counter() < until:
+        lines = [next_line(order) for _ in range(events)] if encode else []
+        payloads = [line.model_dump_json().encode() for line in lines] or [PAYLOAD] * events
+        messages: list[Outgoing] = [(subject, payload, {}) for payload in payloads]
+        messages[0][2]["Nats-Expected-Last-Subject-Sequence"] = str(sequence)
+        messages[0][2]["Nats-Expected-Last-Subject-Sequence-Subject"] = filter
+        messages[-1][2]["Nats-Msg-Id"] = os.urandom(12).hex()
+        if events == 1 and client.publish:
+            sequence = await client.publish(*messages[0])
+        elif client.commit:
+            sequence = await client.commit(messages)
+        for line in lines:
+            order = evolve(order, line)
+        count += 1
+    return count
+
+
+async def _time(write: Writer, store: EventStore[Added], events: int, seconds: float) -> float:
+    before, began = (await store.log.head()).sequence, perf_counter()
+    counts = await asyncio.gather(
+        *[write(os.urandom(4).hex(), began + seconds) for _ in range(WRITERS)]
+    )
+    elapsed = perf_counter() - began
+    check((await store.log.head()).sequence - before, sum(counts) * events)
+    return elapsed / sum(counts)

@@ -1,0 +1,69 @@
+"""What the benchmarks run on: sizes, a server, and streams."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import nats
+
+from benchmarks.orders import Added, Order, evolve, next_line
+from natsoc import EventStore, Log, Repository
+
+HISTORY = 20
+WRITERS = 48
+
+
+@dataclass(frozen=True)
+class Sizes:
+    rounds: int = 7
+    long_rounds: int = 3
+    """For work that takes many seconds."""
+    seconds: float = 1.0
+    """Of one round, for work that has no natural end."""
+    small: int = 100_000
+    large: int = 1_000_000
+    loads: int = 50
+    ingested: int = 30_000
+    waits: int = 1000
+
+
+TINY = Sizes(1, 1, 0.05, small=400, large=2000, loads=2, ingested=1500, waits=20)
+
+
+@dataclass
+class Setting:
+    url: str
+    folder: Path
+    sizes: Sizes
+    resources: AsyncExitStack
+    _filled: dict[int, EventStore[Added]] = field(default_factory=dict)
+
+    async def filled(self, events: int) -> EventStore[Added]:
+        """Aggregates of 20 events, each written by 20 commands spread evenly over the stream."""
+        if events not in self._filled:
+            store = await self.resources.enter_async_context(new_store(self.url))
+            orders = Repository(store, initial=Order, evolve=evolve, cache=events)
+
+            async def write() -> None:
+                for id in ids:
+                    await orders.execute(id, next_line)
+
+            for _ in range(HISTORY):
+                ids = iter(range(events // HISTORY))
+                await asyncio.gather(*[write() for _ in range(WRITERS)])
+            self._filled[events] = store
+        return self._filled[events]
+
+
+@asynccontextmanager
+async def new_store(url: str, replicas: int = 1) -> AsyncIterator[EventStore[Added]]:
+    """A store on a stream of its own, both with the same random name."""
+    name = f"o{os.urandom(2).hex()}"
+    log = Log(name, subjects=[f"{name}.>"], replicas=replicas, timeout=30)
+    async with await nats.connect(url) as nc:
+        async with log.connect(nc):
+            yield EventStore(log, name, Added)
+        await nc.jetstream(timeout=30).delete_stream(name)
