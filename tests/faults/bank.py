@@ -1,0 +1,53 @@
+"""The clients' domain: accounts whose events say which call wrote them, and on what grounds."""
+
+from typing import NamedTuple
+from zlib import crc32
+
+from natsoc import Event, EventStore, Log, Repository, Snapshots
+
+SUBJECTS = ["account.>", "cell.>", "pair.>"]
+
+
+class Moved(Event):
+    op: str
+    call: str
+    part: int
+    of: int
+    amount: int
+    saw: dict[str, int]
+    """The version of each account that the decision rested on."""
+
+
+class Account(NamedTuple):
+    count: int = 0
+    digest: int = 0
+    balance: int = 0
+
+
+class Overdrawn(Exception):
+    def __init__(self, id: str, state: Account) -> None:
+        self.id = id
+        self.state = state
+
+
+def chain(digest: int, call: str, part: int) -> int:
+    return crc32(f"{call}/{part}".encode(), digest)
+
+
+def evolve(state: Account, event: Moved) -> Account:
+    digest = chain(state.digest, event.call, event.part)
+    return Account(state.count + 1, digest, state.balance + event.amount)
+
+
+class Bank:
+    def __init__(self, log: Log) -> None:
+        self.log = log
+        self.store = EventStore(log, "account", Moved)
+        self.accounts = Repository(self.store, initial=Account, evolve=evolve, cache=12)
+        self.snapshotted = Repository(
+            self.store,
+            initial=Account,
+            evolve=evolve,
+            cache=0,
+            snapshots=Snapshots(Account, every=50),
+        )

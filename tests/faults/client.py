@@ -1,0 +1,213 @@
+"""One client process: `python -m tests.faults.client FOLDER NAME LIFE URL...`.
+
+It writes, reads, follows and projects until it reads a line, and then settles its writes. At a
+second line it lets its feed and its projection catch up, and ends. It answers with a line too.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from random import Random
+from zlib import crc32
+
+from natsoc import Log, Position, Unavailable
+from tests.faults.bank import SUBJECTS, Bank
+from tests.faults.caller import Caller
+from tests.faults.journal import Journal, read_lines
+from tests.faults.plants import PLANTS
+from tests.faults.reads import READS
+from tests.faults.settings import STREAM, Settings
+from tests.faults.writes import MIX, WRITES, pick, plan
+
+_FILTERS = [">", "account.>", "pair.*.left"]
+_OPEN = ("OutcomeUnknown", "cancelled")
+_SETTLED = ("ok", "refused", "Conflict")
+
+
+class Client:
+    def __init__(self, folder: Path, number: int, life: int, urls: list[str]) -> None:
+        self.settings = settings = Settings(**json.loads((folder / "settings.json").read_text()))
+        self.folder, self.number, self.urls = folder, number, urls
+        self.name = f"{number}.{life}"
+        earlier = folder / f"client-{number}.{life - 1}.jsonl"
+        self.past = read_lines(earlier) if life else []
+        self.journal = Journal(folder / f"client-{self.name}.jsonl")
+        self.caller = Caller(self.name, self.journal, settings.cancel_rate)
+        log = Log(STREAM, subjects=SUBJECTS, replicas=settings.replicas, timeout=settings.timeout)
+        self.bank = Bank(log)
+        self.model = None
+        if settings.projection:
+            from tests.faults.model import Model  # SQLAlchemy is slow to import
+
+            self.model = Model(self.bank, folder / "model.db")
+        self.working = True
+        self.commits = 0
+
+    async def run(self) -> None:
+        orders = asyncio.StreamReader()
+        protocol = partial(asyncio.StreamReaderProtocol, orders)
+        await asyncio.get_running_loop().connect_read_pipe(protocol, sys.stdin)
+        async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+            chores = [tasks.create_task(self.journal.keep_time())]
+            connecting = tasks.create_task(self.connect(stack))
+            finish = tasks.create_task(next_order(orders))
+            await connecting
+            filter, after = _FILTERS[self.number % len(_FILTERS)], self.last_followed()
+            self.journal.write("follow", filter=filter, after=after)
+            feed = await stack.enter_async_context(self.bank.log.follow(filter, after=after))
+            chores += [tasks.create_task(self.follow(feed)), tasks.create_task(self.report())]
+            if self.model:
+                stack.push_async_callback(self.model.engine.dispose)
+                projecting = tasks.create_task(insist(self.model.projection.run))
+            async with asyncio.TaskGroup() as workers:
+                for call in unsettled(self.past):
+                    workers.create_task(self.settle(None, **call))
+                for n in range(self.settings.writers):
+                    workers.create_task(self.write(self.random(f"writer {n}")))
+                workers.create_task(self.read(self.random("reader")))
+                if self.model:
+                    workers.create_task(self.read_model())
+                await finish
+                self.working = False
+            print("quiet", flush=True)
+            await next_order(orders)
+            await insist(feed.caught_up)
+            if self.model:
+                await insist(self.model.projection.caught_up)
+                await self.model.projection.stop()
+                await projecting
+            for chore in chores:
+                chore.cancel()
+        self.journal.write("done")
+
+    def random(self, purpose: str) -> Random:
+        return Random(f"{self.settings.seed} {self.name} {purpose}")
+
+    async def connect(self, stack: AsyncExitStack) -> None:
+        async def enter() -> dict:
+            await stack.enter_async_context(self.bank.log.connect(self.urls, dont_randomize=True))
+            return {}
+
+        call = partial(self.caller.call, run=enter, random=None, kind="connect")
+        while (await call(self.caller.new_id()))["outcome"] != "ok":
+            await asyncio.sleep(0.1)
+
+    async def write(self, random: Random) -> None:
+        mix = {kind: MIX[kind] for kind in self.settings.writes or MIX}
+        while self.working:
+            (kind,) = random.choices(list(mix), list(mix.values()))
+            try:
+                spec = await plan(self.bank, random, kind, self.settings.width)
+            except Unavailable:
+                continue
+            op = self.caller.new_id()
+            key = f"key-{op}" if random.random() < 0.4 else None
+            end = await self.attempt(random, op, op, kind, spec, key)
+            key = end.get("key", key)
+            # A few open outcomes are left so, and a few acknowledged writes are repeated anyway.
+            chance = 0.9 if end["outcome"] in _OPEN else 0.05 if end["outcome"] == "ok" else 0
+            if key and random.random() < chance:
+                await self.settle(random, op, kind, spec, key)
+
+    async def attempt(self, random, id: str, op: str, kind: str, spec: dict, key) -> dict:
+        run = partial(WRITES[kind], self.bank, {"op": op, "call": id}, key, **spec)
+        end = await self.caller.call(id, run, random, op=op, kind=kind, spec=spec, key=key)
+        self.commits += end["outcome"] == "ok" and id == op
+        return end
+
+    async def settle(self, random, op: str, kind: str, spec: dict, key: str) -> None:
+        while True:
+            end = await self.attempt(random, self.caller.new_id(), op, kind, spec, key)
+            if end["outcome"] in _SETTLED:
+                return
+            await asyncio.sleep(0.05)
+
+    async def read(self, random: Random) -> None:
+        while self.working:
+            kind, id = random.choice(list(READS)), pick(random, self.settings.width)
+            at_least = self.heard() if random.random() < 0.5 else None
+            run = partial(READS[kind], self.bank, id, at_least)
+            floor = at_least.sequence if at_least else 0
+            await self.caller.call(self.caller.new_id(), run, random, kind=kind, at_least=floor)
+            await asyncio.sleep(random.uniform(0, 0.06))
+
+    async def read_model(self) -> None:
+        while self.working:
+            position = self.caller.written
+            run = partial(self.model.wait, position, self.settings.timeout)
+            end = await self.caller.call(self.caller.new_id(), run, None, kind="wait")
+            waited = position.sequence if position and end["outcome"] == "ok" else 0
+            self.journal.write("model", waited=waited, newest=await self.model.newest())
+            await asyncio.sleep(0.2)
+
+    def heard(self) -> Position | None:
+        """The newest position that any client has passed on, as a token."""
+        tokens = [path.read_text() for path in self.folder.glob("*.token")]
+        return Position.parse(max(tokens)) if tokens else None
+
+    async def report(self) -> None:
+        draft = self.folder / f"{self.number}.draft"
+        while True:
+            await asyncio.sleep(0.1)
+            if self.commits:
+                draft.write_text(str(self.caller.written))
+                draft.replace(draft.with_suffix(".token"))
+                print(self.commits, flush=True)
+                self.commits = 0
+
+    def last_followed(self) -> int:
+        places = (line for line in reversed(self.past) if line["type"] in ("fed", "follow"))
+        return next((line.get("after", line.get("sequence")) for line in places), 0)
+
+    async def follow(self, feed) -> None:
+        async for record in feed:
+            digest = crc32(record.data, crc32(record.subject.encode()))
+            self.journal.write("fed", sequence=record.sequence, digest=digest)
+
+
+def unsettled(past: list[dict]) -> list[dict]:
+    """The keyed writes that a killed process left open."""
+    calls, open = {}, {}
+    for line in past:
+        if line["type"] == "call" and "op" in line:
+            calls[line["id"]] = line["op"]
+            open[line["op"]] = {name: line[name] for name in ("op", "kind", "spec", "key")}
+        elif line["type"] == "end":
+            op = calls.pop(line["id"], None)
+            if op and (line["outcome"] in _SETTLED or line["id"] == op):
+                del open[op]
+    return [call for call in open.values() if call["key"]]
+
+
+async def next_order(orders: asyncio.StreamReader) -> None:
+    if not await orders.readline():
+        os._exit(3)  # The harness is gone.
+
+
+async def insist(call) -> None:
+    while True:
+        try:
+            return await call()
+        except Unavailable:
+            await asyncio.sleep(0.1)
+
+
+async def main(folder: str, number: str, life: str, *urls: str) -> None:
+    client = Client(Path(folder), int(number), int(life), list(urls))
+    # natsoc's log is kept for diagnosis. Anything on stderr, asyncio's log too, is a violation.
+    logger, handler = logging.getLogger("natsoc"), logging.FileHandler(f"{folder}/{number}.log")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    if client.settings.plant:
+        PLANTS[client.settings.plant]()
+    await client.run()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -1,0 +1,81 @@
+"""Reading each node's own copy of the final stream, with plain nats-py."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import nats
+
+from tests.faults.settings import STREAM
+
+_TRIES = 40
+
+
+@asynccontextmanager
+async def _connect(url: str):
+    nc = await nats.connect(url, connect_timeout=30)
+    try:
+        yield nc
+    finally:
+        await nc.close()
+
+
+async def head(url: str) -> int:
+    """The leader's last sequence."""
+    async with _connect(url) as nc:
+        for _ in range(_TRIES):
+            try:
+                return (await nc.jetstream(timeout=2).stream_info(STREAM)).state.last_seq
+            except nats.errors.Error:
+                await asyncio.sleep(0.5)
+    raise TimeoutError(f"stream {STREAM} has no leader")
+
+
+async def save(servers, cluster, folder: Path) -> None:
+    """A node is cut off while it is read, so that no other can answer for it."""
+    leader = await cluster.leader(STREAM) if cluster else servers[0]
+    last = await head(leader.url)
+    copies: dict[int, list[dict]] = {n: [] for n in range(len(servers))}
+    for attempt in range(8):
+        behind = [n for n, copy in copies.items() if not copy or copy[-1]["sequence"] < last]
+        if not behind:
+            break
+        if cluster:
+            cluster.heal()
+            await asyncio.sleep(2 * attempt)  # for a replica that is still catching up
+            for n in behind:
+                cluster.partition(servers[n])
+        for n in behind:
+            await _read_on(servers[n].url, copies[n], last)
+    for n, copy in copies.items():
+        with (folder / f"stream-{n}.jsonl").open("w") as file:
+            file.writelines(json.dumps(message) + "\n" for message in copy)
+
+
+async def _read_on(url: str, copy: list[dict], last: int) -> None:
+    async with _connect(url) as nc:
+        while (first := copy[-1]["sequence"] + 1 if copy else 1) <= last:
+            inbox = await nc.subscribe(nc.new_inbox())
+            query = json.dumps({"seq": first, "batch": min(2000, last + 1 - first)}).encode()
+            await nc.publish(f"$JS.API.DIRECT.GET.{STREAM}", query, reply=inbox.subject)
+            try:
+                while "Nats-Sequence" in (message := await inbox.next_msg(5)).headers:
+                    copy.append(_plain(message))
+            except nats.errors.TimeoutError:
+                return
+            await inbox.unsubscribe()
+            if not copy or copy[-1]["sequence"] < first:
+                return
+
+
+def _plain(message) -> dict:
+    headers = message.headers
+    return {
+        "sequence": int(headers["Nats-Sequence"]),
+        "subject": headers["Nats-Subject"],
+        "data": message.data.decode(),
+        "commit": headers.get("Natsoc-Commit"),
+        "version": headers.get("Natsoc-Version"),
+        "batch": headers.get("Nats-Batch-Id"),
+    }

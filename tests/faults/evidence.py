@@ -1,0 +1,40 @@
+"""A run's folder, as plain data. Like the checker, this uses none of natsoc's code."""
+
+import json
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.faults.journal import read_lines
+
+
+@dataclass
+class Evidence:
+    settings: dict
+    run: list[dict]
+    """The harness's journal: the faults, and how the run ended."""
+    journals: dict[str, list[dict]]
+    """One for each life of each client."""
+    copies: list[list[dict]]
+    """The final stream, as each node has it."""
+    applied: list[int] | None = None
+    """The sequences that the read model was given, in order."""
+    balances: dict[str, int] = field(default_factory=dict)
+    stderr: dict[str, str] = field(default_factory=dict)
+
+
+def load(folder: Path) -> Evidence:
+    evidence = Evidence(
+        settings=json.loads((folder / "settings.json").read_text()),
+        run=read_lines(folder / "run.jsonl"),
+        journals={path.stem: read_lines(path) for path in sorted(folder.glob("client-*.jsonl"))},
+        copies=[read_lines(path) for path in sorted(folder.glob("stream-*.jsonl"))],
+        stderr={path.stem: path.read_text() for path in folder.glob("*.stderr")},
+    )
+    if evidence.settings["projection"]:
+        with closing(sqlite3.connect(folder / "model.db")) as db:
+            rows = db.execute("SELECT sequence FROM applied ORDER BY rowid")
+            evidence.applied = [sequence for (sequence,) in rows]
+            evidence.balances = dict(db.execute("SELECT account, balance FROM balances"))
+    return evidence

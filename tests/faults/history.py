@@ -1,0 +1,122 @@
+"""The evidence, indexed: what was stored, and what each call was told."""
+
+import json
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import accumulate
+from zlib import crc32
+
+from tests.faults.evidence import Evidence
+
+
+@dataclass(slots=True)
+class Stored:
+    """A message of the final stream, other than a marker."""
+
+    sequence: int
+    subject: str
+    body: dict
+    version: str | None
+    digest: int
+    group: str
+
+
+@dataclass(slots=True)
+class Call:
+    start: dict
+    end: dict
+    """For a call that never ended, the outcome is "open" and the time its process's last."""
+    written: int
+    """The newest position that its process had been told of when it began."""
+
+    @property
+    def outcome(self) -> str:
+        return self.end["outcome"]
+
+    @property
+    def seconds(self) -> float:
+        """How long it took, less the time for which its process was kept from running."""
+        return self.end["at"] - self.start["at"] - (self.end["lag"] - self.start["lag"])
+
+    def __str__(self) -> str:
+        told = self.end.get("error") or self.end.get("position") or ""
+        return f"{self.start['kind']} {self.start['id']} ({self.outcome} {told})".replace(" )", ")")
+
+
+@dataclass
+class Group:
+    """One account, pair or cell. Each list but `messages` starts with the empty history."""
+
+    messages: list[Stored] = field(default_factory=list)
+    sequences: list[int] = field(default_factory=lambda: [0])
+    digests: list[int] = field(default_factory=lambda: [0])
+    balances: list[int] = field(default_factory=lambda: [0])
+
+    def add(self, message: Stored) -> None:
+        name = f"{message.body['call']}/{message.body['part']}"
+        self.messages.append(message)
+        self.sequences.append(message.sequence)
+        self.digests.append(crc32(name.encode(), self.digests[-1]))
+        self.balances.append(self.balances[-1] + message.body.get("amount", 0))
+
+    def count_at(self, sequence: int) -> int:
+        return bisect_right(self.sequences, sequence) - 1
+
+
+def group_of(subject: str) -> str:
+    """For a filter too: the workload's filters each match one whole group."""
+    return ".".join(subject.split(".")[:2])
+
+
+class History:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.stream = max(evidence.copies, key=len)
+        self.messages = [_stored(m) for m in self.stream if not m["subject"].startswith("_natsoc.")]
+        self.groups: dict[str, Group] = defaultdict(Group)
+        self.commits: dict[str, list[Stored]] = {}
+        """By the call that wrote them."""
+        for message in self.messages:
+            self.groups[message.group].add(message)
+            self.groups[">"].add(message)
+            self.commits.setdefault(message.body["call"], []).append(message)
+        self.calls = [call for lines in evidence.journals.values() for call in _calls(lines)]
+        self.calls.sort(key=lambda call: call.start["at"])
+        self.ops: dict[str, list[Call]] = {}
+        """A write, and its repeats under the same key."""
+        for call in self.calls:
+            if "op" in call.start:
+                self.ops.setdefault(call.start["op"], []).append(call)
+        self.faults = [line for line in evidence.run if line["type"] == "fault"]
+        self.head = next((line["head"] for line in evidence.run if line["type"] == "quiet"), 0)
+        """Where the stream ended once all writers had stopped."""
+        acks = sorted((c.end["at"], c.end["position"]) for c in self.calls if c.end.get("position"))
+        self._ack_times = [time for time, _ in acks]
+        self._acked = list(accumulate((position for _, position in acks), max))
+
+    def staleness(self, call: Call) -> float:
+        """For how long the first message that a view lacks had been acknowledged when it began."""
+        view = call.end["view"]
+        missed = self.groups[view["group"]].sequences[view["count"] + 1 : view["count"] + 2]
+        index = bisect_right(self._acked, missed[0] - 1) if missed else len(self._acked)
+        return max(0, call.start["at"] - self._ack_times[index]) if index < len(self._acked) else 0
+
+
+def _stored(message: dict) -> Stored:
+    subject, data = message["subject"], message["data"]
+    digest = crc32((subject + data).encode())
+    body, group = json.loads(data), group_of(subject)
+    return Stored(message["sequence"], subject, body, message["version"], digest, group)
+
+
+def _calls(lines: list[dict]) -> list[Call]:
+    calls, written = {}, 0
+    for line in lines:
+        if line["type"] == "call":
+            last = {"outcome": "open", "at": lines[-1]["at"], "lag": lines[-1]["lag"]}
+            calls[line["id"]] = Call(line, last, written)
+        elif line["type"] == "end":
+            calls[line["id"]].end = line
+            written = max(written, line.get("position") or 0)
+    return list(calls.values())

@@ -1,0 +1,172 @@
+"""The faults. Each one ends by undoing itself, and counts only if it took effect."""
+
+import asyncio
+import signal
+from random import Random
+
+from tests.faults.harness import World
+from tests.faults.settings import STREAM
+
+ACK = f'{{"stream":"{STREAM}","seq":'
+WRITE = "Natsoc-Commit"
+
+
+class Nemesis:
+    """A fault lasts up to `longest` seconds. An election takes the servers 4 to 9."""
+
+    def __init__(self, world: World, lane: str, longest: float) -> None:
+        self.world = world
+        self.random = Random(f"{world.settings.seed} {lane}")
+        self.longest = longest
+
+    async def strike(self, name: str) -> None:
+        """`name` is a method and its target, such as "kill leader" or "stall link"."""
+        action, role = name.split(" ", 1)
+        world, dice = self.world, Random(self.random.random())
+        if name in CLIENT_FAULTS:
+            client = dice.choice(world.clients)
+            with world.fault(name, f"client {client.number}"):
+                await getattr(self, name.replace(" ", "_"))(client, dice)
+            return await world.progress(1, client)
+        leader = await world.leader()
+        followers = [server for server in world.servers if server is not leader]
+        dice.shuffle(followers)
+        nodes = {"follower": followers[:1], "all": [leader, *followers]}.get(role, [leader])
+        target = " ".join(f"node {world.servers.index(node)}" for node in nodes)
+        isolates = bool(world.cluster) and action in ("pause", "partition", "delay")
+        with world.fault(name, target, isolates=isolates):
+            await getattr(self, action)(nodes, dice)
+            await world.leader()
+
+    async def hold(self, dice: Random, longest: float | None = None) -> None:
+        await asyncio.sleep(dice.uniform(0.1, 1) * min(self.longest, longest or self.longest))
+
+    async def outlast(self, dice: Random) -> None:
+        """Half the time, for long enough that the other nodes can elect a leader."""
+        if self.world.cluster and dice.random() < 0.5:
+            await asyncio.sleep(self.longest * dice.uniform(0.6, 1))
+        else:
+            await self.hold(dice, 3)
+
+    async def kill(self, nodes, dice: Random) -> None:
+        await asyncio.gather(*(node.kill() for node in nodes))
+        await self.hold(dice, 3)
+        await asyncio.gather(*(node.restart() for node in nodes))
+
+    async def depose(self, nodes, dice: Random) -> None:
+        await self.world.cluster.step_down(STREAM)
+
+    async def pause(self, nodes, dice: Random) -> None:
+        nodes[0].pause()
+        await self.outlast(dice)
+        nodes[0].resume()
+
+    async def partition(self, nodes, dice: Random) -> None:
+        self.world.cluster.partition(nodes[0])
+        await self.outlast(dice)
+        self.world.cluster.heal()
+
+    async def delay(self, nodes, dice: Random) -> None:
+        """A partition that closes nothing, and delivers what it held when it ends."""
+        index = self.world.servers.index(nodes[0])
+        relays = [relay for ends, relay in self.world.cluster._relays.items() if index in ends]
+        for relay in relays:
+            relay.stalled.update(("requests", "replies"))
+        await self.outlast(dice)
+        for relay in relays:
+            relay.resume()
+
+    async def drop_acks(self, client, dice: Random) -> None:
+        await self._drop(client, dice, "drop_reply", ACK)
+
+    async def drop_replies(self, client, dice: Random) -> None:
+        await self._drop(client, dice, "drop_reply", "")
+
+    async def drop_writes(self, client, dice: Random) -> None:
+        await self._drop(client, dice, "drop_request", WRITE)
+
+    async def _drop(self, client, dice: Random, method: str, containing: str) -> None:
+        cut = dice.random() < 0.3
+        count = 1 if cut else dice.randint(1, 6)
+        rules = [getattr(p, method)(containing, count=count, cut=cut) for p in client.proxies]
+        try:
+            await self.world.until("a message to drop", lambda: any(r.done() for r in rules))
+        finally:
+            for rule in rules:
+                rule.cancel()
+
+    async def cut_link(self, client, dice: Random) -> None:
+        for proxy in client.proxies:
+            proxy.refuse()
+        await self.hold(dice, dice.choice([0.1, 3]))
+        for proxy in client.proxies:
+            proxy.resume()
+
+    async def stall_link(self, client, dice: Random) -> None:
+        """What was held is then delivered late, or lost."""
+        requests, replies = dice.choice([(True, True), (True, False), (False, True)])
+        for proxy in client.proxies:
+            proxy.stall(requests=requests, replies=replies)
+        await asyncio.sleep(self.world.settings.timeout * dice.uniform(0.6, 1.8))
+        lose = dice.random() < 0.3
+        for proxy in client.proxies:
+            if lose:
+                proxy.cut()
+            proxy.resume()
+
+    async def kill_client(self, client, dice: Random) -> None:
+        await client.kill()
+        await client.start()
+
+    async def pause_client(self, client, dice: Random) -> None:
+        client.signal(signal.SIGSTOP)
+        await self.hold(dice, 4)
+        client.signal(signal.SIGCONT)
+
+
+CLIENT_FAULTS = [
+    "drop acks",
+    "drop replies",
+    "drop writes",
+    "cut link",
+    "stall link",
+    "kill client",
+    "pause client",
+]
+SINGLE_FAULTS = ["kill server", "kill server", "pause server"]
+CLUSTER_FAULTS = [
+    *(
+        f"{action} {role}"
+        for action in ("kill", "pause", "partition", "delay")
+        for role in ("leader", "follower")
+    ),
+    "depose leader",
+    "depose leader",
+    "kill all",
+]
+
+
+async def storm(world: World, *, longest: float, calm: int, enough=None, servers=None) -> None:
+    """Server faults and client faults side by side, in rounds that have every kind.
+
+    It ends after one round, or else once `enough()`. The clients must make `calm` commits between
+    two server faults.
+    """
+
+    async def lane(name: str, faults: list[str], commits: int) -> None:
+        nemesis = Nemesis(world, name, longest)
+        while True:
+            for fault in nemesis.random.sample(faults, len(faults)):
+                if enough and enough():
+                    return
+                await world.progress(commits)
+                await nemesis.strike(fault)
+            if not enough:
+                return
+
+    servers = servers or (CLUSTER_FAULTS if world.cluster else SINGLE_FAULTS)
+    # Not a task group: a lane that is cancelled would leave its fault in place.
+    lanes = lane("servers", servers, calm), lane("clients", CLIENT_FAULTS, calm // 4)
+    for outcome in await asyncio.gather(*lanes, return_exceptions=True):
+        if outcome:
+            raise outcome

@@ -1,0 +1,69 @@
+"""Bugs to plant in a client process, to show that the checker catches them.
+
+`patch.object` raises if natsoc no longer has the attribute, so a plant cannot quietly do nothing.
+"""
+
+from contextvars import ContextVar
+from unittest.mock import patch
+
+from natsoc import ANY, EventStore
+
+
+def no_read_back() -> None:
+    """A write whose attempt went unanswered never looks for it in the stream."""
+    from natsoc._log.settle import Settlement
+
+    async def find_nothing(*_):
+        return None
+
+    patch.object(Settlement, "_find", find_nothing).start()
+
+
+def unguarded_any() -> None:
+    """An `ANY` append reads the version, then writes with no guard."""
+    from natsoc._log.session import Session
+
+    append, write, is_any = EventStore.append, Session.write, ContextVar("is_any", default=False)
+
+    async def note_any(self, *args, expect, **options):
+        token = is_any.set(expect is ANY)
+        try:
+            return await append(self, *args, expect=expect, **options)
+        finally:
+            is_any.reset(token)
+
+    async def drop_guards(self, entries, guards, *args, **options):
+        return await write(self, entries, [] if is_any.get() else guards, *args, **options)
+
+    patch.object(EventStore, "append", note_any).start()
+    patch.object(Session, "write", drop_guards).start()
+
+
+def no_overlap_check() -> None:
+    """Commits share a batch even if one writes what another guards."""
+    from natsoc._log.sharing import Footprint
+
+    patch.object(Footprint, "admits", lambda *_: True).start()
+
+
+def trusted_replica() -> None:
+    """The newest match is taken from whichever replica answers."""
+    from natsoc._log.reader import Reader
+
+    async def ask_a_replica(self, filter, deadline, *_):
+        newest = None
+        while True:
+            first = newest.sequence + 1 if newest else 1
+            page = self.reads.start_page(filter, first, 1000, deadline)
+            await page.done
+            if not (records := self.reads.read_page(page)):
+                return (newest.sequence if newest else 0), newest
+            newest = records[-1]
+
+    patch.object(Reader, "newest", ask_a_replica).start()
+
+
+PLANTS = {
+    plant.__name__: plant
+    for plant in (no_read_back, unguarded_any, no_overlap_check, trusted_replica)
+}

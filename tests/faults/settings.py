@@ -1,0 +1,23 @@
+"""What a run is made of. It is kept with the history, as settings.json."""
+
+from dataclasses import dataclass
+
+STREAM = "BANK"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    seed: int
+    """It fixes each task's choices and the order of the faults, but not their timing."""
+    replicas: int = 3
+    clients: int = 3
+    writers: int = 6
+    """Concurrent writing tasks in each client."""
+    width: int = 16
+    """How many accounts and subjects are in use at a time: the fewer, the more conflicts."""
+    timeout: float = 2.0
+    cancel_rate: float = 0.1
+    writes: tuple[str, ...] = ()
+    """The kinds of write, if not all."""
+    projection: bool = True
+    plant: str | None = None

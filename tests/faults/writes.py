@@ -1,0 +1,133 @@
+"""The kinds of write. Each is first planned as plain data, so that any process can repeat it."""
+
+import json
+from random import Random
+from time import monotonic
+
+from natsoc import ANY, Guard, UnitOfWork, atomically
+from tests.faults.bank import Account, Bank, Moved, Overdrawn
+
+MIX = {"transfer": 25, "command": 25, "any": 12, "append": 8, "publish": 12, "transaction": 18}
+_GENERATION_SECONDS = 5
+
+
+def pick(random: Random, width: int) -> str:
+    """One of a few contended ids. They change over time, and one in a hundred is long-lived."""
+    if width == 1 or random.random() < 0.01:
+        return "old"
+    return f"{int(monotonic() / _GENERATION_SECONDS - random.random())}-{random.randrange(width)}"
+
+
+async def plan(bank: Bank, random: Random, kind: str, width: int) -> dict:
+    ids = list(dict.fromkeys(pick(random, width) for _ in range(3)))
+    amounts = [random.randint(1, 30) for _ in range(random.choice([1, 1, 2, 3]))]
+    match kind:
+        case "transfer":
+            source, target, *witness = ids if len(ids) > 1 else [ids[0], "other"]
+            witness = witness if random.random() < 0.3 else []
+            return {"source": source, "target": target, "witness": witness, "amount": sum(amounts)}
+        case "command":
+            sign = random.choice([1, -1, -1])
+            return {"id": ids[0], "amounts": [sign * amount for amount in amounts]}
+        case "any":
+            return {"id": ids[0], "amounts": amounts}
+        case "append":
+            version = (await bank.store.read(ids[0], last=1)).version
+            return {"id": ids[0], "amounts": amounts, "version": version}
+        case "publish":
+            subjects, filters = random.choice(
+                [
+                    ([f"cell.{ids[0]}"], []),
+                    ([f"cell.{ids[0]}"], [f"cell.{ids[0]}"]),
+                    ([f"cell.{ids[0]}"], [f"cell.{ids[-1]}"]),
+                    ([f"pair.{ids[0]}.left"], [f"pair.{ids[0]}.*"]),
+                ]
+            )
+        case _:
+            pair, cells = (
+                [f"pair.{ids[0]}.left", f"pair.{ids[0]}.right"],
+                [f"cell.{i}" for i in ids],
+            )
+            shapes = [
+                (pair, [f"pair.{ids[0]}.*"]),
+                (pair, [*(f"pair.{id}.*" for id in ids), cells[0]]),
+                ([*cells, cells[0]], cells),
+                ([*cells, cells[0]], []),
+                ([cells[0], cells[0]], [f"pair.{ids[0]}.*"]),
+                ([cells[0], cells[0]], [">"]),
+            ]
+            subjects, filters = random.choices(shapes, [4, 3, 3, 3, 2, 1])[0]
+    guards = {filter: (await bank.log.guard(filter)).sequence for filter in filters}
+    return {"subjects": subjects, "guards": guards}
+
+
+def _events(stamp: dict, amounts: list[int], saw: dict[str, int]) -> list[Moved]:
+    return [
+        Moved(**stamp, part=part, of=len(amounts), amount=amount, saw=saw)
+        for part, amount in enumerate(amounts, 1)
+    ]
+
+
+def _told(result) -> dict:
+    return {"position": result.position, "duplicate": result.duplicate}
+
+
+async def transfer(bank: Bank, stamp: dict, key, source, target, witness, amount) -> dict:
+    async def work(unit: UnitOfWork) -> None:
+        states = {
+            id: (await unit.load(bank.accounts, id)).state for id in [source, target, *witness]
+        }
+        if states[source].balance < amount:
+            raise Overdrawn(source, states[source])
+        saw = {f"account.{id}": state.count for id, state in states.items()}
+        debit, credit = _events(stamp, [-amount, amount], saw)
+        await unit.execute(bank.accounts, source, lambda _: debit)
+        await unit.execute(bank.accounts, target, lambda _: credit)
+
+    return _told(await atomically(bank.log, work, key=key))
+
+
+async def command(bank: Bank, stamp: dict, key, id, amounts) -> dict:
+    def decide(state: Account) -> list[Moved]:
+        if state.balance + sum(amounts) < 0:
+            raise Overdrawn(id, state)
+        return _events(stamp, amounts, {f"account.{id}": state.count})
+
+    result = await bank.accounts.execute(id, decide, key=key)
+    view = {"group": f"account.{id}", **result.state._asdict()}
+    return {**_told(result), "version": result.version, "view": view}
+
+
+async def append(bank: Bank, stamp: dict, key, id, amounts, version=None) -> dict:
+    saw, expect = ({}, ANY) if version is None else ({f"account.{id}": version}, version)
+    result = await bank.store.append(id, _events(stamp, amounts, saw), expect=expect, key=key)
+    return {**_told(result), "version": result.version}
+
+
+def _payload(stamp: dict, part: int, subjects: list[str], guards: dict[str, int]) -> bytes:
+    return json.dumps({**stamp, "part": part, "of": len(subjects), "guards": guards}).encode()
+
+
+async def publish(bank: Bank, stamp: dict, key, subjects, guards) -> dict:
+    expect = next((Guard(*guard) for guard in guards.items()), None)
+    data = _payload(stamp, 1, subjects, guards)
+    return {"position": await bank.log.publish(subjects[0], data, expect=expect, key=key)}
+
+
+async def transaction(bank: Bank, stamp: dict, key, subjects, guards) -> dict:
+    async with bank.log.transaction(key=key) as tx:
+        for guard in guards.items():
+            tx.expect(Guard(*guard))
+        for part, subject in enumerate(subjects, 1):
+            tx.publish(subject, _payload(stamp, part, subjects, guards))
+    return _told(tx)
+
+
+WRITES = {
+    "transfer": transfer,
+    "command": command,
+    "any": append,
+    "append": append,
+    "publish": publish,
+    "transaction": transaction,
+}
