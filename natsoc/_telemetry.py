@@ -27,7 +27,9 @@ class Telemetry:
         """The headers that carry the present trace to whoever handles a message."""
         return None
 
-    def handling(self, projection: str, block: bytes) -> AbstractContextManager[object]:
+    def handling(
+        self, projection: str, block: bytes, subject: str = "", sequence: int = 0
+    ) -> AbstractContextManager[object]:
         """Continue the trace in the header block of a stored message."""
         return _NOTHING
 

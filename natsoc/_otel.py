@@ -1,0 +1,144 @@
+"""Telemetry through the OpenTelemetry API, by its conventions for messaging."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+
+from opentelemetry import metrics, trace
+from opentelemetry.context import Context
+from opentelemetry.trace import Link, SpanKind
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from natsoc._telemetry import Counter, Operation, Telemetry
+from natsoc._wire import headers
+
+Attributes = dict[str, str | int]
+
+# Not the global propagator: it adds baggage, which may be personal and would be stored for good.
+_PROPAGATOR = TraceContextTextMapPropagator()
+_NEEDLES = {name: headers.needle(name) for name in _PROPAGATOR.fields}
+_MESSAGING = {
+    "commit": (SpanKind.PRODUCER, "send"),
+    "load": (SpanKind.CLIENT, "receive"),
+    "project": (SpanKind.CONSUMER, "process"),
+    "handle": (SpanKind.CONSUMER, "process"),
+}
+_COUNTERS: dict[Counter, tuple[str, str]] = {
+    "conflicts": ("{conflict}", "Writes that failed on a guard"),
+    "retries": ("{retry}", "Writes sent again, and commands decided again"),
+    "unknown_outcomes": ("{write}", "Writes that ended in OutcomeUnknown"),
+}
+_PROJECTION = "messaging.consumer.group.name"
+_logger = logging.getLogger("natsoc")
+
+
+def for_stream(stream: str) -> Telemetry:
+    if not hasattr(metrics.Meter, "create_gauge"):  # Another library may have installed it.
+        _logger.warning("opentelemetry-api is too old to trace natsoc; install natsoc[otel]")
+        return Telemetry()
+    provider = trace.get_tracer_provider()
+    if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        return Measured(stream)
+    return Traced(stream, provider.get_tracer("natsoc"))
+
+
+@lru_cache(maxsize=1)
+def _instruments(
+    provider: metrics.MeterProvider,
+) -> "tuple[dict[Counter, metrics.Counter], metrics._Gauge]":
+    """Cached, because the API's stand-in for a provider keeps every meter that it has given."""
+    meter = provider.get_meter("natsoc")
+    counters = {
+        name: meter.create_counter(f"natsoc.{name}", unit, description)
+        for name, (unit, description) in _COUNTERS.items()
+    }
+    description = "Messages in the stream that a projection has not passed"
+    return counters, meter.create_gauge("natsoc.projection.lag", "{message}", description)
+
+
+class Measured(Telemetry):
+    """Metrics alone. A write that goes well and a handled event call neither method."""
+
+    def __init__(self, stream: str) -> None:
+        self._stream = stream
+        self._common: Attributes = {
+            "messaging.system": "nats",
+            "messaging.destination.name": stream,
+        }
+        self._counters, self._lag = _instruments(metrics.get_meter_provider())
+
+    def count(self, counter: Counter) -> None:
+        self._counters[counter].add(1, self._common)
+
+    def lag(self, projection: str, messages: int) -> None:
+        self._lag.set(messages, {**self._common, _PROJECTION: projection})
+
+
+class Traced(Measured):
+    def __init__(self, stream: str, tracer: trace.Tracer) -> None:
+        super().__init__(stream)
+        self._tracer = tracer
+
+    def span(
+        self,
+        operation: Operation,
+        subject: str = "",
+        aggregate_id: str | None = None,
+        count: int | None = None,
+    ) -> AbstractContextManager[object]:
+        if operation == "project":
+            # A projection outlives whatever span it was started in, so each batch begins a trace.
+            return self._open(operation, {_PROJECTION: subject}, Context())
+        attributes: Attributes = {"natsoc.store": subject} if subject else {}
+        if aggregate_id is not None:
+            attributes["natsoc.aggregate.id"] = aggregate_id
+        if count is not None and count > 1:
+            attributes["messaging.batch.message_count"] = count
+        return self._open(operation, attributes)
+
+    def context(self) -> Mapping[str, str]:
+        carrier: dict[str, str] = {}
+        _PROPAGATOR.inject(carrier)
+        return carrier
+
+    def handling(
+        self, projection: str, block: bytes, subject: str = "", sequence: int = 0
+    ) -> AbstractContextManager[object]:
+        attributes: Attributes = {
+            _PROJECTION: projection,
+            "natsoc.subject": subject,
+            "natsoc.sequence": sequence,
+        }
+        carrier = {
+            name: value.decode(errors="replace")
+            for name, needle in _NEEDLES.items()
+            if (value := headers.find(block, needle))
+        }
+        origin = _PROPAGATOR.extract(carrier)
+        commit = trace.get_current_span(origin).get_span_context()
+        if not commit.is_valid:
+            return self._open("handle", attributes)
+        batch = trace.get_current_span().get_span_context()
+        return self._open("handle", attributes, origin, [Link(commit), Link(batch)])
+
+    @contextmanager
+    def _open(
+        self,
+        operation: str,
+        attributes: Attributes,
+        parent: Context | None = None,
+        links: Sequence[Link] = (),
+    ) -> Iterator[None]:
+        kind, type_ = _MESSAGING.get(operation, (SpanKind.INTERNAL, None))
+        attributes |= self._common
+        if type_:
+            attributes["messaging.operation.name"] = operation
+            attributes["messaging.operation.type"] = type_
+        name = f"{operation} {self._stream}"
+        with self._tracer.start_as_current_span(name, parent, kind, attributes, links) as span:
+            try:
+                yield
+            except Exception as error:
+                span.set_attribute("error.type", type(error).__qualname__)
+                raise
