@@ -34,13 +34,15 @@ class Codec(Generic[E]):
         type_header: str | None,
         ignore: Iterable[str],
     ) -> None:
-        if isinstance(ignore, str):
+        if isinstance(ignore, str) or not isinstance(ignore, Iterable):
             raise InvalidInput(f"ignore is a list of names; write ignore=[{ignore!r}]")
         if type_header is not None:
             headers.application_headers({type_header: ""})
         self.store = store
         self.layout = layout
         self._ignored = frozenset(ignore)
+        if not all(isinstance(name, str) for name in self._ignored):
+            raise InvalidInput('ignore takes stored names, such as ignore=["Viewed"], not classes')
         self._type_header = type_header or (None if layout.has_type else recorded.TYPE)
         self._type_needle = headers.needle(self._type_header) if self._type_header else None
         self._classes = frozenset(_members(events))
@@ -65,13 +67,8 @@ class Codec(Generic[E]):
                 event, by_alias=True, round_trip=True, warnings="error"
             )
             again = cls.__pydantic_validator__.validate_json(data)
-            if again.__dict__ != event.__dict__ and again != event:
-                changed = [
-                    name
-                    for name in cls.model_fields
-                    if getattr(again, name) != getattr(event, name)
-                ]
-                raise ValueError(f"JSON changes {', '.join(changed)}")
+            if again.__dict__ != event.__dict__ or event.__pydantic_extra__:
+                _check_same(event, again)
         except Exception as error:
             raise InvalidInput(f"{cls.__name__} would not read back as it is: {error}") from error
         fields = {}
@@ -109,6 +106,13 @@ class Codec(Generic[E]):
             why = f"it is no {cls.__name__}; repair it, or add an upcast ({error})"
             raise undecodable(record, why) from error
         return event
+
+
+def _check_same(event: Event, again: Event) -> None:
+    names = [*type(event).model_fields, *(event.__pydantic_extra__ or ())]
+    changed = [name for name in names if getattr(again, name, None) != getattr(event, name)]
+    if changed and again != event:
+        raise ValueError(f"JSON changes {', '.join(changed)}")
 
 
 def _members(events: Any) -> Iterator[type[Event]]:

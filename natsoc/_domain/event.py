@@ -1,7 +1,6 @@
 """The base class of events."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict
@@ -33,12 +32,14 @@ class Event(BaseModel):
         **options: Any,
     ) -> None:
         super().__init_subclass__(**options)
-        if isinstance(aliases, str):
-            raise InvalidInput(f"aliases is a tuple; write aliases=({aliases!r},)")
-        cls.__event_name__ = re.sub(r"\[.*", "", cls.__name__) if name is None else name
+        if "[" in cls.__name__:  # pydantic's subclass for Changed[int] is the same event.
+            return
+        if isinstance(aliases, str) or not isinstance(aliases, Iterable):
+            raise InvalidInput(f"aliases is a tuple of names; write aliases=({aliases!r},)")
+        cls.__event_name__ = cls.__name__ if name is None else name
         cls.__event_revision__ = check_count("revision", revision, least=1)
         cls.__event_aliases__ = tuple(aliases)
-        for text in (cls.__event_name__, *aliases):
+        for text in (cls.__event_name__, *cls.__event_aliases__):
             if not is_token(text):
                 raise InvalidInput(
                     f"event name {text!r} is malformed; use no dots, wildcards or white space"
@@ -58,10 +59,14 @@ E = TypeVar("E", bound=Event)
 
 def as_list(events: Iterable[E] | E | None) -> list[E]:
     """What a decision returned. A model is itself iterable, so it is told apart first."""
+    if type(events) is list:
+        return events.copy()
     if events is None:
         return []
     if isinstance(events, Event):
         return [events]
-    if not isinstance(events, Iterable) or isinstance(events, str | bytes | dict | set | BaseModel):
+    if not isinstance(events, Iterable) or isinstance(
+        events, str | bytes | Mapping | Set | BaseModel
+    ):
         raise InvalidInput(f"expected a list of events, not {type(events).__name__}")
     return list(events)

@@ -20,7 +20,10 @@ from natsoc._wire.clock import Deadline
 from natsoc._wire.headers import needle
 
 _LINKS = needle(LINKS)
+_SOURCE = needle("Nats-Stream-Source")
 _FETCH = 4000
+_ROUNDS = 16
+"""Links that find few events in more round trips than this are slower than a scan."""
 _RELINKED_RUNS = 128
 
 Numbered = tuple[int, Record]
@@ -98,9 +101,11 @@ class HistoryReader:
         if head is None or self._scanned or (top := _node(head, 0)) is None:
             return None
         until = top.own.version if until is None else min(until, top.own.version)
-        found, nodes = {top.own.version: head}, [top]
+        found, nodes, rounds = {top.own.version: head}, [top], 0
         try:
             while nodes:
+                if (rounds := rounds + 1) > _ROUNDS + len(found) // 64:
+                    raise _BadLinks
                 gaps: list[tuple[int, int]] = []
                 wanted = _plan(nodes, after, until, found, gaps)
                 while some := list(islice(wanted, _FETCH)):
@@ -115,7 +120,7 @@ class HistoryReader:
     async def _fetch(
         self, wanted: list[tuple[int, int]], size: int, found: dict[int, Record]
     ) -> None:
-        """Links are hints: a stream that sources another keeps them, but renumbers the messages."""
+        """Links are hints: any writer can damage them, and any copy renumber the messages."""
         records = await self._reader.fetch(
             [sequence for sequence, _ in wanted], size, self._deadline
         )
@@ -172,7 +177,10 @@ def _is_at(record: Record, tip: Tip) -> bool:
 
 def _node(record: Record, floor: int) -> _Node | None:
     version = stored_version(record)
-    parsed = Links.parse(header(record, _LINKS), record.sequence, version) if version else None
+    # A sourced message keeps its links, which here lead to other messages, of any size.
+    if version is None or header(record, _SOURCE) is not None:
+        return None
+    parsed = Links.parse(header(record, _LINKS), record.sequence, version)
     return parsed and _Node(*parsed, floor)
 
 
@@ -229,5 +237,5 @@ def _relink(start: Tip, records: list[Numbered]) -> Tip:
     )
     # Links cannot describe a version that repeats. With none, every later load scans too.
     for run, record in runs[-_RELINKED_RUNS:] if ascending else ():
-        links = links.then(run, largest, linked=header(record, _LINKS) is not None)
+        links = links.then(run, largest, linked=_node(record, 0) is not None)
     return Tip(version, records[-1][1].sequence, id_of(records[-1][1]), links)

@@ -1,11 +1,13 @@
 """Keeping cached states out of reach of code that mutates them."""
 
 import dataclasses
+from collections.abc import Collection
 from copy import deepcopy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from types import MappingProxyType
 from typing import Any, TypeVar
 from uuid import UUID
 
@@ -23,21 +25,31 @@ _ATOMS = frozenset(
 
 def is_frozen(value: Any) -> bool:
     """Whether nothing in `value` can change. Such a state is shared; any other is copied."""
+    pending, seen = [value], set()
+    while pending:
+        if (parts := _parts(pending.pop())) is None:
+            return False
+        if not _ATOMS.issuperset(map(type, parts)):
+            for part in parts:
+                if type(part) not in _ATOMS and id(part) not in seen:
+                    seen.add(id(part))
+                    pending.append(part)
+    return True
+
+
+def _parts(value: Any) -> Collection[Any] | None:
+    """What an immutable value holds; `None` for any other."""
     kind = type(value)
     if kind in _ATOMS or isinstance(value, Enum):
-        return True
+        return ()
     if isinstance(value, tuple | frozenset) and not hasattr(value, "__dict__"):
-        parts: Any = value
-    elif (params := getattr(kind, "__dataclass_params__", None)) and params.frozen:
-        names = [field.name for field in dataclasses.fields(value)]
-        parts = [getattr(value, name, None) for name in names]
-    elif isinstance(value, BaseModel) and value.model_config.get("frozen"):
-        if value.__pydantic_private__ or value.__pydantic_extra__:
-            return False
-        parts = value.__dict__.values()
-    else:
-        return False
-    return _ATOMS.issuperset(map(type, parts)) or all(map(is_frozen, parts))
+        return value
+    if (params := getattr(kind, "__dataclass_params__", None)) and params.frozen:
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    if isinstance(value, BaseModel) and value.model_config.get("frozen"):
+        hidden = value.__pydantic_private__ or value.__pydantic_extra__
+        return None if hidden else value.__dict__.values()
+    return [*value, *value.values()] if kind is MappingProxyType else None
 
 
 def copy_of(state: S) -> S:

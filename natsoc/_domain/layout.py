@@ -6,13 +6,13 @@ from enum import Enum
 from natsoc._domain import ids
 from natsoc._domain.event import Event
 from natsoc._errors import InvalidInput
-from natsoc._log.subjects import MARKERS, is_token, matcher
+from natsoc._log.subjects import MARKERS, is_token, matcher, overlap
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 
 
 class Layout:
-    def __init__(self, template: str, store: str) -> None:
+    def __init__(self, template: str, store: str, stream: str) -> None:
         tokens = template.replace("{store}", store).split(".") if isinstance(template, str) else []
         names = [match[1] if (match := _PLACEHOLDER.fullmatch(t)) else None for t in tokens]
         literals = [token for token, name in zip(tokens, names, strict=True) if name is None]
@@ -45,13 +45,22 @@ class Layout:
         self.matches = matcher([self.every])
         self._before = "".join(f"{token}." for token in pattern[: self._id_at])
         self._after = "".join(f".{token}" for token in pattern[self._id_at + 1 :])
+        markers = [f"{MARKERS}{stream}.guard", f"{MARKERS}{stream}.key.*"]
+        self._markers = [marker for marker in markers if overlap(self.every, marker)]
+        """Only a layout that starts with a placeholder can match them."""
 
     @property
     def has_type(self) -> bool:
         return self._type_at is not None
 
     def filter(self, id: str) -> str:
-        return f"{self._before}{ids.escape(id)}{self._after}"
+        filter = f"{self._before}{ids.escape(id)}{self._after}"
+        if self._markers and any(overlap(filter, marker) for marker in self._markers):
+            raise InvalidInput(
+                f"the filter {filter} of id {id!r} would match natsoc's markers; use another id, "
+                "or a layout that starts with a literal token"
+            )
+        return filter
 
     def subject(self, id: str, event: Event) -> str:
         tokens = self._tokens.copy()
@@ -72,6 +81,12 @@ class Layout:
 
     def id_in(self, subject: str) -> str:
         return ids.unescape(subject.split(".")[self._id_at])
+
+    def can_reach(self, subject: str) -> bool:
+        """Whether some id leads here. Another writer may have escaped its ids differently."""
+        token = subject.split(".")[self._id_at]
+        id = ids.unescape(token)
+        return ids.escape(id) == token and len(id.encode()) <= ids.MAX_BYTES
 
     def type_in(self, subject: str) -> str | None:
         tokens, at = subject.split("."), self._type_at

@@ -5,17 +5,17 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from inspect import isawaitable
-from itertools import count
-from typing import Any, Generic, TypeAlias
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any, Generic, NamedTuple, TypeAlias
 from uuid import UUID
 
+from natsoc._domain.codec import Draft
 from natsoc._domain.event import E, as_list
 from natsoc._domain.history import HistoryReader
 from natsoc._domain.ids import Id, id_text
 from natsoc._domain.recorded import encode_metadata, stored_version
 from natsoc._domain.snapshots import Snapshots, SnapshotStore, Written
-from natsoc._domain.states import Folded, S, States
+from natsoc._domain.states import Folded, S, State, States
 from natsoc._domain.store import (
     EventStore,
     Expect,
@@ -82,6 +82,10 @@ class Repository(Generic[S, E]):
         codec = codec_of(store)
         if not callable(initial) or not callable(evolve):
             raise InvalidInput("initial and evolve must be functions: initial=Order, not Order()")
+        if iscoroutinefunction(initial) or iscoroutinefunction(evolve):
+            raise InvalidInput("initial and evolve must not be async; do any I/O in decide")
+        if not isinstance(snapshots, Snapshots | None):
+            raise InvalidInput(f"snapshots takes Snapshots(YourState), not {snapshots!r:.60}")
         saved = SnapshotStore(snapshots, store.name) if snapshots else None
         self._store = store
         self._attempts = check_count("attempts", attempts, least=1)
@@ -129,14 +133,26 @@ class Repository(Generic[S, E]):
             read_key(key, filter),
             check_expect(expect),
             encode_metadata(metadata),
+            self._attempts,
             deadline,
         )
+        check_decide(decide)
         with session.telemetry.span("execute", self._store.name, id):
             await self._turns.take(filter, deadline)
             try:
-                return await command.run(decide, self._attempts)
+                return await command.run(decide)
             finally:
                 self._turns.give_up(filter)
+
+
+class _Change(NamedTuple, Generic[S, E]):
+    """A decision, checked and ready to be stored."""
+
+    events: list[E]
+    drafts: list[Draft]
+    state: State[S]
+    result: S
+    """The caller's copy of `state`, made now because nothing may fail once the write is stored."""
 
 
 @dataclass(slots=True)
@@ -148,95 +164,104 @@ class _Command(Generic[S, E]):
     key: Key | None
     expect: int | Expect | None
     metadata: str | None
+    attempts: int
     deadline: Deadline
+    attempt: int = 0
+    """0 while it rests on the cache. That try is free, so the cache cannot change the answer."""
 
-    async def run(self, decide: Decide[S, E], attempts: int) -> Executed[S, E]:
-        cached = self.states.cached(self.session, self.id)
-        base = cached or await self._reload(None)
-        # An attempt that rests on the cache is free: the cache must not change the answer.
-        for attempt in count(0 if cached else 1):
-            if self.key and self.key.id in base.keys:
-                if duplicate := await self._duplicate(base):
-                    return duplicate
-                base = await self._reload(None)
-            # A refusal or no-op stands if the head has not moved, or it was read for this very try.
-            settled = attempt > 1 or (attempt == 1 and (cached is not None or attempts == 1))
+    async def run(self, decide: Decide[S, E]) -> Executed[S, E]:
+        base = self.states.cached(self.session, self.id)
+        if base is None or self._first_write(base):
+            base = await self._load(base)
+        while not (first := self._first_write(base)):
             try:
-                events = await self._decide(decide, base)
-                drafts = [
-                    self.states.codec.encode(self.id, event, self.metadata) for event in events
-                ]
-                state = self.states.apply(base.state, drafts) if drafts else base.state
+                change = await self._decide(decide, base)
             except Exception:
-                if settled or (now := await self._reload(base)).tip == base.tip:
+                if not (now := await self._if_outdated(base)):
                     raise
                 base = now
                 continue
-            if not drafts:
-                if settled or (now := await self._reload(base)).tip == base.tip:
-                    return self._result(base, [])
+            if change.drafts:
+                try:
+                    return await self._write(base, change)
+                except Conflict:
+                    base = await self._after_conflict(base)
+            elif now := await self._if_outdated(base):
                 base = now
-                continue
-            try:
-                commit, (end, repeated) = await self.session.write(
-                    base.tip.entries(self.session.stream, drafts),
-                    [Guard(self.filter, base.tip.sequence)],
-                    self.key,
-                    self.filter,
-                    self.deadline,
-                    recognise=False,
-                )
-            except Conflict:
-                base = await self._after_conflict(base, attempt, attempts)
-                continue
-            if repeated:
-                return await self._duplicate(base) or await self._duplicate_at(end)
-            args = (self.session, self.id, base, drafts, state, commit, end, self.deadline)
-            return self._result(await self.states.stored(*args), events)
-        raise AssertionError("unreachable")
+            else:
+                return self._result(base, change)
+        return await self._duplicate(base, first)
 
-    async def _decide(self, decide: Decide[S, E], base: Folded[S]) -> list[E]:
+    async def _load(self, known: Folded[S] | None) -> Folded[S]:
+        self.attempt += 1
+        return await self.states.fresh(self.session, self.id, self.deadline, known=known)
+
+    def _first_write(self, base: Folded[S]) -> Written | None:
+        return base.keys.get(self.key.id) if self.key else None
+
+    async def _decide(self, decide: Decide[S, E], base: Folded[S]) -> _Change[S, E]:
         if not meets(base.tip.version, self.expect):
             raise self._conflict(expected(self.expect), base)
-        return await run_decide(decide, base.state.lend(), self.deadline)
+        events = await run_decide(decide, base.state.lend(), self.deadline)
+        drafts = [self.states.codec.encode(self.id, event, self.metadata) for event in events]
+        state = self.states.apply(base.state, drafts)
+        return _Change(events, drafts, state, state.lend())
 
-    async def _after_conflict(self, base: Folded[S], attempt: int, attempts: int) -> Folded[S]:
-        again = attempt < attempts and self.deadline.remaining > 2 * self.deadline.margin
+    async def _write(self, base: Folded[S], change: _Change[S, E]) -> Executed[S, E]:
+        session, deadline, drafts = self.session, self.deadline, change.drafts
+        entries = base.tip.entries(session.stream, drafts)
+        guard = Guard(self.filter, base.tip.sequence)
+        commit, (end, repeated) = await session.write(
+            entries, [guard], self.key, self.filter, deadline, recognise=False
+        )
+        if repeated:
+            now = await self._load(base)
+            return await self._duplicate(now, self._first_write(now) or await self._written_at(end))
+        now = await self.states.stored(
+            session, self.id, base, drafts, change.state, commit, end, deadline
+        )
+        return self._result(now, change)
+
+    async def _if_outdated(self, base: Folded[S]) -> Folded[S] | None:
+        """What to decide on instead, if anything. No guard vouches for a refusal or a no-op."""
+        again = self.attempt == 0 or self._may_retry()
+        now = await self._load(base)
+        moved = now.tip.sequence != base.tip.sequence
+        return now if moved and (again or self._first_write(now)) else None
+
+    async def _after_conflict(self, base: Folded[S]) -> Folded[S]:
+        again = self._may_retry()
         if again and not isinstance(self.expect, int):
-            await pause_after_conflict(self.session, self.filter, attempt, self.deadline)
-        now = await self._reload(base)
-        if again or (self.key and self.key.id in now.keys):
+            await pause_after_conflict(self.session, self.filter, self.attempt, self.deadline)
+        now = await self._load(base)
+        if again or self._first_write(now):
             return now
         raise self._conflict(base.tip.version, now)
 
-    async def _reload(self, known: Folded[S] | None) -> Folded[S]:
-        return await self.states.fresh(self.session, self.id, self.deadline, known=known)
+    def _may_retry(self) -> bool:
+        return self.attempt < self.attempts and has_time_to_retry(self.deadline)
 
     def _conflict(self, version: int | None, now: Folded[S]) -> Conflict:
         return conflict(self.states.codec.store, self.id, self.filter, version, now.tip.version)
 
-    def _result(self, now: Folded[S], events: list[E]) -> Executed[S, E]:
+    def _result(self, now: Folded[S], change: _Change[S, E]) -> Executed[S, E]:
         return Executed(
-            state=now.state.lend(),
-            events=events,
+            state=change.result,
+            events=change.events,
             version=now.tip.version,
             position=position_of(self.session, now.tip),
             duplicate=False,
         )
 
-    async def _duplicate(self, known: Folded[S]) -> Executed[S, E] | None:
-        now = await self._reload(known)
-        first = now.keys.get(self.key.id) if self.key else None
-        return await self._describe(now, first) if first else None
-
-    async def _duplicate_at(self, end: int) -> Executed[S, E]:
+    async def _written_at(self, end: int) -> Written:
         """The duplicate window knows a key that a snapshot has dropped, or a purge has erased."""
         record = await self.session.reader.ask({"seq": end}, self.deadline, end)
         stamp, version = (stamp_of(record), stored_version(record)) if record else (None, None)
-        first = Written(version or 0, stamp.size if stamp and version else 0, end)
-        return await self._describe(await self._reload(None), first)
+        return Written(version or 0, stamp.size if stamp and version else 0, end)
 
-    async def _describe(self, now: Folded[S], first: Written) -> Executed[S, E]:
+    async def _duplicate(self, now: Folded[S], first: Written) -> Executed[S, E]:
+        if first.version > now.tip.version:  # A later load, in another task, has shown the key.
+            now = await self._load(now)
         history = await HistoryReader.open(self.session, self.filter, self.deadline)
         _, records = await history.between(first.version - first.length, first.version)
         decoded = [self.states.codec.decode(record) for _, record in records]
@@ -259,6 +284,13 @@ def check_expect(expect: int | Expect | None) -> int | Expect | None:
     return expect if expect is None or isinstance(expect, Expect) else check_count("expect", expect)
 
 
+def check_decide(decide: object) -> None:
+    if not callable(decide):
+        raise InvalidInput(
+            f"decide must be a function from the state to events, not {type(decide).__name__}"
+        )
+
+
 async def run_decide(decide: Decide[S, E], state: S, deadline: Deadline | None) -> list[E]:
     decision = decide(state)
     if type(decision) is not list and isawaitable(decision):
@@ -267,6 +299,10 @@ async def run_decide(decide: Decide[S, E], state: S, deadline: Deadline | None) 
         with deadline.counting(False):
             return as_list(await decision)
     return as_list(decision)
+
+
+def has_time_to_retry(deadline: Deadline) -> bool:
+    return deadline.remaining > 2 * deadline.margin
 
 
 async def pause_after_conflict(

@@ -1,7 +1,6 @@
 """States saved as JSON, so that a long history need not be read from its start."""
 
 import logging
-from collections.abc import Iterable
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from zlib import crc32
@@ -12,7 +11,7 @@ from pydantic_core import to_json
 from natsoc._domain.links import Links
 from natsoc._domain.tip import Tip
 from natsoc._errors import InvalidInput
-from natsoc._log.position import check_count
+from natsoc._log.position import Position, check_count
 from natsoc._log.session import Session
 from natsoc._wire.bucket import Bucket, check_bucket_name, escape
 from natsoc._wire.clock import Deadline
@@ -39,7 +38,7 @@ class _Document(BaseModel):
     format: Literal[1]
     shape: str
     version: int
-    sequence: int
+    position: Position
     event_id: str
     links: str
     keys: dict[str, Written]
@@ -90,7 +89,7 @@ class SnapshotStore(Generic[S]):
     ) -> tuple[Tip, S, dict[str, Written]] | None:
         try:
             entry = await self._bucket(session).get(self._key(id), _brief(session, deadline))
-            return self.decode(entry.value) if entry and entry.value else None
+            return self._decode(session, entry.value) if entry and entry.value else None
         except Exception as error:
             _logger.warning("ignoring the snapshot %s: %s", self._key(id), error)
             return None
@@ -105,21 +104,21 @@ class SnapshotStore(Generic[S]):
         deadline: Deadline,
     ) -> None:
         try:
-            value = self.encode(tip, state, keys.items())
+            value = self._encode(session.position(tip.sequence), tip, state, keys)
             await self._bucket(session).put(self._key(id), value, _brief(session, deadline))
         except Exception as error:
             _logger.warning("could not save the snapshot %s: %s", self._key(id), error)
 
-    def encode(self, tip: Tip, state: S, keys: Iterable[tuple[str, Written]]) -> bytes:
+    def _encode(self, position: Position, tip: Tip, state: S, keys: dict[str, Written]) -> bytes:
         text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
         if self._adapter.validate_json(text) != state:
             raise ValueError("the state would not read back from JSON as it is")
-        kept = [(key, written) for key, written in keys if written.version <= tip.version]
+        kept = [(key, written) for key, written in keys.items() if written.version <= tip.version]
         document = _Document(
             format=1,
             shape=self._shape,
             version=tip.version,
-            sequence=tip.sequence,
+            position=position,
             event_id=tip.event_id,
             links=tip.links.header(1),
             keys=dict(kept[-KEYS_KEPT:]),
@@ -127,14 +126,17 @@ class SnapshotStore(Generic[S]):
         )
         return _seal(document.model_dump_json().encode()[1:])
 
-    def decode(self, value: bytes) -> tuple[Tip, S, dict[str, Written]] | None:
+    def _decode(self, session: Session, value: bytes) -> tuple[Tip, S, dict[str, Written]] | None:
         if value != _seal(value.partition(b",")[2]):
             raise ValueError("its checksum is wrong")
         document = _Document.model_validate_json(value)
-        parsed = Links.parse(document.links.encode(), document.sequence + 1, document.version + 1)
-        if document.shape != self._shape or parsed is None:
+        sequence = document.position.sequence
+        parsed = Links.parse(document.links.encode(), sequence + 1, document.version + 1)
+        # A stream rebuilt from an edited export can have the same sequences and event ids.
+        same_stream = document.position == session.position(sequence)
+        if document.shape != self._shape or parsed is None or not same_stream:
             return None
-        tip = Tip(document.version, document.sequence, document.event_id, parsed[0])
+        tip = Tip(document.version, sequence, document.event_id, parsed[0])
         return tip, self._adapter.validate_json(document.state), document.keys
 
     def _key(self, id: str) -> str:

@@ -19,6 +19,9 @@ from natsoc._wire.clock import Deadline
 
 S = TypeVar("S")
 
+_LONG_FOLD = 1000
+"""Folding more events than this is progress, and leaves a command its whole time for the write."""
+
 
 class State(Generic[S]):
     """A state that no caller's code has a reference to, unless it is immutable."""
@@ -92,6 +95,8 @@ class States(Generic[S, E]):
                 self._cache.pop(id, None)
                 known, stretch = Folded(Tip(), State(self._initial()), {}), await history.between(0)
             folded = self._extend(known, stretch) if stretch.records else known
+            if len(stretch.records) > _LONG_FOLD:
+                deadline.renew()
             await self._keep(session, id, folded, deadline)
             return folded
 
@@ -100,6 +105,8 @@ class States(Generic[S, E]):
 
     def apply(self, state: State[S], drafts: Sequence[Draft]) -> State[S]:
         """The state after new events. One that `evolve` raises on would break every later load."""
+        if not drafts:
+            return state
         value = state.lend()
         for draft in drafts:
             try:
@@ -146,7 +153,11 @@ class States(Generic[S, E]):
         decode, evolve = self.codec.decode, self._evolve
         for _, record in records:
             if (event := decode(record)) is not None:
-                state = evolve(state, event)
+                try:
+                    state = evolve(state, event)
+                except Exception as error:
+                    error.add_note(f"in evolve, at sequence {record.sequence} on {record.subject}")
+                    raise
         return state
 
     async def _keep(self, session: Session, id: str, folded: Folded[S], deadline: Deadline) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -28,7 +29,7 @@ from natsoc._log.record import commit_end, key_of, stamp_of
 from natsoc._log.replay import check_time, count_until, floor_of
 from natsoc._log.session import Session
 from natsoc._log.stream import check_name
-from natsoc._log.subjects import overlap
+from natsoc._log.subjects import MARKERS, overlap
 from natsoc._wire.clock import Deadline
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ ANY: Final = Expect.ANY
 EXISTS: Final = Expect.EXISTS
 """Append if the aggregate has any event."""
 
+_logger = logging.getLogger("natsoc")
 _claims: WeakKeyDictionary[Log, dict[str, str]] = WeakKeyDictionary()
 
 
@@ -88,7 +90,7 @@ class EventStore(Generic[E]):
         if not isinstance(log, Log):
             raise InvalidInput(f"an EventStore is built on a Log, not on {type(log).__name__}")
         self._log = log
-        self._layout = Layout(layout, check_name("store", name))
+        self._layout = Layout(layout, check_name("store", name), log.stream)
         self._codec: Codec[E] = Codec(name, self._layout, events, type_header, ignore)
         self._turns = Turns()
         _claim(log, name, self._layout.every)
@@ -108,16 +110,21 @@ class EventStore(Generic[E]):
     async def ids(self) -> AsyncIterator[str]:
         """The id of every aggregate, once each, in no set order."""
         session, layout = session_of(self._log), self._layout
+        session.stream.check_guard_filter(layout.every)
         seen: set[str] = set()
         offset = 0
         while True:
             query = {"subjects_filter": layout.every, "offset": offset}
             info = await session.reader.reads.info(session.deadline(), query, cost=16 * 2**20)
             subjects = info["state"].get("subjects") or {}
-            for id in map(layout.id_in, subjects):
-                if id not in seen:
+            for subject in subjects:
+                if subject.startswith(MARKERS) or (id := layout.id_in(subject)) in seen:
+                    continue
+                if layout.can_reach(subject):
                     seen.add(id)
                     yield id
+                else:
+                    _logger.warning("no id leads to %r, whose id is not escaped as ours", subject)
             offset += len(subjects)
             if not subjects or offset >= info.get("total", 0):
                 return
@@ -152,6 +159,8 @@ class EventStore(Generic[E]):
     ) -> Appended:
         """Store all of `events` or none, if the aggregate is at version `expect` (0: it is new)."""
         session, id, text = session_of(self._log), id_text(id), encode_metadata(metadata)
+        if events is None:
+            raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, text) for event in as_list(events)]
         filter, deadline = self._layout.filter(id), session.deadline()
         append = _Append(session, self.name, id, filter, drafts, read_key(key, filter), deadline)

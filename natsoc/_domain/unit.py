@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from inspect import isawaitable
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
@@ -14,7 +15,9 @@ from natsoc._domain.repository import (
     Executed,
     Loaded,
     Repository,
+    check_decide,
     check_expect,
+    has_time_to_retry,
     pause_after_conflict,
     run_decide,
     states_of,
@@ -99,6 +102,7 @@ class UnitOfWork:
     ) -> Executed[S, E]:
         """Add the events of `decide(state)` to the unit. Until it commits they have no position."""
         attempt, expect = self._attempt, check_expect(expect)
+        check_decide(decide)
         encode_metadata(metadata)
         text = encode_metadata({**attempt.metadata, **(metadata or {})})
         touched = await attempt.touch(repository, id)
@@ -112,11 +116,12 @@ class UnitOfWork:
                 f"two commands ran on {codec.store} {id!r} at once; await each in turn"
             )
         drafts = [codec.encode(id, event, text) for event in events]
-        touched.state = touched.states.apply(touched.state, drafts)
+        state = touched.states.apply(touched.state, drafts)
+        result = state.lend()
+        touched.state = state
         touched.drafts += drafts
-        state = touched.state.lend()
         return Executed(
-            state=state, events=events, version=touched.version, position=None, duplicate=False
+            state=result, events=events, version=touched.version, position=None, duplicate=False
         )
 
 
@@ -175,7 +180,9 @@ class _Attempt:
         try:
             try:
                 with self._deadline.counting(False):
-                    value = await work(UnitOfWork(self))
+                    if not isawaitable(running := work(UnitOfWork(self))):
+                        raise InvalidInput("work must be an async function of the unit")
+                    value = await running
             finally:
                 self._open = False
         except Exception:
@@ -235,7 +242,7 @@ class _Attempt:
         return self._duplicate(end) if end else None
 
     def _in_histories(self) -> int:
-        for touched in self._touched.values() if self._key else ():
+        for touched in self._touched.values():
             if self._key and (first := touched.base.keys.get(self._key.id)):
                 return first.end
         return 0
@@ -257,19 +264,20 @@ async def atomically(
 
     Every aggregate that it loaded is guarded, also one that it only read. A `key` is kept for good.
     """
+    if not isinstance(log, Log) or not callable(work):
+        raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
     session, parsed = session_of(log), read_key(key, STREAM_SCOPE)
     check_count("attempts", attempts, least=1)
     encode_metadata(metadata)
-    key_guard(
-        session.stream, parsed, STREAM_SCOPE
-    )  # Refuse a stream without markers before `work`.
+    # Refuse a stream without markers before `work` has run.
+    key_guard(session.stream, parsed, STREAM_SCOPE)
     deadline = session.deadline()
     with session.telemetry.span("atomically"):
         attempt = _Attempt(session, parsed, metadata or {}, deadline, trust_cache=True)
         committed = await attempt.run(work)
         # An attempt that rests on the cache is free: the cache must not change the answer.
         for tried in range(0 if attempt.used_cache else 1, attempts):
-            if committed or deadline.remaining <= 2 * deadline.margin:
+            if committed or not has_time_to_retry(deadline):
                 break
             await pause_after_conflict(session, attempt.moved, tried, deadline)
             async with staggered(session, attempt.moved, deadline):

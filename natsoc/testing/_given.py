@@ -4,12 +4,14 @@ import asyncio
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import reduce
+from inspect import isawaitable
 from typing import Generic, TypeVar
 
-from natsoc._domain.event import E
+from natsoc._domain.event import E, as_list
 from natsoc._domain.isolation import copy_of
-from natsoc._domain.repository import Decide, run_decide
+from natsoc._domain.repository import Decide, check_decide
 
 S = TypeVar("S")
 X = TypeVar("X", bound=BaseException)
@@ -27,6 +29,7 @@ class Given(Generic[S, E]):
 
     def when(self, decide: Decide[S, E]) -> "When[S, E]":
         """Name the command, sync or async. It runs in `then` or `then_raises`."""
+        check_decide(decide)
         return When(self._state, self._evolve, decide)
 
 
@@ -56,8 +59,13 @@ class When(Generic[S, E]):
         raise AssertionError(f"expected {kind.__name__}\nbut got  {decided!r}")
 
     def _run(self) -> list[E]:
+        decision = self._decide(copy_of(self._state))
+        if not isawaitable(decision):
+            return as_list(decision)
+
+        async def wait() -> list[E]:
+            return as_list(await decision)
+
         # A thread with a loop of its own works in sync and async tests alike.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(
-                asyncio.run, run_decide(self._decide, copy_of(self._state), None)
-            ).result()
+            return thread.submit(copy_context().run, asyncio.run, wait()).result()

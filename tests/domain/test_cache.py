@@ -1,0 +1,187 @@
+"""The cache never changes an answer."""
+
+import threading
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import NamedTuple
+
+import pytest
+from pydantic import BaseModel, ConfigDict
+
+from natsoc import Conflict, Event, EventStore, InvalidInput, Log, Repository
+from tests.domain.support import (
+    Account,
+    Counting,
+    Overdrawn,
+    accounts_on,
+    deposit,
+    deposits,
+    on_one_node_and_three,
+    withdraw,
+)
+
+
+@pytest.fixture
+async def stale(site):
+    """Has a balance of 1 at version 1 cached, while the stream has 11 at version 2."""
+    accounts = await site.accounts(attempts=1)
+    await accounts.execute("a", deposit(1))
+    await (await site.accounts()).execute("a", deposit(10), key="theirs")
+    return accounts
+
+
+async def test_a_load_is_fresh(stale):
+    assert (await stale.load("a")).state == Account(11)
+
+
+@on_one_node_and_three
+async def test_a_withdrawal_is_not_refused_on_a_stale_balance(stale):
+    assert (await stale.execute("a", withdraw(11))).state == Account(0)
+
+
+async def test_a_stale_cache_uses_up_no_attempt(stale):
+    assert (await stale.execute("a", deposit(100))).state == Account(111)
+
+
+async def test_a_no_op_is_not_reported_on_a_stale_state(stale):
+    result = await stale.execute("a", lambda account: deposits(100) if account.balance > 1 else [])
+    assert result.state == Account(111)
+
+
+async def test_the_present_version_meets_expect(stale):
+    assert (await stale.execute("a", deposit(100), expect=2)).version == 3
+
+
+@pytest.mark.parametrize("decide", [deposit(1), deposit(), withdraw(99)])
+async def test_the_cached_version_does_not_meet_expect(stale, decide):
+    with pytest.raises(Conflict) as caught:
+        await stale.execute("a", decide, expect=1)
+    assert (caught.value.expected, caught.value.actual) == (1, 2)
+
+
+@on_one_node_and_three
+@pytest.mark.parametrize("decide", [deposit(1), deposit(1, 2), deposit(), withdraw(99)])
+async def test_a_key_that_the_cache_has_not_seen_is_found(stale, decide):
+    result = await stale.execute("a", decide, key="theirs")
+    assert (result.duplicate, result.events, result.state) == (True, deposits(10), Account(11))
+
+
+@on_one_node_and_three
+async def test_a_purged_aggregate_is_new_again(site, accounts):
+    for id in "abc":
+        await accounts.execute(id, deposit(5))
+    await site.purge("account.>")
+    assert (await accounts.load("a")).version == 0
+    with pytest.raises(Overdrawn):
+        await accounts.execute("b", withdraw(5))
+    await (await site.accounts()).execute("c", deposit(1, 1))
+    assert (await accounts.execute("c", deposit(1))).state == Account(3)
+
+
+async def test_a_repeat_of_a_purged_command_is_a_duplicate_within_the_window(site, accounts):
+    first = await accounts.execute("a", deposit(5), key="k")
+    await site.purge("account.a.>")
+    for each in (accounts, await site.accounts()):
+        again = await each.execute("a", deposit(5), key="k")
+        assert (again.duplicate, again.position) == (True, first.position)
+        assert (again.state, again.events, again.version) == (Account(0), [], 0)
+
+
+async def test_the_cache_does_not_outlive_a_connection(site):
+    log = Log(site.stream, subjects=["account.>"])
+    accounts = accounts_on(log)
+    async with log.connect(site.nc):
+        await accounts.execute("a", deposit(5))
+    await site.api("STREAM.DELETE")
+    async with log.connect(site.nc):
+        await accounts.store.append("a", deposits(1), expect=0)
+        assert (await accounts.execute("a", deposit(1))).state == Account(2)
+
+
+@pytest.mark.parametrize(("size", "folded"), [(0, 6), (1, 6), (2, 4), (3, 3)])
+async def test_the_latest_aggregates_are_kept(site, store, size, folded):
+    for id in "abc":
+        await store.append(id, deposits(1), expect=0)
+    evolve = Counting()
+    accounts = await site.accounts(evolve=evolve, cache=size)
+    for id in "abacab":
+        await accounts.load(id)
+    assert evolve.calls == folded
+
+
+class Tagged(Event):
+    tags: list[str]
+
+
+@dataclass
+class Mutable:
+    lists: list = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FrozenOutside:
+    lists: list = field(default_factory=list)
+
+
+class FrozenModel(BaseModel):
+    model_config = ConfigDict(frozen=True)
+    lists: list = []
+
+
+class Tuple(NamedTuple):
+    lists: list
+
+
+SHARED = Mutable()
+
+
+@pytest.mark.parametrize(
+    "initial", [Mutable, FrozenOutside, FrozenModel, lambda: Tuple([]), lambda: SHARED]
+)
+async def test_code_that_mutates_states_and_events_cannot_corrupt_the_cache(log, initial):
+    def evolve(state, event):
+        state.lists.append(event.tags)
+        return state
+
+    def careless(state):
+        state.lists.append("decide")
+        return [Tagged(tags=["x"])]
+
+    def refuse(state):
+        state.lists.clear()
+        raise Overdrawn
+
+    things = Repository(EventStore(log, "other", Tagged), initial=initial, evolve=evolve)
+    result = await things.execute("a", careless)
+    result.events[0].tags.append("event")
+    result.state.lists[0].append("result")
+    (await things.load("a")).state.lists.append("load")
+    (await things.load("a", until=1)).state.lists.append("until")
+    with pytest.raises(Overdrawn):
+        await things.execute("a", refuse)
+    assert (await things.execute("a", careless)).state.lists == [["x"], ["x"]]
+    assert (await things.load("b")).state.lists == []
+
+
+async def test_an_immutable_state_is_not_copied(accounts):
+    assert (await accounts.execute("a", deposit(1))).state is (await accounts.load("a")).state
+
+
+async def test_a_state_may_be_a_read_only_mapping(store):
+    def evolve(state, event):
+        return MappingProxyType({**state, event.cents: True})
+
+    seen = Repository(store, initial=lambda: MappingProxyType({}), evolve=evolve)
+    assert (await seen.execute("a", deposit(1, 2))).state == {1: True, 2: True}
+
+
+async def test_a_state_may_be_nested_as_deep_as_its_history_is_long(store):
+    chain = Repository(store, initial=tuple, evolve=lambda state, event: (state, event))
+    assert (await chain.execute("a", deposit(*range(1000)))).state[1].cents == 999
+
+
+async def test_a_state_that_cannot_be_copied_is_refused_before_the_write(site, store):
+    locks = Repository(store, initial=list, evolve=lambda state, _: [*state, threading.Lock()])
+    with pytest.raises(InvalidInput, match="deepcopy"):
+        await locks.execute("a", deposit(1))
+    assert await site.count() == 0
