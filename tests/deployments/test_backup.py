@@ -1,0 +1,162 @@
+"""Backup and restore through the server's snapshot API."""
+
+import asyncio
+
+import pytest
+
+from natsoc import Behind, Guard, HistoryLost, KvCheckpoint, Position, Unavailable, atomically
+from natsoc.testing import Server
+from tests.deployments.support import (
+    PATIENCE,
+    SNAPSHOT_EVERY,
+    STREAM,
+    Shop,
+    api,
+    back_up,
+    client,
+    new_log,
+    pay,
+    restore,
+    running,
+    use_everything,
+    use_snapshots,
+)
+
+CHECKPOINTS = f"KV_natsoc-checkpoints-{STREAM}"
+SNAPSHOTS = f"KV_natsoc-snapshots-{STREAM}"
+
+
+async def roll_back(nc, backup):
+    await api(nc, f"STREAM.DELETE.{backup[0]['config']['name']}")
+    await restore(nc, backup)
+
+
+async def test_a_restore_elsewhere_keeps_history_tokens_keys_snapshots_and_checkpoints(nc):
+    async with new_log().connect(nc) as log:
+        await use_everything(log)
+        history, token = [record async for record in log.replay()], str(await log.head())
+    backups = [await back_up(nc, stream) for stream in (CHECKPOINTS, SNAPSHOTS, STREAM)]
+
+    async with Server() as elsewhere, client(elsewhere.url) as other:
+        for backup in backups:
+            await restore(other, backup)
+        async with new_log().connect(other) as log:
+            shop = Shop(log)
+            assert [r async for r in log.replay(at_least=Position.parse(token))] == history
+            assert (await atomically(log, lambda u: u.load(shop.orders, "a"), key="move")).duplicate
+            cents, folded = await shop.load_cold("long")
+            assert cents == SNAPSHOT_EVERY + 2 and folded <= 2
+            view, seen = shop.view(checkpoint=KvCheckpoint())
+            async with running(view):
+                await view.wait((await shop.orders.execute("a", pay(1))).position)
+            assert seen == [("a", 4, 1)]
+
+
+async def torn_backup(nc, size=200):
+    """The server does not wait for the end of a batch, so one of a few backups catches half."""
+    async with new_log().connect(nc) as log:
+        shop = Shop(log)
+        await shop.orders.execute("a", pay(*[1] * size))
+        for _ in range(100):
+            write = asyncio.create_task(shop.orders.execute("a", pay(*[1] * size)))
+            while not write.done():
+                backup = await back_up(nc, STREAM)
+                if backup[0]["state"]["last_seq"] % size:
+                    await write
+                    return backup
+    raise AssertionError("no backup ends inside a commit: if this is fixed, update the page")
+
+
+async def test_a_snapshot_of_the_lost_history_is_ignored(nc):
+    async with new_log().connect(nc) as log:
+        shop = Shop(log)
+        await shop.orders.execute("other", pay(1))
+        backup = await back_up(nc, STREAM)
+        await use_snapshots(shop)
+    await roll_back(nc, backup)
+    async with new_log().connect(nc) as log:
+        shop = Shop(log)
+        for count in range(SNAPSHOT_EVERY + 4):
+            assert await shop.load_cold("long") == (100 * count, count)
+            await shop.orders.execute("long", pay(100))
+
+
+@pytest.mark.parametrize("overtaken", [False, True], ids=["ahead", "overtaken by new events"])
+async def test_a_checkpoint_of_the_lost_history_stops_its_projection_until_a_reset(nc, overtaken):
+    async with new_log().connect(nc) as log:
+        shop = Shop(log)
+        await shop.orders.execute("a", pay(1))
+        backup = await back_up(nc, STREAM)
+        view, seen = shop.view(checkpoint=KvCheckpoint())
+        async with running(view):
+            await view.wait((await shop.orders.execute("a", pay(2))).position)
+    await roll_back(nc, backup)
+    async with log.connect(nc):
+        done = await shop.orders.execute("a", pay(*[30, 40] * overtaken))
+        async with asyncio.timeout(PATIENCE):
+            with pytest.raises(HistoryLost, match="restored"):
+                await view.run()
+        with pytest.raises(Behind):
+            await view.wait(done.position, timeout=0.2)
+        await view.reset()
+        async with running(view):
+            await view.wait(done.position)
+        assert [cents for *_, cents in seen] == [1, *[30, 40] * overtaken]
+
+
+async def test_a_token_of_the_lost_history_is_waited_for_and_later_names_another_write(nc):
+    async with new_log().connect(nc) as log:
+        await log.publish("order.1", b"kept", expect=None)
+        backup = await back_up(nc, STREAM)
+        lost = await log.publish("order.1", b"lost", expect=None)
+    await roll_back(nc, backup)
+    async with new_log(timeout=1).connect(nc) as log:
+        with pytest.raises(Unavailable, match="restored"):
+            await anext(log.replay(at_least=lost))
+    async with new_log().connect(nc) as log:
+        assert await log.publish("order.1", b"new", expect=Guard("order.1", 1)) == lost
+
+
+async def test_feeds_and_projections_that_run_through_a_restore_end_with_history_lost(nc):
+    async with new_log().connect(nc) as log:
+        shop = Shop(log)
+        await shop.orders.execute("a", pay(1))
+        backup = await back_up(nc, STREAM)
+        done = await shop.orders.execute("a", pay(2))
+        view, seen = shop.view()
+        async with running(view) as run, log.follow() as feed, asyncio.timeout(2 * PATIENCE):
+            await view.wait(done.position)
+            assert [(await anext(feed)).sequence for _ in range(2)] == [1, 2]
+            await roll_back(nc, backup)
+            async with new_log().connect(nc) as other:
+                await Shop(other).orders.execute("a", pay(30, 40))
+            with pytest.raises(HistoryLost):
+                await anext(feed)
+            with pytest.raises(HistoryLost):
+                await run
+        assert seen == [("a", 1, 1), ("a", 2, 2)]
+
+
+async def test_a_repository_that_runs_through_a_restore_loads_the_restored_history(nc):
+    async with new_log().connect(nc) as log, new_log().connect(nc) as other:
+        shop = Shop(log)
+        await shop.orders.execute("a", pay(1))
+        backup = await back_up(nc, STREAM)
+        await shop.orders.execute("a", pay(2))
+        await roll_back(nc, backup)
+        await Shop(other).orders.execute("a", pay(30))
+        assert (await shop.orders.load("a")).state.cents == 31
+
+
+async def test_a_command_that_runs_through_a_restore_can_decide_on_the_lost_state(nc):
+    """Why the page says to stop writers: a guard is a sequence, and a restore reuses sequences."""
+    async with new_log().connect(nc) as log, new_log().connect(nc) as other:
+        shop = Shop(log)
+        await shop.orders.execute("a", pay(1))
+        backup = await back_up(nc, STREAM)
+        await shop.orders.execute("a", pay(2))
+        await roll_back(nc, backup)
+        await Shop(other).orders.execute("a", pay(30))
+        assert (await shop.orders.execute("a", pay(0))).state.cents == 3
+    async with log.connect(nc):
+        assert (await shop.orders.execute("a", pay(0))).state.cents == 31

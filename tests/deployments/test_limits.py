@@ -1,0 +1,132 @@
+"""A stream, an account or a server that is full, and streams that forbid deleting."""
+
+import asyncio
+
+import pytest
+
+from natsoc import Guard, KvCheckpoint, Message, Rejected
+from natsoc.testing import Server
+from tests.deployments.support import (
+    STREAM,
+    Shop,
+    client,
+    edit_stream,
+    new_log,
+    pay,
+    running,
+    use_everything,
+)
+
+BLOCK = b"x" * 10_000
+
+
+@pytest.fixture(params=[1, 3], ids=["one node", "three replicas"])
+def place(request, natsoc_url, natsoc_stream):
+    """A URL, and the arguments of a log there."""
+    url = natsoc_url if request.param == 1 else request.getfixturevalue("natsoc_cluster").url
+    return url, {"stream": natsoc_stream, "replicas": request.param}
+
+
+@pytest.mark.parametrize("limit", [{"max_msgs": 40}, {"max_bytes": 16_000}], ids=str)
+async def test_a_full_stream_refuses_whole_commits_and_still_serves_reads(place, limit):
+    url, options = place
+    async with client(url) as nc, new_log(**options, config=limit).connect(nc) as log:
+        shop = Shop(log)
+        first = await shop.orders.execute("first", pay(1, 1), key="first")
+        outcomes = await asyncio.gather(
+            *(shop.orders.execute(n, pay(1, 2, 3)) for n in range(40)), return_exceptions=True
+        )
+        refused = [n for n, outcome in enumerate(outcomes) if isinstance(outcome, Exception)]
+        assert 0 < len(refused) < 40
+        for n in refused:
+            assert isinstance(outcomes[n], Rejected), outcomes[n]
+            assert outcomes[n].code == 10077 and "maximum" in str(outcomes[n])
+        for n in range(40):
+            assert (await shop.repository().load(n)).version == (0 if n in refused else 3)
+        view, seen = shop.view()
+        async with running(view):
+            await view.caught_up()
+        assert len(seen) == 2 + 3 * (40 - len(refused))
+        assert (
+            await shop.orders.execute("first", pay(1, 1), key="first")
+        ).position == first.position
+
+        await edit_stream(nc, log.stream, max_msgs=-1, max_bytes=-1)
+        for n in refused:
+            assert (await shop.orders.execute(n, pay(1, 2, 3))).version == 3
+
+
+@pytest.mark.parametrize("size", [1, 2])
+async def test_a_refusal_by_a_full_stream_does_not_use_up_the_key(place, size):
+    url, options = place
+    async with client(url) as nc, new_log(**options, config={"max_msgs": 1}).connect(nc) as log:
+        shop = Shop(log)
+        await shop.orders.execute("a", pay(1))
+        with pytest.raises(Rejected):
+            await shop.orders.execute("a", pay(*[1] * size), key="again")
+        await edit_stream(nc, log.stream, max_msgs=-1)
+        done = await shop.orders.execute("a", pay(*[1] * size), key="again")
+        assert not done.duplicate
+        assert (await shop.repository().load("a")).version == 1 + size
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+async def test_a_full_stream_still_recognises_the_key_of_a_stored_write(place, guarded):
+    url, options = place
+    async with new_log(**options, config={"max_msgs": 1}).connect(url) as log:
+        guard = Guard("order.1.>", 0) if guarded else None
+        first = await log.publish("order.1.placed", b"", expect=guard, key="k")
+        assert await log.publish("order.1.placed", b"", expect=guard, key="k") == first
+
+
+async def test_an_ingest_into_a_full_stream_says_how_much_it_stored(place):
+    url, options = place
+    async with new_log(**options, config={"max_msgs": 1500}).connect(url) as log:
+        with pytest.raises(Rejected) as caught:
+            await log.ingest(Message("order.raw", b"%d" % n) for n in range(3000))
+        assert [int(r.data) async for r in log.replay()] == list(range(caught.value.stored))
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize(
+    "config",
+    [
+        "jetstream { max_file_store: 200KB }",
+        "accounts { A: { jetstream: { max_file: 200KB }, users: [{user: a, password: x}] } }\n"
+        "no_auth_user: a",
+    ],
+    ids=["server", "account"],
+)
+async def test_a_full_store_refuses_whole_commits(config, size):
+    async with Server(config=config) as server, new_log(timeout=5).connect(server.url) as log:
+        acknowledged = 0
+        with pytest.raises(Rejected, match="resource"):
+            for _ in range(100):
+                async with log.transaction() as tx:
+                    for _ in range(size):
+                        tx.publish("order.raw", BLOCK)
+                acknowledged += size
+        assert len([record async for record in log.replay()]) == acknowledged > 0
+
+
+async def test_a_checkpoint_has_its_own_room_when_the_stream_is_full(nc):
+    async with new_log(config={"max_msgs": 2}).connect(nc) as log:
+        shop = Shop(log)
+        done = await shop.orders.execute("a", pay(1, 2))
+        view, _ = shop.view(checkpoint=KvCheckpoint())
+        async with running(view):
+            await view.wait(done.position)
+            assert (await view.status()).position == done.position
+
+
+@pytest.mark.usefixtures("no_fallback")
+async def test_everything_works_with_the_hardened_settings_which_are_not_the_default(nc):
+    hardened = {"deny_delete": True, "deny_purge": True}
+    async with new_log("PLAIN", subjects=["plain"]).connect(nc):
+        config = (await nc.jetstream().stream_info("PLAIN")).config
+        assert not config.deny_delete and not config.deny_purge
+    async with new_log(config=hardened | {"compression": "s2"}).connect(nc) as log:
+        await use_everything(log)
+    for setting in hardened:
+        with pytest.raises(AssertionError, match="10052"):
+            await edit_stream(nc, STREAM, **{setting: False})

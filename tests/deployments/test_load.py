@@ -1,0 +1,210 @@
+"""Many commands at once, and many in a row."""
+
+import asyncio
+import gc
+import logging
+import sys
+from contextlib import asynccontextmanager, suppress
+
+import psutil
+import pytest
+
+from natsoc import (
+    ANY,
+    Conflict,
+    Guard,
+    KvCheckpoint,
+    Message,
+    OutcomeUnknown,
+    Projection,
+    Snapshots,
+    Unavailable,
+    atomically,
+)
+from natsoc.testing import FaultProxy
+from tests.deployments.support import (
+    STREAM,
+    Order,
+    Shop,
+    api,
+    client,
+    new_log,
+    pay,
+    running,
+    until,
+)
+
+COMMANDS = 10_000
+BYTES_PER_COMMAND = 20_000
+
+
+@pytest.fixture(autouse=True)
+def quiet(caplog):
+    """pytest keeps every log record, and with it whatever the record refers to."""
+    caplog.set_level(logging.CRITICAL, "natsoc")
+
+
+@asynccontextmanager
+async def growing_at_most(limit):
+    process = psutil.Process()
+    start = peak = process.memory_info().rss
+
+    async def watch():
+        nonlocal peak
+        while True:
+            await asyncio.sleep(0.05)
+            peak = max(peak, process.memory_info().rss)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        await asyncio.wait([watcher])
+    assert max(peak, process.memory_info().rss) - start < limit
+
+
+def allocations():
+    gc.collect()
+    return sys.getallocatedblocks()
+
+
+async def outcome_of(call):
+    """Not the error itself, whose traceback holds on to the whole call."""
+    try:
+        await call
+    except OutcomeUnknown:
+        return "unknown"
+    except Unavailable:
+        return "not stored"
+    return "stored"
+
+
+async def stored_numbers(log):
+    return [Order.model_validate_json(record.data).cents async for record in log.replay()]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "aggregates", "events"), [(1, COMMANDS, 1), (3, 200, 2)], ids=["wide", "queued"]
+)
+async def test_ten_thousand_commands_at_once_are_all_stored_once(
+    replicas, aggregates, events, natsoc_stream, request
+):
+    url = request.getfixturevalue("natsoc_url" if replicas == 1 else "natsoc_cluster")
+    log = new_log(natsoc_stream, replicas=replicas, timeout=100)
+    async with log.connect(getattr(url, "url", url)):
+        orders = Shop(log).orders
+        async with growing_at_most(COMMANDS * BYTES_PER_COMMAND):
+            calls = (orders.execute(n % aggregates, pay(*[n] * events)) for n in range(COMMANDS))
+            assert set(await asyncio.gather(*map(outcome_of, calls))) == {"stored"}
+        assert sorted(await stored_numbers(log)) == sorted([*range(COMMANDS)] * events)
+
+
+async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_little(server):
+    metadata = {"note": "x" * 2000}
+    async with FaultProxy(server.url) as proxy, client(proxy.url) as nc:
+        async with new_log(timeout=3).connect(nc) as log:
+            shop = Shop(log)
+
+            def command(n):
+                if n % 3 == 0:  # This one must load first; the others write at once.
+                    return shop.orders.execute(n, pay(n), key="k")
+                events = pay(*[n] * (n % 3))(None)
+                return shop.store.append(n, events, expect=0, key="k", metadata=metadata)
+
+            tasks, before = len(asyncio.all_tasks()), allocations()
+            proxy.stall()
+            async with growing_at_most(COMMANDS * BYTES_PER_COMMAND * 1.5):
+                outcomes = await asyncio.gather(*(outcome_of(command(n)) for n in range(COMMANDS)))
+            assert set(outcomes) == {"unknown", "not stored"}
+
+            async def little_is_left():
+                return len(asyncio.all_tasks()) <= tasks and allocations() - before < 2 * COMMANDS
+
+            await until(little_is_left, 10)
+            assert nc.pending_data_size < 4 * 2**20
+            proxy.resume()
+
+            async def works_again():
+                return await outcome_of(log.head()) == "stored"
+
+            await until(works_again)
+        async with new_log().connect(nc) as log:
+            shop = Shop(log)
+            unknown = [n for n, outcome in enumerate(outcomes) if outcome == "unknown"]
+            assert set(await stored_numbers(log)) <= set(unknown)
+            await asyncio.gather(*map(command, unknown[:100]))
+            stored = await stored_numbers(log)
+            assert all(stored.count(n) == n % 3 for n in unknown[:100])
+
+
+async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(server, nc):
+    log = new_log()
+    shop = Shop(log)
+    orders = shop.repository(cache=4, snapshots=Snapshots(Order, every=2))
+
+    async def handle(event, _):
+        pass
+
+    view = Projection("all", [shop.store], handle, checkpoint=KvCheckpoint())
+
+    async def cancelled(call, turns):
+        task = asyncio.ensure_future(call)
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+    async def follow(subject):
+        async with log.follow(subject) as feed:
+            await anext(feed)
+
+    async def mixed(n):
+        async def move(unit):
+            await unit.execute(orders, f"a{n}", pay(-1))
+            await unit.execute(orders, f"b{n}", pay(1))
+
+        await orders.execute(f"a{n}", pay(1), key="k")
+        await atomically(log, move, key=f"k{n}")
+        await view.wait((await shop.store.append(f"b{n}", pay(1)(None), expect=ANY)).position)
+        await orders.load(f"b{n}")
+        await asyncio.gather(follow(f"order.raw.{n}"), log.ingest([Message(f"order.raw.{n}", b"")]))
+        with suppress(Conflict):
+            await log.publish(f"order.raw.{n}", b"", expect=Guard(f"order.raw.{n}", 0))
+        await anext(log.replay(after=max(0, (await log.head()).sequence - 20)))
+        await cancelled(orders.execute(f"c{n}", pay(1, 1)), n % 12)
+        await cancelled(follow("order.raw.never"), n % 40)
+
+    async def run(rounds):
+        async with running(view):
+            for start in range(0, len(rounds), 20):
+                await asyncio.gather(*map(mixed, rounds[start : start + 20]))
+            await view.stop()
+
+    async def census():
+        consumers = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]["consumer_count"]
+        (connection,) = (await server._monitor("/connz"))["connections"]
+        return len(asyncio.all_tasks()), connection["subscriptions"], consumers
+
+    async def returns_to(expected):
+        async def is_back():
+            return await census() == expected
+
+        await until(is_back, 10)  # Sooner than the server removes an abandoned consumer by itself.
+
+    async with log.connect(nc):
+        pass
+    unconnected = await census()
+    async with log.connect(nc):
+        await run(range(100))
+
+        async def has_no_consumer():
+            return (await census())[2] == 0
+
+        await until(has_no_consumer, 10)
+        warm, before = await census(), allocations()
+        await run(range(100, 400))
+        await returns_to(warm)
+        assert allocations() - before < 300, "at least one object is kept for each round"
+    await returns_to(unconnected)
+    assert "_process_msg" not in vars(nc)

@@ -1,0 +1,221 @@
+"""The permissions in docs/operations.md are enough, and each of them is needed."""
+
+import asyncio
+import json
+import logging
+import re
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from natsoc import NatsocError
+from natsoc.testing import Server
+from tests.deployments.support import (
+    STREAM,
+    Shop,
+    api,
+    client,
+    new_log,
+    pay,
+    running,
+    until,
+    use_checkpoints,
+    use_everything,
+    use_follow,
+    use_snapshots,
+    use_writes,
+)
+
+PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
+
+
+def read_table():
+    """By row: its (verb, subject) pairs."""
+    table = re.search(
+        r"^\| to \| publish \| subscribe \|\n.*\n((?:\|.*\n)+)", PAGE.read_text(), re.M
+    )
+    rows = {}
+    for line in table[1].splitlines():
+        name, *cells = (cell.strip() for cell in line.split("|")[1:-1])
+        rows[name.replace("`", "")] = {
+            (verb, subject)
+            for verb, cell in zip(("publish", "subscribe"), cells, strict=True)
+            for subject in re.findall(r"`(.+?)`", cell)
+        }
+        for other in re.findall(r"those of (\w+)", line):
+            rows[name] |= rows[other]
+    return rows
+
+
+ROWS = read_table()
+ALL = set().union(*ROWS.values())
+
+
+def granted(*rows):
+    return ROWS["read"].union(*(ROWS[row] for row in rows))
+
+
+def account(name, permissions):
+    """An account with a limited user of that name, and a user `<name>-admin`."""
+    allowed = {
+        verb: {"allow": [s for v, s in permissions if v == verb] or ["nothing"]}
+        for verb in ("publish", "subscribe")
+    }
+    limited = {"user": name, "password": "x", "permissions": allowed | {"allow_responses": True}}
+    admin = {"user": f"{name}-admin", "password": "x"}
+    return f"{name}: {json.dumps({'jetstream': 'enabled', 'users': [limited, admin]})}"
+
+
+def server_with(users, config="", **options):
+    accounts = "\n".join(account(name, permissions) for name, permissions in users.items())
+    return Server(config=f"accounts {{\n{accounts}\n}}\n{config}", **options)
+
+
+@asynccontextmanager
+async def connected(server, user, denials, **options):
+    async def note(error):
+        denials.append(str(error))
+
+    async with client(server.url, user=user, password="x", error_cb=note) as nc:
+        async with new_log(**options).connect(nc) as log:
+            yield log
+
+
+async def test_everything_works_with_exactly_the_listed_permissions(no_fallback):
+    denials = []
+    async with server_with({"shop": ALL}) as server:
+        async with connected(server, "shop", denials) as log:
+            await use_everything(log)
+    assert denials == []
+
+
+async def test_behind_a_leaf_node_the_permissions_take_the_domains_prefix(no_fallback):
+    def in_domain(subject):
+        return re.sub(r"^\$JS\.API\.|^(?=\$KV\.)", "$JS.hub.API.", subject)
+
+    denials, permissions = [], {(verb, in_domain(subject)) for verb, subject in ALL}
+    async with Server(config="jetstream { domain: hub }", leafnodes=True) as hub:
+        config = f"""jetstream {{ domain: edge }}
+            leafnodes {{ remotes: [{{ url: "{hub.leafnode_url}", account: shop }}] }}"""
+        async with server_with({"shop": permissions}, config) as leaf:
+            async with connected(leaf, "shop", denials, domain="hub") as log:
+                await use_everything(log)
+    assert denials == []
+
+
+async def use_reads(shop):
+    assert len([record async for record in shop.log.replay()]) == 3
+    assert (await shop.orders.load("old")).state.cents == 6
+    assert [id async for id in shop.store.ids()] == ["old"]
+
+
+async def use_memory_projection(shop):
+    view, seen = shop.view()
+    async with running(view):
+        await view.caught_up()
+        await view.stop()
+    assert len(seen) == 3
+
+
+@pytest.mark.parametrize(
+    ("rows", "use"),
+    [
+        ([], use_reads),
+        (["write"], use_writes),
+        (["write", "follow"], use_follow),
+        (["project"], use_memory_projection),
+        (["write", "use Snapshots"], use_snapshots),
+        (["write", "project", "use KvCheckpoint"], use_checkpoints),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+async def test_a_process_needs_only_its_own_rows(rows, use, no_fallback):
+    denials = []
+    async with server_with({"shop": granted(*rows)}) as server:
+        async with connected(server, "shop-admin", denials) as log:
+            await Shop(log).orders.execute("old", pay(1, 2, 3))
+        async with connected(server, "shop", denials) as log:
+            await use(Shop(log))
+    assert denials == []
+
+
+async def test_every_listed_permission_is_used():
+    users = {f"u{n}": ALL - {missing} for n, missing in enumerate(sorted(ALL))}
+
+    async def is_missed(server, user):
+        denials = []
+
+        async def work():
+            with suppress(NatsocError):
+                async with connected(server, user, denials) as log:
+                    await use_everything(log)
+
+        async def ended():
+            return denials or task.done()
+
+        task = asyncio.create_task(work())
+        await until(ended, 100)
+        task.cancel()
+        await asyncio.wait([task])
+        return bool(denials)
+
+    async with server_with(users) as server:
+        missed = await asyncio.gather(*(is_missed(server, user) for user in users))
+    assert [p for p, needed in zip(sorted(ALL), missed, strict=True) if not needed] == []
+
+
+async def test_a_missing_permission_is_named_in_the_error_or_in_a_warning(caplog):
+    """Only wake-ups and the deletion of a consumer can be denied without harm, and so in silence."""
+    harmless = re.compile(r"_natsoc-live|CONSUMER\.DELETE")
+    needed = sorted(p for p in ALL if not harmless.search(p[1]))
+    users = {f"u{n}": ALL - {missing} for n, missing in enumerate(needed)}
+    caplog.set_level(logging.WARNING)
+
+    async def complaint(server, user, subject):
+        told, stem = [], re.escape(subject.rstrip("*>"))
+
+        async def work():
+            try:
+                async with connected(server, user, [], timeout=4) as log:
+                    await use_everything(log)
+            except NatsocError as error:
+                told.append(f"{error} {error.__cause__}")
+
+        async def ended():
+            return find(caplog.text) or task.done()
+
+        def find(text):
+            return re.search(f"permission was denied for a \\w+ to {stem}", text)
+
+        task = asyncio.create_task(work())
+        await until(ended, 100)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        return None if find(" ".join([*told, caplog.text])) else (subject, told)
+
+    async with server_with(users) as server:
+        unnamed = await asyncio.gather(
+            *(complaint(server, user, p[1]) for user, p in zip(users, needed, strict=True))
+        )
+    assert list(filter(None, unnamed)) == []
+
+
+async def test_the_listed_permissions_cannot_erase_history():
+    denials = []
+    async with server_with({"shop": ALL}) as server:
+        async with connected(server, "shop", denials) as log:
+            position = await log.publish("order.1", b"", expect=None)
+
+        async def note(error):
+            denials.append(error)
+
+        async def all_are_denied():
+            return len(denials) == 4
+
+        async with client(server.url, user="shop", password="x", error_cb=note) as nc:
+            for verb in ("PURGE", "DELETE", "MSG.DELETE", "UPDATE"):
+                await nc.publish(f"$JS.API.STREAM.{verb}.{STREAM}", b'{"seq":1}', nc.new_inbox())
+            await until(all_are_denied)
+            state = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]
+    assert (state["messages"], state["last_seq"]) == (1, position.sequence)
