@@ -35,11 +35,12 @@ async def memory(setting: Setting) -> AsyncIterator[Result]:
 
 
 async def _run(job: str, url: str, stream: str, events: int) -> None:
+    count = 0
+
     async def handle(event: Recorded[Added], _: None) -> None:
         nonlocal count
         count += 1
 
-    count = 0
     if job == "ingest":
         async with new_store(url) as store:
             subjects = (f"{store.name}.{n % 1000}.Added" for n in range(events))

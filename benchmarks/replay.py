@@ -40,13 +40,15 @@ async def _natsoc(log: Log, events: int) -> float:
 
 
 async def _by_hand(client: Client, stream: str, events: int) -> float:
+    count = 0
+
     def decode(data: bytes) -> None:
         nonlocal count
         Added.model_validate_json(data)
         count += 1
 
     assert client.read
-    began, count = perf_counter(), 0
+    began = perf_counter()
     await client.read(stream, ">", decode)
     check(count, events)
     return (perf_counter() - began) / events

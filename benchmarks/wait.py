@@ -13,11 +13,12 @@ from natsoc import Log, Projection, Recorded
 
 
 async def wait(setting: Setting) -> AsyncIterator[Result]:
+    shown, sizes = 0, setting.sizes
+
     async def handle(event: Recorded[Added], _: None) -> None:
         nonlocal shown
         shown = event.position.sequence
 
-    shown, sizes = 0, setting.sizes
     rounds: dict[str, list[list[float]]] = {NATSOC: [], "one publish": []}
     async with new_store(setting.url) as store, new_store(setting.url) as unwatched:
         view = Projection("newest", [store], handle)

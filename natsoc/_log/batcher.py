@@ -43,7 +43,7 @@ class _Ticket:
         ack = self.write.ack
         if ack.verdict is Verdict.STORED:
             return Ack(Verdict.STORED, ack.sequence - self.behind)
-        if self.shared and ack.code and ack.verdict is not Verdict.SILENT:
+        if self.shared and ack.code and ack.verdict not in (Verdict.SILENT, Verdict.CUT):
             return Ack(Verdict.BUSY, 0, ack.code, "a batch shared with other commits was refused")
         return ack
 

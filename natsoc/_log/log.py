@@ -21,6 +21,7 @@ from natsoc._log.replay import Replay
 from natsoc._log.session import Session
 from natsoc._log.stream import check_name, open_stream
 from natsoc._log.subjects import check_filter
+from natsoc._log.torn import check_end
 from natsoc._log.transaction import Transaction
 from natsoc._wire.api import Api
 from natsoc._wire.dial import Target, open_link
@@ -80,7 +81,10 @@ class Log:
                 stream, reached = await open_stream(
                     api, self._stream, self._subjects, self._replicas, self._config, self._read_only
                 )
-                self._session = Session(api, stream, reached)
+                session = Session(api, stream, reached)
+                if reached and not self._read_only:
+                    await check_end(session.reader, session.deadline())
+                self._session = session
                 yield self
         finally:
             self._session, self._entered = None, False

@@ -21,7 +21,7 @@ class Reader:
         """The newest write through this connection. Every read includes it."""
         self.reached = reached
         """A sequence that the stream is known to have reached."""
-        self._stream = stream
+        self.stream = stream
 
     def note_write(self, sequence: int) -> None:
         if sequence > self.written:
@@ -57,7 +57,7 @@ class Reader:
         self, queries: Sequence[Json], deadline: Deadline, reach: int
     ) -> list[Record | None]:
         """Ask a leader that has reached `reach`. One that is cut off answers for some seconds."""
-        if not reach or (self._stream.replicas == 1 and reach <= self.reached):
+        if not reach or (self.stream.replicas == 1 and reach <= self.reached):
             return await self.reads.ask_leader(queries, deadline)
         attempt = 0
         while True:
@@ -73,7 +73,7 @@ class Reader:
             await deadline.back_off(attempt := attempt + 1)
             if deadline.remaining < deadline.margin:
                 raise Unavailable(
-                    f"stream {self._stream.name} is at sequence {head}, short of {reach}; "
+                    f"stream {self.stream.name} is at sequence {head}, short of {reach}; "
                     "try later, or connect again if it was restored from a backup"
                 )
 

@@ -19,6 +19,7 @@ from natsoc._log.reader import Reader
 from natsoc._log.record import Record, commit_end
 from natsoc._log.settle import Receipt, Settlement, recall
 from natsoc._log.stream import Stream
+from natsoc._log.torn import check_whole
 from natsoc._wire.api import Api
 from natsoc._wire.bucket import Bucket, escape
 from natsoc._wire.clock import Deadline
@@ -126,7 +127,9 @@ class Session:
         stream, sequence = self.stream, 0
         if guard := commits.key_guard(stream, key, scope):
             _, marker = await self.reader.newest(guard.filter, deadline)
-            sequence = commit_end(marker) if marker else 0
+            if marker:
+                await check_whole(self.reader, marker, deadline)
+                sequence = commit_end(marker)
         elif (subject or stream.has_markers) and not stream.read_only:
             subject = subject or stream.marker("guard")
             sequence = await recall(self.reader, stream, key.id, subject, b"", deadline)

@@ -7,17 +7,18 @@ from typing import NamedTuple
 
 from natsoc._errors import NatsocError, OutcomeUnknown, Rejected, Unavailable
 from natsoc._log.batcher import Batcher
-from natsoc._log.commit import Commit
+from natsoc._log.commit import Commit, Entry
 from natsoc._log.guard import Guard, conflict
 from natsoc._log.reader import Reader, Scan
-from natsoc._log.record import Record, commit_end, header, key_of, stamp_of
+from natsoc._log.record import COMMIT, Record, commit_end, header, key_of, stamp_of
 from natsoc._log.stream import Stream
+from natsoc._log.torn import check_whole, torn
 from natsoc._telemetry import Telemetry
 from natsoc._wire import acks, headers
 from natsoc._wire.acks import Ack, Verdict
 from natsoc._wire.clock import Deadline
 
-_MESSAGE_ID = headers.needle(acks.MESSAGE_ID)
+_COMMIT = headers.needle(COMMIT)
 _logger = logging.getLogger("natsoc")
 
 Failed = dict[Guard, int]
@@ -73,18 +74,19 @@ class Settlement:
             if link.closed or deadline.remaining <= (0 if self._unanswered else deadline.margin):
                 break
             if self._may_send():
-                ack = await self._batcher.send(self._commit, deadline, share=share)
+                ack = await self._batcher.send(self._commit, self._send_by(), share=share)
             if ack.verdict is Verdict.STORED:
                 return Receipt(ack.sequence, duplicate=False)
-            if ack.verdict is Verdict.REFUSED and not self._unanswered:
-                raise Rejected(
-                    f"{self._name} was refused: {ack.reason} ({ack.code})", code=ack.code
-                )
             try:
                 if receipt := await self._investigate(ack):
                     return receipt
             except (Unavailable, Rejected) as error:
                 ack = ack._replace(reason=f"{ack.reason}; then {error}" if ack.code else ack.reason)
+                self._unanswered |= ack.verdict is Verdict.CUT
+            if ack.verdict in (Verdict.REFUSED, Verdict.CUT) and not self._unanswered:
+                raise Rejected(
+                    f"{self._name} was refused: {ack.reason} ({ack.code})", code=ack.code
+                )
             self._unanswered |= ack.verdict is Verdict.SILENT
             _logger.log(
                 logging.INFO if self._unanswered else logging.DEBUG,
@@ -100,19 +102,21 @@ class Settlement:
         raise self._give_up(ack)
 
     def _may_send(self) -> bool:
+        return (by := self._send_by()) is self._deadline or not by.passed
+
+    def _send_by(self) -> Deadline:
         """Unless a guard stops a second copy, only the message id does, and only for a while."""
-        return not self._unanswered or self._is_covered() or self._is_in_window()
-
-    def _is_covered(self) -> bool:
-        return any(map(self._commit.is_covered_by, self._commit.guards))
-
-    def _is_in_window(self) -> bool:
-        return monotonic() - self._started < self._stream.duplicate_window / 2
+        if not self._unanswered or any(map(self._commit.is_covered_by, self._commit.guards)):
+            return self._deadline
+        left = self._started + self._stream.duplicate_window / 2 - monotonic()
+        return Deadline(left) if left < self._deadline.remaining else self._deadline
 
     async def _investigate(self, ack: Ack) -> Receipt | None:
         """Find this commit, or raise its conflict, or return `None` if neither is certain yet."""
         if ack.verdict is Verdict.DUPLICATE and ack.sequence:
             return await self._receipt_at(ack.sequence)
+        if ack.verdict is Verdict.CUT and (receipt := await self._find_remains()):
+            return receipt
         # Guards are read first: once one has moved, this commit is either stored or never will be.
         failed = await self._failed_guards(ack)
         if self._unanswered or ack.verdict is Verdict.DUPLICATE or (failed and self._recognise):
@@ -147,28 +151,57 @@ class Settlement:
                 if record and (
                     guard == commit.key_guard or key_of(record, stamp_of(record)) == commit.key_id
                 ):
-                    return self._receipt(record)
+                    return await self._receipt(record)
+        if self._unanswered and len(commit.frames) > 1:
+            _, newest = await reader.newest(">", deadline)  # A cut batch may get no answer.
+            if newest and (stamp := stamp_of(newest)) and stamp.commit == commit.id:
+                return await self._receipt(newest)
         subject, data, _ = commit.frames[-1]
         if self._may_send():
-            sequence = await recall(reader, self._stream, commit.key_id, subject, data, deadline)
+            by = self._send_by()
+            try:
+                sequence = await recall(reader, self._stream, commit.key_id, subject, data, by)
+            except Unavailable:
+                if self._may_send():
+                    raise
+                sequence = 0
             if sequence:
                 return await self._receipt_at(sequence)
         if self._may_send():
             return None
+        record = await self._search(commit.frames[-1], acks.MESSAGE_ID)
+        return await self._receipt(record) if record else None
+
+    async def _find_remains(self) -> Receipt | None:
+        """After a cut batch: this commit is absent, or whole (the cut hit a later one), or torn."""
+        frames = self._commit.frames
+        if first := await self._search(frames[0], COMMIT):
+            end = first.sequence + len(frames) - 1
+            last = await self._reader.ask({"seq": end}, self._deadline, first.sequence)
+            if not last or header(last, _COMMIT) != frames[-1][2][COMMIT].encode():
+                raise torn(self._stream.name, first)
+            return Receipt(end, duplicate=False)
+        return None
+
+    async def _search(self, message: Entry, name: str) -> Record | None:
+        """A record since this write began with the subject, and the header `name`, of `message`."""
+        reader, deadline, (subject, _, fields) = self._reader, self._deadline, message
+        needle, value = headers.needle(name), fields[name].encode()
         scan = Scan(reader, subject, self._before, *await reader.newest(subject, deadline))
         while records := await scan.page(deadline):
             for record in records:
-                if header(record, _MESSAGE_ID) == commit.key_id.encode():
-                    return self._receipt(record)
+                if header(record, needle) == value:
+                    return record
         return None
 
     async def _receipt_at(self, sequence: int) -> Receipt:
         if self._commit.key is None or not self._unanswered:
             return Receipt(sequence, duplicate=self._commit.key is not None)
         record = await self._reader.ask({"seq": sequence}, self._deadline, sequence)
-        return self._receipt(record) if record else Receipt(sequence, duplicate=True)
+        return await self._receipt(record) if record else Receipt(sequence, duplicate=True)
 
-    def _receipt(self, record: Record) -> Receipt:
+    async def _receipt(self, record: Record) -> Receipt:
+        await check_whole(self._reader, record, self._deadline)
         stamp = stamp_of(record)
         own = self._commit.key is None or (stamp is not None and stamp.commit == self._commit.id)
         return Receipt(commit_end(record), duplicate=not own)

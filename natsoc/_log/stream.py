@@ -22,7 +22,7 @@ class Stream:
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
         self._subjects: list[str] = config.get("subjects") or []
         self.captures = subjects.matcher(self._subjects)
-        self._copies_others = bool(config.get("mirror") or config.get("sources"))
+        self.copies_others = bool(config.get("mirror") or config.get("sources"))
         markers = fitness.marker_filter(self.name)
         self.has_markers = any(subjects.covers(subject, markers) for subject in self._subjects)
 
@@ -35,11 +35,12 @@ class Stream:
         if subject.startswith(subjects.MARKERS):
             raise InvalidInput(f"subject {subject} is reserved for natsoc's markers; use another")
         if not self.captures(subject):
+            self.check_writable()
             raise self._outside("subject", subject)
 
     def check_guard_filter(self, filter: str) -> None:
         """The server lets a guard outside the stream pass at 0, which would hide a typo."""
-        if self.captures(filter) or self._copies_others:
+        if self.captures(filter) or self.copies_others:
             return
         if not any(subjects.overlap(filter, subject) for subject in self._subjects):
             raise self._outside("filter", filter)
@@ -52,6 +53,7 @@ class Stream:
 
     def marker(self, suffix: str) -> str:
         if not self.has_markers:
+            self.check_writable()
             markers = fitness.marker_filter(self.name)
             raise Unsupported(
                 f"stream {self.name} lacks the subject {markers}, which natsoc needs for a "

@@ -81,7 +81,9 @@ class Tail:
                 self._drop_consumer()
             self._scan = Scan(session.reader, self._filter, self.cursor, self.head, newest)
         scan, self._scan = self._scan, None  # After a failure, start again from the anchor.
+        # The anchor is checked after each read too: the caller may have paused through a restore.
         if records := await scan.page(session.deadline()):
+            await self._check_anchor(session.deadline())
             self._scan = scan
             return records
         self.cursor = max(self.cursor, scan.last)
@@ -93,10 +95,11 @@ class Tail:
         consumer = self._consumer = Consumer(self._session.reader.reads, self._filter)
         try:
             await consumer.create(self.cursor + 1, Deadline(self._session.link.patience))
+            await self._check_anchor(self._session.deadline())
             self._polling = False
-        except (Unavailable, Rejected) as error:
+        except BaseException as error:
             self._drop_consumer()
-            if isinstance(error, Denied):
+            if isinstance(error, Denied) or not isinstance(error, Unavailable | Rejected):
                 raise
             if not self._polling:
                 _logger.warning("polling stream %s for now: %s", self._session.stream.name, error)

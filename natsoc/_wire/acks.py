@@ -28,6 +28,8 @@ class Verdict(Enum):
     """Not stored, for a reason that passes."""
     REFUSED = auto()
     """Not stored, for a reason that stays."""
+    CUT = auto()
+    """A batch met a limit that a single node checks as it stores each message. Some may stay."""
     SILENT = auto()
     """It may have been stored, or may yet be."""
 
@@ -44,6 +46,7 @@ NOT_SENT = Ack(Verdict.BUSY, reason="it could not be sent")
 WRONG_LAST_ID = 10070
 WRONG_SEQUENCE = 10071
 
+_OUT_OF_STORAGE = (10002, 10023)
 _BUSY = {
     10008: "the cluster has no leader",
     10158: "another write with this key is in flight",
@@ -90,7 +93,7 @@ def _failure(status: int, code: int, reason: str) -> Ack:
         return Ack(Verdict.BUSY, 0, code, _BUSY.get(code, reason))
     # A limit is checked before storing. Any other failure of the server's own, such as its disk's,
     # may have come after the other replicas had the write.
-    limit = code == 10023 or (code == 10077 and re.search("maximum|too large|to large", reason))
+    limit = code in _OUT_OF_STORAGE or (code == 10077 and re.search("maximum|too? large", reason))
     return Ack(Verdict.REFUSED if status < 500 or limit else Verdict.SILENT, 0, code, reason)
 
 
@@ -107,8 +110,10 @@ class Write(Exchange):
         self._ack: Ack | None = None
 
     def take(self, data: bytes, block: bytes | None) -> bool:
-        self._ack = read_ack(self._stream, data, block)
-        return self._ack is not None
+        self._ack = ack = read_ack(self._stream, data, block)
+        if ack and ack.code in _OUT_OF_STORAGE and len(self.frames) > 1:
+            self._ack = ack._replace(verdict=Verdict.CUT)
+        return ack is not None
 
     @property
     def ack(self) -> Ack:

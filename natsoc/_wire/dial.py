@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from nats.aio.client import Client
 
@@ -22,6 +23,7 @@ _OPTIONS = {
     "reconnect_time_wait": 0.1,
     "ping_interval": 5,
 }
+_REFUSAL = re.compile("authorization|authentication|certificate|secure connection", re.IGNORECASE)
 _logger = logging.getLogger("natsoc")
 
 
@@ -63,6 +65,16 @@ def _urls(target: object) -> list[str]:
     return [url if "://" in url else f"nats://{url}" for url in map(str.strip, urls)]
 
 
+def _split_login(urls: list[str]) -> tuple[list[str], dict[str, str]]:
+    """nats-py, unlike other clients, sends a URL's credentials without percent-decoding them."""
+    logins = {urlsplit(url).netloc.rpartition("@")[0] for url in urls} - {""}
+    if len(logins) != 1 or "%" not in (login := logins.pop()):
+        return urls, {}
+    user, colon, password = map(unquote, login.partition(":"))
+    bare = [url.replace(f"{login}@", "", 1) for url in urls]
+    return bare, {"user": user, "password": password} if colon else {"token": user}
+
+
 async def _dial(
     client: Client, urls: list[str], timeout: float, options: Mapping[str, Any]
 ) -> None:
@@ -71,15 +83,17 @@ async def _dial(
 
     async def on_error(error: Exception) -> None:
         _logger.debug("connection error: %r", error)
-        latest[:] = [error]
-        if re.search("authorization|authentication|certificate", str(error), re.IGNORECASE):
+        if not refused.is_set():
+            latest[:] = [error]
+        if _REFUSAL.search(str(error)):
             refused.set()
 
     async def connect() -> None:
         # With endless reconnects nats-py also repeats a first connection without end.
-        settings: dict[str, Any] = {**_OPTIONS, "error_cb": on_error, **options}
+        servers, login = _split_login(urls)
+        settings: dict[str, Any] = {**_OPTIONS, "error_cb": on_error, **login, **options}
         dialling = asyncio.ensure_future(
-            client.connect(urls[0] if len(urls) == 1 else urls, **settings)
+            client.connect(servers[0] if len(servers) == 1 else servers, **settings)
         )
         refusal = asyncio.ensure_future(refused.wait())
         try:
@@ -97,6 +111,8 @@ async def _dial(
     except Exception as error:
         if latest or isinstance(error, OSError):
             cause = str(latest[0] if latest else error) or "no answer"
+            if "secure connection" in cause:
+                cause += "; the client and the server must both use TLS, or neither"
             raise Unavailable(f"cannot connect to {where}: {cause}") from None
         # The parser's own words may quote a piece of the password.
         cause = str(error) if isinstance(error, TypeError | ImportError) else "check the URL"

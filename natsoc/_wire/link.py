@@ -231,7 +231,8 @@ class Link:
         for frame in staged:
             await client.publish(frame[0], frame[1], staged_reply, frame[2])
         # Staging may have waited for the socket. A batch without its last message stores nothing.
-        if exchange.done.done() or not client.is_connected or client.is_draining_pubs:
+        late = exchange.done.done() or monotonic() >= exchange.expires
+        if late or not client.is_connected or client.is_draining_pubs:
             return self.finish(exchange)
         if client.stats["reconnects"] != self._connection:
             self._give_up_on_sent()
