@@ -2,6 +2,8 @@
 #   docker compose -f docker/compose.yaml up --wait
 # Three nodes, on ports 4223 to 4225:
 #   docker compose -f docker/compose.yaml --profile cluster up --wait nats-1 nats-2 nats-3
+# Two copies of the example order service, on ports 8001 and 8002, with one node and PostgreSQL:
+#   docker compose -f docker/compose.yaml --profile orders up --build --wait
 
 name: natsoc
 
@@ -13,6 +15,24 @@ x-nats: &nats
     interval: 2s
     timeout: 2s
     retries: 30
+
+x-orders: &orders
+  profiles: [orders]
+  build:
+    context: ..
+    dockerfile: docker/orders.Dockerfile
+  environment:
+    ORDERS_NATS_URL: nats://nats:4222
+    ORDERS_DATABASE_URL: postgresql+asyncpg://orders:${POSTGRES_PASSWORD:-orders}@postgres/orders
+  depends_on:
+    nats: {condition: service_healthy}
+    postgres: {condition: service_healthy}
+  restart: on-failure
+  healthcheck:
+    test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/ready')"]
+    interval: 5s
+    timeout: 10s
+    retries: 12
 
 services:
   nats:
@@ -53,8 +73,32 @@ services:
       - ./cluster.conf:/etc/natsoc/cluster.conf:ro,z
       - nats-3:/data
 
+  postgres:
+    image: postgres:17-alpine
+    profiles: [orders]
+    environment:
+      POSTGRES_USER: orders
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:-orders}
+    volumes:
+      - postgres:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP, because the server that runs during the first set-up has only a Unix socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, orders]
+      interval: 2s
+      timeout: 2s
+      retries: 30
+
+  orders-1:
+    <<: *orders
+    ports: ["127.0.0.1:8001:8000"]
+
+  orders-2:
+    <<: *orders
+    ports: ["127.0.0.1:8002:8000"]
+
 volumes:
   nats:
   nats-1:
   nats-2:
   nats-3:
+  postgres:

@@ -3,7 +3,7 @@ import sys
 
 from natsoc.testing import Server
 
-from . import guarantees
+from . import guarantees, service
 from .stage import act, say
 
 
@@ -13,8 +13,12 @@ async def main() -> None:
         say(f"nats-server {server.version} is running at {server.url}. All results come from it.")
         await guarantees.play(server.url)
 
+    act("Act two: a service built on it")
+    await service.play()
+
     act("The end")
-    say("The server has stopped and its files are gone. The demo's code is in examples/demo.")
+    say("The servers have stopped, and their files are gone. The code is in examples/.")
+    say("To try the service yourself, run `make orders`.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,20 @@
+# The example order service. Build it from the repository's root:
+#   docker build -f docker/orders.Dockerfile .
+
+FROM python:3.13-slim AS build
+WORKDIR /source
+COPY examples/orders/requirements.txt ./
+RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir -r requirements.txt
+COPY pyproject.toml README.md LICENSE ./
+COPY natsoc natsoc
+RUN /venv/bin/pip install --no-cache-dir ".[sql]"
+
+FROM python:3.13-slim
+COPY --from=build /venv /venv
+COPY examples/orders /app/orders
+RUN useradd --uid 10001 --create-home orders
+USER 10001
+WORKDIR /home/orders
+ENV PATH=/venv/bin:$PATH PYTHONPATH=/app PYTHONUNBUFFERED=1
+EXPOSE 8000
+CMD ["uvicorn", "--factory", "orders.app:create_app", "--host", "0.0.0.0", "--port", "8000"]

@@ -1,0 +1,1 @@
+"""An event-sourced order service on natsoc and FastAPI. See README.md."""

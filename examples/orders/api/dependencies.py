@@ -1,0 +1,64 @@
+"""What the endpoints take from a request, besides its path and body."""
+
+import re
+from typing import Annotated
+from uuid import uuid4
+
+from fastapi import Depends, Header, HTTPException, Request
+
+from ..service import Service
+
+_TAG = r'(?:W/)?"[^"]*"'
+_TAGS = re.compile(rf"[ \t,]*{_TAG}(?:[ \t]*,[ \t,]*{_TAG})*[ \t,]*")
+_VERSION = re.compile(r'"(0|[1-9][0-9]{0,17})"')
+
+
+def etag(version: int) -> str:
+    return f'"{version}"'
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _versions(
+    request: Request,
+    _: Annotated[
+        str | None, Header(alias="If-Match", description='An ETag with its quotes, such as "1".')
+    ] = None,
+) -> frozenset[int]:
+    lines = request.headers.getlist("If-Match")
+    header = ",".join(lines)
+    if not lines or header == "*":  # Commands refuse an order that does not exist anyway.
+        return frozenset()
+    if not _TAGS.fullmatch(header):
+        raise HTTPException(400, 'If-Match takes * or ETags with their quotes, such as "1"')
+    # A weak tag, or one that is not ours, is well formed but never matches.
+    matches = (_VERSION.fullmatch(tag) for tag in re.findall(_TAG, header))
+    if versions := frozenset(int(match[1]) for match in matches if match):
+        return versions
+    raise HTTPException(412, "If-Match has no ETag of this service; read the resource again")
+
+
+async def _key(
+    request: Request,
+    key: Annotated[
+        str | None,
+        Header(
+            alias="Idempotency-Key",
+            description="A unique text, such as a UUID. Send the same one with every retry.",
+            min_length=1,
+            max_length=255,
+        ),
+    ] = None,
+) -> str:
+    # A client that sent no key is told this one, should it have an unknown outcome to settle.
+    request.state.idempotency_key = key = key or str(uuid4())
+    # A key belongs to its URL. Once callers are authenticated, add the caller's id here.
+    return f"{request.url.path} {key}"
+
+
+Running = Annotated[Service, Depends(_service)]
+Key = Annotated[str, Depends(_key)]
+IfMatch = Annotated[frozenset[int], Depends(_versions)]

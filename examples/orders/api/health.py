@@ -1,0 +1,42 @@
+"""Endpoints for an orchestrator or a load balancer."""
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel
+
+from .dependencies import Running
+
+router = APIRouter(tags=["health"])
+
+
+class Progress(BaseModel):
+    state: str
+    lag: int
+    error: str | None
+
+
+class Readiness(BaseModel):
+    ready: bool
+    projections: dict[str, Progress]
+
+
+@router.get("/health")
+async def health() -> dict[str, bool]:
+    """The process is alive. This asks nothing of NATS or the database."""
+    return {"alive": True}
+
+
+@router.get("/ready", responses={503: {"description": "This copy should get no traffic."}})
+async def ready(service: Running, response: Response) -> Readiness:
+    """NATS and the database answer, and the read model is running and not far behind."""
+    projections = {}
+    for projection in service.projections:
+        status = await projection.status()
+        # An error's text can quote data, so it goes only to the logs.
+        error = type(status.error).__name__ if status.error else None
+        projections[projection.name] = Progress(state=status.state, lag=status.lag, error=error)
+
+    # Late loyalty points are worth an alert, but are no reason to turn orders away.
+    orders = projections[service.read_model.projection.name]
+    ready = orders.state not in ("stopped", "lost") and orders.lag <= service.settings.max_lag
+    response.status_code = 200 if ready else 503
+    return Readiness(ready=ready, projections=projections)

@@ -1,0 +1,67 @@
+"""The stock of one product, over all warehouses."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import assert_never
+
+from natsoc import Event
+
+from .refusals import OutOfStock
+
+
+class Restocked(Event):
+    warehouse: str
+    quantity: int
+
+
+class Reserved(Event):
+    order_id: str
+    warehouse: str
+    quantity: int
+
+
+class Released(Event):
+    order_id: str
+    warehouse: str
+    quantity: int
+
+
+StockEvent = Restocked | Reserved | Released
+
+
+@dataclass(frozen=True)
+class Stock:
+    available: Mapping[str, int] = field(default_factory=dict)
+    """By warehouse, what no order has reserved."""
+
+
+def evolve(stock: Stock, event: StockEvent) -> Stock:
+    before = stock.available.get(event.warehouse, 0)
+    match event:
+        case Restocked() | Released():
+            after = before + event.quantity
+        case Reserved():
+            after = before - event.quantity
+        case _:
+            assert_never(event)
+    return Stock({**stock.available, event.warehouse: after})
+
+
+def restock(stock: Stock, warehouse: str, quantity: int) -> list[StockEvent]:
+    return [Restocked(warehouse=warehouse, quantity=quantity)]
+
+
+def reserve(stock: Stock, order_id: str, sku: str, quantity: int) -> list[StockEvent]:
+    """Take from the fullest warehouses first, which makes the fewest parcels."""
+    if (total := sum(stock.available.values())) < quantity:
+        raise OutOfStock(f"{sku}: {quantity} wanted, {total} available")
+    events: list[StockEvent] = []
+    for warehouse, held in sorted(stock.available.items(), key=lambda item: (-item[1], item[0])):
+        if taken := min(held, quantity):
+            events.append(Reserved(order_id=order_id, warehouse=warehouse, quantity=taken))
+            quantity -= taken
+    return events
+
+
+def release(stock: Stock, order_id: str, warehouse: str, quantity: int) -> list[StockEvent]:
+    return [Released(order_id=order_id, warehouse=warehouse, quantity=quantity)]

@@ -1,0 +1,55 @@
+"""One copy of the service: its parts, and their lifetime."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+import anyio
+from anyio.abc import TaskStatus
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from natsoc import HistoryLost, Log, Projection
+
+from .loyalty import loyalty
+from .read_model import ReadModel
+from .settings import Settings
+from .shop import SUBJECTS, Shop
+
+_logger = logging.getLogger(__name__)
+
+
+class Service:
+    """Copies share only the stream and the database. natsoc lets one work each projection."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.log = Log(
+            settings.stream, subjects=SUBJECTS, replicas=settings.replicas, timeout=settings.timeout
+        )
+        self.engine = create_async_engine(settings.database_url, pool_pre_ping=True)
+        self.shop = Shop(self.log)
+        self.read_model = ReadModel(self.engine, self.shop.orders.store, lease=settings.lease)
+        self.loyalty = loyalty(self.shop, lease=settings.lease)
+        self.projections: list[Projection[Any]] = [self.read_model.projection, self.loyalty]
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self.engine.dispose)
+            await self.read_model.create_tables()
+            await stack.enter_async_context(self.log.connect(self.settings.nats_url.split(",")))
+            tasks = await stack.enter_async_context(anyio.create_task_group())
+            for projection in self.projections:
+                await tasks.start(_run, projection)
+            yield
+            for projection in self.projections:
+                await projection.stop()  # Another copy takes over at once.
+
+
+async def _run(projection: Projection[Any], *, task_status: TaskStatus[None]) -> None:
+    try:
+        await projection.run(task_status=task_status)
+    except HistoryLost:
+        # A restart would not cure it. Stay up, so that /ready can say what is wrong.
+        _logger.exception("projection %s has stopped", projection.name)

@@ -1,0 +1,86 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import httpx
+
+from examples.orders.app import create_app
+
+
+class Client(httpx.AsyncClient):
+    """An HTTP client that knows the service's commands."""
+
+    async def command(self, path, body=None, *, key=None, if_match=None):
+        headers = {"Idempotency-Key": key, "If-Match": if_match}
+        headers = {name: value for name, value in headers.items() if value is not None}
+        return await self.post(path, json=body, headers=headers)
+
+    async def restock(self, sku="lamp", warehouse="lyon", quantity=10, **headers):
+        body = {"warehouse": warehouse, "quantity": quantity}
+        return await self.command(f"/stock/{sku}/restock", body, **headers)
+
+    async def place(self, items=None, customer="c1", **headers):
+        items = [{"sku": sku, "quantity": n} for sku, n in (items or {"lamp": 2}).items()]
+        return await self.command("/orders", {"customer": customer, "items": items}, **headers)
+
+    async def pay(self, order, reference="r1", **headers):
+        return await self.command(f"{order}/pay", {"reference": reference}, **headers)
+
+    async def ship(self, order, **headers):
+        return await self.command(f"{order}/ship", {"tracking": "t1"}, **headers)
+
+    async def cancel(self, order, **headers):
+        return await self.command(f"{order}/cancel", **headers)
+
+    async def new_order(self):
+        """The URL of a placed order for two lamps, which leaves eight more in Lyon."""
+        await self.restock()
+        return (await self.place()).raise_for_status().headers["Location"]
+
+    async def read(self, path, *, after=None):
+        headers = {"Natsoc-Position": after.headers["Natsoc-Position"]} if after else {}
+        return (await self.get(path, headers=headers)).raise_for_status().json()
+
+    async def available(self, sku="lamp"):
+        return (await self.read(f"/stock/{sku}"))["available"]
+
+
+@asynccontextmanager
+async def running(settings):
+    """A client of a copy of the service in this process, which is its `.service`."""
+    app, started, done = create_app(settings), asyncio.Event(), asyncio.Event()
+
+    async def live():  # A fixture starts and ends in different tasks, which a lifespan cannot.
+        try:
+            async with app.router.lifespan_context(app):
+                started.set()
+                await done.wait()
+        finally:
+            started.set()
+
+    lifespan = asyncio.create_task(live())
+    try:
+        await started.wait()
+        if lifespan.done():
+            lifespan.result()
+        transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+        async with Client(transport=transport, base_url="http://orders") as client:
+            client.service = app.state.service
+            yield client
+    finally:
+        done.set()
+        await lifespan
+
+
+def problem(response):
+    """The status and the kind of a response, which must be well-formed problem details."""
+    assert response.headers["Content-Type"] == "application/problem+json", response.text
+    body = response.json()
+    assert body["status"] == response.status_code and body["title"] and body["detail"]
+    return response.status_code, body["type"].removeprefix("/problems/")
+
+
+async def eventually(probe, seconds=60):
+    async with asyncio.timeout(seconds):
+        while not (result := await probe()):
+            await asyncio.sleep(0.02)
+    return result

@@ -1,0 +1,168 @@
+import asyncio
+
+import pytest
+import sqlalchemy as sa
+
+from examples.orders.domain.stock import Restocked
+from examples.orders.service import Service
+from examples.orders.settings import Settings
+from natsoc import ANY, UnitOfWork
+from natsoc.testing import FaultProxy
+from tests.examples.support import eventually, problem, running
+
+
+@pytest.fixture
+async def proxy(natsoc_url):
+    async with FaultProxy(natsoc_url) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+async def hasty(settings, proxy):
+    """A copy behind the proxy that soon gives up."""
+    async with running(settings.model_copy(update={"nats_url": proxy.url, "timeout": 2})) as hasty:
+        yield hasty
+        proxy.resume()
+
+
+async def test_without_nats_commands_are_unavailable_and_lists_still_work(shop, hasty, proxy):
+    order = await shop.new_order()
+    await shop.service.read_model.projection.caught_up()
+    proxy.refuse()
+
+    *refused, listed, alive = await asyncio.gather(
+        hasty.place(key="k"),
+        hasty.pay(order),
+        hasty.get("/ready"),
+        hasty.get("/orders"),
+        hasty.get("/health"),
+    )
+
+    for response in refused:
+        assert problem(response) == (503, "unavailable")
+        assert response.headers["Retry-After"] == "1"
+    assert len(listed.json()["orders"]) == 1 and alive.status_code == 200
+
+    async def ready():
+        return (await hasty.get("/ready")).status_code == 200
+
+    proxy.resume()
+    await eventually(ready)
+    assert await shop.available() == {"lyon": 8}
+    assert (await shop.read(f"{order}/history"))[-1]["type"] == "Placed"
+
+
+@pytest.mark.parametrize("key", ["mine", None])
+async def test_an_unknown_outcome_is_settled_by_repeating_with_its_key(shop, hasty, proxy, key):
+    await shop.restock()
+    sent = proxy.wait_for_request(b".Placed")
+    sent.add_done_callback(lambda _: proxy.stall(requests=False))
+    unknown = await hasty.place(key=key)
+
+    assert problem(unknown) == (504, "outcome-unknown")
+    told = unknown.json()["idempotency_key"]
+    assert told == (key or told)
+    assert await shop.available() == {"lyon": 8}  # In truth it was stored.
+
+    placed = await shop.place(key=told)
+    assert placed.status_code == 201
+    assert await shop.available() == {"lyon": 8}
+    assert len((await shop.read("/orders", after=placed))["orders"]) == 1
+
+
+async def test_losing_every_race_for_stock_is_contention_even_with_if_match(shop, monkeypatch):
+    order = await shop.new_order()
+    stock, execute = shop.service.shop.stock, UnitOfWork.execute
+
+    async def overtaken(*args, **options):
+        result = await execute(*args, **options)
+        await stock.store.append("lamp", [Restocked(warehouse="berlin", quantity=1)], expect=ANY)
+        return result
+
+    monkeypatch.setattr(UnitOfWork, "execute", overtaken)
+    refused = await shop.cancel(order, if_match='"1"')
+
+    assert problem(refused) == (409, "contention") and refused.headers["Retry-After"] == "1"
+    assert (await shop.available())["lyon"] == 8
+
+
+async def test_an_unreadable_event_is_an_internal_error_that_quotes_nothing(shop):
+    await shop.service.log.publish("stock.lamp.Restocked", b"secret", expect=None)
+    failed = await shop.get("/stock/lamp")
+    assert problem(failed) == (500, "internal-error") and "secret" not in failed.text
+
+
+async def test_a_broken_database_stops_lists_but_not_commands(sql_settings):
+    async with running(sql_settings.model_copy(update={"max_lag": 0})) as shop:
+
+        async def rename(old, new):
+            async with shop.service.engine.begin() as db:
+                await db.execute(sa.text(f"ALTER TABLE {old} RENAME TO {new}"))
+
+        async def failing():
+            ready = await shop.get("/ready")
+            return ready if ready.json()["projections"]["orders"]["error"] else None
+
+        await rename("orders", "gone")
+        await shop.restock()
+        placed = (await shop.place()).raise_for_status()
+        assert problem(await shop.get("/orders")) == (503, "unavailable")
+        ready = await eventually(failing)
+        assert ready.status_code == 503 and ready.json()["projections"]["orders"]["lag"] > 0
+
+        await rename("gone", "orders")
+        assert await shop.read(placed.headers["Location"], after=placed) == placed.json()
+        assert (await shop.read("/ready"))["projections"]["orders"]["lag"] == 0
+
+
+async def test_lost_history_leaves_the_service_up_to_say_so(settings, jetstream):
+    async with running(settings) as shop:
+        await shop.restock()
+        for projection in shop.service.projections:
+            await projection.stop()
+        await shop.place()
+        await shop.place()
+        head = await shop.service.log.head()
+    await jetstream.delete_msg(settings.stream, head.sequence - 1)
+
+    async with running(settings) as shop:
+
+        async def lost():
+            ready = await shop.get("/ready")
+            return ready if ready.json()["projections"]["orders"]["state"] == "lost" else None
+
+        assert (await eventually(lost)).status_code == 503
+
+
+async def test_copies_can_create_the_tables_at_once(sql_settings):
+    copies = [Service(sql_settings) for _ in range(8)]
+    results = await asyncio.gather(
+        *(copy.read_model.create_tables() for copy in copies), return_exceptions=True
+    )
+    try:
+        assert results == [None] * 8
+        assert await copies[0].read_model.get("x") is None
+    finally:
+        for copy in copies:
+            await copy.engine.dispose()
+
+
+async def test_a_payment_earns_its_points_once_even_if_it_is_delivered_again(shop, jetstream):
+    await shop.new_order()
+    for order in (await shop.new_order(), await shop.new_order()):
+        await shop.pay(order)
+    loyalty = shop.service.loyalty
+    await loyalty.caught_up()
+    assert await shop.read("/customers/c1") == {"id": "c1", "points": 4}
+
+    await loyalty.stop()
+    await jetstream.delete_key_value(f"natsoc-checkpoints-{shop.service.log.stream}")
+    async with running(shop.service.settings) as other:
+        await other.service.loyalty.caught_up()
+        assert await other.read("/customers/c1") == {"id": "c1", "points": 4}
+
+
+def test_a_bad_setting_is_named(monkeypatch):
+    monkeypatch.setenv("ORDERS_REPLICAS", "three")
+    with pytest.raises(ValueError, match="replicas"):
+        Settings.from_environment()

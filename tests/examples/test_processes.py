@@ -1,0 +1,205 @@
+"""The service as real processes."""
+
+import asyncio
+import os
+import random
+import signal
+import socket
+import sys
+from collections import Counter
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from examples.orders.domain.order import Placed
+from examples.orders.domain.stock import Released, Reserved, Restocked
+from examples.orders.shop import Shop
+from natsoc import Log
+from tests.examples.support import Client, eventually, problem
+
+ROOT = Path(__file__).parents[2]
+STOCK = {"berlin": 50, "lyon": 31, "madrid": 20}
+SKUS = ("lamp", "desk")
+ORDERS = 200
+
+
+@asynccontextmanager
+async def python(*arguments, **options):
+    process = await asyncio.create_subprocess_exec(sys.executable, *arguments, cwd=ROOT, **options)
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+def client(url):
+    # No connection is reused, so none can be closed by the server just as a request is sent.
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return Client(base_url=url, timeout=100, limits=limits, trust_env=False, verify=False)
+
+
+@asynccontextmanager
+async def copy_of_service(settings):
+    environment = {f"ORDERS_{name.upper()}": str(value) for name, value in settings}
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        async with (
+            python(
+                *("-m", "uvicorn", "--factory", "examples.orders.app:create_app"),
+                *("--fd", str(listener.fileno()), "--log-level", "warning"),
+                pass_fds=[listener.fileno()],
+                env=os.environ | environment,
+            ) as process,
+            client(f"http://127.0.0.1:{listener.getsockname()[1]}") as http,
+        ):
+            listener.close()
+            http.process = process
+            yield http
+
+
+class Rush:
+    """Clients that each place an order and then pay or cancel it, while one copy is killed."""
+
+    def __init__(self, victim, survivor):
+        self.victim, self.survivor = victim, survivor
+        self.placed = {}
+        self.final_status = {}
+        self.sold_out = []
+        self.cut_off = 0
+
+    async def insist(self, copy, send):
+        for _ in range(50):
+            try:
+                response = await send(copy)
+            except httpx.TransportError:
+                assert copy is self.victim
+                copy, self.cut_off = self.survivor, self.cut_off + 1
+                continue
+            if "Retry-After" not in response.headers:
+                return response
+            await asyncio.sleep(int(response.headers["Retry-After"]))
+        raise AssertionError(f"still told to retry: {response.text}")
+
+    async def sees(self, copy, written):
+        id, token = written.json()["id"], {"Natsoc-Position": written.headers["Natsoc-Position"]}
+        seen = await self.insist(copy, lambda http: http.get(f"/orders/{id}", headers=token))
+        assert seen.json() == written.json()
+        self.final_status[id] = seen.json()["status"]
+
+    async def customer(self, number):
+        chance, name = random.Random(number), f"c{number}"
+        here, there = chance.sample([self.victim, self.survivor], 2)
+        items = {sku: chance.randint(1, 3) for sku in chance.sample(SKUS, chance.randint(1, 2))}
+
+        placed = await self.insist(here, lambda http: http.place(items, name, key=name))
+        if placed.status_code != 201:
+            assert problem(placed) == (409, "out-of-stock")
+            self.sold_out.append(name)
+            return
+        self.placed[placed.json()["id"]] = (name, items)
+        if len(self.placed) == 20:
+            self.victim.process.send_signal(signal.SIGKILL)
+        await self.sees(there, placed)
+
+        order, step = placed.headers["Location"], chance.choice([Client.pay] * 3 + [Client.cancel])
+        done = await self.insist(here, lambda http: step(http, order, key=name, if_match='"1"'))
+        await self.sees(there, done.raise_for_status())
+
+
+async def test_scarce_stock_stays_right_when_one_of_two_copies_is_killed(sql_settings):
+    settings = sql_settings.model_copy(update={"lease": 2, "timeout": 5})
+    async with copy_of_service(settings) as one, copy_of_service(settings) as other:
+
+        async def worker_first():
+            for pair in ([one, other], [other, one]):
+                if (await pair[0].read("/ready"))["projections"]["orders"]["state"] == "working":
+                    return pair
+
+        await asyncio.gather(one.read("/health"), other.read("/health"))
+        rush = Rush(*await eventually(worker_first))  # The victim works the read model.
+        for sku in SKUS:
+            for warehouse, quantity in STOCK.items():
+                (await one.restock(sku, warehouse, quantity)).raise_for_status()
+
+        async with asyncio.TaskGroup() as customers:
+            for number in range(ORDERS):
+                customers.create_task(rush.customer(number))
+
+        assert await rush.victim.process.wait() == -signal.SIGKILL
+        assert rush.cut_off and rush.sold_out
+        assert len(rush.placed) + len(rush.sold_out) == ORDERS
+
+        async def caught_up():
+            projections = (await rush.survivor.read("/ready"))["projections"]
+            return all(progress["lag"] == 0 for progress in projections.values())
+
+        await eventually(caught_up)
+        listed = (await rush.survivor.read("/orders?limit=500"))["orders"]
+
+    async with Log(settings.stream).connect(settings.nats_url) as log:
+        await check_against_a_fresh_replay(Shop(log), rush, listed)
+
+
+async def check_against_a_fresh_replay(shop, rush, listed):
+    assert {id async for id in shop.orders.store.ids()} == set(rush.placed)
+
+    replayed, reserved, released, points = [], Counter(), Counter(), {}
+    for id, (customer, items) in rush.placed.items():
+        first, _ = (await shop.orders.store.read(id)).events
+        assert isinstance(first.data, Placed) and first.data.customer == customer
+        order = await shop.orders.load(id)
+        assert order.state.status == rush.final_status[id]
+        replayed.append(
+            {"id": id, "version": order.version, "status": order.state.status}
+            | first.data.model_dump(mode="json")
+        )
+        supplied = Counter()
+        for line in order.state.lines:
+            supplied[line.sku] += line.quantity
+            reserved[id, line.sku, line.warehouse] = line.quantity
+            if order.state.status == "cancelled":
+                released[id, line.sku, line.warehouse] = line.quantity
+        assert supplied == items
+        if order.state.status == "paid":
+            points[customer] = sum(items.values())
+
+    assert sorted(listed, key=lambda o: o["id"]) == sorted(replayed, key=lambda o: o["id"])
+
+    moved = {Reserved: Counter(), Released: Counter()}
+    for sku in SKUS:
+        level = Counter()
+        for event in (recorded.data for recorded in (await shop.stock.store.read(sku)).events):
+            level[event.warehouse] += event.quantity * (-1 if isinstance(event, Reserved) else 1)
+            assert 0 <= level[event.warehouse] <= STOCK[event.warehouse]
+            if not isinstance(event, Restocked):
+                moved[type(event)][event.order_id, sku, event.warehouse] += event.quantity
+    assert moved == {Reserved: reserved, Released: released}
+
+    customers = shop.customers
+    awarded = {id: (await customers.load(id)).state.points async for id in customers.store.ids()}
+    assert awarded == points
+
+
+@pytest.mark.parametrize("keep", [False, True], ids=["temporary", "kept"])
+async def test_the_local_service_needs_no_set_up_and_stops_cleanly_on_ctrl_c(tmp_path, keep):
+    arguments = ["--port", "0", "--quiet", *(["--data", tmp_path / "data"] if keep else [])]
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    async with python("-m", "examples.orders", *arguments, env=environment, **pipes) as process:
+        docs = (await process.stdout.readline()).decode().split()[-1]
+        async with client(docs.removesuffix("/docs")) as http:
+            assert (await http.get(docs)).status_code == 200
+            await http.new_order()
+        children = psutil.Process(process.pid).children()
+
+        process.send_signal(signal.SIGINT)
+        _, errors = await process.communicate()
+
+    assert (process.returncode, errors) == (0, b"")
+    assert children and not any(child.is_running() for child in children)
+    assert [path.name for path in tmp_path.iterdir()] == (["data"] if keep else [])
+    assert (tmp_path / "data" / "orders.db").exists() == keep
