@@ -104,7 +104,7 @@ class HistoryReader:
         found, nodes, rounds = {top.own.version: head}, [top], 0
         try:
             while nodes:
-                if (rounds := rounds + 1) > _ROUNDS + len(found) // 64:
+                if (rounds := rounds + 1) > _ROUNDS + top.own.version // 256:
                     raise _BadLinks
                 gaps: list[tuple[int, int]] = []
                 wanted = _plan(nodes, after, until, found, gaps)

@@ -45,7 +45,7 @@ class Layout:
         self.matches = matcher([self.every])
         self._before = "".join(f"{token}." for token in pattern[: self._id_at])
         self._after = "".join(f".{token}" for token in pattern[self._id_at + 1 :])
-        markers = [f"{MARKERS}{stream}.guard", f"{MARKERS}{stream}.key.*"]
+        markers = [f"{MARKERS}{stream}.guard", f"{MARKERS}{stream}.key.{0:032}"]
         self._markers = [marker for marker in markers if overlap(self.every, marker)]
         """Only a layout that starts with a placeholder can match them."""
 

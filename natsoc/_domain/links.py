@@ -2,7 +2,7 @@
 
 A *run* is an aggregate's events in one commit, and its last event carries the links. They list the
 latest runs, and of older ones every 21st, every 441st and so on, whose own links fill the gaps. The
-header so stays small, and a history of n commits is found in about log21(n) round trips.
+header so stays small, and a few rounds of fetches find thousands of commits.
 """
 
 import re

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import reduce
 from inspect import isawaitable
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
-from natsoc._domain.event import E, as_list
+from natsoc._domain.event import E, Event, as_list
 from natsoc._domain.isolation import copy_of
 from natsoc._domain.repository import Decide, check_decide
 
@@ -17,9 +17,11 @@ S = TypeVar("S")
 X = TypeVar("X", bound=BaseException)
 
 
-def given(*events: E, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> "Given[S, E]":
+def given(*events: Event, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> "Given[S, E]":
     """Start from the state that `events` lead to."""
-    return Given(reduce(evolve, events, copy_of(initial())), evolve)
+    # Typed as E, the events would narrow it to their own classes; it must be all that evolve takes.
+    history = cast("tuple[E, ...]", events)
+    return Given(reduce(evolve, history, copy_of(initial())), evolve)
 
 
 class Given(Generic[S, E]):

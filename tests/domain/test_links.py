@@ -1,0 +1,74 @@
+import random
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from natsoc._domain.links import Links, Run
+
+
+def write(commits):
+    """The header on each run, for commits given as (other messages before it, its events)."""
+    links, headers, sequence, version = Links(), {}, 0, 0
+    for gap, length in commits:
+        sequence, version = sequence + gap + length, version + length
+        run = Run(sequence, version, length)
+        headers[run] = links.header(length)
+        links = links.then(run)
+    return headers
+
+
+def walk(headers):
+    """The runs found from the newest, and how many rounds of fetches that takes."""
+    newest = next(reversed(headers))
+    found, nodes, rounds = {newest}, [(newest, 0)], 0
+    while nodes:
+        rounds, earlier, nodes = rounds + 1, nodes, []
+        for node, floor in earlier:
+            links, own = Links.parse(headers[node].encode(), node.sequence, node.version)
+            assert own == node
+            for run in links.runs:
+                if run.version > floor:
+                    found.add(run)
+                    if run.version - run.length > floor:
+                        nodes.append((run, floor))
+                    floor = run.version
+    return found, rounds
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.integers(0, 2**50), st.integers(1, 1000)), min_size=1, max_size=5),
+    st.integers(1, 120),
+)
+def test_links_lead_to_every_run_and_stay_under_512_bytes(pattern, repeats):
+    headers = write(pattern * repeats)
+    assert walk(headers)[0] == set(headers)
+    assert max(len(f"Natsoc-Links: {header}\r\n") for header in headers.values()) < 512
+
+
+@pytest.mark.parametrize(("commits", "most"), [(20, 1), (440, 2), (1000, 3), (10_000, 5)])
+def test_a_long_history_in_a_large_stream_takes_few_rounds(commits, most):
+    seeded = random.Random(1)
+    headers = write((seeded.randrange(10_000), seeded.randint(1, 3)) for _ in range(commits))
+    found, rounds = walk(headers)
+    assert len(found) == commits and rounds <= most
+
+
+@given(st.lists(st.tuples(st.integers(0, 5000), st.integers(1, 4)), min_size=2, max_size=60))
+def test_a_writer_continues_from_the_newest_header_alone(commits):
+    *_, (before, header), (last, expected) = write(commits).items()
+    links, own = Links.parse(header.encode(), before.sequence, before.version)
+    assert links.then(own).header(last.length) == expected
+
+
+@given(st.text("0123f:,; ", max_size=30), st.integers(1, 10**6), st.integers(1, 10**6))
+def test_any_header_is_refused_or_points_only_backwards(text, sequence, version):
+    if parsed := Links.parse(f"1 a {text}".encode(), sequence, version):
+        links, own = parsed
+        runs = [Run(0, 0, 0), *links.runs, own]
+        for earlier, later in pairwise(runs):
+            assert earlier.sequence <= later.sequence - later.length
+            assert earlier.version <= later.version - later.length
+        assert len(links.then(own).header(1000)) < 500

@@ -1,0 +1,127 @@
+"""A user's module, for mypy to check. Each `type: ignore` marks a mistake that it must report."""
+
+from dataclasses import dataclass
+from typing import assert_never, assert_type
+
+from natsoc import (
+    ANY,
+    EXISTS,
+    Event,
+    EventStore,
+    Log,
+    Position,
+    Recorded,
+    Repository,
+    Snapshots,
+    UnitOfWork,
+    atomically,
+)
+from natsoc.testing import given
+
+
+class Placed(Event):
+    sku: str
+
+
+class Paid(Event, name="paid", revision=2, aliases=("charged",)):
+    cents: int
+
+
+class Stranger(Event):
+    pass
+
+
+OrderEvent = Placed | Paid
+
+
+@dataclass(frozen=True)
+class Order:
+    paid: int = 0
+
+
+def evolve(order: Order, event: OrderEvent) -> Order:
+    return order
+
+
+def evolve_paid(order: Order, event: Paid) -> Order:
+    return order
+
+
+def pay(order: Order) -> list[Paid]:
+    return [Paid(cents=1)]
+
+
+async def place(order: Order) -> list[OrderEvent]:
+    return [Placed(sku="a")]
+
+
+def stray(order: Order) -> list[Stranger]:
+    return []
+
+
+def of_another_state(count: int) -> list[Paid]:
+    return []
+
+
+log = Log("ORDERS")
+store = EventStore(log, "order", Placed | Paid)
+orders = Repository(store, initial=Order, evolve=evolve, snapshots=Snapshots(Order))
+assert_type(store, EventStore[OrderEvent])
+assert_type(EventStore(log, "alias", OrderEvent), EventStore[OrderEvent])
+assert_type(EventStore(log, "single", Paid), EventStore[Paid])
+assert_type(orders, Repository[Order, OrderEvent])
+
+
+async def results_have_the_users_types() -> None:
+    result = await orders.execute("42", pay, expect=EXISTS)
+    assert_type(result.state, Order)
+    assert_type(result.events, list[OrderEvent])
+    assert_type(result.position, Position | None)
+    assert_type((await orders.execute(42, place)).state, Order)
+    assert_type((await orders.load("42")).state, Order)
+    assert_type((await store.read("42")).events[0], Recorded[OrderEvent])
+    await orders.execute("42", lambda order: [Placed(sku="a"), Paid(cents=order.paid)])
+    await store.append("42", [Placed(sku="a"), Paid(cents=1)], expect=ANY)
+
+    async def work(unit: UnitOfWork) -> str:
+        assert_type((await unit.load(orders, "42")).state, Order)
+        assert_type((await unit.execute(orders, "42", pay)).state, Order)
+        return "done"
+
+    assert_type((await atomically(log, work)).value, str)
+
+
+def given_has_the_users_types() -> None:
+    placed = given(Placed(sku="a"), initial=Order, evolve=evolve)
+    assert_type(placed.when(pay).then(Paid(cents=1)), Order)
+    both = given(Placed(sku="a"), Paid(cents=1), initial=Order, evolve=evolve)
+    assert_type(both.when(place).then_raises(KeyError), KeyError)
+    given(initial=Order, evolve=evolve).when(place).then(Placed(sku="a"))
+
+
+def a_complete_match(recorded: Recorded[OrderEvent]) -> str:
+    match recorded.data:
+        case Placed(sku=sku):
+            return sku
+        case Paid(cents=cents):
+            return str(cents)
+        case _:
+            assert_never(recorded.data)
+
+
+def a_match_that_misses_an_event(recorded: Recorded[OrderEvent]) -> str:
+    match recorded.data:
+        case Placed(sku=sku):
+            return sku
+        case _:
+            assert_never(recorded.data)  # type: ignore[arg-type]
+
+
+async def mistakes() -> None:
+    print((await orders.load("42")).state.total)  # type: ignore[attr-defined]
+    await store.append("42", [Stranger()], expect=0)  # type: ignore[list-item]
+    await store.append("42", [Paid(cents=1)])  # type: ignore[call-arg]
+    await orders.execute("42", stray)  # type: ignore[arg-type]
+    await orders.execute("42", of_another_state)  # type: ignore[arg-type]
+    Repository(store, initial=Order, evolve=evolve_paid)  # type: ignore[arg-type]
+    Paid(cents="1")  # type: ignore[arg-type]
