@@ -20,7 +20,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python
 COMPILE := $(UV) pip compile --python $(BIN)/python --python-version 3.11 --universal \
 	--generate-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-integration test-docker demo orders bench soak lint format lock clean
+.PHONY: help setup test test-integration test-docker demo orders bench soak fuzz lint format lock clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "%-17s %s\n", $$1, $$2}'
@@ -47,6 +47,9 @@ bench: $(VENV)/.peers ## Run the benchmarks
 
 soak: setup ## Run the long fault suite
 	$(BIN)/python -m tests.faults.soak $(ARGS)
+
+fuzz: $(VENV)/.installed ## Fuzz the parsers for some minutes
+	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz --timeout=0 $(ARGS)
 
 lint: $(VENV)/.installed ## Check style, types and the direction of imports
 	$(BIN)/ruff check

@@ -46,7 +46,7 @@ class Commit:
 
 def entry(stream: Stream, subject: str, data: bytes, fields: Mapping[str, str] | None) -> Entry:
     """A checked copy of a message that a caller gave."""
-    stream.check_subject(subject)
+    subject = stream.check_subject(subject)
     if type(data) is not bytes:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise InvalidInput(f"the data for {subject} must be bytes, not {type(data).__name__}")

@@ -10,6 +10,7 @@ from natsoc._wire.api import Json
 
 INCARNATION = "natsoc.incarnation"
 RELEASES = "2.12.14+, 2.14.4+ or any later line"
+_WINDOW = 120 * 10**9
 
 
 class Finding(NamedTuple):
@@ -40,8 +41,8 @@ def new_config(
         **overrides,
         "name": stream,
     }
-    if config.get("sources") and not config.get("max_age"):
-        config.setdefault("duplicate_window", 120 * 10**9)  # which sourcing would turn off
+    if config.get("sources"):  # which would turn the window off
+        config.setdefault("duplicate_window", min(config.get("max_age") or _WINDOW, _WINDOW))
     if not any(covers(subject, marker_filter(stream)) for subject in config["subjects"]):
         config["subjects"] = [*config["subjects"], marker_filter(stream)]
     config["metadata"] = {**config.get("metadata", {}), INCARNATION: os.urandom(16).hex()}
@@ -66,6 +67,16 @@ def check_release(config: Json) -> Iterator[Finding]:
             f"stream {config['name']} is led by nats-server {version or '2.10 or older'}, which "
             "can accept a write under a stale guard",
             f"upgrade to {RELEASES}",
+        )
+
+
+def check_replicas(config: Json, wanted: int) -> Iterator[Finding]:
+    if (replicas := config.get("num_replicas", 1)) < wanted:
+        yield Finding(
+            False,
+            f"stream {config['name']} has num_replicas {replicas}, not the {wanted} asked for, so "
+            "losing a server can lose history",
+            f"change it with: nats stream edit {config['name']} --replicas {wanted}",
         )
 
 
@@ -116,7 +127,8 @@ def check_settings(config: Json, subjects: Sequence[str], read_only: bool) -> It
                 "writes there would fail",
                 flags,
             )
-        if config.get("duplicate_window") == 0:
+        # The server leaves out a window of 0, and gives one only to a stream with sources.
+        if config.get("sources") and not config.get("duplicate_window"):
             so = "a repeat of an unguarded write cannot be recognised"
             yield finding(False, "duplicate_window 0", so, "--dupe-window 2m")
 

@@ -20,8 +20,11 @@ class Guard:
     sequence: int
 
     def __post_init__(self) -> None:
-        check_filter(self.filter)
-        check_count("a guard's sequence", self.sequence)
+        filter = check_filter(self.filter)
+        sequence = check_count("a guard's sequence", self.sequence)
+        if filter is not self.filter or sequence is not self.sequence:  # members of an enum
+            object.__setattr__(self, "filter", filter)
+            object.__setattr__(self, "sequence", sequence)
 
     @classmethod
     def stream(cls, sequence: int) -> Self:

@@ -6,6 +6,7 @@ another. The next chunk fills meanwhile, and a slow source is stored as it comes
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Iterable
+from inspect import iscoroutinefunction
 
 import anyio
 
@@ -27,6 +28,8 @@ _ID_BYTES = len(f"{acks.MESSAGE_ID}: {keys.new_commit_id()}\r\n")
 
 class Ingest:
     def __init__(self, session: Session, progress: Callable[[int], object] | None) -> None:
+        if progress is not None and (not callable(progress) or iscoroutinefunction(progress)):
+            raise InvalidInput("progress must be a plain function that takes a count")
         self._session = session
         self._progress = progress
         self._limit = session.max_message - _ID_BYTES

@@ -8,6 +8,7 @@ from uuid import UUID
 from zlib import crc32
 
 from natsoc._errors import InvalidInput
+from natsoc._wire.headers import plain
 
 _GENERATED = re.compile(r"natsoc:([0-9a-f]{24}):[0-9a-f]{8}")
 
@@ -33,7 +34,7 @@ def read_key(key: str | UUID | None, scope: str) -> Key | None:
         return None
     if not isinstance(key, str | UUID) or key == "":
         raise InvalidInput(f"a key must be non-empty text or a UUID, not {key!r:.60}")
-    text = str(key)
+    text = plain(key) if isinstance(key, str) else str(key)
     if (match := _GENERATED.fullmatch(text)) and text == generated_key(match[1], scope):
         return Key(text, match[1], generated=True)
     digest = sha256(f"{scope}\n{text}".encode(errors="surrogatepass")).hexdigest()

@@ -1,7 +1,7 @@
 """The log's public face."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
 from typing import Any, Self
@@ -46,10 +46,8 @@ class Log:
         read_only: bool = False,
         timeout: float = 5.0,
     ) -> None:
-        if isinstance(subjects, str):
-            raise InvalidInput(f"subjects is a list; write subjects=[{subjects!r}]")
         self._stream = check_name("stream", stream)
-        self._subjects = [check_filter(subject) for subject in subjects or ()]
+        self._subjects = [] if subjects is None else _check_subjects(subjects)
         self._replicas = check_count("replicas", replicas, least=1)
         self._config = _check_config(config)
         self._domain = None if domain is None else check_name("domain", domain)
@@ -101,6 +99,7 @@ class Log:
         """Store one message if `expect` holds. A repeat of `key` on this subject stores nothing."""
         session = session_of(self)
         message = entry(session.stream, subject, data, headers)
+        subject = message[0]
         if isinstance(expect, Guard):
             session.stream.check_guard_filter(expect.filter)
         elif expect is not None:
@@ -121,7 +120,8 @@ class Log:
     async def guard(self, filter: str, *, where: Mapping[str, str] | None = None) -> Guard:
         """The present guard. Raises `Conflict` unless the newest match has the headers `where`."""
         session = session_of(self)
-        session.stream.check_guard_filter(check_filter(filter))
+        filter = check_filter(filter)
+        session.stream.check_guard_filter(filter)
         if not isinstance(where, Mapping | None):
             raise InvalidInput(f"where must be a mapping of headers, not {type(where).__name__}")
         for name, value in (where or {}).items():
@@ -185,21 +185,24 @@ def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
     return value
 
 
+def _check_subjects(subjects: object) -> list[str]:
+    if isinstance(subjects, str) or not isinstance(subjects, Iterable):
+        raise InvalidInput(f"subjects is a list; write subjects=[{subjects!r:.60}]")
+    return [check_filter(subject) for subject in subjects]
+
+
 def _check_config(config: Mapping[str, Any] | None) -> dict[str, Any]:
     try:
         copy: dict[str, Any] = from_json(to_json(dict(config or {})))
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"config must be a JSON mapping of stream settings: {error}") from None
     for name, value in copy.items():
-        numeric = name in (
-            "max_age",
-            "max_msgs",
-            "max_bytes",
-            "max_msgs_per_subject",
-            "duplicate_window",
-        )
-        if numeric and not isinstance(value, int):
+        if name.startswith(("max_", "num_", "duplicate_")) and type(value) is not int:
             raise InvalidInput(f"config {name} must be a whole number (times are in nanoseconds)")
+    if not isinstance(copy.get("metadata", {}), dict):
+        raise InvalidInput("config metadata must be a mapping of text to text")
+    if "subjects" in copy:
+        _check_subjects(copy["subjects"])
     return copy
 
 

@@ -10,6 +10,7 @@ from natsoc._log import fitness, subjects
 from natsoc._log.position import Origin, Position, check_count, origin_of
 from natsoc._wire.api import Api, Json
 from natsoc._wire.clock import Deadline
+from natsoc._wire.headers import plain
 
 
 class Stream:
@@ -30,13 +31,14 @@ class Stream:
         if self.read_only:
             raise Unsupported(f"log {self.name} is read_only; open it without that to write")
 
-    def check_subject(self, subject: str) -> None:
-        subjects.check_subject(subject)
+    def check_subject(self, subject: str) -> str:
+        subject = subjects.check_subject(subject)
         if subject.startswith(subjects.MARKERS):
             raise InvalidInput(f"subject {subject} is reserved for natsoc's markers; use another")
         if not self.captures(subject):
             self.check_writable()
             raise self._outside("subject", subject)
+        return subject
 
     def check_guard_filter(self, filter: str) -> None:
         """The server lets a guard outside the stream pass at 0, which would hide a typo."""
@@ -93,7 +95,7 @@ def check_name(kind: str, name: str) -> str:
             f"{kind} name {name!r:.60} is malformed; use up to 200 bytes, with no dots, slashes, "
             "wildcards or white space"
         )
-    return name
+    return plain(name)
 
 
 async def open_stream(
@@ -123,9 +125,10 @@ async def open_stream(
             await api.call(f"STREAM.DELETE.{name}", None, deadline)
         _refuse(old)
     findings = list(fitness.check_settings(config, wanted, read_only))
+    findings += fitness.check_replicas(config, overrides.get("num_replicas", replicas))
     _refuse(findings)
     for finding in findings:
-        warnings.warn(str(finding), stacklevel=5)
+        warnings.warn(str(finding), stacklevel=4)
     return Stream(config, read_only), info["state"]["last_seq"]
 
 

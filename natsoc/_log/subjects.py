@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from natsoc._errors import InvalidInput
+from natsoc._wire.headers import plain
 
 MAX_BYTES = 3500
 """A subject shares a protocol line of 4,096 bytes, and a longer line closes the connection."""
@@ -39,7 +40,7 @@ def _check(kind: str, text: str, form: re.Pattern[str], wildcards: str) -> str:
             f"{kind} {text!r} is malformed; use non-empty tokens joined by dots, with no white "
             f"space {wildcards}"
         )
-    return text
+    return plain(text)
 
 
 def matcher(filters: Iterable[str]) -> Callable[[str], object]:

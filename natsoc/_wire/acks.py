@@ -56,9 +56,13 @@ _BUSY = {
     10210: "the stream has too many open batches",
 }
 _PLAIN = re.compile(
-    rb'\{"stream":"([^"\\]*)","seq":([1-9]\d{0,19})(?:,"batch":"\w+","count":\d+)?\}'
+    rb'\{"stream":"([^"\\]*)","seq":([1-9]\d{0,17})(?:,"batch":"\w+","count":\d+)?\}'
 )
-_ACTUAL = re.compile(r"(\d{1,20})$", re.ASCII)
+_ACTUAL = re.compile(r"\b(\d{1,18})$", re.ASCII)
+
+
+def is_sequence(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**63
 
 
 def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
@@ -79,7 +83,7 @@ def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
             return _failure(
                 status, code if isinstance(code, int) else 0, str(error.get("description"))
             )
-        case {"seq": int(sequence)} if sequence > 0:
+        case {"seq": sequence} if is_sequence(sequence):
             return Ack(Verdict.DUPLICATE if body.get("duplicate") else Verdict.STORED, sequence)
     return None
 

@@ -90,9 +90,8 @@ def _read(exchange: Exchange) -> Json | str:
         body = from_json(data, cache_strings="keys")
     except ValueError:
         body = None
-    if not isinstance(body, dict):
+    if not isinstance(body, dict) or not isinstance(error := body.get("error"), dict | None):
         return "an unreadable answer"
-    error = body.get("error")
     if error is None or error.get("err_code") == NO_MESSAGE:
         return body
     code, reason = error.get("err_code", 0), error.get("description")

@@ -98,7 +98,8 @@ class Consumer(Generic[R]):
     def _receive(self, subject: bytes, reply: bytes, data: bytes, block: bytes | None) -> None:
         tokens = reply.split(b".")
         sequence, delivery, time = tokens[7:10] if len(tokens) > 9 else tokens[5:8]
-        if self.broken or delivery != b"%d" % (self._delivered + 1):
+        readable = sequence.isdigit() and len(sequence) < 19 and time.isdigit() and len(time) < 20
+        if self.broken or not readable or delivery != b"%d" % (self._delivered + 1):
             self.broken = True
         else:
             self._delivered += 1

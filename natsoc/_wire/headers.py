@@ -15,6 +15,11 @@ _TIME = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
+def plain(text: str) -> str:
+    """The value of a `str` subclass. An f-string gives an enum member's name instead."""
+    return text if type(text) is str else str.__str__(text)
+
+
 def is_reserved(name: str) -> bool:
     return name.lower().startswith(RESERVED)
 
@@ -47,7 +52,7 @@ def application_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
                 f"header {name} is reserved: names that start with Nats- or Natsoc-, in any "
                 "letter case, belong to the server and to natsoc"
             )
-    return dict(headers)
+    return {plain(name): plain(value) for name, value in headers.items()}
 
 
 def block_size(headers: Mapping[str, str]) -> int:

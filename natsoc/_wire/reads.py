@@ -11,8 +11,9 @@ from typing import Generic, TypeVar
 
 from pydantic_core import to_json
 
-from natsoc._errors import Rejected
+from natsoc._errors import Rejected, Unavailable
 from natsoc._wire import headers
+from natsoc._wire.acks import is_sequence
 from natsoc._wire.api import NO_STREAM, Api, Json
 from natsoc._wire.clock import Deadline
 from natsoc._wire.link import Exchange
@@ -25,7 +26,7 @@ PAGE_BYTES = 512 * 1024
 PAGE_MESSAGES = 1000
 
 _TRAILER = re.compile(
-    rb"(\S+)\r\nNats-Sequence: (\d{1,20})\r\nNats-Time-Stamp: (\S+)\r\n"
+    rb"(\S+)\r\nNats-Sequence: (\d{1,18})\r\nNats-Time-Stamp: (\S+)\r\n"
     rb"(?:Nats-Num-Pending: \d+\r\nNats-Last-Sequence: (\d+)\r\n)?\r\n\Z"
 )
 
@@ -85,11 +86,17 @@ class Reads(Generic[R]):
             exchange = self.api.resend(exchange, deadline)
 
     def _from_leader(self, answer: Json) -> R | None:
-        message = answer.get("message")
-        if message is None:
+        if answer.get("error"):  # Only "no such message" gets here.
             return None
-        data, block = a2b_base64(message.get("data", "")), a2b_base64(message.get("hdrs", ""))
-        return self.make(message["subject"], data, message["seq"], block, message["time"].encode())
+        try:
+            message = answer["message"]
+            subject, sequence, time = message["subject"], message["seq"], message["time"].encode()
+            data, block = a2b_base64(message.get("data", "")), a2b_base64(message.get("hdrs", ""))
+            if type(subject) is str and is_sequence(sequence):
+                return self.make(subject, data, sequence, block, time)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            pass
+        raise Unavailable(f"{self.api.prefix}.{self._get} got an unreadable answer")
 
     def start_page(self, filter: str, first: int, count: int, deadline: Deadline) -> Page:
         query: Json = {"seq": first, "batch": min(count, PAGE_MESSAGES), "max_bytes": PAGE_BYTES}
