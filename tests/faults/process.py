@@ -8,7 +8,7 @@ from pathlib import Path
 
 from natsoc.testing import FaultProxy
 
-_ROOT = Path(__file__).parents[2]
+_ROOT = Path(__file__).absolute().parents[2]
 
 
 class ClientProcess:
