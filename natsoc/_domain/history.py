@@ -16,6 +16,7 @@ from natsoc._log.record import Record, block_of, header, id_of, same_commit
 from natsoc._log.restamp import LINKS
 from natsoc._log.session import Session
 from natsoc._log.subjects import matches
+from natsoc._log.torn import check_whole
 from natsoc._wire.clock import Deadline
 from natsoc._wire.headers import needle
 
@@ -84,6 +85,13 @@ class HistoryReader:
             tip, [(v, r) for v, r in records if after < v and (until is None or v <= until)]
         )
 
+    async def written(self, version: int, length: int) -> list[Record]:
+        """The records of a commit that is about to be reported as stored, so it must be whole."""
+        _, numbered = await self.between(version - length, version)
+        if numbered:
+            await check_whole(self._reader, numbered[-1][1], self._deadline)
+        return [record for _, record in numbered]
+
     async def since(self, known: Tip) -> Stretch | None:
         """The records after `known`, or `None` if that is no longer part of this history."""
         if known.version == 0:
@@ -140,6 +148,7 @@ class HistoryReader:
         head, deadline = self._head, self._deadline
         if head is None:
             return Stretch(start, [])
+        await check_whole(self._reader, head, deadline)  # A torn run has no links, so it ends here.
         records: list[Numbered] = []
         version, previous = start.version, start.sequence
         scan = Scan(self._reader, self._filter, previous, head.sequence, head)

@@ -263,9 +263,9 @@ class _Command(Generic[S, E]):
         if first.version > now.tip.version:  # A later load, in another task, has shown the key.
             now = await self._load(now)
         history = await HistoryReader.open(self.session, self.filter, self.deadline)
-        _, records = await history.between(first.version - first.length, first.version)
-        decoded = [self.states.codec.decode(record) for _, record in records]
-        end = records[-1][1].sequence if records else first.end
+        records = await history.written(first.version, first.length)
+        decoded = [self.states.codec.decode(record) for record in records]
+        end = records[-1].sequence if records else first.end
         self.session.note_write(end)
         return Executed(
             state=now.state.lend(),

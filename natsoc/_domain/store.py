@@ -30,6 +30,7 @@ from natsoc._log.replay import check_time, count_until, floor_of
 from natsoc._log.session import Session
 from natsoc._log.stream import check_name
 from natsoc._log.subjects import MARKERS, overlap
+from natsoc._log.torn import check_whole
 from natsoc._wire.clock import Deadline
 
 if TYPE_CHECKING:
@@ -229,6 +230,7 @@ class _Append:
         if isinstance(expect, int):
             for _, record in (await history.between(expect, expect + 1)).records:
                 if key_of(record, stamp_of(record)) == self.key.id:
+                    await check_whole(self.session.reader, record, self.deadline)
                     self.session.note_write(commit_end(record))
                     return await self._duplicate_at(commit_end(record))
         subject = self.drafts[-1].subject if self.drafts else None

@@ -8,6 +8,7 @@ from uuid import UUID
 
 from natsoc._domain.codec import Draft
 from natsoc._domain.event import E
+from natsoc._domain.history import HistoryReader
 from natsoc._domain.ids import Id, id_text
 from natsoc._domain.recorded import encode_metadata
 from natsoc._domain.repository import (
@@ -22,6 +23,7 @@ from natsoc._domain.repository import (
     run_decide,
     states_of,
 )
+from natsoc._domain.snapshots import Written
 from natsoc._domain.states import Folded, S, State, States
 from natsoc._domain.store import Expect, expected, meets, position_of
 from natsoc._domain.tip import conflict
@@ -202,7 +204,7 @@ class _Attempt:
         touched = self._touched[self.moved]
         version, store = touched.base.tip.version, touched.states.codec.store
         touched.base = await touched.states.fresh(self.session, touched.id, self._deadline)
-        if end := self._in_histories():
+        if end := await self._end_in_histories():
             return self._duplicate(end)
         raise conflict(store, touched.id, self.moved, version, touched.base.tip.version)
 
@@ -236,16 +238,25 @@ class _Attempt:
             if head != touched[f].base.tip.sequence
         )
         self.moved = next(stale, "")
-        end = 0 if self.moved else self._in_histories()
+        end = 0 if self.moved else await self._end_in_histories()
         if self._key and not end:
             end = await session.recall(self._key, STREAM_SCOPE, None, self._deadline)
         return self._duplicate(end) if end else None
 
-    def _in_histories(self) -> int:
-        for touched in self._touched.values():
+    def _in_histories(self) -> tuple[str, Written] | None:
+        """The filter of an aggregate that has a commit under the key, and that commit."""
+        for filter, touched in self._touched.items():
             if self._key and (first := touched.base.keys.get(self._key.id)):
-                return first.end
-        return 0
+                return filter, first
+        return None
+
+    async def _end_in_histories(self) -> int:
+        if not (found := self._in_histories()):
+            return 0
+        filter, first = found
+        history = await HistoryReader.open(self.session, filter, self._deadline)
+        await history.written(first.version, 1)
+        return first.end
 
     def _duplicate(self, end: int) -> Committed[Any]:
         self.session.note_write(end)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from natsoc import ANY, Conflict, DecodeError, Event, EventStore, HistoryLost, Log
+from natsoc import ANY, Conflict, DecodeError, Event, EventStore, HistoryLost, Log, atomically
+from natsoc._log.keys import generated_key
 from natsoc.testing import Cluster
 from tests.domain.support import (
     Account,
@@ -114,6 +115,58 @@ async def test_the_loss_of_the_newest_events_looks_like_an_earlier_state(site, a
     await site.delete((await accounts.execute("a", deposit(2, 4))).position.sequence)
     assert (await accounts.execute("a", deposit(8))).state == Account(11)
     assert amounts(await accounts.store.read("a")) == [1, 2, 8]
+
+
+async def forge_torn_commit(site, commit, **headers):
+    """The first of three messages, as a server that ran out of storage leaves it."""
+    stamp = {"Natsoc-Commit": f"{commit} 1 3", "Natsoc-Version": "1"}
+    await site.foreign_deposit("a", 1, stamp | headers)
+    for _ in range(2):
+        await site.foreign_deposit("b", 1)
+
+
+async def test_an_aggregate_that_ends_in_a_torn_commit_is_neither_read_nor_continued(
+    site, accounts
+):
+    await forge_torn_commit(site, "0" * 24)
+    for call in (
+        accounts.load("a"),
+        accounts.execute("a", deposit(1)),
+        accounts.store.read("a"),
+        accounts.store.append("a", deposits(1), expect=ANY),
+    ):
+        with pytest.raises(HistoryLost, match="only a first part"):
+            await call
+
+
+@pytest.mark.parametrize("call", ["append", "execute", "atomically"])
+async def test_a_torn_commit_is_never_reported_as_a_duplicate(site, log, accounts, call):
+    await forge_torn_commit(site, "0" * 24)
+    await site.foreign_deposit("a", 2)
+    key = generated_key("0" * 24, ">" if call == "atomically" else "account.a.>")
+    with pytest.raises(HistoryLost, match="only a first part"):
+        if call == "append":
+            await accounts.store.append("a", deposits(1), expect=0, key=key)
+        elif call == "execute":
+            await accounts.execute("a", deposit(1), key=key)
+        else:
+            await atomically(log, lambda unit: unit.execute(accounts, "a", deposit(1)), key=key)
+
+
+@on_one_node_and_three
+async def test_purging_the_aggregate_that_ends_the_streams_last_commit_harms_no_other(
+    site, log, accounts
+):
+    async def work(unit):
+        for id in "ab":
+            await unit.execute(accounts, id, deposit(1))
+
+    first = await atomically(log, work, key="k")
+    await site.purge("account.b.>")
+    later = await site.accounts()
+    assert (await later.load("a")).state == Account(1)
+    again = await atomically(log, work, key="k")
+    assert (again.duplicate, again.position) == (True, first.position)
 
 
 async def test_another_aggregates_deleted_events_do_not_matter(site, accounts):
