@@ -1,0 +1,177 @@
+"""The stored format, version 1. Neither JSON file may ever change, except to gain vectors."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
+from natsoc._domain import ids, snapshots
+from natsoc._domain.layout import Layout
+from natsoc._domain.links import Links
+from natsoc._log import keys
+from natsoc._log.position import Origin
+from natsoc._wire import bucket, headers
+from tests.domain import shop
+from tests.domain.shop import ODD_ID, Order, Paid, Placed, Shop
+from tests.domain.support import measure
+
+HERE = Path(__file__).parent
+DOCS = HERE.parent.parent / "docs"
+VECTORS = json.loads((DOCS / "format-vectors.json").read_text(encoding="utf-8"))
+STORED = json.loads((HERE / "stream-v1.json").read_text(encoding="utf-8"))
+
+
+def test_id_vectors():
+    for vector in VECTORS["ids"]:
+        assert ids.escape(vector["id"]) == vector["token"]
+        assert ids.unescape(vector["token"]) == vector["id"]
+
+
+def test_layout_vectors():
+    class Regional(Event, name="Placed"):
+        region: str
+
+    for vector in VECTORS["layouts"]:
+        store = EventStore(Log("S"), vector["store"], Regional, layout=vector["layout"])
+        assert store.filter(vector["id"]) == vector["filter"]
+        layout = Layout(vector["layout"], vector["store"], "S")
+        assert layout.subject(vector["id"], Regional(**vector["attributes"])) == vector["subject"]
+
+
+def test_key_vectors():
+    for vector in VECTORS["keys"]:
+        assert keys.read_key(vector["key"], vector["scope"]).id == vector["id"]
+    for vector in VECTORS["generated_keys"]:
+        assert keys.generated_key(vector["commit"], vector["scope"]) == vector["key"]
+
+
+def test_link_vectors():
+    for vector in VECTORS["links"]:
+        parsed = Links.parse(vector["header"].encode(), vector["sequence"], vector["version"])
+        runs = parsed and [list(run) for run in (*parsed[0].runs, parsed[1])]
+        assert runs == vector["runs"], vector
+
+
+def test_token_vectors():
+    for vector in VECTORS["tokens"]:
+        position = Position(Origin.of(vector["stream"], vector["incarnation"]), vector["sequence"])
+        assert str(position) == vector["token"]
+        assert Position.parse(vector["token"]) == position
+
+
+def test_bucket_vectors():
+    for vector in VECTORS["bucket_tokens"]:
+        assert bucket.escape(vector["text"]) == vector["token"]
+    for vector in VECTORS["checksums"]:
+        document = vector["document"].encode()
+        assert snapshots._seal(document.partition(b",")[2]) == document
+
+
+def test_the_format_page_names_every_header_that_natsoc_has():
+    source = "".join(path.read_text() for path in (DOCS.parent / "natsoc").rglob("*.py"))
+    # The first is an HTTP header.
+    names = set(re.findall(r'"(Natsoc-[A-Z]\w+)"', source)) - {"Natsoc-Position"}
+    page = (DOCS / "format.md").read_text(encoding="utf-8")
+    assert len(names) >= 9 and {name for name in names if f"| `{name}` |" not in page} == set()
+
+
+@pytest.fixture
+async def site(site):
+    site.stream = shop.STREAM
+    for name in shop.STREAMS:
+        await site.api("STREAM.DELETE", stream=name, check=False)
+        site.exits.push_async_callback(site.api, "STREAM.DELETE", stream=name, check=False)
+    return site
+
+
+@pytest.fixture
+async def proxy(site):
+    return await site.proxy()
+
+
+@pytest.fixture
+async def old(site, proxy):
+    """Today's natsoc, on the stream that the first release wrote."""
+    await shop.restore(site, STORED["streams"])
+    return Shop(await site.log(proxy.url, subjects=shop.SUBJECTS))
+
+
+async def test_the_stored_events_are_read_by_their_links(old, proxy):
+    traffic = await measure(proxy, old.orders.store.read("1"))
+    events = traffic.result.events
+    cents = [1, 200, *[10] * 21, 5]
+    assert [r.data for r in events] == [Placed(sku="7"), *(Paid(cents=n) for n in cents)]
+    assert [r.version for r in events] == list(range(1, 26))
+    assert (traffic.round_trips, len(traffic.requests)) == (3, 25)
+    assert (events[1].metadata, events[1].event_id) == ({"by": "Zoë"}, "6b2b171ab0b1ba547127102d-2")
+    assert sorted([id async for id in old.orders.store.ids()]) == ["1", "2", ODD_ID]
+    assert (await old.orders.load(ODD_ID)).state == Order("7")
+    assert (await old.stock.load("7")).state == 2
+
+
+async def test_the_stored_copy_of_an_event_has_its_first_id_and_time(old):
+    (copy,) = (await old.orders.store.read("2")).events
+    assert (copy.data, copy.event_id) == (Paid(cents=200), "18f4681244ffe644-3")
+    assert copy.time.isoformat() == "2026-12-25T05:29:38.903991+00:00"
+
+
+async def test_the_stored_markers_are_hidden_and_the_tokens_hold(old):
+    records = {record.sequence: record async for record in old.log.replay()}
+    assert list(records) == [1, 2, 3, *range(8, 34)]
+    assert (records[10].data, records[10].headers) == (b"ann", {"Via": "web"})
+    for sequence, token in STORED["tokens"].items():
+        assert str(records[int(sequence)].position) == token
+        assert (await old.stock.load("7", at_least=Position.parse(token))).version == 1
+
+
+async def test_the_stored_snapshot_is_used_and_the_history_continued(old):
+    result = await old.orders.execute("1", lambda _: Paid(cents=1))
+    assert (result.state, result.version, old.folded) == (Order("7", 417), 26, 4)
+
+
+async def test_the_stored_keys_are_recognised(old):
+    def never(_):
+        pytest.fail("decided")
+
+    assert (await old.orders.store.append("1", [], expect=0, key="place-1")).version == 2
+    assert (await old.orders.execute("1", never, key="pay-1")).version == 4
+    generated = keys.generated_key("4eaaa90bc154a526a7db149b", "order.1.>")
+    assert (await old.orders.execute("1", never, key=generated)).version == 25
+    for work in (old.checkout, lambda unit: unit.load(old.stock, "unknown")):
+        done = await atomically(old.log, work, key="checkout-1")
+        assert (done.duplicate, done.position.sequence) == (True, 9)
+
+
+async def test_the_stored_checkpoint_is_resumed(site, old):
+    # It keeps its message's time, which no restore by publishing can.
+    (entry,) = STORED["streams"][2]["messages"]
+    first_time = str(headers.parse_time(STORED["streams"][0]["messages"][30]["time"]))
+    assert first_time in entry["data"]
+    with pytest.raises(HistoryLost):
+        await old.project()
+
+    restored = (await site.api("STREAM.MSG.GET", {"seq": 31}))["message"]["time"]
+    checkpoint = entry["data"].replace(first_time, str(headers.parse_time(restored)))
+    await site.foreign(entry["subject"], checkpoint.encode())
+    await old.project()
+    assert old.handled == [("1", 25, Paid(cents=5)), ("2", None, Paid(cents=200))]
+
+
+def without_chance(messages):
+    """Random ids numbered by first appearance, and no times."""
+    text = json.dumps([{**message, "time": ""} for message in messages], sort_keys=True, indent=1)
+    text, numbers = re.sub(r"\d{4}-[-\dT:.]+Z", "time", text), {}
+    random_id = r"\b(?:[0-9a-f]{16}|[0-9a-f]{24})\b"
+    return re.sub(random_id, lambda id: f"#{numbers.setdefault(id[0], len(numbers))}", text)
+
+
+async def test_the_same_calls_still_write_the_same_messages(site):
+    await Shop(await site.log(subjects=shop.SUBJECTS)).write_history(site)
+    now, then = await shop.save(site), STORED["streams"]
+    assert without_chance(now[0]["messages"]) == without_chance(then[0]["messages"])
+    for ours, theirs in zip(now[1:], then[1:], strict=True):
+        (entry,), (earlier,) = ours["messages"], theirs["messages"]
+        assert entry["subject"] == earlier["subject"]
+        assert json.loads(entry["data"]).keys() == json.loads(earlier["data"]).keys()
