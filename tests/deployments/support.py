@@ -2,12 +2,15 @@
 
 import asyncio
 import json
+import re
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import anyio
 import nats
 import pytest
+from nats.errors import NoRespondersError
 from pydantic import BaseModel
 
 from natsoc import (
@@ -24,6 +27,7 @@ from natsoc import (
     atomically,
 )
 
+PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 STREAM = "ORDERS"
 SUBJECTS = ["order.>"]
 PATIENCE = 30
@@ -224,6 +228,20 @@ async def restore(nc, backup):
     """What `nats stream restore` does. The stream must not exist."""
     about, chunks = backup
     target = (await api(nc, f"STREAM.RESTORE.{about['config']['name']}", about))["deliver_subject"]
-    for chunk in (*chunks, b""):
+
+    async def is_taken():  # On a cluster, the subscription may reach this node after the reply.
+        with suppress(NoRespondersError):
+            return await nc.request(target, chunks[0], timeout=PATIENCE)
+
+    await until(is_taken)
+    for chunk in (*chunks[1:], b""):
         answer = await nc.request(target, chunk, timeout=PATIENCE)
     assert "error" not in json.loads(answer.data), answer.data
+
+
+async def repair(nc, stream):
+    """Runs the page's own repair."""
+    blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    (code,) = [block for block in blocks if "def drop_torn_commit" in block]
+    exec(code, names := {})
+    return await names["drop_torn_commit"](nc.jetstream(timeout=PATIENCE), stream)

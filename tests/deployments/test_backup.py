@@ -16,6 +16,7 @@ from tests.deployments.support import (
     client,
     new_log,
     pay,
+    repair,
     restore,
     running,
     use_everything,
@@ -52,19 +53,60 @@ async def test_a_restore_elsewhere_keeps_history_tokens_keys_snapshots_and_check
             assert seen == [("a", 4, 1)]
 
 
-async def torn_backup(nc, size=200):
-    """The server does not wait for the end of a batch, so one of a few backups catches half."""
-    async with new_log().connect(nc) as log:
-        shop = Shop(log)
-        await shop.orders.execute("a", pay(*[1] * size))
-        for _ in range(100):
-            write = asyncio.create_task(shop.orders.execute("a", pay(*[1] * size)))
-            while not write.done():
-                backup = await back_up(nc, STREAM)
-                if backup[0]["state"]["last_seq"] % size:
-                    await write
-                    return backup
-    raise AssertionError("no backup ends inside a commit: if this is fixed, update the page")
+@pytest.mark.parametrize("replicas", [1, 3])
+async def test_a_backup_under_writes_is_whole_or_is_refused_until_repaired(
+    replicas, natsoc_stream, request
+):
+    """The server does not wait for the end of a batch: about one of these backups in 20 is torn."""
+    url = request.getfixturevalue("natsoc_url" if replicas == 1 else "natsoc_cluster")
+    log, backups = new_log(natsoc_stream, replicas=replicas), []
+    shop = Shop(log)
+    async with client(getattr(url, "url", url)) as nc:
+        async with log.connect(nc):
+            await shop.orders.execute("a", pay(*[1] * 50))
+            for _ in range(3):
+                write = shop.orders.execute("a", pay(*[1] * 50))
+                backups.append((await asyncio.gather(write, back_up(nc, natsoc_stream)))[1])
+        for acknowledged, backup in enumerate(backups, 1):
+            await roll_back(nc, backup)
+            await repair(nc, natsoc_stream)
+            async with log.connect(nc):
+                loaded = await shop.orders.load("a")
+                assert loaded.state.cents == loaded.version
+                assert loaded.version in (50 * acknowledged, 50 * acknowledged + 50)
+
+
+async def test_a_stream_that_ends_inside_a_commit_is_refused_until_repaired(nc):
+    async def move(unit):
+        await unit.execute(shop.orders, "a", pay(-5))
+        await unit.execute(shop.orders, "b", pay(5))
+
+    log = new_log()
+    shop = Shop(log)
+    async with log.connect(nc):
+        await shop.orders.execute("a", pay(9))
+        await atomically(log, move, key="move")
+    # What a torn backup restores, made without a race: all but the last message.
+    messages = [await nc.jetstream().get_msg(STREAM, sequence) for sequence in (1, 2, 3)]
+    config = (await api(nc, f"STREAM.INFO.{STREAM}"))["config"]
+    await api(nc, f"STREAM.DELETE.{STREAM}")
+    await api(nc, f"STREAM.CREATE.{STREAM}", config)
+    for message in messages:
+        kept = {k: v for k, v in message.headers.items() if k.startswith("Natsoc-")}
+        await nc.request(message.subject, message.data or b"", PATIENCE, headers=kept)
+
+    with pytest.raises(HistoryLost, match="first part of the commit"):
+        async with log.connect(nc):
+            pass
+    assert await repair(nc, STREAM) == [3, 2]
+    async with log.connect(nc):
+        assert (await shop.orders.load("a")).state.cents == 9
+        done = await atomically(log, move, key="move")
+        assert not done.duplicate
+        view, seen = shop.view(allow_gaps=True)
+        async with running(view):
+            await view.wait(done.position)
+        assert seen == [("a", 1, 9), ("a", 2, -5), ("b", 1, 5)]
 
 
 async def test_a_snapshot_of_the_lost_history_is_ignored(nc):

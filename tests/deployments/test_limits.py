@@ -1,23 +1,43 @@
 """A stream, an account or a server that is full, and streams that forbid deleting."""
 
 import asyncio
+import re
+from uuid import uuid4
 
 import pytest
 
-from natsoc import Guard, KvCheckpoint, Message, Rejected
+from natsoc import (
+    Event,
+    EventStore,
+    Guard,
+    HistoryLost,
+    KvCheckpoint,
+    Message,
+    NatsocError,
+    Rejected,
+    Repository,
+)
 from natsoc.testing import Server
 from tests.deployments.support import (
+    PAGE,
     STREAM,
     Shop,
+    api,
     client,
     edit_stream,
     new_log,
     pay,
+    repair,
     running,
     use_everything,
 )
 
 BLOCK = b"x" * 10_000
+STORES = {
+    "server": "jetstream { max_file_store: 200KB }",
+    "account": """accounts { A: { jetstream: { max_file: 200KB }, users: [{user: a}] } }
+        no_auth_user: a""",
+}
 
 
 @pytest.fixture(params=[1, 3], ids=["one node", "three replicas"])
@@ -87,26 +107,44 @@ async def test_an_ingest_into_a_full_stream_says_how_much_it_stored(place):
         assert [int(r.data) async for r in log.replay()] == list(range(caught.value.stored))
 
 
-@pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize(
-    "config",
-    [
-        "jetstream { max_file_store: 200KB }",
-        "accounts { A: { jetstream: { max_file: 200KB }, users: [{user: a, password: x}] } }\n"
-        "no_auth_user: a",
-    ],
-    ids=["server", "account"],
-)
-async def test_a_full_store_refuses_whole_commits(config, size):
-    async with Server(config=config) as server, new_log(timeout=5).connect(server.url) as log:
-        acknowledged = 0
-        with pytest.raises(Rejected, match="resource"):
-            for _ in range(100):
-                async with log.transaction() as tx:
-                    for _ in range(size):
-                        tx.publish("order.raw", BLOCK)
-                acknowledged += size
+async def fill(log, size):
+    """How many messages were acknowledged, and the error that came then."""
+    for acknowledged in range(0, 100, size):
+        try:
+            async with log.transaction() as tx:
+                for _ in range(size):
+                    tx.publish("order.raw", BLOCK)
+        except NatsocError as error:
+            return acknowledged, error
+    pytest.fail("the store never filled")
+
+
+@pytest.mark.parametrize("store", STORES.values(), ids=STORES)
+async def test_a_full_store_refuses_a_single_message(store):
+    async with Server(config=store) as server, new_log().connect(server.url) as log:
+        acknowledged, error = await fill(log, 1)
+        assert isinstance(error, Rejected) and "resource" in str(error)
         assert len([record async for record in log.replay()]) == acknowledged > 0
+
+
+@pytest.mark.parametrize("store", STORES.values(), ids=STORES)
+async def test_a_full_store_tears_a_commit_on_one_node_and_the_writer_is_told(store):
+    async with Server(config=store) as server, client(server.url) as nc:
+        async with new_log().connect(nc) as log:
+            acknowledged, error = await fill(log, 8)
+        assert isinstance(error, HistoryLost), error
+        assert 0 < len(await repair(nc, STREAM)) < 8
+        async with log.connect(nc):
+            assert len([record async for record in log.replay()]) == acknowledged > 0
+
+
+@pytest.mark.parametrize("store", STORES.values(), ids=STORES)
+async def test_max_bytes_keeps_a_full_store_from_tearing_a_commit(store):
+    async with Server(config=store) as server:
+        async with new_log(config={"max_bytes": 190_000}).connect(server.url) as log:
+            acknowledged, error = await fill(log, 8)
+            assert isinstance(error, Rejected) and error.code == 10077
+            assert len([record async for record in log.replay()]) == acknowledged > 0
 
 
 async def test_a_checkpoint_has_its_own_room_when_the_stream_is_full(nc):
@@ -130,3 +168,25 @@ async def test_everything_works_with_the_hardened_settings_which_are_not_the_def
     for setting in hardened:
         with pytest.raises(AssertionError, match="10052"):
             await edit_stream(nc, STREAM, **{setting: False})
+
+
+async def test_an_event_takes_the_room_that_the_page_says(nc):
+    class Paid(Event):
+        note: str
+
+    event = Paid(note="x" * 89)
+    assert len(event.model_dump_json()) == 100
+    rows = re.findall(r"^\| (\d) \| (yes|no) \| (\d+) \|$", PAGE.read_text(), re.MULTILINE)
+    assert len(rows) == 4
+    for events, keyed, stated in rows:
+        async with new_log().connect(nc) as log:
+            orders = Repository(EventStore(log, "order", Paid), initial=int, evolve=lambda n, _: n)
+            ids, commit = [uuid4() for _ in range(20)], [event] * int(events)
+            for _ in range(20):
+                key = uuid4() if keyed == "yes" else None
+                await asyncio.gather(
+                    *(orders.execute(id, lambda _, new=commit: new, key=key) for id in ids)
+                )
+        state = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]
+        assert state["bytes"] / state["messages"] == pytest.approx(int(stated), abs=10)
+        await api(nc, f"STREAM.DELETE.{STREAM}")

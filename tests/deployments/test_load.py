@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import sys
+from collections import Counter
 from contextlib import asynccontextmanager, suppress
 
 import psutil
@@ -84,20 +85,18 @@ async def stored_numbers(log):
     return [Order.model_validate_json(record.data).cents async for record in log.replay()]
 
 
-@pytest.mark.parametrize(
-    ("replicas", "aggregates", "events"), [(1, COMMANDS, 1), (3, 200, 2)], ids=["wide", "queued"]
-)
-async def test_ten_thousand_commands_at_once_are_all_stored_once(
-    replicas, aggregates, events, natsoc_stream, request
-):
-    url = request.getfixturevalue("natsoc_url" if replicas == 1 else "natsoc_cluster")
-    log = new_log(natsoc_stream, replicas=replicas, timeout=100)
-    async with log.connect(getattr(url, "url", url)):
+async def test_ten_thousand_commands_at_once_are_all_stored_once(natsoc_cluster, natsoc_stream):
+    """Nine in ten have an aggregate to themselves; the others queue for a few, with two events."""
+    sizes = [1 if n % 10 else 2 for n in range(COMMANDS)]
+    async with new_log(natsoc_stream, replicas=3, timeout=100).connect(natsoc_cluster.url) as log:
         orders = Shop(log).orders
+        calls = (
+            orders.execute(n if size == 1 else n % 200, pay(*[n] * size))
+            for n, size in enumerate(sizes)
+        )
         async with growing_at_most(COMMANDS * BYTES_PER_COMMAND):
-            calls = (orders.execute(n % aggregates, pay(*[n] * events)) for n in range(COMMANDS))
             assert set(await asyncio.gather(*map(outcome_of, calls))) == {"stored"}
-        assert sorted(await stored_numbers(log)) == sorted([*range(COMMANDS)] * events)
+        assert Counter(await stored_numbers(log)) == dict(enumerate(sizes))
 
 
 async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_little(server):
@@ -134,8 +133,8 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
             unknown = [n for n, outcome in enumerate(outcomes) if outcome == "unknown"]
             assert set(await stored_numbers(log)) <= set(unknown)
             await asyncio.gather(*map(command, unknown[:100]))
-            stored = await stored_numbers(log)
-            assert all(stored.count(n) == n % 3 for n in unknown[:100])
+            stored = Counter(await stored_numbers(log))
+            assert all(stored[n] == n % 3 for n in {*unknown[:100], *stored})
 
 
 async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(server, nc):
@@ -190,7 +189,9 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(se
         async def is_back():
             return await census() == expected
 
-        await until(is_back, 10)  # Sooner than the server removes an abandoned consumer by itself.
+        with suppress(AssertionError):
+            await until(is_back, 10)  # sooner than the server removes an abandoned consumer
+        assert await census() == expected
 
     async with log.connect(nc):
         pass

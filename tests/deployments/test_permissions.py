@@ -4,14 +4,14 @@ import asyncio
 import json
 import logging
 import re
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from contextlib import asynccontextmanager
 
 import pytest
 
 from natsoc import NatsocError
 from natsoc.testing import Server
 from tests.deployments.support import (
+    PAGE,
     STREAM,
     Shop,
     api,
@@ -26,8 +26,6 @@ from tests.deployments.support import (
     use_snapshots,
     use_writes,
 )
-
-PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 
 
 def read_table():
@@ -140,65 +138,38 @@ async def test_a_process_needs_only_its_own_rows(rows, use, no_fallback):
     assert denials == []
 
 
-async def test_every_listed_permission_is_used():
-    users = {f"u{n}": ALL - {missing} for n, missing in enumerate(sorted(ALL))}
-
-    async def is_missed(server, user):
-        denials = []
-
-        async def work():
-            with suppress(NatsocError):
-                async with connected(server, user, denials) as log:
-                    await use_everything(log)
-
-        async def ended():
-            return denials or task.done()
-
-        task = asyncio.create_task(work())
-        await until(ended, 100)
-        task.cancel()
-        await asyncio.wait([task])
-        return bool(denials)
-
-    async with server_with(users) as server:
-        missed = await asyncio.gather(*(is_missed(server, user) for user in users))
-    assert [p for p, needed in zip(sorted(ALL), missed, strict=True) if not needed] == []
-
-
-async def test_a_missing_permission_is_named_in_the_error_or_in_a_warning(caplog):
-    """Only wake-ups and the deletion of a consumer can be denied without harm, and so in silence."""
+async def test_every_permission_is_needed_and_its_denial_is_named(caplog):
+    """In an error or a warning; but wake-ups and deleting a consumer can be denied in silence."""
     harmless = re.compile(r"_natsoc-live|CONSUMER\.DELETE")
-    needed = sorted(p for p in ALL if not harmless.search(p[1]))
-    users = {f"u{n}": ALL - {missing} for n, missing in enumerate(needed)}
+    missing = {f"u{n}": permission for n, permission in enumerate(sorted(ALL))}
     caplog.set_level(logging.WARNING)
 
-    async def complaint(server, user, subject):
-        told, stem = [], re.escape(subject.rstrip("*>"))
+    async def fault(server, user):
+        subject, denials, errors = missing[user][1], [], []
+        named = re.compile(f"permission was denied for a \\w+ to {re.escape(subject.rstrip('*>'))}")
 
         async def work():
             try:
-                async with connected(server, user, [], timeout=4) as log:
+                async with connected(server, user, denials, timeout=6) as log:
                     await use_everything(log)
             except NatsocError as error:
-                told.append(f"{error} {error.__cause__}")
+                errors.append(f"{error} {error.__cause__}")
 
-        async def ended():
-            return find(caplog.text) or task.done()
+        def is_told():
+            return harmless.search(subject) or named.search(" ".join([*errors, caplog.text]))
 
-        def find(text):
-            return re.search(f"permission was denied for a \\w+ to {stem}", text)
+        async def has_ended():
+            return task.done() or (denials and is_told())
 
         task = asyncio.create_task(work())
-        await until(ended, 100)
+        await until(has_ended, 100)
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-        return None if find(" ".join([*told, caplog.text])) else (subject, told)
+        return None if denials and is_told() else (subject, denials[:1], errors)
 
-    async with server_with(users) as server:
-        unnamed = await asyncio.gather(
-            *(complaint(server, user, p[1]) for user, p in zip(users, needed, strict=True))
-        )
-    assert list(filter(None, unnamed)) == []
+    async with server_with({user: ALL - {missing[user]} for user in missing}) as server:
+        faults = await asyncio.gather(*(fault(server, user) for user in missing))
+    assert list(filter(None, faults)) == []
 
 
 async def test_the_listed_permissions_cannot_erase_history():

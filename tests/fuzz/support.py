@@ -92,7 +92,7 @@ def record(headers, *, subject="order.1.Paid", data=b"{}", sequence=5000):
 
 @contextmanager
 def bounded(size):
-    """Fails on work or memory far beyond linear in `size`. It counts CPU time, so load is no harm."""
+    """Fails on CPU time or memory far beyond linear in `size`."""
     tracemalloc.start()
     started = time.thread_time()
     try:
