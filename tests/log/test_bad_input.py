@@ -102,7 +102,7 @@ async def test_every_size_near_a_limit_is_either_stored_or_refused_before_sendin
         try:
             await send(log, data=b"x" * size)
         except InvalidInput as error:
-            assert "2,000" in str(error)
+            assert "max_msg_size" in str(error)
         else:
             accepted.append(size)
             if len(accepted) == 3:

@@ -6,6 +6,7 @@ import nats
 import pytest
 
 from natsoc import Guard, InvalidInput, Log, Message, Rejected, Unavailable, Unsupported
+from natsoc.testing import FaultProxy
 from tests.log.support import (
     SUBJECTS,
     commit,
@@ -380,3 +381,22 @@ async def test_what_is_neither_a_client_nor_a_url_is_refused(site):
         await site.enter(site.new_log().connect(site.url, nmae="mine"))
     with pytest.raises(Unavailable, match="not connected"):
         await site.enter(site.new_log().connect(nats.NATS()))
+
+
+@once
+@pytest.mark.parametrize("fault", ["cut", "refuse"])
+async def test_an_owned_connection_leaves_no_task_if_it_is_closed_as_it_reconnects(
+    site, log, fault
+):
+    before = asyncio.all_tasks()
+    for steps in range(0, 30, 2):
+        async with FaultProxy(site.url) as proxy:
+            async with site.new_log().connect(proxy.url, reconnect_time_wait=0.001):
+                getattr(proxy, fault)()
+                for _ in range(steps):
+                    await asyncio.sleep(0 if steps < 20 else 0.0005)
+
+    async def all_ended():
+        assert [task.get_coro() for task in asyncio.all_tasks() - before] == []
+
+    await eventually(all_ended)

@@ -260,6 +260,7 @@ async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, pro
     nc = await site.client(proxy.url)
     log = await site.log(nc)
     await log.ingest(Message("order.1", b"") for _ in range(1100))
+    assert await site.consumers() == []
     before = asyncio.all_tasks(), len(nc._subs)
 
     async def use(n):
@@ -290,6 +291,7 @@ async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, pro
     assert await site.consumers() == []
 
     async def settled():
-        assert (asyncio.all_tasks(), len(nc._subs)) == before
+        assert asyncio.all_tasks() - before[0] == set()
+        assert len(nc._subs) == before[1]
 
     await eventually(settled)

@@ -279,24 +279,26 @@ async def test_two_tasks_cannot_read_one_replay(log):
 
 async def test_a_long_replay_lets_other_tasks_and_writes_through(log):
     await fill(log, 12_000)
-    count, turns, written = 0, [], []
+    count, turns = 0, []
 
     async def take_turns():
         while True:
             turns.append(count)
             await asyncio.sleep(0)
 
+    async def write_meanwhile():
+        await put(log, "stock.7")
+        return count
+
     other = asyncio.create_task(take_turns())
     async for _ in log.replay():
         count += 1
         if count == 1:
-            writing = asyncio.create_task(put(log, "stock.7"))
-            writing.add_done_callback(lambda _: written.append(count))
+            writing = asyncio.create_task(write_meanwhile())
     await cancel(other)
-    await writing
     assert count == 12_000
     assert max(b - a for a, b in pairwise([*turns, count])) <= 4000
-    assert written[0] < count
+    assert await writing < count
 
 
 async def test_a_replay_holds_a_small_part_of_the_stream_at_a_time(log):
