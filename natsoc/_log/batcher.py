@@ -18,7 +18,7 @@ from natsoc._wire.link import Link
 ROUNDS = 2
 """Rounds in flight, so that the server works on one while the callers prepare the next."""
 _BATCHES_PER_ROUND = 16
-_OUTRUN = Ack(Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight")
+OUTRUN = Ack(Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight")
 
 
 class _Ticket:
@@ -120,7 +120,7 @@ class Batcher:
     def _wait_behind_rival(self, ticket: _Ticket) -> bool:
         for guard in ticket.commit.guards:
             if ahead := self._moving.get(guard):
-                ticket.unsent = _OUTRUN
+                ticket.unsent = OUTRUN
                 ahead.rivals.append(ticket)
                 return True
         return False

@@ -18,7 +18,8 @@ class Reader:
     def __init__(self, reads: Reads[Record], stream: Stream, reached: int) -> None:
         self.reads = reads
         self.written = 0
-        """The newest write through this connection. Every read includes it."""
+        """The newest write through this connection, or on a cluster the newest that it has seen.
+        Every read includes it."""
         self.reached = reached
         """A sequence that the stream is known to have reached."""
         self.stream = stream
@@ -27,6 +28,20 @@ class Reader:
         if sequence > self.written:
             self.written = sequence
             self.reached = max(self.reached, sequence)
+
+    def note_seen(self, sequence: int) -> None:
+        """A deposed leader must not take back what another has shown."""
+        if self.stream.replicas > 1:
+            self.note_write(sequence)
+
+    async def confirm_leader(self, deadline: Deadline) -> None:
+        """Make later reads include all that a leader with a majority has now."""
+        info = await self.reads.info(deadline)
+        if not has_quorum(info):
+            raise Unavailable(
+                f"the leader of stream {self.stream.name} is cut off from its replicas"
+            )
+        self.note_seen(info["state"]["last_seq"])
 
     async def newest(
         self, filter: str, deadline: Deadline, at_least: int = 0
@@ -58,15 +73,18 @@ class Reader:
     ) -> list[Record | None]:
         """Ask a leader that has reached `reach`. One that is cut off answers for some seconds."""
         if not reach or (self.stream.replicas == 1 and reach <= self.reached):
-            return await self.reads.ask_leader(queries, deadline)
+            records = await self.reads.ask_leader(queries, deadline)
+            self.note_seen(max((record.sequence for record in records if record), default=0))
+            return records
         attempt = 0
         while True:
             # The head is asked first, so that the answers after it are no older.
             asked = queries if queries == [_NEWEST] else [_NEWEST, *queries]
-            records = await self.reads.ask_leader(asked, deadline)
+            records = await self.reads.ask_one_leader(asked, deadline)
             head = records[0].sequence if records[0] else (await self._head(deadline))[0]
             if head >= reach:
                 self.reached = max(self.reached, head)
+                self.note_seen(max((r.sequence for r in records if r), default=head))
                 if records[0]:
                     return records[len(asked) - len(queries) :]
                 return await self.reads.ask_leader(queries, deadline)
@@ -103,6 +121,13 @@ class Reader:
                 if None in records:
                     return found
         return found
+
+
+def has_quorum(info: Json) -> bool:
+    """A leader that heard from a majority just now is not one that has been replaced unawares."""
+    peers = (info.get("cluster") or {}).get("replicas") or []
+    heard = sum(bool(p.get("current")) and p.get("active", 0) < 2 * 10**9 for p in peers)
+    return bool(heard + 1 > info["config"].get("num_replicas", 1) / 2)
 
 
 class Scan:

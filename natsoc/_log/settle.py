@@ -6,7 +6,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from natsoc._errors import NatsocError, OutcomeUnknown, Rejected, Unavailable
-from natsoc._log.batcher import Batcher
+from natsoc._log.batcher import OUTRUN, Batcher
 from natsoc._log.commit import Commit, Entry
 from natsoc._log.guard import Guard, conflict
 from natsoc._log.reader import Reader, Scan
@@ -40,6 +40,7 @@ class Settlement:
         "_before",
         "_commit",
         "_deadline",
+        "_doubted",
         "_reader",
         "_recognise",
         "_started",
@@ -67,6 +68,9 @@ class Settlement:
         self._started = monotonic()
         self._unanswered = False
         """Whether an attempt may have been stored, or may yet be. No refusal is definite then."""
+        self._doubted = False
+        """Whether an attempt was refused by what may be a deposed leader. As a partition ends, that
+        one and its successor both hear a write, and the refusal is quicker than the storing."""
 
     async def run(self, telemetry: Telemetry, share: bool) -> Receipt:
         deadline, link, ack = self._deadline, self._reader.reads.link, acks.NOT_SENT
@@ -77,6 +81,7 @@ class Settlement:
                 ack = await self._batcher.send(self._commit, self._send_by(), share=share)
             if ack.verdict is Verdict.STORED:
                 return Receipt(ack.sequence, duplicate=False)
+            self._doubted |= self._stream.replicas > 1 and not self._binds_every_leader(ack)
             try:
                 if receipt := await self._investigate(ack):
                     return receipt
@@ -101,12 +106,24 @@ class Settlement:
                 await deadline.back_off(attempt)
         raise self._give_up(ack)
 
+    @property
+    def _may_be_stored(self) -> bool:
+        return self._unanswered or self._doubted
+
+    def _binds_every_leader(self, ack: Ack) -> bool:
+        """Whether no leader heard the attempt, or its refusal rests on what all of them know."""
+        if ack.verdict is Verdict.STALE and len(guards := self._commit.guards) == 1:
+            # For the whole stream, a leader also counts what it has proposed in vain.
+            return ack.sequence > guards[0].sequence and guards[0].filter != ">"
+        lasting = ack.verdict in (Verdict.DUPLICATE, Verdict.REFUSED, Verdict.CUT)
+        return lasting or not ack.code or ack is OUTRUN
+
     def _may_send(self) -> bool:
         return (by := self._send_by()) is self._deadline or not by.passed
 
     def _send_by(self) -> Deadline:
         """Unless a guard stops a second copy, only the message id does, and only for a while."""
-        if not self._unanswered or any(map(self._commit.is_covered_by, self._commit.guards)):
+        if not self._may_be_stored or any(map(self._commit.is_covered_by, self._commit.guards)):
             return self._deadline
         left = self._started + self._stream.duplicate_window / 2 - monotonic()
         return Deadline(left) if left < self._deadline.remaining else self._deadline
@@ -119,8 +136,9 @@ class Settlement:
             return receipt
         # Guards are read first: once one has moved, this commit is either stored or never will be.
         failed = await self._failed_guards(ack)
-        if self._unanswered or ack.verdict is Verdict.DUPLICATE or (failed and self._recognise):
-            receipt = await self._find(failed)
+        suspect = failed and (self._recognise or self._doubted)
+        if self._unanswered or ack.verdict is Verdict.DUPLICATE or suspect or not self._may_send():
+            receipt = await self._find(failed, ack.verdict is Verdict.DUPLICATE)
             if receipt or ack.verdict is Verdict.DUPLICATE:
                 return receipt
         for guard, actual in failed.items():
@@ -134,16 +152,27 @@ class Settlement:
 
     async def _failed_guards(self, ack: Ack) -> Failed:
         guards = self._commit.guards
-        if ack.verdict is Verdict.STALE and len(guards) == 1:
+        trusted = self._stream.replicas == 1 or self._binds_every_leader(ack)
+        if ack.verdict is Verdict.STALE and len(guards) == 1 and trusted:
             return {guards[0]: ack.sequence}
         if not guards or not (self._unanswered or ack.code == acks.WRONG_SEQUENCE):
             return {}
         # The server does not say which guard of a batch failed.
+        failed = await self._read_guards()
+        if self._doubted and any(actual < guard.sequence for guard, actual in failed.items()):
+            await self._reader.confirm_leader(self._deadline)
+            return await self._read_guards()
+        return failed
+
+    async def _read_guards(self) -> Failed:
+        guards = self._commit.guards
         heads = await self._reader.heads([guard.filter for guard in guards], self._deadline)
         return {g: head for g, head in zip(guards, heads, strict=True) if head != g.sequence}
 
-    async def _find(self, failed: Failed) -> Receipt | None:
+    async def _find(self, failed: Failed, duplicate: bool) -> Receipt | None:
         commit, reader, deadline = self._commit, self._reader, self._deadline
+        moved = [actual for guard, actual in failed.items() if guard.filter != ">"]
+        reader.note_seen(max(moved, default=0))
         for guard, actual in failed.items():
             if actual > guard.sequence and commit.is_covered_by(guard):
                 # Had it been stored under this guard, it would be the next match.
@@ -152,6 +181,8 @@ class Settlement:
                     guard == commit.key_guard or key_of(record, stamp_of(record)) == commit.key_id
                 ):
                     return await self._receipt(record)
+                if record and not (self._unanswered or self._recognise or duplicate):
+                    return None
         if self._unanswered and len(commit.frames) > 1:
             _, newest = await reader.newest(">", deadline)  # A cut batch may get no answer.
             if newest and (stamp := stamp_of(newest)) and stamp.commit == commit.id:
@@ -195,7 +226,7 @@ class Settlement:
         return None
 
     async def _receipt_at(self, sequence: int) -> Receipt:
-        if self._commit.key is None or not self._unanswered:
+        if self._commit.key is None or not self._may_be_stored:
             return Receipt(sequence, duplicate=self._commit.key is not None)
         record = await self._reader.ask({"seq": sequence}, self._deadline, sequence)
         return await self._receipt(record) if record else Receipt(sequence, duplicate=True)
@@ -213,7 +244,7 @@ class Settlement:
     def _give_up(self, ack: Ack) -> NatsocError:
         trouble = self._reader.reads.link.trouble(frame[0] for frame in self._commit.frames)
         why = f"{ack.reason}{trouble}"
-        if self._unanswered:
+        if self._may_be_stored:
             return OutcomeUnknown(
                 f"{self._name} may or may not be stored ({why}); repeat it with key=error.key",
                 key=self._commit.key_text,
@@ -225,17 +256,18 @@ async def recall(
     reader: Reader, stream: Stream, key_id: str, subject: str, data: bytes, deadline: Deadline
 ) -> int:
     """Where the commit with this key ends, or 0 if the duplicate window holds no such commit."""
-    link = reader.reads.link
+    link, reach = reader.reads.link, reader.written
     probe = acks.probe(subject, data, key_id, replicated=stream.replicas > 1)
     for attempt in count():
         write = acks.Write(stream.name, [probe], deadline.at, link.patience)
         await link.submit(write)
         ack = write.ack
-        if ack.verdict is Verdict.DUPLICATE or ack.code in (
-            acks.WRONG_LAST_ID,
-            acks.WRONG_SEQUENCE,
-        ):
-            return ack.sequence if ack.verdict is Verdict.DUPLICATE else 0
+        if ack.verdict is Verdict.DUPLICATE:
+            return ack.sequence
+        # A cluster's refusal names the last sequence, which gives a deposed leader away.
+        current = stream.replicas == 1 or ack.sequence >= reach
+        if ack.code == acks.WRONG_LAST_ID or (ack.code == acks.WRONG_SEQUENCE and current):
+            return 0
         if ack.verdict is Verdict.REFUSED or attempt == 3 or deadline.passed or link.closed:
             break
         await deadline.back_off(attempt + 3)

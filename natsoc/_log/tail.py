@@ -10,11 +10,10 @@ import logging
 from typing import NamedTuple
 
 from natsoc._errors import HistoryLost, Rejected, Unavailable
-from natsoc._log.reader import Scan
+from natsoc._log.reader import Scan, has_quorum
 from natsoc._log.record import Record, stored_time
 from natsoc._log.session import Session
 from natsoc._log.stream import origin_in
-from natsoc._wire.api import Json
 from natsoc._wire.clock import Deadline, clean_up
 from natsoc._wire.consumer import Consumer
 from natsoc._wire.denials import Denied
@@ -122,7 +121,7 @@ class Tail:
             same = stream.origin.admits(origin_in(info["config"]))
             if same and info["state"]["last_seq"] >= anchor.sequence:
                 return  # It aged out or was deleted, after it had been read.
-            if not _has_quorum(info):
+            if not has_quorum(info):
                 raise Unavailable(
                     f"the leader of stream {stream.name} is cut off from its replicas"
                 )
@@ -133,10 +132,3 @@ class Tail:
             f"{anchor.sequence}: it was restored from a backup, or created anew; rebuild what was "
             "derived from it"
         )
-
-
-def _has_quorum(info: Json) -> bool:
-    """A leader that heard from a majority just now is not one that has been replaced unawares."""
-    peers = (info.get("cluster") or {}).get("replicas") or []
-    heard = sum(bool(p.get("current")) and p.get("active", 0) < 2 * 10**9 for p in peers)
-    return bool(heard + 1 > info["config"].get("num_replicas", 1) / 2)

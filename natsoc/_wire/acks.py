@@ -158,5 +158,5 @@ def probe(subject: str, data: bytes, message_id: str, replicated: bool) -> Frame
     """
     fields = {MESSAGE_ID: message_id, "Nats-Expected-Last-Msg-Id": "natsoc-probe"}
     if replicated:
-        fields["Nats-Expected-Last-Subject-Sequence"] = str(2**62)
+        fields["Nats-Expected-Last-Sequence"] = str(2**62)
     return subject, data, fields

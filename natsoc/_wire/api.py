@@ -53,6 +53,7 @@ class Api:
             exchange = self.resend(exchange, deadline)
 
     def resend(self, earlier: Exchange, deadline: Deadline) -> Exchange:
+        earlier.repeated = True
         exchange = Exchange([earlier.request], deadline.at, self.link.patience, earlier.cost)
         self.link.submit(exchange)
         return exchange

@@ -42,6 +42,7 @@ class Exchange:
         "idle",
         "paid",
         "patience",
+        "repeated",
         "replies",
         "request",
         "sent",
@@ -64,6 +65,8 @@ class Exchange:
         self.replies: list[tuple[bytes, bytes | None]] = []
         self.sent = 0
         """Its place in the order of sending; 0 while the last frame has not left, nor ever will."""
+        self.repeated = False
+        """Whether it was sent again, or answered twice while the link `watched` it."""
         self.token = b""
         self.paid = False
         self.heard = 0
@@ -84,6 +87,7 @@ class Link:
         self.patience = min(1.0, timeout / 4)
         self.consumers: dict[bytes, tap.Sink] = {}
         """Where the deliveries of each JetStream consumer go, by its name."""
+        self.watched: dict[bytes, Exchange] = {}
         self._loop = asyncio.get_running_loop()
         self._inbox = client.new_inbox()
         self._budget = _budgets.setdefault(client, Budget())
@@ -203,6 +207,8 @@ class Link:
         elif (exchange := self._open.get(subject)) and exchange.take(data, block):
             self._answered = exchange.sent
             self.finish(exchange)
+        elif exchange is None and (exchange := self.watched.get(subject)):
+            exchange.repeated = True
 
     async def _send_all(self) -> None:
         client, turn = self.client, 0

@@ -61,12 +61,29 @@ class Reads(Generic[R]):
 
     async def ask_leader(self, queries: Sequence[Json], deadline: Deadline) -> list[R | None]:
         """One message or `None` for each query, all in one round trip."""
-        cost = self.link.client.max_payload * 4 // 3
+        return (await self._ask(queries, deadline))[0]
+
+    async def ask_one_leader(self, queries: Sequence[Json], deadline: Deadline) -> list[R | None]:
+        """The same, asked again while the answers may be a deposed leader's and another's."""
+        while True:
+            records, mixed = await self._ask(queries, deadline)
+            if not mixed or len(queries) == 1:
+                return records
+            if deadline.passed:
+                raise Unavailable(f"stream {self.stream} is changing its leader; try later")
+
+    async def _ask(
+        self, queries: Sequence[Json], deadline: Deadline
+    ) -> tuple[list[R | None], bool]:
+        cost, watched = self.link.client.max_payload * 4 // 3, self.link.watched
         started = [self.api.start(self._get, query, deadline, cost=cost) for query in queries]
+        watched.update((exchange.token, exchange) for exchange in started)
         try:
-            return [self._from_leader(await self._result(each, deadline)) for each in started]
+            records = [self._from_leader(await self._result(each, deadline)) for each in started]
+            return records, any(exchange.repeated for exchange in started)
         finally:
             for exchange in started:
+                watched.pop(exchange.token, None)
                 exchange.done.cancel()
 
     async def info(self, deadline: Deadline, query: Json | None = None, cost: int = 0) -> Json:
