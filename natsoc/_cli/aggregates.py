@@ -1,0 +1,97 @@
+"""Telling which aggregate a subject belongs to, without the application's code."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated
+
+import typer
+
+from natsoc._domain.layout import Layout
+from natsoc._domain.recorded import VERSION
+from natsoc._log.record import Record, header, stamp_of
+from natsoc._log.subjects import matcher, matches
+from natsoc._wire import acks, headers
+
+Layouts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--layout",
+        help="A store's layout, such as 'acme.orders.{id}.{type}', where the stored guards do not "
+        "show it. Repeat it for several.",
+    ),
+]
+
+Shape = tuple[str, ...]
+"""A filter with its literal tokens left blank."""
+
+_DEFAULT: Shape = ("", "", ">")
+_ANY_STORE = "natsoc-any-store"
+_VERSION = headers.needle(VERSION)
+_GUARDED, _FILTER = map(headers.needle, acks.guard_headers("a.>", 0, "a.b"))
+
+
+def guards_of(records: Iterable[Record]) -> set[str]:
+    """The subject filters that these messages were stored under."""
+    return {
+        (header(record, _FILTER) or b"").decode(errors="replace") or record.subject
+        for record in records
+        if header(record, _GUARDED)
+    }
+
+
+class Aggregates:
+    """Tries the given layouts, then those learnt from stored guards, then the default one."""
+
+    def __init__(self, templates: Sequence[str] | None, stream: str) -> None:
+        self._given: list[tuple[Callable[[str], object], Shape]] = []
+        for template in templates or ():
+            layout = Layout(template, _ANY_STORE, stream)
+            every = matcher([layout.every.replace(_ANY_STORE, "*")])
+            self._given.append((every, _shape_of(layout.filter("id"))))
+        self._learnt: dict[Shape, set[str]] = {}
+
+    def learn(self, commit: Sequence[Record]) -> bool:
+        """natsoc guards an event with its aggregate's filter. Returns whether that was news."""
+        guards, news = guards_of(commit), False
+        for record in commit:
+            if not guards or self.filter(record.subject) in guards:
+                continue
+            if header(record, _VERSION) and stamp_of(record):
+                for guard in guards:
+                    shape = _shape_of(guard)
+                    if "" in shape and matches(guard, record.subject):
+                        self._learnt.setdefault(shape, set()).add(_family(guard))
+                        news |= self.filter(record.subject) == guard
+        return news
+
+    def filter(self, subject: str) -> str | None:
+        for every, shape in self._given:
+            if every(subject):
+                return _fill(shape, subject)
+        for shape, families in self._learnt.items():
+            if (filter := _fill(shape, subject)) and _family(filter) in families:
+                return filter
+        return _fill(_DEFAULT, subject)
+
+    def covering(self, subject: str) -> set[str]:
+        """Every aggregate's filter that a write to `subject` could move."""
+        shapes = [_DEFAULT, *self._learnt, *(shape for _, shape in self._given)]
+        return {_fill(shape, subject) or subject for shape in shapes} | {subject}
+
+
+def _shape_of(filter: str) -> Shape:
+    return tuple(token if token in ("*", ">") else "" for token in filter.split("."))
+
+
+def _fill(shape: Shape, subject: str) -> str | None:
+    tokens = subject.split(".")
+    if len(tokens) < len(shape) or (len(tokens) > len(shape) and shape[-1] != ">"):
+        return None
+    return ".".join([wildcard or token for wildcard, token in zip(shape, tokens, strict=False)])
+
+
+def _family(filter: str) -> str:
+    """What the filters of one store share: all before the last literal token, usually the id."""
+    tokens = filter.split(".")
+    while tokens and tokens.pop() in ("*", ">"):
+        pass
+    return ".".join(tokens)

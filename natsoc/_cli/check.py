@@ -1,0 +1,91 @@
+"""`natsoc check`."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from natsoc._cli.aggregates import Aggregates, Layouts
+from natsoc._cli.audit import Audit
+from natsoc._cli.connection import Connection, StreamName, describe, reader_of
+from natsoc._cli.scan import scan
+from natsoc._cli.signals import interruptible
+from natsoc._cli.terminal import plural, say
+from natsoc._errors import Unsupported
+from natsoc._log import fitness
+from natsoc._log.fitness import Finding
+from natsoc._log.session import Session
+from natsoc._wire.api import Json
+
+
+async def check(
+    connection: Connection,
+    stream: StreamName,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Also read everything: versions, commits and guards.")
+    ] = False,
+    layout: Layouts = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+) -> int:
+    """Say whether a stream and its server are fit to be an event store."""
+    if layout and not deep:
+        raise typer.BadParameter("--layout needs --deep")
+    aggregates = Aggregates(layout, stream)
+    async with connection.open() as api:
+        info = await describe(api, stream)
+        session, config = reader_of(api, info), info["config"]
+        # An old server lacks the settings that the other findings would ask for.
+        old = list(fitness.check_release(config))
+        findings = old or list(_check_stream(session, info))
+        _show(findings)
+        if deep and old:
+            say("The messages were not read, since that is not safe on this release.")
+        elif deep:
+            with interruptible():
+                findings += await _check_messages(session, aggregates, bool(config.get("mirror")))
+    errors = sum(finding.fatal for finding in findings)
+    counts = f"{plural(errors, 'error')}, {plural(len(findings) - errors, 'warning')}"
+    say(f"Stream {stream} is {'not fit' if errors else 'fit'} to be an event store: {counts}.")
+    return int(bool(findings if strict else errors))
+
+
+def _check_stream(session: Session, info: Json) -> Iterator[Finding]:
+    config, state, name = info["config"], info["state"], session.stream.name
+    read_only = bool(config.get("mirror") or config.get("sealed"))
+    yield from fitness.check_settings(config, (), read_only)
+    if read_only:
+        kind = "a mirror" if config.get("mirror") else "sealed"
+        cure = "open it with Log(..., read_only=True)"
+        yield Finding(False, f"stream {name} is {kind}, so it takes no writes", cure)
+    else:
+        try:
+            session.stream.marker("guard")
+        except Unsupported as error:
+            problem, _, cure = str(error).partition("; ")
+            yield Finding(False, problem, cure)
+    if (gone := state["last_seq"] - state["messages"]) > 0:
+        yield Finding(
+            False,
+            f"stream {name} lacks {gone:,} of its {plural(state['last_seq'], 'sequence')}, so a "
+            "new projection stops with HistoryLost",
+            "restore them, or give projections allow_gaps=True",
+        )
+
+
+async def _check_messages(session: Session, aggregates: Aggregates, mirror: bool) -> list[Finding]:
+    for action in ("Checking", "Checking by layout"):
+        audit = Audit(aggregates, mirror)
+        await scan(session, action, audit.add)
+        findings = list(audit.finish())
+        if not audit.misjudged:
+            break
+    _show(findings)
+    say(f"Read {plural(audit.messages, 'message')} of {plural(len(audit.versions), 'aggregate')}.")
+    return findings
+
+
+def _show(findings: list[Finding]) -> None:
+    for finding in sorted(findings, key=lambda finding: not finding.fatal):
+        label, style = ("error: ", "bold red") if finding.fatal else ("warning: ", "yellow")
+        say(finding.problem, label, style)
+        say(finding.cure, "  cure: ", "dim")

@@ -1,0 +1,123 @@
+"""The options that every command takes, and reaching a stream with them."""
+
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from natsoc._errors import InvalidInput, Unsupported
+from natsoc._log import fitness
+from natsoc._log.log import check_seconds
+from natsoc._log.session import Session
+from natsoc._log.stream import Stream, check_name
+from natsoc._wire.api import Api, Json
+from natsoc._wire.clock import Deadline
+from natsoc._wire.dial import open_link
+
+StreamName = Annotated[str, typer.Argument(metavar="STREAM", help="The stream's name.")]
+
+
+def _option(variable: str, help: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, envvar=variable, help=help, rich_help_panel="Connection", **more)
+
+
+def _file(variable: str, help: str) -> Any:
+    return _option(variable, help, exists=True, dir_okay=False)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Connection:
+    """The names are those of the `nats` command, so that one environment serves both."""
+
+    server: Annotated[
+        str | None, _option("NATS_URL", "One URL, or several with commas.", "--server", "-s")
+    ] = None
+    user: Annotated[str | None, _option("NATS_USER", "A user name.")] = None
+    password: Annotated[str | None, _option("NATS_PASSWORD", "That user's password.")] = None
+    token: Annotated[str | None, _option("NATS_TOKEN", "An authentication token.")] = None
+    creds: Annotated[Path | None, _file("NATS_CREDS", "A credentials file.")] = None
+    nkey: Annotated[Path | None, _file("NATS_NKEY", "A file with an NKey seed.")] = None
+    tlsca: Annotated[Path | None, _file("NATS_CA", "The authorities to trust.")] = None
+    tlscert: Annotated[Path | None, _file("NATS_CERT", "A client certificate.")] = None
+    tlskey: Annotated[Path | None, _file("NATS_KEY", "That certificate's key.")] = None
+    tlsfirst: Annotated[
+        bool, _option("NATS_TLSFIRST", "Start with the TLS handshake.", "--tlsfirst")
+    ] = False
+    domain: Annotated[
+        str | None, _option("NATS_JS_DOMAIN", "A JetStream domain.", "--domain", "--js-domain")
+    ] = None
+    inbox_prefix: Annotated[
+        str | None, _option("NATS_INBOX_PREFIX", "The prefix of reply subjects.")
+    ] = None
+    timeout: Annotated[
+        float, typer.Option(help="Seconds to wait for each answer.", rich_help_panel="Connection")
+    ] = 5.0
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[Api]:
+        if not self.server:
+            raise typer.BadParameter("give the server's URL with --server or in NATS_URL")
+        domain = check_name("domain", self.domain) if self.domain else None
+        timeout = check_seconds("--timeout", self.timeout)
+        async with open_link(self.server, timeout, self._options()) as link:
+            yield Api(link, domain)
+
+    @asynccontextmanager
+    async def reading(self, stream: str) -> AsyncIterator[tuple[Session, Json]]:
+        """Unlike a `Log`, this admits a stream with unfit settings, so that it can be copied."""
+        async with self.open() as api:
+            info = await describe(api, stream)
+            for finding in fitness.check_release(info["config"]):
+                raise Unsupported(str(finding))
+            yield reader_of(api, info), info
+
+    def _options(self) -> dict[str, Any]:
+        if (self.creds or self.nkey) and not find_spec("nkeys"):
+            raise Unsupported("--creds and --nkey need the nkeys package: pip install nkeys")
+        if self.password and not self.user:
+            raise typer.BadParameter("--password needs --user")
+        options = {
+            "user": self.user,
+            "password": self.password,
+            "token": self.token,
+            "user_credentials": self.creds and str(self.creds),
+            "nkeys_seed_str": self.nkey and self.nkey.read_text(errors="replace").strip(),
+            "tls": self._tls(),
+            "tls_handshake_first": self.tlsfirst,
+            "inbox_prefix": self.inbox_prefix,
+        }
+        return {name: value for name, value in options.items() if value}
+
+    def _tls(self) -> ssl.SSLContext | None:
+        if not (self.tlsca or self.tlscert or self.tlskey or self.tlsfirst):
+            return None
+        if self.tlskey and not self.tlscert:
+            raise typer.BadParameter("--tlskey needs --tlscert")
+        files = "--tlsca"
+        try:
+            context = ssl.create_default_context(cafile=self.tlsca)
+            files = "--tlscert and --tlskey"
+            if self.tlscert:
+                context.load_cert_chain(self.tlscert, self.tlskey)
+        except OSError as error:
+            raise InvalidInput(f"cannot load {files}: {error}; give PEM files") from None
+        return context
+
+
+async def find(api: Api, stream: str) -> Json | None:
+    return await api.find_stream(check_name("stream", stream), Deadline(api.link.timeout))
+
+
+async def describe(api: Api, stream: str) -> Json:
+    if (info := await find(api, stream)) is None:
+        raise Unsupported(f"stream {stream} does not exist; check its name, account and domain")
+    return info
+
+
+def reader_of(api: Api, info: Json) -> Session:
+    return Session(api, Stream(info["config"], read_only=True), info["state"]["last_seq"])

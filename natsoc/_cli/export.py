@@ -1,0 +1,141 @@
+"""`natsoc export`."""
+
+import errno
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, TextIO
+
+import typer
+
+from natsoc._cli import lines
+from natsoc._cli.connection import Connection, StreamName
+from natsoc._cli.scan import scan
+from natsoc._cli.signals import interruptible
+from natsoc._cli.terminal import plural, say, tell
+from natsoc._errors import InvalidInput
+from natsoc._log.record import Record, block_of, is_marker, same_commit, stamp_of
+from natsoc._log.subjects import MARKERS, check_subject
+from natsoc._wire.headers import check_header
+
+
+async def export(
+    connection: Connection,
+    stream: StreamName,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A path, or - for standard output.")],
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a stream's messages to a JSON Lines file."""
+    path = Path(file)
+    is_file = file != "-" and (path.is_file() or not path.exists())
+    async with connection.reading(stream) as (session, info):
+        config = info["config"]
+        with interruptible(), _whole_file(path, force) if is_file else _device(file) as output:
+            subjects = [s for s in config.get("subjects") or () if not s.startswith(MARKERS)]
+            opening = lines.Opening(natsoc_export=lines.FORMAT, stream=stream, subjects=subjects)
+            print(lines.dump(opening.model_dump()), file=output)
+            writer = _Writer(output)
+            await scan(session, "Exporting", writer.add)
+            if not config.get("mirror"):  # A mirror may still be copying its last commit.
+                writer.release()
+            closing = lines.Closing(natsoc_end=True, messages=writer.count)
+            print(lines.dump(closing.model_dump()), file=output)
+    if writer.odd:
+        tell(f"warning: {plural(writer.odd, 'message')} cannot be imported exactly; {writer.why}")
+    if is_file:
+        say(f"Exported {plural(writer.count, 'message')} from {stream} to {file}.")
+
+
+class _Writer:
+    def __init__(self, output: TextIO) -> None:
+        self.count = self.odd = 0
+        self.why = ""
+        self._output = output
+        self._held: list[Record] = []
+
+    def add(self, record: Record) -> None:
+        if is_marker(record):
+            return
+        if self._held and not same_commit(self._held[-1], record):
+            self.release()
+        self._held.append(record)
+        if (stamp := stamp_of(record)) is None:
+            self._check_foreign(record)
+        if stamp is None or stamp.place == stamp.size:
+            self.release()
+
+    def release(self) -> None:
+        self._output.writelines(f"{lines.line_of(record)}\n" for record in self._held)
+        self.count += len(self._held)
+        self._held.clear()
+
+    def _check_foreign(self, record: Record) -> None:
+        """The server stores subjects and headers that natsoc will not write."""
+        try:
+            check_subject(record.subject)
+            block_of(record).decode()
+            for name, value in record.stored_headers.items():
+                check_header(name, value)
+        except ValueError as error:
+            cause = "a header is not UTF-8" if isinstance(error, UnicodeError) else error
+            self.odd += 1
+            self.why = self.why or f"at sequence {record.sequence}, {cause}"
+
+
+@contextmanager
+def _device(file: str) -> Iterator[TextIO]:
+    if file == "-":
+        yield sys.stdout
+    else:
+        with open(file, "w", encoding="ascii", newline="\n") as output:
+            yield output
+
+
+@contextmanager
+def _whole_file(given: Path, force: bool) -> Iterator[TextIO]:
+    """The file appears under its name only when it is complete and on disk."""
+    path, taken = given.resolve(), InvalidInput(f"{given} exists; give --force to replace it")
+    if path.exists() and not force:
+        raise taken
+    try:
+        descriptor, draft = tempfile.mkstemp(".partial", f"{path.name:.50}.", path.parent)
+        try:
+            with open(descriptor, "w", encoding="ascii", newline="\n") as output:
+                yield output
+                output.flush()
+                os.fsync(descriptor)
+            if force and path.exists():
+                shutil.copymode(path, draft)
+            (os.replace if force else _place)(draft, path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except FileExistsError:
+        raise taken from None
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(given)) from None
+    _sync_folder(path.parent)
+
+
+def _place(draft: str, path: Path) -> None:
+    """Unlike a rename, a link fails if the name has been taken meanwhile."""
+    try:
+        os.link(draft, path)
+    except OSError:  # Some file systems have no links.
+        if path.exists():
+            raise FileExistsError(errno.EEXIST) from None
+        os.rename(draft, path)
+
+
+def _sync_folder(folder: Path) -> None:
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError:  # Not every system can, and the file itself is on disk.
+        pass

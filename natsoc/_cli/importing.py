@@ -1,0 +1,143 @@
+"""`natsoc import`."""
+
+import warnings
+from typing import Annotated
+
+import typer
+
+from natsoc._cli.aggregates import Aggregates, Layouts
+from natsoc._cli.archive import Archive, open_archive
+from natsoc._cli.connection import Connection, StreamName, find
+from natsoc._cli.plan import Plan
+from natsoc._cli.signals import interruptible
+from natsoc._cli.terminal import plural, say, tell
+from natsoc._errors import Conflict, InvalidInput, OutcomeUnknown, Unavailable
+from natsoc._log import fitness, keys
+from natsoc._log.commit import STREAM_SCOPE, Commit, Entry, measure
+from natsoc._log.guard import Guard
+from natsoc._log.restamp import restamp
+from natsoc._log.session import Session
+from natsoc._log.stream import Stream, open_stream
+from natsoc._log.subjects import MARKERS, check_filter
+from natsoc._wire import acks
+from natsoc._wire.api import Api
+
+_BATCH_BYTES = 2**20
+
+
+async def import_(
+    connection: Connection,
+    stream: StreamName,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A path, or - for standard input.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check everything, and write nothing.")
+    ] = False,
+    layout: Layouts = None,
+    subject: Annotated[
+        list[str] | None,
+        typer.Option(help="For a new stream: a subject, in place of the file's. Repeatable."),
+    ] = None,
+    replicas: Annotated[int, typer.Option(min=1, help="For a new stream: its replicas.")] = 1,
+) -> None:
+    """Add to a stream what it lacks of an exported file. A missing stream is created."""
+    aggregates = Aggregates(layout, stream)
+    with open_archive(file) as archive, interruptible():
+        plan = Plan(archive, aggregates)
+        async with connection.open() as api:
+            session = await _open(api, stream, [], 1) if await find(api, stream) else None
+            archive.max_message = session.max_message if session else api.link.client.max_payload
+            opening = archive.opening()
+            if session:
+                await plan.check_file(session.stream)
+            else:
+                subjects = [check_filter(each) for each in subject or opening.subjects]
+                if not subjects:
+                    raise InvalidInput(
+                        f"stream {stream} does not exist, and the exported one had no subjects of "
+                        "its own; name them with --subject"
+                    )
+                config = fitness.new_config(stream, subjects, replicas, {})
+                await plan.check_file(Stream(config, read_only=False))
+                if not dry_run:
+                    session = await _open(api, stream, subjects, replicas)
+                verb = "Would create" if dry_run else "Created"
+                say(f"{verb} stream {stream} with {plural(replicas, 'replica')}.")
+            if session:
+                await plan.compare(session)
+                if not dry_run and plan.present < plan.messages:
+                    await _Loader(session, archive, plan).run()
+    say(
+        f"{'Would import' if dry_run else 'Imported'} "
+        f"{plural(plan.messages - plan.present, 'message')} into {stream}; "
+        f"{plan.present:,} already there."
+    )
+
+
+async def _open(api: Api, stream: str, subjects: list[str], replicas: int) -> Session:
+    with warnings.catch_warnings(record=True) as risks:
+        warnings.simplefilter("always", UserWarning)
+        opened, reached = await open_stream(api, stream, subjects, replicas, {}, False)
+    for risk in risks:
+        tell(f"warning: {risk.message}")
+    return Session(api, opened, reached)
+
+
+class _Loader:
+    """Stores whole commits in atomic batches.
+
+    This is `Log.ingest` with guards: in a batch, the first message of each aggregate carries that
+    aggregate's. So neither a service nor another import can write there unnoticed.
+    """
+
+    def __init__(self, session: Session, archive: Archive, plan: Plan) -> None:
+        self._session = session
+        self._archive = archive
+        self._plan = plan
+        self._entries: list[Entry] = []
+        self._size = self._added = 0
+
+    async def run(self) -> None:
+        try:
+            with self._archive.reading("Importing") as commits:
+                async for commit in self._plan.missing(commits):
+                    await self._add(restamp(self._session.stream, commit.records))
+                await self._store()
+        except Exception as error:
+            if isinstance(error, Conflict):
+                error = Unavailable(f"another writer or import has just written to {error.filter}")
+            elif isinstance(error, OutcomeUnknown):
+                error = Unavailable(str(error).rpartition(";")[0])
+            error.add_note(
+                f"{plural(self._added, 'message')} known to be added; run the import again for "
+                "what is missing"
+            )
+            raise error from None
+
+    async def _add(self, entries: list[Entry]) -> None:
+        size = sum(measure(*entry, self._session.max_message) for entry in entries)
+        if len(self._entries) + len(entries) > acks.MAX_BATCH or self._size + size > _BATCH_BYTES:
+            await self._store()
+        self._entries += entries
+        self._size += size
+
+    async def _store(self) -> None:
+        if not self._entries:
+            return
+        self._archive.check_unchanged()
+        entries, self._entries, self._size = self._entries, [], 0
+        guards: dict[Guard, None] = {}
+        frames: list[Entry] = []
+        for subject, data, fields in entries:
+            if not subject.startswith(MARKERS):
+                if (guard := self._plan.guard(subject)) not in guards:
+                    fields = acks.guard_headers(guard.filter, guard.sequence, subject) | fields
+                guards[guard] = None
+            frames.append((subject, data, fields))
+        batch = Commit(keys.new_commit_id(), None, STREAM_SCOPE, list(guards))
+        subject, data, fields = frames.pop()
+        batch.frames = [*frames, (subject, data, {acks.MESSAGE_ID: batch.id, **fields})]
+        receipt = await self._session.send(batch, self._session.deadline(), share=False)
+        for sequence, (subject, _, _) in enumerate(entries, receipt.sequence - len(entries) + 1):
+            if not subject.startswith(MARKERS):
+                self._plan.move(subject, sequence)
+                self._added += 1

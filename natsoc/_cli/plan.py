@@ -1,0 +1,130 @@
+"""Before an import writes: is the file sound, and which of its commits does the stream lack?
+
+Memory grows with the number of aggregates, not of messages: histories are compared by digest.
+"""
+
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from natsoc._cli.aggregates import Aggregates
+from natsoc._cli.archive import Archive, FileCommit
+from natsoc._cli.scan import scan
+from natsoc._errors import InvalidInput, Unsupported
+from natsoc._log.commit import measure
+from natsoc._log.guard import Guard
+from natsoc._log.position import MAX_SEQUENCE
+from natsoc._log.record import Record, id_of, is_marker
+from natsoc._log.restamp import restamp
+from natsoc._log.session import Session
+from natsoc._log.stream import Stream
+from natsoc._wire import acks
+
+
+@dataclass(slots=True)
+class _History:
+    """One aggregate of the file."""
+
+    length: int = 0
+    stored: int = 0
+    """How many events the stream has for it, up to `length`."""
+    digest: int = 0
+    head: int = 0
+
+
+class Plan:
+    def __init__(self, archive: Archive, aggregates: Aggregates) -> None:
+        self.messages = 0
+        self.present = 0
+        self._archive = archive
+        self._aggregates = aggregates
+        self._histories: dict[str, _History] = {}
+
+    async def check_file(self, stream: Stream) -> None:
+        subjects: Counter[str] = Counter()
+        with self._archive.reading("Checking the file") as commits:
+            async for commit in commits:
+                self._check_commit(stream, commit)
+                self._aggregates.learn(commit.records)
+                subjects.update(record.subject for record in commit.records)
+        for subject, count in subjects.items():
+            self._histories.setdefault(self._filter(subject), _History()).length += count
+        self.messages = subjects.total()
+
+    async def compare(self, session: Session) -> None:
+        """For each aggregate, one of the two histories must be the start of the other."""
+        await scan(session, "Reading the stream", self._note_stored)
+        if self.present:
+            with self._archive.reading("Comparing") as commits:
+                async for _ in self.missing(commits):
+                    pass
+
+    async def missing(self, commits: AsyncIterator[FileCommit]) -> AsyncIterator[FileCommit]:
+        passed: dict[str, tuple[int, int]] = {}
+        async for commit in commits:
+            present = []
+            for record, line in zip(commit.records, commit.lines, strict=True):
+                filter = self._filter(record.subject)
+                if (history := self._histories.get(filter)) is None:
+                    raise self._archive.fault(line, "the file changed during the import")
+                count, digest = passed.get(filter, (0, 0))
+                if count < history.stored:
+                    count, digest = passed[filter] = count + 1, _chain(digest, record)
+                    if count == history.stored and digest != history.digest:
+                        raise self._mixing(line, filter)
+                    present.append(filter)
+            if not present:
+                yield commit
+            elif len(present) < len(commit.records):
+                raise self._archive.fault(
+                    commit.lines[0],
+                    f"the stream has only the part of this commit that is in {present[0]}, or "
+                    "other events there; import into a new stream",
+                )
+
+    def guard(self, subject: str) -> Guard:
+        filter = self._filter(subject)
+        return Guard(filter, self._histories[filter].head)
+
+    def move(self, subject: str, sequence: int) -> None:
+        for filter in self._aggregates.covering(subject):
+            if history := self._histories.get(filter):
+                history.head = sequence
+
+    def _filter(self, subject: str) -> str:
+        return self._aggregates.filter(subject) or subject
+
+    def _note_stored(self, record: Record) -> None:
+        if not is_marker(record):
+            self.move(record.subject, record.sequence)
+            history = self._histories.get(self._filter(record.subject))
+            if history and history.stored < history.length:
+                history.stored, history.digest = history.stored + 1, _chain(history.digest, record)
+                self.present += 1
+
+    def _check_commit(self, stream: Stream, commit: FileCommit) -> None:
+        line = commit.lines[0]
+        try:
+            for record, line in zip(commit.records, commit.lines, strict=True):  # noqa: B007
+                stream.check_subject(record.subject)
+            entries = restamp(stream, commit.records)
+            if len(entries) > acks.MAX_BATCH:
+                raise InvalidInput(f"the commit has over {acks.MAX_BATCH:,} messages and markers")
+            for (subject, data, fields), line in zip(  # noqa: B007
+                reversed(entries), reversed(commit.lines), strict=False
+            ):
+                room = {acks.MESSAGE_ID: "0" * 24, **acks.guard_headers(subject, MAX_SEQUENCE, "")}
+                measure(subject, data, fields | room, self._archive.max_message)
+        except (InvalidInput, Unsupported) as error:
+            raise self._archive.fault(line, error) from None
+
+    def _mixing(self, line: int, filter: str) -> InvalidInput:
+        return self._archive.fault(
+            line,
+            f"the stream already has other events in {filter}; import into a new stream, or give "
+            "--layout if that is not one aggregate",
+        )
+
+
+def _chain(digest: int, record: Record) -> int:
+    return hash((digest, id_of(record), record.subject, record.data))

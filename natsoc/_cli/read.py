@@ -1,0 +1,167 @@
+"""`natsoc read`."""
+
+import asyncio
+import logging
+import re
+import select
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Annotated, TypeVar
+
+import typer
+
+from natsoc._cli.connection import Connection, StreamName
+from natsoc._cli.lines import line_of
+from natsoc._cli.table import Table
+from natsoc._cli.terminal import tell
+from natsoc._errors import InvalidInput, Unsupported
+from natsoc._log.feed import Feed
+from natsoc._log.position import Position
+from natsoc._log.record import Record
+from natsoc._log.replay import Replay
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_A_PLACE = "a sequence or a position token"
+_A_TIME = "a time with its zone, like 2026-01-31T12:00Z, or an age, like 90s, 15m, 2h or 7d"
+
+T = TypeVar("T")
+Render = Callable[[Sequence[Record]], Iterable[str]]
+
+
+async def read(
+    connection: Connection,
+    stream: StreamName,
+    filter: Annotated[
+        str | None, typer.Argument(metavar="[FILTER]", help="A subject, with any wildcards.")
+    ] = None,
+    after: Annotated[str | None, typer.Option(help=f"Start after {_A_PLACE}.")] = None,
+    since: Annotated[str | None, typer.Option(help=f"Start at {_A_TIME}.")] = None,
+    until: Annotated[
+        str | None, typer.Option(help="Stop at, and include, what --after or --since takes.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=0, help="Stop after so many messages.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on to show new messages.")
+    ] = False,
+    json: Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")] = False,
+) -> None:
+    """Show a stream's messages, grouped by commit."""
+    if follow and until is not None:
+        raise typer.BadParameter("--follow and --until cannot go together")
+    start = None if after is None else _need("--after", _place(after), _A_PLACE)
+    earliest = None if since is None else _need("--since", _time(since), _A_TIME)
+    stop: Position | int | datetime | None = None
+    if until is not None and (stop := _place(until)) is None:
+        stop = _need("--until", _time(until), f"{_A_PLACE}, or {_A_TIME}")
+    output = _Output(partial(map, line_of) if json else Table().lines, limit)
+    try:
+        async with connection.reading(stream) as (session, info):
+            if follow and (retention := info["config"]["retention"]) != "limits":
+                raise Unsupported(
+                    f"stream {stream} has retention {retention}, so following it would delete "
+                    "messages; read it without --follow"
+                )
+            replay = Replay(session, filter, start, earliest, stop, limit, None)
+            try:
+                async for record in replay:
+                    output.add(record)
+            finally:
+                output.flush()
+            if follow and output.wanted != 0:
+                reached = max(replay.guard.sequence, session.stream.sequence_of("after", start))
+                await _follow(Feed(session, filter, reached), earliest, output)
+    except BrokenPipeError:  # The reader has all that it wants, as with `| head`.
+        pass
+
+
+class _Output:
+    def __init__(self, render: Render, wanted: int | None) -> None:
+        self.wanted = wanted
+        self._render = render
+        self._held: list[Record] = []
+        self._size = 0
+
+    def add(self, record: Record) -> None:
+        self._held.append(record)
+        self._size += len(record.data) + 200
+        if self.wanted:
+            self.wanted -= 1
+        if self._size > 2**16:
+            self.flush()
+
+    def flush(self) -> None:
+        records, self._held, self._size = self._held, [], 0
+        sys.stdout.write("".join(f"{line}\n" for line in self._render(records)))
+        sys.stdout.flush()
+
+
+async def _follow(feed: Feed, since: datetime | None, output: _Output) -> None:
+    async def show() -> None:
+        async for record in feed:
+            if since is None or record.time >= since:
+                output.add(record)
+                output.flush()
+                if output.wanted == 0:
+                    return
+
+    with _showing_warnings():
+        async with feed:
+            showing = asyncio.create_task(show())
+            while not showing.done() and not _reader_is_gone():
+                await asyncio.wait([showing], timeout=0.2)
+            showing.cancel()
+            await asyncio.wait([showing])
+    if not showing.cancelled():
+        showing.result()
+
+
+def _reader_is_gone() -> bool:
+    """On a quiet stream no write would find that out."""
+    try:
+        poll = select.poll()
+        poll.register(sys.stdout, 0)
+    except (AttributeError, OSError, TypeError, ValueError):  # Windows, or no real file
+        return False
+    return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tell(f"warning: {record.getMessage()}")
+
+
+@contextmanager
+def _showing_warnings() -> Iterator[None]:
+    """A feed outlasts an outage, and its silence should not pass for a quiet stream."""
+    logger, handler = logging.getLogger("natsoc"), _Warnings(logging.WARNING)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def _need(option: str, value: T | None, what: str) -> T:
+    if value is None:
+        raise typer.BadParameter(f"{option} takes {what}")
+    return value
+
+
+def _place(text: str) -> Position | int | None:
+    try:
+        return int(text) if re.fullmatch("[0-9]{1,19}", text) else Position.parse(text)
+    except InvalidInput:
+        return None
+
+
+def _time(text: str) -> datetime | None:
+    try:
+        if age := re.fullmatch("([0-9]+)([smhd])", text):
+            return datetime.now(UTC) - timedelta(**{_UNITS[age[2]]: int(age[1])})
+        time = datetime.fromisoformat(text)
+    except (ValueError, OverflowError):
+        return None
+    return time if time.tzinfo else None

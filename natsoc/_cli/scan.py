@@ -1,0 +1,20 @@
+"""Reading a whole stream behind a progress bar."""
+
+from collections.abc import Callable
+
+from natsoc._cli.terminal import progress
+from natsoc._log.reader import Scan
+from natsoc._log.record import Record
+from natsoc._log.session import Session
+
+
+async def scan(session: Session, action: str, take: Callable[[Record], object]) -> None:
+    """Give `take` every message up to the present head, markers included."""
+    head, newest = await session.reader.newest(">", session.deadline())
+    pages, first = Scan(session.reader, ">", 0, head, newest), 0
+    with progress(action, 100) as reach:
+        while records := await pages.page(session.deadline()):
+            first = first or records[0].sequence
+            for record in records:
+                take(record)
+            reach(100 * (pages.cursor - first + 1) // (head - first + 1))
