@@ -34,7 +34,8 @@ class ReadYourWrites:
         *projections: Projection[Any],
         timeout: float = 0.5,
     ) -> None:
-        if not projections or not all(isinstance(each, Projection) for each in projections):
+        given = projections and all(isinstance(each, Projection) for each in projections)
+        if not given or not callable(app):
             raise InvalidInput("ReadYourWrites takes an application, then one or more projections")
         self._app = app
         self._timeout = check_seconds("timeout", timeout, zero=True)

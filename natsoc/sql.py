@@ -19,6 +19,7 @@ from natsoc._projections.checkpoint import (
     Row,
     Step,
     TransactionalLedger,
+    check_row,
 )
 
 __all__ = ["SqlCheckpoint"]
@@ -40,6 +41,9 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
         lease: float = 5.0,
     ) -> None:
         _check_engine(engine)
+        for kind, name in (("table", table), ("schema", "default" if schema is None else schema)):
+            if not name or not isinstance(name, str):
+                raise InvalidInput(f"{kind} must be a name, not {name!r:.60}")
         self._engine = engine
         self._lease = check_seconds("lease", lease)
         self._table = sa.Table(
@@ -67,7 +71,7 @@ def _check_engine(engine: AsyncEngine) -> None:
         engine.get_execution_options().get("isolation_level"),
         getattr(engine.dialect, "_on_connect_isolation_level", None),
     )
-    if "AUTOCOMMIT" in levels:
+    if any(str(level).upper() == "AUTOCOMMIT" for level in levels):
         raise InvalidInput("this engine is set to AUTOCOMMIT; SqlCheckpoint needs transactions")
 
 
@@ -96,7 +100,7 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
             self._exists = False  # until it has answered, in case it was dropped meanwhile
             found = (await db.execute(self._select)).first()
             self._exists = True
-            return Row(*found) if found else None
+            return check_row(self._name, Row(*found)) if found else None
 
     async def swap(self, old: Row | None, new: Row) -> Row:
         if old:
@@ -126,7 +130,12 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
             finally:
                 sa.event.remove(connection, "commit", _refuse_commit)
             # This also fails if the handler hid an error, or rolled back: COMMIT would not say so.
-            step.row = await self._compare_and_set(db, locked, step.row)
+            try:
+                step.row = await self._compare_and_set(db, locked, step.row)
+            except Deposed:
+                raise InvalidInput(
+                    "a handler must not roll back, nor write the checkpoint; raise an error instead"
+                ) from None
 
     async def _compare_and_set(self, db: AsyncConnection, old: Row, new: Row) -> Row:
         new = new._replace(beat=old.beat + 1)

@@ -1,11 +1,12 @@
 """Handing commits to the handler, and deciding what follows a failure."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, NamedTuple
 
 from natsoc._domain.codec import Codec
 from natsoc._domain.recorded import Recorded, stored_version
@@ -20,12 +21,14 @@ from natsoc._wire.clock import jitter
 Answer = Literal["retry", "skip", "stop"]
 OnError = Callable[[Exception, Record, int], Awaitable[Answer | None]]
 
-_STEP_SECONDS = 0.25
+_TRANSACTION_SECONDS = 0.25
+_STEP_SECONDS = 0.02
+"""A handler that never awaits holds the event loop for a step."""
 _logger = logging.getLogger("natsoc")
 
 
 class Stopped(Exception):
-    """`on_error` has ended the projection, over the error that is the cause."""
+    """The run ends, over the error that is the cause."""
 
 
 @dataclass(slots=True)
@@ -38,6 +41,15 @@ class Control:
     error: Exception | None = None
 
 
+class _Failure(NamedTuple):
+    error: Exception
+    commit: int
+    """The index of the commit that cannot be passed."""
+    record: Record
+    skippable: Sequence[Record]
+    """What "skip" leaves out: nothing, if the fault lies with the checkpoint store alone."""
+
+
 @dataclass(slots=True)
 class Applier(Generic[T]):
     name: str
@@ -47,61 +59,57 @@ class Applier(Generic[T]):
     on_error: OnError | None
     lease: Lease[T]
     control: Control
+    report_lag: Callable[[bool], Awaitable[None]]
+    """Called after each step, and with `True` after each failure."""
+    _passed: set[int] = field(default_factory=set)
+    """Events that must not reach the handler again: skipped, or done beyond recall."""
+    _reached: int = 0
+    """The index of the last commit that this step has begun."""
+    _tried: bool = False
+    """Whether this step has met an event."""
     _in_hand: Record | None = None
-    _tried: Record | None = None
 
     async def apply(self, commits: list[Whole]) -> None:
         """Return once the checkpoint has passed all of `commits`, or a stop is asked for."""
-        passed: set[int] = set()
-        """Events that must not reach the handler again: skipped, or done beyond recall."""
+        self._passed.clear()
         done, limit, failing, attempt = 0, len(commits), 0, 0
+        failure: _Failure | None = None
         while done < len(commits) and not self.control.stopping:
+            if done == limit:  # All that came before a failure is kept by now.
+                if failure:
+                    attempt = attempt + 1 if failure.record.sequence == failing else 1
+                    failing = failure.record.sequence
+                    await self._answer(failure, attempt)
+                failure, limit = None, len(commits)
+                continue
             try:
                 async with self.control.turn:
-                    done = await self._step(commits, done, limit, passed)
-                limit, self.control.error = limit if done < limit else len(commits), None
-                continue
-            except Deposed:
+                    done = await self._step(commits, done, limit)
+                self.control.error = None
+                await self.report_lag(False)
+            except (Deposed, Stopped):
                 raise
-            except Exception as caught:
-                error = caught
-            record = self._in_hand
-            if record and (blamed := _index_of(commits, record, done)) > done:
-                limit = blamed  # Keep what came before it. Without a transaction that is done.
-                if self._transactional:
-                    continue
-                async with self.control.turn:
-                    done = await self._step(commits, done, limit, passed)
-                limit = len(commits)
-            elif record is None and self._tried and self._transactional and limit - done > 1:
-                limit = done + 1  # It failed as it committed: find the commit that causes that.
-                continue
-            culprit = record or self._tried or next(iter(commits[done].records), None)
-            if culprit is None:
-                raise error
-            failing, attempt = culprit.sequence, attempt + 1 if culprit.sequence == failing else 1
-            answer = await self._consult(error, culprit, attempt)
-            if answer == "skip" and (record or (self._tried and self._transactional)):
-                passed.update(
-                    [record.sequence] if record else (r.sequence for r in commits[done].records)
-                )
-            else:
-                await asyncio.sleep(jitter(attempt, 0.025, 5))
+            except Exception as error:
+                failure = self._blame(error, commits, done)
+                limit = failure.commit if failure else (done + self._reached + 1) // 2
+            if done < len(commits):
+                await asyncio.sleep(0)
 
     @property
     def _transactional(self) -> bool:
         return isinstance(self.lease.ledger, TransactionalLedger)
 
-    async def _step(self, commits: list[Whole], start: int, limit: int, passed: set[int]) -> int:
+    async def _step(self, commits: list[Whole], start: int, limit: int) -> int:
         """Handle some commits from `start` and move the checkpoint. Returns where it got to."""
-        telemetry, transactional = self.session.telemetry, self._transactional
+        passed, transactional = self._passed, self._transactional
         # Effects that cannot be rolled back are recorded commit by commit, to repeat the fewest.
         singly = self.lease.ledger.durable and not transactional
-        self._in_hand = self._tried = None
-        cut = monotonic() + _STEP_SECONDS
-        with telemetry.span("project", self.name):
+        self._reached, self._tried, self._in_hand = start, False, None
+        with self.session.telemetry.span("project", self.name):
             async with self.lease.step() as step:
+                cut = monotonic() + (_TRANSACTION_SECONDS if transactional else _STEP_SECONDS)
                 for index in range(start, limit):
+                    self._reached = index
                     for record in commits[index].records:
                         if record.sequence not in passed:
                             await self._handle(record, step.target)
@@ -121,15 +129,47 @@ class Applier(Generic[T]):
     async def _handle(self, record: Record, target: T) -> None:
         for codec in self.codecs:
             if codec.layout.matches(record.subject) and not is_marker(record):
-                self._in_hand = self._tried = record
-                if (event := codec.decode(record)) is not None:
-                    id = codec.layout.id_in(record.subject)
-                    with self.session.telemetry.handling(self.name, block_of(record)):
-                        await self.handle(
-                            Recorded(record, event, codec.store, id, stored_version(record)), target
-                        )
-                self._in_hand = None
-                return
+                break
+        else:
+            return
+        self._in_hand, self._tried = record, True
+        if (data := codec.decode(record)) is not None:
+            id = codec.layout.id_in(record.subject)
+            event = Recorded(record, data, codec.store, id, stored_version(record))
+            with self.session.telemetry.handling(
+                self.name, block_of(record), record.subject, record.sequence
+            ):
+                try:
+                    await _awaitable(self.handle(event, target))
+                except asyncio.CancelledError as error:
+                    if self.control.stopping or _is_cancelled():
+                        raise
+                    raise RuntimeError("the handler awaited something cancelled") from error
+        self._in_hand = None
+
+    def _blame(self, error: Exception, commits: list[Whole], start: int) -> _Failure | None:
+        """`None` if any of several commits may be the cause: half of them are tried next."""
+        if self._in_hand:
+            return _Failure(error, self._reached, self._in_hand, [self._in_hand])
+        refused = self._tried and self._transactional  # by a deferred constraint, say
+        if refused and self._reached > start:
+            _logger.warning("projection %s will retry a batch in halves: %r", self.name, error)
+            return None
+        index = self._reached if self._tried else start
+        records = [record for record in commits[index].records if not is_marker(record)]
+        if not records:
+            raise error
+        return _Failure(error, start, records[-1], records if refused else [])
+
+    async def _answer(self, failure: _Failure, attempt: int) -> None:
+        answer = await self._consult(failure.error, failure.record, attempt)
+        if answer == "skip" and failure.skippable:
+            for record in failure.skippable:
+                _logger.warning("projection %s skips sequence %d", self.name, record.sequence)
+                self._passed.add(record.sequence)
+        else:
+            await self.report_lag(True)
+            await asyncio.sleep(jitter(attempt, 0.025, 5))
 
     async def _consult(self, error: Exception, record: Record, attempt: int) -> Answer:
         self.control.error = error
@@ -155,8 +195,6 @@ class Applier(Generic[T]):
             raise Stopped from broken
         if answer == "stop":
             raise Stopped from error
-        if answer == "skip":
-            _logger.warning("%s, and on_error skips it", where)
         return answer
 
 
@@ -165,5 +203,13 @@ def describe(error: BaseException) -> str:
     return text.replace("\0", "").encode(errors="replace").decode()
 
 
-def _index_of(commits: list[Whole], record: Record, start: int) -> int:
-    return next(n for n in range(start, len(commits)) if commits[n].end >= record.sequence)
+def _awaitable(result: Awaitable[object]) -> Awaitable[object]:
+    """A plain function has had its effects by now, and a retry would only repeat them."""
+    if not inspect.isawaitable(result):
+        raise Stopped from InvalidInput("handle must be an async function; write `async def`")
+    return result
+
+
+def _is_cancelled() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

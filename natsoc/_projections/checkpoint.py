@@ -5,6 +5,8 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from natsoc._errors import InvalidInput, Unsupported
+from natsoc._log.position import Position
 from natsoc._log.session import Session
 
 T = TypeVar("T")
@@ -23,6 +25,21 @@ class Row(NamedTuple):
     state: str = ""
     """Empty, `clearing`, `failing`, `lost` (a gap lies ahead) or `replaced` (another history)."""
     error: str = ""
+
+
+def damaged(name: str) -> Unsupported:
+    return Unsupported(
+        f"checkpoint {name} is damaged, or from a later natsoc; upgrade, or delete it and clear "
+        "the read model to start again"
+    )
+
+
+def check_row(name: str, row: Row) -> Row:
+    try:
+        Position.parse(row.position)
+    except InvalidInput as error:
+        raise damaged(name) from error
+    return row
 
 
 class Deposed(Exception):
@@ -49,6 +66,10 @@ class Ledger(ABC, Generic[T]):
     @abstractmethod
     async def swap(self, old: Row | None, new: Row) -> Row:
         """Store `new`, with a higher beat, if `old` is what is stored; else raise `Deposed`."""
+
+    async def seize(self, new: Row) -> Row:
+        """Store `new` whatever is there. A ledger whose row may keep moving does it in one go."""
+        return await self.swap(await self.load(), new)
 
 
 class TransactionalLedger(Ledger[T]):

@@ -4,10 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from natsoc._errors import Unsupported
 from natsoc._log.log import check_seconds
 from natsoc._log.session import Session
-from natsoc._projections.checkpoint import Checkpoint, Deposed, Ledger, Row
+from natsoc._projections.checkpoint import Checkpoint, Deposed, Ledger, Row, check_row, damaged
 from natsoc._wire.bucket import check_bucket_name, escape
 
 
@@ -53,18 +52,21 @@ class _KvLedger(Ledger[None]):
         try:
             document = _Document.model_validate_json(entry.value)
         except ValidationError as error:
-            raise Unsupported(
-                f"checkpoint {self._key} is damaged, or from a later natsoc; upgrade, or delete "
-                "the key to start again"
-            ) from error
-        return Row(beat=entry.revision, **document.model_dump(exclude={"format"}))
+            raise damaged(self._key) from error
+        fields = document.model_dump(exclude={"format"})
+        return check_row(self._key, Row(beat=entry.revision, **fields))
 
     async def swap(self, old: Row | None, new: Row) -> Row:
-        value = _Document(**new._asdict()).model_dump_json().encode()
-        expected = old.beat if old else self._deleted_at
+        return await self._put(new, old.beat if old else self._deleted_at)
+
+    async def seize(self, new: Row) -> Row:
+        return await self._put(new, None)
+
+    async def _put(self, row: Row, expected: int | None) -> Row:
+        value = _Document(**row._asdict()).model_dump_json().encode()
         revision = await self._bucket.put(
             self._key, value, self._session.deadline(), revision=expected
         )
         if revision is None:
             raise Deposed
-        return new._replace(beat=revision)
+        return row._replace(beat=revision)

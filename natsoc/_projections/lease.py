@@ -1,14 +1,17 @@
 """The right to work on a projection. No clocks are compared: a standby times the silence itself."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Any, Generic
 
-from natsoc._projections.checkpoint import Ledger, Row, Step, T, TransactionalLedger
+from natsoc._projections.checkpoint import Deposed, Ledger, Row, Step, T, TransactionalLedger
+from natsoc._wire.clock import clean_up, wake
 
 _BEATS_PER_LEASE = 5
+_logger = logging.getLogger("natsoc")
 
 
 class Lease(Generic[T]):
@@ -43,6 +46,36 @@ class Lease(Generic[T]):
         yield outcome
         async with self._lock:
             self._note(await self.ledger.swap(self.row, outcome.row))
+
+    @asynccontextmanager
+    async def kept(
+        self, name: str, on_loss: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[None]:
+        """Renew the lease for as long as the block runs."""
+        ended = asyncio.get_running_loop().create_future()
+        beating = asyncio.create_task(self._beat(name, ended, on_loss), name="natsoc lease")
+        try:
+            yield
+        finally:
+            wake(ended)  # It is not cancelled at once, since that costs a database connection.
+            await clean_up(beating)
+
+    async def _beat(
+        self,
+        name: str,
+        ended: "asyncio.Future[None]",
+        on_loss: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        while not ended.done():
+            await asyncio.wait([ended], timeout=max(self.until_due, self.ledger.lease / 50))
+            try:
+                if self.until_due <= 0 and not ended.done():
+                    await self.write()
+            except Deposed:
+                return await on_loss() if on_loss else None
+            except Exception as error:
+                _logger.warning("projection %s cannot renew its lease: %r", name, error)
+                await asyncio.wait([ended], timeout=self.ledger.lease / _BEATS_PER_LEASE)
 
     def _note(self, row: Row) -> None:
         self.row, self._written = row, monotonic()

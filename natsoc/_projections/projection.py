@@ -15,13 +15,13 @@ from natsoc._log.log import Log, check_seconds, session_of
 from natsoc._log.position import Position
 from natsoc._log.session import Session
 from natsoc._log.stream import check_name, check_origin
-from natsoc._log.tail import Replaced
 from natsoc._projections.applier import OnError
 from natsoc._projections.checkpoint import Checkpoint, Ledger, MemoryLedger, Row, T
+from natsoc._projections.plan import Plan, Start
 from natsoc._projections.reset import reset
 from natsoc._projections.watch import Watch
-from natsoc._projections.worker import Plan, Start, State, Worker
-from natsoc._wire.clock import alongside, contained, run_apart, wake
+from natsoc._projections.worker import State, Worker
+from natsoc._wire.clock import alongside, contained, wake
 
 _RETRY_AFTER = 1.0
 
@@ -86,23 +86,18 @@ class Projection(Generic[T]):
         clear: Callable[[Any], Awaitable[object]] | None = None,
         allow_gaps: bool = False,
     ) -> None:
-        check_name("projection", name)
+        name = check_name("projection", name)
         codecs = [codec_of(store) for store in stores] if isinstance(stores, Sequence) else []
         if not codecs or any(store.log is not stores[0].log for store in stores):
             raise InvalidInput(f"projection {name} needs a list of one or more stores on one log")
-        if not isinstance(start, Position) and start not in ("beginning", "now"):
-            raise InvalidInput(f'start must be "beginning", "now" or a Position, not {start!r:.60}')
         if not isinstance(checkpoint, Checkpoint | None):
             raise InvalidInput("checkpoint must be None, KvCheckpoint() or SqlCheckpoint(engine)")
-        if not callable(handle):
-            raise InvalidInput("handle must be an async function of an event and a second argument")
         self._log = stores[0].log
         self._plan: Plan[T] = Plan(name, codecs, handle, start, on_error, clear, allow_gaps)
         self._checkpoint = checkpoint
         self._bound: _Bound | None = None
         self._worker: Worker[T] | None = None
         self._ended: asyncio.Future[None] | None = None
-        self._fatal: Exception | None = None
 
     @property
     def name(self) -> str:
@@ -121,26 +116,33 @@ class Projection(Generic[T]):
             bound.ledger.row = None
             bound.watch.observe(None)
         worker = Worker(self._plan, bound.session, bound.ledger, bound.watch, bound.turn)
-        self._worker, self._fatal = worker, None
+        self._worker = worker
+        bound.watch.fail(None)
         self._ended = ended = asyncio.get_running_loop().create_future()
         try:
             async with alongside(worker.run()) as task:
-                await asyncio.wait([task, worker.started], return_when=asyncio.FIRST_COMPLETED)
-                if worker.started.done() or task.exception() is None:
-                    task_status.started()
-                await asyncio.wait([task])
+                try:
+                    await asyncio.wait([task, worker.started], return_when=asyncio.FIRST_COMPLETED)
+                    if worker.started.done() or task.exception() is None:
+                        task_status.started()
+                    await asyncio.wait([task])
+                finally:
+                    worker.control.stopping = True  # in case the handler hides its cancellation
             task.result()
         except Exception as error:
-            self._fatal = error
+            bound.watch.fail(error)
             raise
         finally:
-            self._worker = None
-            wake(ended)
+            try:
+                await bound.watch.settle()
+            finally:
+                self._worker = None
+                wake(ended)
 
     async def wait(self, position: Position | None, timeout: float | None = None) -> None:
         """Return once the read model shows `position`; else raise `Behind`.
 
-        `timeout` defaults to the log's. This works also where the projection is not running.
+        `timeout` defaults to the log's; 0 looks once. This works also where it is not running.
         """
         if position is None:
             return
@@ -152,11 +154,11 @@ class Projection(Generic[T]):
             if timeout is None
             else check_seconds("timeout", timeout, zero=True)
         )
-        if not isinstance(self._fatal, Replaced) and await watch.reaches(sequence, seconds):
+        if await watch.reaches(sequence, seconds):
             return
         if self._worker and self._worker.working and sequence <= watch.shown:
             return
-        cause = self._error(watch.row) or watch.error
+        cause = self._error(watch, watch.row) or watch.error
         raise Behind(
             f"projection {self.name} is at sequence {max(watch.shown, 0)} and has not reached "
             f"{sequence}{f' ({cause!r})' if cause else ''}; retry, or accept stale data",
@@ -174,20 +176,21 @@ class Projection(Generic[T]):
             try:
                 return await self.wait(head, timeout)
             except Behind:
-                if timeout is not None or watch.shown <= before:
+                if timeout is not None or watch.shown == before:
                     raise
 
     async def status(self) -> Status:
         bound, head = self._bind(), await self._log.head()
         try:
-            row = await run_apart(bound.ledger.load(), bound.session.link.timeout)
+            row = await bound.watch.read()
         except NatsocError:
             raise
         except Exception as error:
             raise Unavailable(
                 f"projection {self.name} cannot read its checkpoint: {error!r}"
             ) from error
-        position, failure = Position.parse(row.position) if row else None, self._error(row)
+        position = Position.parse(row.position) if row else None
+        failure = self._error(bound.watch, row)
         idle: State = "lost" if isinstance(failure, HistoryLost) else "stopped"
         return Status(
             state=self._worker.state if self._worker else idle,
@@ -217,10 +220,8 @@ class Projection(Generic[T]):
         async with bound.turn:
             if self._worker:
                 self._worker.interrupt()
-            bound.watch.observe(
-                await contained(reset(self._plan, bound.session, bound.ledger, bound.watch))
-            )
-            self._fatal = None
+            await contained(reset(self._plan, bound.session, bound.ledger, bound.watch))
+            bound.watch.fail(None)
 
     def _bind(self) -> "_Bound":
         session = session_of(self._log)
@@ -230,8 +231,8 @@ class Projection(Generic[T]):
             self._bound = _Bound(session, ledger, Watch(session, self.name, ledger), asyncio.Lock())
         return self._bound
 
-    def _error(self, row: Row | None) -> Exception | None:
-        if local := (self._worker.control.error if self._worker else self._fatal):
+    def _error(self, watch: Watch, row: Row | None) -> Exception | None:
+        if local := watch.fatal or (self._worker.control.error if self._worker else None):
             return local
         if row and row.error:
             lost = row.state in ("lost", "replaced")

@@ -1,13 +1,16 @@
 """Waiting for a checkpoint to reach a position, in whichever process does the work."""
 
 import asyncio
+from collections.abc import Iterable
 from typing import Any
 
+from natsoc._errors import Unavailable
 from natsoc._log.position import Position, origin_of
 from natsoc._log.session import Session
+from natsoc._log.tail import Replaced
 from natsoc._projections import live
 from natsoc._projections.checkpoint import Ledger, Row
-from natsoc._wire.clock import run_apart, wait_at_most, wake
+from natsoc._wire.clock import clean_up, run_apart, wait_at_most, wake
 
 _POLL_SECONDS = 0.1
 
@@ -21,60 +24,118 @@ class Watch:
         """Why the checkpoint cannot be read, if so."""
         self.shown = -1
         """The sequence up to which the read model shows this stream, by `row`."""
+        self.fatal: Exception | None = None
+        """What ended the last run in this process, until the checkpoint moves on."""
         self._session = session
         self._name = name
         self._ledger = ledger
         self._waiters: dict[asyncio.Future[bool], int] = {}
+        self._glances: set[asyncio.Future[bool]] = set()
+        """The waiters that have no timer, and take the first answer."""
         self._poller: asyncio.Task[None] | None = None
         self._hint: asyncio.Future[None] | None = None
         self._listening = False
+        self._writes = 0
 
     def observe(self, row: Row | None) -> None:
-        """Take in a row that was just read from the checkpoint store, or written to it."""
+        """Take in a row that this process has just written."""
+        self._writes += 1
+        self.note(row)
+        self._release(self._waiters)
+
+    def note(self, row: Row | None) -> None:
+        """Take in a row that was read. It may be from before a reset, so it answers nobody."""
+        if self.fatal and row and (not self.row or _place(row) != _place(self.row)):
+            self.fatal = None
         self.row, self.shown = row, -1
         if row and row.state not in ("replaced", "clearing"):
             position = Position.parse(row.position)
-            if self._session.stream.origin.admits(origin_of(position)):
+            admitted = self._session.stream.origin.admits(origin_of(position))
+            if admitted and not isinstance(self.fatal, Replaced):
                 self.shown = position.sequence
-        for waiter, sequence in self._waiters.items():
-            if sequence <= self.shown:
-                _answer(waiter, True)
+
+    def fail(self, error: Exception | None) -> None:
+        self.fatal = error
+        self.note(self.row)
+
+    async def read(self) -> Row | None:
+        """Ask the checkpoint store, on behalf of those who are waiting already."""
+        asking, writes = list(self._waiters), self._writes
+        row = await run_apart(self._ledger.load(), self._session.link.timeout)
+        if self._ledger.durable and writes == self._writes:  # or else it may be the older news
+            self.note(row)
+            self._release(asking)
+        return row
 
     async def reaches(self, sequence: int, timeout: float) -> bool:
-        if not self._ledger.durable and sequence <= self.shown:
-            return True
+        durable = self._ledger.durable
+        if not durable and (sequence <= self.shown or not timeout):
+            return sequence <= self.shown
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
         self._waiters[waiter] = sequence
-        timer = loop.call_later(timeout, _answer, waiter, False)
-        if self._ledger.durable:  # What was seen before may have been reset since.
+        timer = loop.call_later(timeout or self._session.link.timeout, _answer, waiter, False)
+        if not timeout:
+            self._glances.add(waiter)
+        if durable:  # What was seen before may have been reset since.
             wake(self._hint)
             self._poller = self._poller or asyncio.create_task(self._poll(), name="natsoc watch")
         try:
             return await waiter
         finally:
             timer.cancel()
+            self._glances.discard(waiter)
             del self._waiters[waiter]
             if not self._waiters:
                 wake(self._hint)
 
+    async def settle(self) -> None:
+        """Let a read end that nobody waits for any more, so that its engine can be disposed of."""
+        if self._poller and self._idle:
+            await clean_up(asyncio.wait([self._poller]))
+
+    @property
+    def _idle(self) -> bool:
+        return all(waiter.done() for waiter in self._waiters)
+
+    def _release(self, waiters: Iterable["asyncio.Future[bool]"]) -> None:
+        for waiter in waiters:
+            if not waiter.done() and self._waiters[waiter] <= self.shown:
+                waiter.set_result(True)
+
     async def _poll(self) -> None:
         try:
-            while not all(waiter.done() for waiter in self._waiters):
+            while not self._idle:
                 self._hint = hint = asyncio.get_running_loop().create_future()
+                await self._listen()
+                glances = list(self._glances)
                 try:
-                    if not self._listening:
-                        await live.listen(self._session, self._name, lambda: wake(self._hint))
-                        self._listening = True
-                    self.observe(await run_apart(self._ledger.load(), self._session.link.timeout))
+                    await self.read()
                     self.error = None
                 except Exception as error:
                     self.error = error
-                    await asyncio.sleep(_POLL_SECONDS)
-                if not all(waiter.done() for waiter in self._waiters):
-                    await wait_at_most(hint, _POLL_SECONDS)
+                for waiter in glances:
+                    _answer(waiter, False)
+                if not self._idle:
+                    await (
+                        asyncio.sleep(_POLL_SECONDS)
+                        if self.error
+                        else wait_at_most(hint, _POLL_SECONDS)
+                    )
         finally:
             self._poller = None
+
+    async def _listen(self) -> None:
+        try:
+            if not self._listening:
+                await live.listen(self._session, self._name, lambda: wake(self._hint))
+                self._listening = True
+        except Unavailable:
+            return  # Polling does without hints.
+
+
+def _place(row: Row) -> tuple[int, str]:
+    return row.epoch, row.position
 
 
 def _answer(waiter: "asyncio.Future[bool]", reached: bool) -> None:

@@ -3,49 +3,26 @@
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Literal
 
-from natsoc._domain.codec import Codec
-from natsoc._domain.recorded import Recorded
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
 from natsoc._log.position import Position, origin_of
-from natsoc._log.record import stored_time
 from natsoc._log.session import Session
 from natsoc._log.tail import Anchor, Replaced, Tail
 from natsoc._projections import live
-from natsoc._projections.applier import Applier, Control, OnError, Stopped, describe
+from natsoc._projections.applier import Applier, Control, Stopped, describe
 from natsoc._projections.checkpoint import Deposed, Ledger, Row, T
 from natsoc._projections.commits import Commits
 from natsoc._projections.lease import Lease, stand_by
+from natsoc._projections.plan import Plan
 from natsoc._projections.watch import Watch
-from natsoc._wire.clock import clean_up, contained, jitter, wake
+from natsoc._wire.clock import Deadline, clean_up, contained, jitter, wake
 
 State = Literal["stopped", "standby", "working", "failing", "lost"]
-Start = Literal["beginning", "now"] | Position
 
+_DEPOSED = "projection %s was taken over or reset"
 _logger = logging.getLogger("natsoc")
-
-
-@dataclass(frozen=True, slots=True)
-class Plan(Generic[T]):
-    """A projection's arguments."""
-
-    name: str
-    codecs: Sequence[Codec[Any]]
-    handle: Callable[[Recorded[Any], T], Awaitable[object]]
-    start: Start
-    on_error: OnError | None
-    clear: Callable[[T], Awaitable[object]] | None
-    allow_gaps: bool
-
-    async def first_row(self, session: Session) -> Row:
-        if self.start == "now":
-            sequence, record = await session.reader.newest(">", session.deadline())
-            return Row(str(session.position(sequence)), stored_time(record) if record else 0)
-        start = self.start if isinstance(self.start, Position) else 0
-        return Row(str(session.position(session.stream.sequence_of("start", start))))
 
 
 class Worker(Generic[T]):
@@ -69,8 +46,9 @@ class Worker(Generic[T]):
 
     def interrupt(self) -> None:
         """End the present term. The caller holds the turn, so no handler is running."""
-        if self.term and not self.term.cancelling():
+        if self.term:
             self.term.cancel()
+        self.term, self.working = None, False
 
     async def run(self) -> None:
         unsubscribe = await live.answer_surveys(self._session, self._report)
@@ -84,6 +62,9 @@ class Worker(Generic[T]):
             }
             _logger.error("projection %s has stopped: %s", self._plan.name, error)
             raise
+        except Stopped as stop:
+            cause = stop.__cause__ or stop
+            raise cause from cause.__cause__
         finally:
             self.control.stopping = True
             await clean_up(self._hand_over(farewell), 2)
@@ -100,50 +81,65 @@ class Worker(Generic[T]):
             except (Deposed, asyncio.CancelledError):
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise
-                failures = 0
-            except Stopped as stop:
-                raise stop.__cause__ or stop from None
-            except (HistoryLost, InvalidInput, Unsupported):
+                failures, self.control.error = 0, None
+            except (Stopped, HistoryLost, InvalidInput, Unsupported):
                 raise
             except Exception as error:
                 if self._session.link.closed or (not self.started.done() and starting.passed):
                     if isinstance(error, NatsocError):
                         raise
+                    cause = self.control.error if isinstance(error, TimeoutError) else None
                     raise Unavailable(
-                        f"projection {self._plan.name} cannot read its checkpoint: {error!r}"
-                    ) from error
+                        f"projection {self._plan.name} cannot reach its checkpoint: "
+                        f"{cause or error!r}"
+                    ) from cause or error
                 failures = failures + 1 if self.control.error else 1
                 self.control.error = error
                 _logger.warning("projection %s will try again: %r", self._plan.name, error)
 
     async def _term(self, failures: int, patience: float | None) -> None:
-        self.term = asyncio.current_task()
+        async with self.control.turn:  # A reset in this process is over first.
+            self.term = term = asyncio.current_task()
         if self.control.stopping:
             return
-        if failures:
-            await asyncio.sleep(jitter(failures, 0.025, 2))
         async with asyncio.timeout(patience) as startup:
-            lease = await self._take_lease(startup)
-        self.working, ended = True, asyncio.get_running_loop().create_future()
-        wake(self.started)
-        beating = asyncio.create_task(self._beat(lease, ended))
-        try:
-            await self._work(lease)
-        finally:
-            self.working = False
-            wake(ended)
-            await clean_up(beating)
+            if failures:
+                await asyncio.sleep(jitter(failures, 0.025, 2))
+            lease, mirror = await self._take_lease(startup)
+        async with lease.kept(self._plan.name, partial(self._step_down, term)):
+            self.working = True
+            wake(self.started)
+            try:
+                await self._work(lease, mirror)
+            except Deposed:
+                _logger.warning(_DEPOSED, self._plan.name)
+                raise
+            finally:
+                self.working = False
 
-    async def _take_lease(self, startup: asyncio.Timeout) -> Lease[T]:
+    async def _step_down(self, term: "asyncio.Task[None] | None") -> None:
+        async with self.control.turn:
+            if self.working and self.term is term:
+                _logger.warning(_DEPOSED, self._plan.name)
+                self.interrupt()
+
+    async def _take_lease(self, startup: asyncio.Timeout) -> tuple[Lease[T], bool]:
+        """Also says whether the stream is a mirror of the whole of another."""
+
         def standing_by(row: Row) -> None:
-            self._watch.observe(row)
+            self._watch.note(row)
+            self._check_stream(row)
             self.control.error = None
             startup.reschedule(None)
             wake(self.started)
 
-        plan, ledger = self._plan, self._ledger
+        plan, ledger, session = self._plan, self._ledger, self._session
         old = await stand_by(ledger, self._owner, standing_by)
-        row = old or await plan.first_row(self._session)
+        self._watch.note(old)
+        row = old or await plan.first_row(session)
+        self._check_stream(row)
+        # This also keeps a process that reaches its database, but not NATS, from holding the lease.
+        mirror = (await session.reader.reads.info(session.deadline()))["config"].get("mirror")
         if old is None and not ledger.durable:
             row = row._replace(state="clearing")
         row = await ledger.swap(old, row._replace(epoch=row.epoch + 1, owner=self._owner))
@@ -151,7 +147,17 @@ class Worker(Generic[T]):
             _logger.warning("projection %s takes over from silent worker %s", plan.name, old.owner)
         elif ledger.durable:
             _logger.info("projection %s is worked by %s", plan.name, self._owner)
-        return Lease(ledger, row, self._publish)
+        whole = mirror and not (mirror.get("filter_subject") or mirror.get("subject_transforms"))
+        return Lease(ledger, row, self._publish), bool(whole)
+
+    def _check_stream(self, row: Row) -> None:
+        """The row of a namesake in the same table or bucket is left as it is."""
+        stream = self._session.stream
+        if origin_of(Position.parse(row.position)).stream != stream.origin.stream:
+            raise Replaced(
+                f"the checkpoint of projection {self._plan.name} is from another stream than "
+                f"{stream.name}; reset or rename it"
+            )
 
     def _publish(self, row: Row) -> None:
         moved = self._watch.row is None or row.position != self._watch.row.position
@@ -159,23 +165,7 @@ class Worker(Generic[T]):
         if moved and self._ledger.durable:
             live.announce(self._session, self._plan.name)
 
-    async def _beat(self, lease: Lease[T], ended: "asyncio.Future[None]") -> None:
-        while not ended.done():
-            await asyncio.wait([ended], timeout=max(lease.until_due, self._ledger.lease / 50))
-            try:
-                if lease.until_due <= 0 and not ended.done():
-                    await lease.write()
-            except Deposed:
-                _logger.info("projection %s was taken over or reset", self._plan.name)
-                async with self.control.turn:
-                    if not ended.done():
-                        self.interrupt()
-                return
-            except Exception as error:
-                _logger.warning("projection %s cannot renew its lease: %r", self._plan.name, error)
-                await asyncio.wait([ended], timeout=self._ledger.lease / 5)
-
-    async def _work(self, lease: Lease[T]) -> None:
+    async def _work(self, lease: Lease[T], mirror: bool) -> None:
         plan, session = self._plan, self._session
         if lease.row.state == "clearing":
             async with self.control.turn, lease.step() as step:
@@ -185,16 +175,21 @@ class Worker(Generic[T]):
         position = Position.parse(lease.row.position)
         if not session.stream.origin.admits(origin_of(position)):
             raise Replaced(
-                f"the checkpoint of projection {plan.name} is from another stream than "
-                f"{session.stream.name}, or an earlier one of that name; reset or rename it"
+                f"the checkpoint of projection {plan.name} is from an earlier stream named "
+                f"{session.stream.name}; reset or rename it"
             )
-        applier = Applier(
-            plan.name, session, plan.codecs, plan.handle, plan.on_error, lease, self.control
-        )
         tail = Tail(session, ">", position.sequence, Anchor(position.sequence, lease.row.time))
-        commits = Commits(
-            position.sequence, allow_gaps=plan.allow_gaps, mirror=session.stream.read_only
+        applier = Applier(
+            plan.name,
+            session,
+            plan.codecs,
+            plan.handle,
+            plan.on_error,
+            lease,
+            self.control,
+            partial(self._report_lag, tail),
         )
+        commits = Commits(position.sequence, allow_gaps=plan.allow_gaps, mirror=mirror)
         try:
             while not self.control.stopping:
                 records = await tail.next()
@@ -209,9 +204,19 @@ class Worker(Generic[T]):
                     self.control.error = None
                     if lease.row.state:
                         await lease.write(state="", error="")
-                session.telemetry.lag(plan.name, max(0, tail.head - self._watch.shown))
+                await self._report_lag(tail, False)
         finally:
             await tail.close()
+
+    async def _report_lag(self, tail: Tail, stuck: bool) -> None:
+        """A tail that is not being read hears of no new head, so then the leader is asked."""
+        session, head = self._session, tail.head
+        if stuck:
+            try:
+                head, _ = await session.reader.newest(">", Deadline(session.link.patience))
+            except NatsocError:
+                return
+        session.telemetry.lag(self._plan.name, max(0, head - max(self._watch.shown, 0)))
 
     async def _hand_over(self, farewell: dict[str, Any]) -> None:
         row = await self._ledger.load()

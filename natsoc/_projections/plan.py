@@ -1,0 +1,57 @@
+"""A projection's arguments."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal
+
+from natsoc._domain.codec import Codec
+from natsoc._domain.recorded import Recorded
+from natsoc._errors import InvalidInput
+from natsoc._log.position import Position
+from natsoc._log.record import stored_time
+from natsoc._log.session import Session
+from natsoc._projections.applier import OnError
+from natsoc._projections.checkpoint import Row, T
+
+Start = Literal["beginning", "now"] | Position
+
+
+@dataclass(frozen=True, slots=True)
+class Plan(Generic[T]):
+    name: str
+    codecs: Sequence[Codec[Any]]
+    handle: Callable[[Recorded[Any], T], Awaitable[object]]
+    start: Start
+    on_error: OnError | None
+    clear: Callable[[T], Awaitable[object]] | None
+    allow_gaps: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.start, Position) and self.start not in ("beginning", "now"):
+            raise InvalidInput(
+                f'start must be "beginning", "now" or a Position, not {self.start!r:.60}'
+            )
+        _check_function("handle", self.handle, "event", "target")
+        if self.on_error is not None:
+            _check_function("on_error", self.on_error, "error", "record", "attempt")
+        if self.clear is not None:
+            _check_function("clear", self.clear, "target")
+
+    async def first_row(self, session: Session) -> Row:
+        if self.start == "now":
+            sequence, record = await session.reader.newest(">", session.deadline())
+            return Row(str(session.position(sequence)), stored_time(record) if record else 0)
+        start = self.start if isinstance(self.start, Position) else 0
+        return Row(str(session.position(session.stream.sequence_of("start", start))))
+
+
+def _check_function(name: str, function: Callable[..., object], *parameters: str) -> None:
+    """Left to the run, such a mistake would be a failure that is retried for ever."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*parameters)
+    except ValueError:
+        return  # Some built-in functions have no signature.
+    except TypeError as error:
+        wanted = ", ".join(parameters)
+        raise InvalidInput(f"{name} must be an async function of ({wanted}): {error}") from None
