@@ -32,6 +32,7 @@ class Ingest:
             raise InvalidInput("progress must be a plain function that takes a count")
         self._session = session
         self._progress = progress
+        self._ids = keys.new_commit_ids()
         self._limit = session.max_message - _ID_BYTES
         self._chunk, self._count = _new_chunk(), 0
         self._held: list[Record] = []
@@ -69,13 +70,27 @@ class Ingest:
     async def _read(self, source: Source) -> None:
         if isinstance(source, AsyncIterable):
             async for message in source:
-                await self._take(message)
+                if not self._take_at_once(message):
+                    await self._take(message)
         elif isinstance(source, Iterable):
             for message in source:
-                await self._take(message)
+                if not self._take_at_once(message):
+                    await self._take(message)
         else:
             raise InvalidInput(f"ingest takes an iterable of messages, not {type(source).__name__}")
         await self._release()
+
+    def _take_at_once(self, message: object) -> bool:
+        """The usual case, without the cost of a coroutine."""
+        if type(message) is not Message or self._held:
+            return False
+        return self._try_to_add([self._stamp(message)], 1)
+
+    def _stamp(self, message: Message) -> Entry:
+        subject, data, given = entry(
+            self._session.stream, message.subject, message.data, message.headers
+        )
+        return subject, data, {COMMIT: f"{next(self._ids)} 1 1", **given}
 
     async def _take(self, message: object) -> None:
         if self._held and not (
@@ -83,10 +98,7 @@ class Ingest:
         ):
             await self._release()
         if isinstance(message, Message):
-            subject, data, given = entry(
-                self._session.stream, message.subject, message.data, message.headers
-            )
-            await self._add([(subject, data, {COMMIT: f"{keys.new_commit_id()} 1 1", **given})], 1)
+            await self._add([self._stamp(message)], 1)
         elif isinstance(message, Record):
             self._held.append(message)
             if (stamp := stamp_of(message)) is None or stamp.place == stamp.size:
@@ -101,24 +113,25 @@ class Ingest:
 
     async def _add(self, entries: list[Entry], count: int) -> None:
         """Add one whole commit, once there is room for it."""
+        while not self._try_to_add(entries, count):
+            self._taken = asyncio.get_running_loop().create_future()
+            await self._taken
+            # Filling the next chunk takes the CPU, so it waits until the server has work to do.
+            await self._session.link.drained()
+
+    def _try_to_add(self, entries: list[Entry], count: int) -> bool:
         size = 0
         for subject, data, fields in entries:
             size += measure(subject, data, fields, self._limit)
         chunk = self._chunk
-        if chunk.frames and (
-            len(chunk.frames) + len(entries) > acks.MAX_BATCH or chunk.size + size > _CHUNK_BYTES
-        ):
-            self._taken = asyncio.get_running_loop().create_future()
-            await self._taken
-            # Let that chunk reach the socket, so that the server works while the next one fills.
-            await asyncio.sleep(0)
-            await asyncio.sleep(0)
-            chunk = self._chunk
         if not chunk.frames:
             wake(self._changed)
+        elif len(chunk.frames) + len(entries) > acks.MAX_BATCH or chunk.size + size > _CHUNK_BYTES:
+            return False
         chunk.frames += entries
         chunk.size += size
         self._count += count
+        return True
 
     async def _store_chunks(self) -> None:
         while self._chunk.frames or not self._ended:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from hashlib import sha256
 from typing import NamedTuple
 from uuid import UUID
@@ -21,6 +22,12 @@ class Key(NamedTuple):
 
 def new_commit_id() -> str:
     return os.urandom(12).hex()
+
+
+def new_commit_ids() -> Iterator[str]:
+    """Many, for fewer system calls."""
+    while True:
+        yield from os.urandom(12 * 256).hex(" ", 12).split()
 
 
 def generated_key(commit_id: str, scope: str) -> str:

@@ -1,6 +1,5 @@
 """The one read path: fresh answers from the leader, and bulk reads held against them."""
 
-import asyncio
 from collections.abc import Sequence
 
 from natsoc._errors import Unavailable
@@ -160,9 +159,7 @@ class Scan:
         cursor = records[-1].sequence if records else self.last
         if cursor < self.last and self._stride == 1 and (wanted is None or wanted > len(records)):
             ahead = self._start(cursor, Deadline(deadline.seconds), wanted)
-            # Two turns of the loop put the request on the socket before the caller takes the CPU.
-            await asyncio.sleep(0)
-            await asyncio.sleep(0)
+            await self._reader.reads.link.drained()  # before the caller takes the CPU
             self._ahead = ahead
         self.cursor = min(cursor, self.last)
         return records if cursor <= self.last else [r for r in records if r.sequence <= self.last]

@@ -6,16 +6,18 @@ runs out of storage, and a backup taken under writes can end half way too.
 
 from natsoc._errors import HistoryLost
 from natsoc._log.reader import Reader
-from natsoc._log.record import Record, commit_end, same_commit
+from natsoc._log.record import Record, commit_end, same_commit, stamp_of
 from natsoc._wire.clock import Deadline
 from natsoc._wire.denials import Denied
 
 
 def torn(stream: str, record: Record) -> HistoryLost:
+    stamp = stamp_of(record)
+    first = record.sequence - (max(stamp.place - 1, 0) if stamp else 0)
     return HistoryLost(
-        f"stream {stream} holds only a first part of the commit at sequence {record.sequence}: "
-        "the server ran out of storage, or a backup was taken under writes; delete that part's "
-        f"messages with: nats stream rmm {stream} SEQUENCE"
+        f"stream {stream} holds only a first part of the commit at sequence {first}: the server "
+        "ran out of storage, or a backup was taken under writes; delete every message of that "
+        'commit, as "A torn commit" in docs/operations.md shows'
     )
 
 

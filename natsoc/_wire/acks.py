@@ -83,7 +83,7 @@ def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
             return _failure(
                 status, code if isinstance(code, int) else 0, str(error.get("description"))
             )
-        case {"seq": sequence} if is_sequence(sequence):
+        case {"seq": sequence} if is_sequence(sequence) and body.get("error") is None:
             return Ack(Verdict.DUPLICATE if body.get("duplicate") else Verdict.STORED, sequence)
     return None
 

@@ -32,6 +32,7 @@ class Consumer(Generic[R]):
         self._path = f"{reads.stream}.{self._name}"
         self._records: list[R] = []
         self._delivered = 0
+        self._creating: asyncio.Future[None] | None = None
         self._pull: Exchange | None = None
         self._pull_bytes = _PULL_BYTES
         self._received_bytes = 0
@@ -51,15 +52,27 @@ class Consumer(Generic[R]):
             config["filter_subject"] = self._filter
         self._link.consumers[self._name.encode()] = self._receive
         body = {"stream_name": self._reads.stream, "config": config}
-        await self._reads.api.call(f"CONSUMER.CREATE.{self._path}", body, deadline)
+        api = self._reads.api
+        creating = api.start(f"CONSUMER.CREATE.{self._path}", body, deadline)
+        self._creating = creating.done
+        await asyncio.wait([creating.done])  # which a cancellation leaves running
+        await api.result(creating, deadline)
 
     def delete(self) -> "asyncio.Future[None]":
         """Ask once. If that is lost, the server removes the consumer when it stays unused."""
         self._link.consumers.pop(self._name.encode(), None)
         if self._pull:
             self._link.finish(self._pull)
-        deadline = Deadline(self._link.patience)
-        return self._reads.api.start(f"CONSUMER.DELETE.{self._path}", None, deadline).done
+        deleted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def ask(_: object = None) -> None:
+            deadline = Deadline(self._link.patience)
+            deleting = self._reads.api.start(f"CONSUMER.DELETE.{self._path}", None, deadline)
+            deleting.done.add_done_callback(lambda _: wake(deleted))
+
+        # The server's workers can run a delete before the create that was sent ahead of it.
+        self._creating.add_done_callback(ask) if self._creating else ask()
+        return deleted
 
     async def take(self) -> list[R]:
         """What has arrived. Empty after a pull that brought nothing, or once it is broken."""

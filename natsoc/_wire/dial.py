@@ -13,6 +13,7 @@ from nats.aio.client import Client
 from natsoc._errors import InvalidInput, Unavailable
 from natsoc._wire.clock import clean_up, run_apart
 from natsoc._wire.link import Link
+from natsoc._wire.tap import end_remains
 
 Target = Client | str | Sequence[str]
 
@@ -40,6 +41,7 @@ async def open_link(
             client = target
         else:
             urls, client = _urls(target), Client()
+            stack.push_async_callback(lambda: clean_up(end_remains(client)))
             stack.push_async_callback(lambda: clean_up(client.close()))
             await _dial(client, urls, timeout, options)
         link = Link(client, timeout)

@@ -25,7 +25,7 @@ Frame = tuple[str, bytes, dict[str, str] | None]
 """One outgoing message: subject, payload, headers."""
 
 TICK = 0.02
-_FRAMES_PER_TURN = 256
+_FRAMES_PER_TURN = 128
 _budgets: WeakKeyDictionary[Client, Budget] = WeakKeyDictionary()
 _logger = logging.getLogger("natsoc")
 
@@ -162,6 +162,14 @@ class Link:
             wake(self._idle)
         return exchange.done
 
+    async def drained(self) -> None:
+        """Let what was submitted reach the socket, as far as a few turns of the loop allow."""
+        for _ in range(16):
+            await asyncio.sleep(0)
+            if self._idle and not self._idle.done():
+                break
+        await asyncio.sleep(0)  # nats-py writes from a task of its own.
+
     def notify(self, subject: str, data: bytes) -> None:
         """Send a message that wants no reply and may be lost."""
         self.submit(Exchange([(subject, data, None)], monotonic() + self.patience, patience=0))
@@ -234,8 +242,12 @@ class Link:
         client, reply = self.client, exchange.token.decode()
         *staged, (subject, data, headers) = exchange.frames
         staged_reply = reply if exchange.asks_each else ""
-        for frame in staged:
+        for count, frame in enumerate(staged, 1):
             await client.publish(frame[0], frame[1], staged_reply, frame[2])
+            if count % _FRAMES_PER_TURN == 0:  # The server stages these while we go on.
+                await asyncio.sleep(0)
+                if exchange.done.done() or not client.is_connected:
+                    break
         # Staging may have waited for the socket. A batch without its last message stores nothing.
         late = exchange.done.done() or monotonic() >= exchange.expires
         if late or not client.is_connected or client.is_draining_pubs:

@@ -6,6 +6,7 @@ others pass through untouched. Each subscription also has an ordinary callback, 
 the hook is not as expected or is never called.
 """
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -59,6 +60,19 @@ async def subscribe(client: Client, subject: str, sink: Sink) -> Callable[[], Aw
         await subscription.unsubscribe()
 
     return unsubscribe
+
+
+async def end_remains(client: Client) -> None:
+    """End what `close` left of a client that natsoc owns.
+
+    Its reconnecting task can swallow the one cancellation that it gets, and then runs for ever.
+    `close` also stops short of the socket if its last flush fails or stalls.
+    """
+    while tasks := [t for t in vars(client).values() if isinstance(t, asyncio.Task) and t.cancel()]:
+        await asyncio.wait(tasks, timeout=0.01)
+    if transport := getattr(client, "_transport", None):
+        transport.close()
+        await transport.wait_closed()
 
 
 class _Tap:
