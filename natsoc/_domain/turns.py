@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from weakref import WeakKeyDictionary
 
 from natsoc._errors import Unavailable
 from natsoc._wire.clock import Deadline, wait_at_most, wake
@@ -16,7 +17,8 @@ class Turns:
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         self._granted: set[asyncio.Future[None]] = set()
 
-    async def take(self, filter: str, deadline: Deadline) -> None:
+    async def take(self, filter: str, deadline: Deadline, spare: float = 0) -> None:
+        """Wait for a turn, for as long as that leaves `spare` seconds to use it."""
         queue = self._waiting.get(filter)
         if queue is None:
             self._waiting[filter] = deque()
@@ -24,7 +26,7 @@ class Turns:
         turn = asyncio.get_running_loop().create_future()
         queue.append(turn)
         try:
-            await wait_at_most(turn, deadline.remaining - deadline.margin)
+            await wait_at_most(turn, deadline.remaining - max(spare, deadline.margin))
         except BaseException:
             if turn in self._granted:
                 self._granted.remove(turn)
@@ -32,8 +34,8 @@ class Turns:
             raise
         if turn not in self._granted:
             raise Unavailable(
-                f"the writes queued for {filter} in this process took more than "
-                f"{deadline.seconds:g} s, so this one was not started; try later"
+                f"the writes queued for {filter} in this process left too little of the "
+                f"{deadline.seconds:g} s timeout, so this one stored nothing; try later"
             )
         self._granted.remove(turn)
 
@@ -46,23 +48,30 @@ class Turns:
         del self._waiting[filter]
 
 
-_retrying: dict[tuple[object, str], asyncio.Future[None]] = {}
+_retries: WeakKeyDictionary[object, Turns] = WeakKeyDictionary()
 
 
 @asynccontextmanager
 async def staggered(scope: object, filter: str, deadline: Deadline) -> AsyncIterator[None]:
-    """Start a retry when the one before it, over the same aggregate, has ended.
+    """Start a retry when the one before it, over the same aggregate, has ended or is slow.
 
-    Of rivals that retry together only one can win. This is a back-off and not a lock: it excludes
-    nobody, and a retry that has waited most of its time goes ahead.
+    Of rivals that retry together only one can win. This is a back-off and not a lock: a retry that
+    is stuck in its caller's code holds up the next for a fifth of the timeout.
     """
-    earlier, own = _retrying.get((scope, filter)), asyncio.get_running_loop().create_future()
-    _retrying[scope, filter] = own
+    turns, fifth = _retries.setdefault(scope, Turns()), deadline.seconds / 5
+    # Those whose time runs out give up. Let go together, they would crowd out the one that can win.
+    await turns.take(filter, deadline, spare=fifth)
+    held = True
+
+    def pass_on() -> None:
+        nonlocal held
+        if held:
+            held = False
+            turns.give_up(filter)
+
+    timer = asyncio.get_running_loop().call_later(fifth, pass_on)
     try:
-        if earlier:
-            await asyncio.wait([earlier], timeout=deadline.remaining * 0.8)
         yield
     finally:
-        wake(own)
-        if _retrying.get((scope, filter)) is own:
-            del _retrying[scope, filter]
+        timer.cancel()
+        pass_on()

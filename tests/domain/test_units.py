@@ -7,11 +7,15 @@ from natsoc import (
     Conflict,
     EventStore,
     InvalidInput,
+    Log,
     OutcomeUnknown,
     Repository,
+    Unavailable,
     Unsupported,
     atomically,
 )
+from natsoc._domain.turns import staggered
+from natsoc._wire.clock import Deadline
 from tests.domain.support import (
     Account,
     Deposited,
@@ -269,6 +273,48 @@ async def test_a_unit_takes_no_queue_lock(log, accounts):
         return withdraw(0)(account)
 
     assert (await accounts.execute("a", decide)).state == Account(5)
+
+
+async def losing_once(log, accounts, retry):
+    """A unit that conflicts on `a`, and awaits `retry` in its second run."""
+    runs = 0
+
+    async def work(unit):
+        nonlocal runs
+        await unit.execute(accounts, "a", deposit(0))
+        runs += 1
+        await (accounts.execute("a", deposit(0)) if runs == 1 else retry())
+
+    return await atomically(log, work)
+
+
+async def test_a_retry_that_is_stuck_in_its_work_does_not_stop_another(site):
+    log = await site.log(timeout=4)
+    accounts, stuck = accounts_on(log), asyncio.Event()
+
+    async def for_ever():
+        stuck.set()
+        await asyncio.Event().wait()
+
+    first = asyncio.create_task(losing_once(log, accounts, for_ever))
+    await stuck.wait()
+    assert (await losing_once(log, accounts, lambda: asyncio.sleep(0))).position
+    first.cancel()
+    await asyncio.wait([first])
+
+
+async def test_retries_that_run_out_of_time_in_the_queue_give_up_and_do_not_stampede():
+    scope, started = Log("BANK"), []
+
+    async def retry(n):
+        async with staggered(scope, "account.a.>", Deadline(0.25)):
+            started.append(n)
+            await asyncio.sleep(0.02)
+
+    outcomes = await asyncio.gather(*map(retry, range(50)), return_exceptions=True)
+    refused = [n for n, outcome in enumerate(outcomes) if isinstance(outcome, Unavailable)]
+    assert refused and sorted(started + refused) == list(range(50))
+    assert await retry(0) is None
 
 
 async def test_a_unit_may_work_on_several_aggregates_at_once(log, accounts):
