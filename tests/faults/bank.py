@@ -43,7 +43,7 @@ class Bank:
     def __init__(self, log: Log) -> None:
         self.log = log
         self.store = EventStore(log, "account", Moved)
-        self.accounts = Repository(self.store, initial=Account, evolve=evolve, cache=12)
+        self.accounts = Repository(self.store, initial=Account, evolve=evolve, cache=200)
         self.snapshotted = Repository(
             self.store,
             initial=Account,

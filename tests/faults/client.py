@@ -68,7 +68,7 @@ class Client:
                 for call in unsettled(self.past):
                     workers.create_task(self.settle(None, **call))
                 for n in range(self.settings.writers):
-                    workers.create_task(self.write(self.random(f"writer {n}")))
+                    workers.create_task(self.write(n))
                 workers.create_task(self.read(self.random("reader")))
                 if self.model:
                     workers.create_task(self.read_model())
@@ -97,12 +97,17 @@ class Client:
         while (await call(self.caller.new_id()))["outcome"] != "ok":
             await asyncio.sleep(0.1)
 
-    async def write(self, random: Random) -> None:
+    async def write(self, number: int) -> None:
+        random, own = self.random(f"writer {number}"), [f"{self.number}-{number}{c}" for c in "abc"]
         mix = {kind: MIX[kind] for kind in self.settings.writes or MIX}
         while self.working:
             (kind,) = random.choices(list(mix), list(mix.values()))
+            if random.random() < self.settings.contention:
+                ids = [pick(random, self.settings.width) for _ in range(3)]
+            else:
+                ids = random.sample(own, 3)
             try:
-                spec = await plan(self.bank, random, kind, self.settings.width)
+                spec = await plan(self.bank, random, kind, ids)
             except Unavailable:
                 continue
             op = self.caller.new_id()

@@ -13,8 +13,10 @@ class Settings:
     clients: int = 3
     writers: int = 6
     """Concurrent writing tasks in each client."""
+    contention: float = 1.0
+    """The share of writes that go to ids which all tasks use. The rest go to a task's own."""
     width: int = 16
-    """How many accounts and subjects are in use at a time: the fewer, the more conflicts."""
+    """How many such ids are in use at a time: the fewer, the more conflicts."""
     timeout: float = 2.0
     cancel_rate: float = 0.1
     writes: tuple[str, ...] = ()

@@ -27,12 +27,16 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--minutes", type=float, default=60, help="fail if that takes longer (%(default)s)")
     add("--replicas", type=int, default=3, choices=(1, 3, 5), help="nodes (%(default)s)")
     add("--clients", type=int, default=3, help="client processes (%(default)s)")
+    add("--writers", type=int, default=24, help="writing tasks in each (%(default)s)")
     add("--plant", choices=PLANTS, help="a bug to plant in the clients")
     add("--keep", action="store_true", help="keep the history of a run that passes, too")
     add("--check", type=Path, metavar="FOLDER", help="only check a history that was kept")
     options = parser.parse_args(arguments)
-    if min(options.commits, options.faults, options.clients) < 1 or not options.minutes > 0:
-        parser.error("--commits, --faults, --clients and --minutes must be above 0")
+    if (
+        min(options.commits, options.faults, options.clients, options.writers) < 1
+        or not options.minutes > 0
+    ):
+        parser.error("--commits, --faults, --minutes, --clients and --writers must be above 0")
     if options.check and not (options.check / "stream-0.jsonl").exists():
         parser.error(f"{options.check} holds no finished run; give the folder that a run printed")
     return options
@@ -57,7 +61,12 @@ async def soak(options: argparse.Namespace, folder: Path) -> bool:
         await storm(world, longest=12, calm=calm, enough=enough)
 
     settings = Settings(
-        seed=options.seed, replicas=options.replicas, clients=options.clients, plant=options.plant
+        seed=options.seed,
+        replicas=options.replicas,
+        clients=options.clients,
+        writers=options.writers,
+        contention=0.3,
+        plant=options.plant,
     )
     await harness.run(settings, folder, schedule)
     return reached

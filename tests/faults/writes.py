@@ -18,16 +18,16 @@ def pick(random: Random, width: int) -> str:
     return f"{int(monotonic() / _GENERATION_SECONDS - random.random())}-{random.randrange(width)}"
 
 
-async def plan(bank: Bank, random: Random, kind: str, width: int) -> dict:
-    ids = list(dict.fromkeys(pick(random, width) for _ in range(3)))
+async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
+    ids = list(dict.fromkeys(ids))
     amounts = [random.randint(1, 30) for _ in range(random.choice([1, 1, 2, 3]))]
     match kind:
         case "transfer":
             source, target, *witness = ids if len(ids) > 1 else [ids[0], "other"]
             witness = witness if random.random() < 0.3 else []
-            return {"source": source, "target": target, "witness": witness, "amount": sum(amounts)}
+            return {"source": source, "target": target, "witness": witness, "amount": amounts[0]}
         case "command":
-            sign = random.choice([1, -1, -1])
+            sign = random.choice([1, 1, -1])
             return {"id": ids[0], "amounts": [sign * amount for amount in amounts]}
         case "any":
             return {"id": ids[0], "amounts": amounts}

@@ -1,0 +1,227 @@
+"""Each of the checker's rules, on a small history that is sound until one thing is doctored."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from zlib import crc32
+
+import pytest
+
+from tests.faults.checker import RULES, check
+from tests.faults.evidence import Evidence
+from tests.faults.history import History
+
+
+def message(sequence, subject, call, part, of, version=None, **body):
+    data = json.dumps({"call": call, "part": part, "of": of, **body})
+    stamp = f"commit-{call} {part} {of}"
+    return {
+        "sequence": sequence,
+        "subject": subject,
+        "data": data,
+        "commit": stamp,
+        "version": version,
+    }
+
+
+class Sound:
+    """A deposit, a transfer that is settled by a repeat, a guarded publish, and their readers."""
+
+    def __init__(self):
+        saw = {"account.a": 2, "account.b": 0}
+        self.stream = [
+            message(1, "account.a.Moved", "deposit", 1, 2, "1", amount=4, saw={}),
+            message(2, "account.a.Moved", "deposit", 2, 2, "2", amount=6, saw={}),
+            message(3, "account.a.Moved", "transfer", 1, 2, "3", amount=-7, saw=saw),
+            message(4, "account.b.Moved", "transfer", 2, 2, "1", amount=7, saw=saw),
+            message(5, "cell.x", "publish", 1, 1, guards={"cell.x": 0, ">": 4}),
+        ]
+        self.replica = None
+        self.writer, self.reader, self.calls, self.ends = [], [], {}, {}
+        self.write("deposit", {"amounts": [4, 6]}, "ok", position=2, version=2, duplicate=False)
+        self.write("transfer", {}, "OutcomeUnknown")
+        self.write("repeat", {}, "ok", op="transfer", position=4, duplicate=True)
+        self.write("publish", {}, "ok", position=5)
+        self.write("loser", {}, "Conflict")
+        self.write("lost", {}, "cancelled")
+        self.add(self.writer, "own load", {"kind": "load"}, outcome="ok", view=self.view(3))
+        self.add(self.reader, "load", {"kind": "load"}, outcome="ok", view=self.view(3))
+        self.model = self.line(self.reader, "model", waited=5, newest=4)
+        self.line(self.reader, "follow", filter="account.>", after=1)
+        self.fed = [
+            self.line(self.reader, "fed", sequence=n, digest=self.digest(n)) for n in (2, 3, 4)
+        ]
+        self.line(self.reader, "done")
+        self.run = [{"type": "quiet", "head": 5}]
+        self.applied, self.balances = [1, 2, 3, 4], {"account.a": 3, "account.b": 7}
+        self.stderr = {"reader": ""}
+
+    def line(self, journal, type, **fields):
+        at = len(self.writer) + len(self.reader)
+        journal.append({"type": type, "at": at, "lag": 0, **fields})
+        return journal[-1]
+
+    def add(self, journal, id, start, **end):
+        self.calls[id] = self.line(journal, "call", id=id, **start)
+        self.ends[id] = self.line(journal, "end", id=id, **end)
+
+    def write(self, id, spec, outcome, op=None, **end):
+        start = {"kind": "write", "op": op or id, "spec": spec}
+        self.add(self.writer, id, start, outcome=outcome, **end)
+
+    def view(self, count):
+        digest = crc32(b"".join([b"deposit/1", b"deposit/2", b"transfer/1"][:count]))
+        balance = [0, 4, 10, 3][count]
+        return {"group": "account.a", "count": count, "digest": digest, "balance": balance}
+
+    def digest(self, sequence):
+        stored = self.stream[sequence - 1]
+        return crc32((stored["subject"] + stored["data"]).encode())
+
+    def edit(self, sequence, **body):
+        stored = self.stream[sequence - 1]
+        stored["data"] = json.dumps(json.loads(stored["data"]) | body)
+
+    def store(self, call):
+        self.stream.append(message(len(self.stream) + 1, "cell.y", call, 1, 1))
+        return self
+
+    def isolate(self, start=0, end=100):
+        self.run.append({"type": "fault", "isolates": True, "start": start, "at": end})
+        return self
+
+    def see(self, id, count, **start):
+        self.ends[id]["view"] = self.view(count)
+        self.calls[id].update(start)
+
+    def check(self):
+        journals = {"writer": self.writer, "reader": self.reader}
+        copies = [self.stream, self.replica or self.stream]
+        model = self.applied, self.balances
+        return check(
+            History(Evidence({"timeout": 2}, self.run, journals, copies, *model, self.stderr))
+        )
+
+
+DOCTORED = {
+    "replicas_agree": {
+        "a replica is short": lambda h: setattr(h, "replica", h.stream[:4]),
+        "a replica differs": lambda h: setattr(
+            h, "replica", [*h.stream[:4], h.stream[4] | {"data": "{}"}]
+        ),
+        "a sequence is skipped": lambda h: h.stream[4].update(sequence=6),
+        "the end is gone": lambda h: h.run[0].update(head=6),
+    },
+    "commits_are_whole": {
+        "half a transfer": lambda h: h.stream.pop(3),
+        "parts out of order": lambda h: (h.edit(1, part=2), h.edit(2, part=1)),
+        "a marker alone": lambda h: h.stream.append(message(6, "_natsoc.S.guard", "m", 0, 1)),
+    },
+    "nothing_is_stored_twice": {
+        "a resend": lambda h: h.store("publish"),
+        "a repeat": lambda h: h.store("repeat"),
+        "a call that nobody made": lambda h: h.store("ghost"),
+    },
+    "acknowledged_means_stored": {
+        "absent": lambda h: h.ends["lost"].update(outcome="ok", position=5),
+        "another position": lambda h: h.ends["deposit"].update(position=1),
+        "another version": lambda h: h.ends["deposit"].update(version=3),
+        "its own duplicate": lambda h: h.ends["deposit"].update(duplicate=True),
+        "a duplicate not told": lambda h: h.ends["repeat"].update(duplicate=False),
+    },
+    "refused_means_absent": {
+        "a conflict": lambda h: h.store("loser"),
+        "unavailable": lambda h: h.ends["transfer"].update(outcome="Unavailable"),
+        "a refusal": lambda h: h.ends["transfer"].update(outcome="refused"),
+    },
+    "a_repeat_settles": {
+        "a conflict with itself": lambda h: h.ends["repeat"].update(outcome="Conflict"),
+        "refused by its own effect": lambda h: h.ends["repeat"].update(outcome="refused"),
+    },
+    "versions_count_up": {
+        "a repeat": lambda h: h.stream[2].update(version="2"),
+        "a gap": lambda h: h.stream[2].update(version="4"),
+    },
+    "no_update_is_lost": {
+        "an old version": lambda h: h.edit(3, saw={"account.a": 0}),
+        "a guard that had moved": lambda h: h.edit(5, guards={"account.b.>": 0}),
+        "the stream had moved": lambda h: h.edit(5, guards={">": 2}),
+    },
+    "money_is_conserved": {
+        "more arrives than left": lambda h: h.edit(4, amount=8),
+        "overdrawn": lambda h: (h.edit(3, amount=-11), h.edit(4, amount=11)),
+    },
+    "reads_are_prefixes": {
+        "other events": lambda h: h.ends["load"]["view"].update(digest=1),
+        "another balance": lambda h: h.ends["load"]["view"].update(balance=4),
+        "another version": lambda h: h.ends["load"]["view"].update(version=2),
+        "another guard": lambda h: h.ends["load"]["view"].update(last=2),
+        "more than was stored": lambda h: h.ends["load"]["view"].update(count=4),
+        "half a commit": lambda h: h.see("load", 1),
+    },
+    "reads_are_fresh": {
+        "another's write": lambda h: h.see("load", 2),
+        "long after a partition": lambda h: h.isolate(0, 5).see("load", 2),
+        "its own write": lambda h: h.isolate().see("own load", 2),
+        "at_least": lambda h: h.isolate().see("load", 2, at_least=3),
+    },
+    "followers_see_each_message_once": {
+        "a gap": lambda h: h.reader.remove(h.fed[1]),
+        "a repeat": lambda h: h.reader.insert(-1, h.fed[2]),
+        "a swap": lambda h: h.reader.insert(-2, h.reader.pop(-2)),
+        "another message": lambda h: h.fed[0].update(digest=1),
+        "caught up early": lambda h: h.reader.remove(h.fed[2]),
+    },
+    "the_read_model_equals_a_replay": {
+        "applied twice": lambda h: h.applied.append(4),
+        "the last is missing": lambda h: h.applied.pop(),
+        "out of order": lambda h: h.applied.reverse(),
+        "another balance": lambda h: h.balances.update({"account.b": 14}),
+        "half a transfer shows": lambda h: h.model.update(waited=0, newest=3),
+        "a wait returns early": lambda h: h.model.update(newest=2),
+    },
+    "calls_end_in_time": {
+        "late": lambda h: h.ends["lost"].update(at=h.calls["lost"]["at"] + 2.6),
+        "never": lambda h: h.writer.remove(h.ends["loser"]),
+    },
+    "only_natsoc_errors_escape": {
+        "a foreign error": lambda h: h.ends["loser"].update(outcome="foreign"),
+        "a false alarm": lambda h: h.ends["loser"].update(outcome="HistoryLost"),
+        "a task's traceback": lambda h: h.stderr.update(reader="Task exception was never"),
+    },
+    "work_resumes": {"stuck": lambda h: h.run.append({"type": "stuck", "why": "no commits"})},
+}
+ALLOWED = {
+    "nothing is changed": lambda h: None,
+    "a cancelled write is stored": lambda h: h.store("lost"),
+    "an unknown write is absent": lambda h: h.ends["lost"].update(outcome="OutcomeUnknown"),
+    "a read is stale in a partition": lambda h: h.isolate().see("load", 2),
+    "a frozen process is late": lambda h: h.ends["own load"].update(at=100, lag=90),
+    "a killed follower is behind": lambda h: (h.reader.pop(), h.reader.pop()),
+}
+
+
+@pytest.mark.parametrize(("rule", "case"), [(r, case) for r in DOCTORED for case in DOCTORED[r]])
+def test_a_doctored_history_breaks_the_rule(rule, case):
+    history = Sound()
+    DOCTORED[rule][case](history)
+    assert rule in history.check()
+
+
+@pytest.mark.parametrize("case", ALLOWED)
+def test_what_the_guarantees_allow_is_no_violation(case):
+    history = Sound()
+    ALLOWED[case](history)
+    assert history.check() == {}
+
+
+def test_every_rule_is_shown_to_fail():
+    assert set(DOCTORED) == {rule.__name__ for rule in RULES}
+
+
+def test_the_checker_runs_none_of_natsocs_code():
+    code = (
+        "import sys, tests.faults.checker, tests.faults.copies; sys.exit('natsoc' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

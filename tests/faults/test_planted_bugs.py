@@ -1,0 +1,79 @@
+"""The checker can fail: with a bug planted in the clients, a real run breaks the rule it should."""
+
+import asyncio
+from time import monotonic
+
+import pytest
+
+from tests.faults.checker import check
+from tests.faults.journal import read_lines
+from tests.faults.nemesis import ACK, WRITE
+from tests.faults.settings import Settings
+
+pytestmark = pytest.mark.timeout(400)
+
+
+def planted(plant, **changes):
+    """Everything on one id, and nothing left to chance but the schedule's own faults."""
+    plain = {"replicas": 1, "clients": 1, "writers": 1, "width": 1, "cancel_rate": 0, "timeout": 10}
+    return Settings(seed=1, plant=plant, projection=False, **plain | changes)
+
+
+async def test_a_write_that_is_not_read_back_is_caught(run):
+    async def lose_acks(world):
+        for _ in range(5):
+            await world.clients[0].proxies[0].drop_reply(ACK, cut=True)
+
+    history = await run(planted("no_read_back", writes=("append",)), lose_acks)
+    assert {"refused_means_absent", "a_repeat_settles"} & check(history).keys()
+
+
+async def test_an_unguarded_any_append_is_caught(run):
+    async def overtake_writes(world):
+        slow, fast = world.clients
+        for _ in range(3):
+            await slow.proxies[0].drop_request(WRITE)
+            slow.proxies[0].refuse()
+            await world.progress(5, fast)
+            slow.proxies[0].resume()
+            await world.progress(1, slow)
+
+    history = await run(planted("unguarded_any", clients=2, writes=("any",)), overtake_writes)
+    assert "versions_count_up" in check(history)
+
+
+async def test_a_batch_shared_without_the_overlap_check_is_caught(run):
+    async def release_together(world):
+        """Writers that get their guards in one packet commit in one turn of the event loop."""
+        (proxy,) = world.clients[0].proxies
+        for _ in range(5):
+            proxy.stall(requests=False)
+            await asyncio.sleep(0.05)
+            proxy.resume()
+            await world.progress(20)
+
+    settings = planted("no_overlap_check", writers=24, writes=("transaction",))
+    assert "no_update_is_lost" in check(await run(settings, release_together))
+
+
+async def test_a_read_that_trusts_a_replica_is_caught(run):
+    async def strand_a_reader(world):
+        leader = await world.leader()
+        stranded = next(n for n, server in enumerate(world.servers) if server is not leader)
+        others = [client for client in world.clients if client.number != stranded]
+        journal = world.folder / f"client-{stranded}.0.jsonl"
+
+        def has_loaded_since(time):
+            lines = [line for line in read_lines(journal) if line["at"] > time]
+            asked = {n["id"] for n in lines if n.get("at_least") and n["kind"] in ("load", "read")}
+            return any(line.get("id") in asked and "view" in line for line in lines)
+
+        with world.fault("partition follower", f"node {stranded}", isolates=True):
+            world.cluster.partition(world.servers[stranded])
+            await world.progress(50, others[0])
+            now = monotonic()
+            await world.until("a load with at_least", lambda: has_loaded_since(now))
+            world.cluster.heal()
+
+    settings = planted("trusted_replica", replicas=3, clients=3, writes=("any",), timeout=2)
+    assert "reads_are_fresh" in check(await run(settings, strand_a_reader))
