@@ -1,0 +1,146 @@
+"""The public names, as stubs read from the source. Run it to rewrite the pin and the reference."""
+
+import ast
+import copy
+import inspect
+import subprocess
+import sys
+import textwrap
+from enum import Enum
+from importlib import import_module
+from pathlib import Path
+
+MODULES = ["natsoc", "natsoc.sql", "natsoc.asgi", "natsoc.testing"]
+PINNED = Path(__file__).with_name("surface.txt")
+REFERENCE = Path(__file__).parent.parent / "docs" / "api.md"
+
+INTRODUCTION = """\
+# API reference
+
+Every public name, with its signature. What is not here is private, and may change. A class shown
+without `__init__` or fields is made by natsoc, not by its users. The pages on [the log](log.md),
+[aggregates](aggregates.md), [projections](projections.md) and [testing](testing.md) say how the
+parts work together. `python -m tests.surface` writes this page from the source.
+
+| in signatures | stands for |
+|---|---|
+| `E`, `S`, `T` | A store's union of events; a repository's state; any type |
+| `Id` | `str`, `int` or `UUID` |
+| `Expect` | `ANY` or `EXISTS` |
+| `Decide[S, E]` | A function, sync or async, from a state to an event, several events or `None` |
+| `Target` | A connected nats-py client, a URL or a list of URLs |
+| `Source` | An iterable, sync or async, of `Message` or `Record` |
+| `Checkpoint[T]` | `KvCheckpoint` or `SqlCheckpoint`; the handler's second argument is a `T` |
+| `Start` | `"beginning"`, `"now"` or a `Position` |
+| `OnError` | An async function from error, record and attempt to `"retry"`, `"skip"` or `"stop"` |
+"""
+
+
+def public(module):
+    found = {name: getattr(import_module(module), name) for name in import_module(module).__all__}
+    if "given" in found:  # What it returns has no name to import, but its methods are public.
+        steps = inspect.getmembers(inspect.getmodule(found["given"]), inspect.isclass)
+        found |= {f"given: {n}": c for n, c in steps if c.__module__ == found["given"].__module__}
+    return dict(sorted(found.items()))
+
+
+def stub(name, thing, docs):
+    if isinstance(thing, Enum):
+        return f"{name}: {type(thing).__name__}"
+    (node,) = ast.parse(textwrap.dedent(inspect.getsource(thing))).body
+    node = _class(node, docs) if isinstance(node, ast.ClassDef) else _function(node, docs)
+    return ast.unparse(node)
+
+
+def _is_public(name):
+    return not name.startswith("_") or name in {
+        *("__init__", "__init_subclass__", "__call__", "__lt__", "__str__"),
+        *("__aenter__", "__aiter__", "__anext__"),
+    }
+
+
+def _docstring(node, docs):
+    return node.body[:1] if docs and ast.get_docstring(node) else []
+
+
+def _function(node, docs):
+    node = copy.copy(node)
+    node.body = _docstring(node, docs) or [ast.Expr(ast.Constant(...))]
+    return node
+
+
+def _class(node, docs):
+    body, overloaded = _docstring(node, docs), set()
+    for member in node.body:
+        if isinstance(member, ast.AnnAssign) and _is_public(member.target.id):
+            body.append(member)
+        elif isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef) and _is_public(member.name):
+            if member.name == "__init__":
+                body += _attributes(member, body)
+            internal = any(argument.arg.startswith("_") for argument in member.args.posonlyargs)
+            if "overload" in map(ast.unparse, member.decorator_list):
+                overloaded.add(member.name)
+                body.append(_function(member, docs))
+            elif not internal and member.name not in overloaded:
+                body.append(_function(member, docs))
+    node.body = body or [ast.Expr(ast.Constant(...))]
+    return node
+
+
+def _attributes(init, known):
+    """`self.name = parameter`, with the parameter's type."""
+    arguments = (*init.args.posonlyargs, *init.args.args, *init.args.kwonlyargs)
+    types = {argument.arg: argument.annotation for argument in arguments}
+    declared = {member.target.id for member in known if isinstance(member, ast.AnnAssign)}
+    for line in init.body:
+        match line:
+            case ast.Assign([ast.Attribute(ast.Name("self"), name)], value):
+                annotation = types.get(ast.unparse(value)) or ast.Name("Any")
+            case ast.AnnAssign(ast.Attribute(ast.Name("self"), name), annotation):
+                pass
+            case _:
+                continue
+        if _is_public(name) and name not in declared:
+            yield ast.AnnAssign(ast.Name(name), annotation, simple=1)
+
+
+def signatures():
+    """One line for each name and member, without documentation."""
+    lines = []
+    for module in MODULES:
+        for name, thing in public(module).items():
+            text = stub(name, thing, docs=False)
+            lines += [f"{module}.{name}: {line.strip()}" for line in text.splitlines()]
+    return "".join(f"{line}\n" for line in lines if not line.endswith((": ", ": ...")))
+
+
+def reference():
+    page = INTRODUCTION
+    for module in MODULES:
+        page += f"\n## `{module}`\n"
+        for name, thing in public(module).items():
+            page += f"\n### {name}\n\n```pyi\n{stub(name, thing, docs=True)}\n```\n"
+    before, *rest = page.split("```pyi\n")
+    stubs, between = zip(*(part.split("```\n") for part in rest), strict=True)
+    formatted = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "ruff",
+            "format",
+            "--stdin-filename",
+            "api.pyi",
+            "--line-length=100",
+        ],
+        input="CUT\n".join(stubs),
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout.split("CUT\n")
+    blocks = (f"```pyi\n{s.strip()}\n```\n{b}" for s, b in zip(formatted, between, strict=True))
+    return before + "".join(blocks)
+
+
+if __name__ == "__main__":
+    PINNED.write_text(signatures())
+    REFERENCE.write_text(reference())
