@@ -1,0 +1,171 @@
+"""A read model that lists the numbers it was given, under any kind of checkpoint."""
+
+import asyncio
+import inspect
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+import sqlalchemy as sa
+
+from natsoc import ANY, Event, EventStore, KvCheckpoint, Projection
+from natsoc.sql import SqlCheckpoint
+
+POSTGRES_URL = os.environ.get("NATSOC_POSTGRES_URL")
+SQL = ["sqlite", "postgres"] if POSTGRES_URL else ["sqlite"]
+DURABLE = ["kv", *SQL]
+EVERY = ["memory", *DURABLE]
+
+LONG = 30
+"""Seconds that only a broken projection lets pass."""
+
+
+def on(*kinds):
+    return pytest.mark.parametrize("kind", kinds)
+
+
+class Counted(Event):
+    n: int
+
+
+class Boom(Exception):
+    pass
+
+
+async def until(condition):
+    async with asyncio.timeout(LONG):
+        while True:
+            found = condition()
+            if found := await found if inspect.isawaitable(found) else found:
+                return found
+            await asyncio.sleep(0.01)
+
+
+async def api(nc, path, body=None):
+    request = b"" if body is None else json.dumps(body).encode()
+    reply = json.loads((await nc.request(f"$JS.API.{path}", request, timeout=LONG)).data)
+    assert "error" not in reply, reply
+    return reply
+
+
+def numbers_table(schema):
+    return sa.Table(
+        "numbers",
+        sa.MetaData(schema=schema),
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("n", sa.Integer),
+    )
+
+
+class Gate:
+    """A hook that holds the handler at one event."""
+
+    def __init__(self, n):
+        self.n, self.reached, self.open = n, asyncio.Event(), asyncio.Event()
+
+    async def __call__(self, n, _):
+        if n == self.n:
+            self.reached.set()
+            await self.open.wait()
+
+
+class Poison:
+    """A hook that fails at some events, until they are taken out of `at`."""
+
+    def __init__(self, *at):
+        self.at = set(at)
+
+    async def __call__(self, n, _):
+        if n in self.at:
+            raise Boom(n)
+
+
+def answering(answer, asked=None):
+    async def on_error(error, record, attempt):
+        if asked is not None:
+            asked.append((error, record, attempt))
+        return answer
+
+    return on_error
+
+
+class Model:
+    def __init__(self, log, kind, engine=None, schema=None):
+        self.log, self.kind, self.engine, self.schema = log, kind, engine, schema
+        self.store = EventStore(log, "test", Counted)
+        self.table = numbers_table(schema)
+        self.calls = []
+        """Every number that reached a handler, whatever became of it."""
+        self._stores = {log: self.store}
+        self._numbers = []
+        self._runs = []
+
+    def checkpoint(self, lease):
+        if self.engine:
+            return SqlCheckpoint(self.engine, schema=self.schema, lease=lease)
+        return KvCheckpoint(lease=lease) if self.kind == "kv" else None
+
+    def projection(self, hook=None, *, name="view", lease=LONG * 2, log=None, **options):
+        """Each call stands for one process. `hook` runs before an event takes effect."""
+
+        async def handle(event, db):
+            self.calls.append(event.data.n)
+            if hook:
+                await hook(event.data.n, db)
+            if self.engine:
+                await db.execute(self.table.insert(), {"n": event.data.n})
+            else:
+                self._numbers.append(event.data.n)
+
+        if log and log not in self._stores:
+            self._stores[log] = EventStore(log, "test", Counted)
+        options = {"checkpoint": self.checkpoint(lease), "clear": self.clear, **options}
+        return Projection(name, [self._stores[log or self.log]], handle, **options)
+
+    async def clear(self, db):
+        if self.engine:
+            await db.execute(self.table.delete())
+        self._numbers.clear()
+
+    async def shown(self):
+        if not self.engine:
+            return list(self._numbers)
+        async with self.engine.connect() as db:
+            return list(await db.scalars(sa.select(self.table.c.n).order_by(self.table.c.id)))
+
+    async def commit(self, *numbers):
+        """One commit of all the numbers."""
+        events = [Counted(n=n) for n in numbers]
+        return (await self.store.append("a", events, expect=ANY)).position
+
+    async def write(self, *numbers):
+        """A commit for each number."""
+        return [await self.commit(n) for n in numbers][-1]
+
+    async def start(self, view):
+        """The task of a run, once it has started or ended."""
+        started = asyncio.get_running_loop().create_future()
+        status = SimpleNamespace(started=lambda: started.set_result(None))
+        run = asyncio.create_task(view.run(task_status=status))
+        self._runs.append(run)
+        await asyncio.wait([run, started], return_when=asyncio.FIRST_COMPLETED)
+        return run
+
+    async def running(self, hook=None, **options):
+        view = self.projection(hook, **options)
+        await self.start(view)
+        return view
+
+    async def close(self):
+        for run in self._runs:
+            run.cancel()
+        await asyncio.gather(*self._runs, return_exceptions=True)
+
+
+async def in_state(view, state):
+    async def check():
+        status = await view.status()
+        return status.state == state and status
+
+    return await until(check)

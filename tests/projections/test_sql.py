@@ -1,0 +1,275 @@
+"""The contract of `SqlCheckpoint`. The other files' tests also run on each database."""
+
+import asyncio
+import os
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+
+from natsoc import Behind, InvalidInput, Projection, Unavailable, Unsupported
+from natsoc.sql import SqlCheckpoint
+from tests.projections.support import (
+    LONG,
+    POSTGRES_URL,
+    SQL,
+    Boom,
+    Gate,
+    Poison,
+    answering,
+    in_state,
+    on,
+    until,
+)
+
+
+def test_postgresql_is_part_of_this_run():
+    if POSTGRES_URL:
+        assert sa.make_url(POSTGRES_URL).get_backend_name() == "postgresql"
+    elif os.environ.get("NATSOC_REQUIRE_POSTGRES"):
+        pytest.fail("NATSOC_REQUIRE_POSTGRES is set, but NATSOC_POSTGRES_URL is not")
+    else:
+        pytest.skip("PostgreSQL was left out; set NATSOC_POSTGRES_URL=postgresql+asyncpg://...")
+
+
+def named(model, table):
+    return f"{model.schema}.{table}" if model.schema else table
+
+
+async def execute(model, *statements):
+    async with model.engine.begin() as db:
+        for statement in statements:
+            await db.exec_driver_sql(statement)
+
+
+@on(*SQL)
+async def test_a_transaction_and_its_checkpoint_show_together_or_not_at_all(model):
+    gate = Gate(3)
+    view = await model.running(gate)
+    before = await model.write(1)
+    await view.wait(before, LONG)
+    after = await model.commit(2, 3)
+    await gate.reached.wait()
+    assert await model.shown() == [1] and (await view.status()).position == before
+    gate.open.set()
+    await view.wait(after, LONG)
+    assert await model.shown() == [1, 2, 3]
+
+
+@on(*SQL)
+async def test_a_transaction_longer_than_a_page_shows_whole(model):
+    data, gate = b'{"n": %d, "padding": "' + b"x" * 50_000 + b'"}', Gate(29)
+    async with model.log.transaction() as tx:
+        for n in range(30):
+            tx.publish("test.b.Counted", data % n)
+    view = await model.running(gate)
+    await gate.reached.wait()
+    assert await model.shown() == []
+    gate.open.set()
+    await view.wait(tx.position, LONG)
+    assert await model.shown() == list(range(30))
+
+
+@on(*SQL)
+async def test_a_failure_undoes_its_whole_transaction_and_no_earlier_one(model):
+    await model.commit(1, 2)
+    last, poison = await model.commit(3, 4), Poison(4)
+    view = await model.running(poison)
+    await in_state(view, "failing")
+    assert await model.shown() == [1, 2]
+    poison.at.clear()
+    await view.wait(last, LONG)
+    assert await model.shown() == [1, 2, 3, 4]
+
+
+@on(*SQL)
+async def test_a_skipped_event_leaves_none_of_its_effects(model):
+    async def half_done(n, db):
+        if n == 2:
+            await db.execute(model.table.insert(), {"n": -2})
+            await db.exec_driver_sql("SELECT nonsense")
+
+    last = await model.commit(1, 2, 3)
+    await (await model.running(half_done, on_error=answering("skip"))).wait(last, LONG)
+    assert await model.shown() == [1, 3]
+
+
+@on(*SQL)
+async def test_a_backlog_is_handled_in_batches(model):
+    transactions = set()
+
+    async def note(_, db):
+        transactions.add(db.sync_connection.get_transaction())
+
+    for n in range(300):
+        last = await model.log.publish("test.b.Counted", b'{"n": %d}' % n, expect=None)
+    await (await model.running(note)).wait(last, LONG)
+    assert await model.shown() == list(range(300)) and len(transactions) < 60
+
+
+@on(*SQL)
+@pytest.mark.parametrize("ending", ["commit", "rollback", "ROLLBACK"])
+async def test_a_handler_that_ends_the_transaction_fails_and_leaves_nothing(model, ending):
+    async def handle(event, db):
+        await db.execute(model.table.insert(), {"n": event.data.n})
+        if event.data.n == 2:
+            await (db.exec_driver_sql(ending) if ending.isupper() else getattr(db, ending)())
+
+    await model.commit(1, 2)
+    view = Projection(
+        "view", [model.store], handle, checkpoint=model.checkpoint(LONG), on_error=answering("stop")
+    )
+    with pytest.raises((InvalidInput, sa.exc.InvalidRequestError)):
+        await asyncio.wait_for(await model.start(view), 10)
+    assert await model.shown() == [] and (await view.status()).position.sequence == 0
+
+
+@on(*SQL)
+async def test_a_handler_may_use_savepoints_and_an_orm_session(model):
+    async def work(n, db):
+        with pytest.raises(Boom):
+            async with db.begin_nested():
+                await db.execute(model.table.insert(), {"n": 0})
+                raise Boom
+        async with AsyncSession(db) as session, session.begin():
+            await session.execute(model.table.insert(), {"n": -n})
+        await gate(n, db)
+
+    gate, last = Gate(2), await model.commit(1, 2)
+    view = await model.running(work)
+    await gate.reached.wait()
+    assert await model.shown() == []
+    gate.open.set()
+    await view.wait(last, LONG)
+    assert await model.shown() == [-1, 1, -2, 2]
+
+
+@on(*SQL)
+async def test_a_failure_at_commit_is_traced_to_its_transaction_in_few_rounds(model):
+    if model.kind == "sqlite":
+        await model.engine.dispose()
+
+        @sa.event.listens_for(model.engine.sync_engine, "connect")
+        def enforce(connection, _):
+            connection.cursor().execute("PRAGMA foreign_keys=ON")
+
+    await execute(
+        model,
+        f"CREATE TABLE {named(model, 'child')} (parent INTEGER REFERENCES "
+        f"{named(model, 'numbers')} (id) DEFERRABLE INITIALLY DEFERRED)",
+    )
+
+    async def orphan(n, db):
+        if n == 50:
+            await db.exec_driver_sql(f"INSERT INTO {named(model, 'child')} VALUES (-1)")
+
+    last, asked = await model.write(*range(60)), []
+    await (await model.running(orphan, on_error=answering("skip", asked))).wait(last, LONG)
+    assert await model.shown() == [n for n in range(60) if n != 50]
+    ((error, record, _),) = asked
+    assert isinstance(error, sa.exc.IntegrityError) and record.data == b'{"n":50}'
+    assert len(model.calls) < 500
+
+
+@on(*SQL)
+async def test_a_commit_whose_answer_is_lost_is_not_applied_again(model, monkeypatch):
+    dialect, lost = model.engine.dialect, []
+    commit = dialect.do_commit
+
+    def commit_then_fail(connection):
+        commit(connection)
+        if model.calls and not lost:
+            lost.append(True)
+            raise ConnectionResetError
+
+    monkeypatch.setattr(dialect, "do_commit", commit_then_fail)
+    await model.write(1, 2)
+    view = await model.running()
+    await until(lambda: lost)
+    await view.wait(await model.write(3), LONG)
+    assert await model.shown() == model.calls == [1, 2, 3]
+
+
+@on(*SQL)
+async def test_a_connection_lost_in_a_transaction_costs_only_a_retry(model):
+    async def lose_it_once(n, db):
+        if model.calls == [1, 2]:
+            if model.kind == "postgres":
+                await db.exec_driver_sql("SELECT pg_terminate_backend(pg_backend_pid())")
+            await db.invalidate()
+
+    last = await model.commit(1, 2, 3)
+    await (await model.running(lose_it_once)).wait(last, LONG)
+    assert await model.shown() == [1, 2, 3] and model.calls == [1, 2, 1, 2, 3]
+
+
+@on(*SQL)
+async def test_reset_clears_in_the_checkpoints_transaction(model):
+    async def clear_and_fail(db):
+        await model.clear(db)
+        raise Boom
+
+    view = await model.running(clear=clear_and_fail)
+    position = await model.write(1)
+    await view.wait(position, LONG)
+    with pytest.raises(Boom):
+        await view.reset()
+    assert await model.shown() == [1] and (await view.status()).position == position
+    await view.wait(await model.write(2), LONG)
+    assert model.calls == [1, 2]
+
+
+@on(*SQL)
+async def test_the_table_has_the_given_name_and_only_a_worker_creates_it(model):
+    async def tables():
+        async with model.engine.connect() as db:
+            return sorted(await db.run_sync(lambda c: sa.inspect(c).get_table_names(model.schema)))
+
+    view = model.projection(checkpoint=SqlCheckpoint(model.engine, table="x", schema=model.schema))
+    position = await model.write(1)
+    assert (await view.status()).position is None and await tables() == ["numbers"]
+    await model.start(view)
+    await view.wait(position, LONG)
+    async with model.engine.connect() as db:
+        rows = await db.exec_driver_sql(f"SELECT name, position FROM {named(model, 'x')}")
+        assert list(rows) == [("view", str(position))]
+
+
+@on(*SQL)
+async def test_a_damaged_checkpoint_is_named_and_left_alone(model):
+    await (await model.running()).stop()
+    await execute(model, f"UPDATE {named(model, 'natsoc_checkpoints')} SET position = '17'")
+    with pytest.raises(Unsupported, match="checkpoint view is damaged"):
+        await (await model.start(model.projection()))
+
+
+@on("sqlite")
+async def test_a_database_that_cannot_be_opened_fails_the_start(model, proxied, tmp_path):
+    engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/missing/model.db")
+    async with proxied(timeout=1) as (_, log):
+        view = model.projection(log=log, checkpoint=SqlCheckpoint(engine))
+        with pytest.raises(Unavailable, match="unable to open"):
+            await view.run()
+        with pytest.raises(Unavailable, match="unable to open"):
+            await view.status()
+        with pytest.raises(Behind, match="unable to open"):
+            await view.wait(await model.write(1), 0)
+    await engine.dispose()
+
+
+if POSTGRES_URL:
+
+    @on("postgres")
+    async def test_postgresql_can_be_told_to_end_the_transaction_of_a_frozen_worker(model):
+        settings = {"server_settings": {"idle_in_transaction_session_timeout": "500"}}
+        engine, gate = create_async_engine(POSTGRES_URL, connect_args=settings), Gate(2)
+        last = await model.commit(1, 2)
+        checkpoint = SqlCheckpoint(engine, schema=model.schema, lease=LONG)
+        frozen = await model.running(gate, checkpoint=checkpoint)
+        await gate.reached.wait()
+        await (await model.running(lease=0.2)).wait(last, LONG)
+        gate.open.set()
+        await in_state(frozen, "standby")
+        assert await model.shown() == [1, 2]
+        await frozen.stop()
+        await engine.dispose()
