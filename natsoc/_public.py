@@ -2,9 +2,9 @@
 
 from natsoc._domain.event import Event
 from natsoc._domain.recorded import Recorded
-from natsoc._domain.repository import Executed, Loaded, Repository
+from natsoc._domain.repository import Decide, Executed, Loaded, Repository
 from natsoc._domain.snapshots import Snapshots
-from natsoc._domain.store import ANY, EXISTS, Appended, EventStore, History
+from natsoc._domain.store import ANY, EXISTS, Appended, EventStore, Expect, History
 from natsoc._domain.unit import Committed, UnitOfWork, atomically
 from natsoc._errors import (
     Behind,
@@ -35,10 +35,12 @@ __all__ = [
     "Behind",
     "Committed",
     "Conflict",
+    "Decide",
     "DecodeError",
     "Event",
     "EventStore",
     "Executed",
+    "Expect",
     "Feed",
     "Guard",
     "History",

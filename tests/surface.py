@@ -47,6 +47,8 @@ def public(module):
 def stub(name, thing, docs):
     if isinstance(thing, Enum):
         return f"{name}: {type(thing).__name__}"
+    if not (inspect.isclass(thing) or inspect.isfunction(thing)):
+        return f"{name}: TypeAlias"
     (node,) = ast.parse(textwrap.dedent(inspect.getsource(thing))).body
     node = _class(node, docs) if isinstance(node, ast.ClassDef) else _function(node, docs)
     return ast.unparse(node)
