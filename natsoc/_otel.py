@@ -103,7 +103,7 @@ class Traced(Measured):
         return carrier
 
     def handling(
-        self, projection: str, block: bytes, subject: str = "", sequence: int = 0
+        self, projection: str, block: bytes, subject: str, sequence: int
     ) -> AbstractContextManager[object]:
         attributes: Attributes = {
             _PROJECTION: projection,

@@ -28,7 +28,7 @@ class Telemetry:
         return None
 
     def handling(
-        self, projection: str, block: bytes, subject: str = "", sequence: int = 0
+        self, projection: str, block: bytes, subject: str, sequence: int
     ) -> AbstractContextManager[object]:
         """Continue the trace in the header block of a stored message."""
         return _NOTHING

@@ -77,6 +77,9 @@ def run(arguments: Sequence[str]) -> int:
         return PIPE_CLOSED
     except Exception as error:
         status, text = _explain(error)
+        if status == MISUSED:  # The parser quotes what it cannot place.
+            for secret in re.findall(r"--(?:password|token)[=\0]([^\0]+)", "\0".join(arguments)):
+                text = text.replace(repr(secret)[1:-1], "***").replace(secret, "***")
         tell("; ".join([text, *getattr(error, "__notes__", ())]))
         return status
     finally:
@@ -112,7 +115,7 @@ def _refuse_stray_credentials(arguments: Sequence[str]) -> None:
     """An error about a misplaced URL would quote it."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if (
-            re.search("://.*@", argument, re.DOTALL)
+            re.search(r"://.*@|^[^.]*(:.*)?@[^@]*:\d+$", argument, re.DOTALL)
             and before not in ("-s", "--server", "--password", "--token")
             and not argument.startswith(("-s", "--server=", "--password=", "--token="))
         ):

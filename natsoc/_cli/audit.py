@@ -37,6 +37,8 @@ class Audit:
     def __init__(self, aggregates: Aggregates, mirror: bool) -> None:
         self.messages = 0
         self.versions: dict[str, int] = {}
+        self.fatal: Counter[bool] = Counter()
+        """How many findings are fatal and how many are not, shown or otherwise."""
         self.misjudged = False
         """A layout came to light, so earlier messages may have been put in wrong aggregates."""
         self._aggregates = aggregates
@@ -104,7 +106,8 @@ class Audit:
             self._note("repeated versions", f"{filter} repeats version {version} {where}")
 
     def _note(self, kind: str, problem: str) -> None:
+        fatal, cure = _KINDS[kind]
         self._counts[kind] += 1
+        self.fatal[fatal] += 1
         if self._counts[kind] <= SHOWN:
-            fatal, cure = _KINDS[kind]
             self._found.append(Finding(fatal, problem, cure))

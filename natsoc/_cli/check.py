@@ -1,5 +1,6 @@
 """`natsoc check`."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -11,7 +12,6 @@ from natsoc._cli.connection import Connection, StreamName, describe, reader_of
 from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say
-from natsoc._errors import Unsupported
 from natsoc._log import fitness
 from natsoc._log.fitness import Finding
 from natsoc._log.session import Session
@@ -38,15 +38,16 @@ async def check(
         old = list(fitness.check_release(config))
         findings = old or list(_check_stream(session, info))
         _show(findings)
+        fatal = Counter(finding.fatal for finding in findings)
         if deep and old:
             say("The messages were not read, since that is not safe on this release.")
         elif deep:
             with interruptible():
-                findings += await _check_messages(session, aggregates, bool(config.get("mirror")))
-    errors = sum(finding.fatal for finding in findings)
-    counts = f"{plural(errors, 'error')}, {plural(len(findings) - errors, 'warning')}"
+                fatal += await _check_messages(session, aggregates, bool(config.get("mirror")))
+    errors, warnings = fatal[True], fatal[False]
+    counts = f"{plural(errors, 'error')}, {plural(warnings, 'warning')}"
     say(f"Stream {stream} is {'not fit' if errors else 'fit'} to be an event store: {counts}.")
-    return int(bool(findings if strict else errors))
+    return 1 if errors or (strict and warnings) else 0
 
 
 def _check_stream(session: Session, info: Json) -> Iterator[Finding]:
@@ -57,12 +58,15 @@ def _check_stream(session: Session, info: Json) -> Iterator[Finding]:
         kind = "a mirror" if config.get("mirror") else "sealed"
         cure = "open it with Log(..., read_only=True)"
         yield Finding(False, f"stream {name} is {kind}, so it takes no writes", cure)
-    else:
-        try:
-            session.stream.marker("guard")
-        except Unsupported as error:
-            problem, _, cure = str(error).partition("; ")
-            yield Finding(False, problem, cure)
+    elif not session.stream.has_markers:
+        markers = fitness.marker_filter(name)
+        subjects = ",".join([*config.get("subjects", ()), markers])
+        yield Finding(
+            False,
+            f"stream {name} lacks the subject {markers}, so a transaction can have neither a key "
+            "nor more guards than messages",
+            f"add it with: nats stream edit {name} --subjects '{subjects}'",
+        )
     if (gone := state["last_seq"] - state["messages"]) > 0:
         yield Finding(
             False,
@@ -72,7 +76,7 @@ def _check_stream(session: Session, info: Json) -> Iterator[Finding]:
         )
 
 
-async def _check_messages(session: Session, aggregates: Aggregates, mirror: bool) -> list[Finding]:
+async def _check_messages(session: Session, aggregates: Aggregates, mirror: bool) -> Counter[bool]:
     for action in ("Checking", "Checking by layout"):
         audit = Audit(aggregates, mirror)
         await scan(session, action, audit.add)
@@ -81,7 +85,7 @@ async def _check_messages(session: Session, aggregates: Aggregates, mirror: bool
             break
     _show(findings)
     say(f"Read {plural(audit.messages, 'message')} of {plural(len(audit.versions), 'aggregate')}.")
-    return findings
+    return audit.fatal
 
 
 def _show(findings: list[Finding]) -> None:

@@ -102,7 +102,7 @@ class _Loader:
                 async for commit in self._plan.missing(commits):
                     await self._add(restamp(self._session.stream, commit.records))
                 await self._store()
-        except Exception as error:
+        except BaseException as error:
             if isinstance(error, Conflict):
                 error = Unavailable(f"another writer or import has just written to {error.filter}")
             elif isinstance(error, OutcomeUnknown):

@@ -40,10 +40,12 @@ def interruptible() -> Iterator[None]:
         signal.signal(number, stop)
     try:
         yield
-    except asyncio.CancelledError:
+    except asyncio.CancelledError as cancelled:
         if not received:
             raise
         task.uncancel()
-        raise Interrupted(received[0]) from None
+        error = Interrupted(received[0])
+        error.__notes__ = getattr(cancelled, "__notes__", [])
+        raise error from None
     finally:
         restore()
