@@ -15,7 +15,7 @@ from natsoc import Guard, Log
 
 async def publish(setting: Setting) -> AsyncIterator[Result]:
     # The difference is small, so this takes more and shorter rounds.
-    seconds, rounds = setting.sizes.seconds / 4, setting.sizes.rounds * 3
+    seconds, rounds = setting.sizes.seconds / 4, setting.sizes.rounds * 5
     async with new_store(setting.url) as store, connect_all(setting.url) as clients:
         contenders: dict[str, Contender] = {NATSOC: partial(_natsoc, store.log, seconds)}
         for client in clients:

@@ -23,11 +23,13 @@ async def replay(setting: Setting) -> AsyncIterator[Result]:
         contenders: dict[str, Contender] = {NATSOC: partial(_natsoc, log, events)}
         contenders |= {c.name: partial(_by_hand, c, log.stream, events) for c in clients if c.read}
         contenders["a bare socket"] = partial(_drain, setting.url, log.stream, events)
-        costs = await race(contenders, rounds)
+        await contenders[NATSOC]()  # brings the stream into the server's cache, for all
+        costs = await race(contenders, rounds, warm_up=False)
         yield Result(f"`replay` of {events:,} events, each decoded", costs, at_least=2)
 
         stalls = {name: partial(_worst_stall, contenders[name]) for name in (NATSOC, BASELINE)}
-        yield Result("The event loop's worst stall meanwhile", await race(stalls, rounds), "ms")
+        costs = await race(stalls, setting.sizes.long_rounds, warm_up=False)
+        yield Result("The event loop's worst stall meanwhile", costs, "ms")
 
 
 async def _natsoc(log: Log, events: int) -> float:

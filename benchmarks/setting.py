@@ -18,14 +18,14 @@ WRITERS = 48
 
 @dataclass(frozen=True)
 class Sizes:
-    rounds: int = 7
+    rounds: int = 5
     long_rounds: int = 3
     """For work that takes many seconds."""
     seconds: float = 1.0
     """Of one round, for work that has no natural end."""
     small: int = 100_000
     large: int = 1_000_000
-    loads: int = 50
+    loads: int = 40
     ingested: int = 30_000
     waits: int = 1000
 
