@@ -16,7 +16,7 @@ RELEASES := 2.10.26 2.11.11 2.12.8 2.14.4
 BIN := $(VENV)/bin
 LOCK := .ci/lock
 UV := UV_PYTHON_DOWNLOADS=never $(BIN)/uv --quiet
-INSTALL := $(UV) pip install --python $(BIN)/python
+INSTALL := $(UV) pip install --compile-bytecode --python $(BIN)/python
 COMPILE := $(UV) pip compile --python $(BIN)/python --python-version 3.11 --universal \
 	--generate-hashes --no-header --no-annotate
 
