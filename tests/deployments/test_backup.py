@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from natsoc import Behind, Guard, HistoryLost, KvCheckpoint, Position, Unavailable, atomically
+from natsoc import Behind, Guard, HistoryLost, KvCheckpoint, Log, Position, Unavailable, atomically
 from natsoc.testing import Server
 from tests.deployments.support import (
     PATIENCE,
@@ -14,6 +14,7 @@ from tests.deployments.support import (
     api,
     back_up,
     client,
+    edit_stream,
     new_log,
     pay,
     repair,
@@ -98,6 +99,13 @@ async def test_a_stream_that_ends_inside_a_commit_is_refused_until_repaired(nc):
     with pytest.raises(HistoryLost, match="first part of the commit"):
         async with log.connect(nc):
             pass
+    await edit_stream(nc, STREAM, subjects=["retired"])
+    async with Log(STREAM, read_only=True).connect(nc) as old, new_log("NEW").connect(nc) as new:
+        await new.ingest(old.replay(until=1))
+        assert (await Shop(new).orders.load("a")).state.cents == 9
+    await api(nc, "STREAM.DELETE.NEW")
+    await edit_stream(nc, STREAM, subjects=config["subjects"])
+
     assert await repair(nc, STREAM) == [3, 2]
     async with log.connect(nc):
         assert (await shop.orders.load("a")).state.cents == 9

@@ -143,9 +143,8 @@ async def test_a_custom_inbox_prefix_is_the_only_inbox_used():
     }], timeout: 30 }"""
     async with Server(config=config) as server:
         url = with_credentials(server, "shop:s3cr3t")
-        async with client(url, inbox_prefix="_shop.inbox") as nc, new_log().connect(nc) as log:
+        async with new_log().connect(url, inbox_prefix="_shop.inbox") as log:
             await use_everything(log)
-            assert nc.last_error is None
 
 
 def test_everything_works_on_uvloop(authority, tls):

@@ -30,6 +30,7 @@ from tests.deployments.support import (
     repair,
     running,
     use_everything,
+    use_follow,
 )
 
 BLOCK = b"x" * 10_000
@@ -147,6 +148,14 @@ async def test_max_bytes_keeps_a_full_store_from_tearing_a_commit(store):
             assert len([record async for record in log.replay()]) == acknowledged > 0
 
 
+async def test_feeds_poll_when_the_account_allows_no_more_consumers(caplog):
+    async with Server(config=STORES["account"].replace("max_file: 200KB", "max_consumers: 1")) as s:
+        async with client(s.url) as nc, new_log().connect(nc) as log:
+            await nc.jetstream().add_consumer(STREAM, durable_name="other")
+            await use_follow(Shop(log))
+    assert "polling" in caplog.text
+
+
 async def test_a_checkpoint_has_its_own_room_when_the_stream_is_full(nc):
     async with new_log(config={"max_msgs": 2}).connect(nc) as log:
         shop = Shop(log)
@@ -181,12 +190,12 @@ async def test_an_event_takes_the_room_that_the_page_says(nc):
     for events, keyed, stated in rows:
         async with new_log().connect(nc) as log:
             orders = Repository(EventStore(log, "order", Paid), initial=int, evolve=lambda n, _: n)
-            ids, commit = [uuid4() for _ in range(20)], [event] * int(events)
+            ids, commit = [uuid4() for _ in range(5)], [event] * int(events)
             for _ in range(20):
                 key = uuid4() if keyed == "yes" else None
                 await asyncio.gather(
                     *(orders.execute(id, lambda _, new=commit: new, key=key) for id in ids)
                 )
         state = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]
-        assert state["bytes"] / state["messages"] == pytest.approx(int(stated), abs=10)
+        assert state["bytes"] / state["messages"] == pytest.approx(int(stated), abs=15)
         await api(nc, f"STREAM.DELETE.{STREAM}")

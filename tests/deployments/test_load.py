@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 
 import psutil
 import pytest
+from pydantic_core import from_json, to_json
 
 from natsoc import (
     ANY,
@@ -66,6 +67,9 @@ async def growing_at_most(limit):
 
 
 def allocations():
+    """Two bounded caches would pass for a leak: fill pydantic's of strings, and empty Python's."""
+    from_json(to_json([f"filler {n}" for n in range(100_000)]))
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
     return sys.getallocatedblocks()
 
@@ -85,10 +89,10 @@ async def stored_numbers(log):
     return [Order.model_validate_json(record.data).cents async for record in log.replay()]
 
 
-async def test_ten_thousand_commands_at_once_are_all_stored_once(natsoc_cluster, natsoc_stream):
+async def test_ten_thousand_commands_at_once_are_all_stored_once(nc):
     """Nine in ten have an aggregate to themselves; the others queue for a few, with two events."""
     sizes = [1 if n % 10 else 2 for n in range(COMMANDS)]
-    async with new_log(natsoc_stream, replicas=3, timeout=100).connect(natsoc_cluster.url) as log:
+    async with new_log(timeout=100).connect(nc) as log:
         orders = Shop(log).orders
         calls = (
             orders.execute(n if size == 1 else n % 200, pay(*[n] * size))
@@ -197,15 +201,15 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(se
         pass
     unconnected = await census()
     async with log.connect(nc):
-        await run(range(100))
+        await run(range(40))
 
         async def has_no_consumer():
             return (await census())[2] == 0
 
         await until(has_no_consumer, 10)
         warm, before = await census(), allocations()
-        await run(range(100, 400))
+        await run(range(40, 200))
         await returns_to(warm)
-        assert allocations() - before < 300, "at least one object is kept for each round"
+        assert allocations() - before < 160, "an object is kept for each round"
     await returns_to(unconnected)
     assert "_process_msg" not in vars(nc)

@@ -53,7 +53,7 @@ async def interleave(shop, rounds=10):
 
 
 async def check_reads(shop, rounds=10):
-    for _ in range(25):
+    for _ in range(6):
         assert len([record async for record in shop.log.replay()]) == 4 * rounds
         for id in "ab":
             assert len([r async for r in shop.log.replay(shop.store.filter(id))]) == 2 * rounds

@@ -26,19 +26,28 @@ _SPLINTERS = [
 ]
 
 
-@st.composite
-def damaged(draw, valid):
-    """Valid bytes after up to three edits."""
-    data = draw(valid)
+_EDITS = st.lists(
+    st.tuples(
+        st.integers(0, 999),
+        st.sampled_from([0, 1, 2, 8, 10**6]),
+        st.sampled_from([b"", None, *_SPLINTERS]) | st.binary(max_size=4),
+    ),
+    max_size=3,
+)
+
+
+def _edit(data, edits):
     data = data if isinstance(data, bytes) else data.encode()
-    for _ in range(draw(st.integers(0, 3))):
-        start = draw(st.integers(0, len(data)))
-        end = start + draw(st.sampled_from([0, 0, 1, 1, 2, 8, len(data)]))
-        patch = draw(
-            st.sampled_from([b"", data[start:end] * 2, *_SPLINTERS]) | st.binary(max_size=4)
-        )
-        data = data[:start] + patch + data[end:]
+    for place, length, patch in edits:
+        start = place % (len(data) + 1)
+        cut = data[start : start + length]
+        data = data[:start] + (cut * 2 if patch is None else patch) + data[start + length :]
     return data
+
+
+def damaged(valid):
+    """Valid bytes in which up to three stretches are replaced or doubled."""
+    return st.builds(_edit, valid, _EDITS)
 
 
 def damaged_text(valid):
