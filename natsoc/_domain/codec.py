@@ -37,7 +37,7 @@ class Codec(Generic[E]):
         if isinstance(ignore, str) or not isinstance(ignore, Iterable):
             raise InvalidInput(f"ignore is a list of names; write ignore=[{ignore!r}]")
         if type_header is not None:
-            headers.application_headers({type_header: ""})
+            (type_header,) = headers.application_headers({type_header: ""})
         self.store = store
         self.layout = layout
         self._ignored = frozenset(ignore)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from natsoc._errors import InvalidInput
 from natsoc._log.position import check_count
 from natsoc._log.subjects import is_token
+from natsoc._wire.headers import plain
 
 
 class Event(BaseModel):
@@ -44,6 +45,7 @@ class Event(BaseModel):
                 raise InvalidInput(
                     f"event name {text!r} is malformed; use no dots, wildcards or white space"
                 )
+        cls.__event_name__ = plain(cls.__event_name__)
 
     @classmethod
     def upcast(cls, data: dict[str, Any], revision: int) -> dict[str, Any]:

@@ -91,7 +91,8 @@ class EventStore(Generic[E]):
         if not isinstance(log, Log):
             raise InvalidInput(f"an EventStore is built on a Log, not on {type(log).__name__}")
         self._log = log
-        self._layout = Layout(layout, check_name("store", name), log.stream)
+        name = check_name("store", name)
+        self._layout = Layout(layout, name, log.stream)
         self._codec: Codec[E] = Codec(name, self._layout, events, type_header, ignore)
         self._turns = Turns()
         _claim(log, name, self._layout.every)

@@ -64,6 +64,19 @@ async def test_without_a_type_token_the_type_is_in_a_header(site, header):
         await store.read("a")
 
 
+async def test_names_may_be_members_of_an_enum(site, log):
+    names = Enum("Names", {"STORE": "account", "HEADER": "Kind", "EVENT": "opened"}, type=str)
+
+    class Opened(Event, name=names.EVENT):
+        pass
+
+    store = EventStore(log, names.STORE, Opened, layout="{store}.{id}", type_header=names.HEADER)
+    await store.append("a", [Opened()], expect=0)
+    subject, _, headers = await site.message(1)
+    assert (subject, headers["Kind"]) == ("account.a", "opened")
+    assert f"{(await store.read('a')).events[0].store}" == "account"
+
+
 async def test_a_type_header_wins_over_the_subject_where_it_is_present(site):
     store = await site.store(type_header="Event-Type")
     await site.foreign("account.a.whatever", {"cents": 1}, {"Event-Type": "Deposited"})

@@ -91,9 +91,13 @@ async def test_foreign_events_are_linked_by_the_next_commit(site, proxy, watched
     for _ in range(10):
         await site.foreign_deposit("a", 1)
         await accounts.execute("a", deposit(1))
-    traffic = await measure(proxy, watched.load("a"))
-    assert (traffic.result.state, traffic.round_trips) == (Account(20), 2)
-    assert len(traffic.requests) == 20
+    for _ in range(99):
+        await site.foreign_deposit("adopted", 1)
+    await accounts.store.append("adopted", deposits(1), expect=99)
+    for id, events in [("a", 20), ("adopted", 100)]:
+        traffic = await measure(proxy, watched.load(id))
+        assert (traffic.result.state, traffic.round_trips) == (Account(events), 2)
+        assert len(traffic.requests) == events
 
 
 async def test_a_snapshot_spares_the_events_before_it(site, proxy):
