@@ -1,4 +1,4 @@
-"""`FUZZ_EXAMPLES=20000 pytest tests/fuzz --timeout=0` fuzzes for minutes, with fresh inputs."""
+"""`make fuzz` runs these for minutes with fresh inputs: it sets FUZZ_EXAMPLES, a count per test."""
 
 import pytest
 
