@@ -25,7 +25,7 @@ async def test_a_write_that_is_not_read_back_is_caught(run):
             await world.clients[0].proxies[0].drop_reply(ACK, cut=True)
 
     history = await run(planted("no_read_back", writes=("append",)), lose_acks)
-    assert {"refused_means_absent", "a_repeat_settles"} & check(history).keys()
+    assert "refused_means_absent" in check(history)
 
 
 async def test_an_unguarded_any_append_is_caught(run):

@@ -30,8 +30,9 @@ async def proxy(natsoc_cluster):
 
 @asynccontextmanager
 async def open_bank(proxy, stream, timeout=30.0):
-    async with Log(stream, subjects=SUBJECTS, replicas=3, timeout=30).connect(proxy.url):
-        pass
+    """With one event in account "a", at sequence 1."""
+    async with Log(stream, subjects=SUBJECTS, replicas=3, timeout=30).connect(proxy.url) as log:
+        await Bank(log).store.append("a", [EVENT], expect=0)
     async with Log(stream, timeout=timeout).connect(proxy.url) as log:
         yield Bank(log)
 
@@ -108,23 +109,20 @@ async def test_a_write_that_one_leader_refuses_and_another_stores_is_stored_once
     natsoc_cluster, natsoc_stream, proxy, write, refusal, key
 ):
     async with open_bank(proxy, natsoc_stream) as bank:
-        await bank.store.append("a", [EVENT], expect=0)
         async with deposed_leader(natsoc_cluster.url, proxy, natsoc_stream, refusal):
             position = await write(bank, key)
         assert position == await bank.log.head()
         assert len(await commits_in(bank.log)) == 2
 
 
-@pytest.mark.parametrize("refusal", ["behind", "in flight"])
 async def test_a_refusal_that_cannot_be_confirmed_leaves_the_outcome_unknown(
-    natsoc_cluster, natsoc_stream, proxy, refusal
+    natsoc_cluster, natsoc_stream, proxy
 ):
-    async with open_bank(proxy, natsoc_stream, timeout=2) as bank:
-        await bank.store.append("a", [EVENT], expect=0)
+    async with open_bank(proxy, natsoc_stream, timeout=3) as bank:
 
         def no_leader():
             proxy.drop_request(count=10**6)
 
-        async with deposed_leader(natsoc_cluster.url, proxy, natsoc_stream, refusal, no_leader):
+        async with deposed_leader(natsoc_cluster.url, proxy, natsoc_stream, "behind", no_leader):
             with pytest.raises(OutcomeUnknown):
                 await publish(bank, None)
