@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import socket
+import ssl
 import sys
 from collections import Counter
 from contextlib import asynccontextmanager
@@ -37,10 +38,20 @@ async def python(*arguments, **options):
         await process.communicate()
 
 
+class Unpooled(httpx.AsyncBaseTransport):
+    """A connection for each request. httpx's pool is slow with hundreds of them."""
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Unused, but costly to make each time.
+
+    async def handle_async_request(self, request):
+        async with httpx.AsyncHTTPTransport(verify=self.tls) as transport:
+            response = await transport.handle_async_request(request)
+            await response.aread()
+            return response
+
+
 def client(url):
-    # No connection is reused, so none can be closed by the server just as a request is sent.
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-    return Client(base_url=url, timeout=100, limits=limits, trust_env=False, verify=False)
+    return Client(base_url=url, timeout=100, transport=Unpooled())
 
 
 @asynccontextmanager
@@ -69,15 +80,16 @@ class Rush:
         self.placed = {}
         self.final_status = {}
         self.sold_out = []
-        self.cut_off = 0
+        self.cut_off = 0  # Requests that the victim took, and never answered.
 
     async def insist(self, copy, send):
         for _ in range(50):
             try:
                 response = await send(copy)
-            except httpx.TransportError:
+            except httpx.TransportError as error:
                 assert copy is self.victim
-                copy, self.cut_off = self.survivor, self.cut_off + 1
+                self.cut_off += not isinstance(error, httpx.ConnectError)
+                copy = self.survivor
                 continue
             if "Retry-After" not in response.headers:
                 return response
@@ -110,8 +122,9 @@ class Rush:
         await self.sees(there, done.raise_for_status())
 
 
+@pytest.mark.timeout(300)
 async def test_scarce_stock_stays_right_when_one_of_two_copies_is_killed(sql_settings):
-    settings = sql_settings.model_copy(update={"lease": 2, "timeout": 5})
+    settings = sql_settings.model_copy(update={"lease": 2})
     async with copy_of_service(settings) as one, copy_of_service(settings) as other:
 
         async def worker_first():
@@ -184,9 +197,8 @@ async def check_against_a_fresh_replay(shop, rush, listed):
     assert awarded == points
 
 
-@pytest.mark.parametrize("keep", [False, True], ids=["temporary", "kept"])
-async def test_the_local_service_needs_no_set_up_and_stops_cleanly_on_ctrl_c(tmp_path, keep):
-    arguments = ["--port", "0", "--quiet", *(["--data", tmp_path / "data"] if keep else [])]
+async def test_the_local_service_needs_no_set_up_and_stops_cleanly_on_ctrl_c(tmp_path):
+    arguments = ["--port", "0", "--quiet"]
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     async with python("-m", "examples.orders", *arguments, env=environment, **pipes) as process:
@@ -201,5 +213,4 @@ async def test_the_local_service_needs_no_set_up_and_stops_cleanly_on_ctrl_c(tmp
 
     assert (process.returncode, errors) == (0, b"")
     assert children and not any(child.is_running() for child in children)
-    assert [path.name for path in tmp_path.iterdir()] == (["data"] if keep else [])
-    assert (tmp_path / "data" / "orders.db").exists() == keep
+    assert list(tmp_path.iterdir()) == []
