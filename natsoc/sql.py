@@ -1,7 +1,7 @@
 """A projection's checkpoint in the database of its read model. Needs the `sql` extra."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 try:
     import sqlalchemy as sa
@@ -21,6 +21,7 @@ from natsoc._projections.checkpoint import (
     TransactionalLedger,
     check_row,
 )
+from natsoc._projections.sqlite import turns_at
 
 __all__ = ["SqlCheckpoint"]
 
@@ -82,6 +83,7 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
         self._table = table
         self._name = name
         self._exists = False
+        self._turns = turns_at(engine.url.database) if engine.name == "sqlite" else None
         columns, mine = table.c, table.c.name == name
         self._select = sa.select(*(columns[field] for field in Row._fields)).where(mine)
         self._lock = table.update().where(mine).values(beat=columns.beat + 1)
@@ -104,10 +106,10 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
 
     async def swap(self, old: Row | None, new: Row) -> Row:
         if old:
-            async with self._engine.begin() as db:
+            async with self._begin() as db:
                 return await self._compare_and_set(db, old, new)
         try:
-            async with self._engine.begin() as db:
+            async with self._begin() as db:
                 if not await self._has_table(db):
                     await db.execute(sa.schema.CreateTable(self._table, if_not_exists=True))
                 await db.execute(self._table.insert(), {"name": self._name, **new._asdict()})
@@ -117,7 +119,7 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
 
     @asynccontextmanager
     async def step(self, old: Row | None) -> AsyncIterator[Step[AsyncConnection]]:
-        async with self._engine.begin() as db:
+        async with self._begin() as db:
             if old is None:
                 await db.execute(self._lock)
                 locked = Row(*(await db.execute(self._select)).one())
@@ -136,6 +138,11 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
                 raise InvalidInput(
                     "a handler must not roll back, nor write the checkpoint; raise an error instead"
                 ) from None
+
+    @asynccontextmanager
+    async def _begin(self) -> AsyncIterator[AsyncConnection]:
+        async with self._turns.take() if self._turns else nullcontext(), self._engine.begin() as db:
+            yield db
 
     async def _compare_and_set(self, db: AsyncConnection, old: Row, new: Row) -> Row:
         new = new._replace(beat=old.beat + 1)

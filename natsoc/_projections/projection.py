@@ -202,10 +202,12 @@ class Projection(Generic[T]):
 
     async def stop(self) -> None:
         """Finish the commit in hand, hand over to any standby, and let `run` return."""
+        if self._worker is None:
+            await asyncio.sleep(0)  # A task that was just created for `run` begins.
         worker, ended = self._worker, self._ended
         if worker and ended:
             worker.control.stopping = True
-            if worker.term is not asyncio.current_task():  # A handler cannot wait for itself.
+            if not worker.is_calling:
                 async with worker.control.turn:
                     worker.interrupt()
                 await asyncio.shield(ended)
@@ -215,7 +217,7 @@ class Projection(Generic[T]):
         bound = self._bind()
         if bound.ledger.durable and self._plan.clear is None:
             raise InvalidInput(f"projection {self.name} is durable, so reset needs its clear=")
-        if self._worker and self._worker.term is asyncio.current_task():
+        if self._worker and self._worker.is_calling:
             raise InvalidInput("a projection cannot be reset by its own handler")
         async with bound.turn:
             if self._worker:

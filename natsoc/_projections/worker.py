@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Generic, Literal
 
@@ -22,6 +23,7 @@ from natsoc._wire.clock import Deadline, clean_up, contained, jitter, wake
 State = Literal["stopped", "standby", "working", "failing", "lost"]
 
 _DEPOSED = "projection %s was taken over or reset"
+_inside: ContextVar[object] = ContextVar("natsoc worker", default=None)
 _logger = logging.getLogger("natsoc")
 
 
@@ -32,7 +34,7 @@ class Worker(Generic[T]):
         self.control = Control(turn)
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.working = False
-        self.term: asyncio.Task[None] | None = None
+        self._term_task: asyncio.Task[None] | None = None
         """Standing by, and then working for as long as the lease is held."""
         self._plan = plan
         self._session = session
@@ -44,13 +46,19 @@ class Worker(Generic[T]):
     def state(self) -> State:
         return "failing" if self.control.error else "working" if self.working else "standby"
 
+    @property
+    def is_calling(self) -> bool:
+        """Whether this is its handler, or a task started there: neither can wait for the turn."""
+        return _inside.get() is self.control
+
     def interrupt(self) -> None:
         """End the present term. The caller holds the turn, so no handler is running."""
-        if self.term:
-            self.term.cancel()
-        self.term, self.working = None, False
+        if self._term_task:
+            self._term_task.cancel()
+        self._term_task, self.working = None, False
 
     async def run(self) -> None:
+        _inside.set(self.control)
         unsubscribe = await live.answer_surveys(self._session, self._report)
         farewell: dict[str, str] = {}
         try:
@@ -99,7 +107,7 @@ class Worker(Generic[T]):
 
     async def _term(self, failures: int, patience: float | None) -> None:
         async with self.control.turn:  # A reset in this process is over first.
-            self.term = term = asyncio.current_task()
+            self._term_task = term = asyncio.current_task()
         if self.control.stopping:
             return
         async with asyncio.timeout(patience) as startup:
@@ -119,7 +127,7 @@ class Worker(Generic[T]):
 
     async def _step_down(self, term: "asyncio.Task[None] | None") -> None:
         async with self.control.turn:
-            if self.working and self.term is term:
+            if self.working and self._term_task is term:
                 _logger.warning(_DEPOSED, self._plan.name)
                 self.interrupt()
 

@@ -265,3 +265,22 @@ async def test_reset_ends_a_failure(model):
     await view.reset()
     await view.wait(await model.write(2), LONG)
     assert await model.shown() == [2] and (await view.status()).error is None
+
+
+async def test_stop_also_ends_a_run_whose_task_was_only_just_created(model):
+    view = model.projection()
+    run = asyncio.create_task(view.run())
+    await view.stop()
+    await asyncio.wait_for(run, 5)
+
+
+async def test_a_task_that_a_handler_awaits_counts_as_that_handler(model):
+    async def from_other_tasks(*_):
+        outcomes.extend(await asyncio.gather(view.reset(), view.stop(), return_exceptions=True))
+
+    outcomes = []
+    await model.write(1, 2)
+    view = model.projection(from_other_tasks)
+    await asyncio.wait_for(await model.start(view), 5)
+    assert [type(outcome) for outcome in outcomes] == [InvalidInput, type(None)]
+    assert await model.shown() == [1]

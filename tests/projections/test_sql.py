@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import sqlite3
+from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from natsoc import Behind, InvalidInput, Projection, Unavailable, Unsupported
+from natsoc import Behind, InvalidInput, Message, Projection, Unavailable, Unsupported
 from natsoc.sql import SqlCheckpoint
 from tests.projections.support import (
     LONG,
@@ -255,6 +257,40 @@ async def test_a_database_that_cannot_be_opened_fails_the_start(model, proxied, 
         with pytest.raises(Behind, match="unable to open"):
             await view.wait(await model.write(1), 0)
     await engine.dispose()
+
+
+async def catching_up_without_end(model, **options):
+    async def slow(*_):
+        await asyncio.sleep(0.2)
+
+    await model.log.ingest(Message("test.b.Counted", b'{"n": 1}') for _ in range(1000))
+    await model.running(slow, **options)
+    await until(lambda: model.calls)
+
+
+@on("sqlite")
+async def test_projections_on_one_sqlite_file_take_turns(model, caplog):
+    impatient = create_async_engine(model.engine.url, connect_args={"timeout": 0})
+    try:
+        await catching_up_without_end(model)
+        for name in ("second", "third"):
+            view = await model.running(name=name, start="now", checkpoint=SqlCheckpoint(impatient))
+            await view.wait(await model.write(2), 10)
+        assert "locked" not in caplog.text
+    finally:
+        await model.close()
+        await impatient.dispose()
+
+
+@on("sqlite")
+async def test_catching_up_lets_other_writers_into_a_sqlite_file(model):
+    def write():
+        with closing(sqlite3.connect(model.engine.url.database, timeout=5)) as db, db:
+            db.execute("INSERT INTO numbers (n) VALUES (-1)")
+
+    await catching_up_without_end(model)
+    await asyncio.to_thread(write)
+    assert -1 in await model.shown()
 
 
 if POSTGRES_URL:

@@ -1,0 +1,46 @@
+"""Sharing a SQLite file fairly.
+
+It has one writer at a time and no queue: the others try ten times a second, and give up after five
+seconds. A projection that is catching up would shut them all out.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+from weakref import WeakValueDictionary
+
+_LONGEST_SECONDS = 2.0
+_PAUSE_SECONDS = 0.11
+_IDLE_WEIGHT = 10
+"""A file that is free for a tenth of the time needs no pauses."""
+
+
+class Turns:
+    """The projections of this process queue up, and now and then let everybody else in."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+        self._held = 0.0
+        self._released = monotonic()
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        async with self._lock:
+            self._held = max(0, self._held - (monotonic() - self._released) * _IDLE_WEIGHT)
+            if self._held > _LONGEST_SECONDS:
+                await asyncio.sleep(_PAUSE_SECONDS)
+                self._held = 0
+            taken = monotonic()
+            try:
+                yield
+            finally:
+                self._released = monotonic()
+                self._held += self._released - taken
+
+
+_files: WeakValueDictionary[tuple[int, str | None], Turns] = WeakValueDictionary()
+
+
+def turns_at(file: str | None) -> Turns:
+    return _files.setdefault((id(asyncio.get_running_loop()), file), Turns())
