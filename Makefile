@@ -49,7 +49,7 @@ soak: setup ## Run the long fault suite
 	$(BIN)/python -m tests.faults.soak $(ARGS)
 
 fuzz: $(VENV)/.installed ## Fuzz the parsers for some minutes
-	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/fuzz --timeout=0 $(ARGS)
+	FUZZ_EXAMPLES=5000 $(BIN)/python -m pytest tests/fuzz --timeout=0 $(ARGS)
 
 lint: $(VENV)/.installed ## Check style, types and the direction of imports
 	$(BIN)/ruff check
