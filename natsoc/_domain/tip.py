@@ -21,7 +21,6 @@ class Tip(NamedTuple):
     links: Links = Links()
 
     def entries(self, stream: Stream, drafts: Sequence[Draft]) -> list[Entry]:
-        stream.check_writable()
         entries = []
         for version, draft in enumerate(drafts, self.version + 1):
             stream.check_subject(draft.subject)

@@ -1,4 +1,5 @@
 from enum import Enum
+from string import ascii_letters, digits
 
 import pytest
 from hypothesis import assume, given
@@ -134,7 +135,7 @@ def test_any_id_becomes_one_ascii_token_and_comes_back(id):
     assert ids.unescape(token) == id
 
 
-@given(st.from_regex(r"[A-Za-z0-9_-]{1,256}", fullmatch=True))
+@given(st.text(f"{ascii_letters}{digits}_-", min_size=1, max_size=256))
 def test_a_plain_id_appears_as_it_is(id):
     assert ids.escape(ids.id_text(id)) == id
 

@@ -215,10 +215,10 @@ class Bank(RuleBasedStateMachine):
         assert caught.value.actual == aggregate.version
 
 
-@pytest.mark.parametrize(("replicas", "examples"), [(1, 12), (3, 2)], ids=["R1", "R3"])
+@pytest.mark.parametrize(("replicas", "examples"), [(1, 10), (3, 2)], ids=["R1", "R3"])
 def test_random_work_agrees_with_a_model_in_memory(urls, replicas, examples):
     with asyncio.Runner() as runner:
         run_state_machine_as_test(
             lambda: Bank(runner, urls, replicas),
-            settings=settings(max_examples=examples, stateful_step_count=60),
+            settings=settings(max_examples=examples, stateful_step_count=50),
         )

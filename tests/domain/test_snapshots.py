@@ -154,15 +154,21 @@ async def test_a_snapshot_at_a_foreign_event_works(site, log):
     assert await cold_load(site) == (11, 1)
 
 
+def commits(count):
+    return [Message("account.a.Deposited", b'{"cents":0}')] * count
+
+
 async def test_the_keys_of_the_last_1000_commits_survive_in_a_snapshot(site):
-    log, snapshots = await site.log(config={"duplicate_window": 10**8}), Snapshots(Account)
+    log, snapshots = await site.log(), Snapshots(Account)
     accounts = accounts_on(log, snapshots=snapshots)
-    for n in range(2200):
-        await accounts.execute("a", deposit(n), key=f"k{n}")
+    await log.ingest(commits(1200))
+    await accounts.execute("a", deposit(7), key="k")
+    await log.ingest(commits(999))
+    await accounts.load("a")
     assert len(json.loads(await stored_snapshot(site))["keys"]) == 1000
     for each in (accounts, await site.accounts(snapshots=snapshots)):
-        again = await each.execute("a", deposit(0), key="k1200")
-        assert (again.duplicate, again.version, again.events) == (True, 1201, deposits(1200))
+        again = await each.execute("a", lambda _: pytest.fail("decided"), key="k")
+        assert (again.duplicate, again.version, again.events) == (True, 1201, deposits(7))
 
 
 async def test_a_key_that_a_snapshot_dropped_is_still_found_in_the_duplicate_window(site):
@@ -170,9 +176,7 @@ async def test_a_key_that_a_snapshot_dropped_is_still_found_in_the_duplicate_win
     accounts = await site.accounts(snapshots=snapshots)
     first = await accounts.execute("a", deposit(7, 8), key="k")
     await accounts.execute("b", deposit(1))
-    await accounts.store.log.ingest(
-        Message("account.a.Deposited", b'{"cents":0}') for _ in range(1000)
-    )
+    await accounts.store.log.ingest(commits(1000))
     await accounts.load("a")
     assert len(json.loads(await stored_snapshot(site))["keys"]) == 1000
     again = await (await site.accounts(snapshots=snapshots)).execute("a", deposit(1), key="k")

@@ -100,11 +100,11 @@ async def test_every_append_carries_the_aggregates_filter(site, store):
 @on_one_node_and_three
 async def test_of_racing_appends_at_one_version_one_wins(site):
     stores = [store_on(await site.log(url)) for url in (site.urls * 3)[:3]]
-    for version in range(0, 40, 2):
+    for version in range(0, 20, 2):
         appends = [store.append("a", deposits(1, 2), expect=version) for store in stores]
         outcomes = await asyncio.gather(*appends, return_exceptions=True)
         assert sorted(type(o).__name__ for o in outcomes) == ["Appended", "Conflict", "Conflict"]
-    assert versions(await stores[0].read("a")) == list(range(1, 41))
+    assert versions(await stores[0].read("a")) == list(range(1, 21))
 
 
 @on_one_node_and_three

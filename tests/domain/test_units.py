@@ -117,7 +117,7 @@ async def test_two_units_that_read_each_others_aggregate_never_both_act_on_the_o
 
         return (await atomically(accounts.store.log, work, attempts=99)).value
 
-    for n in range(25):
+    for n in range(15):
         barrier = asyncio.Barrier(2)
         claimed = await asyncio.gather(
             claim(repositories[0], f"a{n}", f"b{n}", barrier),

@@ -6,8 +6,10 @@ from typing import assert_never, assert_type
 from natsoc import (
     ANY,
     EXISTS,
+    Decide,
     Event,
     EventStore,
+    Expect,
     Log,
     Position,
     Recorded,
@@ -89,6 +91,10 @@ async def results_have_the_users_types() -> None:
         return "done"
 
     assert_type((await atomically(log, work)).value, str)
+
+
+async def annotated(decide: Decide[Order, OrderEvent], expect: int | Expect) -> None:
+    await orders.execute("42", decide, expect=expect)
 
 
 def given_has_the_users_types() -> None:
