@@ -1,10 +1,10 @@
 """The options that every command takes, and reaching a stream with them."""
 
+import re
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,9 @@ from natsoc._log.stream import Stream, check_name
 from natsoc._wire.api import Api, Json
 from natsoc._wire.clock import Deadline
 from natsoc._wire.dial import open_link
+
+_SEED = r"\bSU[A-Z2-7]{56}\b"
+_CREDENTIALS = re.compile(rf"BEGIN NATS USER JWT.*BEGIN USER NKEY SEED-+\s+{_SEED}", re.DOTALL)
 
 StreamName = Annotated[str, typer.Argument(metavar="STREAM", help="The stream's name.")]
 
@@ -77,8 +80,9 @@ class Connection:
             yield reader_of(api, info), info
 
     def _options(self) -> dict[str, Any]:
-        if (self.creds or self.nkey) and not find_spec("nkeys"):
-            raise Unsupported("--creds and --nkey need the nkeys package: pip install nkeys")
+        # nats-py reads a credentials file without end if one of its two parts is missing.
+        if self.creds and not _CREDENTIALS.search(self.creds.read_text(errors="replace")):
+            raise InvalidInput(f"{self.creds} lacks a user's JWT and seed; give a .creds file")
         if self.password and not self.user:
             raise typer.BadParameter("--password needs --user")
         options = {
@@ -86,7 +90,7 @@ class Connection:
             "password": self.password,
             "token": self.token,
             "user_credentials": self.creds and str(self.creds),
-            "nkeys_seed_str": self.nkey and self.nkey.read_text(errors="replace").strip(),
+            "nkeys_seed_str": self.nkey and _seed_in(self.nkey),
             "tls": self._tls(),
             "tls_handshake_first": self.tlsfirst,
             "inbox_prefix": self.inbox_prefix,
@@ -107,6 +111,12 @@ class Connection:
         except OSError as error:
             raise InvalidInput(f"cannot load {files}: {error}; give PEM files") from None
         return context
+
+
+def _seed_in(file: Path) -> str:
+    if not (seed := re.search(_SEED, file.read_text(errors="replace"))):
+        raise InvalidInput(f"{file} has no user's NKey seed, which starts with SU")
+    return seed[0]
 
 
 async def find(api: Api, stream: str) -> Json | None:

@@ -63,8 +63,8 @@ class _Writer:
         if self._held and not same_commit(self._held[-1], record):
             self.release()
         self._held.append(record)
-        if (stamp := stamp_of(record)) is None:
-            self._check_foreign(record)
+        stamp = stamp_of(record)
+        self._check(record, foreign=stamp is None)
         if stamp is None or stamp.place == stamp.size:
             self.release()
 
@@ -73,13 +73,15 @@ class _Writer:
         self.count += len(self._held)
         self._held.clear()
 
-    def _check_foreign(self, record: Record) -> None:
+    def _check(self, record: Record, foreign: bool) -> None:
         """The server stores subjects and headers that natsoc will not write."""
         try:
-            check_subject(record.subject)
-            block_of(record).decode()
-            for name, value in record.stored_headers.items():
-                check_header(name, value)
+            lines.check_readable(record)
+            if foreign:
+                check_subject(record.subject)
+                block_of(record).decode()
+                for name, value in record.stored_headers.items():
+                    check_header(name, value)
         except ValueError as error:
             cause = "a header is not UTF-8" if isinstance(error, UnicodeError) else error
             self.odd += 1

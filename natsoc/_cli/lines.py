@@ -2,18 +2,22 @@
 
 import base64
 import json
+import re
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from natsoc._errors import InvalidInput
+from natsoc._domain.recorded import stored_revision, stored_version
+from natsoc._errors import DecodeError, InvalidInput
 from natsoc._log.position import MAX_SEQUENCE, Origin
-from natsoc._log.record import ID, TIME, Record, id_of, original_time
+from natsoc._log.record import COMMIT, ID, TIME, Record, header, id_of, original_time, stamp_of
 from natsoc._log.subjects import check_subject
 from natsoc._wire import headers
 
 FORMAT = 1
 
+_COMMIT = headers.needle(COMMIT)
+_LOOSE_TIME = re.compile(r"(.{10})[T ](.*?)(?:Z|([+-]\d\d):?(\d\d)?)")
 _NOWHERE = Origin.of("", None)
 # ASCII only, which also keeps control characters off a terminal.
 dump = json.JSONEncoder(separators=(",", ":")).encode
@@ -64,13 +68,28 @@ def line_of(record: Record) -> str:
 
 def record_of(fields: dict[str, Any]) -> Record:
     message = validate(_Message, fields)
-    if (time := headers.parse_time(message.time)) is None:
-        raise InvalidInput(f"time {message.time!r:.50} is not like 2026-01-31T12:00:00.5Z")
-    stored = {**message.headers, ID: message.id, TIME: message.time}
+    time = _time_of(message.time)
+    stored = {**message.headers, ID: message.id, TIME: headers.format_time(time)}
     for name, value in stored.items():
         headers.check_header(name, value)
     subject, block = check_subject(message.subject), headers.render(stored)
-    return Record(_NOWHERE, subject, _data_of(message), message.sequence, block, time)
+    record = Record(_NOWHERE, subject, _data_of(message), message.sequence, block, time)
+    check_readable(record)
+    return record
+
+
+def check_readable(record: Record) -> None:
+    """Stored as they are, such headers would split a commit, or keep an aggregate from loading."""
+    if stamp_of(record) is None and (value := header(record, _COMMIT)) is not None:
+        raise InvalidInput(
+            f"header {COMMIT} is {value.decode(errors='replace')!r:.80}, not an id, a place and "
+            "a count"
+        )
+    try:
+        stored_version(record)
+        stored_revision(record)
+    except DecodeError as error:
+        raise InvalidInput(str(error)) from None
 
 
 def validate(kind: type[L], fields: dict[str, Any]) -> L:
@@ -80,6 +99,17 @@ def validate(kind: type[L], fields: dict[str, Any]) -> L:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
         raise InvalidInput(f"field {field:.80}: {first['msg'].lower()}") from None
+
+
+def _time_of(text: str) -> int:
+    """Also as databases write it: with a space, and an offset like +00 or +0000."""
+    time = headers.parse_time(text)
+    if time is None and (loose := _LOOSE_TIME.fullmatch(text[:50])):
+        day, clock, hours, minutes = loose.groups()
+        time = headers.parse_time(f"{day}T{clock}{hours or '+00'}:{minutes or '00'}")
+    if time is None:
+        raise InvalidInput(f"time {text!r:.50} is not like 2026-01-31T12:00:00.5Z")
+    return time
 
 
 def _data_of(message: _Message) -> bytes:

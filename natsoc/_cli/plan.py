@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from natsoc._cli.aggregates import Aggregates
 from natsoc._cli.archive import Archive, FileCommit
 from natsoc._cli.scan import scan
+from natsoc._cli.terminal import plural, tell
 from natsoc._errors import InvalidInput, Unsupported
 from natsoc._log.commit import measure
 from natsoc._log.guard import Guard
 from natsoc._log.position import MAX_SEQUENCE
-from natsoc._log.record import Record, id_of, is_marker
+from natsoc._log.record import Record, id_of, is_marker, stamp_of
 from natsoc._log.restamp import restamp
 from natsoc._log.session import Session
 from natsoc._log.stream import Stream
@@ -42,11 +43,19 @@ class Plan:
 
     async def check_file(self, stream: Stream) -> None:
         subjects: Counter[str] = Counter()
+        torn = first_torn = 0
         with self._archive.reading("Checking the file") as commits:
             async for commit in commits:
                 self._check_commit(stream, commit)
+                if (stamp := stamp_of(commit.records[0])) and stamp.size != len(commit.records):
+                    torn, first_torn = torn + 1, first_torn or commit.lines[0]
                 self._aggregates.learn(commit.records)
                 subjects.update(record.subject for record in commit.records)
+        if torn:
+            tell(
+                f"warning: the file has only part of {plural(torn, 'commit')}, first at line "
+                f"{first_torn}; each part becomes a commit by itself"
+            )
         for subject, count in subjects.items():
             self._histories.setdefault(self._filter(subject), _History()).length += count
         self.messages = subjects.total()

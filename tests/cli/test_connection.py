@@ -1,5 +1,9 @@
+import base64
+import json
+import os
 import ssl
 
+import nkeys
 import pytest
 import trustme
 
@@ -97,3 +101,61 @@ async def test_tls_with_a_client_certificate(natsoc, tmp_path, first):
 async def test_asking_for_tls_never_falls_back_on_plain_text(natsoc, natsoc_log, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "ca")
     assert "TLS" in (await natsoc("check", natsoc_log.stream, "--tlsca", tmp_path / "ca")).failure()
+
+
+def key_pair(prefix):
+    return nkeys.from_seed(nkeys.encode_seed(os.urandom(32), prefix))
+
+
+def jwt(issuer, subject, **claims):
+    def encode(data):
+        return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+    head = {"typ": "JWT", "alg": "ed25519-nkey"}
+    body = {"iss": issuer.public_key.decode(), "sub": subject.public_key.decode(), "iat": 1}
+    body["nats"] = {**claims, "version": 2}
+    text = ".".join(encode(json.dumps(part).encode()) for part in (head, body))
+    return f"{text}.{encode(issuer.sign(text.encode()))}"
+
+
+async def test_an_nkey_logs_in(natsoc, tmp_path):
+    user = key_pair(nkeys.PREFIX_BYTE_USER)
+    (tmp_path / "seed").write_bytes(user.seed + b"\r\n")
+    users = f"authorization {{ users: [{{ nkey: {user.public_key.decode()} }}] }}"
+    async with Server(config=users) as server:
+        await create(server.url, nkeys_seed_str=user.seed.decode())
+        (await natsoc("check", "ORDERS", "-s", server.url, "--nkey", tmp_path / "seed")).ok()
+
+
+async def test_a_credentials_file_logs_in(natsoc, tmp_path):
+    operator, user = key_pair(nkeys.PREFIX_BYTE_OPERATOR), key_pair(nkeys.PREFIX_BYTE_USER)
+    account, system = key_pair(nkeys.PREFIX_BYTE_ACCOUNT), key_pair(nkeys.PREFIX_BYTE_ACCOUNT)
+    unlimited = dict.fromkeys(["subs", "data", "payload"], -1)
+    limits = unlimited | dict.fromkeys(["conn", "imports", "exports"], -1) | {"wildcards": True}
+    storage = dict.fromkeys(["disk_storage", "streams", "consumer"], -1)
+    accounts = ", ".join(
+        f'{key.public_key.decode()}: "{jwt(operator, key, type="account", limits=limits | more)}"'
+        for key, more in [(account, storage), (system, {})]
+    )
+    config = f"""
+        operator: "{jwt(operator, operator, type="operator")}"
+        system_account: {system.public_key.decode()}
+        resolver: MEMORY
+        resolver_preload: {{ {accounts} }}
+    """
+    creds = tmp_path / "user.creds"
+    creds.write_text(
+        f"-----BEGIN NATS USER JWT-----\n{jwt(account, user, type='user', **unlimited)}\n"
+        "------END NATS USER JWT------\n\n"
+        f"-----BEGIN USER NKEY SEED-----\n{user.seed.decode()}\n------END USER NKEY SEED------\n"
+    )
+    async with Server(config=config) as server:
+        await create(server.url, user_credentials=str(creds))
+        (await natsoc("check", "ORDERS", "-s", server.url, "--creds", creds)).ok()
+
+
+@pytest.mark.parametrize("option", ["--creds", "--nkey"])
+async def test_a_file_that_holds_no_credentials_is_named_but_not_shown(natsoc, tmp_path, option):
+    (tmp_path / "wrong").write_text(SECRET)
+    error = (await natsoc("check", "ORDERS", option, tmp_path / "wrong")).failure()
+    assert "wrong" in error and "seed" in error and SECRET not in error

@@ -114,8 +114,9 @@ async def test_an_export_with_an_erased_event_can_be_imported(natsoc, nc, filled
     before = (await natsoc("read", filled.stream, "--json")).objects
     (await natsoc("export", filled.stream, tmp_path / "f")).ok()
     await api(nc, f"STREAM.DELETE.{filled.stream}")
-    (await natsoc("import", other, tmp_path / "f")).ok()
-    assert "Imported 0" in (await natsoc("import", other, tmp_path / "f")).ok()
+    for added in (8, 0):
+        ran = await natsoc("import", other, tmp_path / "f")
+        assert f"Imported {added}" in ran.out and "part of 1 commit, first at line 2" in ran.err
     after = (await natsoc("read", other, "--json")).objects
     assert [o["id"] for o in after] == [o["id"] for o in before]
 

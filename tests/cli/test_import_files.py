@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 
@@ -17,12 +18,17 @@ def changed(**fields):
     return "".join([*LINES[:9], f"{json.dumps(line)}\n", *LINES[10:]]).encode()
 
 
+def essence(line):
+    return {field: line[field] for field in line.keys() - {"sequence", "headers"}}
+
+
 SAME = {
     "byte-order mark": TEXT.encode("utf-8-sig"),
     "UTF-16": TEXT.encode("utf-16"),
     "CRLF": TEXT.replace("\n", "\r\n").encode(),
     "blank lines": f"\n{TEXT}".replace("\n", "\n \t\n\n").encode(),
     "no last newline": TEXT.rstrip().encode(),
+    "database times": re.sub(r"T([\d:.]+)Z", r" \1+0000", TEXT).encode(),
     "rewritten": "\n".join(
         json.dumps(json.loads(line), ensure_ascii=False, sort_keys=True) for line in LINES
     ).encode(),
@@ -48,6 +54,11 @@ BAD = {
     "bad base64": (changed(data=..., data_base64="a*=="), "line 10: field data_base64"),
     "no zone": (changed(time="2020-01-01T00:00:00"), "line 10: time"),
     "two headers in one": (changed(headers={"A": "b\r\nNats-Rollup: all"}), "line 10: header A"),
+    "damaged commit": (
+        changed(headers={"Natsoc-Commit": "a\xa01\xa01"}),
+        "line 10: header Natsoc-C",
+    ),
+    "damaged version": (changed(headers={"Natsoc-Version": "4.0"}), "line 10: cannot read"),
     "wildcard": (changed(subject="order.*.x"), "line 10: subject"),
     "marker": (changed(subject="_natsoc.X.key.1"), "line 10: subject _natsoc.X.key.1 is reserved"),
     "other subject": (changed(subject="user.1.x"), "line 10: subject user.1.x is outside"),
@@ -59,7 +70,8 @@ BAD = {
 async def test_the_form_of_the_text_changes_nothing(natsoc, natsoc_stream, tmp_path, form):
     (tmp_path / "f").write_bytes(SAME[form])
     assert "Imported 9" in (await natsoc("import", natsoc_stream, tmp_path / "f")).ok()
-    assert "Imported 0" in (await natsoc("import", natsoc_stream, FIXTURE)).ok()
+    stored = (await natsoc("read", natsoc_stream, "--json")).objects
+    assert list(map(essence, stored)) == [essence(json.loads(line)) for line in LINES[1:-1]]
 
 
 @pytest.mark.parametrize("fault", BAD)
