@@ -32,6 +32,7 @@ class Service:
         self.read_model = ReadModel(self.engine, self.shop.orders.store, lease=settings.lease)
         self.loyalty = loyalty(self.shop, lease=settings.lease)
         self.projections: list[Projection[Any]] = [self.read_model.projection, self.loyalty]
+        self.alive = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -42,6 +43,9 @@ class Service:
             tasks = await stack.enter_async_context(anyio.create_task_group())
             for projection in self.projections:
                 await tasks.start(_run, projection)
+            # A projection that fails beyond repair ends this block, but not the web server.
+            self.alive = True
+            stack.callback(setattr, self, "alive", False)
             yield
             for projection in self.projections:
                 await projection.stop()  # Another copy takes over at once.

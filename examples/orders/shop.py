@@ -1,12 +1,12 @@
 """The commands: the domain's decisions, run against the log."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, TypeVar
 from uuid import UUID, uuid5
 
-from natsoc import Event, EventStore, Log, Repository, UnitOfWork, atomically
+from natsoc import Decide, Event, EventStore, Log, Repository, UnitOfWork, atomically
 
 from .domain import customer, order, stock
 from .domain.order import Line, Order
@@ -105,7 +105,7 @@ async def load(repository: Repository[S, E], id: str, version: int | None = None
 
 
 async def _execute(
-    repository: Repository[S, E], id: str, decide: Callable[[S], list[E]], intent: Intent
+    repository: Repository[S, E], id: str, decide: Decide[S, E], intent: Intent
 ) -> Versioned[S]:
     expect = await intent.expect(repository, id)
     done = await repository.execute(

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from examples.orders.domain.stock import Restocked
 from examples.orders.service import Service
 from examples.orders.settings import Settings
-from natsoc import ANY, UnitOfWork
+from natsoc import ANY, UnitOfWork, Unsupported
 from natsoc.testing import FaultProxy
 from tests.examples.support import eventually, problem, running
 
@@ -132,6 +132,21 @@ async def test_lost_history_leaves_the_service_up_to_say_so(settings, jetstream)
             return ready if ready.json()["projections"]["orders"]["state"] == "lost" else None
 
         assert (await eventually(lost)).status_code == 503
+
+
+async def test_a_copy_whose_projection_has_crashed_asks_to_be_restarted(settings, jetstream):
+    noticed = False
+    with pytest.RaisesGroup(Unsupported):
+        async with running(settings.model_copy(update={"lease": 1})) as shop:
+            assert await shop.read("/health") == {"alive": True}
+            checkpoints = await jetstream.key_value(f"natsoc-checkpoints-{settings.stream}")
+            await checkpoints.put("loyalty", b"damaged")
+
+            async def dead():
+                return (await shop.get("/health")).status_code == 503
+
+            noticed = await eventually(dead)
+    assert noticed
 
 
 async def test_copies_can_create_the_tables_at_once(sql_settings):

@@ -19,10 +19,11 @@ class Readiness(BaseModel):
     projections: dict[str, Progress]
 
 
-@router.get("/health")
-async def health() -> dict[str, bool]:
-    """The process is alive. This asks nothing of NATS or the database."""
-    return {"alive": True}
+@router.get("/health", responses={503: {"description": "This copy should be restarted."}})
+async def health(service: Running, response: Response) -> dict[str, bool]:
+    """This copy is running. That asks nothing of NATS or the database."""
+    response.status_code = 200 if service.alive else 503
+    return {"alive": service.alive}
 
 
 @router.get("/ready", responses={503: {"description": "This copy should get no traffic."}})
