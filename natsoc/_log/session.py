@@ -15,9 +15,10 @@ from natsoc._log.commit import Commit, Entry
 from natsoc._log.guard import Guard
 from natsoc._log.keys import Key
 from natsoc._log.position import Position
+from natsoc._log.readback import Receipt, recall
 from natsoc._log.reader import Reader
 from natsoc._log.record import Record, commit_end
-from natsoc._log.settle import Receipt, Settlement, recall
+from natsoc._log.settle import Settlement
 from natsoc._log.stream import Stream
 from natsoc._log.torn import check_whole
 from natsoc._wire.api import Api
@@ -101,11 +102,9 @@ class Session:
         """The one write path."""
         self.stream.check_writable()
         await checkpoint_if_cancelled()
-        settlement = Settlement(
-            commit, deadline, self.stream, self._batcher, self.reader, recognise
-        )
+        settlement = Settlement(commit, deadline, self.reader, recognise)
         try:
-            receipt = await settlement.run(self.telemetry, share)
+            receipt = await settlement.run(self._batcher, self.telemetry, share)
         except (Conflict, OutcomeUnknown) as error:
             self.telemetry.count("conflicts" if isinstance(error, Conflict) else "unknown_outcomes")
             raise
@@ -132,7 +131,7 @@ class Session:
                 sequence = commit_end(marker)
         elif (subject or stream.has_markers) and not stream.read_only:
             subject = subject or stream.marker("guard")
-            sequence = await recall(self.reader, stream, key.id, subject, b"", deadline)
+            sequence = await recall(self.reader, key.id, subject, b"", deadline)
         if sequence:
             self.note_write(sequence)
         return sequence
