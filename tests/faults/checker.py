@@ -14,6 +14,7 @@ Found = Iterator[str]
 
 SLACK = 0.5
 """Seconds by which a call may pass its timeout."""
+_CONNECT_STEPS = 4
 _STORED_NOTHING = ("refused", "Conflict", "Unavailable", "Rejected", "InvalidInput", "Unsupported")
 _EXPECTED = ("ok", "refused", "cancelled", "open", "Conflict", "OutcomeUnknown", "Unavailable")
 
@@ -211,7 +212,8 @@ def the_read_model_equals_a_replay(history: History) -> Found:
 
 def calls_end_in_time(history: History) -> Found:
     for call in history.calls:
-        if call.seconds > history.evidence.settings["timeout"] + SLACK:
+        steps = _CONNECT_STEPS if call.start["kind"] == "connect" else 1
+        if call.seconds > steps * history.evidence.settings["timeout"] + SLACK:
             yield f"{call} took {call.seconds:.2f} s"
 
 

@@ -53,9 +53,18 @@ class World:
     async def leader(self) -> Server:
         return await self.cluster.leader(STREAM) if self.cluster else self.servers[0]
 
-    async def until(self, what: str, condition: Callable[[], bool]) -> None:
-        deadline = monotonic() + _PATIENCE
+    def projected(self) -> int:
+        if not self.settings.projection:
+            return 0
+        with closing(sqlite3.connect(self.folder / "model.db", timeout=_PATIENCE)) as db:
+            return db.execute("SELECT count(*) FROM applied").fetchone()[0]
+
+    async def until(self, what: str, condition: Callable[[], bool], work=lambda: 0) -> None:
+        """A slow machine is not stuck: the wait goes on for as long as `work()` changes."""
+        deadline, done = monotonic() + _PATIENCE, work()
         while not condition():
+            if monotonic() > deadline and done != (done := work()):
+                deadline = monotonic() + _PATIENCE
             if any(client.crashed for client in self.clients):
                 raise Stuck(f"a client crashed before {what}")
             if monotonic() > deadline:
@@ -65,7 +74,9 @@ class World:
     async def progress(self, commits: int, client: ClientProcess | None = None) -> None:
         source = client or self
         target = source.commits + commits
-        await self.until(f"{commits} more commits", lambda: source.commits >= target)
+        await self.until(
+            f"{commits} more commits", lambda: source.commits >= target, lambda: source.commits
+        )
 
     @contextmanager
     def fault(self, name: str, target: str, *, isolates: bool = False) -> Iterator[None]:
@@ -141,4 +152,6 @@ async def _finish(world: World) -> None:
     world.journal.write("quiet", head=await copies.head((await world.leader()).url))
     for client in clients:
         client.tell()
-    await world.until("every reader catching up", lambda: all(client.ended for client in clients))
+    await world.until(
+        "every reader catching up", lambda: all(c.ended for c in clients), world.projected
+    )

@@ -12,12 +12,17 @@ from tests.faults.bank import Bank, Moved
 async def _handle(event: Recorded[Moved], db: AsyncConnection) -> None:
     # Not idempotent, so that an event applied twice shows. A trigger keeps the balances.
     row = (event.position.sequence, f"account.{event.aggregate_id}", event.data.amount)
-    await db.exec_driver_sql("INSERT INTO applied VALUES (?, ?, ?)", row)
+    # The same connection and transaction, without aiosqlite's three trips to its thread: with
+    # those, the model cannot keep up with the soak's writers.
+    sqlite = (await db.get_raw_connection()).driver_connection._conn
+    sqlite.execute("INSERT INTO applied VALUES (?, ?, ?)", row)
 
 
 class Model:
     def __init__(self, bank: Bank, path: Path) -> None:
-        self.engine = create_async_engine(f"sqlite+aiosqlite:///{path}")
+        self.engine = create_async_engine(
+            f"sqlite+aiosqlite:///{path}", connect_args={"check_same_thread": False}
+        )
         checkpoint = SqlCheckpoint(self.engine, lease=2)
         self.projection = Projection("balances", [bank.store], _handle, checkpoint=checkpoint)
 

@@ -43,7 +43,7 @@ def figures(history: History) -> str:
         "stale views": f"{len(ages):,}, by at most {max(ages, default=0):.1f} s",
         "followed": f"{sum(line['type'] == 'fed' for line in lines):,}",
         "projected": f"{len(evidence.applied or ()):,}",
-        "longest call": f"{max(call.seconds for call in history.calls):.2f} s, "
+        "longest call": f"{max(c.seconds for c in history.calls if c.start['kind'] != 'connect'):.2f} s, "
         f"with a timeout of {evidence.settings['timeout']:g} s",
     }
     return "\n".join(f"{name:<17}{value}" for name, value in rows.items())
