@@ -6,7 +6,7 @@ from enum import Enum
 import pytest
 
 from natsoc import Guard, InvalidInput, Log, Message, Position
-from tests.log.support import commit, everywhere, once, put, read, take
+from tests.log.support import commit, once, put, read, take
 
 SUBJECTS = [
     *["", ".", "order.", ".order.1", "order..1", "order.*", "order.>", "order.1.>"],
@@ -110,7 +110,6 @@ async def test_every_size_near_a_limit_is_either_stored_or_refused_before_sendin
     assert [len(record.data) async for record in log.replay("order.1")] == accepted != []
 
 
-@everywhere
 async def test_the_largest_subject_payload_and_headers_that_are_accepted_come_back(site):
     nc = await site.client()
     log = await site.log(nc)

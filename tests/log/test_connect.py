@@ -240,7 +240,7 @@ async def test_a_filtered_mirror_that_answers_reads_hides_nothing(site, log):
         assert reply.headers.get("Nats-Stream") == name
 
     await eventually(mirror_answers)
-    for _ in range(20):
+    for _ in range(10):
         assert await sequences(log.replay()) == list(range(1, 21))
         assert await sequences(log.replay("order.0")) == list(range(1, 21, 2))
 

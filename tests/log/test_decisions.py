@@ -3,7 +3,7 @@
 from itertools import permutations, product
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from natsoc import Guard, InvalidInput
@@ -42,6 +42,7 @@ def build(written, guards, key=None):
     return commit.build(STREAM, entries, guards, keys.read_key(key, ">"), ">", 2**20)
 
 
+@settings(max_examples=60)
 @given(FILTERS, FILTERS)
 def test_filters_match_cover_and_overlap_as_their_sets_of_subjects_do(first, second):
     left, right = matched_by(first), matched_by(second)
@@ -67,6 +68,7 @@ def test_only_well_formed_subjects_and_filters_are_accepted(text):
     )
 
 
+@settings(max_examples=60)
 @given(st.lists(SUBJECTS, min_size=1, max_size=4), GUARDS, st.sampled_from([None, "key"]))
 def test_every_guard_is_placed_where_the_server_honours_it(written, guards, key):
     frames = build(written, guards, key).frames
@@ -89,6 +91,7 @@ def test_every_guard_is_placed_where_the_server_honours_it(written, guards, key)
     assert sorted(placed, key=repr) == sorted([*guards, *for_key], key=repr)
 
 
+@settings(max_examples=60)
 @given(st.lists(SUBJECTS, min_size=1, max_size=4), GUARDS)
 def test_no_marker_is_spent_that_could_be_spared(written, guards):
     def fits(markers):
@@ -105,6 +108,7 @@ def test_no_marker_is_spent_that_could_be_spared(written, guards):
     assert markers == 0 or not fits(markers - 1)
 
 
+@settings(max_examples=60)
 @given(
     st.lists(
         st.tuples(

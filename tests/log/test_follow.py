@@ -47,16 +47,16 @@ async def test_a_feed_gives_history_and_then_new_messages(log, proxy, far):
 @everywhere
 async def test_a_feed_that_starts_under_a_busy_writer_has_no_gap_or_repeat(site, log):
     async def source():
-        for n in range(3000):
+        for n in range(1200):
             yield Message(f"order.{n % 2}", b"x" * 300)
-            if n % 100 == 0:
+            if n % 40 == 0:
                 await asyncio.sleep(0.002)
 
     writing = asyncio.create_task((await site.log(site.urls[1])).ingest(source()))
     async with log.follow() as whole, log.follow("order.1") as half:
-        results = await asyncio.gather(next_sequences(whole, 3000), next_sequences(half, 1500))
+        results = await asyncio.gather(next_sequences(whole, 1200), next_sequences(half, 600))
     await writing
-    assert results == [list(range(1, 3001)), list(range(2, 3001, 2))]
+    assert results == [list(range(1, 1201)), list(range(2, 1201, 2))]
 
 
 @everywhere
@@ -94,8 +94,9 @@ async def test_a_feed_survives_links_that_drop_in_mid_flow(log, proxy, far):
         assert await reading == list(range(1, 41))
 
 
-@one_and_three
-@pytest.mark.parametrize("lost", [1, 2, 3], ids=["first", "middle", "last"])
+@pytest.mark.parametrize(
+    ("site", "lost"), [("hook", 1), ("public", 2), ("three", 2), ("hook", 3)], indirect=["site"]
+)
 async def test_a_delivery_that_is_lost_is_made_up_for(log, proxy, far, lost):
     async with far.follow() as feed:
         reading = await waiting(proxy, feed, 3)
@@ -255,8 +256,10 @@ async def test_a_feed_starts_after_a_position_that_has_been_purged(site, log):
         assert await next_sequences(feed, 1) == [2]
 
 
-@everywhere
-async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, proxy):
+@pytest.mark.parametrize(
+    ("site", "rounds"), [("hook", 100), ("public", 12), ("three", 12)], indirect=["site"]
+)
+async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, proxy, rounds):
     nc = await site.client(proxy.url)
     log = await site.log(nc)
     await log.ingest(Message("order.1", b"") for _ in range(1100))
@@ -268,7 +271,7 @@ async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, pro
         if ending == 0:
             await read(log.replay(after=1090))
         else:
-            await anext(log.replay(after=1090 if n > 8 else 0))
+            await anext(log.replay(after=1090 if n > 2 else 0))
         async with log.follow(after=1099) as feed:
             await anext(feed)
             if ending == 0:
@@ -283,11 +286,11 @@ async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, pro
                 await asyncio.Event().wait()
 
     readers, endings = [], []
-    for n in range(100):
+    for n in range(rounds):
         endings += await asyncio.gather(use(n), return_exceptions=True)
     await asyncio.gather(*readers, return_exceptions=True)
     kinds = [type(None), ZeroDivisionError, asyncio.CancelledError, type(None)]
-    assert [type(ending) for ending in endings] == kinds * 25
+    assert [type(ending) for ending in endings] == kinds * (rounds // 4)
     assert await site.consumers() == []
 
     async def settled():

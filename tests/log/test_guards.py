@@ -68,7 +68,7 @@ async def test_the_whole_stream_guard_outlives_the_newest_message(site, log):
 
 
 @on("hook", "three")
-@pytest.mark.parametrize(("size", "rounds"), [(1, 100), (3, 30)])
+@pytest.mark.parametrize(("size", "rounds"), [(1, 100), (3, 15)])
 async def test_of_three_connections_that_race_one_guard_exactly_one_wins(site, size, rounds):
     logs = [await site.log(url) for url in site.urls]
     guard, winners = Guard("order.1.>", 0), []

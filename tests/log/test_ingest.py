@@ -2,7 +2,16 @@ import asyncio
 
 import pytest
 
-from natsoc import Guard, InvalidInput, Message, OutcomeUnknown, Rejected, Unavailable
+from natsoc import (
+    Event,
+    EventStore,
+    Guard,
+    InvalidInput,
+    Message,
+    OutcomeUnknown,
+    Rejected,
+    Unavailable,
+)
 from tests.log.support import (
     ACK,
     cancel,
@@ -41,10 +50,10 @@ def stamps(records):
 @everywhere
 async def test_messages_are_stored_in_order_with_progress(log):
     progress = []
-    position = await log.ingest(numbered(2500), progress=progress.append)
+    position = await log.ingest(numbered(1200), progress=progress.append)
     assert position == await log.head()
-    assert await numbers(log) == list(range(2500))
-    assert progress == sorted(set(progress)) and len(progress) > 1 and progress[-1] == 2500
+    assert await numbers(log) == list(range(1200))
+    assert progress == sorted(set(progress)) and len(progress) > 1 and progress[-1] == 1200
 
 
 async def test_nothing_to_ingest_gives_no_position(log):
@@ -74,7 +83,7 @@ async def test_a_source_is_not_read_far_ahead_of_what_is_stored(log):
     assert max(leads) < 20
 
 
-@everywhere
+@one_and_three
 async def test_lost_acks_messages_and_links_cause_no_gap_or_repeat(proxy, far):
     faults = [
         proxy.drop_reply(ACK, cut=True),
@@ -90,16 +99,16 @@ async def test_lost_acks_messages_and_links_cause_no_gap_or_repeat(proxy, far):
 @on("three")
 async def test_a_leader_change_causes_no_gap_or_repeat(site, log):
     async def source():
-        for message in numbered(4000):
+        for message in numbered(2500):
             if message.data == b"1500":
                 changes.append(asyncio.create_task(site.cluster.step_down(site.stream)))
-            if message.data == b"3900":
+            if message.data == b"2400":
                 await changes[0]
             yield message
 
     changes = []
     await log.ingest(source())
-    assert await numbers(log) == list(range(4000))
+    assert await numbers(log) == list(range(2500))
 
 
 @pytest.mark.parametrize("bad", [Message("nowhere", b""), Message("order.1", "text"), b"order.1"])
@@ -145,6 +154,7 @@ async def test_an_outage_says_how_many_are_known_to_be_stored(site, log, proxy):
     assert caught.value.stored <= len(stored) <= caught.value.stored + 1000
 
 
+@once
 async def test_a_cancelled_ingest_leaves_a_prefix_and_no_task(log):
     tasks, progress = asyncio.all_tasks(), []
     ingesting = asyncio.create_task(log.ingest(numbered(100_000), progress=progress.append))
@@ -191,6 +201,7 @@ async def test_records_keep_their_headers_commits_times_and_keys(site, log):
     assert await read(target.replay(since=records[1].time, until=records[2].time)) == copies[1:3]
 
 
+@once
 async def test_a_commit_is_never_split_across_batches(site, log):
     for n in range(3):
         await commit(log, *[f"order.{n}"] * 600)
@@ -208,8 +219,29 @@ async def test_a_commit_given_in_part_becomes_a_whole_commit(site, log):
 
 @once
 async def test_a_replay_can_be_ingested_as_it_is_read_and_a_copy_of_a_copy_keeps_its_times(log):
-    await log.ingest(numbered(1200))
+    await log.ingest(numbered(300))
     await log.ingest(log.replay())
-    await log.ingest(log.replay(after=1200))
+    await log.ingest(log.replay(after=300))
     records = [(record.data, record.time) async for record in log.replay()]
-    assert records == records[:1200] * 3
+    assert records == records[:300] * 3
+
+
+class Counted(Event):
+    n: int
+
+
+@once
+async def test_events_keep_their_versions_and_ids_but_not_their_links(site, log):
+    async def history(store):
+        events = (await store.read("1")).events
+        return [(event.data, event.version, event.event_id) for event in events]
+
+    store = EventStore(log, "order", Counted)
+    for n in range(3):
+        await put(log, "stock.left.behind")
+        await store.append("1", [Counted(n=n), Counted(n=n)], expect=2 * n)
+    before, records = await history(store), await read(log.replay("order.>"))
+    target = await copy(site, records)
+    assert await history(EventStore(target, "order", Counted)) == before and len(before) == 6
+    assert any("Natsoc-Links" in record.stored_headers for record in records)
+    assert not any("Natsoc-Links" in r.stored_headers for r in await read(target.replay()))

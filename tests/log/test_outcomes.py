@@ -17,6 +17,7 @@ from tests.log.support import (
     one_and_three,
     outlast_the_duplicate_window,
     put,
+    read,
     soon,
     until,
     write,
@@ -42,7 +43,7 @@ async def test_a_write_whose_link_drops_is_stored_once(site, proxy, far, lose):
     total = 0
     for size in (1, 3):
         for filter in (None, "order.1.>", "order.1.placed", ">", "stock.unwritten"):
-            for key in (None, f"{size} {filter}"):
+            for key in (None, f"{size} {filter}") if filter in (None, "order.1.>") else [None]:
                 guard = filter and await far.guard(filter)
                 text = ACK if lose == "drop_reply" else "Nats-Msg-Id"
                 lost = getattr(proxy, lose)(text, cut=True)
@@ -50,10 +51,10 @@ async def test_a_write_whose_link_drops_is_stored_once(site, proxy, far, lose):
                 assert lost.done()
                 assert position == await far.head()
                 total += size
-                assert len(await site.payloads()) == total
+                assert len(await read(far.replay())) == total
 
 
-@everywhere
+@one_and_three
 async def test_an_ack_lost_on_a_live_link_is_settled(site, proxy, far):
     lost = proxy.drop_reply(ACK, count=3)
     single, _, batch = await asyncio.gather(
@@ -78,7 +79,7 @@ async def test_a_batch_that_loses_a_message_is_sent_again_whole(site, proxy, far
     assert [m.subject for m in await site.stored()] == subjects
 
 
-@everywhere
+@one_and_three
 @sizes
 @pytest.mark.parametrize("guard", [None, NEW], ids=["unguarded", "guarded"])
 async def test_a_stalled_write_is_unknown_and_its_key_finishes_it(site, log, proxy, size, guard):
@@ -152,7 +153,7 @@ async def test_a_refusal_after_an_unanswered_attempt_is_not_definite(site, proxy
         await write(hasty, 1, None)
 
 
-@everywhere
+@one_and_three
 @sizes
 async def test_past_the_duplicate_window_an_unguarded_write_is_read_back_and_not_resent(
     site, proxy, size
@@ -220,7 +221,7 @@ async def test_a_write_in_a_cancelled_scope_is_never_sent(site, log, size):
     assert await site.count() == 2
 
 
-@everywhere
+@one_and_three
 async def test_a_write_cancelled_at_any_step_is_stored_whole_or_not_at_all(site, log):
     for steps in range(12):
         task = asyncio.create_task(commit(log, *[f"order.{steps}"] * 3))

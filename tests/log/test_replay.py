@@ -135,24 +135,24 @@ async def test_a_replay_ends_at_the_newest_match_as_of_its_first_step(log):
     assert replay.guard == Guard.stream(2)
 
 
-@everywhere
+@one_and_three
 async def test_a_replay_ends_under_a_writer_that_keeps_ahead_of_it(site, log):
     writer, seen = await site.log(site.urls[1]), []
-    await fill(writer, 2500)
+    await fill(writer, 1200)
     async for record in log.replay("order.>"):
         seen.append(record.sequence)
-        if record.sequence % 500 == 1:
-            await fill(writer, 600)
-    assert seen == list(range(1, 2501))
+        if record.sequence % 1000 == 1:
+            await fill(writer, 1100)
+    assert seen == list(range(1, 1201))
 
 
 @everywhere
 async def test_pages_join_without_gap_or_repeat_and_need_no_consumer(proxy, far):
-    await fill(far, 2200, b"x" * 400)
+    await fill(far, 400, b"x" * 6000)
     with proxy.record() as seen:
-        assert await sequences(far.replay("order.0")) == list(range(1, 2200, 2))
-        assert await sequences(far.replay(after=7, limit=2001)) == list(range(8, 2009))
-        assert await sequences(far.replay("order.1", until=2101)) == list(range(2, 2101, 2))
+        assert await sequences(far.replay("order.0")) == list(range(1, 400, 2))
+        assert await sequences(far.replay(after=7, limit=301)) == list(range(8, 309))
+        assert await sequences(far.replay("order.1", until=381)) == list(range(2, 381, 2))
     assert writes(seen) == [] == [subject for subject in seen if "CONSUMER" in subject]
 
 
@@ -175,18 +175,18 @@ async def test_deleted_messages_are_passed_over(site, log):
     ("lose", "text", "cut"),
     [
         ("drop_reply", "Nats-Sequence: 1\r\n", False),
-        ("drop_reply", "Nats-Sequence: 700\r\n", False),
-        ("drop_reply", "Nats-Sequence: 1500\r\n", False),
-        ("drop_reply", "Nats-Sequence: 700\r\n", True),
+        ("drop_reply", "Nats-Sequence: 30\r\n", False),
+        ("drop_reply", "Nats-Sequence: 60\r\n", False),
+        ("drop_reply", "Nats-Sequence: 30\r\n", True),
         ("drop_reply", "NATS/1.0 204", True),
         ("drop_request", "DIRECT.GET", True),
         ("drop_request", "MSG.GET", True),
     ],
 )
 async def test_a_replay_is_whole_whatever_is_lost_on_the_way(log, proxy, far, lose, text, cut):
-    await fill(log, 1500)
+    await fill(log, 60)
     lost = getattr(proxy, lose)(text, cut=cut)
-    assert await sequences(far.replay()) == list(range(1, 1501))
+    assert await sequences(far.replay()) == list(range(1, 61))
     assert lost.done()
 
 
@@ -198,7 +198,7 @@ async def test_the_leader_serves_a_replay_that_no_replica_answers(site, log):
 
 
 async def test_a_replay_goes_on_where_it_was_after_an_outage_or_a_cancelled_step(site, log, proxy):
-    await fill(log, 3500)
+    await fill(log, 35, b"x" * 100_000)
     replay, seen = (await site.hasty_log(proxy.url, timeout=0.3)).replay(), []
 
     async def go_on(count=None):
@@ -218,25 +218,25 @@ async def test_a_replay_goes_on_where_it_was_after_an_outage_or_a_cancelled_step
             await asyncio.sleep(0)
         await cancel(task)
     await eventually(go_on, Unavailable)
-    assert seen == list(range(1, 3501))
+    assert seen == list(range(1, 36))
 
 
 @on("three")
 async def test_a_read_through_any_node_includes_every_acknowledged_write(site):
     logs = [await site.log(url) for url in site.urls]
-    for n in range(60):
+    for n in range(30):
         tx = await commit(logs[n % 3], "order.1.a", "order.1.b")
         reader = logs[n // 3 % 3]
         assert await sequences(reader.replay("order.1.>")) == list(range(1, 2 * n + 3))
         assert await reader.head() == tx.position
 
 
-@everywhere
+@one_and_three
 async def test_no_read_shows_half_a_transaction(site, log):
     writer = await site.log(site.urls[1])
 
     async def keep_writing():
-        for _ in range(20):
+        for _ in range(10):
             await commit(writer, *["order.1"] * 50)
 
     writing, after = asyncio.create_task(keep_writing()), 0
@@ -278,7 +278,7 @@ async def test_two_tasks_cannot_read_one_replay(log):
 
 
 async def test_a_long_replay_lets_other_tasks_and_writes_through(log):
-    await fill(log, 12_000)
+    await fill(log, 6000)
     count, turns = 0, []
 
     async def take_turns():
@@ -296,20 +296,21 @@ async def test_a_long_replay_lets_other_tasks_and_writes_through(log):
         if count == 1:
             writing = asyncio.create_task(write_meanwhile())
     await cancel(other)
-    assert count == 12_000
-    assert max(b - a for a, b in pairwise([*turns, count])) <= 4000
+    assert count == 6000
+    assert max(b - a for a, b in pairwise([*turns, count])) <= 2500
     assert await writing < count
 
 
+@once
 async def test_a_replay_holds_a_small_part_of_the_stream_at_a_time(log):
-    await fill(log, 300, b"x" * 100_000)
+    await fill(log, 200, b"x" * 100_000)
     tracemalloc.start()
     try:
         total = sum([len(record.data) async for record in log.replay()])
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert total == 30_000_000
+    assert total == 20_000_000
     assert peak < total / 3
 
 

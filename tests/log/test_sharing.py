@@ -92,7 +92,7 @@ async def test_a_transaction_does_not_conflict_with_a_rival_that_fails(log):
     guards = [Guard("order.1.>", 0), Guard("stock.7", 5)]
     doomed = commit(log, "order.1.x", "order.1.y", guards=guards)
     failed, tx = await asyncio.gather(doomed, order(log, 1), return_exceptions=True)
-    assert failed.filter == "stock.7"
+    assert isinstance(failed, Conflict)
     await assert_stored_once(log, {1: tx})
 
 

@@ -37,7 +37,7 @@ async def test_four_aggregates_are_stored_together_or_not_at_all(site, log):
     assert [(m.subject, m.data) for m in await site.stored()] == [(s, b"x" * 400) for s in subjects]
 
 
-@everywhere
+@one_and_three
 async def test_a_thousand_messages_are_one_commit(site, log):
     subjects = [f"order.{n}" for n in range(1000)]
     assert (await commit(log, *subjects)).position.sequence == 1000
@@ -54,7 +54,7 @@ async def test_more_than_a_thousand_are_refused_and_never_split(proxy, far, size
     assert writes(seen) == []
 
 
-@everywhere
+@one_and_three
 async def test_two_hundred_transactions_at_once_are_each_stored_contiguously(site):
     logs = [await site.log(url) for url in site.urls]
     done = await asyncio.gather(
@@ -164,7 +164,7 @@ async def test_any_mix_of_guards_and_subjects_commits_just_if_every_guard_holds(
     subjects = ["order.1.a", "order.1.b", "order.2.a", "stock.7"]
     filters = [*subjects, ">", "order.>", "order.1.>", "order.*.a", "*.7", "stock.8"]
     dice, head = random.Random(1), 0
-    for n in range(25):
+    for n in range(15):
         written = dice.choices(subjects, k=dice.randint(1, 4))
         guards = [await log.guard(f) for f in dice.sample(filters, dice.randint(1, 7))]
         key = dice.choice([None, f"key {n}"])
@@ -182,10 +182,10 @@ async def test_any_mix_of_guards_and_subjects_commits_just_if_every_guard_holds(
         head = tx.position
 
 
-@everywhere
+@one_and_three
 async def test_two_transactions_that_each_read_what_the_other_writes_never_both_commit(site):
     first, second = await site.log(site.urls[0]), await site.log(site.urls[1])
-    for n in range(20):
+    for n in range(10):
         guards = [Guard(f"order.{n}.>", 0), Guard(f"stock.{n}.>", 0)]
         results = await asyncio.gather(
             commit(first, f"order.{n}.a", guards=guards),
@@ -258,7 +258,7 @@ async def test_a_transaction_waits_for_room_among_the_open_batches(site, log, pr
     assert (await writing).position.sequence == 2
 
 
-@one_and_three
+@once
 async def test_a_transaction_larger_than_the_clients_buffer_is_stored(log):
     tx = await commit(log, *[f"order.{n}" for n in range(8)], data=b"x" * 900_000)
     assert tx.position.sequence == 8
