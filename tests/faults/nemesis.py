@@ -42,11 +42,13 @@ class Nemesis:
         await asyncio.sleep(dice.uniform(0.1, 1) * min(self.longest, longest or self.longest))
 
     async def outlast(self, dice: Random) -> None:
-        """Half the time, for long enough that the other nodes can elect a leader."""
-        if self.world.cluster and dice.random() < 0.5:
-            await asyncio.sleep(self.longest * dice.uniform(0.6, 1))
-        else:
-            await self.hold(dice, 3)
+        """Briefly; or until the other nodes have a leader, so that there are two; or for long."""
+        length = dice.choice(["brief", "election", "election", "long"])
+        if length == "long" and self.world.cluster:
+            await self.hold(dice)
+        elif length == "election" and self.world.cluster:
+            await self.world.leader()
+        await self.hold(dice, 2)
 
     async def kill(self, nodes, dice: Random) -> None:
         await asyncio.gather(*(node.kill() for node in nodes))
@@ -72,9 +74,9 @@ class Nemesis:
         relays = [relay for ends, relay in self.world.cluster._relays.items() if index in ends]
         for relay in relays:
             relay.stalled.update(("requests", "replies"))
+        self.world.cluster._cut_off.add(nodes[0])
         await self.outlast(dice)
-        for relay in relays:
-            relay.resume()
+        self.world.cluster.heal()
 
     async def drop_acks(self, client, dice: Random) -> None:
         await self._drop(client, dice, "drop_reply", ACK)

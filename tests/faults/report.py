@@ -19,6 +19,7 @@ def figures(history: History) -> str:
     lines = [line for journal in evidence.journals.values() for line in journal]
     ages = [age for call in views(history) if (age := history.staleness(call))]
     batches = Counter(history.stream[m[0].sequence - 1]["batch"] for m in commits.values())
+    longest = max((c.seconds for c in history.calls if c.start["kind"] != "connect"), default=0)
     start, end = evidence.run[0], evidence.run[-1]
 
     def fate(outcome: str) -> str:
@@ -43,8 +44,7 @@ def figures(history: History) -> str:
         "stale views": f"{len(ages):,}, by at most {max(ages, default=0):.1f} s",
         "followed": f"{sum(line['type'] == 'fed' for line in lines):,}",
         "projected": f"{len(evidence.applied or ()):,}",
-        "longest call": f"{max(c.seconds for c in history.calls if c.start['kind'] != 'connect'):.2f} s, "
-        f"with a timeout of {evidence.settings['timeout']:g} s",
+        "longest call": f"{longest:.2f} s, with a timeout of {evidence.settings['timeout']:g} s",
     }
     return "\n".join(f"{name:<17}{value}" for name, value in rows.items())
 

@@ -12,7 +12,7 @@ from time import monotonic
 from tests.faults import evidence, harness
 from tests.faults.checker import check
 from tests.faults.history import History
-from tests.faults.nemesis import storm
+from tests.faults.nemesis import CLUSTER_FAULTS, SINGLE_FAULTS, storm
 from tests.faults.plants import PLANTS
 from tests.faults.report import figures, verdict
 from tests.faults.settings import Settings
@@ -28,6 +28,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--replicas", type=int, default=3, choices=(1, 3, 5), help="nodes (%(default)s)")
     add("--clients", type=int, default=3, help="client processes (%(default)s)")
     add("--writers", type=int, default=24, help="writing tasks in each (%(default)s)")
+    add("--only", nargs="+", metavar="FAULT", help='the server faults, such as "kill leader"')
     add("--plant", choices=PLANTS, help="a bug to plant in the clients")
     add("--keep", action="store_true", help="keep the history of a run that passes, too")
     add("--check", type=Path, metavar="FOLDER", help="only check a history that was kept")
@@ -37,6 +38,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         or not options.minutes > 0
     ):
         parser.error("--commits, --faults, --minutes, --clients and --writers must be above 0")
+    known = sorted(set(CLUSTER_FAULTS if options.replicas > 1 else SINGLE_FAULTS))
+    if not set(options.only or ()) <= set(known):
+        parser.error(f"--only takes some of: {', '.join(map(repr, known))}")
     if options.check and not (options.check / "stream-0.jsonl").exists():
         parser.error(f"{options.check} holds no finished run; give the folder that a run printed")
     return options
@@ -58,7 +62,7 @@ async def soak(options: argparse.Namespace, folder: Path) -> bool:
             return reached or monotonic() - start > options.minutes * 60
 
         calm = min(3 * options.commits // options.faults, 1500)
-        await storm(world, longest=12, calm=calm, enough=enough)
+        await storm(world, longest=15, calm=calm, enough=enough, servers=options.only)
 
     settings = Settings(
         seed=options.seed,
