@@ -98,7 +98,7 @@ class Link:
         self._ticker: asyncio.TimerHandle | None = None
         self._idle: asyncio.Future[None] | None = None
         self._sender: asyncio.Task[None] | None = None
-        self._subscriptions: set[Callable[[], Awaitable[None]]] = set()
+        self._at_close: set[Callable[[], Awaitable[None]]] = set()
         self._denials = Denials(client.last_error, memory=timeout)
         self._closed = False
 
@@ -121,8 +121,12 @@ class Link:
             self._sender.cancel()
         await clean_up(self._release())
 
+    def on_close(self, finish: Callable[[], Awaitable[None]]) -> None:
+        """Have `close` await `finish`, for a short time."""
+        self._at_close.add(finish)
+
     async def _release(self) -> None:
-        stops = [stop() for stop in self._subscriptions]
+        stops = [stop() for stop in self._at_close]
         await asyncio.gather(*stops, *filter(None, [self._sender]), return_exceptions=True)
 
     async def subscribe(self, subject: str, sink: tap.Sink) -> Callable[[], Awaitable[None]]:
@@ -130,11 +134,11 @@ class Link:
 
         async def start() -> Callable[[], Awaitable[None]]:
             stop = await tap.subscribe(self.client, subject, sink)
-            self._subscriptions.add(stop)
+            self._at_close.add(stop)
             return stop
 
         async def unsubscribe() -> None:
-            self._subscriptions.discard(stop)
+            self._at_close.discard(stop)
             await stop()
 
         try:
