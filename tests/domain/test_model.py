@@ -183,6 +183,16 @@ class Bank(RuleBasedStateMachine):
             if key and done.position:
                 self.unit_keys[key] = done.position
 
+    @rule(n=processes, id=ids, other=processes, key=keys, in_a_unit=st.booleans())
+    def spend_all_that_another_process_has_just_added_to(self, n, id, other, key, in_a_unit):
+        self.load(n, id, None)
+        self.append(other, id, [7], ANY, None)
+        everything = [-self.model[id].state.balance]
+        if in_a_unit:
+            self.work_on_several(n, [(id, everything)], key)
+        else:
+            self.execute(n, id, everything, None, key)
+
     @rule(n=processes, id=ids, until=st.none() | st.integers(0, 30))
     def load(self, n, id, until):
         loaded, cents = self.run(self.processes[n].load(id, until=until)), self.model[id].cents
