@@ -36,6 +36,7 @@ class Watch:
         self._hint: asyncio.Future[None] | None = None
         self._listening = False
         self._writes = 0
+        session.link.on_close(self.settle)
 
     def observe(self, row: Row | None) -> None:
         """Take in a row that this process has just written."""

@@ -58,7 +58,8 @@ async def database(kind, tmp_path):
 
 
 @pytest.fixture
-async def model(natsoc_log, kind, database, nc):
+async def model(database, natsoc_log, kind, nc):
+    """As in a service, the runs end first, then the log, and the engine last."""
     model = Model(natsoc_log, kind, *database)
     yield model
     await model.close()

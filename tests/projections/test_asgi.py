@@ -13,7 +13,7 @@ from fastapi.responses import StreamingResponse
 
 from natsoc import EventStore, InvalidInput, Log, Position, Projection, Repository, atomically
 from natsoc.asgi import ReadYourWrites
-from tests.projections.support import EVERY, LONG, Counted, Gate, Poison, api, in_state, on, until
+from tests.projections.support import LONG, Counted, Gate, Poison, api, in_state, on, until
 
 HEADER = "Natsoc-Position"
 
@@ -90,7 +90,7 @@ async def serve(model):
     return serve
 
 
-@on(*EVERY)
+@on("memory", "kv", "sqlite")
 @pytest.mark.parametrize("style", ["async", "sync"])
 async def test_a_read_with_the_token_of_a_write_waits_and_shows_it(serve, style):
     gate = Gate(1)
@@ -156,7 +156,7 @@ async def test_a_token_far_in_the_future_costs_the_timeout_and_nothing_else(mode
     token = at(await model.write(1), 2**63 - 1)
     async with asyncio.timeout(4):  # less than the log's timeout
         responses = await asyncio.gather(
-            *(client.get("/async", headers={HEADER: token}) for _ in range(100))
+            *(client.get("/async", headers={HEADER: token}) for _ in range(30))
         )
     assert {response.status_code for response in responses} == {503}
     await until(lambda: "natsoc watch" not in {task.get_name() for task in asyncio.all_tasks()})

@@ -181,14 +181,14 @@ async def test_nothing_is_missed_or_repeated_when_the_connection_is_cut(model, p
 
 @pytest.mark.parametrize("live", [False, True], ids=["behind", "live"])
 async def test_memory_stays_bounded_while_the_handler_is_slow(model, nc, live):
-    count, gate = 2000, Gate(1)
-    data = b'{"n": 1, "padding": "%s"}' % (b"x" * 10_000)
+    count, gate = 500, Gate(1)
+    data = b'{"n": 1, "padding": "%s"}' % (b"x" * 50_000)
 
     async def flood():
         await model.log.ingest(Message("test.b.Counted", data) for _ in range(count))
 
     async def dawdle(n, db):
-        if len(model.calls) % 200 == 0:
+        if len(model.calls) % 50 == 0:
             await model.log.head()  # All that was asked for before this has now arrived.
             peaks.append(tracemalloc.get_traced_memory()[0])
         await gate(n, db)

@@ -88,7 +88,10 @@ async def test_a_run_leaves_no_task_consumer_subscription_or_lease(model, nc, ur
                 await asyncio.wait([run])
                 assert run.cancelled()
             tasks.cancel_scope.cancel()
-        assert await consumers() == 0 and len(client._subs) == subscriptions
+        assert len(client._subs) == subscriptions
+        async with asyncio.timeout(10):  # The server itself removes an unused one after 15 s.
+            while await consumers():
+                await asyncio.sleep(0.01)
         await until(lambda: asyncio.all_tasks() <= before)
     assert not model.engine or model.engine.pool.checkedout() == 0
     assert await model.shown() == [1]

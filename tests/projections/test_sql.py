@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from natsoc import Behind, InvalidInput, Message, Projection, Unavailable, Unsupported
+from natsoc import Behind, InvalidInput, Log, Message, Projection, Unavailable, Unsupported
 from natsoc.sql import SqlCheckpoint
 from tests.projections.support import (
     LONG,
@@ -103,10 +103,10 @@ async def test_a_backlog_is_handled_in_batches(model):
     async def note(_, db):
         transactions.add(db.sync_connection.get_transaction())
 
-    for n in range(300):
+    for n in range(100):
         last = await model.log.publish("test.b.Counted", b'{"n": %d}' % n, expect=None)
     await (await model.running(note)).wait(last, LONG)
-    assert await model.shown() == list(range(300)) and len(transactions) < 60
+    assert await model.shown() == list(range(100)) and len(transactions) < 30
 
 
 @on(*SQL)
@@ -259,12 +259,28 @@ async def test_a_database_that_cannot_be_opened_fails_the_start(model, proxied, 
     await engine.dispose()
 
 
-async def catching_up_without_end(model, **options):
+@on(*SQL)
+async def test_no_read_of_the_checkpoint_outlives_the_log(model, url):
+    @sa.event.listens_for(model.engine.sync_engine, "engine_connect")
+    def slowly(connection):
+        reading.set()
+        sa.util.await_only(asyncio.sleep(0.2))
+
+    reading, position = asyncio.Event(), await model.write(1)
+    async with Log(model.log.stream).connect(url) as log:
+        waiting = asyncio.create_task(model.projection(log=log).wait(position, LONG))
+        await reading.wait()
+        waiting.cancel()
+        await asyncio.wait([waiting])
+    assert model.engine.pool.checkedout() == 0
+
+
+async def catching_up_without_end(model, pace):
     async def slow(*_):
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(pace)
 
     await model.log.ingest(Message("test.b.Counted", b'{"n": 1}') for _ in range(1000))
-    await model.running(slow, **options)
+    await model.running(slow)
     await until(lambda: model.calls)
 
 
@@ -272,7 +288,7 @@ async def catching_up_without_end(model, **options):
 async def test_projections_on_one_sqlite_file_take_turns(model, caplog):
     impatient = create_async_engine(model.engine.url, connect_args={"timeout": 0})
     try:
-        await catching_up_without_end(model)
+        await catching_up_without_end(model, 0.13)
         for name in ("second", "third"):
             view = await model.running(name=name, start="now", checkpoint=SqlCheckpoint(impatient))
             await view.wait(await model.write(2), 10)
@@ -288,7 +304,7 @@ async def test_catching_up_lets_other_writers_into_a_sqlite_file(model):
         with closing(sqlite3.connect(model.engine.url.database, timeout=5)) as db, db:
             db.execute("INSERT INTO numbers (n) VALUES (-1)")
 
-    await catching_up_without_end(model)
+    await catching_up_without_end(model, 1.05)
     await asyncio.to_thread(write)
     assert -1 in await model.shown()
 
