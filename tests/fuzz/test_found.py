@@ -6,8 +6,7 @@ import pytest
 
 from natsoc import NatsocError
 from natsoc._wire import acks
-from natsoc._wire.consumer import Consumer
-from tests.fuzz.test_wire import MESSAGE, leader_says, reads
+from tests.fuzz.test_wire import MESSAGE, after_delivery, leader_says
 
 
 @pytest.mark.parametrize(
@@ -33,6 +32,4 @@ def test_an_ack_with_an_impossible_sequence_is_no_ack(sequence):
 
 @pytest.mark.parametrize("numbers", [b"1.7.1.1 7.0", b"1.x.1.17.0", b"1.-7.1.17.0"])
 def test_a_delivery_with_unreadable_numbers_breaks_only_its_consumer(numbers):
-    consumer = Consumer(reads(), ">")
-    consumer._receive(b"a", b"$JS.ACK.S.name." + numbers, b"", None)
-    assert consumer.broken
+    assert after_delivery(b"$JS.ACK.S.name." + numbers).broken

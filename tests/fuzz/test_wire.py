@@ -3,10 +3,10 @@
 import asyncio
 from base64 import b64encode
 from contextlib import suppress
-from types import SimpleNamespace
 
 from hypothesis import example, given
 from hypothesis import strategies as st
+from nats.aio.client import Client
 
 from natsoc import InvalidInput, NatsocError
 from natsoc._wire import acks, headers
@@ -15,6 +15,7 @@ from natsoc._wire.api import Api
 from natsoc._wire.clock import Deadline
 from natsoc._wire.consumer import Consumer
 from natsoc._wire.dial import redact
+from natsoc._wire.link import Link
 from natsoc._wire.reads import Reads
 from tests.fuzz.support import bounded, damaged, damaged_text, fuzz, one_of_these, replies
 
@@ -93,26 +94,19 @@ def test_a_reply_to_a_write_is_none_or_a_sound_ack(data, block):
         assert ack.sequence > 0 and b'"S"' in data and b'"error":' not in data
 
 
-class Echo:
-    """In place of a link: gives every request one reply, as any subscriber to its subject can."""
+class Echo(Link):
+    """Gives every request one reply, as any subscriber to its subject can."""
 
-    patience = timeout = 1.0
     closed = True  # so that nothing is asked twice
-    client = SimpleNamespace(max_payload=2**20)
 
     def __init__(self, data=b"", block=None):
-        self.reply, self.consumers = (data, block), {}
+        super().__init__(Client(), timeout=1)
+        self.reply = data, block
 
     def submit(self, exchange):
         exchange.take(*self.reply)
         exchange.done.set_result(None)
         return exchange.done
-
-    def check_permitted(self, subject):
-        pass
-
-    def trouble(self, subjects):
-        return ""
 
 
 def reads(*reply):
@@ -129,6 +123,15 @@ def leader_says(data):
         return (await reads(data).ask_leader([{"seq": 7}], Deadline(0)))[0]
 
     return asyncio.run(ask())
+
+
+def after_delivery(reply):
+    async def deliver():
+        consumer = Consumer(reads(), ">")
+        consumer._receive(b"a", reply, b"", None)
+        return consumer
+
+    return asyncio.run(deliver())
 
 
 def test_the_echo_reaches_the_parser():
@@ -164,9 +167,8 @@ def test_a_reply_to_a_direct_get_is_a_message_or_is_dropped(block):
 @given(damaged(one_of_these("1.7.1.1700000000000000000.0")), st.booleans())
 def test_a_delivery_never_raises_in_the_clients_read_loop(numbers, with_domain):
     reply = b"$JS.ACK.%bS.name.%b" % (b"hub.account." * with_domain, numbers)
-    consumer = Consumer(reads(), ">")
     if len(reply.split(b".")) >= 9:  # The link drops any other.
-        consumer._receive(b"a", reply, b"", None)
+        consumer = after_delivery(reply)
         assert consumer.broken or len(consumer._records) == 1
         for message in consumer._records:
             check_fields(*message)
