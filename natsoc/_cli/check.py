@@ -12,9 +12,11 @@ from natsoc._cli.connection import Connection, StreamName, describe, reader_of
 from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say
+from natsoc._errors import HistoryLost
 from natsoc._log import fitness
 from natsoc._log.fitness import Finding
 from natsoc._log.session import Session
+from natsoc._log.torn import check_end
 from natsoc._wire.api import Json
 
 
@@ -36,7 +38,7 @@ async def check(
         session, config = reader_of(api, info), info["config"]
         # An old server lacks the settings that the other findings would ask for.
         old = list(fitness.check_release(config))
-        findings = old or list(_check_stream(session, info))
+        findings = old or [*_check_stream(session, info), *await _check_end(session)]
         _show(findings)
         fatal = Counter(finding.fatal for finding in findings)
         if deep and old:
@@ -74,6 +76,15 @@ def _check_stream(session: Session, info: Json) -> Iterator[Finding]:
             "new projection stops with HistoryLost",
             "restore them, or give projections allow_gaps=True",
         )
+
+
+async def _check_end(session: Session) -> list[Finding]:
+    try:
+        await check_end(session.reader, session.deadline())
+    except HistoryLost as error:
+        problem, _, cure = str(error).rpartition("; ")
+        return [Finding(True, problem, cure)]
+    return []
 
 
 async def _check_messages(session: Session, aggregates: Aggregates, mirror: bool) -> Counter[bool]:

@@ -18,7 +18,7 @@ from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say, tell
 from natsoc._errors import InvalidInput
-from natsoc._log.record import Record, block_of, is_marker, same_commit, stamp_of
+from natsoc._log.record import Record, block_of, commit_end, is_marker, same_commit, stamp_of
 from natsoc._log.subjects import MARKERS, check_subject
 from natsoc._wire.headers import check_header
 
@@ -40,8 +40,8 @@ async def export(
             print(lines.dump(opening.model_dump()), file=output)
             writer = _Writer(output)
             await scan(session, "Exporting", writer.add)
-            if not config.get("mirror"):  # A mirror may still be copying its last commit.
-                writer.release()
+            # A stream that sources another may hold any selection of its messages.
+            writer.finish(None if config.get("sources") else info["state"]["last_seq"])
             closing = lines.Closing(natsoc_end=True, messages=writer.count)
             print(lines.dump(closing.model_dump()), file=output)
     if writer.odd:
@@ -61,14 +61,21 @@ class _Writer:
         if is_marker(record):
             return
         if self._held and not same_commit(self._held[-1], record):
-            self.release()
+            self._release()
         self._held.append(record)
         stamp = stamp_of(record)
         self._check(record, foreign=stamp is None)
         if stamp is None or stamp.place == stamp.size:
-            self.release()
+            self._release()
 
-    def release(self) -> None:
+    def finish(self, last_sequence: int | None) -> None:
+        """An import would make a whole commit of one whose end the stream never had."""
+        if self._held and last_sequence is not None and commit_end(self._held[-1]) > last_sequence:
+            tell(f"warning: the unfinished commit at sequence {self._held[0].sequence} is left out")
+        else:
+            self._release()
+
+    def _release(self) -> None:
         self._output.writelines(f"{lines.line_of(record)}\n" for record in self._held)
         self.count += len(self._held)
         self._held.clear()

@@ -19,6 +19,7 @@ from natsoc._log.restamp import restamp
 from natsoc._log.session import Session
 from natsoc._log.stream import Stream, open_stream
 from natsoc._log.subjects import MARKERS, check_filter
+from natsoc._log.torn import check_end
 from natsoc._wire import acks
 from natsoc._wire.api import Api
 
@@ -79,7 +80,9 @@ async def _open(api: Api, stream: str, subjects: list[str], replicas: int) -> Se
         opened, reached = await open_stream(api, stream, subjects, replicas, {}, False)
     for risk in risks:
         tell(f"warning: {risk.message}")
-    return Session(api, opened, reached)
+    session = Session(api, opened, reached)
+    await check_end(session.reader, session.deadline())
+    return session
 
 
 class _Loader:

@@ -80,7 +80,11 @@ class Plan:
                 if count < history.stored:
                     count, digest = passed[filter] = count + 1, _chain(digest, record)
                     if count == history.stored and digest != history.digest:
-                        raise self._mixing(line, filter)
+                        raise self._archive.fault(
+                            line,
+                            f"the stream already has other events in {filter}; import into a new "
+                            "stream, or give --layout if that is not one aggregate",
+                        )
                     present.append(filter)
             if not present:
                 yield commit
@@ -126,13 +130,6 @@ class Plan:
                 measure(subject, data, fields | room, self._archive.max_message)
         except (InvalidInput, Unsupported) as error:
             raise self._archive.fault(line, error) from None
-
-    def _mixing(self, line: int, filter: str) -> InvalidInput:
-        return self._archive.fault(
-            line,
-            f"the stream already has other events in {filter}; import into a new stream, or give "
-            "--layout if that is not one aggregate",
-        )
 
 
 def _chain(digest: int, record: Record) -> int:

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from natsoc.testing import FaultProxy
-from tests.cli.support import flood
+from tests.cli.support import FIXTURE, flood
 
 
 async def test_a_file_is_the_json_lines_between_an_opening_and_a_closing(natsoc, filled, tmp_path):
@@ -64,3 +64,21 @@ async def test_it_warns_of_what_import_would_refuse(natsoc, nc, natsoc_log, tmp_
     await nc.jetstream().publish("order.1.x", b"", headers={"Note": "a\x01b"})
     ran = await natsoc("export", natsoc_log.stream, tmp_path / "f")
     assert ran.status == 0 and "1 message cannot be imported exactly; at sequence 1" in ran.err
+
+
+async def test_a_commit_that_never_ended_is_not_copied_or_buried(natsoc, nc, filled):
+    await nc.jetstream().publish("stock.9.x", b"", headers={"Natsoc-Commit": "abc 1 2"})
+    ran = await natsoc("export", filled.stream, "-")
+    assert ran.status == 0 and "commit at sequence 12 is left out" in ran.err
+    assert "stock.9" not in ran.out and '"messages":9' in ran.out
+    assert "only a first part" in (await natsoc("import", filled.stream, FIXTURE)).failure()
+    checked = await natsoc("check", filled.stream)
+    assert checked.status == 1 and "only a first part" in checked.out
+
+
+async def test_a_commit_whose_end_was_erased_is_copied(natsoc, nc, natsoc_log):
+    async with natsoc_log.transaction() as tx:
+        tx.publish("order.1.kept", b"")
+        tx.publish("order.2.erased", b"")
+    await nc.jetstream().delete_msg(natsoc_log.stream, 2)
+    assert "order.1.kept" in (await natsoc("export", natsoc_log.stream, "-")).ok()
