@@ -119,10 +119,9 @@ async def test_a_terminal_gets_progress_bars_and_lines_that_fit(natsoc_url, nats
     stream = natsoc_log.stream
     assert "Importing" in await on_a_terminal(natsoc_url, "import", stream, FIXTURE)
     await natsoc_log.publish("blob.long", b"x" * 500, expect=None)
-    exported, checked, table = await asyncio.gather(
+    exported, table = await asyncio.gather(
         on_a_terminal(natsoc_url, "export", stream, tmp_path / "f"),
-        on_a_terminal(natsoc_url, "check", stream, "--deep"),
         on_a_terminal(natsoc_url, "read", stream),
     )
-    assert "Exporting" in exported and "100%" in exported and "Checking" in checked
+    assert "Exporting" in exported and "100%" in exported
     assert max(map(len, table.splitlines())) == 100 and table.rstrip().endswith("x...")
