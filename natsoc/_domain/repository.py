@@ -20,13 +20,13 @@ from natsoc._domain.store import (
     EventStore,
     Expect,
     codec_of,
+    commands_of,
     expected,
     meets,
     position_of,
     read_records,
 )
 from natsoc._domain.tip import conflict
-from natsoc._domain.turns import Turns
 from natsoc._errors import Conflict, InvalidInput
 from natsoc._log.guard import Guard
 from natsoc._log.keys import Key, read_key
@@ -90,7 +90,7 @@ class Repository(Generic[S, E]):
         self._store = store
         self._attempts = check_count("attempts", attempts, least=1)
         self._states = States(codec, initial, evolve, check_count("cache", cache), saved)
-        self._turns = Turns()
+        self._turns = commands_of(store)
 
     @property
     def store(self) -> EventStore[E]:

@@ -95,6 +95,7 @@ class EventStore(Generic[E]):
         self._layout = Layout(layout, name, log.stream)
         self._codec: Codec[E] = Codec(name, self._layout, events, type_header, ignore)
         self._turns = Turns()
+        self._commands = Turns()  # apart, so that a `decide` can append
         _claim(log, name, self._layout.every)
 
     @property
@@ -248,6 +249,10 @@ def codec_of(store: EventStore[E]) -> Codec[E]:
     if not isinstance(store, EventStore):
         raise InvalidInput(f"expected an EventStore, not {type(store).__name__}")
     return store._codec
+
+
+def commands_of(store: EventStore[E]) -> Turns:
+    return store._commands
 
 
 def meets(version: int, expect: int | Expect | None) -> bool:

@@ -6,11 +6,12 @@ from itertools import count
 from typing import Self
 
 from natsoc._errors import InvalidInput, Unavailable
+from natsoc._log.anchor import Anchor
 from natsoc._log.position import Position
 from natsoc._log.record import Record, is_marker
 from natsoc._log.session import Session
 from natsoc._log.subjects import check_filter
-from natsoc._log.tail import Anchor, Tail
+from natsoc._log.tail import Tail
 from natsoc._wire.clock import jitter, wake
 from natsoc._wire.denials import Denied
 

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Self
 
 from natsoc._errors import InvalidInput
+from natsoc._log.anchor import Anchor
 from natsoc._log.guard import Guard
 from natsoc._log.position import Position, check_count
 from natsoc._log.reader import Scan
@@ -66,6 +67,9 @@ class Replay:
                 self._floor = max(self._floor, self._until)
         self._scan: Scan | None = None
         self._head = 0
+        self._newest: Record | None = None
+        self._unchecked = False
+        self._page: list[Record] = []
         self._pending: list[Record] = []
         self._previous: Record | None = None
         self._cut = False
@@ -88,7 +92,8 @@ class Replay:
     @property
     def guard(self) -> Guard:
         """The guard for a write that rests on all of this history."""
-        if not self._scan or self._pending or self._cut or self._scan.cursor < self._head:
+        unread = self._page or self._pending or self._cut or (self._unchecked and self._newest)
+        if not self._scan or unread or self._scan.cursor < self._head:
             raise InvalidInput(
                 f"the replay of {self._filter} has not reached the newest message, so a write "
                 "cannot rest on it; read it to the end, without until or limit"
@@ -98,15 +103,21 @@ class Replay:
     async def _fill(self) -> None:
         scan = self._scan = self._scan or await self._begin()
         while not self._pending:
-            done = self._cut or self._limit == 0
-            records = [] if done else await scan.page(self._session.deadline(), self._limit)
-            if not records:
+            if not (self._page or self._cut or self._limit == 0):
+                # Between two pages the caller may have paused through a restore.
+                self._unchecked |= self._after < scan.cursor < scan.last
+                self._page = await scan.page(self._session.deadline(), self._limit)
+            if self._unchecked and self._newest and (not self._page or scan.cursor >= scan.last):
+                await Anchor.of(self._newest).check(self._session.reader, self._session.deadline())
+                self._unchecked = False
+            if not self._page:
                 raise StopAsyncIteration
-            self._pending = self._select(records)[::-1]
+            self._pending, self._page = self._select(self._page)[::-1], []
 
     async def _begin(self) -> Scan:
         reader, deadline, after = self._session.reader, self._session.deadline(), self._after
         self._head, newest = await reader.newest(self._filter, deadline, self._floor)
+        self._newest = newest
         if self._since and self._head > after:
             start = headers.to_nanoseconds(min(max(self._since, _EARLIEST), _LATEST))
             first = await reader.ask(
@@ -114,6 +125,7 @@ class Replay:
             )
             after = max(after, first.sequence - 1) if first else self._head
         last = self._head if self._until is None else min(self._until, self._head)
+        self._after = after
         return Scan(reader, self._filter, after, last, newest)
 
     def _select(self, records: list[Record]) -> list[Record]:

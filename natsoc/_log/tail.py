@@ -7,31 +7,18 @@ leader is asked again.
 
 import asyncio
 import logging
-from typing import NamedTuple
 
-from natsoc._errors import HistoryLost, Rejected, Unavailable
-from natsoc._log.reader import Scan, has_quorum
-from natsoc._log.record import Record, stored_time
+from natsoc._errors import Rejected, Unavailable
+from natsoc._log.anchor import Anchor
+from natsoc._log.reader import Scan
+from natsoc._log.record import Record
 from natsoc._log.session import Session
-from natsoc._log.stream import origin_in
 from natsoc._wire.clock import Deadline, clean_up
 from natsoc._wire.consumer import Consumer
 from natsoc._wire.denials import Denied
 
 _POLL_SECONDS = 0.2
 _logger = logging.getLogger("natsoc")
-
-
-class Anchor(NamedTuple):
-    """A message that the stream once had. A restore reuses sequences, but not timestamps."""
-
-    sequence: int
-    time: int = 0
-    """0 if unknown."""
-
-
-class Replaced(HistoryLost):
-    """The stream no longer has the history that was read from it."""
 
 
 class Tail:
@@ -110,25 +97,6 @@ class Tail:
         self._consumer = None
 
     async def _check_anchor(self, deadline: Deadline) -> None:
-        anchor, reads, stream = self._anchor, self._session.reader.reads, self._session.stream
-        if isinstance(anchor, Record):
-            anchor = Anchor(anchor.sequence, stored_time(anchor))
-        if anchor is None or anchor.sequence == 0:
-            return
-        (record,) = await reads.ask_leader([{"seq": anchor.sequence}], deadline)
-        if record is None:
-            info = await reads.info(deadline)
-            same = stream.origin.admits(origin_in(info["config"]))
-            if same and info["state"]["last_seq"] >= anchor.sequence:
-                return  # It aged out or was deleted, after it had been read.
-            if not has_quorum(info):
-                raise Unavailable(
-                    f"the leader of stream {stream.name} is cut off from its replicas"
-                )
-        elif anchor.time in (0, stored_time(record)):
-            return
-        raise Replaced(
-            f"stream {stream.name} no longer has the message that was read at sequence "
-            f"{anchor.sequence}: it was restored from a backup, or created anew; rebuild what was "
-            "derived from it"
-        )
+        if anchor := self._anchor:
+            anchor = Anchor.of(anchor) if isinstance(anchor, Record) else anchor
+            await anchor.check(self._session.reader, deadline)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from natsoc._errors import Unavailable
+from natsoc._log.anchor import Replaced
 from natsoc._log.position import Position, origin_of
 from natsoc._log.session import Session
-from natsoc._log.tail import Replaced
 from natsoc._projections import live
 from natsoc._projections.checkpoint import Ledger, Row
 from natsoc._wire.clock import clean_up, run_apart, wait_at_most, wake

@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any, Generic, Literal
 
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
+from natsoc._log.anchor import Anchor, Replaced
 from natsoc._log.position import Position, origin_of
 from natsoc._log.session import Session
-from natsoc._log.tail import Anchor, Replaced, Tail
+from natsoc._log.tail import Tail
 from natsoc._projections import live
 from natsoc._projections.applier import Applier, Control, Stopped, describe
 from natsoc._projections.checkpoint import Deposed, Ledger, Row, T

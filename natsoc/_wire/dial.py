@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import re
+from collections import UserString
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -41,6 +43,7 @@ async def open_link(
             client = target
         else:
             urls, client = _urls(target), Client()
+            _check_credentials(options.get("user_credentials"))
             stack.push_async_callback(lambda: clean_up(end_remains(client)))
             stack.push_async_callback(lambda: clean_up(client.close()))
             await _dial(client, urls, timeout, options)
@@ -65,6 +68,18 @@ def _urls(target: object) -> list[str]:
     ):
         raise InvalidInput("connect takes a connected nats-py client, or a URL such as nats://host")
     return [url if "://" in url else f"nats://{url}" for url in map(str.strip, urls)]
+
+
+def _check_credentials(source: object) -> None:
+    """nats-py looks for the JWT in a loop that never ends without one, blocking the event loop."""
+    if not isinstance(source, str | Path | UserString):
+        return
+    try:
+        text = source.data.encode() if isinstance(source, UserString) else Path(source).read_bytes()
+    except OSError as error:
+        raise InvalidInput(f"cannot read user_credentials: {error.strerror}") from None
+    if b"BEGIN NATS USER JWT" not in text or b"BEGIN USER NKEY SEED" not in text:
+        raise InvalidInput("user_credentials lacks a user JWT or its seed; give a .creds file")
 
 
 def _split_login(urls: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -197,6 +197,13 @@ async def test_commands_in_one_process_queue_in_order_and_never_conflict(site):
     assert seen == [result.version - 1 for result in results] == list(range(100))
 
 
+async def test_two_repositories_on_one_store_share_its_queue(site):
+    first = await site.accounts(attempts=1)
+    second = Repository(first.store, initial=int, evolve=lambda count, _: count + 1, attempts=1)
+    commands = [each.execute("a", lambda _: deposits(1)) for each in [first, second] * 20]
+    assert [result.version for result in await asyncio.gather(*commands)] == list(range(1, 41))
+
+
 async def test_a_slow_command_holds_up_only_its_own_aggregate_and_not_for_ever(site):
     accounts = accounts_on(await site.log(timeout=1))
     deciding, release = asyncio.Event(), asyncio.Event()

@@ -1,9 +1,11 @@
 import asyncio
 import warnings
+from pathlib import Path
 
 import anyio
 import nats
 import pytest
+from nats.aio.client import RawCredentials
 
 from natsoc import Guard, InvalidInput, Log, Message, Rejected, Unavailable, Unsupported
 from natsoc.testing import FaultProxy
@@ -400,3 +402,14 @@ async def test_an_owned_connection_leaves_no_task_if_it_is_closed_as_it_reconnec
         assert [task.get_coro() for task in asyncio.all_tasks() - before] == []
 
     await eventually(all_ended)
+
+
+@once
+@pytest.mark.parametrize("form", [str, Path, RawCredentials, lambda path: f"{path}.absent"])
+async def test_credentials_without_a_jwt_are_refused_instead_of_hanging(site, tmp_path, form):
+    (tmp_path / "user.creds").write_text("-----BEGIN USER NKEY SEED-----\nSU\n")
+    with pytest.raises(InvalidInput, match="user_credentials"):
+        async with site.new_log().connect(
+            site.url, user_credentials=form(str(tmp_path / "user.creds"))
+        ):
+            pass

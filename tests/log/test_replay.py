@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from natsoc import Conflict, Guard, InvalidInput, Message, Unavailable
+from natsoc import Conflict, Guard, HistoryLost, InvalidInput, Message, Unavailable
 from tests.log.support import (
     cancel,
     commit,
@@ -327,3 +327,18 @@ async def test_many_large_replays_at_once_do_not_cost_the_connection(site):
 
     assert await asyncio.gather(*(size() for _ in range(150))) == [1_000_000] * 150
     assert nc.stats["reconnects"] == 0
+
+
+@once
+@pytest.mark.parametrize("count", [10, 4000], ids=["shorter", "as long"])
+async def test_a_replay_that_pauses_while_its_stream_is_replaced_gives_no_guard(site, log, count):
+    await fill(log, 4000)
+    replay = log.replay()
+    await anext(replay)
+    await site.api(f"STREAM.DELETE.{site.stream}")
+    await fill(await site.log(), count)
+    with pytest.raises(HistoryLost, match="created anew"):
+        async for _ in replay:
+            pass
+    with pytest.raises(InvalidInput):
+        replay.guard  # noqa: B018
