@@ -7,6 +7,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, TypeVar
 from uuid import UUID
@@ -39,17 +40,25 @@ def is_frozen(value: Any) -> bool:
 
 def _parts(value: Any) -> Collection[Any] | None:
     """What an immutable value holds; `None` for any other."""
-    kind = type(value)
+    kind: Any = type(value)
+    if (names := _frozen_fields(kind)) is not None:
+        return [getattr(value, name, None) for name in names]
     if kind in _ATOMS or isinstance(value, Enum):
         return ()
     if isinstance(value, tuple | frozenset) and not hasattr(value, "__dict__"):
         return value
-    if (params := getattr(kind, "__dataclass_params__", None)) and params.frozen:
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
     if isinstance(value, BaseModel) and value.model_config.get("frozen"):
         hidden = value.__pydantic_private__ or value.__pydantic_extra__
         return None if hidden else value.__dict__.values()
     return [*value, *value.values()] if kind is MappingProxyType else None
+
+
+@lru_cache(maxsize=256)
+def _frozen_fields(kind: Any) -> tuple[str, ...] | None:
+    params = getattr(kind, "__dataclass_params__", None)
+    if not params or not params.frozen or issubclass(kind, Enum | tuple | frozenset):
+        return None
+    return tuple(field.name for field in dataclasses.fields(kind))
 
 
 def copy_of(state: S) -> S:

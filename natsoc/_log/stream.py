@@ -12,6 +12,8 @@ from natsoc._wire.api import Api, Json
 from natsoc._wire.clock import Deadline
 from natsoc._wire.headers import plain
 
+_CHECKED_SUBJECTS = 1024
+
 
 class Stream:
     def __init__(self, config: Json, read_only: bool) -> None:
@@ -22,6 +24,7 @@ class Stream:
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
         self._subjects: list[str] = config.get("subjects") or []
+        self._checked: set[str] = set()
         self.captures = subjects.matcher(self._subjects)
         self.copies_others = bool(config.get("mirror") or config.get("sources"))
         markers = fitness.marker_filter(self.name)
@@ -32,12 +35,17 @@ class Stream:
             raise Unsupported(f"log {self.name} is read_only; open it without that to write")
 
     def check_subject(self, subject: str) -> str:
+        if type(subject) is str and subject in self._checked:
+            return subject
         subject = subjects.check_subject(subject)
         if subject.startswith(subjects.MARKERS):
             raise InvalidInput(f"subject {subject} is reserved for natsoc's markers; use another")
         if not self.captures(subject):
             self.check_writable()
             raise self._outside("subject", subject)
+        if len(self._checked) >= _CHECKED_SUBJECTS:
+            self._checked.clear()
+        self._checked.add(subject)
         return subject
 
     def check_guard_filter(self, filter: str) -> None:
