@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, NamedTuple
 
 from natsoc._domain.codec import Codec
 from natsoc._domain.recorded import Recorded, stored_version
-from natsoc._errors import InvalidInput
+from natsoc._errors import InvalidInput, Unavailable
 from natsoc._log.record import Record, block_of, is_marker, stored_time
 from natsoc._log.session import Session
 from natsoc._projections.checkpoint import Deposed, T, TransactionalLedger
@@ -162,6 +162,7 @@ class Applier(Generic[T]):
         return _Failure(error, start, records[-1], records if refused else [])
 
     async def _answer(self, failure: _Failure, attempt: int) -> None:
+        check_open(self.name, self.session)  # The closing may be the cause, and not the event.
         answer = await self._consult(failure.error, failure.record, attempt)
         if answer == "skip" and failure.skippable:
             for record in failure.skippable:
@@ -196,6 +197,15 @@ class Applier(Generic[T]):
         if answer == "stop":
             raise Stopped from error
         return answer
+
+
+def check_open(name: str, session: Session) -> None:
+    """For the loops that could go on without ever asking NATS anything."""
+    if session.link.closed:
+        raise Unavailable(
+            f"projection {name} has ended, as the connection of its log is closed; stop it before "
+            "leaving `log.connect`, and run it again after connecting"
+        )
 
 
 def describe(error: BaseException) -> str:

@@ -38,6 +38,12 @@ class Plan(Generic[T]):
         if self.clear is not None:
             _check_function("clear", self.clear, "target")
 
+    async def run_clear(self, target: T) -> None:
+        if self.clear:
+            if not inspect.isawaitable(clearing := self.clear(target)):
+                raise InvalidInput("clear must be an async function; write `async def`")
+            await clearing
+
     async def first_row(self, session: Session) -> Row:
         if self.start == "now":
             sequence, record = await session.reader.newest(">", session.deadline())

@@ -13,7 +13,7 @@ from natsoc._log.position import Position, origin_of
 from natsoc._log.session import Session
 from natsoc._log.tail import Tail
 from natsoc._projections import live
-from natsoc._projections.applier import Applier, Control, Stopped, describe
+from natsoc._projections.applier import Applier, Control, Stopped, check_open, describe
 from natsoc._projections.checkpoint import Deposed, Ledger, Row, T
 from natsoc._projections.commits import Commits
 from natsoc._projections.lease import Lease, stand_by
@@ -136,6 +136,7 @@ class Worker(Generic[T]):
         """Also says whether the stream is a mirror of the whole of another."""
 
         def standing_by(row: Row) -> None:
+            check_open(plan.name, session)
             self._watch.note(row)
             self._check_stream(row)
             self.control.error = None
@@ -178,8 +179,7 @@ class Worker(Generic[T]):
         plan, session = self._plan, self._session
         if lease.row.state == "clearing":
             async with self.control.turn, lease.step() as step:
-                if plan.clear:
-                    await plan.clear(step.target)
+                await plan.run_clear(step.target)
                 step.row = step.row._replace(state="")
         position = Position.parse(lease.row.position)
         if not session.stream.origin.admits(origin_of(position)):

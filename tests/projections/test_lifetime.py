@@ -5,15 +5,19 @@ import asyncio
 import anyio
 import nats
 import pytest
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import Behind, InvalidInput, Log, Message, Unavailable
+from natsoc.sql import SqlCheckpoint
 from tests.projections.support import (
     DURABLE,
     EVERY,
     LONG,
+    SQL,
     Boom,
     Gate,
     Poison,
+    answering,
     api,
     in_state,
     on,
@@ -287,3 +291,52 @@ async def test_a_task_that_a_handler_awaits_counts_as_that_handler(model):
     await asyncio.wait_for(await model.start(view), 5)
     assert [type(outcome) for outcome in outcomes] == [InvalidInput, type(None)]
     assert await model.shown() == [1]
+
+
+@on(*SQL)
+async def test_a_standby_ends_when_its_log_is_closed(model, url):
+    await model.running()
+    async with Log(model.log.stream).connect(url) as log:
+        standby = model.projection(log=log)
+        run = await model.start(standby)
+        assert (await standby.status()).state == "standby"
+    with pytest.raises(Unavailable, match="closed"):
+        await asyncio.wait_for(run, LONG)
+
+
+@on(*EVERY)
+@pytest.mark.parametrize("answer", ["retry", "skip"])
+async def test_a_handler_that_fails_as_its_log_closes_ends_the_run_and_loses_nothing(
+    model, url, answer
+):
+    gate, asked, position = Gate(1), [], await model.write(1)
+
+    async def use_the_log(n, db):
+        await gate(n, db)
+        await log.head()
+
+    async with Log(model.log.stream).connect(url) as log:
+        view = model.projection(use_the_log, log=log, on_error=answering(answer, asked), lease=1)
+        run = await model.start(view)
+        await gate.reached.wait()
+    gate.open.set()
+    with pytest.raises(Unavailable, match="closed"):
+        await asyncio.wait_for(run, LONG)
+    await (await model.running(lease=1)).wait(position, LONG)
+    assert (await model.shown(), asked) == ([1], [])
+
+
+@on(*EVERY)
+async def test_a_clear_that_is_not_async_is_refused_and_not_retried(model):
+    view = model.projection(clear=lambda _: None)
+    with pytest.raises(InvalidInput, match="clear must be an async function"):
+        await view.reset()
+    with pytest.raises(InvalidInput, match="clear must be an async function"):
+        await asyncio.wait_for(view.run(), LONG)
+
+
+async def test_a_reset_that_cannot_reach_its_database_is_unavailable(model, tmp_path):
+    engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/missing/model.db")
+    with pytest.raises(Unavailable, match="reset it again"):
+        await model.projection(checkpoint=SqlCheckpoint(engine)).reset()
+    await engine.dispose()
