@@ -20,7 +20,7 @@ from natsoc._domain.layout import Layout
 from natsoc._domain.recorded import Recorded, encode_metadata, stored_version
 from natsoc._domain.tip import Tip, conflict
 from natsoc._domain.turns import Turns
-from natsoc._errors import Conflict, InvalidInput, Unavailable
+from natsoc._errors import Conflict, InvalidInput, Unavailable, Unsupported
 from natsoc._log.guard import Guard
 from natsoc._log.keys import Key, read_key
 from natsoc._log.log import Log, session_of
@@ -169,6 +169,13 @@ class EventStore(Generic[E]):
         append = _Append(session, self.name, id, filter, drafts, read_key(key, filter), deadline)
         if not isinstance(expect, Expect):
             return await append.run(check_count("expect (a version, EXISTS or ANY)", expect))
+        if key is not None and not session.stream.duplicate_window:
+            # The write is guarded, but a repeat reads a new guard, and so would be stored too.
+            raise Unsupported(
+                f"stream {self._log.stream} has duplicate_window 0, so it cannot recognise the key "
+                f"of an append with {expect!r}; expect a version, or set it with: "
+                f"nats stream edit {self._log.stream} --dupe-window 2m"
+            )
         await self._turns.take(filter, deadline)
         try:
             return await append.run(expect)

@@ -326,3 +326,16 @@ async def test_a_commit_of_1000_events_is_stored_and_one_of_1001_refused(site, s
     assert await site.count() == 0
     await store.append("a", deposits(*range(1000)), expect=0)
     assert amounts(await store.read("a")) == list(range(1000))
+
+
+@pytest.mark.parametrize("expect", [ANY, EXISTS])
+async def test_a_stream_with_no_duplicate_window_refuses_a_key_without_a_version(site, expect):
+    sourcing = {"sources": [{"name": "ELSEWHERE"}], "duplicate_window": 0}
+    with pytest.warns(UserWarning, match="duplicate_window"):
+        store = store_on(await site.log(config=sourcing))
+    for _ in range(2):
+        assert (await store.append("a", deposits(1), expect=0, key="first")).version == 1
+    with pytest.raises(Unsupported, match="--dupe-window"):
+        for _ in range(2):
+            await store.append("a", deposits(2), expect=expect, key="second")
+    assert (await store.read("a")).version == 1
