@@ -136,6 +136,8 @@ class Worker(Generic[T]):
         """Also says whether the stream is a mirror of the whole of another."""
 
         def standing_by(row: Row) -> None:
+            if self.control.stopping:  # A task of the handler's asks without interrupting.
+                raise Deposed
             check_open(plan.name, session)
             self._watch.note(row)
             self._check_stream(row)

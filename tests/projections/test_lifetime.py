@@ -340,3 +340,26 @@ async def test_a_reset_that_cannot_reach_its_database_is_unavailable(model, tmp_
     with pytest.raises(Unavailable, match="reset it again"):
         await model.projection(checkpoint=SqlCheckpoint(engine)).reset()
     await engine.dispose()
+
+
+@on(*DURABLE)
+async def test_a_task_that_the_handler_started_can_stop_a_run_that_now_stands_by(model):
+    go, tasks = asyncio.Event(), []
+
+    async def stop_later():
+        await go.wait()
+        await view.stop()
+
+    async def spawn(*_):
+        tasks.append(asyncio.create_task(stop_later()))
+
+    view, rival = model.projection(spawn), model.projection()
+    run = await model.start(view)
+    await view.wait(await model.write(1), LONG)
+    await rival.reset()
+    await model.start(rival)
+    await model.write(2)
+    await in_state(view, "standby")
+    go.set()
+    await asyncio.wait_for(asyncio.gather(run, *tasks), LONG)
+    assert (await rival.status()).state == "working"
