@@ -132,6 +132,7 @@ class _Attempt:
 
     def __init__(
         self,
+        log: Log,
         session: Session,
         key: Key | None,
         metadata: Mapping[str, Any],
@@ -144,6 +145,7 @@ class _Attempt:
         self.used_cache = False
         self.moved = ""
         """The filter of an aggregate that changed under this attempt."""
+        self._log = log
         self._key = key
         self._deadline = deadline
         self._trust_cache = trust_cache
@@ -156,10 +158,7 @@ class _Attempt:
 
     async def touch(self, repository: Repository[S, E], id: Id) -> _Touched:
         self.check_open()
-        if (
-            not isinstance(repository, Repository)
-            or session_of(repository.store.log) is not self.session
-        ):
+        if not isinstance(repository, Repository) or repository.store.log is not self._log:
             raise InvalidInput(
                 "a unit takes only repositories that are on the Log given to atomically"
             )
@@ -284,7 +283,7 @@ async def atomically(
     key_guard(session.stream, parsed, STREAM_SCOPE)
     deadline = session.deadline()
     with session.telemetry.span("atomically"):
-        attempt = _Attempt(session, parsed, metadata or {}, deadline, trust_cache=True)
+        attempt = _Attempt(log, session, parsed, metadata or {}, deadline, trust_cache=True)
         committed = await attempt.run(work)
         # An attempt that rests on the cache is free: the cache must not change the answer.
         for tried in range(0 if attempt.used_cache else 1, attempts):
@@ -292,6 +291,8 @@ async def atomically(
                 break
             await pause_after_conflict(session, attempt.moved, tried, deadline)
             async with staggered(session, attempt.moved, deadline):
-                attempt = _Attempt(session, parsed, metadata or {}, deadline, trust_cache=False)
+                attempt = _Attempt(
+                    log, session, parsed, metadata or {}, deadline, trust_cache=False
+                )
                 committed = await attempt.run(work)
         return committed or await attempt.conflict()

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -376,3 +377,26 @@ async def test_without_the_markers_subject_only_units_that_need_a_marker_are_ref
     with pytest.raises(Unsupported, match="_natsoc"):
         await atomically(log, transfer(accounts, "a", "b", 0), key="k")
     assert await site.count() == 2
+
+
+async def test_a_unit_whose_log_is_connected_anew_is_unavailable(site, store):
+    log = Log(site.stream)
+    accounts = accounts_on(log)
+
+    async with AsyncExitStack() as connection:
+
+        async def work(unit):
+            await connection.aclose()
+            await connection.enter_async_context(log.connect(site.nc))
+            await unit.execute(accounts, "a", deposit(1))
+
+        await connection.enter_async_context(log.connect(site.nc))
+        with pytest.raises(Unavailable, match="closed"):
+            await atomically(log, work)
+    assert (await store.read("a")).version == 0
+
+
+async def test_a_repository_on_another_log_is_bad_input_even_if_that_is_not_connected(log):
+    elsewhere = accounts_on(Log("ELSEWHERE"))
+    with pytest.raises(InvalidInput, match="Log given to atomically"):
+        await atomically(log, lambda unit: unit.load(elsewhere, "a"))
