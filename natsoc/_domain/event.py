@@ -70,5 +70,6 @@ def as_list(events: Iterable[E] | E | None) -> list[E]:
     if not isinstance(events, Iterable) or isinstance(
         events, str | bytes | Mapping | Set | BaseModel
     ):
-        raise InvalidInput(f"expected a list of events, not {type(events).__name__}")
+        found = f"{events.__name__} itself; call it" if hasattr(events, "__name__") else None
+        raise InvalidInput(f"expected a list of events, not {found or type(events).__name__}")
     return list(events)

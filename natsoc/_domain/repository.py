@@ -9,23 +9,16 @@ from inspect import isawaitable, iscoroutinefunction
 from typing import Any, Generic, NamedTuple, TypeAlias
 from uuid import UUID
 
+from natsoc._domain.append import position_of
 from natsoc._domain.codec import Draft
 from natsoc._domain.event import E, as_list
+from natsoc._domain.expect import Expect, check_expect, expected, meets
 from natsoc._domain.history import HistoryReader
 from natsoc._domain.ids import Id, id_text
 from natsoc._domain.recorded import encode_metadata, stored_version
 from natsoc._domain.snapshots import Snapshots, SnapshotStore, Written
 from natsoc._domain.states import Folded, S, State, States
-from natsoc._domain.store import (
-    EventStore,
-    Expect,
-    codec_of,
-    commands_of,
-    expected,
-    meets,
-    position_of,
-    read_records,
-)
+from natsoc._domain.store import EventStore, codec_of, commands_of, read_records
 from natsoc._domain.tip import conflict
 from natsoc._errors import Conflict, InvalidInput
 from natsoc._log.guard import Guard
@@ -137,6 +130,11 @@ class Repository(Generic[S, E]):
             deadline,
         )
         check_decide(decide)
+        if filter in self._turns.holders and self._turns.holders[filter] is asyncio.current_task():
+            raise InvalidInput(
+                f"a decide for {filter} calls execute on that same aggregate, which would wait for "
+                "itself; return those events instead"
+            )
         with session.telemetry.span("execute", self._store.name, id):
             await self._turns.take(filter, deadline)
             try:
@@ -278,10 +276,6 @@ class _Command(Generic[S, E]):
 
 def states_of(repository: Repository[S, E]) -> States[S, E]:
     return repository._states
-
-
-def check_expect(expect: int | Expect | None) -> int | Expect | None:
-    return expect if expect is None or isinstance(expect, Expect) else check_count("expect", expect)
 
 
 def check_decide(decide: object) -> None:

@@ -1,6 +1,7 @@
 """States saved as JSON, so that a long history need not be read from its start."""
 
 import logging
+from dataclasses import is_dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 from zlib import crc32
@@ -60,6 +61,8 @@ class Snapshots(Generic[S]):
         revision: int = 1,
         bucket: str | None = None,
     ) -> None:
+        if isinstance(state, BaseModel) or (is_dataclass(state) and not isinstance(state, type)):
+            raise InvalidInput(f"Snapshots takes the state's type: {type(state).__name__}")
         self._every = check_count("every", every, least=1)
         self._revision = check_count("revision", revision, least=1)
         self._bucket = check_bucket_name(bucket)

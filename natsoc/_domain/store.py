@@ -3,64 +3,36 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from enum import Enum
-from itertools import count
-from typing import TYPE_CHECKING, Any, Final, Generic
+from typing import TYPE_CHECKING, Any, Generic
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
-from natsoc._domain.codec import Codec, Draft
+from natsoc._domain.append import Append, Appended
+from natsoc._domain.codec import Codec
 from natsoc._domain.event import E, as_list
+from natsoc._domain.expect import Expect
 from natsoc._domain.history import HistoryReader, Numbered
 from natsoc._domain.ids import Id, id_text
 from natsoc._domain.layout import Layout
-from natsoc._domain.recorded import Recorded, encode_metadata, stored_version
-from natsoc._domain.tip import Tip, conflict
+from natsoc._domain.recorded import Recorded, encode_metadata
 from natsoc._domain.turns import Turns
-from natsoc._errors import Conflict, InvalidInput, Unavailable, Unsupported
-from natsoc._log.guard import Guard
-from natsoc._log.keys import Key, read_key
+from natsoc._errors import InvalidInput, Unsupported
+from natsoc._log.keys import read_key
 from natsoc._log.log import Log, session_of
 from natsoc._log.position import Position, check_count
-from natsoc._log.record import commit_end, key_of, stamp_of
 from natsoc._log.replay import check_time, count_until, floor_of
-from natsoc._log.session import Session
 from natsoc._log.stream import check_name
 from natsoc._log.subjects import MARKERS, overlap
-from natsoc._log.torn import check_whole
-from natsoc._wire.clock import Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 
-class Expect(Enum):
-    ANY = "ANY"
-    EXISTS = "EXISTS"
-
-    def __repr__(self) -> str:
-        return self.value
-
-
-ANY: Final = Expect.ANY
-"""Append whatever the aggregate's version is."""
-EXISTS: Final = Expect.EXISTS
-"""Append if the aggregate has any event."""
-
 _logger = logging.getLogger("natsoc")
 _claims: WeakKeyDictionary[Log, dict[str, str]] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Appended:
-    """The `version` and `position` after the write; for a `duplicate`, after the first write."""
-
-    version: int
-    position: Position | None
-    duplicate: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -166,7 +138,7 @@ class EventStore(Generic[E]):
             raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, text) for event in as_list(events)]
         filter, deadline = self._layout.filter(id), session.deadline()
-        append = _Append(session, self.name, id, filter, drafts, read_key(key, filter), deadline)
+        append = Append(session, self.name, id, filter, drafts, read_key(key, filter), deadline)
         if not isinstance(expect, Expect):
             return await append.run(check_count("expect (a version, EXISTS or ANY)", expect))
         if key is not None and not session.stream.duplicate_window:
@@ -183,97 +155,15 @@ class EventStore(Generic[E]):
             self._turns.give_up(filter)
 
 
-@dataclass(slots=True)
-class _Append:
-    session: Session
-    store: str
-    id: str
-    filter: str
-    drafts: Sequence[Draft]
-    key: Key | None
-    deadline: Deadline
-
-    async def run(self, expect: int | Expect) -> Appended:
-        session, deadline = self.session, self.deadline
-        session.stream.check_guard_filter(self.filter)
-        if expect == 0 and self.drafts and (appended := await self._write(Tip())):
-            return appended
-        for attempt in count():
-            history = await HistoryReader.open(session, self.filter, deadline)
-            tip = await history.tip()
-            holds = meets(tip.version, expect)
-            if not (holds and self.drafts):
-                if first := await self._first_write(history, expect):
-                    return first
-                if not holds:
-                    raise conflict(self.store, self.id, self.filter, expected(expect), tip.version)
-                return Appended(
-                    version=tip.version, position=position_of(session, tip), duplicate=False
-                )
-            if appended := await self._write(tip):
-                return appended
-            if isinstance(expect, Expect):
-                await deadline.back_off(attempt)
-            if deadline.remaining <= deadline.margin:
-                break
-        raise Unavailable(f"other writers kept {self.filter} too busy for this append; try later")
-
-    async def _write(self, tip: Tip) -> Appended | None:
-        session, guard = self.session, Guard(self.filter, tip.sequence)
-        entries = tip.entries(session.stream, self.drafts)
-        try:
-            _, (sequence, duplicate) = await session.write(
-                entries, [guard], self.key, self.filter, self.deadline, recognise=False
-            )
-        except Conflict:
-            return None
-        if duplicate:
-            return await self._duplicate_at(sequence)
-        version = tip.version + len(entries)
-        return Appended(version=version, position=session.position(sequence), duplicate=False)
-
-    async def _first_write(self, history: HistoryReader, expect: int | Expect) -> Appended | None:
-        """Under the same version it is the next commit; else only the duplicate window knows."""
-        if self.key is None:
-            return None
-        if isinstance(expect, int):
-            for _, record in (await history.between(expect, expect + 1)).records:
-                if key_of(record, stamp_of(record)) == self.key.id:
-                    await check_whole(self.session.reader, record, self.deadline)
-                    self.session.note_write(commit_end(record))
-                    return await self._duplicate_at(commit_end(record))
-        subject = self.drafts[-1].subject if self.drafts else None
-        sequence = await self.session.recall(self.key, self.filter, subject, self.deadline)
-        return await self._duplicate_at(sequence) if sequence else None
-
-    async def _duplicate_at(self, sequence: int) -> Appended:
-        record = await self.session.reader.ask({"seq": sequence}, self.deadline, sequence)
-        version = (stored_version(record) if record else None) or 0  # 0: it has been erased since
-        return Appended(version=version, position=self.session.position(sequence), duplicate=True)
-
-
 def codec_of(store: EventStore[E]) -> Codec[E]:
     if not isinstance(store, EventStore):
-        raise InvalidInput(f"expected an EventStore, not {type(store).__name__}")
+        hint = "; pass its .store" if hasattr(store, "store") else ""
+        raise InvalidInput(f"expected an EventStore, not {type(store).__name__}{hint}")
     return store._codec
 
 
 def commands_of(store: EventStore[E]) -> Turns:
     return store._commands
-
-
-def meets(version: int, expect: int | Expect | None) -> bool:
-    return (
-        expect is None or expect is ANY or (version > 0 if expect is EXISTS else version == expect)
-    )
-
-
-def expected(expect: int | Expect | None) -> int | None:
-    return expect if isinstance(expect, int) else None
-
-
-def position_of(session: Session, tip: Tip) -> Position | None:
-    return session.position(tip.sequence) if tip.sequence else None
 
 
 async def read_records(

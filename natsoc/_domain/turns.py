@@ -15,13 +15,14 @@ class Turns:
 
     def __init__(self) -> None:
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self.holders: dict[str, asyncio.Task[object] | None] = {}
         self._granted: set[asyncio.Future[None]] = set()
 
     async def take(self, filter: str, deadline: Deadline, spare: float = 0) -> None:
         """Wait for a turn, for as long as that leaves `spare` seconds to use it."""
         queue = self._waiting.get(filter)
         if queue is None:
-            self._waiting[filter] = deque()
+            self._waiting[filter], self.holders[filter] = deque(), asyncio.current_task()
             return
         turn = asyncio.get_running_loop().create_future()
         queue.append(turn)
@@ -38,9 +39,11 @@ class Turns:
                 f"{deadline.seconds:g} s timeout, so this one stored nothing; try later"
             )
         self._granted.remove(turn)
+        self.holders[filter] = asyncio.current_task()
 
     def give_up(self, filter: str) -> None:
         queue = self._waiting[filter]
+        self.holders.pop(filter, None)
         while queue:
             if not (turn := queue.popleft()).done():
                 self._granted.add(turn)

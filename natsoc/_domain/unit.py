@@ -6,8 +6,10 @@ from inspect import isawaitable
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
+from natsoc._domain.append import position_of
 from natsoc._domain.codec import Draft
 from natsoc._domain.event import E
+from natsoc._domain.expect import Expect, check_expect, expected, meets
 from natsoc._domain.history import HistoryReader
 from natsoc._domain.ids import Id, id_text
 from natsoc._domain.recorded import encode_metadata
@@ -17,7 +19,6 @@ from natsoc._domain.repository import (
     Loaded,
     Repository,
     check_decide,
-    check_expect,
     has_time_to_retry,
     pause_after_conflict,
     run_decide,
@@ -25,7 +26,6 @@ from natsoc._domain.repository import (
 )
 from natsoc._domain.snapshots import Written
 from natsoc._domain.states import Folded, S, State, States
-from natsoc._domain.store import Expect, expected, meets, position_of
 from natsoc._domain.tip import conflict
 from natsoc._domain.turns import staggered
 from natsoc._errors import Conflict, InvalidInput

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from natsoc._errors import InvalidInput, Unsupported
+from natsoc._errors import InvalidInput, Rejected, Unsupported
 from natsoc._log import fitness, subjects
 from natsoc._log.position import Origin, Position, check_count, origin_of
 from natsoc._wire.api import Api, Json
@@ -13,6 +13,10 @@ from natsoc._wire.clock import Deadline
 from natsoc._wire.headers import plain
 
 _CHECKED_SUBJECTS = 1024
+_CURES = {
+    10065: "a subject belongs to one stream, so use that one (nats stream ls) or other subjects",
+    10074: "connect to a cluster, or leave replicas at 1",
+}
 
 
 class Stream:
@@ -58,7 +62,8 @@ class Stream:
     def _outside(self, kind: str, text: str) -> InvalidInput:
         own = ", ".join(s for s in self._subjects if not s.startswith(subjects.MARKERS)) or "none"
         return InvalidInput(
-            f"{kind} {text} is outside stream {self.name}, whose subjects are {own}"
+            f"{kind} {text} is outside stream {self.name}, whose subjects are {own}; "
+            "correct it, or add to those"
         )
 
     def marker(self, suffix: str) -> str:
@@ -125,7 +130,12 @@ async def open_stream(
             )
         config = fitness.new_config(name, wanted, replicas, overrides)
         _refuse(list(fitness.check_settings(config, wanted, read_only)))
-        info = await api.ensure_stream(config, deadline)
+        try:
+            info = await api.ensure_stream(config, deadline)
+        except Rejected as error:
+            if cure := _CURES.get(error.code):
+                raise Rejected(f"{error}; {cure}", code=error.code) from None
+            raise
     config = info["config"]
     if old := list(fitness.check_release(config)):
         if info.get("did_create") and not info["state"]["messages"]:
@@ -133,7 +143,8 @@ async def open_stream(
             await api.call(f"STREAM.DELETE.{name}", None, deadline)
         _refuse(old)
     findings = list(fitness.check_settings(config, wanted, read_only))
-    findings += fitness.check_replicas(config, overrides.get("num_replicas", replicas))
+    if not info.get("did_create"):
+        findings += fitness.check_wishes(config, replicas, overrides)
     _refuse(findings)
     for finding in findings:
         warnings.warn(str(finding), stacklevel=4)

@@ -16,7 +16,7 @@ _IDLE_WEIGHT = 10
 """A file that is free for a tenth of the time needs no pauses."""
 
 
-class Turns:
+class FileTurns:
     """The projections of this process queue up, and now and then let everybody else in."""
 
     def __init__(self) -> None:
@@ -39,8 +39,8 @@ class Turns:
                 self._held += self._released - taken
 
 
-_files: WeakValueDictionary[tuple[int, str | None], Turns] = WeakValueDictionary()
+_files: WeakValueDictionary[tuple[int, str | None], FileTurns] = WeakValueDictionary()
 
 
-def turns_at(file: str | None) -> Turns:
-    return _files.setdefault((id(asyncio.get_running_loop()), file), Turns())
+def turns_at(file: str | None) -> FileTurns:
+    return _files.setdefault((id(asyncio.get_running_loop()), file), FileTurns())

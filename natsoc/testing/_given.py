@@ -12,6 +12,7 @@ from typing import Generic, TypeVar, cast
 from natsoc._domain.event import E, Event, as_list
 from natsoc._domain.isolation import copy_of
 from natsoc._domain.repository import Decide, check_decide
+from natsoc._errors import InvalidInput
 
 S = TypeVar("S")
 X = TypeVar("X", bound=BaseException)
@@ -19,6 +20,9 @@ X = TypeVar("X", bound=BaseException)
 
 def given(*events: Event, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> "Given[S, E]":
     """Start from the state that `events` lead to."""
+    for event in events:
+        if not isinstance(event, Event):
+            raise InvalidInput(f"given takes events one by one, not {type(event).__name__}")
     # Typed as E, the events would narrow it to their own classes; it must be all that evolve takes.
     history = cast("tuple[E, ...]", events)
     return Given(reduce(evolve, history, copy_of(initial())), evolve)

@@ -87,7 +87,7 @@ async def test_the_servers_refusal_to_create_a_stream_gives_its_reason(site):
     with pytest.raises(Rejected, match="max_agee"):
         await site.log(config={"max_agee": 1})
     await site.create(name=site.other_stream())
-    with pytest.raises(Rejected, match="overlap") as caught:
+    with pytest.raises(Rejected, match="overlap.*other subjects") as caught:
         await site.log()
     assert caught.value.code == 10065
 
@@ -170,6 +170,18 @@ async def test_a_stream_with_fewer_replicas_than_were_asked_for_is_a_warning(sit
     await site.create()
     with pytest.warns(UserWarning, match="replicas"):
         await site.log(replicas=3)
+
+
+@once
+@pytest.mark.parametrize("wish", [{"max_bytes": 2**20}, {"deny_purge": True}], ids=str)
+async def test_config_that_an_existing_stream_lacks_is_a_warning(site, wish):
+    had = {"max_msgs": 9, "max_msg_size": 0, "deny_delete": False, "compression": "s2"}
+    await site.log(config=had)
+    await site.log(config=had)
+    with pytest.warns(
+        UserWarning, match=f"has {next(iter(wish))} .* only when a stream is created"
+    ):
+        await site.log(config=had | wish)
 
 
 @once
