@@ -73,9 +73,9 @@ def check_release(config: Json) -> Iterator[Finding]:
 def check_wishes(config: Json, wanted: int, overrides: Mapping[str, Any]) -> Iterator[Finding]:
     """What the caller asked for, and an existing stream does not have."""
     for name, value in overrides.items():
-        # The server rewrites 0 and -1, leaves out what is false, and fills in nested settings.
-        asks = (isinstance(value, str) and value) or (isinstance(value, int) and value > 0)
-        if asks and name not in ("name", "num_replicas") and config.get(name) != value:
+        protects = name.startswith(("max_", "deny_", "duplicate_"))
+        # The server rewrites 0 and -1, and leaves out what is false.
+        if protects and isinstance(value, int) and value > 0 and config.get(name) != value:
             yield Finding(
                 False,
                 f"stream {config['name']} has {name} {config.get(name, 'off')}, not the {value} in "
