@@ -5,6 +5,7 @@ from time import monotonic
 
 import pytest
 
+from tests.faults import soak
 from tests.faults.checker import check
 from tests.faults.journal import read_lines
 from tests.faults.nemesis import ACK, WRITE
@@ -19,13 +20,15 @@ def planted(plant, **changes):
     return Settings(seed=1, plant=plant, projection=False, **plain | changes)
 
 
-async def test_a_write_that_is_not_read_back_is_caught(run):
+async def test_a_write_that_is_not_read_back_is_caught_and_reported(run, folder, capsys):
     async def lose_acks(world):
         for _ in range(5):
             await world.clients[0].proxies[0].drop_reply(ACK, cut=True)
 
     history = await run(planted("no_read_back", writes=("append",)), lose_acks)
     assert "refused_means_absent" in check(history)
+    assert soak.main(["--check", str(folder)]) == 1
+    assert f"The seed was 1, and the history is kept in {folder}" in capsys.readouterr().out
 
 
 async def test_an_unguarded_any_append_is_caught(run):
