@@ -4,8 +4,9 @@ PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
 
+# Tests wait as much as they work, so three workers fill two cores.
 # Two streams cannot share subjects, so tests on one shared server run one at a time.
-WORKERS ?= $(if $(NATS_URL),0,2)
+WORKERS ?= $(if $(NATS_URL),0,3)
 
 # The tests that use the server at NATS_URL.
 INTEGRATION ?= $(wildcard tests/log tests/domain tests/projections)

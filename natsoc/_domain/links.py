@@ -6,7 +6,6 @@ header so stays small, and a few rounds of fetches find thousands of commits.
 """
 
 import re
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 MAX_BYTES = 490
@@ -25,8 +24,7 @@ class Run(NamedTuple):
 _START = Run(0, 0, 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Links:
+class Links(NamedTuple):
     levels: tuple[tuple[Run, ...], ...] = ((),)
     """Oldest and sparsest first."""
     text: str = ""

@@ -5,15 +5,17 @@ for company: commits queue only while earlier batches are in flight.
 """
 
 import asyncio
+import math
 from collections import deque
 from functools import partial
+from time import monotonic
 
 from natsoc._log.commit import Commit
 from natsoc._log.guard import Guard
 from natsoc._log.sharing import Footprint
 from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict, Write
-from natsoc._wire.clock import Deadline, wait_at_most, wake
-from natsoc._wire.link import Link
+from natsoc._wire.clock import Deadline, wake
+from natsoc._wire.link import TICK, Link
 
 ROUNDS = 2
 """Rounds in flight, so that the server works on one while the callers prepare the next."""
@@ -55,8 +57,15 @@ class Batcher:
         self._queue: deque[_Ticket] = deque()
         self._moving: dict[Guard, _Ticket] = {}
         """The guards that commits in flight rest on and will move."""
+        self._unsent: dict[_Ticket, float] = {}
+        """Each with the time until which it is worth sending."""
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
         self._rounds = 0
         self._scheduled = False
+        self._first_queued = 0.0
+        self._round_trip = math.inf
+        """Of the latest batch that had the server to itself."""
 
     async def send(self, commit: Commit, deadline: Deadline, *, share: bool) -> Ack:
         """One attempt. A refusal of a shared batch comes back as BUSY: it may be another's."""
@@ -66,44 +75,66 @@ class Batcher:
             await link.submit(write)
             return write.ack
         ticket = _Ticket(commit, deadline.at)
+        if not self._queue:
+            self._first_queued = monotonic()
         self._queue.append(ticket)
         self._schedule()
+        self._unsent[ticket] = deadline.at - deadline.margin
+        self._sweeper = self._sweeper or self._loop.call_later(TICK, self._sweep)
         try:
-            await wait_at_most(ticket.answered, deadline.remaining - deadline.margin)
-            if ticket.write and not ticket.write.done.done():
-                await asyncio.wait([ticket.write.done])
+            await ticket.answered
         except asyncio.CancelledError:
             if ticket.write and not ticket.write.sent:
                 link.finish(ticket.write)
             raise
+        finally:
+            self._unsent.pop(ticket, None)
         return ticket.ack
+
+    def _sweep(self) -> None:
+        """One timer for all is cheaper than one each. A commit in a batch ends with that batch."""
+        now = monotonic()
+        for ticket, latest in self._unsent.items():
+            if now >= latest:
+                wake(ticket.answered)
+        self._sweeper = self._loop.call_later(TICK, self._sweep) if self._unsent else None
 
     def _schedule(self) -> None:
         if self._queue and self._rounds < ROUNDS and not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+            self._loop.call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         self._scheduled = False
         unanswered: set[Write] = set()
-        for tickets in self._group():
+        now, most = monotonic(), len(self._queue)
+        alone_since = 0.0 if self._rounds else now
+        # Callers that are answered together come back together, and the server idles while they
+        # work. If they take longer than it does, two rounds put them out of step.
+        if alone_since and now - self._first_queued > self._round_trip:
+            most -= most // 2
+        for tickets in self._group(most):
             frames = [frame for ticket in tickets for frame in ticket.commit.frames]
             expires = min(ticket.expires for ticket in tickets)
             write = Write(self._stream, frames, expires, self._link.patience)
             behind = len(frames)
             for ticket in tickets:
+                del self._unsent[ticket]
                 behind -= len(ticket.commit.frames)
                 ticket.write, ticket.behind, ticket.shared = write, behind, len(tickets) > 1
             unanswered.add(write)
-            answer = partial(self._answer, write, tickets, unanswered)
+            answer = partial(self._answer, write, tickets, unanswered, alone_since)
+            alone_since = 0.0
             self._link.submit(write).add_done_callback(answer)
         self._rounds += bool(unanswered)
         self._schedule()
 
-    def _group(self) -> list[list[_Ticket]]:
+    def _group(self, most: int) -> list[list[_Ticket]]:
         groups: list[tuple[Footprint, list[_Ticket]]] = []
-        while self._queue and len(groups) < _BATCHES_PER_ROUND:
-            ticket = self._queue.popleft()
+        while most and len(groups) < _BATCHES_PER_ROUND:
+            ticket, most = self._queue.popleft(), most - 1
+            if monotonic() >= self._unsent.get(ticket, 0):
+                wake(ticket.answered)
             if ticket.answered.done() or self._wait_behind_rival(ticket):
                 continue
             own = Footprint(ticket.commit)
@@ -126,8 +157,10 @@ class Batcher:
         return False
 
     def _answer(
-        self, write: Write, tickets: list[_Ticket], unanswered: set[Write], _: object
+        self, write: Write, tickets: list[_Ticket], unanswered: set[Write], since: float, _: object
     ) -> None:
+        if since and write.ack.verdict is Verdict.STORED:
+            self._round_trip = monotonic() - since
         for ticket in tickets:
             for guard in ticket.commit.guards:
                 if self._moving.get(guard) is ticket:

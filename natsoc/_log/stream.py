@@ -12,7 +12,6 @@ from natsoc._wire.api import Api, Json
 from natsoc._wire.clock import Deadline
 from natsoc._wire.headers import plain
 
-_CHECKED_SUBJECTS = 1024
 _CURES = {
     10065: "a subject belongs to one stream, so use that one (nats stream ls) or other subjects",
     10074: "connect to a cluster, or leave replicas at 1",
@@ -28,7 +27,7 @@ class Stream:
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
         self._subjects: list[str] = config.get("subjects") or []
-        self._checked: set[str] = set()
+        self._accepts = subjects.acceptor(self._subjects)
         self.captures = subjects.matcher(self._subjects)
         self.copies_others = bool(config.get("mirror") or config.get("sources"))
         markers = fitness.marker_filter(self.name)
@@ -39,7 +38,7 @@ class Stream:
             raise Unsupported(f"log {self.name} is read_only; open it without that to write")
 
     def check_subject(self, subject: str) -> str:
-        if type(subject) is str and subject in self._checked:
+        if type(subject) is str and self._accepts(subject):
             return subject
         subject = subjects.check_subject(subject)
         if subject.startswith(subjects.MARKERS):
@@ -47,9 +46,6 @@ class Stream:
         if not self.captures(subject):
             self.check_writable()
             raise self._outside("subject", subject)
-        if len(self._checked) >= _CHECKED_SUBJECTS:
-            self._checked.clear()
-        self._checked.add(subject)
         return subject
 
     def check_guard_filter(self, filter: str) -> None:

@@ -45,12 +45,22 @@ def _check(kind: str, text: str, form: re.Pattern[str], wildcards: str) -> str:
 
 def matcher(filters: Iterable[str]) -> Callable[[str], object]:
     """A test of whether a subject matches any of `filters`."""
+    return re.compile(_pattern(filters), re.DOTALL).fullmatch
+
+
+def acceptor(filters: Iterable[str]) -> Callable[[str], object]:
+    """One quick test that passes most sound subjects under `filters`, and no other, or marker."""
+    short, within = rf"(?=.{{1,{MAX_BYTES // 4}}}\Z)", rf"(?=(?:{_pattern(filters)})\Z)"
+    return re.compile(rf"(?!{re.escape(MARKERS)}){short}{within}{_SUBJECT.pattern}").fullmatch
+
+
+def _pattern(filters: Iterable[str]) -> str:
     wildcards = {"*": r"[^.]+", ">": ".+"}
     patterns = (
         r"\.".join(wildcards.get(token) or re.escape(token) for token in filter.split("."))
         for filter in filters
     )
-    return re.compile("|".join(patterns) or "(?!)", re.DOTALL).fullmatch
+    return "|".join(patterns) or "(?!)"
 
 
 def matches(filter: str, subject: str) -> bool:

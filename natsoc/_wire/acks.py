@@ -9,11 +9,12 @@ from typing import NamedTuple
 from pydantic_core import from_json
 
 from natsoc._wire import headers
-from natsoc._wire.link import Exchange, Frame
+from natsoc._wire.link import Exchange
+from natsoc._wire.tap import Frame
 
 MAX_BATCH = 1000
 BATCH_HEADER_BYTES = 96
-"""Room to leave in every message for the headers that `as_batch` or `probe` adds."""
+"""Room to leave in every message for the headers that a batch or a probe adds."""
 
 MESSAGE_ID = "Nats-Msg-Id"
 
@@ -104,36 +105,38 @@ def _failure(status: int, code: int, reason: str) -> Ack:
 class Write(Exchange):
     """One plain message or one atomic batch, and its single ack."""
 
-    __slots__ = ("_ack", "_stream")
+    __slots__ = ("_ack", "_batch", "_stream")
 
     def __init__(
         self, stream: str, frames: Sequence[Frame], expires: float, patience: float
     ) -> None:
-        super().__init__(frames if len(frames) == 1 else as_batch(frames), expires, patience)
+        super().__init__(frames, expires, patience)
+        # The server forgets batch ids, and each attempt needs a new one.
+        self._batch = os.urandom(8).hex() if len(frames) > 1 else ""
         self._stream = stream
         self._ack: Ack | None = None
 
+    def part(self, start: int, stop: int) -> Sequence[Frame]:
+        if not (batch := self._batch):
+            return self.frames
+        staged = [
+            (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(n), **(own or {})})
+            for n, (subject, data, own) in enumerate(self.frames[start:stop], start + 1)
+        ]
+        if stop == len(self.frames):
+            # Not "eob": that form of commit ignores a guard on the same message.
+            staged[-1][2]["Nats-Batch-Commit"] = "1"
+        return staged
+
     def take(self, data: bytes, block: bytes | None) -> bool:
         self._ack = ack = read_ack(self._stream, data, block)
-        if ack and ack.code in _OUT_OF_STORAGE and len(self.frames) > 1:
+        if ack and ack.code in _OUT_OF_STORAGE and self._batch:
             self._ack = ack._replace(verdict=Verdict.CUT)
         return ack is not None
 
     @property
     def ack(self) -> Ack:
         return self._ack or (SILENCE if self.sent else NOT_SENT)
-
-
-def as_batch(frames: Sequence[Frame]) -> list[Frame]:
-    """The server forgets batch ids, and each attempt needs a new one."""
-    batch = os.urandom(8).hex()
-    staged = [
-        (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(n), **(fields or {})})
-        for n, (subject, data, fields) in enumerate(frames, 1)
-    ]
-    # Not "eob": that form of commit ignores a guard on the same message.
-    staged[-1][2]["Nats-Batch-Commit"] = "1"
-    return list(staged)
 
 
 def guard_headers(filter: str, sequence: int, subject: str) -> dict[str, str]:

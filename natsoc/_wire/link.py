@@ -20,9 +20,7 @@ from natsoc._wire import tap
 from natsoc._wire.budget import Budget
 from natsoc._wire.clock import clean_up, run_apart, wake
 from natsoc._wire.denials import Denials, Denied
-
-Frame = tuple[str, bytes, dict[str, str] | None]
-"""One outgoing message: subject, payload, headers."""
+from natsoc._wire.tap import Frame
 
 TICK = 0.02
 _FRAMES_PER_TURN = 128
@@ -72,6 +70,10 @@ class Exchange:
         self.heard = 0
         self.idle = 0.0
 
+    def part(self, start: int, stop: int) -> Sequence[Frame]:
+        """Some of the frames, as they are to be sent."""
+        return self.frames[start:stop]
+
     def take(self, data: bytes, block: bytes | None) -> bool:
         """Keep a reply, and say whether it was the last."""
         self.replies.append((data, block))
@@ -89,6 +91,7 @@ class Link:
         """Where the deliveries of each JetStream consumer go, by its name."""
         self.watched: dict[bytes, Exchange] = {}
         self._loop = asyncio.get_running_loop()
+        self._outlet = tap.Outlet(client)
         self._inbox = client.new_inbox()
         self._budget = _budgets.setdefault(client, Budget())
         self._open: dict[bytes, Exchange] = {}
@@ -223,7 +226,7 @@ class Link:
             exchange.repeated = True
 
     async def _send_all(self) -> None:
-        client, turn = self.client, 0
+        client, outlet, turn = self.client, self._outlet, 0
         while not self._closed:
             if not self._outbox or not client.is_connected:
                 self._idle, turn = self._loop.create_future(), 0
@@ -236,22 +239,23 @@ class Link:
             except Exception as error:
                 _logger.debug("could not send: %r", error)
                 self.finish(exchange)
+            if turn >= _FRAMES_PER_TURN or not self._outbox:
+                await outlet.flush()
             if turn >= _FRAMES_PER_TURN:
                 turn = 0
                 await asyncio.sleep(0)
 
     async def _send(self, exchange: Exchange) -> None:
-        if exchange.done.done():
-            return self.finish(exchange)
-        client, reply = self.client, exchange.token.decode()
-        *staged, (subject, data, headers) = exchange.frames
-        staged_reply = reply if exchange.asks_each else ""
-        for count, frame in enumerate(staged, 1):
-            await client.publish(frame[0], frame[1], staged_reply, frame[2])
-            if count % _FRAMES_PER_TURN == 0:  # The server stages these while we go on.
-                await asyncio.sleep(0)
-                if exchange.done.done() or not client.is_connected:
-                    break
+        client, outlet, reply = self.client, self._outlet, exchange.token.decode()
+        last = len(exchange.frames) - 1
+        for start in range(0, last, _FRAMES_PER_TURN):
+            if start:
+                await outlet.flush()
+                await asyncio.sleep(0)  # The server takes those in while we go on.
+            if exchange.done.done() or not client.is_connected:
+                return self.finish(exchange)
+            some = exchange.part(start, min(start + _FRAMES_PER_TURN, last))
+            await outlet.put(some, reply if exchange.asks_each else "")
         # Staging may have waited for the socket. A batch without its last message stores nothing.
         late = exchange.done.done() or monotonic() >= exchange.expires
         if late or not client.is_connected or client.is_draining_pubs:
@@ -260,7 +264,7 @@ class Link:
             self._give_up_on_sent()
         self._sent += 1
         exchange.sent = self._sent
-        await client.publish(subject, data, reply if exchange.patience else "", headers)
+        await outlet.put(exchange.part(last, last + 1), reply if exchange.patience else "")
         if not exchange.patience:
             self.finish(exchange)
 

@@ -1,20 +1,27 @@
-"""The receive path, and the only use of anything private to nats-py.
+"""The fast paths in and out, and the only use of anything private to nats-py.
 
 nats-py spends most of a message's time on its header dict and a queue. `Client._process_msg` is
 where its parser hands over raw bytes, so natsoc's own subscriptions are served from there, and all
 others pass through untouched. Each subscription also has an ordinary callback, which takes over if
 the hook is not as expected or is never called.
+
+Likewise `publish` spends its time checking headers that natsoc has checked, so natsoc's messages go
+straight into the client's buffer, if the methods for that are as expected.
 """
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.errors import MaxPayloadError
 
 from natsoc._wire import headers
+
+Frame = tuple[str, bytes, dict[str, str] | None]
+"""One outgoing message: subject, payload, headers."""
 
 Sink = Callable[[bytes, bytes, bytes, bytes | None], None]
 """Takes subject, reply subject, payload and header block. It must neither block nor raise."""
@@ -31,12 +38,53 @@ _TRAILER = (
 
 
 def can_tap(client: Client) -> bool:
-    method = getattr(client, "_process_msg", None)
     return (
-        inspect.iscoroutinefunction(method)
-        and list(inspect.signature(method).parameters) == _PARAMETERS
+        _takes(getattr(client, "_process_msg", None), _PARAMETERS)
+        and _takes(getattr(client, "_send_command", None), ["cmd"])
+        and _takes(getattr(client, "_flush_pending", None), ["force_flush"])
         and hasattr(client, "__dict__")
     )
+
+
+def _takes(method: Any, parameters: list[str]) -> bool:
+    return (
+        inspect.iscoroutinefunction(method)
+        and list(inspect.signature(method).parameters) == parameters
+    )
+
+
+class Outlet:
+    """Sends messages whose subjects, headers and sizes have been checked."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._raw = can_tap(client)
+
+    async def put(self, frames: Sequence[Frame], reply: str) -> None:
+        client = self._client
+        if not self._raw:
+            for subject, data, fields in frames:
+                await client.publish(subject, data, reply, fields)
+            return
+        parts: list[bytes] = []
+        for subject, data, fields in frames:
+            size = 0
+            if fields:
+                lines = "\r\n".join(map(": ".join, fields.items()))
+                size = 14 + (len(lines) if lines.isascii() else len(lines.encode()))
+                sizes = f"{size} {size + len(data)}"
+                head = f"HPUB {subject} {reply} {sizes}\r\nNATS/1.0\r\n{lines}\r\n\r\n"
+            else:
+                head = f"PUB {subject} {reply} {len(data)}\r\n"
+            if size + len(data) > client.max_payload:  # The server would close the connection.
+                raise MaxPayloadError
+            parts += (head.encode(), data, b"\r\n")
+        await client._send_command(b"".join(parts))
+
+    async def flush(self) -> None:
+        """Have nats-py's own task write what was put."""
+        if self._raw:
+            await self._client._flush_pending()
 
 
 async def subscribe(client: Client, subject: str, sink: Sink) -> Callable[[], Awaitable[None]]:

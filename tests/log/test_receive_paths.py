@@ -36,3 +36,10 @@ async def test_a_hook_of_another_shape_is_left_alone(site):
             assert await sequences(log.replay()) == [1, 2]
     finally:
         await nc.close()
+
+
+@on("hook", "public")
+async def test_the_same_switch_decides_how_messages_are_sent(site, request):
+    nc = await site.client()
+    await commit(await site.log(nc), "order.1", "order.2")
+    assert (nc.stats["out_msgs"] > 0) == (request.node.callspec.params["site"] == "public")

@@ -1,10 +1,11 @@
+import asyncio
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from natsoc._wire.acks import Verdict, as_batch, read_ack
+from natsoc._wire.acks import Verdict, Write, read_ack
 
 SCALARS = st.none() | st.integers() | st.floats() | st.text(max_size=3)
 ERRORS = st.fixed_dictionaries(
@@ -86,8 +87,12 @@ def test_no_responders_is_worth_another_try():
 
 @given(st.integers(2, 30))
 def test_each_attempt_is_a_new_batch_that_commits_with_its_last_message(size):
+    async def attempt():
+        write = Write("S", frames, 0, 0)
+        return [fields for _, _, fields in (*write.part(0, size - 1), *write.part(size - 1, size))]
+
     frames = [(f"s.{n}", b"", {"A": "b"}) for n in range(size)]
-    first, second = ([fields for _, _, fields in as_batch(frames)] for _ in range(2))
+    first, second = asyncio.run(attempt()), asyncio.run(attempt())
     assert [fields["Nats-Batch-Sequence"] for fields in first] == [f"{n + 1}" for n in range(size)]
     assert [fields.get("Nats-Batch-Commit") for fields in first] == [None] * (size - 1) + ["1"]
     assert len({fields["Nats-Batch-Id"] for fields in first + second}) == 2
