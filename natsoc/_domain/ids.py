@@ -32,7 +32,7 @@ def id_text(id: Id) -> str:
 
 def escape(text: str) -> str:
     """Percent-encode only what a token cannot hold, so that most foreign ids stay as they are."""
-    if _PLAIN.fullmatch(text):
+    if (text.isalnum() and text.isascii()) or _PLAIN.fullmatch(text):
         return text
     return _ESCAPED.sub(lambda odd: b"%%%02X" % odd[0][0], text.encode()).decode()
 

@@ -32,6 +32,7 @@ class Layout:
         self.attributes = {
             n: name for n, name in enumerate(names) if name and name not in ("id", "type")
         }
+        self._is_usual = not self.attributes and names[-2:] == ["id", "type"]
 
         pattern = [
             token if name is None else "*" for token, name in zip(tokens, names, strict=True)
@@ -63,6 +64,8 @@ class Layout:
         return filter
 
     def subject(self, id: str, event: Event) -> str:
+        if self._is_usual:
+            return f"{self._before}{ids.escape(id)}.{event.__event_name__}"
         tokens = self._tokens.copy()
         tokens[self._id_at] = ids.escape(id)
         if self._type_at is not None:

@@ -21,10 +21,11 @@ class Tip(NamedTuple):
     links: Links = Links()
 
     def entries(self, stream: Stream, drafts: Sequence[Draft]) -> list[Entry]:
-        entries = []
-        for version, draft in enumerate(drafts, self.version + 1):
-            stream.check_subject(draft.subject)
-            entries.append((draft.subject, draft.data, {VERSION: str(version), **draft.headers}))
+        entries, checked = [], None
+        for version, (subject, data, fields, _) in enumerate(drafts, self.version + 1):
+            if subject != checked:
+                checked = stream.check_subject(subject)
+            entries.append((subject, data, {VERSION: str(version), **fields}))
         entries[-1][2][LINKS] = self.links.header(len(drafts), _largest(drafts))
         return entries
 
@@ -35,7 +36,12 @@ class Tip(NamedTuple):
 
 
 def _largest(drafts: Sequence[Draft]) -> int:
-    return HEADER_ALLOWANCE + max([len(d.data) + len(d.headers.get(METADATA, "")) for d in drafts])
+    largest = 0
+    for _, data, fields, _ in drafts:
+        size = len(data) + len(fields[METADATA]) if METADATA in fields else len(data)
+        if size > largest:
+            largest = size
+    return HEADER_ALLOWANCE + largest
 
 
 def conflict(store: str, id: str, filter: str, expected: int | None, actual: int) -> Conflict:

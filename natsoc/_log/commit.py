@@ -118,16 +118,16 @@ def build(
         )
     if context:
         shared.update(context)
-    offset = size - len(entries) + 1
-    for n, (subject, data, fields) in enumerate(entries):
-        control: dict[str, str] = {}
-        if n < len(guards):
-            control = acks.guard_headers(guards[n].filter, guards[n].sequence, subject)
-        if n + offset == size:
+    unplaced = iter(guards)
+    for place, (subject, data, fields) in enumerate(entries, size - len(entries) + 1):
+        guard = next(unplaced, None)
+        control = acks.guard_headers(guard.filter, guard.sequence, subject) if guard else {}
+        if place == size:
             control[acks.MESSAGE_ID] = commit.key_id
-        control[COMMIT] = f"{commit.id} {n + offset} {size}"
-        control.update(shared)
-        control.update(fields)
+        control[COMMIT] = f"{commit.id} {place} {size}"
+        if shared:
+            control |= shared
+        control |= fields
         commit.size += measure(subject, data, control, limit)
         commit.frames.append((subject, data, control))
     return commit

@@ -56,7 +56,7 @@ def application_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def block_size(headers: Mapping[str, str]) -> int:
-    return len("".join([*headers, *headers.values()]).encode()) + 4 * len(headers) + 12
+    return len(("".join(headers) + "".join(headers.values())).encode()) + 4 * len(headers) + 12
 
 
 def needle(name: str) -> bytes:
