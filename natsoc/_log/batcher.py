@@ -110,8 +110,9 @@ class Batcher:
         now, most = monotonic(), len(self._queue)
         alone_since = 0.0 if self._rounds else now
         # Callers that are answered together come back together, and the server idles while they
-        # work. If they take longer than it does, two rounds put them out of step.
-        if alone_since and now - self._first_queued > self._round_trip:
+        # work. Two rounds put them out of step. That pays if they take longer than the fixed cost
+        # of a batch, which is about half of a full one's round trip.
+        if alone_since and now - self._first_queued > self._round_trip / 2:
             most -= most // 2
         for tickets in self._group(most):
             frames = [frame for ticket in tickets for frame in ticket.commit.frames]
