@@ -26,11 +26,13 @@ _CHECKPOINT = text("UPDATE checkpoint SET sequence = :sequence")
 async def catch_up(setting: Setting) -> AsyncIterator[Result]:
     events = setting.sizes.small
     store = await setting.filled(events)
-    # The baseline's pace is steady and slow, so it is timed over the first twentieth.
-    first = events // 20
+    # The pace of the others is steady, so they are timed over fewer.
+    few = events // 20
+    short = await setting.filled(few)
     contenders: dict[str, Contender] = {
         NATSOC: partial(_time, setting.folder, events, partial(_natsoc, store)),
-        BASELINE: partial(_time, setting.folder, first, partial(_by_hand, setting, store, first)),
+        BASELINE: partial(_time, setting.folder, few, partial(_by_hand, setting, short, few)),
+        "the inserts alone": partial(_time, setting.folder, 4 * few, partial(_insert, 4 * few)),
     }
     costs = await race(contenders, setting.sizes.long_rounds, warm_up=False)
     yield Result(f"A SQLite projection catching up on {events:,} events", costs, at_least=5)
@@ -52,8 +54,6 @@ async def _by_hand(
     setting: Setting, store: EventStore[Added], events: int, engine: AsyncEngine
 ) -> None:
     async def handle(message: Msg) -> None:
-        if done.is_set():
-            return
         line, sequence = Added.model_validate_json(message.data), message.metadata.sequence.stream
         id = message.subject.split(".")[1]
         await db.execute(_INSERT, {"id": id, "sku": line.sku, "cents": line.cents})
@@ -68,6 +68,13 @@ async def _by_hand(
             ">", stream=store.log.stream, cb=handle, ordered_consumer=True, inactive_threshold=1
         )
         await asyncio.wait_for(done.wait(), 600)
+
+
+async def _insert(events: int, engine: AsyncEngine) -> None:
+    """The limit: the handler's own work in one transaction, with nothing to read or decode."""
+    async with engine.begin() as db:
+        for n in range(events):
+            await db.execute(_INSERT, {"id": str(n), "sku": "sku-00000000", "cents": 1999})
 
 
 async def _time(

@@ -39,7 +39,11 @@ def others(result: Result) -> list[str]:
 def tables(results: Sequence[Result]) -> str:
     lines = [*_head("work", "natsoc", "baseline", "ratio (range)", "target"), *map(row, results)]
     if rest := [line for result in results for line in others(result)]:
-        lines += ["", *_head("work", "other client", "its figure", "natsoc's ratio to it"), *rest]
+        lines += [
+            "",
+            *_head("work", "other client, or limit", "its figure", "natsoc's ratio to it"),
+            *rest,
+        ]
     return "\n".join(lines)
 
 
