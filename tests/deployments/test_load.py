@@ -71,7 +71,11 @@ def allocations():
     from_json(to_json([f"filler {n}" for n in range(100_000)]))
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     gc.collect()
-    return sys.getallocatedblocks()
+    # So would the cancelled timers that asyncio keeps for a while, each with a time and a context.
+    timers = sum(
+        type(each) is asyncio.TimerHandle and each.cancelled() for each in gc.get_objects()
+    )
+    return sys.getallocatedblocks() - 3 * timers
 
 
 async def outcome_of(call):
