@@ -1,4 +1,10 @@
+import signal
+
 from hypothesis import HealthCheck, settings
+
+# A shell starts background jobs with Ctrl-C ignored, which the tests' children would inherit.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Seeded, so that a run can be repeated; no deadline, since the machine may be busy.
 settings.register_profile(

@@ -87,7 +87,8 @@ async def run_apart(work: Awaitable[T], seconds: float) -> T:
     task = asyncio.ensure_future(work)
     try:
         await asyncio.wait([task], timeout=seconds)
-        if not task.done():
+        # Work that awaited something cancelled must not pass for a cancellation of the caller.
+        if not task.done() or task.cancelled():
             raise TimeoutError
         return task.result()
     finally:
