@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Self
 
-from natsoc._errors import HistoryLost, Unavailable
-from natsoc._log.reader import Reader, has_quorum
+from natsoc._errors import HistoryLost
+from natsoc._log.reader import Reader, check_quorum
 from natsoc._log.record import Record, stored_time
 from natsoc._log.stream import origin_in
 from natsoc._wire.clock import Deadline
@@ -34,10 +34,7 @@ class Anchor(NamedTuple):
             same = stream.origin.admits(origin_in(info["config"]))
             if same and info["state"]["last_seq"] >= self.sequence:
                 return  # It aged out or was deleted, after it had been read.
-            if not has_quorum(info):
-                raise Unavailable(
-                    f"the leader of stream {stream.name} is cut off from its replicas"
-                )
+            check_quorum(stream.name, info)
         elif self.time in (0, stored_time(record)):
             return
         raise Replaced(

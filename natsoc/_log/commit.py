@@ -39,6 +39,10 @@ class Commit:
     def key_text(self) -> str:
         return self.key.text if self.key else keys.generated_key(self.id, self.scope)
 
+    @property
+    def is_covered(self) -> bool:
+        return any(map(self.is_covered_by, self.guards))
+
     def is_covered_by(self, guard: Guard) -> bool:
         """Whether storing this commit moves `guard`, so that it cannot be stored twice."""
         return any(matches(guard.filter, frame[0]) for frame in self.frames)

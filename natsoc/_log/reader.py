@@ -36,10 +36,7 @@ class Reader:
     async def confirm_leader(self, deadline: Deadline) -> None:
         """Make later reads include all that a leader with a majority has now."""
         info = await self.reads.info(deadline)
-        if not has_quorum(info):
-            raise Unavailable(
-                f"the leader of stream {self.stream.name} is cut off from its replicas"
-            )
+        check_quorum(self.stream.name, info)
         self.note_seen(info["state"]["last_seq"])
 
     async def newest(
@@ -122,11 +119,12 @@ class Reader:
         return found
 
 
-def has_quorum(info: Json) -> bool:
+def check_quorum(stream: str, info: Json) -> None:
     """A leader that heard from a majority just now is not one that has been replaced unawares."""
     peers = (info.get("cluster") or {}).get("replicas") or []
     heard = sum(bool(p.get("current")) and p.get("active", 0) < 2 * 10**9 for p in peers)
-    return bool(heard + 1 > info["config"].get("num_replicas", 1) / 2)
+    if heard + 1 <= info["config"].get("num_replicas", 1) / 2:
+        raise Unavailable(f"the leader of stream {stream} is cut off from its replicas")
 
 
 class Scan:

@@ -84,11 +84,7 @@ class Session:
         with telemetry.span("commit", count=len(entries)):
             context = telemetry.context()
             commit = commits.build(stream, entries, guards, key, scope, self.max_message, context)
-            if (
-                key
-                and not stream.duplicate_window
-                and not any(map(commit.is_covered_by, commit.guards))
-            ):
+            if key and not stream.duplicate_window and not commit.is_covered:
                 raise Unsupported(
                     f"stream {stream.name} has duplicate_window 0, so it cannot recognise the key "
                     "of an unguarded write; set it with: "

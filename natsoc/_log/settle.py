@@ -115,14 +115,17 @@ class Settlement:
         return None if self._send_by() else await read_back.by_scanning()
 
     async def _receipt_at(self, sequence: int) -> Receipt:
-        if self._commit.key is not None and (self._unanswered or self._doubted):
+        if self._commit.key is not None and self._may_be_stored:
             return await self._read_back.at(sequence)
         return Receipt(sequence, duplicate=self._commit.key is not None)
 
+    @property
+    def _may_be_stored(self) -> bool:
+        return self._unanswered or self._doubted
+
     def _send_by(self) -> Deadline | None:
         """Unless a guard stops a second copy, only the message id does, and only for a while."""
-        commit, may_be_stored = self._commit, self._unanswered or self._doubted
-        if not may_be_stored or any(map(commit.is_covered_by, commit.guards)):
+        if not self._may_be_stored or self._commit.is_covered:
             return self._deadline
         left = self._started + self._reader.stream.duplicate_window / 2 - monotonic()
         if left <= 0:
@@ -142,7 +145,7 @@ class Settlement:
     def _give_up(self, ack: Ack) -> NatsocError:
         trouble = self._reader.reads.link.trouble(frame[0] for frame in self._commit.frames)
         why = f"{ack.reason}{trouble}"
-        if self._unanswered or self._doubted:
+        if self._may_be_stored:
             return OutcomeUnknown(
                 f"{self} may or may not be stored ({why}); repeat it with key=error.key",
                 key=self._commit.key_text,
