@@ -1,6 +1,9 @@
 import signal
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from natsoc._wire import consumer
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' children would inherit.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
@@ -15,3 +18,9 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def lasting_consumers(monkeypatch):
+    """The server removes no unused consumer, so one that goes was deleted by natsoc."""
+    monkeypatch.setattr(consumer, "_ABANDONED_SECONDS", 3600)

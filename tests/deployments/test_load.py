@@ -145,6 +145,7 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
             assert all(stored[n] == n % 3 for n in {*unknown[:100], *stored})
 
 
+@pytest.mark.usefixtures("lasting_consumers")
 async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(server, nc):
     log = new_log()
     shop = Shop(log)
@@ -198,7 +199,7 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(se
             return await census() == expected
 
         with suppress(AssertionError):
-            await until(is_back, 10)  # sooner than the server removes an abandoned consumer
+            await until(is_back)
         assert await census() == expected
 
     async with log.connect(nc):
@@ -210,7 +211,7 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(se
         async def has_no_consumer():
             return (await census())[2] == 0
 
-        await until(has_no_consumer, 10)
+        await until(has_no_consumer)
         warm, before = await census(), allocations()
         await run(range(40, 200))
         await returns_to(warm)

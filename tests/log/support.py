@@ -131,8 +131,18 @@ class Site:
     async def count(self, stream=None):
         return (await self.info(stream))["state"]["messages"]
 
-    async def consumers(self):
-        return (await self.api(f"CONSUMER.NAMES.{self.stream}"))["consumers"] or []
+    async def consumers(self, count):
+        """The names of the stream's consumers, once there are `count`.
+
+        A cluster's metadata leader lists them, and may hear of a change after it was acknowledged.
+        """
+
+        async def names():
+            found = (await self.api(f"CONSUMER.NAMES.{self.stream}"))["consumers"] or []
+            assert len(found) == count, found
+            return found
+
+        return await eventually(names)
 
     async def erase(self, sequence):
         await self.api(f"STREAM.MSG.DELETE.{self.stream}", {"seq": sequence, "no_erase": True})

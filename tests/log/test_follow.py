@@ -70,7 +70,7 @@ async def test_nothing_at_or_below_after_arrives_when_the_start_goes_wrong(
         if lose == "connection":
             proxy.cut()
         else:
-            (name,) = await site.consumers()
+            (name,) = await site.consumers(1)
             await site.api(f"CONSUMER.DELETE.{site.stream}.{name}")
         await put(log, "order.4", "order.5")
         assert await reading == [4, 5]
@@ -256,6 +256,17 @@ async def test_a_feed_starts_after_a_position_that_has_been_purged(site, log):
         assert await next_sequences(feed, 1) == [2]
 
 
+@one_and_three
+@pytest.mark.usefixtures("lasting_consumers")
+async def test_a_feed_deletes_its_consumer_before_its_connection_closes(site, proxy):
+    async with site.new_log().connect(proxy.url) as log, log.follow() as feed:
+        reading = await waiting(proxy, feed)
+        await site.consumers(1)
+        await cancel(reading)
+    await site.consumers(0)
+
+
+@pytest.mark.usefixtures("lasting_consumers")
 @pytest.mark.parametrize(
     ("site", "rounds"), [("hook", 100), ("public", 12), ("three", 12)], indirect=["site"]
 )
@@ -263,7 +274,7 @@ async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, pro
     nc = await site.client(proxy.url)
     log = await site.log(nc)
     await log.ingest(Message("order.1", b"") for _ in range(1100))
-    assert await site.consumers() == []
+    await site.consumers(0)  # The site's first request starts a task, which is not natsoc's.
     before = asyncio.all_tasks(), len(nc._subs)
 
     async def use(n):
@@ -291,7 +302,7 @@ async def test_replays_and_feeds_leave_nothing_behind_however_they_end(site, pro
     await asyncio.gather(*readers, return_exceptions=True)
     kinds = [type(None), ZeroDivisionError, asyncio.CancelledError, type(None)]
     assert [type(ending) for ending in endings] == kinds * (rounds // 4)
-    assert await site.consumers() == []
+    await site.consumers(0)
 
     async def settled():
         assert asyncio.all_tasks() - before[0] == set()

@@ -65,6 +65,7 @@ async def test_a_handler_can_stop_its_own_projection(model):
 
 
 @on(*EVERY)
+@pytest.mark.usefixtures("lasting_consumers")
 @pytest.mark.parametrize("ending", ["stop", "cancel", "cancel scope", "cancel in handler"])
 async def test_a_run_leaves_no_task_consumer_subscription_or_lease(model, nc, url, ending):
     async def consumers():
@@ -93,7 +94,7 @@ async def test_a_run_leaves_no_task_consumer_subscription_or_lease(model, nc, ur
                 assert run.cancelled()
             tasks.cancel_scope.cancel()
         assert len(client._subs) == subscriptions
-        async with asyncio.timeout(10):  # The server itself removes an unused one after 15 s.
+        async with asyncio.timeout(LONG):
             while await consumers():
                 await asyncio.sleep(0.01)
         await until(lambda: asyncio.all_tasks() <= before)
