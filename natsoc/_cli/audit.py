@@ -7,13 +7,13 @@ from natsoc._cli.aggregates import Aggregates, guards_of
 from natsoc._domain.recorded import stored_version
 from natsoc._errors import DecodeError
 from natsoc._log.fitness import Finding
-from natsoc._log.record import Record, header, is_marker, stamp_of, was_ingested
+from natsoc._log.record import Record, header, is_marker, stamp_of, was_ingested, was_sourced
 from natsoc._wire import acks, headers
 
 SHOWN = 10
 """Findings of each kind; the others are only counted."""
 
-_BATCH, _SOURCE = map(headers.needle, ("Nats-Batch-Id", "Nats-Stream-Source"))
+_BATCH = headers.needle("Nats-Batch-Id")
 _KINDS = {
     "version gaps": (True, "it cannot be loaded until the missing events are restored"),
     "repeated versions": (
@@ -82,7 +82,7 @@ class Audit:
             filter = self._aggregates.filter(record.subject)
             self._count(filter or record.subject, record)
             # A copy has lost the guards that its original was written under.
-            copied = self._mirror or was_ingested(record) or header(record, _SOURCE)
+            copied = self._mirror or was_ingested(record) or was_sourced(record)
             if filter and filter not in guards and not copied:
                 self._note(
                     "unguarded writes",

@@ -12,16 +12,15 @@ from natsoc._domain.recorded import stored_version
 from natsoc._domain.tip import Tip
 from natsoc._errors import HistoryLost
 from natsoc._log.reader import Scan
-from natsoc._log.record import Record, block_of, header, id_of, same_commit
+from natsoc._log.record import Record, block_of, commit_end, header, id_of, same_commit, was_sourced
 from natsoc._log.restamp import LINKS
 from natsoc._log.session import Session
 from natsoc._log.subjects import matches
 from natsoc._log.torn import check_whole
-from natsoc._wire.clock import Deadline
+from natsoc._wire.clock import Deadline, alongside
 from natsoc._wire.headers import needle
 
 _LINKS = needle(LINKS)
-_SOURCE = needle("Nats-Stream-Source")
 _FETCH = 4000
 _ROUNDS = 16
 """Links that find few events in more round trips than this are slower than a scan."""
@@ -59,6 +58,8 @@ class HistoryReader:
         self._head = head
         self._deadline = deadline
         self._scanned: Stretch | None = None
+        self._whole = head is None or commit_end(head) == head.sequence
+        """Whether the head's commit is known not to be torn."""
 
     @classmethod
     async def open(
@@ -70,6 +71,7 @@ class HistoryReader:
 
     async def tip(self) -> Tip:
         if self._head and (node := _node(self._head, 0)):
+            await self._check_head()
             return _tip(self._head, node)
         return (await self._scan_all()).tip
 
@@ -104,10 +106,26 @@ class HistoryReader:
         anchor = await self._reader.ask({"seq": known.sequence}, self._deadline, 0)
         return await self._scan(known) if anchor and _is_at(anchor, known) else None
 
+    async def _check_head(self) -> None:
+        """Only the head needs it: natsoc writes nothing after a torn commit in an aggregate."""
+        if self._head and not self._whole:
+            await check_whole(self._reader, self._head, self._deadline)
+            self._whole = True
+
     async def _by_links(self, after: int, until: int | None) -> Stretch | None:
         head = self._head
         if head is None or self._scanned or (top := _node(head, 0)) is None:
             return None
+        if self._whole:
+            return await self._follow(head, top, after, until)
+        async with alongside(self._check_head()) as check:  # in the first fetch's round trip
+            stretch = await self._follow(head, top, after, until)
+            await check
+        return stretch
+
+    async def _follow(
+        self, head: Record, top: _Node, after: int, until: int | None
+    ) -> Stretch | None:
         until = top.own.version if until is None else min(until, top.own.version)
         found, nodes, rounds = {top.own.version: head}, [top], 0
         try:
@@ -148,7 +166,7 @@ class HistoryReader:
         head, deadline = self._head, self._deadline
         if head is None:
             return Stretch(start, [])
-        await check_whole(self._reader, head, deadline)  # A torn run has no links, so it ends here.
+        await self._check_head()
         records: list[Numbered] = []
         version, previous = start.version, start.sequence
         scan = Scan(self._reader, self._filter, previous, head.sequence, head)
@@ -187,7 +205,7 @@ def _is_at(record: Record, tip: Tip) -> bool:
 def _node(record: Record, floor: int) -> _Node | None:
     version = stored_version(record)
     # A sourced message keeps its links, which here lead to other messages, of any size.
-    if version is None or header(record, _SOURCE) is not None:
+    if version is None or was_sourced(record):
         return None
     parsed = Links.parse(header(record, _LINKS), record.sequence, version)
     return parsed and _Node(*parsed, floor)

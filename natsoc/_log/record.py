@@ -16,6 +16,7 @@ TIME = "Natsoc-Time"
 PERMANENT = "permanent"
 
 _COMMIT, _KEY, _ID, _TIME = map(wire.needle, (COMMIT, KEY, ID, TIME))
+_SOURCE = wire.needle("Nats-Stream-Source")
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,3 +162,8 @@ def original_time(record: Record) -> int:
 
 def was_ingested(record: Record) -> bool:
     return _TIME in record._block
+
+
+def was_sourced(record: Record) -> bool:
+    """The server copied it from another stream, under a new sequence and perhaps by a filter."""
+    return _SOURCE in record._block

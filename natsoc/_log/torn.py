@@ -6,7 +6,7 @@ runs out of storage, and a backup taken under writes can end half way too.
 
 from natsoc._errors import HistoryLost
 from natsoc._log.reader import Reader
-from natsoc._log.record import Record, commit_end, same_commit, stamp_of
+from natsoc._log.record import Record, commit_end, same_commit, stamp_of, was_sourced
 from natsoc._wire.clock import Deadline
 from natsoc._wire.denials import Denied
 
@@ -24,8 +24,8 @@ def torn(stream: str, record: Record) -> HistoryLost:
 async def check_whole(reader: Reader, record: Record, deadline: Deadline) -> None:
     """Raise `HistoryLost` if the end of this record's commit was never stored."""
     end = commit_end(record)
-    # A stream that copies others may hold any selection of their messages.
-    if end == record.sequence or reader.stream.copies_others:
+    # A stream that copies others, or once did, may hold any selection of their messages.
+    if end == record.sequence or reader.stream.copies_others or was_sourced(record):
         return
     last = await reader.ask({"seq": end}, deadline, record.sequence)
     if last is None:

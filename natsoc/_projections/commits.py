@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from natsoc._log.record import Record, stamp_of
+from natsoc._log.record import Record, stamp_of, was_sourced
 
 
 class Whole(NamedTuple):
@@ -13,15 +13,23 @@ class Whole(NamedTuple):
 
 
 class Commits:
-    def __init__(self, after: int, *, allow_gaps: bool, mirror: bool) -> None:
+    def __init__(self, after: int, *, allow_gaps: bool, filtered: bool) -> None:
         self.gap: tuple[int, int] | None = None
         """The first and last sequence of a gap that is not allowed. Nothing later is returned."""
+        self.torn: Record | None = None
+        """The last record of a commit that another follows too early. Nothing later is returned."""
         self._seen = after
         self._allow_gaps = allow_gaps
-        self._mirror = mirror
+        self._filtered = filtered
+        """Whether the stream mirrors only some subjects of another."""
         self._held: list[Record] = []
         self._held_id = ""
         self._idle = 0
+
+    @property
+    def unfinished(self) -> Record | None:
+        """The last record so far of a commit whose end has not come."""
+        return self._held[-1] if self._held else None
 
     def add(self, records: list[Record]) -> list[Whole]:
         whole: list[Whole] = []
@@ -31,6 +39,9 @@ class Commits:
                 break
             self._seen, stamp = record.sequence, stamp_of(record)
             if self._held and (stamp is None or stamp.commit != self._held_id):
+                if not (self._allow_gaps or self._may_be_part):
+                    self.torn = self.unfinished
+                    break
                 whole += self._release()
             self._held.append(record)
             if stamp is None or stamp.place == stamp.size or len(self._held) == 1000:
@@ -43,10 +54,13 @@ class Commits:
         """What is left once the stream's head is reached."""
         if head > self._seen:
             return [*self._release(), Whole([], head)] if self._skip_to(head) else []
-        # A stream that copies another can stop inside a commit: a mirror for a while, and a
-        # filtered source for good.
         self._idle += 1
-        return self._release() if self._idle > 1 and not self._mirror else []
+        return self._release() if self._idle > 1 and self._may_be_part else []
+
+    @property
+    def _may_be_part(self) -> bool:
+        """A copy of some subjects can lack the rest of a commit for good."""
+        return self._filtered or any(map(was_sourced, self._held))
 
     def _skip_to(self, last_missing: int) -> bool:
         if not self._allow_gaps:

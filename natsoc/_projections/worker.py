@@ -12,6 +12,7 @@ from natsoc._log.anchor import Anchor, Replaced
 from natsoc._log.position import Position, origin_of
 from natsoc._log.session import Session
 from natsoc._log.tail import Tail
+from natsoc._log.torn import check_whole, torn
 from natsoc._projections import live
 from natsoc._projections.applier import Applier, Control, Stopped, check_open, describe
 from natsoc._projections.checkpoint import Deposed, Ledger, Row, T
@@ -114,12 +115,12 @@ class Worker(Generic[T]):
         async with asyncio.timeout(patience) as startup:
             if failures:
                 await asyncio.sleep(jitter(failures, 0.025, 2))
-            lease, mirror = await self._take_lease(startup)
+            lease, filtered = await self._take_lease(startup)
         async with lease.kept(self._plan.name, partial(self._step_down, term)):
             self.working = True
             wake(self.started)
             try:
-                await self._work(lease, mirror)
+                await self._work(lease, filtered)
             except Deposed:
                 _logger.warning(_DEPOSED, self._plan.name)
                 raise
@@ -133,7 +134,7 @@ class Worker(Generic[T]):
                 self.interrupt()
 
     async def _take_lease(self, startup: asyncio.Timeout) -> tuple[Lease[T], bool]:
-        """Also says whether the stream is a mirror of the whole of another."""
+        """Also says whether the stream mirrors only some subjects of another."""
 
         def standing_by(row: Row) -> None:
             if self.control.stopping:  # A task of the handler's asks without interrupting.
@@ -159,8 +160,8 @@ class Worker(Generic[T]):
             _logger.warning("projection %s takes over from silent worker %s", plan.name, old.owner)
         elif ledger.durable:
             _logger.info("projection %s is worked by %s", plan.name, self._owner)
-        whole = mirror and not (mirror.get("filter_subject") or mirror.get("subject_transforms"))
-        return Lease(ledger, row, self._publish), bool(whole)
+        filtered = mirror and (mirror.get("filter_subject") or mirror.get("subject_transforms"))
+        return Lease(ledger, row, self._publish), bool(filtered)
 
     def _check_stream(self, row: Row) -> None:
         """The row of a namesake in the same table or bucket is left as it is."""
@@ -177,7 +178,7 @@ class Worker(Generic[T]):
         if moved and self._ledger.durable:
             live.announce(self._session, self._plan.name)
 
-    async def _work(self, lease: Lease[T], mirror: bool) -> None:
+    async def _work(self, lease: Lease[T], filtered: bool) -> None:
         plan, session = self._plan, self._session
         if lease.row.state == "clearing":
             async with self.control.turn, lease.step() as step:
@@ -200,17 +201,12 @@ class Worker(Generic[T]):
             self.control,
             partial(self._report_lag, tail),
         )
-        commits = Commits(position.sequence, allow_gaps=plan.allow_gaps, mirror=mirror)
+        commits = Commits(position.sequence, allow_gaps=plan.allow_gaps, filtered=filtered)
         try:
             while not self.control.stopping:
                 records = await tail.next()
                 await applier.apply(commits.add(records) if records else commits.rest(tail.cursor))
-                if commits.gap:
-                    raise HistoryLost(
-                        f"stream {session.stream.name} lacks sequences {commits.gap[0]} to "
-                        f"{commits.gap[1]}, which projection {plan.name} has not seen; restore "
-                        "them, or pass allow_gaps=True"
-                    )
+                await self._check_history(commits, at_head=not records)
                 if not self.control.stopping:
                     self.control.error = None
                     if lease.row.state:
@@ -218,6 +214,19 @@ class Worker(Generic[T]):
                 await self._report_lag(tail, False)
         finally:
             await tail.close()
+
+    async def _check_history(self, commits: Commits, at_head: bool) -> None:
+        session = self._session
+        if commits.gap:
+            raise HistoryLost(
+                f"stream {session.stream.name} lacks sequences {commits.gap[0]} to "
+                f"{commits.gap[1]}, which projection {self._plan.name} has not seen; restore "
+                "them, or pass allow_gaps=True"
+            )
+        if commits.torn:
+            raise torn(session.stream.name, commits.torn)
+        if at_head and commits.unfinished:
+            await check_whole(session.reader, commits.unfinished, session.deadline())
 
     async def _report_lag(self, tail: Tail, stuck: bool) -> None:
         """A tail that is not being read hears of no new head, so then the leader is asked."""

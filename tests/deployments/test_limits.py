@@ -16,10 +16,12 @@ from natsoc import (
     NatsocError,
     Rejected,
     Repository,
+    atomically,
 )
 from natsoc.testing import Server
 from tests.deployments.support import (
     PAGE,
+    PATIENCE,
     STREAM,
     Shop,
     api,
@@ -137,6 +139,26 @@ async def test_a_full_store_tears_a_commit_on_one_node_and_the_writer_is_told(st
         assert 0 < len(await repair(nc, STREAM)) < 8
         async with log.connect(nc):
             assert len([record async for record in log.replay()]) == acknowledged > 0
+
+
+async def test_no_load_or_projection_shows_a_unit_that_a_full_store_tore():
+    async with Server(config=STORES["account"]) as server, new_log().connect(server.url) as log:
+        shop = Shop(log)
+        view, seen = shop.view()
+
+        async def work(unit):
+            for id in "abcdefgh":
+                await unit.execute(shop.orders, id, pay(1), metadata={"pad": "x" * len(BLOCK)})
+
+        async with running(view) as run:
+            with pytest.raises(HistoryLost, match="only a first part"):
+                for whole in range(100):  # noqa: B007
+                    await atomically(log, work)
+            with pytest.raises(HistoryLost, match="only a first part"):
+                await asyncio.wait_for(run, PATIENCE)
+        assert len(seen) == 8 * whole > 0
+        with pytest.raises(HistoryLost, match="only a first part"):
+            await shop.orders.load("a")
 
 
 @pytest.mark.parametrize("store", STORES.values(), ids=STORES)

@@ -139,6 +139,49 @@ async def test_an_aggregate_that_ends_in_a_torn_commit_is_neither_read_nor_conti
             await call
 
 
+@on_one_node_and_three
+@pytest.mark.parametrize("buried", [False, True], ids=["at the end", "buried"])
+async def test_a_debit_whose_credit_was_torn_off_is_neither_read_nor_continued(
+    site, log, accounts, buried
+):
+    cold = await site.accounts()
+    await accounts.execute("a", deposit(5))
+    debit = {"Natsoc-Commit": f"{'0' * 24} 1 2", "Natsoc-Version": "2", "Natsoc-Links": "1 a 1"}
+    await site.foreign_deposit("a", -5, debit)
+    if buried:
+        await site.foreign_deposit("c", 1)
+    for call in (
+        lambda: cold.load("a"),
+        lambda: accounts.load("a"),
+        lambda: accounts.execute("a", deposit(1)),
+        lambda: accounts.store.read("a", last=1),
+        lambda: accounts.store.append("a", deposits(1), expect=ANY),
+        lambda: atomically(log, lambda unit: unit.execute(accounts, "a", deposit(1))),
+    ):
+        with pytest.raises(HistoryLost, match="only a first part of the commit at sequence 2"):
+            await call()
+
+    await site.delete(2)
+    assert (await accounts.execute("a", deposit(1))).state == Account(6)
+
+
+async def test_the_part_of_a_commit_that_was_once_sourced_is_not_taken_for_torn(site, log):
+    async with log.transaction() as tx:
+        tx.publish("account.a.Deposited", b'{"cents": 1}')
+        tx.publish("other.raw", b"")
+    name, source = site.another_stream("COPY"), {"name": site.stream, "filter_subject": "account.>"}
+    await site.log(stream=name, subjects=["copy.>"], config={"sources": [source]})
+    await until(lambda: site.count(name))
+    config = (await site.api("STREAM.INFO", stream=name))["config"]
+    await site.api("STREAM.DELETE")
+    await site.api(
+        "STREAM.UPDATE", config | {"sources": [], "subjects": ["account.>"]}, stream=name
+    )
+
+    copy = accounts_on(await site.log(stream=name, subjects=None))
+    assert (await copy.execute("a", deposit(2))).state == Account(3)
+
+
 @pytest.mark.parametrize("call", ["append", "execute", "atomically"])
 async def test_a_torn_commit_is_never_reported_as_a_duplicate(site, log, accounts, call):
     await forge_torn_commit(site, "0" * 24)

@@ -62,6 +62,20 @@ async def test_a_load_of_20_events_is_two_round_trips(site, proxy, watched, acco
     assert site.replicas > 1 or not asked_again
 
 
+async def test_looking_for_the_end_of_a_units_commit_adds_no_round_trip_to_a_load(
+    proxy, watched, accounts
+):
+    async def work(unit):
+        for id in "ab":
+            await unit.execute(accounts, id, deposit(1))
+
+    for _ in range(20):
+        await atomically(accounts.store.log, work)
+    traffic = await measure(proxy, watched.load("a"))
+    assert (traffic.result.state, traffic.round_trips) == (Account(20), 2)
+    assert len((await measure(proxy, watched.load("a"))).requests) == 1
+
+
 async def test_a_cached_load_fetches_only_what_is_new(proxy, watched, accounts):
     await watched.execute("a", deposit(*[1] * 50))
     assert len((await measure(proxy, watched.load("a"))).requests) == 1

@@ -59,6 +59,39 @@ async def test_a_gap_anywhere_is_noticed_and_allow_gaps_goes_past_it(model, nc, 
     assert (await view.status()).error is None
 
 
+async def tear(nc, n):
+    """The first of two messages, as a server that ran out of storage leaves it."""
+    stamp = {"Natsoc-Commit": f"{'0' * 24} 1 2"}
+    await nc.request("test.b.Counted", b'{"n": %d}' % n, timeout=LONG, headers=stamp)
+
+
+@pytest.mark.parametrize("buried", [False, True], ids=["at the end", "buried"])
+@pytest.mark.parametrize(
+    "kind", [*EVERY, pytest.param("memory", marks=pytest.mark.natsoc(replicas=3), id="three")]
+)
+async def test_no_part_of_a_torn_commit_is_handled(model, nc, buried):
+    first = await model.write(1)
+    await tear(nc, 2)
+    if buried:
+        await model.write(3)
+    view = model.projection()
+    with pytest.raises(HistoryLost, match="only a first part of the commit at sequence 2"):
+        await asyncio.wait_for(await model.start(view), LONG)
+    status = await view.status()
+    assert (model.calls, status.state, status.position) == ([1], "lost", first)
+
+
+async def test_allow_gaps_goes_past_a_torn_commit_once_it_is_deleted_or_buried(model, nc):
+    await tear(nc, 1)
+    with pytest.raises(HistoryLost, match="only a first part"):
+        await asyncio.wait_for(await model.start(model.projection(allow_gaps=True)), LONG)
+    await delete(nc, model, 1)
+    await tear(nc, 2)
+    last = await model.write(3)
+    await (await model.running(allow_gaps=True)).wait(last, LONG)
+    assert model.calls == [2, 3]
+
+
 @pytest.mark.parametrize("keep", [0, 1])
 @on(*DURABLE)
 async def test_a_checkpoint_that_merely_aged_out_is_no_loss(model, nc, keep):
@@ -199,9 +232,14 @@ async def test_a_copy_of_the_stream_feeds_a_projection(model, nc, url, copy):
     try:
         async with Log(name, read_only=True).connect(url) as log:
             view = await model.running(log=log)
-            await asyncio.wait_for(until(lambda: model.calls == [1]), 10)
+            await until(lambda: model.calls == [1])
             await view.caught_up(LONG)
+            await model.write(2)
+            await until(lambda: model.calls == [1, 2])
             await in_state(view, "working")
             await view.stop()
+            await (await model.running(log=log)).caught_up(LONG)
+            assert model.calls == [1, 2, 1, 2]
+            await model.close()
     finally:
         await api(nc, f"STREAM.DELETE.{name}")
