@@ -17,10 +17,7 @@ from natsoc._log.session import Session
 from natsoc._log.stream import Stream, check_name
 from natsoc._wire.api import Api, Json
 from natsoc._wire.clock import Deadline
-from natsoc._wire.dial import open_link
-
-_SEED = r"\bSU[A-Z2-7]{56}\b"
-_CREDENTIALS = re.compile(rf"BEGIN NATS USER JWT.*BEGIN USER NKEY SEED-+\s+{_SEED}", re.DOTALL)
+from natsoc._wire.dial import SEED, open_link
 
 StreamName = Annotated[str, typer.Argument(metavar="STREAM", help="The stream's name.")]
 
@@ -80,9 +77,6 @@ class Connection:
             yield reader_of(api, info), info
 
     def _options(self) -> dict[str, Any]:
-        # nats-py reads a credentials file without end if one of its two parts is missing.
-        if self.creds and not _CREDENTIALS.search(self.creds.read_text(errors="replace")):
-            raise InvalidInput(f"{self.creds} lacks a user's JWT and seed; give a .creds file")
         if self.password and not self.user:
             raise typer.BadParameter("--password needs --user")
         options = {
@@ -114,7 +108,7 @@ class Connection:
 
 
 def _seed_in(file: Path) -> str:
-    if not (seed := re.search(_SEED, file.read_text(errors="replace"))):
+    if not (seed := re.search(SEED, file.read_text(errors="replace"))):
         raise InvalidInput(f"{file} has no user's NKey seed, which starts with SU")
     return seed[0]
 

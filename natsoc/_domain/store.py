@@ -19,7 +19,7 @@ from natsoc._domain.ids import Id, id_text
 from natsoc._domain.layout import Layout
 from natsoc._domain.recorded import Recorded, encode_metadata
 from natsoc._domain.turns import Turns
-from natsoc._errors import InvalidInput, Unsupported
+from natsoc._errors import InvalidInput
 from natsoc._log.keys import read_key
 from natsoc._log.log import Log, session_of
 from natsoc._log.position import Position, check_count
@@ -143,11 +143,7 @@ class EventStore(Generic[E]):
             return await append.run(check_count("expect (a version, EXISTS or ANY)", expect))
         if key is not None and not session.stream.duplicate_window:
             # The write is guarded, but a repeat reads a new guard, and so would be stored too.
-            raise Unsupported(
-                f"stream {self._log.stream} has duplicate_window 0, so it cannot recognise the key "
-                f"of an append with {expect!r}; expect a version, or set it with: "
-                f"nats stream edit {self._log.stream} --dupe-window 2m"
-            )
+            raise session.stream.no_duplicate_window(f"an append with {expect!r}, not a version")
         await self._turns.take(filter, deadline)
         try:
             return await append.run(expect)

@@ -8,7 +8,7 @@ from functools import partial
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from natsoc import _telemetry
-from natsoc._errors import Conflict, OutcomeUnknown, Unsupported
+from natsoc._errors import Conflict, OutcomeUnknown
 from natsoc._log import commit as commits
 from natsoc._log.batcher import Batcher
 from natsoc._log.commit import Commit, Entry
@@ -85,11 +85,7 @@ class Session:
             context = telemetry.context()
             commit = commits.build(stream, entries, guards, key, scope, self.max_message, context)
             if key and not stream.duplicate_window and not commit.is_covered:
-                raise Unsupported(
-                    f"stream {stream.name} has duplicate_window 0, so it cannot recognise the key "
-                    "of an unguarded write; set it with: "
-                    f"nats stream edit {stream.name} --dupe-window 2m"
-                )
+                raise stream.no_duplicate_window("an unguarded write")
             return commit, await self.send(commit, deadline, recognise=recognise)
 
     async def send(

@@ -37,6 +37,13 @@ class Stream:
         if self.read_only:
             raise Unsupported(f"log {self.name} is read_only; open it without that to write")
 
+    def no_duplicate_window(self, write: str) -> Unsupported:
+        """The refusal of a keyed write whose repeat no guard would stop."""
+        return Unsupported(
+            f"stream {self.name} has duplicate_window 0, so it cannot recognise the key of "
+            f"{write}; set it with: nats stream edit {self.name} --dupe-window 2m"
+        )
+
     def check_subject(self, subject: str) -> str:
         if type(subject) is str and self._accepts(subject):
             return subject

@@ -27,6 +27,7 @@ _OPTIONS = {
     "ping_interval": 5,
 }
 _REFUSAL = re.compile("authorization|authentication|certificate|secure connection", re.IGNORECASE)
+SEED = r"\bSU[A-Z2-7]{56}\b"
 _logger = logging.getLogger("natsoc")
 
 
@@ -74,12 +75,15 @@ def _check_credentials(source: object) -> None:
     """nats-py looks for the JWT in a loop that never ends without one, blocking the event loop."""
     if not isinstance(source, str | Path | UserString):
         return
-    try:
-        text = source.data.encode() if isinstance(source, UserString) else Path(source).read_bytes()
-    except OSError as error:
-        raise InvalidInput(f"cannot read user_credentials: {error.strerror}") from None
-    if b"BEGIN NATS USER JWT" not in text or b"BEGIN USER NKEY SEED" not in text:
-        raise InvalidInput("user_credentials lacks a user JWT or its seed; give a .creds file")
+    if isinstance(source, UserString):
+        name, text = "user_credentials", source.data
+    else:
+        try:
+            name, text = f"the credentials file {source}", Path(source).read_text(errors="replace")
+        except OSError as error:  # What is no file's name may be the secret itself.
+            raise InvalidInput(f"cannot read user_credentials: {error.strerror}") from None
+    if "BEGIN NATS USER JWT" not in text or not re.search(rf"USER NKEY SEED-+\s+{SEED}", text):
+        raise InvalidInput(f"{name} lacks a user's JWT and seed; give a .creds file")
 
 
 def _split_login(urls: list[str]) -> tuple[list[str], dict[str, str]]:

@@ -1,19 +1,8 @@
 import asyncio
-from contextlib import asynccontextmanager
 
 from natsoc import KvCheckpoint, Projection
 from tests.cli.support import Paid, Placed, repository
-
-
-@asynccontextmanager
-async def running(*views):
-    tasks = [asyncio.create_task(view.run()) for view in views]
-    try:
-        yield
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
+from tests.running import running
 
 
 async def test_it_lists_each_worker_with_state_position_lag_and_error(natsoc, nc, natsoc_log):
@@ -29,7 +18,7 @@ async def test_it_lists_each_worker_with_state_position_lag_and_error(natsoc, nc
         last = await store.append("1", [event], expect=version)
     twins = [Projection("good", [store], count, checkpoint=KvCheckpoint()) for _ in range(2)]
     broken = Projection("bad", [store], fail)
-    async with running(*twins, broken):
+    async with running(twins[0]), running(twins[1]), running(broken):
         for twin in twins:
             await twin.wait(last.position, timeout=30)
         while (await broken.status()).state != "failing":

@@ -26,6 +26,7 @@ from natsoc import (
     Snapshots,
     atomically,
 )
+from tests.running import running
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 STREAM = "ORDERS"
@@ -83,19 +84,6 @@ class Shop:
             seen.clear()
 
         return Projection(name, [self.store], handle, clear=clear, **options), seen
-
-
-@asynccontextmanager
-async def running(view):
-    """Yields the task of `view.run`, which a test that expects it to fail must await."""
-    task = asyncio.create_task(view.run())
-    try:
-        yield task
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.exception()
 
 
 async def use_writes(shop):

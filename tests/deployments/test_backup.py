@@ -19,10 +19,10 @@ from tests.deployments.support import (
     pay,
     repair,
     restore,
-    running,
     use_everything,
     use_snapshots,
 )
+from tests.running import running
 
 CHECKPOINTS = f"KV_natsoc-checkpoints-{STREAM}"
 SNAPSHOTS = f"KV_natsoc-snapshots-{STREAM}"

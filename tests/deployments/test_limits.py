@@ -30,10 +30,10 @@ from tests.deployments.support import (
     new_log,
     pay,
     repair,
-    running,
     use_everything,
     use_follow,
 )
+from tests.running import running
 
 BLOCK = b"x" * 10_000
 STORES = {

@@ -32,9 +32,9 @@ from tests.deployments.support import (
     client,
     new_log,
     pay,
-    running,
     until,
 )
+from tests.running import running
 
 COMMANDS = 10_000
 BYTES_PER_COMMAND = 20_000

@@ -18,7 +18,6 @@ from tests.deployments.support import (
     client,
     new_log,
     pay,
-    running,
     until,
     use_checkpoints,
     use_everything,
@@ -26,6 +25,7 @@ from tests.deployments.support import (
     use_snapshots,
     use_writes,
 )
+from tests.running import running
 
 
 def read_table():

@@ -15,10 +15,10 @@ from tests.deployments.support import (
     new_log,
     pay,
     reaches,
-    running,
     until,
     use_everything,
 )
+from tests.running import running
 
 
 @pytest.fixture

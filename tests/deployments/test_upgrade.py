@@ -12,11 +12,11 @@ from tests.deployments.support import (
     Shop,
     new_log,
     pay,
-    running,
     until,
     use_everything,
 )
 from tests.releases import release
+from tests.running import running
 
 OLD = "2.14.4"
 

@@ -420,7 +420,7 @@ async def test_an_owned_connection_leaves_no_task_if_it_is_closed_as_it_reconnec
 @pytest.mark.parametrize("form", [str, Path, RawCredentials, lambda path: f"{path}.absent"])
 async def test_credentials_without_a_jwt_are_refused_instead_of_hanging(site, tmp_path, form):
     (tmp_path / "user.creds").write_text("-----BEGIN USER NKEY SEED-----\nSU\n")
-    with pytest.raises(InvalidInput, match="user_credentials"):
+    with pytest.raises(InvalidInput, match="credentials"):
         async with site.new_log().connect(
             site.url, user_credentials=form(str(tmp_path / "user.creds"))
         ):

@@ -1,5 +1,4 @@
 import asyncio
-from contextlib import asynccontextmanager
 
 from natsoc import Event, EventStore, Repository
 
@@ -15,16 +14,6 @@ def orders_on(log):
 
 def place(_):
     return [Placed()]
-
-
-@asynccontextmanager
-async def running(view):
-    task = asyncio.create_task(view.run())
-    try:
-        yield view
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
 
 
 async def until(condition):

@@ -3,7 +3,8 @@ import logging
 import pytest
 
 from natsoc import Conflict, Guard, Log, OutcomeUnknown, Projection
-from tests.otel.support import Placed, orders_on, place, running, until
+from tests.otel.support import Placed, orders_on, place, until
+from tests.running import running
 
 
 def counts(measured):

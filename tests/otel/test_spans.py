@@ -6,7 +6,8 @@ from opentelemetry import baggage, context, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
 from natsoc import Conflict, Guard, Log, Message, Projection, atomically
-from tests.otel.support import Placed, orders_on, place, running
+from tests.otel.support import Placed, orders_on, place
+from tests.running import running
 
 
 def span(name):
@@ -60,7 +61,7 @@ async def test_a_handler_continues_the_trace_of_its_events_command(log, spans):
     for id in "12":
         result = await orders.execute(id, place)
     with span("startup"):
-        async with running(Projection("totals", [store], query)) as view:
+        async with running(view := Projection("totals", [store], query)):
             await view.wait(result.position, timeout=30)
     batches = {batch.context.span_id: batch for batch in spans("project")}
     assert len(spans("handle")) == 2
@@ -79,7 +80,7 @@ async def test_a_handler_continues_the_trace_of_its_events_command(log, spans):
 @pytest.mark.parametrize("headers", [None, {"traceparent": "00-zz-é-01"}])
 async def test_an_event_without_a_sound_context_is_handled_under_its_batch(log, spans, headers):
     position = await log.ingest([Message("order.1.Placed", b"{}", headers)])
-    async with running(Projection("totals", [orders_on(log)[0]], query)) as view:
+    async with running(view := Projection("totals", [orders_on(log)[0]], query)):
         await view.wait(position, timeout=30)
     assert spans("handle")[0].parent in [batch.context for batch in spans("project")]
 
