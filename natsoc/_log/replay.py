@@ -13,6 +13,7 @@ from natsoc._log.session import Session
 from natsoc._log.stream import check_origin
 from natsoc._log.subjects import MARKERS, check_filter
 from natsoc._wire import headers
+from natsoc._wire.clock import Deadline
 
 # The server counts nanoseconds in 64 bits.
 _EARLIEST, _LATEST = datetime(1971, 1, 1, tzinfo=UTC), datetime(2260, 1, 1, tzinfo=UTC)
@@ -101,21 +102,23 @@ class Replay:
         return Guard(self._filter, self._head)
 
     async def _fill(self) -> None:
-        scan = self._scan = self._scan or await self._begin()
+        deadline = self._session.deadline()
+        scan = self._scan = self._scan or await self._begin(deadline)
         while not self._pending:
             if not (self._page or self._cut or self._limit == 0):
                 # Between two pages the caller may have paused through a restore.
                 self._unchecked |= self._after < scan.cursor < scan.last
-                self._page = await scan.page(self._session.deadline(), self._limit)
+                self._page = await scan.page(deadline, self._limit)
             if self._unchecked and self._newest and (not self._page or scan.cursor >= scan.last):
-                await Anchor.of(self._newest).check(self._session.reader, self._session.deadline())
+                await Anchor.of(self._newest).check(self._session.reader, deadline)
                 self._unchecked = False
             if not self._page:
                 raise StopAsyncIteration
             self._pending, self._page = self._select(self._page)[::-1], []
+            deadline.renew()  # A page with nothing to return is progress too.
 
-    async def _begin(self) -> Scan:
-        reader, deadline, after = self._session.reader, self._session.deadline(), self._after
+    async def _begin(self, deadline: Deadline) -> Scan:
+        reader, after = self._session.reader, self._after
         self._head, newest = await reader.newest(self._filter, deadline, self._floor)
         self._newest = newest
         if self._since and self._head > after:

@@ -180,9 +180,10 @@ class Projection(Generic[T]):
                     raise
 
     async def status(self) -> Status:
-        bound, head = self._bind(), await self._log.head()
+        bound = self._bind()
+        deadline, head = bound.session.deadline(), await self._log.head()
         try:
-            row = await bound.watch.read()
+            row = await bound.watch.read(deadline.remaining)
         except NatsocError:
             raise
         except Exception as error:

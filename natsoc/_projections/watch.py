@@ -59,10 +59,10 @@ class Watch:
         self.fatal = error
         self.note(self.row)
 
-    async def read(self) -> Row | None:
+    async def read(self, seconds: float) -> Row | None:
         """Ask the checkpoint store, on behalf of those who are waiting already."""
         asking, writes = list(self._waiters), self._writes
-        row = await run_apart(self._ledger.load(), self._session.link.timeout)
+        row = await run_apart(self._ledger.load(), seconds)
         if self._ledger.durable and writes == self._writes:  # or else it may be the older news
             self.note(row)
             self._release(asking)
@@ -111,7 +111,7 @@ class Watch:
                 await self._listen()
                 glances = list(self._glances)
                 try:
-                    await self.read()
+                    await self.read(self._session.link.timeout)
                     self.error = None
                 except Exception as error:
                     self.error = error

@@ -197,6 +197,17 @@ async def test_the_leader_serves_a_replay_that_no_replica_answers(site, log):
     assert await sequences(log.replay("order.0", after=2)) == list(range(3, 40, 2))
 
 
+@once
+async def test_the_head_and_the_first_page_share_one_timeout(site, log, proxy):
+    """Each lost request costs a quarter of the timeout, so a step cannot outlast four of them."""
+    await fill(log, 8)
+    replay = (await site.hasty_log(proxy.url, timeout=0.8)).replay()
+    proxy.drop_request("last_by_subj", count=3)
+    proxy.drop_request("DIRECT.GET")
+    with pytest.raises(Unavailable, match="in time"):
+        await read(replay)
+
+
 async def test_a_replay_goes_on_where_it_was_after_an_outage_or_a_cancelled_step(site, log, proxy):
     await fill(log, 35, b"x" * 100_000)
     replay, seen = (await site.hasty_log(proxy.url, timeout=0.3)).replay(), []

@@ -196,3 +196,14 @@ async def test_caught_up_outlasts_the_logs_timeout_only_while_there_is_progress(
         await model.write(0)
         with pytest.raises(Behind):
             await view.caught_up()
+
+
+@on("kv")
+async def test_status_has_one_timeout_for_the_head_and_the_checkpoint(model, proxied):
+    """Each lost request costs a quarter of the timeout, so a call cannot outlast four of them."""
+    await (await model.running()).wait(await model.write(1), LONG)
+    async with proxied(timeout=3) as (proxy, log):
+        proxy.drop_request('"last_by_subj":">"', count=3)
+        proxy.drop_request("$KV.")
+        with pytest.raises(Unavailable):
+            await model.projection(log=log).status()
