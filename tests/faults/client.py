@@ -136,9 +136,11 @@ class Client:
         while self.working:
             kind, id = random.choice(list(READS)), pick(random, self.settings.width)
             at_least = self.heard() if random.random() < 0.5 else None
-            run = partial(READS[kind], self.bank, id, at_least)
+            call, run = self.caller.new_id(), partial(READS[kind], self.bank, id, at_least)
+            if kind == "replay":
+                run = partial(run, partial(self.journal.write, "step", id=call))
             floor = at_least.sequence if at_least else 0
-            await self.caller.call(self.caller.new_id(), run, random, kind=kind, at_least=floor)
+            await self.caller.call(call, run, random, kind=kind, at_least=floor)
             await asyncio.sleep(random.uniform(0, 0.06))
 
     async def read_model(self) -> None:

@@ -4,7 +4,7 @@ import json
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from zlib import crc32
 
 from tests.faults.evidence import Evidence
@@ -29,6 +29,8 @@ class Call:
     """For a call that never ended, the outcome is "open" and the time its process's last."""
     written: int
     """The newest position that its process had been told of when it began."""
+    steps: list[dict] = field(default_factory=list)
+    """When a replay gave a record."""
 
     @property
     def outcome(self) -> str:
@@ -36,8 +38,9 @@ class Call:
 
     @property
     def seconds(self) -> float:
-        """How long it took, less the time for which its process was kept from running."""
-        return self.end["at"] - self.start["at"] - (self.end["lag"] - self.start["lag"])
+        """Its longest wait, less the time for which its process was kept from running."""
+        times = [line["at"] - line["lag"] for line in (self.start, *self.steps, self.end)]
+        return max(later - earlier for earlier, later in pairwise(times))
 
     def __str__(self) -> str:
         told = self.end.get("error") or self.end.get("position") or ""
@@ -116,6 +119,8 @@ def _calls(lines: list[dict]) -> list[Call]:
         if line["type"] == "call":
             last = {"outcome": "open", "at": lines[-1]["at"], "lag": lines[-1]["lag"]}
             calls[line["id"]] = Call(line, last, written)
+        elif line["type"] == "step":
+            calls[line["id"]].steps.append(line)
         elif line["type"] == "end":
             calls[line["id"]].end = line
             written = max(written, line.get("position") or 0)

@@ -1,7 +1,9 @@
 """The kinds of read. Each gives a view: how many messages of a group it saw, and their digest."""
 
 import json
+from collections.abc import Callable
 from functools import reduce
+from time import monotonic
 
 from natsoc import Position
 from tests.faults.bank import Account, Bank, chain, evolve
@@ -27,9 +29,13 @@ async def read(bank: Bank, id: str, at_least: Position | None) -> dict:
     return {"view": {"group": f"account.{id}", **state._asdict(), "version": history.version}}
 
 
-async def replay(bank: Bank, id: str, at_least: Position | None) -> dict:
-    count = digest = 0
+async def replay(bank: Bank, id: str, at_least: Position | None, note_step: Callable) -> dict:
+    """The timeout is for each step. Only slow ones are noted, to keep the history small."""
+    count, digest, noted = 0, 0, monotonic()
     async for record in (records := bank.log.replay(f"pair.{id}.*", at_least=at_least)):
+        if monotonic() - noted > 0.1:
+            note_step()
+            noted = monotonic()
         body = json.loads(record.data)
         count, digest = count + 1, chain(digest, body["call"], body["part"])
     last = records.guard.sequence

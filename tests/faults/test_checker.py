@@ -87,6 +87,13 @@ class Sound:
         self.stream.append(message(len(self.stream) + 1, "cell.y", call, 1, 1))
         return self
 
+    def replay(self, *waits):
+        """One that waits so long for each record, and lastly for its error."""
+        at = self.line(self.reader, "call", id="replay", kind="replay")["at"]
+        for wait in waits:
+            self.line(self.reader, "step", id="replay", at=(at := at + wait))
+        self.reader[-1].update(type="end", outcome="Unavailable")
+
     def isolate(self, start=0, end=100):
         self.run.append({"type": "fault", "isolates": True, "start": start, "at": end})
         return self
@@ -183,6 +190,7 @@ DOCTORED = {
     },
     "calls_end_in_time": {
         "late": lambda h: h.ends["lost"].update(at=h.calls["lost"]["at"] + 2.6),
+        "one step of a replay is late": lambda h: h.replay(1, 2.6, 1),
         "never": lambda h: h.writer.remove(h.ends["loser"]),
     },
     "only_natsoc_errors_escape": {
@@ -198,6 +206,7 @@ ALLOWED = {
     "an unknown write is absent": lambda h: h.ends["lost"].update(outcome="OutcomeUnknown"),
     "a read is stale in a partition": lambda h: h.isolate().see("load", 2),
     "a frozen process is late": lambda h: h.ends["own load"].update(at=100, lag=90),
+    "a replay makes slow progress": lambda h: h.replay(2, 2, 2),
     "a killed follower is behind": lambda h: (h.reader.pop(), h.reader.pop()),
 }
 
