@@ -25,6 +25,8 @@ _FETCH = 4000
 _ROUNDS = 16
 """Links that find few events in more round trips than this are slower than a scan."""
 _RELINKED_RUNS = 128
+_PROGRESS = 256
+"""A scan gets a new timeout for this many records or KiB, but not for a trickle."""
 
 Numbered = tuple[int, Record]
 
@@ -168,7 +170,7 @@ class HistoryReader:
             return Stretch(start, [])
         await self._check_head()
         records: list[Numbered] = []
-        version, previous = start.version, start.sequence
+        version, previous, progress = start.version, start.sequence, 0
         scan = Scan(self._reader, self._filter, previous, head.sequence, head)
         while page := await scan.page(deadline):
             for record in page:
@@ -179,9 +181,10 @@ class HistoryReader:
                     break
                 version, previous = stored, record.sequence
                 records.append((version, record))
-            else:
-                if scan.cursor < scan.last:
-                    deadline.renew()
+                progress += 1 + (len(record.data) + len(block_of(record))) // 1024
+            if progress >= _PROGRESS and scan.cursor < scan.last:
+                deadline.renew()
+                progress = 0
         return Stretch(_relink(start, records), records)
 
     async def _confirm_gap(self, previous: int, version: int, record: Record) -> None:

@@ -2,7 +2,17 @@
 
 import pytest
 
-from natsoc import ANY, Conflict, DecodeError, Event, EventStore, HistoryLost, Log, atomically
+from natsoc import (
+    ANY,
+    Conflict,
+    DecodeError,
+    Event,
+    EventStore,
+    HistoryLost,
+    Log,
+    Unavailable,
+    atomically,
+)
 from natsoc._log.keys import generated_key
 from natsoc.testing import Cluster
 from tests.domain.support import (
@@ -43,6 +53,17 @@ async def test_a_long_foreign_history_can_be_continued(site, log, accounts):
         await accounts.execute("a", deposit(n))
     assert amounts(await accounts.store.read("a")) == list(range(1, 330))
     assert amounts(await accounts.store.read("a", after=295, until=302)) == list(range(296, 303))
+
+
+async def test_a_short_history_that_trickles_in_does_not_renew_the_timeout(site, log):
+    """Each lost page costs a quarter of the timeout, and the leader then gives a few events."""
+    for n in range(40):
+        await site.foreign_deposit("a", n)
+    proxy = await site.proxy()
+    accounts = accounts_on(await site.log(proxy.url, timeout=2))
+    proxy.drop_request("DIRECT.GET", count=5)
+    with pytest.raises(Unavailable, match="in time"):
+        await accounts.load("a")
 
 
 async def test_a_foreign_event_moves_the_version(site, store):
