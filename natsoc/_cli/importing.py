@@ -88,7 +88,7 @@ async def _open(api: Api, stream: str, subjects: list[str], replicas: int) -> Se
 class _Loader:
     """Stores whole commits in atomic batches.
 
-    This is `Log.ingest` with guards: in a batch, the first message of each aggregate carries that
+    This is `Log.ingest` with guards: in a batch, one message of each aggregate carries that
     aggregate's. So neither a service nor another import can write there unnoticed.
     """
 
@@ -128,15 +128,18 @@ class _Loader:
             return
         self._archive.check_unchanged()
         entries, self._entries, self._size = self._entries, [], 0
-        guards: dict[Guard, None] = {}
-        frames: list[Entry] = []
-        for subject, data, fields in entries:
+        carriers: dict[Guard, int] = {}
+        for n, (subject, _, _) in enumerate(entries):
             if not subject.startswith(MARKERS):
-                if (guard := self._plan.guard(subject)) not in guards:
-                    fields = acks.guard_headers(guard.filter, guard.sequence, subject) | fields
-                guards[guard] = None
-            frames.append((subject, data, fields))
-        batch = Commit(keys.new_commit_id(), None, STREAM_SCOPE, list(guards))
+                # As `placement` requires: a literal guard on the first, any other on the last.
+                guard = self._plan.guard(subject)
+                carriers[guard] = carriers.get(guard, n) if guard.filter == subject else n
+        frames = entries.copy()
+        for guard, n in carriers.items():
+            subject, data, fields = frames[n]
+            control = acks.guard_headers(guard.filter, guard.sequence, subject)
+            frames[n] = (subject, data, control | fields)
+        batch = Commit(keys.new_commit_id(), None, STREAM_SCOPE, list(carriers))
         subject, data, fields = frames.pop()
         batch.frames = [*frames, (subject, data, {acks.MESSAGE_ID: batch.id, **fields})]
         receipt = await self._session.send(batch, self._session.deadline(), share=False)

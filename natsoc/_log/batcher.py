@@ -43,11 +43,14 @@ class _Ticket:
         if self.write is None:
             return self.unsent
         ack = self.write.ack
-        if ack.verdict is Verdict.STORED:
-            return Ack(Verdict.STORED, ack.sequence - self.behind)
         if self.shared and ack.code and ack.verdict not in (Verdict.SILENT, Verdict.CUT):
             return Ack(Verdict.BUSY, 0, ack.code, "a batch shared with other commits was refused")
-        return ack
+        return _before(ack, self.behind)
+
+
+def _before(ack: Ack, behind: int) -> Ack:
+    """A batch's ack, for a commit that has `behind` messages after it there."""
+    return Ack(Verdict.STORED, ack.sequence - behind) if ack.verdict is Verdict.STORED else ack
 
 
 class Batcher:
@@ -70,6 +73,11 @@ class Batcher:
     async def send(self, commit: Commit, deadline: Deadline, *, share: bool) -> Ack:
         """One attempt. A refusal of a shared batch comes back as BUSY: it may be another's."""
         link = self._link
+        if commit.trailers:
+            frames = [*commit.frames, *commit.trailers]
+            write = Write(self._stream, frames, deadline.at, link.patience)
+            await link.submit(write)
+            return _before(write.ack, len(commit.trailers))
         if len(commit.frames) == 1 or not share:
             write = Write(self._stream, commit.frames, deadline.at, link.patience)
             await link.submit(write)

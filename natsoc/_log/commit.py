@@ -1,11 +1,12 @@
 """The one value that every write becomes: stamped messages, with their guards placed."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from natsoc._errors import InvalidInput
 from natsoc._log import keys
 from natsoc._log.guard import Guard
 from natsoc._log.keys import Key
+from natsoc._log.placement import place_guards
 from natsoc._log.record import COMMIT, KEY, PERMANENT
 from natsoc._log.stream import Stream
 from natsoc._log.subjects import matches
@@ -18,7 +19,7 @@ STREAM_SCOPE = ">"
 
 
 class Commit:
-    __slots__ = ("count", "frames", "guards", "id", "key", "key_guard", "scope", "size")
+    __slots__ = ("count", "frames", "guards", "id", "key", "key_guard", "scope", "size", "trailers")
 
     def __init__(self, id: str, key: Key | None, scope: str, guards: Sequence[Guard]) -> None:
         self.id = id
@@ -27,6 +28,8 @@ class Commit:
         self.guards = guards
         self.key_guard: Guard | None = None
         self.frames: list[Entry] = []
+        self.trailers: Sequence[Entry] = ()
+        """Markers that follow it in its batch, but are no part of it."""
         self.count = 0
         """Its messages, without markers."""
         self.size = 0
@@ -81,21 +84,6 @@ def key_guard(stream: Stream, key: Key | None, scope: str) -> Guard | None:
     return Guard(stream.marker(f"key.{key.id}"), 0)
 
 
-def place_guards(subjects: Sequence[str], guards: Iterable[Guard]) -> tuple[int, list[Guard]]:
-    """How many markers must go before `subjects`, and the guards, one for each message in turn.
-
-    The whole-stream guard must be on the first message, and a literal guard no later than the first
-    write to its subject. Any other can sit anywhere.
-    """
-    first_write = {subject: n for n, subject in reversed(list(enumerate(subjects)))}
-    latest = len(subjects) - 1
-    ordered = sorted(
-        guards, key=lambda g: -1 if g.filter == ">" else first_write.get(g.filter, latest)
-    )
-    overdue = (n - first_write.get(guard.filter, latest) for n, guard in enumerate(ordered))
-    return max([0, *overdue]), ordered
-
-
 def build(
     stream: Stream,
     entries: Sequence[Entry],
@@ -110,19 +98,26 @@ def build(
     if key and (guard := key_guard(stream, key, scope)):
         commit.key_guard, guards = guard, [*guards, guard]
         entries, shared = [(guard.filter, b"", {}), *entries], {KEY: f"{key.id} {PERMANENT}"}
-    if len(guards) > 1:
-        markers, guards = place_guards([subject for subject, _, _ in entries], guards)
-        if markers:
-            entries = [*[(stream.marker("guard"), b"", {})] * markers, *entries]
+    subjects = [subject for subject, _, _ in entries]
+    markers, carried, trailing = place_guards(subjects, guards, stream.replicas > 1)
+    if markers:
+        entries = [*[(stream.marker("guard"), b"", {})] * markers, *entries]
+    if trailing:
+        subject = stream.marker("guard")
+        commit.trailers = [
+            (subject, b"", acks.guard_headers(guard.filter, guard.sequence, subject))
+            for guard in trailing
+        ]
+        commit.size += sum(measure(*trailer, limit) for trailer in commit.trailers)
     commit.guards, commit.count = guards, size
-    if len(entries) > acks.MAX_BATCH:
+    if (total := len(entries) + len(trailing)) > acks.MAX_BATCH:
         raise InvalidInput(
-            f"the commit has {len(entries):,} messages, markers included, and the server stores at "
+            f"the commit has {total:,} messages, markers included, and the server stores at "
             f"most {acks.MAX_BATCH:,} atomically; split it, or use ingest"
         )
     if context:
         shared.update(context)
-    unplaced = iter(guards)
+    unplaced = iter(carried)
     for place, (subject, data, fields) in enumerate(entries, size - len(entries) + 1):
         guard = next(unplaced, None)
         control = acks.guard_headers(guard.filter, guard.sequence, subject) if guard else {}

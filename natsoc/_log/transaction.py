@@ -95,7 +95,8 @@ class Transaction:
             self._entries, guards, self._key, STREAM_SCOPE, deadline
         )
         first = self._end - len(commit.frames) + 1
-        self._stored = [(frame[0], n) for n, frame in enumerate(commit.frames, first)]
+        frames = [*commit.frames, *commit.trailers]
+        self._stored = [(frame[0], n) for n, frame in enumerate(frames, first)]
 
     async def _check(self, deadline: Deadline) -> None:
         session = self._session

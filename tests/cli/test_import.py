@@ -239,3 +239,12 @@ async def test_a_file_that_changes_under_it_stops_it(natsoc, natsoc_url, natsoc_
             opened.write("\n")
         proxy.resume()
         assert "changed during the import" in (await importing).failure()
+
+
+async def test_an_aggregates_guard_rides_on_its_last_message_of_the_batch(natsoc, natsoc_log):
+    """On an earlier one, a cluster would let a rival in before the rest is stored."""
+    (await natsoc("import", natsoc_log.stream, FIXTURE)).ok()
+    for filter in ("order.1.>", "order.a%2Eb.>"):
+        name = "Nats-Expected-Last-Subject-Sequence-Subject"
+        *earlier, last = [r.stored_headers.get(name) async for r in natsoc_log.replay(filter)]
+        assert (set(earlier), last) == ({None}, filter)

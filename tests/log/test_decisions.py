@@ -23,6 +23,7 @@ GUARDS = st.lists(FILTERS | SUBJECTS, unique=True, max_size=5).map(
 )
 UNIVERSE = [".".join(t) for n in range(1, 5) for t in product([*TOKENS, "other"], repeat=n)]
 STREAM = Stream({"name": "S", "subjects": [">"]}, read_only=False)
+CLUSTERED = Stream({"name": "S", "subjects": [">"], "num_replicas": 3}, read_only=False)
 
 
 def model_matches(filter, subject):
@@ -37,9 +38,9 @@ def matched_by(filter):
     return {subject for subject in UNIVERSE if model_matches(filter, subject)}
 
 
-def build(written, guards, key=None):
+def build(written, guards, key=None, stream=STREAM):
     entries = [(subject, b"", {}) for subject in written]
-    return commit.build(STREAM, entries, guards, keys.read_key(key, ">"), ">", 2**20)
+    return commit.build(stream, entries, guards, keys.read_key(key, ">"), ">", 2**20)
 
 
 @settings(max_examples=60)
@@ -68,14 +69,26 @@ def test_only_well_formed_subjects_and_filters_are_accepted(text):
     )
 
 
-@settings(max_examples=60)
-@given(st.lists(SUBJECTS, min_size=1, max_size=4), GUARDS, st.sampled_from([None, "key"]))
-def test_every_guard_is_placed_where_the_server_honours_it(written, guards, key):
-    frames = build(written, guards, key).frames
+def is_early(filter, sent, n):
+    """Whether a wildcard guard on message `n` would be let go before a write that it covers."""
+    covered = [model_matches(filter, s) and s != "_natsoc.S.guard" for s in sent]
+    return filter not in [">", *sent] and any(covered[n + 1 :])
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(SUBJECTS, min_size=1, max_size=4),
+    GUARDS,
+    st.sampled_from([None, "key"]),
+    st.sampled_from([STREAM, CLUSTERED]),
+)
+def test_every_guard_is_placed_where_the_server_honours_it(written, guards, key, stream):
+    built = build(written, guards, key, stream)
+    frames = [*built.frames, *built.trailers]
     sent = [subject for subject, _, _ in frames]
-    markers = sent[: -len(written)]
-    assert sent == [*markers, *written]
-    assert all(marker.startswith("_natsoc.S.") for marker in markers)
+    markers, trailers = sent[: len(built.frames) - len(written)], sent[len(built.frames) :]
+    assert sent == [*markers, *written, *trailers] and (stream is CLUSTERED or not trailers)
+    assert all(marker.startswith("_natsoc.S.") for marker in markers + trailers)
 
     placed = []
     for n, (subject, _, headers) in enumerate(frames):
@@ -85,6 +98,7 @@ def test_every_guard_is_placed_where_the_server_honours_it(written, guards, key)
         if "Nats-Expected-Last-Subject-Sequence" in headers:
             filter = headers.get("Nats-Expected-Last-Subject-Sequence-Subject", subject)
             assert filter not in [">", *sent[:n]]
+            assert stream is STREAM or not is_early(filter, sent, n)
             placed.append(Guard(filter, int(headers["Nats-Expected-Last-Subject-Sequence"])))
     for_key = [Guard(marker, 0) for marker in markers if ".key." in marker]
     assert len(for_key) == bool(key)
@@ -106,6 +120,21 @@ def test_no_marker_is_spent_that_could_be_spared(written, guards):
 
     markers = len(build(written, guards).frames) - len(written)
     assert markers == 0 or not fits(markers - 1)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.integers(0, 5), min_size=1, max_size=8), st.permutations(range(6)), st.booleans()
+)
+def test_the_guard_of_an_aggregate_that_is_written_is_never_early(written, loaded, keyed):
+    """Also on one node, which may be given replicas while its services run."""
+    guards = [Guard(f"order.{id}.>", 0) for id in loaded]
+    built = build([f"order.{id}.paid" for id in written], guards, "key" if keyed else None)
+    sent = [subject for subject, _, _ in built.frames]
+    for n, (_, _, headers) in enumerate(built.frames):
+        assert not is_early(
+            headers.get("Nats-Expected-Last-Subject-Sequence-Subject", ">"), sent, n
+        )
 
 
 @settings(max_examples=60)

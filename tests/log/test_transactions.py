@@ -4,10 +4,13 @@ import random
 import pytest
 
 from natsoc import Conflict, Guard, InvalidInput, Rejected, Unsupported
+from natsoc._wire.acks import guard_headers
 from tests.log.support import (
+    ACK,
     commit,
     eventually,
     everywhere,
+    on,
     once,
     one_and_three,
     put,
@@ -193,6 +196,58 @@ async def test_two_transactions_that_each_read_what_the_other_writes_never_both_
             return_exceptions=True,
         )
         assert sorted(type(result).__name__ for result in results) == ["Conflict", "Transaction"]
+
+
+@on("three")
+@pytest.mark.parametrize("more", [[], ["stock.1", "stock.2"], ["order.*.{n}"]], ids=str)
+async def test_no_rival_slips_in_while_a_cluster_applies_a_transaction(site, proxy, far, more):
+    """The leader stores a batch message by message, and checks rivals' guards meanwhile."""
+    for n in range(20):
+        guards = [Guard(filter.format(n=n), 0) for filter in ["order.{n}.>", *more]]
+        subject, stale = f"order.{n}.rival", guard_headers(guards[0].filter, 0, "")
+        sent = proxy.wait_for_request("Nats-Batch-Commit")
+        ours = asyncio.create_task(commit(far, *["stock.0"] * 300, f"order.{n}.{n}", guards=guards))
+        await soon(sent)
+        stored = 0
+        while not ours.done():
+            asks = [site.nc.request(subject, b"", 30, headers=stale) for _ in range(16)]
+            stored += sum(b"error" not in ack.data for ack in await asyncio.gather(*asks))
+        assert (stored, type(ours.exception())) in [(0, type(None)), (1, Conflict)]
+
+
+@on("three")
+async def test_a_guard_from_the_middle_of_a_commit_never_holds(site, proxy, far):
+    """A feed can show a commit's first message while the leader is still storing the others."""
+    for n in range(20):
+        first, guard = (await far.head()).sequence + 1, Guard(f"order.{n}.>", 0)
+        subjects = [f"order.{n}.a", *["stock.0"] * 300, f"order.{n}.b"]
+        subject, stale = f"order.{n}.rival", guard_headers(guard.filter, first, "")
+        sent = proxy.wait_for_request("Nats-Batch-Commit")
+        ours = asyncio.create_task(commit(far, *subjects, guards=[guard]))
+        await soon(sent)
+        while not ours.done():
+            asks = [site.nc.request(subject, b"", 30, headers=stale) for _ in range(16)]
+            assert all(b"error" in ack.data for ack in await asyncio.gather(*asks))
+        await ours
+
+
+@on("three")
+@pytest.mark.parametrize("lose_ack", [False, True])
+async def test_on_a_cluster_a_second_wildcard_guard_of_one_message_follows_it(
+    site, proxy, far, lose_ack
+):
+    guards = [Guard("order.1.>", 0), Guard("order.*.paid", 0), Guard.stream(0)]
+    lost = proxy.drop_reply(ACK, count=1, cut=True) if lose_ack else None
+    tx = await commit(far, "order.1.paid", guards=guards, key="k")
+    stored = [message.subject.split(".")[-1] for message in await site.stored()]
+    assert stored[0] == stored[3] == "guard" and stored[2] == "paid" and len(stored) == 4
+    assert (tx.position.sequence, tx.duplicate) == (3, False) and (not lost or lost.done())
+    assert await sequences(far.replay()) == [3]
+    for guard in guards:
+        assert tx.guard(guard.filter) == await far.guard(guard.filter)
+    again = await commit(far, "order.1.paid", guards=guards, key="k")
+    assert (again.position, again.duplicate) == (tx.position, True)
+    await site.log()  # The stream does not end in a torn commit.
 
 
 async def test_a_stream_with_no_subject_for_markers_names_the_cure_only_when_it_matters(site):
