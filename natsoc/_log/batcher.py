@@ -50,7 +50,9 @@ class _Ticket:
 
 def _before(ack: Ack, behind: int) -> Ack:
     """A batch's ack, for a commit that has `behind` messages after it there."""
-    return Ack(Verdict.STORED, ack.sequence - behind) if ack.verdict is Verdict.STORED else ack
+    if behind and ack.verdict is Verdict.STORED:
+        return Ack(Verdict.STORED, ack.sequence - behind)
+    return ack
 
 
 class Batcher:
@@ -73,15 +75,11 @@ class Batcher:
     async def send(self, commit: Commit, deadline: Deadline, *, share: bool) -> Ack:
         """One attempt. A refusal of a shared batch comes back as BUSY: it may be another's."""
         link = self._link
-        if commit.trailers:
+        if commit.trailers or len(commit.frames) == 1 or not share:
             frames = [*commit.frames, *commit.trailers]
             write = Write(self._stream, frames, deadline.at, link.patience)
             await link.submit(write)
             return _before(write.ack, len(commit.trailers))
-        if len(commit.frames) == 1 or not share:
-            write = Write(self._stream, commit.frames, deadline.at, link.patience)
-            await link.submit(write)
-            return write.ack
         ticket = _Ticket(commit, deadline.at)
         if not self._queue:
             self._first_queued = monotonic()
