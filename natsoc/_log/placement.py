@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from natsoc._log.guard import Guard
-from natsoc._log.subjects import matches
+from natsoc._log.subjects import matches, prefix_filters
 
 
 class Placement(NamedTuple):
@@ -58,8 +58,8 @@ def _last_covered(subjects: Sequence[str], guards: Sequence[Guard]) -> dict[Guar
     last_write = {subject: n for n, subject in enumerate(subjects)}
     under: dict[str, int] = {}
     for subject, n in last_write.items():
-        while subject := subject.rpartition(".")[0]:
-            under[f"{subject}.>"] = max(n, under.get(f"{subject}.>", n))
+        for filter in prefix_filters(subject):
+            under[filter] = max(n, under.get(filter, n))
     found = {}
     for guard in guards:
         if "*" in guard.filter and guard.filter not in last_write:

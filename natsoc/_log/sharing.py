@@ -6,7 +6,7 @@ another writes, their keys differ, and none guards the whole stream.
 """
 
 from natsoc._log.commit import Commit
-from natsoc._log.subjects import matches
+from natsoc._log.subjects import matches, prefix_filters
 from natsoc._wire.acks import MAX_BATCH
 
 MAX_BYTES = 2**20
@@ -24,12 +24,10 @@ class Footprint:
         self.subjects = {frame[0] for frame in commit.frames}
         self.guarded = {guard.filter for guard in commit.guards}
         self.starred = [filter for filter in self.guarded if "*" in filter]
-        self.moved = set(self.subjects)
+        self.moved = {">", *self.subjects}
         """Every filter without `*` that matches a subject written, so that sets do the matching."""
         for subject in self.subjects:
-            while subject:
-                subject = subject.rpartition(".")[0]
-                self.moved.add(f"{subject}.>" if subject else ">")
+            self.moved.update(prefix_filters(subject))
 
     def admits(self, other: "Footprint") -> bool:
         return (

@@ -1,7 +1,7 @@
 """Subjects and filters: their form, and what matches what."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
 from natsoc._errors import InvalidInput
@@ -67,6 +67,12 @@ def matches(filter: str, subject: str) -> bool:
     if "*" in filter:
         return covers(filter, subject)
     return subject.startswith(filter[:-1]) if filter[-1] == ">" else subject == filter
+
+
+def prefix_filters(subject: str) -> Iterator[str]:
+    """For `a.b.c`, `a.b.>` and `a.>`. With these, a set or a dict can do the matching."""
+    while subject := subject.rpartition(".")[0]:
+        yield f"{subject}.>"
 
 
 def covers(outer: str, inner: str) -> bool:
