@@ -198,20 +198,28 @@ async def test_two_transactions_that_each_read_what_the_other_writes_never_both_
         assert sorted(type(result).__name__ for result in results) == ["Conflict", "Transaction"]
 
 
+async def commit_among_rivals(site, proxy, far, subjects, guards, subject, stale):
+    """The ended commit, and how many writes with the guard `stale` were stored while it ran."""
+    headers, stored = guard_headers(stale.filter, stale.sequence, ""), 0
+    sent = proxy.wait_for_request("Nats-Batch-Commit")
+    ours = asyncio.create_task(commit(far, *subjects, guards=guards))
+    await soon(sent)
+    while not ours.done():
+        asks = [site.nc.request(subject, b"", 30, headers=headers) for _ in range(16)]
+        stored += sum(b"error" not in ack.data for ack in await asyncio.gather(*asks))
+    return ours, stored
+
+
 @on("three")
 @pytest.mark.parametrize("more", [[], ["stock.1", "stock.2"], ["order.*.{n}"]], ids=str)
 async def test_no_rival_slips_in_while_a_cluster_applies_a_transaction(site, proxy, far, more):
     """The leader stores a batch message by message, and checks rivals' guards meanwhile."""
     for n in range(20):
         guards = [Guard(filter.format(n=n), 0) for filter in ["order.{n}.>", *more]]
-        subject, stale = f"order.{n}.rival", guard_headers(guards[0].filter, 0, "")
-        sent = proxy.wait_for_request("Nats-Batch-Commit")
-        ours = asyncio.create_task(commit(far, *["stock.0"] * 300, f"order.{n}.{n}", guards=guards))
-        await soon(sent)
-        stored = 0
-        while not ours.done():
-            asks = [site.nc.request(subject, b"", 30, headers=stale) for _ in range(16)]
-            stored += sum(b"error" not in ack.data for ack in await asyncio.gather(*asks))
+        subjects, rival = [*["stock.0"] * 300, f"order.{n}.{n}"], f"order.{n}.rival"
+        ours, stored = await commit_among_rivals(
+            site, proxy, far, subjects, guards, rival, guards[0]
+        )
         assert (stored, type(ours.exception())) in [(0, type(None)), (1, Conflict)]
 
 
@@ -221,13 +229,9 @@ async def test_a_guard_from_the_middle_of_a_commit_never_holds(site, proxy, far)
     for n in range(20):
         first, guard = (await far.head()).sequence + 1, Guard(f"order.{n}.>", 0)
         subjects = [f"order.{n}.a", *["stock.0"] * 300, f"order.{n}.b"]
-        subject, stale = f"order.{n}.rival", guard_headers(guard.filter, first, "")
-        sent = proxy.wait_for_request("Nats-Batch-Commit")
-        ours = asyncio.create_task(commit(far, *subjects, guards=[guard]))
-        await soon(sent)
-        while not ours.done():
-            asks = [site.nc.request(subject, b"", 30, headers=stale) for _ in range(16)]
-            assert all(b"error" in ack.data for ack in await asyncio.gather(*asks))
+        rival, stale = f"order.{n}.rival", Guard(guard.filter, first)
+        ours, stored = await commit_among_rivals(site, proxy, far, subjects, [guard], rival, stale)
+        assert stored == 0
         await ours
 
 
