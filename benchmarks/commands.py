@@ -39,6 +39,8 @@ async def _compare(
     url: str, sizes: Sizes, events: int, replicas: int = 1, encode: bool = True
 ) -> dict[str, list[float]]:
     async with new_store(url, replicas) as store, connect_all(url) as clients:
+        # A cluster's node learns of a new stream late, and the writers by hand do not retry.
+        await store.append("first", [next_line(Order())], expect=0)
         writers: dict[str, Writer] = {NATSOC: _natsoc(store, events)}
         for client in clients:
             if client.commit if events > 1 else client.publish:

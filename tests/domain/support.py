@@ -10,6 +10,7 @@ import pytest
 
 from natsoc import Event, EventStore, Log, Repository
 from natsoc.testing import FaultProxy
+from tests.log.support import routed
 
 on_one_node_and_three = pytest.mark.parametrize("replicas", [1, 3], ids=["R1", "R3"])
 on_three_nodes = pytest.mark.parametrize("replicas", [3], ids=["R3"])
@@ -119,6 +120,8 @@ class Site:
     async def foreign(self, subject, data, headers=None):
         """Publish as a program that knows nothing of natsoc. Returns the sequence."""
         payload = data if isinstance(data, bytes) else json.dumps(data).encode()
+        if self.replicas > 1:
+            await routed(self.nc, subject)
         ack = json.loads((await self.nc.request(subject, payload, 30, headers=headers)).data)
         assert "error" not in ack, ack
         return ack["seq"]

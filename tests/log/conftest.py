@@ -22,7 +22,9 @@ async def site(request, monkeypatch, natsoc_url, natsoc_stream, _cluster):
 
 @pytest.fixture
 async def log(site):
-    return await site.log()
+    log = await site.log()
+    await site.routed()
+    return log
 
 
 @pytest.fixture
@@ -33,4 +35,6 @@ async def proxy(site):
 @pytest.fixture
 async def far(site, proxy):
     """A log behind `proxy`, on the same stream as `log`."""
-    return await site.log(proxy.url)
+    far = await site.log(proxy.url)
+    await site.routed()
+    return far

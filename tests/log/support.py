@@ -117,6 +117,13 @@ class Site:
             "allow_direct": True,
         } | settings
         await self.api(f"STREAM.CREATE.{config['name']}", config)
+        await self.routed()
+
+    async def routed(self):
+        """Wait until plain clients of every node can write to the site's new stream."""
+        for url in self.cluster.urls if self.cluster else ():
+            async with client(url) as nc:
+                await routed(nc, "order.0")
 
     async def update(self, **settings):
         config = (await self.info())["config"]
@@ -198,6 +205,17 @@ async def eventually(attempt, failure=AssertionError):
             if time.monotonic() > deadline:
                 raise
         await asyncio.sleep(0.01)
+
+
+async def routed(nc, subject):
+    """Wait until the stream that takes `subject` hears `nc`, by a write that it must refuse.
+
+    A cluster's node can pass on the news that a stream was created before it has heard of the
+    stream's subscriptions, or that those of a deleted one are gone.
+    """
+    impossible = {"Nats-Expected-Last-Sequence": str(2**62)}
+    unheard = (TimeoutError, nats.errors.NoRespondersError)
+    await eventually(lambda: nc.request(subject, b"", 1, headers=impossible), unheard)
 
 
 async def until(condition):

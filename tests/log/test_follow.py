@@ -99,10 +99,13 @@ async def test_a_feed_survives_links_that_drop_in_mid_flow(log, proxy, far):
 )
 async def test_a_delivery_that_is_lost_is_made_up_for(log, proxy, far, lost):
     async with far.follow() as feed:
-        reading = await waiting(proxy, feed, 3)
         dropped = proxy.drop_reply(f"order.{lost} ")
-        await put(log, "order.1", "order.2", "order.3")
-        assert await reading == [1, 2, 3]
+        for first in range(1, 30, 3):  # until the consumer, not a scan, has brought them
+            reading = await waiting(proxy, feed, 3)
+            await put(log, "order.1", "order.2", "order.3")
+            assert await reading == [first, first + 1, first + 2]
+            if dropped.done():
+                break
     assert dropped.done()
 
 
