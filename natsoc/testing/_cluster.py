@@ -26,8 +26,9 @@ class _Node(Server):
 class Cluster:
     """A JetStream cluster on loopback ports, running inside `async with`.
 
-    It is entered once it can create a stream with a replica on every node. Nodes do not advertise
-    each other to clients, so a client behind a `FaultProxy` stays behind it.
+    It is entered once it can create a stream with a replica on every node; with auth, it can try
+    that only through `no_auth_user`. Nodes do not advertise each other to clients, so a client
+    behind a `FaultProxy` stays behind it.
 
     Args:
         size: The number of nodes.

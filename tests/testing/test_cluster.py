@@ -4,6 +4,7 @@ import tempfile
 import nats
 import psutil
 import pytest
+from nats.js.errors import BadRequestError
 
 from natsoc.testing import Cluster, Server
 from tests.testing.support import client, eventually
@@ -90,7 +91,7 @@ async def test_a_partitioned_leader_serves_clients_but_reaches_no_peer_until_hea
 
 async def test_a_cluster_with_credentials_starts_and_shows_its_leader():
     async with Cluster(config="authorization { token: secret }") as cluster:
-        info = await create_stream(cluster.url, token="secret")
+        info = await eventually(lambda: create_stream(cluster.url, token="secret"), BadRequestError)
         assert (await cluster.leader("S")).name == info.cluster.leader
         with pytest.raises(RuntimeError, match="Authorization Violation"):
             await cluster.step_down("S")
