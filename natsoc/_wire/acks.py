@@ -43,6 +43,7 @@ class Ack(NamedTuple):
 
 
 SILENCE = Ack(Verdict.SILENT, reason="no answer")
+NO_RESPONDERS = Ack(Verdict.BUSY, reason="no responders (the stream has no leader, or is gone)")
 NOT_SENT = Ack(Verdict.BUSY, reason="it could not be sent")
 WRONG_LAST_ID = 10070
 WRONG_SEQUENCE = 10071
@@ -71,7 +72,7 @@ def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
     if plain := _PLAIN.fullmatch(data):
         return Ack(Verdict.STORED, int(plain[2])) if plain[1] == stream.encode() else None
     if headers.status(block) == 503:
-        return Ack(Verdict.BUSY, reason="no responders (the stream has no leader, or is gone)")
+        return NO_RESPONDERS
     try:
         body = from_json(data)
     except ValueError:

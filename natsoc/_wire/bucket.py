@@ -9,6 +9,7 @@ from natsoc._wire.acks import Verdict
 from natsoc._wire.api import Api
 from natsoc._wire.clock import Deadline
 from natsoc._wire.reads import Reads
+from natsoc._wire.tap import Frame
 
 
 class Entry(NamedTuple):
@@ -51,17 +52,14 @@ class Bucket:
     async def put(
         self, key: str, value: bytes, deadline: Deadline, *, revision: int | None = None
     ) -> int | None:
-        """One attempt, which may have worked if it raises. `None` if `revision` is not current."""
-        await self._ensure(deadline)
+        """It may have worked if it raises. `None` if `revision` is not current."""
         link, subject = self._api.link, f"$KV.{self._name}.{key}"
         if len(value) + 128 > link.client.max_payload:
             raise InvalidInput(f"{len(value):,} bytes for {subject} are over the server's limit")
         if self._api.domain:
             subject = f"{self._api.prefix}.{subject}"
         guard = None if revision is None else acks.guard_headers(subject, revision, subject)
-        write = acks.Write(self._stream, [(subject, value, guard)], deadline.at, link.patience)
-        await link.submit(write)
-        ack = write.ack
+        ack = await self._send((subject, value, guard), deadline)
         if ack.verdict is Verdict.STORED:
             return ack.sequence
         if ack.verdict is Verdict.STALE:
@@ -70,6 +68,18 @@ class Bucket:
         if ack.verdict is Verdict.REFUSED:
             raise Rejected(f"the server refused {subject}: {ack.reason}", code=ack.code)
         raise Unavailable(f"cannot write {subject}: {ack.reason}{link.trouble([subject])}")
+
+    async def _send(self, frame: Frame, deadline: Deadline) -> acks.Ack:
+        """Again only while nobody hears it: a cluster's nodes learn of a new bucket late."""
+        link, attempt = self._api.link, 0
+        while True:
+            await self._ensure(deadline)
+            write = acks.Write(self._stream, [frame], deadline.at, link.patience)
+            await link.submit(write)
+            if write.ack is not acks.NO_RESPONDERS or deadline.remaining <= deadline.margin:
+                return write.ack
+            self._exists = False
+            await deadline.back_off(attempt := attempt + 1, deadline.margin / 2)
 
     async def _ensure(self, deadline: Deadline) -> None:
         if not self._exists and await self._api.find_stream(self._stream, deadline) is None:

@@ -33,6 +33,7 @@ class Consumer(Generic[R]):
         self._records: list[R] = []
         self._delivered = 0
         self._creating: asyncio.Future[None] | None = None
+        self._young = Deadline(0)
         self._pull: Exchange | None = None
         self._pull_bytes = _PULL_BYTES
         self._received_bytes = 0
@@ -57,6 +58,7 @@ class Consumer(Generic[R]):
         self._creating = creating.done
         await asyncio.wait([creating.done])  # which a cancellation leaves running
         await api.result(creating, deadline)
+        self._young = Deadline(self._link.patience)
 
     def delete(self) -> "asyncio.Future[None]":
         """Ask once. If that is lost, the server removes the consumer when it stays unused."""
@@ -76,12 +78,16 @@ class Consumer(Generic[R]):
 
     async def take(self) -> list[R]:
         """What has arrived. Empty after a pull that brought nothing, or once it is broken."""
+        attempt = 0
         while not self._records and not self.broken:
             if self._pull is None:
                 self._start_pull()
             elif self._pull.done.done():
                 pull, self._pull = self._pull, None
-                if self._was_idle(pull):
+                if headers.status(_last_word(pull)) == 503 and not self._young.passed:
+                    # No responders: a cluster's nodes learn of a new consumer late.
+                    await self._young.back_off(attempt := attempt + 1)
+                elif self._was_idle(pull):
                     break
             else:
                 self._waiter = asyncio.get_running_loop().create_future()
@@ -98,7 +104,7 @@ class Consumer(Generic[R]):
         self._link.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
 
     def _was_idle(self, pull: Exchange) -> bool:
-        block = (pull.replies[0][1] if pull.replies else None) or b""
+        block = _last_word(pull)
         if b"Exceeds MaxBytes" in block:
             if not self._received_bytes:
                 self._pull_bytes *= 2
@@ -124,3 +130,8 @@ class Consumer(Generic[R]):
             if self._pull and self._received_bytes >= self._pull_bytes:
                 self._link.finish(self._pull)
         wake(self._waiter)
+
+
+def _last_word(pull: Exchange) -> bytes:
+    """The header block of the status that ended a pull, if one did."""
+    return (pull.replies[0][1] if pull.replies else None) or b""
