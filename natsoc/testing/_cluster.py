@@ -14,6 +14,8 @@ from natsoc.testing._waiting import until
 
 _PROBE = "NATSOC_PROBE"
 _MAX_REPLICAS = 5
+_POOL = 3
+"""The routes between two nodes, besides the system account's own."""
 
 
 class _Node(Server):
@@ -143,6 +145,7 @@ class Cluster:
                 name: "{name}"
                 listen: "{HOST}:{port}"
                 routes: [{", ".join(peers)}]
+                pool_size: {_POOL}
                 no_advertise: true
                 {advertise}
             }}"""
@@ -152,6 +155,10 @@ class Cluster:
             self.servers += (node,)
 
     async def _wait_until_formed(self) -> None:
+        async def routed() -> bool:
+            pages = [await server._monitor("/routez") for server in self.servers]
+            return all(page["num_routes"] >= (self._size - 1) * (_POOL + 1) for page in pages)
+
         async def formed() -> bool:
             for server in self.servers:
                 meta = (await server._monitor("/jsz")).get("meta_cluster", {})
@@ -168,6 +175,9 @@ class Cluster:
         def failure() -> str:
             return self.servers[0]._report("has not formed a cluster")
 
+        # An election needs only the system account's routes. When a pool's first route comes up
+        # later, the node forgets that peer's statistics.
+        await until(routed, failure)
         await until(formed, failure)
         # Placement also needs each node's statistics, which no monitoring page shows arriving.
         try:

@@ -50,6 +50,12 @@ async def on_each_node(site, use):
     await asyncio.gather(*map(run, site.urls * 2, NAMES))
 
 
+async def test_a_cluster_is_entered_with_all_its_routes(site):
+    """One for the system account and a pool of three, to each of two peers."""
+    pages = [await server._monitor("/routez") for server in site.cluster.servers]
+    assert [page["num_routes"] for page in pages] == [8, 8, 8]
+
+
 async def test_a_stream_that_a_test_creates_is_there_for_plain_clients(site):
     clients = [await site.client(url) for url in site.urls]
     await site.create()
