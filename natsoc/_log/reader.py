@@ -121,7 +121,11 @@ class Reader:
 
 def check_quorum(stream: str, info: Json) -> None:
     """A leader that heard from a majority just now is not one that has been replaced unawares."""
-    peers = (info.get("cluster") or {}).get("replicas") or []
+    cluster = info.get("cluster") or {}
+    peers = cluster.get("replicas") or []
+    # The loser of a new stream's first election answers too for some seconds, from its own copy.
+    if any(peer.get("name") == cluster.get("leader") for peer in peers):
+        raise Unavailable(f"a follower answered for the leader of stream {stream}; try later")
     heard = sum(bool(p.get("current")) and p.get("active", 0) < 2 * 10**9 for p in peers)
     if heard + 1 <= info["config"].get("num_replicas", 1) / 2:
         raise Unavailable(f"the leader of stream {stream} is cut off from its replicas")

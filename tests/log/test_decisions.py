@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from natsoc import Guard, InvalidInput
+from natsoc import Guard, InvalidInput, Unavailable
 from natsoc._log import commit, fitness, keys, subjects
+from natsoc._log.reader import check_quorum
 from natsoc._log.sharing import Footprint
 from natsoc._log.stream import Stream
 
@@ -190,3 +191,13 @@ def test_a_generated_key_names_its_commit_only_in_its_own_scope(here, there):
 )
 def test_only_releases_with_sound_guards_are_supported(supported, versions):
     assert [v for v in versions.split() if fitness.is_supported(v) != supported] == []
+
+
+def test_a_followers_description_of_a_stream_confirms_no_leader():
+    def info(*others):
+        replicas = [{"name": name, "current": True, "active": 70_000_000} for name in others]
+        return {"config": {"num_replicas": 3}, "cluster": {"leader": "a", "replicas": replicas}}
+
+    check_quorum("ORDERS", info("b", "c"))
+    with pytest.raises(Unavailable, match="follower"):
+        check_quorum("ORDERS", info("a", "c"))
