@@ -12,6 +12,7 @@ from natsoc._wire.link import Exchange, Link
 Json = dict[str, Any]
 
 NO_MESSAGE = 10037
+_NOT_CREATED = 10049
 NAME_IN_USE = 10058
 NO_STREAM = 10059
 _NO_JETSTREAM = (10039, 10076)
@@ -62,7 +63,7 @@ class Api:
         """Create a stream and describe it. Of several racing creators, all adopt the winner's."""
         name = config["name"]
         try:
-            return await self.call(f"STREAM.CREATE.{name}", config, deadline)
+            return await self._create_stream(config, deadline)
         except Rejected as error:
             if error.code != NAME_IN_USE:
                 raise
@@ -70,6 +71,19 @@ class Api:
         while (info := await self.find_stream(name, deadline)) is None:
             await deadline.back_off(attempt := attempt + 1)
         return info
+
+    async def _create_stream(self, config: Json, deadline: Deadline) -> Json:
+        path = f"STREAM.CREATE.{config['name']}"
+        # Once an account's last stream is deleted, the server removes the account's folder in the
+        # background, even from under a stream that is being created.
+        for attempt in range(2):
+            try:
+                return await self.call(path, config, deadline)
+            except Rejected as error:
+                if error.code != _NOT_CREATED:
+                    raise
+            await deadline.back_off(attempt)
+        return await self.call(path, config, deadline)
 
     async def find_stream(self, name: str, deadline: Deadline) -> Json | None:
         try:

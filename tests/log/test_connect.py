@@ -93,6 +93,25 @@ async def test_the_servers_refusal_to_create_a_stream_gives_its_reason(site):
 
 
 @once
+async def test_a_stream_whose_folder_cannot_be_made_is_tried_again_but_not_for_ever(site):
+    site = await site.elsewhere()
+    obstacle = site.server.store / "jetstream"
+    obstacle.rename(obstacle.with_name("aside"))
+    obstacle.touch()
+    with pytest.raises(Rejected) as caught:
+        await site.log()
+    assert caught.value.code == 10049
+
+    proxy = await site.proxy()
+    connecting = asyncio.create_task(site.log(proxy.url))
+    for _ in range(2):
+        await soon(proxy.wait_for_request("STREAM.CREATE"))
+    obstacle.unlink()
+    await put(await connecting, "order.1")
+    assert await site.count() == 1
+
+
+@once
 @pytest.mark.parametrize("name", ["zoë-日本", 'a"b', "100%s", "a<&=$"])
 async def test_any_name_that_the_server_takes_is_a_stream_name(site, proxy, name):
     log = await site.log(proxy.url, stream=site.other_stream(name), timeout=10)
