@@ -210,7 +210,8 @@ async def test_an_event_takes_the_room_that_the_page_says(nc):
     rows = re.findall(r"^\| (\d) \| (yes|no) \| (\d+) \|$", PAGE.read_text(), re.MULTILINE)
     assert len(rows) == 4
     for events, keyed, stated in rows:
-        async with new_log().connect(nc) as log:
+        stream = f"{STREAM}_{events}_{keyed}"
+        async with new_log(stream).connect(nc) as log:
             orders = Repository(EventStore(log, "order", Paid), initial=int, evolve=lambda n, _: n)
             ids, commit = [uuid4() for _ in range(5)], [event] * int(events)
             for _ in range(20):
@@ -218,6 +219,6 @@ async def test_an_event_takes_the_room_that_the_page_says(nc):
                 await asyncio.gather(
                     *(orders.execute(id, lambda _, new=commit: new, key=key) for id in ids)
                 )
-        state = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]
+        state = (await api(nc, f"STREAM.INFO.{stream}"))["state"]
         assert state["bytes"] / state["messages"] == pytest.approx(int(stated), abs=15)
-        await api(nc, f"STREAM.DELETE.{STREAM}")
+        await api(nc, f"STREAM.DELETE.{stream}")

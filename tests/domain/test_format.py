@@ -13,6 +13,7 @@ from natsoc._domain.links import Links
 from natsoc._log import keys
 from natsoc._log.position import Origin
 from natsoc._wire import bucket, headers
+from natsoc.testing import Server
 from tests.domain import shop
 from tests.domain.shop import ODD_ID, Order, Paid, Placed, Shop
 from tests.domain.support import measure
@@ -78,11 +79,15 @@ def test_the_format_page_names_every_header_that_natsoc_has():
 
 
 @pytest.fixture
+async def urls():
+    """A server for each test, since the stored streams have fixed names."""
+    async with Server() as server:
+        yield [server.url]
+
+
+@pytest.fixture
 async def site(site):
     site.stream = shop.STREAM
-    for name in shop.STREAMS:
-        await site.api("STREAM.DELETE", stream=name, check=False)
-        site.exits.push_async_callback(site.api, "STREAM.DELETE", stream=name, check=False)
     return site
 
 

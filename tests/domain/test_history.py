@@ -368,7 +368,10 @@ HOSTILE_LINKS = {
 
 async def test_hostile_links_end_in_the_fallback(site):
     proxy = await site.proxy()
-    for name, links in HOSTILE_LINKS.items():
+    # A name that is deleted twice in quick succession can come back with its old messages.
+    streams = [site.another_stream(n) for n in range(len(HOSTILE_LINKS))]
+    for stream, (name, links) in zip(streams, HOSTILE_LINKS.items(), strict=True):
+        site.stream = stream
         accounts = accounts_on(await site.log(proxy.url), cache=0)
         for n in (1, 2, 3):
             await accounts.execute("a", deposit(n))
