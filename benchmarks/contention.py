@@ -11,7 +11,7 @@ from benchmarks.orders import PAYLOAD
 from benchmarks.race import NATSOC, Result, race
 from benchmarks.setting import WRITERS, Setting, new_store
 from natsoc import Conflict, Log
-from natsoc._log.batcher import Batcher
+from natsoc._log.write.batcher import Batcher
 
 ACCOUNTS = 8
 

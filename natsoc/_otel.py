@@ -10,8 +10,9 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, SpanKind
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from natsoc._format import headers
+from natsoc._format.record import Record, find_header
 from natsoc._telemetry import Counter, Operation, Telemetry
-from natsoc._wire import headers
 
 Attributes = dict[str, str | int]
 
@@ -102,18 +103,16 @@ class Traced(Measured):
         _PROPAGATOR.inject(carrier)
         return carrier
 
-    def handling(
-        self, projection: str, block: bytes, subject: str, sequence: int
-    ) -> AbstractContextManager[object]:
+    def handling(self, projection: str, record: Record) -> AbstractContextManager[object]:
         attributes: Attributes = {
             _PROJECTION: projection,
-            "natsoc.subject": subject,
-            "natsoc.sequence": sequence,
+            "natsoc.subject": record.subject,
+            "natsoc.sequence": record.sequence,
         }
         carrier = {
             name: value.decode(errors="replace")
             for name, needle in _NEEDLES.items()
-            if (value := headers.find(block, needle))
+            if (value := find_header(record, needle))
         }
         origin = _PROPAGATOR.extract(carrier)
         commit = trace.get_current_span(origin).get_span_context()

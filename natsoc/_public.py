@@ -3,9 +3,9 @@
 from natsoc._domain.append import Appended
 from natsoc._domain.event import Event
 from natsoc._domain.expect import ANY, EXISTS, Expect
+from natsoc._domain.history.snapshots import Snapshots
 from natsoc._domain.recorded import Recorded
 from natsoc._domain.repository import Decide, Executed, Loaded, Repository
-from natsoc._domain.snapshots import Snapshots
 from natsoc._domain.store import EventStore, History
 from natsoc._domain.unit import Committed, UnitOfWork, atomically
 from natsoc._errors import (
@@ -20,12 +20,12 @@ from natsoc._errors import (
     Unavailable,
     Unsupported,
 )
-from natsoc._log.feed import Feed
+from natsoc._format.record import Message, Record
+from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
 from natsoc._log.log import Log
-from natsoc._log.position import Position
-from natsoc._log.record import Message, Record
-from natsoc._log.replay import Replay
+from natsoc._log.read.feed import Feed
+from natsoc._log.read.replay import Replay
 from natsoc._log.transaction import Transaction
 from natsoc._projections.kv import KvCheckpoint
 from natsoc._projections.projection import Projection, Status

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from typing import Literal
 
+from natsoc._format.record import Record
+
 Counter = Literal["conflicts", "retries", "unknown_outcomes"]
 Operation = Literal["execute", "atomically", "load", "commit", "project"]
 
@@ -27,10 +29,8 @@ class Telemetry:
         """The headers that carry the present trace to whoever handles a message."""
         return None
 
-    def handling(
-        self, projection: str, block: bytes, subject: str, sequence: int
-    ) -> AbstractContextManager[object]:
-        """Continue the trace in the header block of a stored message."""
+    def handling(self, projection: str, record: Record) -> AbstractContextManager[object]:
+        """Continue the trace that a stored message carries in its headers."""
         return _NOTHING
 
     def count(self, counter: Counter) -> None:

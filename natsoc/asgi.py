@@ -5,12 +5,12 @@ import math
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+from natsoc._checks import check_seconds
 from natsoc._errors import Behind, InvalidInput, Unavailable
-from natsoc._log.log import check_seconds
-from natsoc._log.position import Origin, Position, origin_of
+from natsoc._format.tokens import Origin, Position
 from natsoc._log.session import watch_writes
 from natsoc._projections.projection import Projection
-from natsoc._wire.clock import Deadline
+from natsoc._time import Deadline
 
 __all__ = ["ReadYourWrites"]
 
@@ -39,11 +39,9 @@ class ReadYourWrites:
             raise InvalidInput("ReadYourWrites takes an application, then one or more projections")
         self._app = app
         self._timeout = check_seconds("timeout", timeout, zero=True)
-        self._streams = sorted({projection.log.stream for projection in projections})
-        self._projections: dict[str, list[Projection[Any]]] = {}
-        for projection in projections:
-            digest = Origin.of(projection.log.stream, None).stream
-            self._projections.setdefault(digest, []).append(projection)
+        streams = sorted({projection.log.stream for projection in projections})
+        self._streams = {stream: Origin.of(stream, None) for stream in streams}
+        self._projections = projections
 
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         if scope["type"] != "http":
@@ -77,15 +75,15 @@ class ReadYourWrites:
         greatest: dict[str, Position] = {}
         for token in filter(None, map(str.strip, header.decode("latin-1").split(","))):
             position = Position.parse(token)
-            if (stream := origin_of(position).stream) not in self._projections:
+            stream = next((s for s, name in self._streams.items() if name.same_name(position)), "")
+            if not stream:
                 raise InvalidInput(
                     f"position {position} is not of a stream that this service reads"
                 )
             greatest[stream] = max(position, greatest.get(stream, position))
         deadline = Deadline(self._timeout)
-        for stream, position in greatest.items():
-            for projection in self._projections[stream]:
-                await projection.wait(position, deadline.remaining)
+        for projection in self._projections:
+            await projection.wait(greatest.get(projection.log.stream), deadline.remaining)
 
 
 async def _refuse(

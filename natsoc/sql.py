@@ -9,8 +9,8 @@ try:
 except ImportError as error:
     raise ImportError('natsoc.sql needs SQLAlchemy; install natsoc with its "sql" extra') from error
 
+from natsoc._checks import check_seconds
 from natsoc._errors import InvalidInput
-from natsoc._log.log import check_seconds
 from natsoc._log.session import Session
 from natsoc._projections.checkpoint import (
     Checkpoint,

@@ -5,11 +5,13 @@ from typing import Annotated
 
 import typer
 
-from natsoc._domain.layout import Layout
-from natsoc._domain.recorded import VERSION
-from natsoc._log.record import Record, header, stamp_of
-from natsoc._log.subjects import matcher, matches
-from natsoc._wire import acks, headers
+from natsoc._format import headers
+from natsoc._format.commits import read_stamp
+from natsoc._format.events import VERSION
+from natsoc._format.layout import Layout
+from natsoc._format.record import Record, find_header
+from natsoc._format.subjects import matcher, matches
+from natsoc._wire import acks
 
 Layouts = Annotated[
     list[str] | None,
@@ -32,9 +34,9 @@ _GUARDED, _FILTER = map(headers.needle, acks.guard_headers("a.>", 0, "a.b"))
 def guards_of(records: Iterable[Record]) -> set[str]:
     """The subject filters that these messages were stored under."""
     return {
-        (header(record, _FILTER) or b"").decode(errors="replace") or record.subject
+        (find_header(record, _FILTER) or b"").decode(errors="replace") or record.subject
         for record in records
-        if header(record, _GUARDED)
+        if find_header(record, _GUARDED)
     }
 
 
@@ -55,7 +57,7 @@ class Aggregates:
         for record in commit:
             if not guards or self.filter(record.subject) in guards:
                 continue
-            if header(record, _VERSION) and stamp_of(record):
+            if find_header(record, _VERSION) and read_stamp(record):
                 for guard in guards:
                     shape = _shape_of(guard)
                     if "" in shape and matches(guard, record.subject):

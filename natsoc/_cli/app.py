@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from natsoc._cli.check import check
-from natsoc._cli.connection import Connection
+from natsoc._cli.connection import ServerOptions
 from natsoc._cli.export import export
 from natsoc._cli.importing import import_
 from natsoc._cli.projections import projections
@@ -46,12 +46,12 @@ def _root(
 
 def _add(name: str, command: Command) -> None:
     """Give `command` the connection's options in place of its first parameter."""
-    shared = inspect.signature(Connection).parameters
+    shared = inspect.signature(ServerOptions).parameters
     _, *own = inspect.signature(command).parameters.values()
 
     def bind(**values: Any) -> Command:
-        connection = Connection(**{name: values.pop(name) for name in shared})
-        return partial(command, connection, **values)
+        options = ServerOptions(**{name: values.pop(name) for name in shared})
+        return partial(command, options, **values)
 
     parameters = [*own, *shared.values()]
     vars(bind)["__signature__"] = inspect.Signature(parameters)

@@ -17,7 +17,8 @@ from pydantic_core import from_json
 from natsoc._cli import lines
 from natsoc._cli.terminal import progress
 from natsoc._errors import InvalidInput
-from natsoc._log.record import Record, same_commit
+from natsoc._format.commits import same_commit
+from natsoc._format.record import Record
 
 _ESCAPED = len(r"\u0000")
 _LARGEST_PAYLOAD = 64 * 2**20

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 from natsoc._cli.aggregates import Aggregates, guards_of
-from natsoc._domain.recorded import stored_version
 from natsoc._errors import DecodeError
+from natsoc._format import headers
+from natsoc._format.commits import MAX_MESSAGES, is_marker, read_stamp
+from natsoc._format.events import stored_version
+from natsoc._format.record import Record, find_header, was_ingested, was_sourced
 from natsoc._log.fitness import Finding
-from natsoc._log.record import Record, header, is_marker, stamp_of, was_ingested, was_sourced
-from natsoc._wire import acks, headers
 
 SHOWN = 10
 """Findings of each kind; the others are only counted."""
@@ -49,10 +50,10 @@ class Audit:
         self._found: list[Finding] = []
 
     def add(self, record: Record) -> None:
-        stamp = stamp_of(record)
+        stamp = read_stamp(record)
         # Another program's commit is its batch.
-        id = stamp.commit if stamp else header(record, _BATCH)
-        if id is None or id != self._held_id or len(self._held) == acks.MAX_BATCH:
+        id = stamp.commit if stamp else find_header(record, _BATCH)
+        if id is None or id != self._held_id or len(self._held) == MAX_MESSAGES:
             self._release()
         self._held.append(record)
         self._held_id = None if stamp and stamp.place == stamp.size else id
@@ -72,7 +73,7 @@ class Audit:
         self.misjudged |= self._aggregates.learn(commit)
         guards, records = guards_of(commit), [r for r in commit if not is_marker(r)]
         self.messages += len(records)
-        if (stamp := stamp_of(commit[0])) and len(records) != stamp.size:
+        if (stamp := read_stamp(commit[0])) and len(records) != stamp.size:
             self._note(
                 "torn commits",
                 f"commit {stamp.commit} at sequence {commit[0].sequence} is torn: it has "

@@ -8,20 +8,20 @@ import typer
 
 from natsoc._cli.aggregates import Aggregates, Layouts
 from natsoc._cli.audit import Audit
-from natsoc._cli.connection import Connection, StreamName, describe, reader_of
+from natsoc._cli.connection import ServerOptions, StreamName, describe, reader_of
 from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say
 from natsoc._errors import HistoryLost
 from natsoc._log import fitness
 from natsoc._log.fitness import Finding
+from natsoc._log.read.commits import check_end
 from natsoc._log.session import Session
-from natsoc._log.torn import check_end
 from natsoc._wire.api import Json
 
 
 async def check(
-    connection: Connection,
+    options: ServerOptions,
     stream: StreamName,
     deep: Annotated[
         bool, typer.Option("--deep", help="Also read everything: versions, commits and guards.")
@@ -33,7 +33,7 @@ async def check(
     if layout and not deep:
         raise typer.BadParameter("--layout needs --deep")
     aggregates = Aggregates(layout, stream)
-    async with connection.open() as api:
+    async with options.open() as api:
         info = await describe(api, stream)
         session, config = reader_of(api, info), info["config"]
         # An old server lacks the settings that the other findings would ask for.

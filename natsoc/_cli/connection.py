@@ -10,14 +10,15 @@ from typing import Annotated, Any
 
 import typer
 
+from natsoc._checks import check_seconds
 from natsoc._errors import InvalidInput, Unsupported
+from natsoc._format.subjects import check_name
 from natsoc._log import fitness
-from natsoc._log.log import check_seconds
 from natsoc._log.session import Session
-from natsoc._log.stream import Stream, check_name
+from natsoc._log.stream import Stream
+from natsoc._time import Deadline
 from natsoc._wire.api import Api, Json
-from natsoc._wire.clock import Deadline
-from natsoc._wire.dial import SEED, open_link
+from natsoc._wire.dial import SEED, open_connection
 
 StreamName = Annotated[str, typer.Argument(metavar="STREAM", help="The stream's name.")]
 
@@ -31,7 +32,7 @@ def _file(variable: str, help: str) -> Any:
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
-class Connection:
+class ServerOptions:
     """The names are those of the `nats` command, so that one environment serves both."""
 
     server: Annotated[
@@ -64,8 +65,8 @@ class Connection:
             raise typer.BadParameter("give the server's URL with --server or in NATS_URL")
         domain = check_name("domain", self.domain) if self.domain else None
         timeout = check_seconds("--timeout", self.timeout)
-        async with open_link(self.server, timeout, self._options()) as link:
-            yield Api(link, domain)
+        async with open_connection(self.server, timeout, self._options()) as connection:
+            yield Api(connection, domain)
 
     @asynccontextmanager
     async def reading(self, stream: str) -> AsyncIterator[tuple[Session, Json]]:
@@ -114,7 +115,7 @@ def _seed_in(file: Path) -> str:
 
 
 async def find(api: Api, stream: str) -> Json | None:
-    return await api.find_stream(check_name("stream", stream), Deadline(api.link.timeout))
+    return await api.find_stream(check_name("stream", stream), Deadline(api.connection.timeout))
 
 
 async def describe(api: Api, stream: str) -> Json:

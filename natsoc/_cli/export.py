@@ -13,18 +13,18 @@ from typing import Annotated, TextIO
 import typer
 
 from natsoc._cli import lines
-from natsoc._cli.connection import Connection, StreamName
+from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say, tell
 from natsoc._errors import InvalidInput
-from natsoc._log.record import Record, block_of, commit_end, is_marker, same_commit, stamp_of
-from natsoc._log.subjects import MARKERS, check_subject
-from natsoc._wire.headers import check_header
+from natsoc._format.commits import commit_end, is_marker, read_stamp, same_commit
+from natsoc._format.record import Record, check_headers
+from natsoc._format.subjects import MARKERS, check_subject
 
 
 async def export(
-    connection: Connection,
+    options: ServerOptions,
     stream: StreamName,
     file: Annotated[str, typer.Argument(metavar="FILE", help="A path, or - for standard output.")],
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
@@ -32,7 +32,7 @@ async def export(
     """Write a stream's messages to a JSON Lines file."""
     path = Path(file)
     is_file = file != "-" and (path.is_file() or not path.exists())
-    async with connection.reading(stream) as (session, info):
+    async with options.reading(stream) as (session, info):
         config = info["config"]
         with interruptible(), _whole_file(path, force) if is_file else _device(file) as output:
             subjects = [s for s in config.get("subjects") or () if not s.startswith(MARKERS)]
@@ -63,7 +63,7 @@ class _Writer:
         if self._held and not same_commit(self._held[-1], record):
             self._release()
         self._held.append(record)
-        stamp = stamp_of(record)
+        stamp = read_stamp(record)
         self._check(record, foreign=stamp is None)
         if stamp is None or stamp.place == stamp.size:
             self._release()
@@ -86,9 +86,7 @@ class _Writer:
             lines.check_readable(record)
             if foreign:
                 check_subject(record.subject)
-                block_of(record).decode()
-                for name, value in record.stored_headers.items():
-                    check_header(name, value)
+                check_headers(record)
         except ValueError as error:
             cause = "a header is not UTF-8" if isinstance(error, UnicodeError) else error
             self.odd += 1

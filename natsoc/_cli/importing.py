@@ -7,19 +7,22 @@ import typer
 
 from natsoc._cli.aggregates import Aggregates, Layouts
 from natsoc._cli.archive import Archive, open_archive
-from natsoc._cli.connection import Connection, StreamName, find
+from natsoc._cli.connection import ServerOptions, StreamName, find
 from natsoc._cli.plan import Plan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say, tell
 from natsoc._errors import Conflict, InvalidInput, OutcomeUnknown, Unavailable
-from natsoc._log import fitness, keys
-from natsoc._log.commit import STREAM_SCOPE, Commit, Entry, measure
+from natsoc._format.commits import MAX_MESSAGES, new_commit_id
+from natsoc._format.keys import STREAM_SCOPE
+from natsoc._format.record import Outgoing
+from natsoc._format.subjects import MARKERS, check_filter
+from natsoc._log import fitness
 from natsoc._log.guard import Guard
-from natsoc._log.restamp import restamp
+from natsoc._log.read.commits import check_end
 from natsoc._log.session import Session
 from natsoc._log.stream import Stream, open_stream
-from natsoc._log.subjects import MARKERS, check_filter
-from natsoc._log.torn import check_end
+from natsoc._log.transfer.restamp import restamp
+from natsoc._log.write.commit import Commit, measure
 from natsoc._wire import acks
 from natsoc._wire.api import Api
 
@@ -27,7 +30,7 @@ _BATCH_BYTES = 2**20
 
 
 async def import_(
-    connection: Connection,
+    options: ServerOptions,
     stream: StreamName,
     file: Annotated[str, typer.Argument(metavar="FILE", help="A path, or - for standard input.")],
     dry_run: Annotated[
@@ -44,9 +47,11 @@ async def import_(
     aggregates = Aggregates(layout, stream)
     with open_archive(file) as archive, interruptible():
         plan = Plan(archive, aggregates)
-        async with connection.open() as api:
+        async with options.open() as api:
             session = await _open(api, stream, [], 1) if await find(api, stream) else None
-            archive.max_message = session.max_message if session else api.link.client.max_payload
+            archive.max_message = (
+                session.max_message if session else api.connection.client.max_payload
+            )
             opening = archive.opening()
             if session:
                 await plan.check_file(session.stream)
@@ -96,7 +101,7 @@ class _Loader:
         self._session = session
         self._archive = archive
         self._plan = plan
-        self._entries: list[Entry] = []
+        self._entries: list[Outgoing] = []
         self._size = self._added = 0
 
     async def run(self) -> None:
@@ -116,9 +121,9 @@ class _Loader:
             )
             raise error from None
 
-    async def _add(self, entries: list[Entry]) -> None:
+    async def _add(self, entries: list[Outgoing]) -> None:
         size = sum(measure(*entry, self._session.max_message) for entry in entries)
-        if len(self._entries) + len(entries) > acks.MAX_BATCH or self._size + size > _BATCH_BYTES:
+        if len(self._entries) + len(entries) > MAX_MESSAGES or self._size + size > _BATCH_BYTES:
             await self._store()
         self._entries += entries
         self._size += size
@@ -139,7 +144,7 @@ class _Loader:
             subject, data, fields = frames[n]
             control = acks.guard_headers(guard.filter, guard.sequence, subject)
             frames[n] = (subject, data, control | fields)
-        batch = Commit(keys.new_commit_id(), None, STREAM_SCOPE, list(carriers))
+        batch = Commit(new_commit_id(), None, STREAM_SCOPE, list(carriers))
         subject, data, fields = frames.pop()
         batch.frames = [*frames, (subject, data, {acks.MESSAGE_ID: batch.id, **fields})]
         receipt = await self._session.send(batch, self._session.deadline(), share=False)

@@ -7,12 +7,14 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from natsoc._domain.recorded import stored_revision, stored_version
+from natsoc._checks import MAX_SEQUENCE
 from natsoc._errors import DecodeError, InvalidInput
-from natsoc._log.position import MAX_SEQUENCE, Origin
-from natsoc._log.record import COMMIT, ID, TIME, Record, header, id_of, original_time, stamp_of
-from natsoc._log.subjects import check_subject
-from natsoc._wire import headers
+from natsoc._format import headers, times
+from natsoc._format.commits import COMMIT, ID, event_id, read_stamp
+from natsoc._format.events import stored_revision, stored_version
+from natsoc._format.record import TIME, Record, find_header, original_time
+from natsoc._format.subjects import check_subject
+from natsoc._format.tokens import Origin
 
 FORMAT = 1
 
@@ -55,8 +57,8 @@ def line_of(record: Record) -> str:
     fields = {
         "sequence": record.sequence,
         "subject": record.subject,
-        "time": headers.format_time(original_time(record)),
-        "id": id_of(record),
+        "time": times.format_time(original_time(record)),
+        "id": event_id(record),
         "headers": record.stored_headers,
     }
     try:
@@ -69,7 +71,7 @@ def line_of(record: Record) -> str:
 def record_of(fields: dict[str, Any]) -> Record:
     message = validate(_Message, fields)
     time = _time_of(message.time)
-    stored = {**message.headers, ID: message.id, TIME: headers.format_time(time)}
+    stored = {**message.headers, ID: message.id, TIME: times.format_time(time)}
     for name, value in stored.items():
         headers.check_header(name, value)
     subject, block = check_subject(message.subject), headers.render(stored)
@@ -80,7 +82,7 @@ def record_of(fields: dict[str, Any]) -> Record:
 
 def check_readable(record: Record) -> None:
     """Stored as they are, such headers would split a commit, or keep an aggregate from loading."""
-    if stamp_of(record) is None and (value := header(record, _COMMIT)) is not None:
+    if read_stamp(record) is None and (value := find_header(record, _COMMIT)) is not None:
         raise InvalidInput(
             f"header {COMMIT} is {value.decode(errors='replace')!r:.80}, not an id, a place and "
             "a count"
@@ -103,10 +105,10 @@ def validate(kind: type[L], fields: dict[str, Any]) -> L:
 
 def _time_of(text: str) -> int:
     """Also as databases write it: with a space, and an offset like +00 or +0000."""
-    time = headers.parse_time(text)
+    time = times.parse_time(text)
     if time is None and (loose := _LOOSE_TIME.fullmatch(text[:50])):
         day, clock, hours, minutes = loose.groups()
-        time = headers.parse_time(f"{day}T{clock}{hours or '+00'}:{minutes or '00'}")
+        time = times.parse_time(f"{day}T{clock}{hours or '+00'}:{minutes or '00'}")
     if time is None:
         raise InvalidInput(f"time {text!r:.50} is not like 2026-01-31T12:00:00.5Z")
     return time

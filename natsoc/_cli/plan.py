@@ -7,18 +7,19 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from natsoc._checks import MAX_SEQUENCE
 from natsoc._cli.aggregates import Aggregates
 from natsoc._cli.archive import Archive, FileCommit
 from natsoc._cli.scan import scan
 from natsoc._cli.terminal import plural, tell
 from natsoc._errors import InvalidInput, Unsupported
-from natsoc._log.commit import measure
+from natsoc._format.commits import MAX_MESSAGES, event_id, is_marker, read_stamp
+from natsoc._format.record import Record
 from natsoc._log.guard import Guard
-from natsoc._log.position import MAX_SEQUENCE
-from natsoc._log.record import Record, id_of, is_marker, stamp_of
-from natsoc._log.restamp import restamp
 from natsoc._log.session import Session
 from natsoc._log.stream import Stream
+from natsoc._log.transfer.restamp import restamp
+from natsoc._log.write.commit import measure
 from natsoc._wire import acks
 
 
@@ -47,7 +48,7 @@ class Plan:
         with self._archive.reading("Checking the file") as commits:
             async for commit in commits:
                 self._check_commit(stream, commit)
-                if (stamp := stamp_of(commit.records[0])) and stamp.size != len(commit.records):
+                if (stamp := read_stamp(commit.records[0])) and stamp.size != len(commit.records):
                     torn, first_torn = torn + 1, first_torn or commit.lines[0]
                 self._aggregates.learn(commit.records)
                 subjects.update(record.subject for record in commit.records)
@@ -121,8 +122,8 @@ class Plan:
             for record, line in zip(commit.records, commit.lines, strict=True):  # noqa: B007
                 stream.check_subject(record.subject)
             entries = restamp(stream, commit.records)
-            if len(entries) > acks.MAX_BATCH:
-                raise InvalidInput(f"the commit has over {acks.MAX_BATCH:,} messages and markers")
+            if len(entries) > MAX_MESSAGES:
+                raise InvalidInput(f"the commit has over {MAX_MESSAGES:,} messages and markers")
             for (subject, data, fields), line in zip(  # noqa: B007
                 reversed(entries), reversed(commit.lines), strict=False
             ):
@@ -133,4 +134,4 @@ class Plan:
 
 
 def _chain(digest: int, record: Record) -> int:
-    return hash((digest, id_of(record), record.subject, record.data))
+    return hash((digest, event_id(record), record.subject, record.data))

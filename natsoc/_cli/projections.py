@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import typer
 from rich.cells import cell_len
 
-from natsoc._cli.connection import Connection, StreamName
+from natsoc._checks import check_seconds
+from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.lines import dump
 from natsoc._cli.terminal import printable, say
-from natsoc._log.log import check_seconds
 from natsoc._projections.live import Report, survey
 
 _COLUMNS = ("name", "worker", "state", "sequence", "lag", "error")
@@ -16,14 +16,14 @@ _TITLES = ("NAME", "WORKER", "STATE", "POSITION", "LAG", "LAST ERROR")
 
 
 async def projections(
-    connection: Connection,
+    options: ServerOptions,
     stream: StreamName,
     wait: Annotated[float, typer.Option(help="Seconds to collect answers for.")] = 1.0,
     json: Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")] = False,
 ) -> None:
     """List the projections that are running on a stream."""
     check_seconds("--wait", wait)
-    async with connection.reading(stream) as (session, _):
+    async with options.reading(stream) as (session, _):
         # The head comes first, or what is written during the wait would count as lag.
         head, _ = await session.reader.newest(">", session.deadline())
         reports = await survey(session, wait)

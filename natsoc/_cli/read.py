@@ -13,15 +13,15 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from natsoc._cli.connection import Connection, StreamName
+from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.lines import line_of
 from natsoc._cli.table import Table
 from natsoc._cli.terminal import tell
 from natsoc._errors import InvalidInput, Unsupported
-from natsoc._log.feed import Feed
-from natsoc._log.position import Position
-from natsoc._log.record import Record
-from natsoc._log.replay import Replay
+from natsoc._format.record import Record
+from natsoc._format.tokens import Position
+from natsoc._log.read.feed import Feed
+from natsoc._log.read.replay import Replay
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _A_PLACE = "a sequence or a position token"
@@ -32,7 +32,7 @@ Render = Callable[[Sequence[Record]], Iterable[str]]
 
 
 async def read(
-    connection: Connection,
+    options: ServerOptions,
     stream: StreamName,
     filter: Annotated[
         str | None, typer.Argument(metavar="[FILTER]", help="A subject, with any wildcards.")
@@ -58,7 +58,7 @@ async def read(
         stop = _need("--until", _time(until), f"{_A_PLACE}, or {_A_TIME}")
     output = _Output(partial(map, line_of) if json else Table().lines, limit)
     try:
-        async with connection.reading(stream) as (session, info):
+        async with options.reading(stream) as (session, info):
             if follow and (retention := info["config"]["retention"]) != "limits":
                 raise Unsupported(
                     f"stream {stream} has retention {retention}, so following it would delete "

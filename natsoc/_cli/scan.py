@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from natsoc._cli.terminal import progress
-from natsoc._log.reader import Scan
-from natsoc._log.record import Record
+from natsoc._format.record import Record
+from natsoc._log.read.reader import Scan
 from natsoc._log.session import Session
 
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len, set_cell_size
 
 from natsoc._cli.terminal import printable
-from natsoc._domain.recorded import VERSION
-from natsoc._log.record import Record, header, same_commit, stamp_of
-from natsoc._wire.headers import needle
+from natsoc._format.commits import read_stamp, same_commit
+from natsoc._format.events import VERSION
+from natsoc._format.headers import needle
+from natsoc._format.record import Record, find_header
 
 _TITLES = ("COMMIT", "SEQUENCE", "TIME (UTC)", "SUBJECT", "VERSION", "DATA")
 _WIDEST = 60
@@ -44,12 +45,12 @@ class Table:
         if self._previous and same_commit(self._previous, record):
             commit = "  +"
         else:
-            commit = stamp.commit[:8] if (stamp := stamp_of(record)) else "-"
+            commit = stamp.commit[:8] if (stamp := read_stamp(record)) else "-"
         try:
             data = record.data.decode()[: self._columns and self._columns + 20]
         except UnicodeDecodeError:
             data = f"<{len(record.data):,} bytes: {record.data[:16].hex(' ')}>"
         time = record.time.isoformat(" ", "milliseconds")[:23]
-        version = (header(record, _VERSION) or b"-").decode(errors="replace")[:20]
+        version = (find_header(record, _VERSION) or b"-").decode(errors="replace")[:20]
         cells = (commit, str(record.sequence), time, record.subject, version, data)
         return [printable(cell) for cell in cells]

@@ -6,17 +6,17 @@ from itertools import count
 
 from natsoc._domain.codec import Draft
 from natsoc._domain.expect import Expect, expected, meets
-from natsoc._domain.history import HistoryReader
-from natsoc._domain.recorded import stored_version
-from natsoc._domain.tip import Tip, conflict
+from natsoc._domain.history.events import HistoryReader
+from natsoc._domain.history.tip import Tip, conflict
 from natsoc._errors import Conflict, Unavailable
+from natsoc._format.commits import commit_end, read_stamp
+from natsoc._format.events import stored_version
+from natsoc._format.keys import Key, stored_key_id
+from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.keys import Key
-from natsoc._log.position import Position
-from natsoc._log.record import commit_end, key_of, stamp_of
+from natsoc._log.read.commits import check_whole
 from natsoc._log.session import Session
-from natsoc._log.torn import check_whole
-from natsoc._wire.clock import Deadline
+from natsoc._time import Deadline
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,7 +83,7 @@ class Append:
             return None
         if isinstance(expect, int):
             for _, record in (await history.between(expect, expect + 1)).records:
-                if key_of(record, stamp_of(record)) == self.key.id:
+                if stored_key_id(record, read_stamp(record)) == self.key.id:
                     await check_whole(self.session.reader, record, self.deadline)
                     self.session.note_write(commit_end(record))
                     return await self._duplicate_at(commit_end(record))

@@ -6,13 +6,12 @@ from typing import Annotated, Any, Generic, NamedTuple, Union, get_args, get_ori
 
 from pydantic_core import from_json, to_json
 
-from natsoc._domain import recorded
 from natsoc._domain.event import E, Event
-from natsoc._domain.layout import Layout
-from natsoc._domain.recorded import undecodable
 from natsoc._errors import InvalidInput
-from natsoc._log.record import Record, header
-from natsoc._wire import headers
+from natsoc._format import headers
+from natsoc._format.events import METADATA, REVISION, TYPE, stored_revision, undecodable
+from natsoc._format.layout import Layout
+from natsoc._format.record import Record, find_header
 
 
 class Draft(NamedTuple):
@@ -43,7 +42,7 @@ class Codec(Generic[E]):
         self._ignored = frozenset(ignore)
         if not all(isinstance(name, str) for name in self._ignored):
             raise InvalidInput('ignore takes stored names, such as ignore=["Viewed"], not classes')
-        self._type_header = type_header or (None if layout.has_type else recorded.TYPE)
+        self._type_header = type_header or (None if layout.has_type else TYPE)
         self._type_needle = headers.needle(self._type_header) if self._type_header else None
         self._classes = frozenset(_members(events))
         self._by_name: dict[str, Any] = {}
@@ -75,14 +74,14 @@ class Codec(Generic[E]):
         if self._type_header:
             fields[self._type_header] = cls.__event_name__
         if cls.__event_revision__ > 1:
-            fields[recorded.REVISION] = str(cls.__event_revision__)
+            fields[REVISION] = str(cls.__event_revision__)
         if metadata:
-            fields[recorded.METADATA] = metadata
-        return Draft(self.layout.subject(id, event), data, fields, again)
+            fields[METADATA] = metadata
+        return Draft(self.layout.subject(id, cls.__event_name__, event), data, fields, again)
 
     def decode(self, record: Record) -> E | None:
         """`None` for an event whose name is ignored."""
-        named = header(record, self._type_needle) if self._type_needle else None
+        named = find_header(record, self._type_needle) if self._type_needle else None
         name = named.decode(errors="replace") if named else self.layout.type_in(record.subject)
         cls = self._by_name.get(name or "")
         if cls is None:
@@ -92,7 +91,7 @@ class Codec(Generic[E]):
                 raise undecodable(record, "nothing names its type; check layout and type_header")
             cure = f"add its class to store {self.store}, or its name to aliases or ignore"
             raise undecodable(record, f"its name {name!r:.80} is unknown; {cure}")
-        revision, data = recorded.stored_revision(record), record.data or b"{}"
+        revision, data = stored_revision(record), record.data or b"{}"
         if revision > cls.__event_revision__:
             known = f"{cls.__name__} is at {cls.__event_revision__}"
             raise undecodable(

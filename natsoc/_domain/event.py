@@ -5,10 +5,10 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from natsoc._checks import check_count
 from natsoc._errors import InvalidInput
-from natsoc._log.position import check_count
-from natsoc._log.subjects import is_token
-from natsoc._wire.headers import plain
+from natsoc._format.headers import plain
+from natsoc._format.subjects import is_token
 
 
 class Event(BaseModel):

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Final
 
-from natsoc._log.position import check_count
+from natsoc._checks import check_count
 
 
 class Expect(Enum):

@@ -9,26 +9,28 @@ from inspect import isawaitable, iscoroutinefunction
 from typing import Any, Generic, NamedTuple, TypeAlias
 from uuid import UUID
 
+from natsoc._checks import check_count
 from natsoc._domain.append import position_of
 from natsoc._domain.codec import Draft
 from natsoc._domain.event import E, as_list
 from natsoc._domain.expect import Expect, check_expect, expected, meets
-from natsoc._domain.history import HistoryReader
-from natsoc._domain.ids import Id, id_text
-from natsoc._domain.recorded import encode_metadata, stored_version
-from natsoc._domain.snapshots import Snapshots, SnapshotStore, Written
-from natsoc._domain.states import Folded, S, State, States
+from natsoc._domain.history.events import HistoryReader
+from natsoc._domain.history.isolation import S
+from natsoc._domain.history.snapshots import Snapshots, SnapshotStore, Written
+from natsoc._domain.history.states import Folded, State, States
+from natsoc._domain.history.tip import conflict
 from natsoc._domain.store import EventStore, codec_of, commands_of, read_records
-from natsoc._domain.tip import conflict
 from natsoc._errors import Conflict, InvalidInput
+from natsoc._format.commits import read_stamp
+from natsoc._format.events import encode_metadata, stored_version
+from natsoc._format.ids import Id, id_text
+from natsoc._format.keys import Key, make_key
+from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.keys import Key, read_key
 from natsoc._log.log import session_of
-from natsoc._log.position import Position, check_count
-from natsoc._log.record import stamp_of
-from natsoc._log.replay import floor_of
+from natsoc._log.read.replay import floor_of
 from natsoc._log.session import Session
-from natsoc._wire.clock import Deadline, jitter
+from natsoc._time import Deadline, jitter
 
 Decision: TypeAlias = Iterable[E] | E | None
 Decide: TypeAlias = Callable[[S], Decision[E] | Awaitable[Decision[E]]]
@@ -123,7 +125,7 @@ class Repository(Generic[S, E]):
             self._states,
             id,
             filter,
-            read_key(key, filter),
+            make_key(key, filter),
             check_expect(expect),
             encode_metadata(metadata),
             self._attempts,
@@ -254,7 +256,7 @@ class _Command(Generic[S, E]):
     async def _written_at(self, end: int) -> Written:
         """The duplicate window knows a key that a snapshot has dropped, or a purge has erased."""
         record = await self.session.reader.ask({"seq": end}, self.deadline, end)
-        stamp, version = (stamp_of(record), stored_version(record)) if record else (None, None)
+        stamp, version = (read_stamp(record), stored_version(record)) if record else (None, None)
         return Written(version or 0, stamp.size if stamp and version else 0, end)
 
     async def _duplicate(self, now: Folded[S], first: Written) -> Executed[S, E]:

@@ -10,22 +10,23 @@ from typing import TYPE_CHECKING, Any, Generic
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
+from natsoc._checks import check_count, check_time
 from natsoc._domain.append import Append, Appended
 from natsoc._domain.codec import Codec
 from natsoc._domain.event import E, as_list
 from natsoc._domain.expect import Expect
-from natsoc._domain.history import HistoryReader, Numbered
-from natsoc._domain.ids import Id, id_text
-from natsoc._domain.layout import Layout
-from natsoc._domain.recorded import Recorded, encode_metadata
+from natsoc._domain.history.events import HistoryReader, Numbered
+from natsoc._domain.recorded import Recorded
 from natsoc._domain.turns import Turns
 from natsoc._errors import InvalidInput
-from natsoc._log.keys import read_key
+from natsoc._format.events import encode_metadata
+from natsoc._format.ids import Id, id_text
+from natsoc._format.keys import make_key
+from natsoc._format.layout import Layout
+from natsoc._format.subjects import MARKERS, check_name, overlap
+from natsoc._format.tokens import Position
 from natsoc._log.log import Log, session_of
-from natsoc._log.position import Position, check_count
-from natsoc._log.replay import check_time, count_until, floor_of
-from natsoc._log.stream import check_name
-from natsoc._log.subjects import MARKERS, overlap
+from natsoc._log.read.replay import count_until, floor_of
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -138,7 +139,7 @@ class EventStore(Generic[E]):
             raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, text) for event in as_list(events)]
         filter, deadline = self._layout.filter(id), session.deadline()
-        append = Append(session, self.name, id, filter, drafts, read_key(key, filter), deadline)
+        append = Append(session, self.name, id, filter, drafts, make_key(key, filter), deadline)
         if not isinstance(expect, Expect):
             return await append.run(check_count("expect (a version, EXISTS or ANY)", expect))
         if key is not None and not session.stream.duplicate_window:

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from natsoc._errors import Unavailable
-from natsoc._wire.clock import Deadline, wait_at_most, wake
+from natsoc._tasks import wait_at_most, wake
+from natsoc._time import Deadline
 
 
 class Turns:

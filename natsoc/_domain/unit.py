@@ -6,13 +6,16 @@ from inspect import isawaitable
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
+from natsoc._checks import check_count
 from natsoc._domain.append import position_of
 from natsoc._domain.codec import Draft
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect, check_expect, expected, meets
-from natsoc._domain.history import HistoryReader
-from natsoc._domain.ids import Id, id_text
-from natsoc._domain.recorded import encode_metadata
+from natsoc._domain.history.events import HistoryReader
+from natsoc._domain.history.isolation import S
+from natsoc._domain.history.snapshots import Written
+from natsoc._domain.history.states import Folded, State, States
+from natsoc._domain.history.tip import conflict
 from natsoc._domain.repository import (
     Decide,
     Executed,
@@ -24,18 +27,17 @@ from natsoc._domain.repository import (
     run_decide,
     states_of,
 )
-from natsoc._domain.snapshots import Written
-from natsoc._domain.states import Folded, S, State, States
-from natsoc._domain.tip import conflict
 from natsoc._domain.turns import staggered
 from natsoc._errors import Conflict, InvalidInput
-from natsoc._log.commit import STREAM_SCOPE, key_guard
+from natsoc._format.events import encode_metadata
+from natsoc._format.ids import Id, id_text
+from natsoc._format.keys import STREAM_SCOPE, Key, make_key
+from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.keys import Key, read_key
 from natsoc._log.log import Log, session_of
-from natsoc._log.position import Position, check_count
 from natsoc._log.session import Session
-from natsoc._wire.clock import Deadline
+from natsoc._log.write.commit import key_guard
+from natsoc._time import Deadline
 
 T = TypeVar("T")
 
@@ -276,7 +278,7 @@ async def atomically(
     """
     if not isinstance(log, Log) or not callable(work):
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
-    session, parsed = session_of(log), read_key(key, STREAM_SCOPE)
+    session, parsed = session_of(log), make_key(key, STREAM_SCOPE)
     check_count("attempts", attempts, least=1)
     encode_metadata(metadata)
     # Refuse a stream without markers before `work` has run.

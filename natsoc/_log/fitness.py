@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from natsoc._log.subjects import MARKERS, covers
+from natsoc._format.subjects import MARKERS, covers
 from natsoc._wire.api import Json
 
 INCARNATION = "natsoc.incarnation"

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
+from natsoc._checks import check_count
 from natsoc._errors import Conflict
-from natsoc._log.position import check_count
-from natsoc._log.subjects import check_filter
+from natsoc._format.subjects import check_filter
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,5 @@
 """The log's public face."""
 
-import math
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
@@ -9,23 +8,24 @@ from uuid import UUID
 
 from pydantic_core import from_json, to_json
 
+from natsoc._checks import check_count, check_seconds
 from natsoc._errors import Conflict, InvalidInput, Unavailable
-from natsoc._log.commit import STREAM_SCOPE, entry
-from natsoc._log.feed import Feed
+from natsoc._format.headers import check_header
+from natsoc._format.keys import STREAM_SCOPE, make_key
+from natsoc._format.record import Record
+from natsoc._format.subjects import check_filter, check_name
+from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.ingest import Ingest, Source
-from natsoc._log.keys import read_key
-from natsoc._log.position import Position, check_count
-from natsoc._log.record import Record
-from natsoc._log.replay import Replay
+from natsoc._log.read.commits import check_end
+from natsoc._log.read.feed import Feed
+from natsoc._log.read.replay import Replay
 from natsoc._log.session import Session
-from natsoc._log.stream import check_name, open_stream
-from natsoc._log.subjects import check_filter
-from natsoc._log.torn import check_end
+from natsoc._log.stream import open_stream
 from natsoc._log.transaction import Transaction
+from natsoc._log.transfer.ingest import Ingest, Source
+from natsoc._log.write.commit import entry
 from natsoc._wire.api import Api
-from natsoc._wire.dial import Target, open_link
-from natsoc._wire.headers import check_header
+from natsoc._wire.dial import Target, open_connection
 
 
 class Log:
@@ -74,8 +74,8 @@ class Log:
             raise InvalidInput(f"log {self._stream} is already connected; share that connection")
         self._entered = True
         try:
-            async with open_link(nc, self._timeout, options) as link:
-                api = Api(link, self._domain)
+            async with open_connection(nc, self._timeout, options) as connection:
+                api = Api(connection, self._domain)
                 stream, reached = await open_stream(
                     api, self._stream, self._subjects, self._replicas, self._config, self._read_only
                 )
@@ -107,7 +107,7 @@ class Log:
         _, receipt = await session.write(
             [message],
             [expect] if expect else [],
-            read_key(key, subject),
+            make_key(key, subject),
             subject,
             session.deadline(),
         )
@@ -115,7 +115,7 @@ class Log:
 
     def transaction(self, *, key: str | UUID | None = None) -> Transaction:
         """Collect guards and messages in an `async with` block; store all or none as it ends."""
-        return Transaction(session_of(self), read_key(key, STREAM_SCOPE))
+        return Transaction(session_of(self), make_key(key, STREAM_SCOPE))
 
     async def guard(self, filter: str, *, where: Mapping[str, str] | None = None) -> Guard:
         """The present guard. Raises `Conflict` unless the newest match has the headers `where`."""
@@ -174,15 +174,6 @@ def session_of(log: Log) -> Session:
             f"log {log.stream} is not connected; use it inside `async with log.connect(...)`"
         )
     return log._session
-
-
-def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
-    valid = isinstance(value, int | float) and math.isfinite(value)
-    if not valid or value < 0 or (value == 0 and not zero):
-        raise InvalidInput(
-            f"{name} must be a positive, finite number of seconds, not {value!r:.60}"
-        )
-    return value
 
 
 def _check_subjects(subjects: object) -> list[str]:

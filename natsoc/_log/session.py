@@ -9,21 +9,21 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from natsoc import _telemetry
 from natsoc._errors import Conflict, OutcomeUnknown
-from natsoc._log import commit as commits
-from natsoc._log.batcher import Batcher
-from natsoc._log.commit import Commit, Entry
+from natsoc._format.commits import commit_end
+from natsoc._format.keys import Key
+from natsoc._format.record import Outgoing, Record
+from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.keys import Key
-from natsoc._log.position import Position
-from natsoc._log.readback import Receipt, recall
-from natsoc._log.reader import Reader
-from natsoc._log.record import Record, commit_end
-from natsoc._log.settle import Settlement
+from natsoc._log.read.commits import check_whole
+from natsoc._log.read.reader import Reader
 from natsoc._log.stream import Stream
-from natsoc._log.torn import check_whole
+from natsoc._log.write.batcher import Batcher
+from natsoc._log.write.commit import Commit, build, key_guard
+from natsoc._log.write.lookup import Receipt, recall
+from natsoc._log.write.settle import Settlement
+from natsoc._time import Deadline
 from natsoc._wire.api import Api
 from natsoc._wire.bucket import Bucket, escape
-from natsoc._wire.clock import Deadline
 from natsoc._wire.reads import Reads
 
 _watcher: ContextVar[dict[str, Position] | None] = ContextVar("natsoc writes", default=None)
@@ -43,17 +43,17 @@ def watch_writes() -> Iterator[dict[str, Position]]:
 class Session:
     def __init__(self, api: Api, stream: Stream, reached: int) -> None:
         self.api = api
-        self.link = api.link
+        self.connection = api.connection
         self.stream = stream
         self.reader = Reader(
             Reads(api, stream.name, partial(Record, stream.origin)), stream, reached
         )
         self.telemetry = _telemetry.for_stream(stream.name)
-        self._batcher = Batcher(api.link, stream.name)
+        self._batcher = Batcher(api.connection, stream.name)
         self._buckets: dict[str, Bucket] = {}
 
     def deadline(self) -> Deadline:
-        return Deadline(self.link.timeout)
+        return Deadline(self.connection.timeout)
 
     def position(self, sequence: int) -> Position:
         return Position(self.stream.origin, sequence)
@@ -67,11 +67,11 @@ class Session:
 
     @property
     def max_message(self) -> int:
-        return min(self.link.client.max_payload, self.stream.max_message)
+        return min(self.connection.client.max_payload, self.stream.max_message)
 
     async def write(
         self,
-        entries: Sequence[Entry],
+        entries: Sequence[Outgoing],
         guards: Sequence[Guard],
         key: Key | None,
         scope: str,
@@ -83,7 +83,7 @@ class Session:
         stream, telemetry = self.stream, self.telemetry
         with telemetry.span("commit", count=len(entries)):
             context = telemetry.context()
-            commit = commits.build(stream, entries, guards, key, scope, self.max_message, context)
+            commit = build(stream, entries, guards, key, scope, self.max_message, context)
             if key and not stream.duplicate_window and not commit.is_covered:
                 raise stream.no_duplicate_window("an unguarded write")
             return commit, await self.send(commit, deadline, recognise=recognise)
@@ -116,7 +116,7 @@ class Session:
         The window is asked through `subject`, or else through the markers' subject.
         """
         stream, sequence = self.stream, 0
-        if guard := commits.key_guard(stream, key, scope):
+        if guard := key_guard(stream, key, scope):
             _, marker = await self.reader.newest(guard.filter, deadline)
             if marker:
                 await check_whole(self.reader, marker, deadline)

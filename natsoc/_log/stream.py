@@ -1,16 +1,16 @@
 """What is known about a connected stream, and the checks that come before sending."""
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from natsoc._checks import check_count
 from natsoc._errors import InvalidInput, Rejected, Unsupported
-from natsoc._log import fitness, subjects
-from natsoc._log.position import Origin, Position, check_count, origin_of
+from natsoc._format import subjects
+from natsoc._format.tokens import Origin, Position
+from natsoc._log import fitness
+from natsoc._time import Deadline
 from natsoc._wire.api import Api, Json
-from natsoc._wire.clock import Deadline
-from natsoc._wire.headers import plain
 
 _CURES = {
     10065: "a subject belongs to one stream, so use that one (nats stream ls) or other subjects",
@@ -95,23 +95,12 @@ def origin_in(config: Json) -> Origin:
 def check_origin(stream: str, origin: Origin, position: Position) -> Position:
     if not isinstance(position, Position):
         raise InvalidInput(f"{position!r:.60} is not a Position; read a token with Position.parse")
-    if not origin.admits(theirs := origin_of(position)):
+    if not origin.owns(position):
         which = (
-            "an earlier or later stream of that name"
-            if theirs.stream == origin.stream
-            else "another"
+            "an earlier or later stream of that name" if origin.same_name(position) else "another"
         )
         raise InvalidInput(f"position {position} is not of stream {stream} but of {which}")
     return position
-
-
-def check_name(kind: str, name: str) -> str:
-    if not subjects.is_token(name) or re.search(r"[/\\]", name) or len(name.encode()) > 200:
-        raise InvalidInput(
-            f"{kind} name {name!r:.60} is malformed; use up to 200 bytes, with no dots, slashes, "
-            "wildcards or white space"
-        )
-    return plain(name)
 
 
 async def open_stream(
@@ -123,7 +112,7 @@ async def open_stream(
     read_only: bool,
 ) -> tuple[Stream, int]:
     """Find or create the stream, and check it. Also returns its newest sequence."""
-    deadline = Deadline(api.link.timeout)
+    deadline = Deadline(api.connection.timeout)
     info = await api.find_stream(name, deadline)
     if info is None:
         if not wanted or read_only:

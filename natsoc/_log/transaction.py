@@ -5,15 +5,16 @@ from types import TracebackType
 from typing import Self
 
 from natsoc._errors import InvalidInput
-from natsoc._log.commit import STREAM_SCOPE, Entry, entry
+from natsoc._format.commits import read_stamp
+from natsoc._format.keys import STREAM_SCOPE, Key
+from natsoc._format.record import Outgoing
+from natsoc._format.subjects import check_filter, matches
+from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard, conflict
-from natsoc._log.keys import Key
-from natsoc._log.position import Position
-from natsoc._log.reader import Scan
-from natsoc._log.record import stamp_of
+from natsoc._log.read.reader import Scan
 from natsoc._log.session import Session
-from natsoc._log.subjects import check_filter, matches
-from natsoc._wire.clock import Deadline
+from natsoc._log.write.commit import entry
+from natsoc._time import Deadline
 
 
 class Transaction:
@@ -22,7 +23,7 @@ class Transaction:
     def __init__(self, _session: Session, _key: Key | None, /) -> None:
         self._session = _session
         self._key = _key
-        self._entries: list[Entry] = []
+        self._entries: list[Outgoing] = []
         self._guards: dict[str, Guard] = {}
         self._phase = "new"
         self._end = 0
@@ -112,7 +113,7 @@ class Transaction:
         """Its subjects may differ from this repeat's."""
         reader, self._stored = self._session.reader, []
         last = await reader.ask({"seq": self._end}, deadline, self._end)
-        if last and (stamp := stamp_of(last)):
+        if last and (stamp := read_stamp(last)):
             scan = Scan(reader, ">", max(0, self._end - stamp.size), self._end, last)
             while records := await scan.page(deadline):
                 self._stored += [(record.subject, record.sequence) for record in records]

@@ -9,14 +9,16 @@ from time import monotonic
 from typing import Any, Generic, Literal, NamedTuple
 
 from natsoc._domain.codec import Codec
-from natsoc._domain.recorded import Recorded, stored_version
+from natsoc._domain.recorded import Recorded
 from natsoc._errors import InvalidInput, Unavailable
-from natsoc._log.record import Record, block_of, is_marker, stored_time
+from natsoc._format.commits import is_marker
+from natsoc._format.events import stored_version
+from natsoc._format.record import Record, stored_time
 from natsoc._log.session import Session
 from natsoc._projections.checkpoint import Deposed, T, TransactionalLedger
 from natsoc._projections.commits import Whole
 from natsoc._projections.lease import Lease
-from natsoc._wire.clock import jitter
+from natsoc._time import jitter
 
 Answer = Literal["retry", "skip", "stop"]
 OnError = Callable[[Exception, Record, int], Awaitable[Answer | None]]
@@ -136,9 +138,7 @@ class Applier(Generic[T]):
         if (data := codec.decode(record)) is not None:
             id = codec.layout.id_in(record.subject)
             event = Recorded(record, data, codec.store, id, stored_version(record))
-            with self.session.telemetry.handling(
-                self.name, block_of(record), record.subject, record.sequence
-            ):
+            with self.session.telemetry.handling(self.name, record):
                 try:
                     await _awaitable(self.handle(event, target))
                 except asyncio.CancelledError as error:
@@ -201,7 +201,7 @@ class Applier(Generic[T]):
 
 def check_open(name: str, session: Session) -> None:
     """For the loops that could go on without ever asking NATS anything."""
-    if session.link.closed:
+    if session.connection.closed:
         raise Unavailable(
             f"projection {name} has ended, as the connection of its log is closed; stop it before "
             "leaving `log.connect`, and run it again after connecting"

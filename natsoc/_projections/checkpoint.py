@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from natsoc._errors import InvalidInput, Unsupported
-from natsoc._log.position import Position
+from natsoc._format.tokens import Position
 from natsoc._log.session import Session
 
 T = TypeVar("T")

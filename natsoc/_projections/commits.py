@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from natsoc._log.record import Record, stamp_of, was_sourced
+from natsoc._format.commits import read_stamp
+from natsoc._format.record import Record, was_sourced
 
 
 class Whole(NamedTuple):
@@ -37,7 +38,7 @@ class Commits:
         for record in records:
             if record.sequence != self._seen + 1 and not self._skip_to(record.sequence - 1):
                 break
-            self._seen, stamp = record.sequence, stamp_of(record)
+            self._seen, stamp = record.sequence, read_stamp(record)
             if self._held and (stamp is None or stamp.commit != self._held_id):
                 if not (self._allow_gaps or self._may_be_part):
                     self.torn = self.unfinished

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from natsoc._log.log import check_seconds
+from natsoc._checks import check_seconds
 from natsoc._log.session import Session
 from natsoc._projections.checkpoint import Checkpoint, Deposed, Ledger, Row, check_row, damaged
 from natsoc._wire.bucket import check_bucket_name, escape

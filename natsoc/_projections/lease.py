@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Any, Generic
 
 from natsoc._projections.checkpoint import Deposed, Ledger, Row, Step, T, TransactionalLedger
-from natsoc._wire.clock import clean_up, wake
+from natsoc._tasks import clean_up, wake
 
 _BEATS_PER_LEASE = 5
 _logger = logging.getLogger("natsoc")

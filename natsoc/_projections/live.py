@@ -5,9 +5,9 @@ from time import monotonic
 
 from pydantic import BaseModel, ValidationError
 
-from natsoc._log.position import Position
+from natsoc._format.tokens import Position
 from natsoc._log.session import Session
-from natsoc._wire.link import Exchange
+from natsoc._wire.connection import Exchange
 
 Unsubscribe = Callable[[], Awaitable[None]]
 
@@ -35,13 +35,13 @@ def _subject(session: Session, suffix: str) -> str | None:
 
 def announce(session: Session, name: str) -> None:
     if subject := _subject(session, f"moved.{name}"):
-        session.link.notify(subject, b"")
+        session.connection.notify(subject, b"")
 
 
 async def listen(session: Session, name: str, on_move: Callable[[], None]) -> None:
     """For as long as the log is connected."""
     if subject := _subject(session, f"moved.{name}"):
-        await session.link.subscribe(subject, lambda *_: on_move())
+        await session.connection.subscribe(subject, lambda *_: on_move())
 
 
 async def answer_surveys(session: Session, report: Callable[[], Report]) -> Unsubscribe | None:
@@ -54,10 +54,10 @@ async def answer_surveys(session: Session, report: Callable[[], Report]) -> Unsu
             and address[0] != "$"
             and not session.stream.captures(address)
         ):
-            session.link.notify(address, report().model_dump_json().encode())
+            session.connection.notify(address, report().model_dump_json().encode())
 
     subject = _subject(session, "status")
-    return await session.link.subscribe(subject, answer) if subject else None
+    return await session.connection.subscribe(subject, answer) if subject else None
 
 
 async def survey(session: Session, seconds: float) -> list[Report]:
@@ -66,8 +66,8 @@ async def survey(session: Session, seconds: float) -> list[Report]:
     if subject is None:
         return []
     exchange = _Survey([(subject, b"", None)], monotonic() + seconds, seconds)
-    await session.link.submit(exchange)
-    session.link.check_permitted(subject)
+    await session.connection.submit(exchange)
+    session.connection.check_permitted(subject)
     reports = []
     for data, _ in exchange.replies:
         try:

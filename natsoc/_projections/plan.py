@@ -8,8 +8,8 @@ from typing import Any, Generic, Literal
 from natsoc._domain.codec import Codec
 from natsoc._domain.recorded import Recorded
 from natsoc._errors import InvalidInput
-from natsoc._log.position import Position
-from natsoc._log.record import stored_time
+from natsoc._format.record import stored_time
+from natsoc._format.tokens import Position
 from natsoc._log.session import Session
 from natsoc._projections.applier import OnError
 from natsoc._projections.checkpoint import Row, T

@@ -8,20 +8,22 @@ from typing import Any, Generic, overload
 import anyio
 from anyio.abc import TaskStatus
 
+from natsoc._checks import check_seconds
 from natsoc._domain.recorded import Recorded
 from natsoc._domain.store import EventStore, codec_of
 from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unavailable
-from natsoc._log.log import Log, check_seconds, session_of
-from natsoc._log.position import Position
+from natsoc._format.subjects import check_name
+from natsoc._format.tokens import Position
+from natsoc._log.log import Log, session_of
 from natsoc._log.session import Session
-from natsoc._log.stream import check_name, check_origin
+from natsoc._log.stream import check_origin
 from natsoc._projections.applier import OnError
 from natsoc._projections.checkpoint import Checkpoint, Ledger, MemoryLedger, Row, T
 from natsoc._projections.plan import Plan, Start
 from natsoc._projections.reset import reset
 from natsoc._projections.watch import Watch
 from natsoc._projections.worker import State, Worker
-from natsoc._wire.clock import alongside, contained, wake
+from natsoc._tasks import background_task, run_in_own_task, wake
 
 _RETRY_AFTER = 1.0
 
@@ -120,7 +122,7 @@ class Projection(Generic[T]):
         bound.watch.fail(None)
         self._ended = ended = asyncio.get_running_loop().create_future()
         try:
-            async with alongside(worker.run()) as task:
+            async with background_task(worker.run()) as task:
                 try:
                     await asyncio.wait([task, worker.started], return_when=asyncio.FIRST_COMPLETED)
                     if worker.started.done() or task.exception() is None:
@@ -150,7 +152,7 @@ class Projection(Generic[T]):
         stream, watch = bound.session.stream, bound.watch
         sequence = check_origin(stream.name, stream.origin, position).sequence
         seconds = (
-            bound.session.link.timeout
+            bound.session.connection.timeout
             if timeout is None
             else check_seconds("timeout", timeout, zero=True)
         )
@@ -223,7 +225,7 @@ class Projection(Generic[T]):
         async with bound.turn:
             if self._worker:
                 self._worker.interrupt()
-            await contained(reset(self._plan, bound.session, bound.ledger, bound.watch))
+            await run_in_own_task(reset(self._plan, bound.session, bound.ledger, bound.watch))
             bound.watch.fail(None)
 
     def _bind(self) -> "_Bound":

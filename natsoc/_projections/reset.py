@@ -12,7 +12,7 @@ from natsoc._projections.checkpoint import Deposed, Ledger, Row, TransactionalLe
 from natsoc._projections.lease import Lease
 from natsoc._projections.plan import Plan
 from natsoc._projections.watch import Watch
-from natsoc._wire.clock import clean_up
+from natsoc._tasks import clean_up
 
 _Clear = Callable[[Any], Awaitable[None]]
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from natsoc._errors import Unavailable
-from natsoc._log.anchor import Replaced
-from natsoc._log.position import Position, origin_of
+from natsoc._format.tokens import Position
+from natsoc._log.read.anchor import Replaced
 from natsoc._log.session import Session
 from natsoc._projections import live
 from natsoc._projections.checkpoint import Ledger, Row
-from natsoc._wire.clock import clean_up, run_apart, wait_at_most, wake
+from natsoc._tasks import clean_up, run_with_timeout, wait_at_most, wake
 
 _POLL_SECONDS = 0.1
 
@@ -36,7 +36,7 @@ class Watch:
         self._hint: asyncio.Future[None] | None = None
         self._listening = False
         self._writes = 0
-        session.link.on_close(self.settle)
+        session.connection.on_close(self.settle)
 
     def observe(self, row: Row | None) -> None:
         """Take in a row that this process has just written."""
@@ -51,7 +51,7 @@ class Watch:
         self.row, self.shown = row, -1
         if row and row.state not in ("replaced", "clearing"):
             position = Position.parse(row.position)
-            admitted = self._session.stream.origin.admits(origin_of(position))
+            admitted = self._session.stream.origin.owns(position)
             if admitted and not isinstance(self.fatal, Replaced):
                 self.shown = position.sequence
 
@@ -62,7 +62,7 @@ class Watch:
     async def read(self, seconds: float) -> Row | None:
         """Ask the checkpoint store, on behalf of those who are waiting already."""
         asking, writes = list(self._waiters), self._writes
-        row = await run_apart(self._ledger.load(), seconds)
+        row = await run_with_timeout(self._ledger.load(), seconds)
         if self._ledger.durable and writes == self._writes:  # or else it may be the older news
             self.note(row)
             self._release(asking)
@@ -75,7 +75,7 @@ class Watch:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
         self._waiters[waiter] = sequence
-        timer = loop.call_later(timeout or self._session.link.timeout, _answer, waiter, False)
+        timer = loop.call_later(timeout or self._session.connection.timeout, _answer, waiter, False)
         if not timeout:
             self._glances.add(waiter)
         if durable:  # What was seen before may have been reset since.
@@ -111,7 +111,7 @@ class Watch:
                 await self._listen()
                 glances = list(self._glances)
                 try:
-                    await self.read(self._session.link.timeout)
+                    await self.read(self._session.connection.timeout)
                     self.error = None
                 except Exception as error:
                     self.error = error

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, Generic, Literal
 
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
-from natsoc._log.anchor import Anchor, Replaced
-from natsoc._log.position import Position, origin_of
+from natsoc._format.tokens import Position
+from natsoc._log.read.anchor import Anchor, Replaced
+from natsoc._log.read.commits import check_whole, torn
+from natsoc._log.read.tail import Tail
 from natsoc._log.session import Session
-from natsoc._log.tail import Tail
-from natsoc._log.torn import check_whole, torn
 from natsoc._projections import live
 from natsoc._projections.applier import Applier, Control, Stopped, check_open, describe
 from natsoc._projections.checkpoint import Deposed, Ledger, Row, T
@@ -20,7 +20,8 @@ from natsoc._projections.commits import Commits
 from natsoc._projections.lease import Lease, stand_by
 from natsoc._projections.plan import Plan
 from natsoc._projections.watch import Watch
-from natsoc._wire.clock import Deadline, clean_up, contained, jitter, wake
+from natsoc._tasks import clean_up, run_in_own_task, wake
+from natsoc._time import Deadline, jitter
 
 State = Literal["stopped", "standby", "working", "failing", "lost"]
 
@@ -85,7 +86,7 @@ class Worker(Generic[T]):
         starting, failures = self._session.deadline(), 0
         while not self.control.stopping:
             try:
-                await contained(
+                await run_in_own_task(
                     self._term(failures, None if self.started.done() else starting.remaining)
                 )
             except (Deposed, asyncio.CancelledError):
@@ -95,7 +96,7 @@ class Worker(Generic[T]):
             except (Stopped, HistoryLost, InvalidInput, Unsupported):
                 raise
             except Exception as error:
-                if self._session.link.closed or (not self.started.done() and starting.passed):
+                if self._session.connection.closed or (not self.started.done() and starting.passed):
                     if isinstance(error, NatsocError):
                         raise
                     cause = self.control.error if isinstance(error, TimeoutError) else None
@@ -166,7 +167,7 @@ class Worker(Generic[T]):
     def _check_stream(self, row: Row) -> None:
         """The row of a namesake in the same table or bucket is left as it is."""
         stream = self._session.stream
-        if origin_of(Position.parse(row.position)).stream != stream.origin.stream:
+        if not stream.origin.same_name(Position.parse(row.position)):
             raise Replaced(
                 f"the checkpoint of projection {self._plan.name} is from another stream than "
                 f"{stream.name}; reset or rename it"
@@ -185,7 +186,7 @@ class Worker(Generic[T]):
                 await plan.run_clear(step.target)
                 step.row = step.row._replace(state="")
         position = Position.parse(lease.row.position)
-        if not session.stream.origin.admits(origin_of(position)):
+        if not session.stream.origin.owns(position):
             raise Replaced(
                 f"the checkpoint of projection {plan.name} is from an earlier stream named "
                 f"{session.stream.name}; reset or rename it"
@@ -233,7 +234,7 @@ class Worker(Generic[T]):
         session, head = self._session, tail.head
         if stuck:
             try:
-                head, _ = await session.reader.newest(">", Deadline(session.link.patience))
+                head, _ = await session.reader.newest(">", Deadline(session.connection.patience))
             except NatsocError:
                 return
         session.telemetry.lag(self._plan.name, max(0, head - max(self._watch.shown, 0)))

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from natsoc._wire import headers
-from natsoc._wire.link import Exchange
+from natsoc._wire.connection import Exchange
+from natsoc._wire.status import reply_status
 from natsoc._wire.tap import Frame
 
-MAX_BATCH = 1000
 BATCH_HEADER_BYTES = 96
 """Room to leave in every message for the headers that a batch or a probe adds."""
 
@@ -71,7 +70,7 @@ def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
     """`None` if this is not the stream speaking: any subscriber of a subject can reply."""
     if plain := _PLAIN.fullmatch(data):
         return Ack(Verdict.STORED, int(plain[2])) if plain[1] == stream.encode() else None
-    if headers.status(block) == 503:
+    if reply_status(block) == 503:
         return NO_RESPONDERS
     try:
         body = from_json(data)

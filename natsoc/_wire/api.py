@@ -5,9 +5,9 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from natsoc._errors import Rejected, Unavailable, Unsupported
-from natsoc._wire import headers
-from natsoc._wire.clock import Deadline
-from natsoc._wire.link import Exchange, Link
+from natsoc._time import Deadline
+from natsoc._wire.connection import Connection, Exchange
+from natsoc._wire.status import reply_status
 
 Json = dict[str, Any]
 
@@ -20,8 +20,8 @@ _PASSING = (10004, 10008, 10009, 10040, 10118, 10194)
 
 
 class Api:
-    def __init__(self, link: Link, domain: str | None) -> None:
-        self.link = link
+    def __init__(self, connection: Connection, domain: str | None) -> None:
+        self.connection = connection
         self.domain = domain
         self.prefix = f"$JS.{domain}.API" if domain else "$JS.API"
 
@@ -34,29 +34,29 @@ class Api:
     def start(self, path: str, body: Json | None, deadline: Deadline, *, cost: int = 0) -> Exchange:
         """Send a request now, so that several can share a round trip."""
         frame = (f"{self.prefix}.{path}", b"" if body is None else to_json(body), None)
-        exchange = Exchange([frame], deadline.at, self.link.patience, cost)
-        self.link.submit(exchange)
+        exchange = Exchange([frame], deadline.at, self.connection.patience, cost)
+        self.connection.submit(exchange)
         return exchange
 
     async def result(self, exchange: Exchange, deadline: Deadline) -> Json:
-        link, attempt = self.link, 0
+        connection, attempt = self.connection, 0
         while True:
             await exchange.done
             answer = _read(exchange)
             if isinstance(answer, dict):
                 return answer
             subject = exchange.request[0]
-            link.check_permitted(subject)
+            connection.check_permitted(subject)
             await deadline.back_off(attempt)
-            if deadline.passed or link.closed:
-                raise Unavailable(f"{subject} got {answer} in time{link.trouble([subject])}")
+            if deadline.passed or connection.closed:
+                raise Unavailable(f"{subject} got {answer} in time{connection.trouble([subject])}")
             attempt += 1
             exchange = self.resend(exchange, deadline)
 
     def resend(self, earlier: Exchange, deadline: Deadline) -> Exchange:
         earlier.repeated = True
-        exchange = Exchange([earlier.request], deadline.at, self.link.patience, earlier.cost)
-        self.link.submit(exchange)
+        exchange = Exchange([earlier.request], deadline.at, self.connection.patience, earlier.cost)
+        self.connection.submit(exchange)
         return exchange
 
     async def ensure_stream(self, config: Json, deadline: Deadline) -> Json:
@@ -99,7 +99,7 @@ def _read(exchange: Exchange) -> Json | str:
     if not exchange.replies:
         return "no answer"
     data, block = exchange.replies[0]
-    if headers.status(block):
+    if reply_status(block):
         return "no responders (is JetStream enabled, and the domain right?)"
     try:
         body = from_json(data, cache_strings="keys")

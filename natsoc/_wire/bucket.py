@@ -4,10 +4,10 @@ import re
 from typing import NamedTuple
 
 from natsoc._errors import InvalidInput, Rejected, Unavailable
+from natsoc._time import Deadline
 from natsoc._wire import acks
 from natsoc._wire.acks import Verdict
 from natsoc._wire.api import Api
-from natsoc._wire.clock import Deadline
 from natsoc._wire.reads import Reads
 from natsoc._wire.tap import Frame
 
@@ -53,8 +53,8 @@ class Bucket:
         self, key: str, value: bytes, deadline: Deadline, *, revision: int | None = None
     ) -> int | None:
         """It may have worked if it raises. `None` if `revision` is not current."""
-        link, subject = self._api.link, f"$KV.{self._name}.{key}"
-        if len(value) + 128 > link.client.max_payload:
+        connection, subject = self._api.connection, f"$KV.{self._name}.{key}"
+        if len(value) + 128 > connection.client.max_payload:
             raise InvalidInput(f"{len(value):,} bytes for {subject} are over the server's limit")
         if self._api.domain:
             subject = f"{self._api.prefix}.{subject}"
@@ -67,15 +67,15 @@ class Bucket:
         self._exists = False
         if ack.verdict is Verdict.REFUSED:
             raise Rejected(f"the server refused {subject}: {ack.reason}", code=ack.code)
-        raise Unavailable(f"cannot write {subject}: {ack.reason}{link.trouble([subject])}")
+        raise Unavailable(f"cannot write {subject}: {ack.reason}{connection.trouble([subject])}")
 
     async def _send(self, frame: Frame, deadline: Deadline) -> acks.Ack:
         """Again only while nobody hears it: a cluster's nodes learn of a new bucket late."""
-        link, attempt = self._api.link, 0
+        connection, attempt = self._api.connection, 0
         while True:
             await self._ensure(deadline)
-            write = acks.Write(self._stream, [frame], deadline.at, link.patience)
-            await link.submit(write)
+            write = acks.Write(self._stream, [frame], deadline.at, connection.patience)
+            await connection.submit(write)
             if write.ack is not acks.NO_RESPONDERS or deadline.remaining <= deadline.margin:
                 return write.ack
             self._exists = False

@@ -11,11 +11,12 @@ from typing import Generic
 
 from pydantic_core import to_json
 
-from natsoc._wire import headers
+from natsoc._tasks import wake
+from natsoc._time import Deadline
 from natsoc._wire.api import Json
-from natsoc._wire.clock import Deadline, wake
-from natsoc._wire.link import Exchange
+from natsoc._wire.connection import Exchange
 from natsoc._wire.reads import R, Reads
+from natsoc._wire.status import reply_status
 
 PULL_SECONDS = 1.0
 _PULL_BYTES = 256 * 1024
@@ -26,7 +27,7 @@ class Consumer(Generic[R]):
     def __init__(self, reads: Reads[R], filter: str) -> None:
         self.broken = False
         self._reads = reads
-        self._link = reads.link
+        self._connection = reads.connection
         self._filter = filter
         self._name = f"natsoc-{os.urandom(8).hex()}"
         self._path = f"{reads.stream}.{self._name}"
@@ -51,24 +52,24 @@ class Consumer(Generic[R]):
         }
         if self._filter != ">":
             config["filter_subject"] = self._filter
-        self._link.consumers[self._name.encode()] = self._receive
+        self._connection.consumers[self._name.encode()] = self._receive
         body = {"stream_name": self._reads.stream, "config": config}
         api = self._reads.api
         creating = api.start(f"CONSUMER.CREATE.{self._path}", body, deadline)
         self._creating = creating.done
         await asyncio.wait([creating.done])  # which a cancellation leaves running
         await api.result(creating, deadline)
-        self._young = Deadline(self._link.patience)
+        self._young = Deadline(self._connection.patience)
 
     def delete(self) -> "asyncio.Future[None]":
         """Ask once. If that is lost, the server removes the consumer when it stays unused."""
-        self._link.consumers.pop(self._name.encode(), None)
+        self._connection.consumers.pop(self._name.encode(), None)
         if self._pull:
-            self._link.finish(self._pull)
+            self._connection.finish(self._pull)
         deleted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def ask(_: object = None) -> None:
-            deadline = Deadline(self._link.patience)
+            deadline = Deadline(self._connection.patience)
             deleting = self._reads.api.start(f"CONSUMER.DELETE.{self._path}", None, deadline)
             deleting.done.add_done_callback(lambda _: wake(deleted))
 
@@ -84,7 +85,7 @@ class Consumer(Generic[R]):
                 self._start_pull()
             elif self._pull.done.done():
                 pull, self._pull = self._pull, None
-                if headers.status(_last_word(pull)) == 503 and not self._young.passed:
+                if reply_status(_last_word(pull)) == 503 and not self._young.passed:
                     # No responders: a cluster's nodes learn of a new consumer late.
                     await self._young.back_off(attempt := attempt + 1)
                 elif self._was_idle(pull):
@@ -98,10 +99,10 @@ class Consumer(Generic[R]):
     def _start_pull(self) -> None:
         body = {"batch": 10**6, "max_bytes": self._pull_bytes, "expires": int(PULL_SECONDS * 1e9)}
         subject = f"{self._reads.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
-        patience = PULL_SECONDS + self._link.patience
+        patience = PULL_SECONDS + self._connection.patience
         self._pull = Exchange([(subject, to_json(body), None)], monotonic() + patience, patience)
         self._received_bytes = 0
-        self._link.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
+        self._connection.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
 
     def _was_idle(self, pull: Exchange) -> bool:
         block = _last_word(pull)
@@ -109,9 +110,9 @@ class Consumer(Generic[R]):
             if not self._received_bytes:
                 self._pull_bytes *= 2
             return False
-        if headers.status(block) != 408 and self._received_bytes < self._pull_bytes:
+        if reply_status(block) != 408 and self._received_bytes < self._pull_bytes:
             self.broken = True
-            self._link.check_permitted(pull.request[0])
+            self._connection.check_permitted(pull.request[0])
         return not self._received_bytes
 
     def _receive(self, subject: bytes, reply: bytes, data: bytes, block: bytes | None) -> None:
@@ -128,7 +129,7 @@ class Consumer(Generic[R]):
             self._received_bytes += len(subject) + len(reply) + len(data) + len(block)
             # A pull whose bytes are used up exactly ends with no status.
             if self._pull and self._received_bytes >= self._pull_bytes:
-                self._link.finish(self._pull)
+                self._connection.finish(self._pull)
         wake(self._waiter)
 
 

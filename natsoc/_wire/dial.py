@@ -13,13 +13,13 @@ from urllib.parse import unquote, urlsplit
 from nats.aio.client import Client
 
 from natsoc._errors import InvalidInput, Unavailable
-from natsoc._wire.clock import clean_up, run_apart
-from natsoc._wire.link import Link
+from natsoc._tasks import clean_up, run_with_timeout
+from natsoc._wire.connection import Connection
 from natsoc._wire.tap import end_remains
 
 Target = Client | str | Sequence[str]
 
-# nats-py's own defaults give up after 60 attempts, and take minutes to notice a dead link.
+# nats-py's own defaults give up after 60 attempts, and take minutes to notice a dead socket.
 _OPTIONS = {
     "name": "natsoc",
     "max_reconnect_attempts": -1,
@@ -32,9 +32,9 @@ _logger = logging.getLogger("natsoc")
 
 
 @asynccontextmanager
-async def open_link(
+async def open_connection(
     target: Target, timeout: float, options: Mapping[str, Any]
-) -> AsyncIterator[Link]:
+) -> AsyncIterator[Connection]:
     async with AsyncExitStack() as stack:
         if isinstance(target, Client):
             if options:
@@ -48,10 +48,10 @@ async def open_link(
             stack.push_async_callback(lambda: clean_up(end_remains(client)))
             stack.push_async_callback(lambda: clean_up(client.close()))
             await _dial(client, urls, timeout, options)
-        link = Link(client, timeout)
-        stack.push_async_callback(link.close)
-        await link.open()
-        yield link
+        connection = Connection(client, timeout)
+        stack.push_async_callback(connection.close)
+        await connection.open()
+        yield connection
 
 
 def redact(text: str) -> str:
@@ -128,7 +128,7 @@ async def _dial(
 
     where = ", ".join(map(redact, urls))
     try:
-        await run_apart(connect(), timeout)
+        await run_with_timeout(connect(), timeout)
     except Exception as error:
         if latest or isinstance(error, OSError):
             cause = str(latest[0] if latest else error) or "no answer"

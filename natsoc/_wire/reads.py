@@ -12,11 +12,11 @@ from typing import Generic, TypeVar
 from pydantic_core import to_json
 
 from natsoc._errors import Rejected, Unavailable
-from natsoc._wire import headers
+from natsoc._time import Deadline
 from natsoc._wire.acks import is_sequence
 from natsoc._wire.api import NO_STREAM, Api, Json
-from natsoc._wire.clock import Deadline
-from natsoc._wire.link import Exchange
+from natsoc._wire.connection import Exchange
+from natsoc._wire.status import reply_status
 
 R = TypeVar("R")
 Make = Callable[[str, bytes, int, bytes, bytes | int], R]
@@ -37,7 +37,7 @@ class Page(Exchange):
     __slots__ = ()
 
     def take(self, data: bytes, block: bytes | None) -> bool:
-        if not data and (not block or headers.status(block)):
+        if not data and (not block or reply_status(block)):
             return True
         self.replies.append((data, block))
         return False
@@ -51,7 +51,7 @@ class _Fetch(Exchange):
 class Reads(Generic[R]):
     def __init__(self, api: Api, stream: str, make: Make[R]) -> None:
         self.api = api
-        self.link = api.link
+        self.connection = api.connection
         self.stream = stream
         self.make = make
         self._get = f"STREAM.MSG.GET.{stream}"
@@ -75,7 +75,7 @@ class Reads(Generic[R]):
     async def _ask(
         self, queries: Sequence[Json], deadline: Deadline
     ) -> tuple[list[R | None], bool]:
-        cost, watched = self.link.client.max_payload * 4 // 3, self.link.watched
+        cost, watched = self.connection.client.max_payload * 4 // 3, self.connection.watched
         started = [self.api.start(self._get, query, deadline, cost=cost) for query in queries]
         watched.update((exchange.token, exchange) for exchange in started)
         try:
@@ -92,7 +92,7 @@ class Reads(Generic[R]):
 
     async def _result(self, exchange: Exchange, deadline: Deadline) -> Json:
         # A server that is starting up may deny for a moment that the stream exists.
-        grace, attempt = Deadline(min(self.link.patience, deadline.remaining / 2)), 0
+        grace, attempt = Deadline(min(self.connection.patience, deadline.remaining / 2)), 0
         while True:
             try:
                 return await self.api.result(exchange, deadline)
@@ -120,15 +120,17 @@ class Reads(Generic[R]):
         if filter != ">":  # A filter makes the server visit every block between matches.
             query["next_by_subj"] = filter
         # The server stops only after the message that passes max_bytes.
-        cost = PAGE_BYTES + self.link.client.max_payload
-        page = Page([(self._direct, to_json(query), None)], deadline.at, self.link.patience, cost)
-        self.link.submit(page)
+        cost = PAGE_BYTES + self.connection.client.max_payload
+        page = Page(
+            [(self._direct, to_json(query), None)], deadline.at, self.connection.patience, cost
+        )
+        self.connection.submit(page)
         return page
 
     def read_page(self, page: Page) -> list[R]:
         """A page's messages, as far as each names the one before it: the client can drop some."""
         if not page.replies:
-            self.link.check_permitted(self._direct)
+            self.connection.check_permitted(self._direct)
         records: list[R] = []
         make, signature, trailer, previous = self.make, self._signature, _TRAILER.match, b"0"
         for data, block in page.replies:
@@ -147,10 +149,10 @@ class Reads(Generic[R]):
     async def fetch(self, sequences: Sequence[int], size: int, deadline: Deadline) -> dict[int, R]:
         """Those of `sequences` that a replica has, in one round trip. Each has `size` at most."""
         frames = [(self._direct, b'{"seq":%d}' % sequence, None) for sequence in sequences]
-        fetch = _Fetch(frames, deadline.at, self.link.patience, len(frames) * size)
-        await self.link.submit(fetch)
+        fetch = _Fetch(frames, deadline.at, self.connection.patience, len(frames) * size)
+        await self.connection.submit(fetch)
         if not fetch.replies:
-            self.link.check_permitted(self._direct)
+            self.connection.check_permitted(self._direct)
         found: dict[int, R] = {}
         for data, block in fetch.replies:
             stored, signed, rest = (block or b"").rpartition(self._signature)

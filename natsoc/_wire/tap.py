@@ -18,7 +18,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import MaxPayloadError
 
-from natsoc._wire import headers
+from natsoc._format import headers
 
 Frame = tuple[str, bytes, dict[str, str] | None]
 """One outgoing message: subject, payload, headers."""

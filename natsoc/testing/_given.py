@@ -10,7 +10,7 @@ from inspect import isawaitable
 from typing import Generic, TypeVar, cast
 
 from natsoc._domain.event import E, Event, as_list
-from natsoc._domain.isolation import copy_of
+from natsoc._domain.history.isolation import copy_of
 from natsoc._domain.repository import Decide, check_decide
 from natsoc._errors import InvalidInput
 

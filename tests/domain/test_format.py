@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
-from natsoc._domain import ids, snapshots
-from natsoc._domain.layout import Layout
-from natsoc._domain.links import Links
-from natsoc._log import keys
-from natsoc._log.position import Origin
-from natsoc._wire import bucket, headers
+from natsoc._domain.history import snapshots
+from natsoc._format import ids, keys, times
+from natsoc._format.layout import Layout
+from natsoc._format.links import HistoryLinks
+from natsoc._format.tokens import Origin
+from natsoc._wire import bucket
 from natsoc.testing import Server
 from tests.domain import shop
 from tests.domain.shop import ODD_ID, Order, Paid, Placed, Shop
@@ -38,19 +38,24 @@ def test_layout_vectors():
         store = EventStore(Log("S"), vector["store"], Regional, layout=vector["layout"])
         assert store.filter(vector["id"]) == vector["filter"]
         layout = Layout(vector["layout"], vector["store"], "S")
-        assert layout.subject(vector["id"], Regional(**vector["attributes"])) == vector["subject"]
+        assert (
+            layout.subject(vector["id"], "Placed", Regional(**vector["attributes"]))
+            == vector["subject"]
+        )
 
 
 def test_key_vectors():
     for vector in VECTORS["keys"]:
-        assert keys.read_key(vector["key"], vector["scope"]).id == vector["id"]
+        assert keys.make_key(vector["key"], vector["scope"]).id == vector["id"]
     for vector in VECTORS["generated_keys"]:
         assert keys.generated_key(vector["commit"], vector["scope"]) == vector["key"]
 
 
 def test_link_vectors():
     for vector in VECTORS["links"]:
-        parsed = Links.parse(vector["header"].encode(), vector["sequence"], vector["version"])
+        parsed = HistoryLinks.parse(
+            vector["header"].encode(), vector["sequence"], vector["version"]
+        )
         runs = parsed and [list(run) for run in (*parsed[0].runs, parsed[1])]
         assert runs == vector["runs"], vector
 
@@ -152,13 +157,13 @@ async def test_the_stored_keys_are_recognised(old):
 async def test_the_stored_checkpoint_is_resumed(site, old):
     # It keeps its message's time, which no restore by publishing can.
     (entry,) = STORED["streams"][2]["messages"]
-    first_time = str(headers.parse_time(STORED["streams"][0]["messages"][30]["time"]))
+    first_time = str(times.parse_time(STORED["streams"][0]["messages"][30]["time"]))
     assert first_time in entry["data"]
     with pytest.raises(HistoryLost):
         await old.project()
 
     restored = (await site.api("STREAM.MSG.GET", {"seq": 31}))["message"]["time"]
-    checkpoint = entry["data"].replace(first_time, str(headers.parse_time(restored)))
+    checkpoint = entry["data"].replace(first_time, str(times.parse_time(restored)))
     await site.foreign(entry["subject"], checkpoint.encode())
     await old.project()
     assert old.handled == [("1", 25, Paid(cents=5)), ("2", None, Paid(cents=200))]

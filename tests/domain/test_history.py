@@ -13,7 +13,7 @@ from natsoc import (
     Unavailable,
     atomically,
 )
-from natsoc._log.keys import generated_key
+from natsoc._format.keys import generated_key
 from natsoc.testing import Cluster
 from tests.domain.support import (
     Account,

@@ -6,9 +6,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from natsoc import DecodeError, Event, EventStore, InvalidInput, Log, Repository, atomically
-from natsoc._domain import ids
-from natsoc._domain.layout import Layout
-from natsoc._log.subjects import check_filter, check_subject, matches, overlap
+from natsoc._format import ids
+from natsoc._format.layout import Layout
+from natsoc._format.subjects import check_filter, check_subject, matches, overlap
 from tests.domain.support import Deposited, amounts, deposits, on_one_node_and_three
 
 
@@ -158,7 +158,7 @@ def test_in_any_layout_an_aggregates_filter_matches_its_events_and_no_others(
 ):
     assume(id != other and {id, other}.isdisjoint(["_natsoc", "BANK", "guard", "key"]))
     layout = Layout(template, "account", "BANK")
-    subject = check_subject(layout.subject(id, Noted(cents=1, region=region)))
+    subject = check_subject(layout.subject(id, "Noted", Noted(cents=1, region=region)))
     assert matches(check_filter(layout.filter(id)), subject)
     assert not overlap(layout.filter(id), layout.filter(other))
     assert layout.matches(subject) and layout.can_reach(subject)

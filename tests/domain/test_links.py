@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from natsoc._domain.links import Links, Run
+from natsoc._format.links import HistoryLinks, Run
 
 
 def write(commits):
     """The header on each run, for commits given as (other messages before it, its events)."""
-    links, headers, sequence, version = Links(), {}, 0, 0
+    links, headers, sequence, version = HistoryLinks(), {}, 0, 0
     for gap, length in commits:
         sequence, version = sequence + gap + length, version + length
         run = Run(sequence, version, length)
@@ -26,7 +26,7 @@ def walk(headers):
     while nodes:
         rounds, earlier, nodes = rounds + 1, nodes, []
         for node, floor in earlier:
-            links, own = Links.parse(headers[node].encode(), node.sequence, node.version)
+            links, own = HistoryLinks.parse(headers[node].encode(), node.sequence, node.version)
             assert own == node
             for run in links.runs:
                 if run.version > floor:
@@ -59,13 +59,13 @@ def test_a_long_history_in_a_large_stream_takes_few_rounds(commits, most):
 @given(st.lists(st.tuples(st.integers(0, 5000), st.integers(1, 4)), min_size=2, max_size=60))
 def test_a_writer_continues_from_the_newest_header_alone(commits):
     *_, (before, header), (last, expected) = write(commits).items()
-    links, own = Links.parse(header.encode(), before.sequence, before.version)
+    links, own = HistoryLinks.parse(header.encode(), before.sequence, before.version)
     assert links.then(own).header(last.length) == expected
 
 
 @given(st.text("0123f:,; ", max_size=30), st.integers(1, 10**6), st.integers(1, 10**6))
 def test_any_header_is_refused_or_points_only_backwards(text, sequence, version):
-    if parsed := Links.parse(f"1 a {text}".encode(), sequence, version):
+    if parsed := HistoryLinks.parse(f"1 a {text}".encode(), sequence, version):
         links, own = parsed
         runs = [Run(0, 0, 0), *links.runs, own]
         for earlier, later in pairwise(runs):

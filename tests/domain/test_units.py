@@ -16,7 +16,7 @@ from natsoc import (
     atomically,
 )
 from natsoc._domain.turns import staggered
-from natsoc._wire.clock import Deadline
+from natsoc._time import Deadline
 from tests.domain.support import (
     Account,
     Deposited,

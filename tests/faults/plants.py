@@ -11,7 +11,7 @@ from natsoc import ANY, EventStore
 
 def no_read_back() -> None:
     """A write whose attempt went unanswered never looks for it in the stream."""
-    from natsoc._log.settle import Settlement
+    from natsoc._log.write.settle import Settlement
 
     async def find_nothing(*_):
         return None
@@ -41,14 +41,14 @@ def unguarded_any() -> None:
 
 def no_overlap_check() -> None:
     """Commits share a batch even if one writes what another guards."""
-    from natsoc._log.sharing import Footprint
+    from natsoc._log.write.sharing import Footprint
 
     patch.object(Footprint, "admits", lambda *_: True).start()
 
 
 def trusted_replica() -> None:
     """The newest match is taken from whichever replica answers."""
-    from natsoc._log.reader import Reader
+    from natsoc._log.read.reader import Reader
 
     async def ask_a_replica(self, filter, deadline, *_):
         newest = None

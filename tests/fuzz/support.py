@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from natsoc import Record
-from natsoc._log.position import Origin
+from natsoc._format.tokens import Origin
 
 if examples := os.environ.get("FUZZ_EXAMPLES"):
     fuzz = settings(max_examples=int(examples), derandomize=False, print_blob=True)

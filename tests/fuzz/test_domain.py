@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from natsoc import DecodeError, Event, EventStore, InvalidInput, Log, Recorded
-from natsoc._domain import ids
-from natsoc._domain.links import MAX_BYTES, Links, Run
-from natsoc._domain.recorded import stored_version
 from natsoc._domain.store import codec_of
-from natsoc._log import subjects
+from natsoc._format import ids, subjects
+from natsoc._format.events import stored_version
+from natsoc._format.links import MAX_BYTES, HistoryLinks, Run
 from tests.fuzz.support import (
     bounded,
     damaged,
@@ -37,7 +36,7 @@ STORE = EventStore(Log("S"), "order", Paid)
 
 def links_after(commits):
     """The header on the last of some commits of one to three events, and where that ends."""
-    links, run = Links(), Run(0, 0, 0)
+    links, run = HistoryLinks(), Run(0, 0, 0)
     for n in range(commits):
         links = links.then(run) if n else links
         length = 1 + n % 3
@@ -56,7 +55,7 @@ def test_links_are_none_or_lead_strictly_backwards_and_can_be_extended(history, 
     sequence = data.draw(st.just(run.sequence) | numbers.filter(lambda n: 0 < n < 2**63))
     version = data.draw(st.just(run.version) | st.integers(1, 10**18 - 1))
     with bounded(len(header)):
-        parsed = Links.parse(header, sequence, version)
+        parsed = HistoryLinks.parse(header, sequence, version)
     if (header, sequence, version) == (text.encode(), run.sequence, run.version):
         assert parsed[1] == run
     if parsed:
@@ -69,7 +68,7 @@ def test_links_are_none_or_lead_strictly_backwards_and_can_be_extended(history, 
             extended = links.then(own)
         following = extended.header(1).encode()
         assert len(following) <= MAX_BYTES
-        assert Links.parse(following, sequence + 1, version + 1)[0].runs == extended.runs
+        assert HistoryLinks.parse(following, sequence + 1, version + 1)[0].runs == extended.runs
 
 
 @fuzz

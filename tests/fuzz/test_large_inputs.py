@@ -5,11 +5,10 @@ from contextlib import suppress
 import pytest
 
 from natsoc import Guard, NatsocError, Position, Recorded
-from natsoc._domain import ids
-from natsoc._domain.links import Links
-from natsoc._log import keys
-from natsoc._log.record import stamp_of
-from natsoc._wire import acks, headers
+from natsoc._format import headers, ids, keys, times
+from natsoc._format.commits import read_stamp
+from natsoc._format.links import HistoryLinks
+from natsoc._wire import acks
 from tests.fuzz.support import bounded, record
 from tests.fuzz.test_wire import leader_says
 
@@ -19,15 +18,15 @@ CONFLICT = b'{"stream":"S","error":{"code":400,"err_code":10071,"description":"%
 PARSERS = {
     "block": headers.parse,
     "header": lambda data: headers.check_header("A", data.decode()),
-    "time": lambda data: headers.parse_time(data.decode()),
+    "time": lambda data: times.parse_time(data.decode()),
     "ack": lambda data: acks.read_ack("S", data, data),
     "conflict": lambda data: acks.read_ack("S", CONFLICT % data, None),
     "api": leader_says,
-    "stamp": lambda data: stamp_of(record({"Natsoc-Commit": b"a 1 " + data})),
-    "key": lambda data: keys.read_key(data.decode(), "a"),
+    "stamp": lambda data: read_stamp(record({"Natsoc-Commit": b"a 1 " + data})),
+    "key": lambda data: keys.make_key(data.decode(), "a"),
     "token": lambda data: Position.parse(data.decode()),
     "filter": lambda data: Guard(data[:3400].decode() + " ", 0),
-    "links": lambda data: Links.parse(b"1 a " + data, 10**9, 10**6),
+    "links": lambda data: HistoryLinks.parse(b"1 a " + data, 10**9, 10**6),
     "id": lambda data: ids.id_text(ids.unescape(data.decode())),
     "metadata": lambda data: Recorded(record({"Natsoc-Metadata": data}), None, "", "", 1).metadata,
 }

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
 from natsoc import Guard, InvalidInput, Position
-from natsoc._log import fitness, keys, subjects
-from natsoc._log.record import commit_end, id_of, key_of, stamp_of
-from natsoc._log.restamp import restamp
+from natsoc._format import headers, keys, subjects
+from natsoc._format.commits import commit_end, event_id, read_stamp
+from natsoc._format.keys import stored_key_id
+from natsoc._log import fitness
 from natsoc._log.stream import Stream
-from natsoc._wire import headers
+from natsoc._log.transfer.restamp import restamp
 from tests.fuzz.support import ORIGIN, bounded, damaged, damaged_text, fuzz, one_of_these, record
 
 COMMIT = "0123456789abcdef01234567"
@@ -39,7 +40,7 @@ filters = damaged_text(one_of_these("a.b.c", "a.*.c", "a.>", "*.b.>", ">"))
 def test_a_stamp_is_none_or_lies_within_one_batch(value):
     message = record({"Natsoc-Commit": value})
     with bounded(len(value)):
-        stamp = stamp_of(message)
+        stamp = read_stamp(message)
     assert stamp is None or (stamp.place <= stamp.size and 0 < stamp.size <= 1000)
     assert 0 <= commit_end(message) - message.sequence < 2000
 
@@ -50,8 +51,8 @@ def test_every_record_can_be_shown(fields):
     message = record(fields)
     with bounded(sum(map(len, fields.values()))):
         assert message.time.tzinfo is UTC
-        assert id_of(message).encode()
-        assert isinstance(key_of(message, stamp_of(message)), str | None)
+        assert event_id(message).encode()
+        assert isinstance(stored_key_id(message, read_stamp(message)), str | None)
         assert message.headers.items() <= message.stored_headers.items()
 
 
@@ -63,15 +64,15 @@ def test_any_record_is_refused_by_ingest_or_keeps_its_id_and_time_as_a_whole_com
         *_, (_, _, written) = restamp(stream, [message])
         copy = record({name: value.encode() for name, value in written.items()}, sequence=9)
         assert headers.parse(headers.render(written)) == written
-        assert stamp_of(copy)[1:] == (1, 1)
-        assert (id_of(copy), copy.time) == (id_of(message), message.time)
+        assert read_stamp(copy)[1:] == (1, 1)
+        assert (event_id(copy), copy.time) == (event_id(message), message.time)
 
 
 @fuzz
 @given(damaged_text(st.just(GENERATED)) | st.text(), one_of_these("a", "b"))
 def test_any_text_is_a_key_whose_id_is_safe_in_a_subject(text, scope):
     with bounded(len(text)), suppress(InvalidInput):
-        key = keys.read_key(text, scope)
+        key = keys.make_key(text, scope)
         assert key.id.isascii() and key.id.isalnum() and len(key.id) <= 32
         assert key.generated == (text == keys.generated_key(key.id, scope))
 

@@ -9,14 +9,16 @@ from hypothesis import strategies as st
 from nats.aio.client import Client
 
 from natsoc import InvalidInput, NatsocError
-from natsoc._wire import acks, headers
+from natsoc._format import headers, times
+from natsoc._time import Deadline
+from natsoc._wire import acks
 from natsoc._wire.acks import Verdict
 from natsoc._wire.api import Api
-from natsoc._wire.clock import Deadline
+from natsoc._wire.connection import Connection
 from natsoc._wire.consumer import Consumer
 from natsoc._wire.dial import redact
-from natsoc._wire.link import Link
 from natsoc._wire.reads import Reads
+from natsoc._wire.status import reply_status
 from tests.fuzz.support import bounded, damaged, damaged_text, fuzz, one_of_these, replies
 
 TIME = "2026-01-02T03:04:05.123456789Z"
@@ -27,7 +29,7 @@ DIRECT = (
 blocks = damaged(
     one_of_these("NATS/1.0\r\nA: b\r\nA: c\r\nB:\r\n\r\n", "NATS/1.0 503\r\n\r\n", DIRECT)
 )
-times = one_of_these(TIME, "0001-01-01T00:00:00+00:00", "9999-12-31T23:59:59.9-00:00")
+time_texts = one_of_these(TIME, "0001-01-01T00:00:00+00:00", "9999-12-31T23:59:59.9-00:00")
 
 ACKS = [
     {"stream": "S", "seq": 7},
@@ -55,7 +57,7 @@ ANSWERS = [
 def test_any_header_block_can_be_read(block):
     with bounded(len(block)):
         parsed, found = headers.parse(block), headers.find(block, headers.needle("A"))
-        assert 0 <= headers.status(block) <= 999
+        assert 0 <= reply_status(block) <= 999
     assert all(isinstance(text, str) for pair in parsed.items() for text in pair)
     assert found is None or (b"\r\n" not in found and "A" in parsed)
 
@@ -67,19 +69,19 @@ def test_headers_are_refused_or_read_back_exactly(given):
         block = headers.render(headers.application_headers(given))
         assert headers.parse(block) == given
         assert headers.block_size(given) == len(block)
-        assert headers.status(block) == 0
+        assert reply_status(block) == 0
         for name, value in given.items():
             assert headers.find(block, headers.needle(name)) == value.encode()
 
 
 @fuzz
-@given(damaged_text(times))
+@given(damaged_text(time_texts))
 @example("0001-01-01T00:00:00+01:00")
 @example("9999-12-31T23:59:60Z")
 def test_a_time_is_none_or_survives_formatting(text):
     with bounded(len(text)):
-        time = headers.parse_time(text)
-    assert time is None or headers.parse_time(headers.format_time(time)) == time
+        time = times.parse_time(text)
+    assert time is None or times.parse_time(times.format_time(time)) == time
 
 
 @fuzz
@@ -94,7 +96,7 @@ def test_a_reply_to_a_write_is_none_or_a_sound_ack(data, block):
         assert ack.sequence > 0 and b'"S"' in data and b'"error":' not in data
 
 
-class Echo(Link):
+class Echo(Connection):
     """Gives every request one reply, as any subscriber to its subject can."""
 
     closed = True  # so that nothing is asked twice
@@ -167,7 +169,7 @@ def test_a_reply_to_a_direct_get_is_a_message_or_is_dropped(block):
 @given(damaged(one_of_these("1.7.1.1700000000000000000.0")), st.booleans())
 def test_a_delivery_never_raises_in_the_clients_read_loop(numbers, with_domain):
     reply = b"$JS.ACK.%bS.name.%b" % (b"hub.account." * with_domain, numbers)
-    if len(reply.split(b".")) >= 9:  # The link drops any other.
+    if len(reply.split(b".")) >= 9:  # The connection drops any other.
         consumer = after_delivery(reply)
         assert consumer.broken or len(consumer._records) == 1
         for message in consumer._records:

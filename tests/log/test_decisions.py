@@ -7,10 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from natsoc import Guard, InvalidInput, Unavailable
-from natsoc._log import commit, fitness, keys, subjects
-from natsoc._log.reader import check_quorum
-from natsoc._log.sharing import Footprint
+from natsoc._format import keys, subjects
+from natsoc._format.commits import new_commit_id
+from natsoc._log import fitness
+from natsoc._log.read.reader import check_quorum
 from natsoc._log.stream import Stream
+from natsoc._log.write import commit
+from natsoc._log.write.sharing import Footprint
 
 TOKENS = ["a", "ab", "+"]
 SUBJECTS = st.lists(st.sampled_from(TOKENS), min_size=1, max_size=3).map(".".join)
@@ -41,7 +44,7 @@ def matched_by(filter):
 
 def build(written, guards, key=None, stream=STREAM):
     entries = [(subject, b"", {}) for subject in written]
-    return commit.build(stream, entries, guards, keys.read_key(key, ">"), ">", 2**20)
+    return commit.build(stream, entries, guards, keys.make_key(key, ">"), ">", 2**20)
 
 
 @settings(max_examples=60)
@@ -171,14 +174,14 @@ def test_commits_share_a_batch_just_if_none_could_change_the_outcome_of_another(
 
 @given(st.text(min_size=1), st.text(min_size=1), SUBJECTS, SUBJECTS)
 def test_keys_are_the_same_only_with_the_same_text_and_scope(first, second, here, there):
-    same = keys.read_key(first, here).id == keys.read_key(second, there).id
+    same = keys.make_key(first, here).id == keys.make_key(second, there).id
     assert same == ((first, here) == (second, there))
 
 
 @given(SUBJECTS, SUBJECTS)
 def test_a_generated_key_names_its_commit_only_in_its_own_scope(here, there):
-    commit_id = keys.new_commit_id()
-    key = keys.read_key(keys.generated_key(commit_id, here), there)
+    commit_id = new_commit_id()
+    key = keys.make_key(keys.generated_key(commit_id, here), there)
     assert key.generated == (key.id == commit_id) == (here == there)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ValidationError
 
 from natsoc import InvalidInput, Position
-from natsoc._log.position import Origin
+from natsoc._format.tokens import Origin
 from tests.log.support import moved, once, one_and_three, put, read, sequences
 
 SEQUENCES = st.integers(0, 2**63 - 1)

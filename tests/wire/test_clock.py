@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from natsoc._wire.clock import clean_up, run_apart
+from natsoc._tasks import clean_up, run_with_timeout
 
 
 async def awaits_something_cancelled():
@@ -15,4 +15,4 @@ async def awaits_something_cancelled():
 async def test_a_cancellation_inside_work_does_not_reach_its_caller():
     await clean_up(awaits_something_cancelled())
     with pytest.raises(TimeoutError):
-        await run_apart(awaits_something_cancelled(), 30)
+        await run_with_timeout(awaits_something_cancelled(), 30)

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from natsoc import InvalidInput
-from natsoc._wire import headers
+from natsoc._format import headers, times
+from natsoc._wire.status import reply_status
 
 NAMES = st.text("Aab-_.1", min_size=1, max_size=4)
 VALUES = st.text("ab:é日 \t", max_size=8).map(str.strip)
@@ -33,7 +34,7 @@ def test_a_header_is_refused_or_survives_trimming_and_the_wire(name, value):
 @given(st.binary() | st.binary().map(b"NATS/1.0 ".__add__), NAMES)
 def test_any_bytes_can_be_read_as_a_block(block, name):
     assert all(isinstance(value, str) for value in headers.parse(block).values())
-    assert 0 <= headers.status(block) <= 999
+    assert 0 <= reply_status(block) <= 999
     assert b"\r\n" not in (headers.find(block, headers.needle(name)) or b"")
 
 
@@ -42,24 +43,24 @@ def test_a_repeated_header_keeps_all_its_values():
 
 
 def test_a_stored_message_is_never_taken_for_a_status():
-    assert headers.status(b"NATS/1.0 404 Message Not Found\r\n\r\n") == 404
-    assert headers.status(b"NATS/1.0 503\r\n\r\n") == 503
-    assert headers.status(b"NATS/1.0\r\nStatus: 404\r\n\r\n") == 0
-    assert headers.status(b"NATS/1.0 404\r\nNats-Sequence: 7\r\n\r\n") == 0
-    assert headers.status(None) == 0
+    assert reply_status(b"NATS/1.0 404 Message Not Found\r\n\r\n") == 404
+    assert reply_status(b"NATS/1.0 503\r\n\r\n") == 503
+    assert reply_status(b"NATS/1.0\r\nStatus: 404\r\n\r\n") == 0
+    assert reply_status(b"NATS/1.0 404\r\nNats-Sequence: 7\r\n\r\n") == 0
+    assert reply_status(None) == 0
 
 
 @given(st.integers(0, 2**63 - 1))
 def test_a_time_keeps_its_nanoseconds(nanoseconds):
-    text = headers.format_time(nanoseconds)
+    text = times.format_time(nanoseconds)
     as_the_server_writes = text[:-1].rstrip("0").rstrip(".") + "Z"
-    assert headers.parse_time(text) == headers.parse_time(as_the_server_writes) == nanoseconds
+    assert times.parse_time(text) == times.parse_time(as_the_server_writes) == nanoseconds
 
 
 @given(st.datetimes(timezones=st.sampled_from([UTC, timezone(timedelta(minutes=-210))])))
 def test_a_time_in_any_zone_is_the_same_moment(time):
-    nanoseconds = headers.parse_time(time.isoformat())
-    assert time.year == 9999 or headers.to_datetime(nanoseconds) == time
+    nanoseconds = times.parse_time(time.isoformat())
+    assert time.year == 9999 or times.to_datetime(nanoseconds) == time
 
 
 def test_what_is_no_time_reads_as_none():
@@ -70,4 +71,4 @@ def test_what_is_no_time_reads_as_none():
         "2020-01-01T00:00:00",
         "0001-01-01T00:00:00+23:00",
     ):
-        assert headers.parse_time(text) is None
+        assert times.parse_time(text) is None

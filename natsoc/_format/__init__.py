@@ -1,0 +1,1 @@
+"""What docs/format.md says, as pure functions. Nothing here does I/O."""

@@ -1,0 +1,88 @@
+"""Commits: the stamp that joins their messages, their markers, and the ids of their events."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from secrets import token_hex
+from typing import NamedTuple
+
+from natsoc._format.headers import needle
+from natsoc._format.record import Outgoing, Record, find_header, stored_time
+from natsoc._format.subjects import MARKERS
+
+COMMIT = "Natsoc-Commit"
+ID = "Natsoc-Id"
+MAX_MESSAGES = 1000
+"""In one commit, markers included: the most that the server stores in an atomic batch."""
+
+_COMMIT, _ID = map(needle, (COMMIT, ID))
+
+new_commit_id = partial(token_hex, 12)
+
+
+class Stamp(NamedTuple):
+    """A message's place in its commit. Markers count up to 0, and other messages from 1."""
+
+    commit: str
+    place: int
+    size: int
+
+    def continues(self, earlier: "Stamp | None") -> bool:
+        return earlier is not None and earlier.commit == self.commit and earlier.place < self.place
+
+
+def add_stamps(
+    messages: Sequence[Outgoing], commit: str, size: int, shared: Mapping[str, str]
+) -> list[Outgoing]:
+    """One commit's messages with its headers. The last `size` are not markers."""
+    stamped = []
+    for place, (subject, data, own) in enumerate(messages, size - len(messages) + 1):
+        stamped.append((subject, data, {COMMIT: f"{commit} {place} {size}", **shared, **own}))
+    return stamped
+
+
+def read_stamp(record: Record) -> Stamp | None:
+    """`None` for a foreign message, or a damaged header: either is a commit by itself."""
+    value = find_header(record, _COMMIT)
+    if value is None or len(value) > 80:
+        return None
+    try:
+        commit, place, size = value.split(b" ")
+        stamp = Stamp(commit.decode("ascii"), int(place), int(size))
+    except ValueError:
+        return None
+    in_range = -MAX_MESSAGES < stamp.place <= stamp.size <= MAX_MESSAGES and stamp.size > 0
+    return stamp if in_range else None
+
+
+def commit_end(record: Record) -> int:
+    """The sequence of the last message of this record's commit."""
+    stamp = read_stamp(record)
+    return record.sequence + (stamp.size - stamp.place if stamp else 0)
+
+
+def same_commit(earlier: Record, later: Record) -> bool:
+    stamp = read_stamp(later)
+    return stamp is not None and stamp.continues(read_stamp(earlier))
+
+
+def event_id(record: Record) -> str:
+    """An id that no other message has, and that `ingest` keeps."""
+    if kept := find_header(record, _ID):
+        return kept.decode(errors="replace")
+    if stamp := read_stamp(record):
+        return new_event_id(stamp.commit, stamp.place)
+    return f"{stored_time(record):x}-{record.sequence}"
+
+
+def new_event_id(commit: str, place: int) -> str:
+    return f"{commit}-{place}"
+
+
+def marker_subject(stream: str, suffix: str) -> str:
+    """`suffix` is `guard`, `key.<key id>`, or `>` for the filter of them all."""
+    return f"{MARKERS}{stream}.{suffix}"
+
+
+def is_marker(record: Record) -> bool:
+    """Under any stream's name: a mirror holds its origin's markers."""
+    return record.subject.startswith(MARKERS)

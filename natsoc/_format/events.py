@@ -1,0 +1,70 @@
+"""The headers that make a message an event: version, revision, type and metadata."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from natsoc._errors import DecodeError, InvalidInput
+from natsoc._format.headers import needle
+from natsoc._format.record import Record, find_header
+
+VERSION = "Natsoc-Version"
+REVISION = "Natsoc-Revision"
+METADATA = "Natsoc-Metadata"
+TYPE = "Natsoc-Type"
+
+_VERSION, _REVISION, _METADATA = map(needle, (VERSION, REVISION, METADATA))
+
+
+def encode_metadata(metadata: Mapping[str, Any] | None) -> str | None:
+    if metadata is None:
+        return None
+    if not isinstance(metadata, Mapping):
+        raise InvalidInput(f"metadata must be a mapping, not {type(metadata).__name__}")
+    try:
+        text = json.dumps(dict(metadata), allow_nan=False, separators=(",", ":"))
+        if json.loads(text) != dict(metadata):
+            raise ValueError("it would read back changed (a tuple, or a key that is not text)")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"metadata must be plain JSON: {error}") from None
+    return text if metadata else None
+
+
+def stored_metadata(record: Record) -> dict[str, Any]:
+    try:
+        metadata = json.loads(find_header(record, _METADATA) or b"{}")
+    except (ValueError, RecursionError):
+        metadata = None
+    if not isinstance(metadata, dict):
+        raise undecodable(record, f"its {METADATA} header is not a JSON object")
+    return metadata
+
+
+def stored_version(record: Record) -> int | None:
+    return _number(record, _VERSION, VERSION)
+
+
+def next_version(record: Record, previous: int) -> int:
+    """Its version, after the event at `previous`. If that is a jump, events are missing."""
+    return stored_version(record) or previous + 1
+
+
+def stored_revision(record: Record) -> int:
+    return _number(record, _REVISION, REVISION) or 1
+
+
+def _number(record: Record, needle: bytes, name: str) -> int | None:
+    value = find_header(record, needle)
+    if value is None:
+        return None
+    if len(value) < 19 and value.isdigit() and (number := int(value)):
+        return number
+    raise undecodable(record, f"its {name} header is {value!r:.40}, not a number from 1")
+
+
+def undecodable(record: Record, why: str) -> DecodeError:
+    return DecodeError(
+        f"cannot read the event at sequence {record.sequence} on {record.subject}: {why}",
+        subject=record.subject,
+        sequence=record.sequence,
+    )

@@ -1,0 +1,88 @@
+"""Header blocks. A stored one stays bytes until somebody asks for a value."""
+
+import re
+from collections.abc import Mapping
+
+from natsoc._errors import InvalidInput
+
+MAX_BLOCK = 65_535
+RESERVED = ("nats-", "natsoc-")
+
+_NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
+_ALTERED = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
+
+
+def plain(text: str) -> str:
+    """The value of a `str` subclass. An f-string gives an enum member's name instead."""
+    return text if type(text) is str else str.__str__(text)
+
+
+def is_reserved(name: str) -> bool:
+    return name.lower().startswith(RESERVED)
+
+
+def check_header(name: object, value: object) -> None:
+    """Refuse what would not be read back as given: nats-py trims and rewrites without a word."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise InvalidInput(
+            f"header name {name!r:.80} is malformed; use ASCII letters, digits and hyphens"
+        )
+    if not isinstance(value, str):
+        raise InvalidInput(f"header {name} must be text, not {type(value).__name__}")
+    if value != value.strip() or _ALTERED.search(value):
+        raise InvalidInput(
+            f"header {name} has a control character, or white space at one end, which the wire "
+            "would alter; encode the value, or put it in the payload"
+        )
+
+
+def application_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
+    """A checked copy of headers that a caller gave."""
+    if headers is None:
+        return {}
+    if not isinstance(headers, Mapping):
+        raise InvalidInput(f"headers must be a mapping, not {type(headers).__name__}")
+    for name, value in headers.items():
+        check_header(name, value)
+        if is_reserved(name):
+            raise InvalidInput(
+                f"header {name} is reserved: names that start with Nats- or Natsoc-, in any "
+                "letter case, belong to the server and to natsoc"
+            )
+    return {plain(name): plain(value) for name, value in headers.items()}
+
+
+def block_size(headers: Mapping[str, str]) -> int:
+    return len(("".join(headers) + "".join(headers.values())).encode()) + 4 * len(headers) + 12
+
+
+def needle(name: str) -> bytes:
+    """The bytes that `find` searches a block for. Make it once for each header."""
+    return f"\r\n{name}:".encode()
+
+
+def find(block: bytes, needle: bytes) -> bytes | None:
+    """The first value of one header, without parsing the others."""
+    start = block.find(needle)
+    if start < 0:
+        return None
+    start += len(needle)
+    end = block.find(b"\r\n", start)
+    return (block[start:] if end < 0 else block[start:end]).strip()
+
+
+def parse(block: bytes) -> dict[str, str]:
+    """Every header. The values of a repeated name are joined with commas, as in HTTP."""
+    headers: dict[str, str] = {}
+    for line in block.split(b"\r\n")[1:]:
+        raw_name, colon, raw_value = line.partition(b":")
+        if colon:
+            name = raw_name.strip().decode(errors="replace")
+            value = raw_value.strip().decode(errors="replace")
+            headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def render(headers: Mapping[str, str], status: str = "") -> bytes:
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    return f"NATS/1.0{status and ' '}{status}\r\n{lines}\r\n".encode(errors="replace")

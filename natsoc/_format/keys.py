@@ -1,0 +1,54 @@
+"""Idempotency keys. What is stored is a key's id, never its text."""
+
+import re
+from hashlib import sha256
+from typing import NamedTuple
+from uuid import UUID
+from zlib import crc32
+
+from natsoc._errors import InvalidInput
+from natsoc._format.commits import Stamp
+from natsoc._format.headers import needle
+from natsoc._format.record import Record, find_header
+
+KEY = "Natsoc-Key"
+PERMANENT = "permanent"
+STREAM_SCOPE = ">"
+"""The scope of the key of a transaction or a unit of work. Any other is a subject or a filter."""
+
+_KEY = needle(KEY)
+_GENERATED = re.compile(r"natsoc:([0-9a-f]{24}):[0-9a-f]{8}")
+
+
+class Key(NamedTuple):
+    text: str
+    id: str
+    generated: bool
+    """Whether it came from `OutcomeUnknown`. Its id is then that of the commit in question."""
+    permanent: bool
+    """Whether a marker keeps it for good."""
+
+
+def generated_key(commit_id: str, scope: str) -> str:
+    """The key of a commit that was given none. In another scope it is a key like any other."""
+    return f"natsoc:{commit_id}:{crc32(scope.encode()):08x}"
+
+
+def make_key(key: str | UUID | None, scope: str) -> Key | None:
+    """Message ids are stream-wide, so the scope (a subject, or a filter) is part of the id."""
+    if key is None:
+        return None
+    if not isinstance(key, str | UUID) or key == "":
+        raise InvalidInput(f"a key must be non-empty text or a UUID, not {key!r:.60}")
+    text = str.__str__(key) if isinstance(key, str) else str(key)
+    if (match := _GENERATED.fullmatch(text)) and text == generated_key(match[1], scope):
+        return Key(text, match[1], generated=True, permanent=False)
+    digest = sha256(f"{scope}\n{text}".encode(errors="surrogatepass")).hexdigest()
+    return Key(text, digest[:32], generated=False, permanent=scope == STREAM_SCOPE)
+
+
+def stored_key_id(record: Record, stamp: Stamp | None) -> str | None:
+    """The id of the key that it was written under. A generated key's id is its commit's."""
+    if value := find_header(record, _KEY):
+        return value.partition(b" ")[0].decode(errors="replace")
+    return stamp.commit if stamp else None

@@ -1,0 +1,115 @@
+"""Messages: as given to the log, and as read from it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from natsoc._format import headers as blocks
+from natsoc._format import times
+from natsoc._format.tokens import Origin, Position
+
+Outgoing = tuple[str, bytes, dict[str, str]]
+"""A message that is about to be stored: subject, payload, headers."""
+
+TIME = "Natsoc-Time"
+
+_TIME, _SOURCE = map(blocks.needle, (TIME, "Nats-Stream-Source"))
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """A message for `Log.ingest`."""
+
+    subject: str
+    data: bytes
+    headers: Mapping[str, str] | None = None
+
+
+class Record:
+    """A stored message: `subject`, `data`, `sequence`, and the properties below."""
+
+    __slots__ = ("_block", "_origin", "_time", "data", "sequence", "subject")
+
+    def __init__(
+        self,
+        _origin: Origin,
+        subject: str,
+        data: bytes,
+        sequence: int,
+        _block: bytes,
+        _time: bytes | int,
+        /,
+    ) -> None:
+        self._origin = _origin
+        self.subject = subject
+        self.data = data
+        self.sequence = sequence
+        self._block = _block
+        self._time = _time
+
+    @property
+    def position(self) -> Position:
+        return Position(self._origin, self.sequence)
+
+    @property
+    def time(self) -> datetime:
+        """When it was first stored, by the server's clock, in UTC. `ingest` keeps this."""
+        return times.to_datetime(original_time(self))
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """The application's headers, as they were written."""
+        stored = self.stored_headers
+        return {name: value for name, value in stored.items() if not blocks.is_reserved(name)}
+
+    @property
+    def stored_headers(self) -> dict[str, str]:
+        """Every header, the server's `Nats-*` and natsoc's `Natsoc-*` included."""
+        return blocks.parse(self._block)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Record):
+            return NotImplemented
+        return self.position == other.position and stored_time(self) == stored_time(other)
+
+    def __hash__(self) -> int:
+        return hash(self.position)
+
+    def __repr__(self) -> str:
+        return f"<Record {self.sequence} {self.subject} {self.data!r:.60}>"
+
+
+def find_header(record: Record, needle: bytes) -> bytes | None:
+    return blocks.find(record._block, needle)
+
+
+def stored_size(record: Record) -> int:
+    return len(record.data) + len(record._block)
+
+
+def check_headers(record: Record) -> None:
+    """Raise a `ValueError` if the server has stored headers that natsoc would not write."""
+    record._block.decode()
+    for name, value in record.stored_headers.items():
+        blocks.check_header(name, value)
+
+
+def stored_time(record: Record) -> int:
+    """The server's timestamp in nanoseconds, which tells a message from one stored in its place."""
+    time = record._time
+    return time if isinstance(time, int) else times.parse_time(time.decode()) or 0
+
+
+def original_time(record: Record) -> int:
+    kept = blocks.find(record._block, _TIME)
+    time = times.parse_time(kept.decode(errors="replace")) if kept else None
+    return stored_time(record) if time is None else time
+
+
+def was_ingested(record: Record) -> bool:
+    return _TIME in record._block
+
+
+def was_sourced(record: Record) -> bool:
+    """The server copied it from another stream, under a new sequence and perhaps by a filter."""
+    return _SOURCE in record._block

@@ -1,0 +1,113 @@
+"""Following a log: history, then new messages, without end."""
+
+import asyncio
+import logging
+from itertools import count
+from typing import Self
+
+from natsoc._errors import InvalidInput, Unavailable
+from natsoc._format.commits import is_marker
+from natsoc._format.record import Record
+from natsoc._format.subjects import check_filter
+from natsoc._format.tokens import Position
+from natsoc._log.read.anchor import Anchor
+from natsoc._log.read.tail import Tail
+from natsoc._log.session import Session
+from natsoc._tasks import wake
+from natsoc._time import jitter
+from natsoc._wire.denials import Denied
+
+_logger = logging.getLogger("natsoc")
+
+
+class Feed:
+    """From `Log.follow`: an async context manager, and inside it an async iterator of records."""
+
+    def __init__(
+        self, _session: Session, filter: str | None, after: Position | int | None, /
+    ) -> None:
+        self._session = _session
+        self._filter = ">" if filter is None else check_filter(filter)
+        start = _session.stream.sequence_of("after", after)
+        anchor = Anchor(start) if isinstance(after, Position) else None
+        self._tail = Tail(_session, self._filter, start, anchor)
+        self._pending: list[Record] = []
+        self._handed = self._finished = start
+        self._reader: asyncio.Task[object] | None = None
+        self._waiters: dict[asyncio.Future[None], int] = {}
+        self._phase = "new"
+
+    async def __aenter__(self) -> Self:
+        if self._phase != "new":
+            raise InvalidInput("a feed can be entered once; call follow again")
+        self._phase = "open"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._phase = "closed"
+        self._finish()
+        for waiter in self._waiters:
+            wake(waiter)
+        await self._tail.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
+        if self._phase == "reading":
+            raise InvalidInput("two tasks are reading one feed; give each its own")
+        if self._phase == "new":
+            raise InvalidInput("enter the feed first: async with log.follow(...) as feed")
+        self._reader = asyncio.current_task()
+        self._finish()
+        while self._phase == "open" and not self._pending:
+            self._handed = self._tail.cursor
+            self._finish()
+            self._phase = "reading"
+            try:
+                self._pending = [r for r in reversed(await self._read()) if not is_marker(r)]
+            finally:
+                if self._phase == "reading":
+                    self._phase = "open"
+                else:  # It was closed meanwhile, and the read may have started a consumer since.
+                    await self._tail.close()
+        if self._phase == "closed":
+            raise StopAsyncIteration
+        self._handed = self._pending[-1].sequence
+        return self._pending.pop()
+
+    async def caught_up(self) -> None:
+        """Wait until the loop over this feed has finished with all that the log holds now."""
+        target, _ = await self._session.reader.newest(self._filter, self._session.deadline())
+        if self._reader is asyncio.current_task() and self._finished < target:
+            if self._handed >= target:
+                return
+            raise InvalidInput("the task that reads a feed cannot wait for it to catch up")
+        if self._finished < target and self._phase != "closed":
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters[waiter] = target
+            try:
+                await waiter
+            finally:
+                del self._waiters[waiter]
+        if self._finished < target:
+            raise Unavailable(f"the feed of {self._filter} was closed before it caught up")
+
+    def _finish(self) -> None:
+        self._finished = self._handed
+        for waiter, target in self._waiters.items():
+            if target <= self._finished:
+                wake(waiter)
+
+    async def _read(self) -> list[Record]:
+        for attempt in count():
+            try:
+                return await self._tail.next()
+            except Unavailable as error:
+                if isinstance(error, Denied) or self._session.connection.closed:
+                    raise
+                _logger.warning("still following %s: %s", self._filter, error)
+            if self._phase == "closed":
+                break
+            await asyncio.sleep(jitter(attempt, 0.05, 1))
+        return []

@@ -1,0 +1,142 @@
+"""Reading history up to the newest message."""
+
+from datetime import UTC, datetime
+from typing import Self
+
+from natsoc._checks import check_count, check_time
+from natsoc._errors import InvalidInput
+from natsoc._format import times
+from natsoc._format.commits import same_commit
+from natsoc._format.record import Record, was_ingested
+from natsoc._format.subjects import MARKERS, check_filter
+from natsoc._format.tokens import Position
+from natsoc._log.guard import Guard
+from natsoc._log.read.anchor import Anchor
+from natsoc._log.read.reader import Scan
+from natsoc._log.session import Session
+from natsoc._log.stream import check_origin
+from natsoc._time import Deadline
+
+# The server counts nanoseconds in 64 bits.
+_EARLIEST, _LATEST = datetime(1971, 1, 1, tzinfo=UTC), datetime(2260, 1, 1, tzinfo=UTC)
+
+
+def floor_of(session: Session, at_least: Position | None) -> int:
+    stream = session.stream
+    return 0 if at_least is None else check_origin(stream.name, stream.origin, at_least).sequence
+
+
+def count_until(records: list[Record], time: datetime, previous: Record | None = None) -> int:
+    """How many of `records` are no later than `time`. A commit that has begun is not split."""
+    for count, record in enumerate(records):
+        if record.time > time and not (previous and same_commit(previous, record)):
+            return count
+        previous = record
+    return len(records)
+
+
+class Replay:
+    """From `Log.replay`: an async iterator of records, which then gives the `guard` it reached."""
+
+    def __init__(
+        self,
+        _session: Session,
+        filter: str | None,
+        after: Position | int | None,
+        since: datetime | None,
+        until: Position | int | datetime | None,
+        limit: int | None,
+        at_least: Position | None,
+        /,
+    ) -> None:
+        stream = _session.stream
+        self._session = _session
+        self._filter = ">" if filter is None else check_filter(filter)
+        self._after = stream.sequence_of("after", after)
+        self._since = None if since is None else check_time("since", since)
+        self._limit = None if limit is None else check_count("limit", limit)
+        self._floor = floor_of(_session, at_least)
+        self._until_time = check_time("until", until) if isinstance(until, datetime) else None
+        self._until: int | None = None
+        if until is not None and not isinstance(until, datetime):
+            self._until = stream.sequence_of("until", until)
+            if isinstance(until, Position):
+                self._floor = max(self._floor, self._until)
+        self._scan: Scan | None = None
+        self._head = 0
+        self._newest: Record | None = None
+        self._unchecked = False
+        self._page: list[Record] = []
+        self._pending: list[Record] = []
+        self._previous: Record | None = None
+        self._cut = False
+        self._busy = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Record:
+        if not self._pending:
+            if self._busy:
+                raise InvalidInput("two tasks are reading one replay; give each its own")
+            self._busy = True
+            try:
+                await self._fill()
+            finally:
+                self._busy = False
+        return self._pending.pop()
+
+    @property
+    def guard(self) -> Guard:
+        """The guard for a write that rests on all of this history."""
+        unread = self._page or self._pending or self._cut or (self._unchecked and self._newest)
+        if not self._scan or unread or self._scan.cursor < self._head:
+            raise InvalidInput(
+                f"the replay of {self._filter} has not reached the newest message, so a write "
+                "cannot rest on it; read it to the end, without until or limit"
+            )
+        return Guard(self._filter, self._head)
+
+    async def _fill(self) -> None:
+        deadline = self._session.deadline()
+        scan = self._scan = self._scan or await self._begin(deadline)
+        while not self._pending:
+            if not (self._page or self._cut or self._limit == 0):
+                # Between two pages the caller may have paused through a restore.
+                self._unchecked |= self._after < scan.cursor < scan.last
+                self._page = await scan.page(deadline, self._limit)
+            if self._unchecked and self._newest and (not self._page or scan.cursor >= scan.last):
+                await Anchor.of(self._newest).check(self._session.reader, deadline)
+                self._unchecked = False
+            if not self._page:
+                raise StopAsyncIteration
+            self._pending, self._page = self._select(self._page)[::-1], []
+            deadline.renew()  # A page with nothing to return is progress too.
+
+    async def _begin(self, deadline: Deadline) -> Scan:
+        reader, after = self._session.reader, self._after
+        self._head, newest = await reader.newest(self._filter, deadline, self._floor)
+        self._newest = newest
+        if self._since and self._head > after:
+            start = times.to_nanoseconds(min(max(self._since, _EARLIEST), _LATEST))
+            first = await reader.ask({"start_time": times.format_time(start)}, deadline, self._head)
+            after = max(after, first.sequence - 1) if first else self._head
+        last = self._head if self._until is None else min(self._until, self._head)
+        self._after = after
+        return Scan(reader, self._filter, after, last, newest)
+
+    def _select(self, records: list[Record]) -> list[Record]:
+        records = [record for record in records if not record.subject.startswith(MARKERS)]
+        if since := self._since:
+            records = [r for r in records if not was_ingested(r) or r.time >= since]
+        count = len(records)
+        if self._until_time and records:
+            count, self._previous = (
+                count_until(records, self._until_time, self._previous),
+                records[-1],
+            )
+        if self._limit is not None:
+            count = min(count, self._limit)
+            self._limit -= count
+        self._cut = count < len(records)
+        return records[:count]

@@ -1,0 +1,103 @@
+"""Every match after a sequence, once and in order, without end.
+
+The cursor is the only state that matters. History comes by scanning up to the leader's head, and a
+consumer then makes new messages arrive at once. Whenever the consumer breaks or falls silent, the
+leader is asked again.
+"""
+
+import asyncio
+import logging
+
+from natsoc._errors import Rejected, Unavailable
+from natsoc._format.record import Record
+from natsoc._log.read.anchor import Anchor
+from natsoc._log.read.reader import Scan
+from natsoc._log.session import Session
+from natsoc._tasks import clean_up
+from natsoc._time import Deadline
+from natsoc._wire.consumer import Consumer
+from natsoc._wire.denials import Denied
+
+_POLL_SECONDS = 0.2
+_logger = logging.getLogger("natsoc")
+
+
+class Tail:
+    def __init__(self, session: Session, filter: str, after: int, anchor: Anchor | None) -> None:
+        self.cursor = after
+        """Every match up to here has been returned."""
+        self.head = 0
+        """The newest sequence heard of."""
+        self._session = session
+        self._filter = filter
+        self._anchor: Anchor | Record | None = anchor
+        self._scan: Scan | None = None
+        self._consumer: Consumer[Record] | None = None
+        self._polling = False
+
+    async def next(self) -> list[Record]:
+        """The next records, markers included; none when the cursor is at the leader's head."""
+        records = await self._listen() if self._consumer else []
+        if not records:
+            records = await self._catch_up()
+        if records:
+            self._anchor, self.cursor = records[-1], records[-1].sequence
+            self.head = max(self.head, self.cursor)
+        return records
+
+    async def close(self) -> None:
+        if self._consumer:
+            consumer, self._consumer = self._consumer, None
+            await clean_up(consumer.delete())
+
+    async def _listen(self) -> list[Record]:
+        while self._consumer and (records := await self._consumer.take()):
+            if records[-1].sequence > self.cursor:
+                return [record for record in records if record.sequence > self.cursor]
+        return []
+
+    async def _catch_up(self) -> list[Record]:
+        session = self._session
+        if self._scan is None:
+            if self._polling:
+                await asyncio.sleep(_POLL_SECONDS)
+            deadline = session.deadline()
+            await self._check_anchor(deadline)
+            self.head, newest = await session.reader.newest(self._filter, deadline)
+            if self._consumer and (self._consumer.broken or self.head > self.cursor):
+                self._drop_consumer()
+            self._scan = Scan(session.reader, self._filter, self.cursor, self.head, newest)
+        scan, self._scan = self._scan, None  # After a failure, start again from the anchor.
+        # The anchor is checked after each read too: the caller may have paused through a restore.
+        if records := await scan.page(session.deadline()):
+            await self._check_anchor(session.deadline())
+            self._scan = scan
+            return records
+        self.cursor = max(self.cursor, scan.last)
+        if self._consumer is None:
+            await self._start_consumer()
+        return []
+
+    async def _start_consumer(self) -> None:
+        consumer = self._consumer = Consumer(self._session.reader.reads, self._filter)
+        try:
+            await consumer.create(self.cursor + 1, Deadline(self._session.connection.patience))
+            await self._check_anchor(self._session.deadline())
+            self._polling = False
+        except BaseException as error:
+            self._drop_consumer()
+            if isinstance(error, Denied) or not isinstance(error, Unavailable | Rejected):
+                raise
+            if not self._polling:
+                _logger.warning("polling stream %s for now: %s", self._session.stream.name, error)
+            self._polling = True
+
+    def _drop_consumer(self) -> None:
+        if self._consumer:
+            self._consumer.delete()
+        self._consumer = None
+
+    async def _check_anchor(self, deadline: Deadline) -> None:
+        if anchor := self._anchor:
+            anchor = Anchor.of(anchor) if isinstance(anchor, Record) else anchor
+            await anchor.check(self._session.reader, deadline)

@@ -1,0 +1,1 @@
+"""Bulk loading and copying, on the builder of the write path."""

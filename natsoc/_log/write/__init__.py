@@ -1,0 +1,1 @@
+"""The one write path: build, place guards, share a batch, send, settle."""

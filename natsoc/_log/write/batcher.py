@@ -1,0 +1,180 @@
+"""Sending commits, and letting those that wait at the same time share a batch.
+
+A single node stages each batch on disk, which takes milliseconds whatever its size. Nothing waits
+for company: commits queue only while earlier batches are in flight.
+"""
+
+import asyncio
+import math
+from collections import deque
+from functools import partial
+from time import monotonic
+
+from natsoc._log.guard import Guard
+from natsoc._log.write.commit import Commit
+from natsoc._log.write.sharing import Footprint
+from natsoc._tasks import wake
+from natsoc._time import Deadline
+from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict, Write
+from natsoc._wire.connection import TICK, Connection
+
+ROUNDS = 2
+"""Rounds in flight, so that the server works on one while the callers prepare the next."""
+_BATCHES_PER_ROUND = 16
+OUTRUN = Ack(Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight")
+
+
+class _Ticket:
+    __slots__ = ("answered", "behind", "commit", "expires", "rivals", "shared", "unsent", "write")
+
+    def __init__(self, commit: Commit, expires: float) -> None:
+        self.commit = commit
+        self.expires = expires
+        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.write: Write | None = None
+        self.unsent = NOT_SENT
+        self.shared = False
+        self.behind = 0
+        """How many messages of other commits follow this one's in its batch."""
+        self.rivals: list[_Ticket] = []
+        """Commits that must fail if this one is stored. They wait, then read their guards."""
+
+    @property
+    def ack(self) -> Ack:
+        if self.write is None:
+            return self.unsent
+        ack = self.write.ack
+        if self.shared and ack.code and ack.verdict not in (Verdict.SILENT, Verdict.CUT):
+            return Ack(Verdict.BUSY, 0, ack.code, "a batch shared with other commits was refused")
+        return _before(ack, self.behind)
+
+
+def _before(ack: Ack, behind: int) -> Ack:
+    """A batch's ack, for a commit that has `behind` messages after it there."""
+    if behind and ack.verdict is Verdict.STORED:
+        return Ack(Verdict.STORED, ack.sequence - behind)
+    return ack
+
+
+class Batcher:
+    def __init__(self, connection: Connection, stream: str) -> None:
+        self._connection = connection
+        self._stream = stream
+        self._queue: deque[_Ticket] = deque()
+        self._moving: dict[Guard, _Ticket] = {}
+        """The guards that commits in flight rest on and will move."""
+        self._unsent: dict[_Ticket, float] = {}
+        """Each with the time until which it is worth sending."""
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._loop = asyncio.get_running_loop()
+        self._rounds = 0
+        self._scheduled = False
+        self._first_queued = 0.0
+        self._round_trip = math.inf
+        """Of the latest batch that had the server to itself."""
+
+    async def send(self, commit: Commit, deadline: Deadline, *, share: bool) -> Ack:
+        """One attempt. A refusal of a shared batch comes back as BUSY: it may be another's."""
+        connection = self._connection
+        if commit.trailers or len(commit.frames) == 1 or not share:
+            frames = [*commit.frames, *commit.trailers]
+            write = Write(self._stream, frames, deadline.at, connection.patience)
+            await connection.submit(write)
+            return _before(write.ack, len(commit.trailers))
+        ticket = _Ticket(commit, deadline.at)
+        if not self._queue:
+            self._first_queued = monotonic()
+        self._queue.append(ticket)
+        self._schedule()
+        self._unsent[ticket] = deadline.at - deadline.margin
+        self._sweeper = self._sweeper or self._loop.call_later(TICK, self._sweep)
+        try:
+            await ticket.answered
+        except asyncio.CancelledError:
+            if ticket.write and not ticket.write.sent:
+                connection.finish(ticket.write)
+            raise
+        finally:
+            self._unsent.pop(ticket, None)
+        return ticket.ack
+
+    def _sweep(self) -> None:
+        """One timer for all is cheaper than one each. A commit in a batch ends with that batch."""
+        now = monotonic()
+        for ticket, latest in self._unsent.items():
+            if now >= latest:
+                wake(ticket.answered)
+        self._sweeper = self._loop.call_later(TICK, self._sweep) if self._unsent else None
+
+    def _schedule(self) -> None:
+        if self._queue and self._rounds < ROUNDS and not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._scheduled = False
+        unanswered: set[Write] = set()
+        now, most = monotonic(), len(self._queue)
+        alone_since = 0.0 if self._rounds else now
+        # Callers that are answered together come back together, and the server idles while they
+        # work. Two rounds put them out of step. That pays if they take longer than the fixed cost
+        # of a batch, which is about half of a full one's round trip.
+        if alone_since and now - self._first_queued > self._round_trip / 2:
+            most -= most // 2
+        for tickets in self._group(most):
+            frames = [frame for ticket in tickets for frame in ticket.commit.frames]
+            expires = min(ticket.expires for ticket in tickets)
+            write = Write(self._stream, frames, expires, self._connection.patience)
+            behind = len(frames)
+            for ticket in tickets:
+                del self._unsent[ticket]
+                behind -= len(ticket.commit.frames)
+                ticket.write, ticket.behind, ticket.shared = write, behind, len(tickets) > 1
+            unanswered.add(write)
+            answer = partial(self._answer, write, tickets, unanswered, alone_since)
+            alone_since = 0.0
+            self._connection.submit(write).add_done_callback(answer)
+        self._rounds += bool(unanswered)
+        self._schedule()
+
+    def _group(self, most: int) -> list[list[_Ticket]]:
+        groups: list[tuple[Footprint, list[_Ticket]]] = []
+        while most and len(groups) < _BATCHES_PER_ROUND:
+            ticket, most = self._queue.popleft(), most - 1
+            if monotonic() >= self._unsent.get(ticket, 0):
+                wake(ticket.answered)
+            if ticket.answered.done() or self._wait_behind_rival(ticket):
+                continue
+            own = Footprint(ticket.commit)
+            self._moving.update((g, ticket) for g in ticket.commit.guards if g.filter in own.moved)
+            for footprint, tickets in groups:
+                if footprint.admits(own):
+                    footprint.add(own)
+                    tickets.append(ticket)
+                    break
+            else:
+                groups.append((own, [ticket]))
+        return [tickets for _, tickets in groups]
+
+    def _wait_behind_rival(self, ticket: _Ticket) -> bool:
+        for guard in ticket.commit.guards:
+            if ahead := self._moving.get(guard):
+                ticket.unsent = OUTRUN
+                ahead.rivals.append(ticket)
+                return True
+        return False
+
+    def _answer(
+        self, write: Write, tickets: list[_Ticket], unanswered: set[Write], since: float, _: object
+    ) -> None:
+        if since and write.ack.verdict is Verdict.STORED:
+            self._round_trip = monotonic() - since
+        for ticket in tickets:
+            for guard in ticket.commit.guards:
+                if self._moving.get(guard) is ticket:
+                    del self._moving[guard]
+            for waiting in (ticket, *ticket.rivals):
+                wake(waiting.answered)
+        unanswered.remove(write)
+        self._rounds -= not unanswered
+        self._schedule()

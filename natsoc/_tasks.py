@@ -1,0 +1,80 @@
+"""Waiting that always ends, and tasks that are cancelled safely."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+def wake(future: "asyncio.Future[None] | None") -> None:
+    if future is not None and not future.done():
+        future.set_result(None)
+
+
+async def wait_at_most(future: "asyncio.Future[None]", seconds: float) -> None:
+    """Await a future, resolving it after `seconds` if nobody else has."""
+    timer = future.get_loop().call_later(seconds, wake, future)
+    try:
+        await future
+    finally:
+        timer.cancel()
+
+
+async def run_with_timeout(work: Awaitable[T], seconds: float) -> T:
+    """Run `work` in a task of its own, raising `TimeoutError` after `seconds`.
+
+    nats-py swallows a cancellation that arrives while it waits for its buffer to drain. In another
+    task it can swallow neither the caller's cancellation nor this timeout.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        await asyncio.wait([task], timeout=seconds)
+        # Work that awaited something cancelled must not pass for a cancellation of the caller.
+        if not task.done() or task.cancelled():
+            raise TimeoutError
+        return task.result()
+    finally:
+        task.cancel()
+        task.add_done_callback(_ignore_outcome)
+
+
+async def clean_up(work: Awaitable[object], seconds: float = 1.0) -> None:
+    """Give `work` a short time to finish, even in a cancelled scope. It may fail."""
+    with anyio.CancelScope(shield=True):
+        try:
+            await run_with_timeout(work, seconds)
+        except Exception:
+            return
+
+
+@asynccontextmanager
+async def background_task(work: Coroutine[Any, Any, T]) -> AsyncIterator["asyncio.Task[T]"]:
+    """Run `work` in a task that is cancelled at most once, and has ended when the block has.
+
+    A cancel scope cancels every await inside it, which breaks the clean-up of libraries that were
+    written for plain asyncio, such as database drivers.
+    """
+    task = asyncio.create_task(work)
+    task.add_done_callback(_ignore_outcome)
+    try:
+        yield task
+    finally:
+        if task.cancel():
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+
+
+async def run_in_own_task(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`, run as by `background_task`."""
+    async with background_task(work) as task:
+        await asyncio.wait([task])
+    return task.result()
+
+
+def _ignore_outcome(task: "asyncio.Future[Any]") -> None:
+    if not task.cancelled():
+        task.exception()

@@ -1,0 +1,297 @@
+"""Requests and replies over a nats-py client, with an end to every wait.
+
+One task does all the sending. So the messages of a batch are never interleaved with another's,
+nothing is handed to a disconnected client (which would send it at some later time), and no caller
+awaits `publish`, which can block without limit and swallow a cancellation.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+from nats.aio.client import Client
+
+from natsoc._errors import Unavailable
+from natsoc._tasks import clean_up, run_with_timeout, wake
+from natsoc._wire import tap
+from natsoc._wire.budget import Budget
+from natsoc._wire.denials import Denials, Denied
+from natsoc._wire.tap import Frame
+
+TICK = 0.02
+_FRAMES_PER_TURN = 128
+_budgets: WeakKeyDictionary[Client, Budget] = WeakKeyDictionary()
+_logger = logging.getLogger("natsoc")
+
+
+class Exchange:
+    """Frames to send, and their replies. `done` resolves once they are in, or are given up on."""
+
+    __slots__ = (
+        "cost",
+        "done",
+        "expires",
+        "frames",
+        "heard",
+        "idle",
+        "paid",
+        "patience",
+        "repeated",
+        "replies",
+        "request",
+        "sent",
+        "token",
+    )
+    asks_each = False
+    """Whether every frame has a reply subject, or only the last."""
+
+    def __init__(
+        self, frames: Sequence[Frame], expires: float, patience: float, cost: int = 0
+    ) -> None:
+        self.frames = frames
+        self.request = frames[-1]
+        self.expires = expires
+        self.patience = patience
+        """How long a silence means that the request or its reply was lost."""
+        self.cost = cost
+        """The most bytes that the replies can take."""
+        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.replies: list[tuple[bytes, bytes | None]] = []
+        self.sent = 0
+        """Its place in the order of sending; 0 while the last frame has not left, nor ever will."""
+        self.repeated = False
+        """Whether it was sent again, or answered twice while the connection `watched` it."""
+        self.token = b""
+        self.paid = False
+        self.heard = 0
+        self.idle = 0.0
+
+    def part(self, start: int, stop: int) -> Sequence[Frame]:
+        """Some of the frames, as they are to be sent."""
+        return self.frames[start:stop]
+
+    def take(self, data: bytes, block: bytes | None) -> bool:
+        """Keep a reply, and say whether it was the last."""
+        self.replies.append((data, block))
+        return not self.asks_each or len(self.replies) == len(self.frames)
+
+
+class Connection:
+    """natsoc's share of one connection: an inbox, a sender, and a watch over both."""
+
+    def __init__(self, client: Client, timeout: float) -> None:
+        self.client = client
+        self.timeout = timeout
+        self.patience = min(1.0, timeout / 4)
+        self.consumers: dict[bytes, tap.Sink] = {}
+        """Where the deliveries of each JetStream consumer go, by its name."""
+        self.watched: dict[bytes, Exchange] = {}
+        self._loop = asyncio.get_running_loop()
+        self._outlet = tap.Outlet(client)
+        self._inbox = client.new_inbox()
+        self._budget = _budgets.setdefault(client, Budget())
+        self._open: dict[bytes, Exchange] = {}
+        self._outbox: deque[Exchange] = deque()
+        self._tokens = self._sent = self._answered = 0
+        self._reconnects = client.stats["reconnects"]
+        self._ticker: asyncio.TimerHandle | None = None
+        self._idle: asyncio.Future[None] | None = None
+        self._sender: asyncio.Task[None] | None = None
+        self._at_close: set[Callable[[], Awaitable[None]]] = set()
+        self._denials = Denials(client.last_error, memory=timeout)
+        self._closed = False
+
+    @property
+    def closed(self) -> bool:
+        """Whether no reply can ever come again."""
+        return self._closed or self.client.is_closed
+
+    async def open(self) -> None:
+        await self.subscribe(f"{self._inbox}.*", self._receive)
+        self._sender = asyncio.create_task(self._send_all(), name="natsoc sender")
+
+    async def close(self) -> None:
+        self._closed = True
+        for exchange in list(self._open.values()):
+            self.finish(exchange)
+        if self._ticker:
+            self._ticker.cancel()
+        if self._sender:
+            self._sender.cancel()
+        await clean_up(self._release())
+
+    def on_close(self, finish: Callable[[], Awaitable[None]]) -> None:
+        """Have `close` await `finish`, for a short time."""
+        self._at_close.add(finish)
+
+    async def _release(self) -> None:
+        stops = [stop() for stop in self._at_close]
+        await asyncio.gather(*stops, *filter(None, [self._sender]), return_exceptions=True)
+
+    async def subscribe(self, subject: str, sink: tap.Sink) -> Callable[[], Awaitable[None]]:
+        """Listen until the returned function is called, or the connection is closed."""
+
+        async def start() -> Callable[[], Awaitable[None]]:
+            stop = await tap.subscribe(self.client, subject, sink)
+            self._at_close.add(stop)
+            return stop
+
+        async def unsubscribe() -> None:
+            self._at_close.discard(stop)
+            await stop()
+
+        try:
+            stop = await run_with_timeout(start(), self.timeout)
+        except Exception as error:
+            raise Unavailable(
+                f"cannot subscribe to {subject}: {error!r}; is the NATS client connected?"
+            ) from error
+        return unsubscribe
+
+    def submit(self, exchange: Exchange) -> "asyncio.Future[None]":
+        """Send as soon as the connection allows. Cancelling the result before that withdraws it."""
+        if self.closed:
+            wake(exchange.done)
+            return exchange.done
+        self._tokens += 1
+        exchange.token = f"{self._inbox}.{self._tokens}".encode()
+        self._open[exchange.token] = exchange
+        if self._ticker is None:
+            self._ticker = self._loop.call_later(TICK, self._tick)
+        if exchange.cost:
+            self._budget.spend(exchange.cost, partial(self._admit, exchange))
+        else:
+            self._outbox.append(exchange)
+            wake(self._idle)
+        return exchange.done
+
+    async def drained(self) -> None:
+        """Let what was submitted reach the socket, as far as a few turns of the loop allow."""
+        for _ in range(16):
+            await asyncio.sleep(0)
+            if self._idle and not self._idle.done():
+                break
+        await asyncio.sleep(0)  # nats-py writes from a task of its own.
+
+    def notify(self, subject: str, data: bytes) -> None:
+        """Send a message that wants no reply and may be lost."""
+        self.submit(Exchange([(subject, data, None)], monotonic() + self.patience, patience=0))
+
+    def finish(self, exchange: Exchange) -> None:
+        self._open.pop(exchange.token, None)
+        exchange.frames = ()
+        wake(exchange.done)
+        if exchange.paid:
+            exchange.paid = False
+            self._budget.refund(exchange.cost)
+
+    def trouble(self, subjects: Iterable[str]) -> str:
+        """What is known about why messages to `subjects` got no answer, to end a sentence with."""
+        if self.closed:
+            return "; the connection is closed"
+        if not self.client.is_connected:
+            return "; the client is not connected to a server"
+        return self._denials.explain([*subjects, f"{self._inbox}.*"])
+
+    def check_permitted(self, subject: str) -> None:
+        """For a read that met silence: raise at once if the server has denied its subject."""
+        if denial := self._denials.explain([subject, f"{self._inbox}.*"]):
+            raise Denied(f"{subject} got no answer{denial}")
+
+    def _admit(self, exchange: Exchange) -> bool:
+        if exchange.done.done():
+            self._open.pop(exchange.token, None)
+            return False
+        exchange.paid = True
+        self._outbox.append(exchange)
+        wake(self._idle)
+        return True
+
+    def _receive(self, subject: bytes, reply: bytes, data: bytes, block: bytes | None) -> None:
+        if reply:
+            # $JS.ACK.<stream>.<consumer>..., or with domain and account before the stream.
+            tokens = reply.split(b".")
+            if len(tokens) >= 9 and (
+                sink := self.consumers.get(tokens[5 if len(tokens) > 9 else 3])
+            ):
+                sink(subject, reply, data, block)
+        elif (exchange := self._open.get(subject)) and exchange.take(data, block):
+            self._answered = exchange.sent
+            self.finish(exchange)
+        elif exchange is None and (exchange := self.watched.get(subject)):
+            exchange.repeated = True
+
+    async def _send_all(self) -> None:
+        client, outlet, turn = self.client, self._outlet, 0
+        while not self._closed:
+            if not self._outbox or not client.is_connected:
+                self._idle, turn = self._loop.create_future(), 0
+                await self._idle
+                continue
+            exchange = self._outbox.popleft()
+            turn += len(exchange.frames)
+            try:
+                await self._send(exchange)
+            except Exception as error:
+                _logger.debug("could not send: %r", error)
+                self.finish(exchange)
+            if turn >= _FRAMES_PER_TURN or not self._outbox:
+                await outlet.flush()
+            if turn >= _FRAMES_PER_TURN:
+                turn = 0
+                await asyncio.sleep(0)
+
+    async def _send(self, exchange: Exchange) -> None:
+        client, outlet, reply = self.client, self._outlet, exchange.token.decode()
+        last = len(exchange.frames) - 1
+        for start in range(0, last, _FRAMES_PER_TURN):
+            if start:
+                await outlet.flush()
+                await asyncio.sleep(0)  # The server takes those in while we go on.
+            if exchange.done.done() or not client.is_connected:
+                return self.finish(exchange)
+            some = exchange.part(start, min(start + _FRAMES_PER_TURN, last))
+            await outlet.put(some, reply if exchange.asks_each else "")
+        # Staging may have waited for the socket. A batch without its last message stores nothing.
+        late = exchange.done.done() or monotonic() >= exchange.expires
+        if late or not client.is_connected or client.is_draining_pubs:
+            return self.finish(exchange)
+        if client.stats["reconnects"] != self._reconnects:
+            self._give_up_on_sent()
+        self._sent += 1
+        exchange.sent = self._sent
+        await outlet.put(exchange.part(last, last + 1), reply if exchange.patience else "")
+        if not exchange.patience:
+            self.finish(exchange)
+
+    def _give_up_on_sent(self) -> None:
+        """nats-py wakes nobody when a connection drops, though its replies are lost with it."""
+        self._reconnects = self.client.stats["reconnects"]
+        for exchange in [exchange for exchange in self._open.values() if exchange.sent]:
+            self.finish(exchange)
+
+    def _tick(self) -> None:
+        """End the exchanges that will get no reply. One timer for all is cheaper than one each."""
+        client, now, closed = self.client, monotonic(), self.closed
+        self._denials.note(client.last_error)
+        if not client.is_connected or client.stats["reconnects"] != self._reconnects:
+            self._give_up_on_sent()
+        answered, self._answered = self._answered, 0
+        for exchange in list(self._open.values()):
+            if exchange.sent:
+                # Silence is counted in ticks, so a blocked event loop does not pass for a lost
+                # reply; nor does waiting behind earlier requests that are being answered.
+                moving = 0 < answered < exchange.sent or len(exchange.replies) > exchange.heard
+                exchange.idle = 0 if moving else exchange.idle + TICK
+                exchange.heard = len(exchange.replies)
+            if closed or now >= exchange.expires or exchange.idle > exchange.patience:
+                self.finish(exchange)
+        while self._outbox and not self._outbox[0].frames:
+            self._outbox.popleft()
+        if self._outbox:
+            wake(self._idle)
+        self._ticker = self._loop.call_later(TICK, self._tick) if self._open else None
