@@ -87,7 +87,7 @@ class Traced(Measured):
         subject: str = "",
         aggregate_id: str | None = None,
         count: int | None = None,
-    ) -> AbstractContextManager[object]:
+    ) -> AbstractContextManager[Mapping[str, str]]:
         if operation == "project":
             # A projection outlives whatever span it was started in, so each batch begins a trace.
             return self._open(operation, {_PROJECTION: subject}, Context())
@@ -97,11 +97,6 @@ class Traced(Measured):
         if count is not None and count > 1:
             attributes["messaging.batch.message_count"] = count
         return self._open(operation, attributes)
-
-    def context(self) -> Mapping[str, str]:
-        carrier: dict[str, str] = {}
-        _PROPAGATOR.inject(carrier)
-        return carrier
 
     def handling(self, projection: str, record: Record) -> AbstractContextManager[object]:
         attributes: Attributes = {
@@ -128,7 +123,7 @@ class Traced(Measured):
         attributes: Attributes,
         parent: Context | None = None,
         links: Sequence[Link] = (),
-    ) -> Iterator[None]:
+    ) -> Iterator[Mapping[str, str]]:
         kind, type_ = _MESSAGING.get(operation, (SpanKind.INTERNAL, None))
         attributes |= self._common
         if type_:
@@ -136,8 +131,11 @@ class Traced(Measured):
             attributes["messaging.operation.type"] = type_
         name = f"{operation} {self._stream}"
         with self._tracer.start_as_current_span(name, parent, kind, attributes, links) as span:
+            carrier: dict[str, str] = {}
+            if operation == "commit":
+                _PROPAGATOR.inject(carrier)
             try:
-                yield
+                yield carrier
             except Exception as error:
                 span.set_attribute("error.type", type(error).__qualname__)
                 raise

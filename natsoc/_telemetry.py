@@ -1,9 +1,7 @@
 """Where the core reports what it does. This version discards it; `_otel` has the other."""
 
-import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
 from typing import Literal
 
 from natsoc._format.record import Record
@@ -21,13 +19,12 @@ class Telemetry:
         subject: str = "",
         aggregate_id: str | None = None,
         count: int | None = None,
-    ) -> AbstractContextManager[object]:
-        """`subject` names the store or projection, and `count` the messages, where there is one."""
-        return _NOTHING
+    ) -> AbstractContextManager[Mapping[str, str] | None]:
+        """`subject` names the store or projection, and `count` the messages, where there is one.
 
-    def context(self) -> Mapping[str, str] | None:
-        """The headers that carry the present trace to whoever handles a message."""
-        return None
+        A commit's span gives the headers that carry its trace to whoever handles the messages.
+        """
+        return _NOTHING
 
     def handling(self, projection: str, record: Record) -> AbstractContextManager[object]:
         """Continue the trace that a stored message carries in its headers."""
@@ -38,11 +35,3 @@ class Telemetry:
 
     def lag(self, projection: str, messages: int) -> None:
         return
-
-
-def for_stream(stream: str) -> Telemetry:
-    """An application that has set up OpenTelemetry has imported it; others pay no import."""
-    if "opentelemetry.trace" in sys.modules or "opentelemetry.metrics" in sys.modules:
-        found: Telemetry = import_module("natsoc._otel").for_stream(stream)
-        return found
-    return Telemetry()

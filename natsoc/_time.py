@@ -31,6 +31,9 @@ class Deadline:
         """With less time left than this, sending a write would only make its outcome unknown."""
         return min(self.seconds / 10, 0.25)
 
+    def no_later_than(self, at: float) -> "Deadline":
+        return self if self.at <= at else Deadline(at - monotonic())
+
     def renew(self) -> None:
         """Start afresh: a long read is not late while it makes progress."""
         self.at = monotonic() + self.seconds

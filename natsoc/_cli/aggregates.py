@@ -11,7 +11,6 @@ from natsoc._format.events import VERSION
 from natsoc._format.layout import Layout
 from natsoc._format.record import Record, find_header
 from natsoc._format.subjects import matcher, matches
-from natsoc._wire import acks
 
 Layouts = Annotated[
     list[str] | None,
@@ -28,10 +27,11 @@ Shape = tuple[str, ...]
 _DEFAULT: Shape = ("", "", ">")
 _ANY_STORE = "natsoc-any-store"
 _VERSION = headers.needle(VERSION)
-_GUARDED, _FILTER = map(headers.needle, acks.guard_headers("a.>", 0, "a.b"))
+_GUARDED = headers.needle("Nats-Expected-Last-Subject-Sequence")
+_FILTER = headers.needle("Nats-Expected-Last-Subject-Sequence-Subject")
 
 
-def guards_of(records: Iterable[Record]) -> set[str]:
+def stored_guards(records: Iterable[Record]) -> set[str]:
     """The subject filters that these messages were stored under."""
     return {
         (find_header(record, _FILTER) or b"").decode(errors="replace") or record.subject
@@ -53,7 +53,7 @@ class Aggregates:
 
     def learn(self, commit: Sequence[Record]) -> bool:
         """natsoc guards an event with its aggregate's filter. Returns whether that was news."""
-        guards, news = guards_of(commit), False
+        guards, news = stored_guards(commit), False
         for record in commit:
             if not guards or self.filter(record.subject) in guards:
                 continue

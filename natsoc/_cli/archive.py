@@ -7,6 +7,7 @@ import os
 import stat
 import sys
 import tempfile
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -17,8 +18,8 @@ from pydantic_core import from_json
 from natsoc._cli import lines
 from natsoc._cli.terminal import progress
 from natsoc._errors import InvalidInput
-from natsoc._format.commits import same_commit
 from natsoc._format.record import Record
+from natsoc._log.session import Grouper
 
 _ESCAPED = len(r"\u0000")
 _LARGEST_PAYLOAD = 64 * 2**20
@@ -72,18 +73,20 @@ class Archive:
             yield self._commits(reach)
 
     async def _commits(self, reach: Callable[[int], None]) -> AsyncIterator[FileCommit]:
-        held = FileCommit([], [])
+        grouper, numbers = Grouper(), deque[int]()
+
+        def numbered(records: list[Record]) -> FileCommit:
+            return FileCommit(records, [numbers.popleft() for _ in records])
+
         for index, (number, record) in enumerate(self._records()):
-            if held.records and not same_commit(held.records[-1], record):
-                yield held
-                held = FileCommit([], [])
-            held.records.append(record)
-            held.lines.append(number)
+            numbers.append(number)
+            for records in grouper.add(record):
+                yield numbered(records)
             if index % 200 == 0:
                 reach(self._file.tell())
                 await asyncio.sleep(0)  # for the server's pings, and for signals
-        if held.records:
-            yield held
+        for records in grouper.flush():
+            yield numbered(records)
 
     def _records(self) -> Iterator[tuple[int, Record]]:
         objects, messages, sequence = self._objects(), 0, 0

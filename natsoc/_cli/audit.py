@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from natsoc._cli.aggregates import Aggregates, guards_of
+from natsoc._cli.aggregates import Aggregates, stored_guards
 from natsoc._errors import DecodeError
 from natsoc._format import headers
 from natsoc._format.commits import MAX_MESSAGES, is_marker, read_stamp
-from natsoc._format.events import stored_version
+from natsoc._format.events import next_version
 from natsoc._format.record import Record, find_header, was_ingested, was_sourced
-from natsoc._log.fitness import Finding
+from natsoc._log.jetstream import Finding
+from natsoc._log.session import Grouper, is_whole
 
 SHOWN = 10
 """Findings of each kind; the others are only counted."""
@@ -44,36 +45,42 @@ class Audit:
         """A layout came to light, so earlier messages may have been put in wrong aggregates."""
         self._aggregates = aggregates
         self._mirror = mirror
-        self._held: list[Record] = []
-        self._held_id: str | bytes | None = None
+        self._grouper = Grouper()
+        self._foreign_batch: list[Record] = []
         self._counts: Counter[str] = Counter()
         self._found: list[Finding] = []
 
     def add(self, record: Record) -> None:
-        stamp = read_stamp(record)
-        # Another program's commit is its batch.
-        id = stamp.commit if stamp else find_header(record, _BATCH)
-        if id is None or id != self._held_id or len(self._held) == MAX_MESSAGES:
-            self._release()
-        self._held.append(record)
-        self._held_id = None if stamp and stamp.place == stamp.size else id
+        for commit in self._grouper.add(record):
+            # Another program's messages are commits of one, but a guard covers their whole batch.
+            batch = None if read_stamp(commit[0]) else find_header(commit[0], _BATCH)
+            held = self._foreign_batch
+            if held and (batch != find_header(held[0], _BATCH) or len(held) == MAX_MESSAGES):
+                self._check_foreign_batch()
+            if batch:
+                self._foreign_batch += commit
+            else:
+                self._check(commit)
 
     def finish(self) -> Iterator[Finding]:
-        if not (self._mirror and isinstance(self._held_id, str)):  # It may still be copying that.
-            self._release()
+        self._check_foreign_batch()
+        for commit in () if self._mirror else self._grouper.flush():  # A mirror may be copying it.
+            self._check(commit)
         yield from self._found
         for kind, count in self._counts.items():
             if count > SHOWN:
                 yield Finding(_KINDS[kind][0], f"{count - SHOWN:,} more {kind}", "as above")
 
-    def _release(self) -> None:
-        commit, self._held = self._held, []
-        if not commit:
-            return
+    def _check_foreign_batch(self) -> None:
+        if self._foreign_batch:
+            self._check(self._foreign_batch)
+        self._foreign_batch = []
+
+    def _check(self, commit: list[Record]) -> None:
         self.misjudged |= self._aggregates.learn(commit)
-        guards, records = guards_of(commit), [r for r in commit if not is_marker(r)]
+        guards, records = stored_guards(commit), [r for r in commit if not is_marker(r)]
         self.messages += len(records)
-        if (stamp := read_stamp(commit[0])) and len(records) != stamp.size:
+        if (stamp := read_stamp(commit[0])) and not is_whole(commit):
             self._note(
                 "torn commits",
                 f"commit {stamp.commit} at sequence {commit[0].sequence} is torn: it has "
@@ -94,7 +101,7 @@ class Audit:
     def _count(self, filter: str, record: Record) -> None:
         previous = self.versions.get(filter, 0)
         try:
-            version = stored_version(record) or previous + 1
+            version = next_version(record, previous)
         except DecodeError as error:
             self._note("unreadable versions", str(error))
             version = previous + 1

@@ -13,12 +13,8 @@ import typer
 from natsoc._checks import check_seconds
 from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.subjects import check_name
-from natsoc._log import fitness
+from natsoc._log.jetstream import SEED, JetStream, connect
 from natsoc._log.session import Session
-from natsoc._log.stream import Stream
-from natsoc._time import Deadline
-from natsoc._wire.api import Api, Json
-from natsoc._wire.dial import SEED, open_connection
 
 StreamName = Annotated[str, typer.Argument(metavar="STREAM", help="The stream's name.")]
 
@@ -60,22 +56,25 @@ class ServerOptions:
     ] = 5.0
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[Api]:
+    async def open(self) -> AsyncIterator[JetStream]:
         if not self.server:
             raise typer.BadParameter("give the server's URL with --server or in NATS_URL")
         domain = check_name("domain", self.domain) if self.domain else None
         timeout = check_seconds("--timeout", self.timeout)
-        async with open_connection(self.server, timeout, self._options()) as connection:
-            yield Api(connection, domain)
+        async with connect(self.server, domain, timeout, self._options()) as jetstream:
+            yield jetstream
 
     @asynccontextmanager
-    async def reading(self, stream: str) -> AsyncIterator[tuple[Session, Json]]:
+    async def reading(self, stream: str, *, any_release: bool = False) -> AsyncIterator[Session]:
         """Unlike a `Log`, this admits a stream with unfit settings, so that it can be copied."""
-        async with self.open() as api:
-            info = await describe(api, stream)
-            for finding in fitness.check_release(info["config"]):
-                raise Unsupported(str(finding))
-            yield reader_of(api, info), info
+        async with self.open() as jetstream:
+            if (session := await jetstream.inspect(check_name("stream", stream))) is None:
+                raise Unsupported(
+                    f"stream {stream} does not exist; check its name, account and domain"
+                )
+            if not any_release and (findings := session.stream.release_findings()):
+                raise Unsupported(str(findings[0]))
+            yield session
 
     def _options(self) -> dict[str, Any]:
         if self.password and not self.user:
@@ -112,17 +111,3 @@ def _seed_in(file: Path) -> str:
     if not (seed := re.search(SEED, file.read_text(errors="replace"))):
         raise InvalidInput(f"{file} has no user's NKey seed, which starts with SU")
     return seed[0]
-
-
-async def find(api: Api, stream: str) -> Json | None:
-    return await api.find_stream(check_name("stream", stream), Deadline(api.connection.timeout))
-
-
-async def describe(api: Api, stream: str) -> Json:
-    if (info := await find(api, stream)) is None:
-        raise Unsupported(f"stream {stream} does not exist; check its name, account and domain")
-    return info
-
-
-def reader_of(api: Api, info: Json) -> Session:
-    return Session(api, Stream(info["config"], read_only=True), info["state"]["last_seq"])

@@ -18,9 +18,10 @@ from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say, tell
 from natsoc._errors import InvalidInput
-from natsoc._format.commits import commit_end, is_marker, read_stamp, same_commit
+from natsoc._format.commits import is_marker, read_stamp
 from natsoc._format.record import Record, check_headers
-from natsoc._format.subjects import MARKERS, check_subject
+from natsoc._format.subjects import check_subject
+from natsoc._log.session import Grouper, Stream, is_torn
 
 
 async def export(
@@ -32,16 +33,14 @@ async def export(
     """Write a stream's messages to a JSON Lines file."""
     path = Path(file)
     is_file = file != "-" and (path.is_file() or not path.exists())
-    async with options.reading(stream) as (session, info):
-        config = info["config"]
+    async with options.reading(stream) as session:
         with interruptible(), _whole_file(path, force) if is_file else _device(file) as output:
-            subjects = [s for s in config.get("subjects") or () if not s.startswith(MARKERS)]
+            subjects = session.stream.own_subjects
             opening = lines.Opening(natsoc_export=lines.FORMAT, stream=stream, subjects=subjects)
             print(lines.dump(opening.model_dump()), file=output)
             writer = _Writer(output)
             await scan(session, "Exporting", writer.add)
-            # A stream that sources another may hold any selection of its messages.
-            writer.finish(None if config.get("sources") else info["state"]["last_seq"])
+            writer.finish(session.stream)
             closing = lines.Closing(natsoc_end=True, messages=writer.count)
             print(lines.dump(closing.model_dump()), file=output)
     if writer.odd:
@@ -55,30 +54,26 @@ class _Writer:
         self.count = self.odd = 0
         self.why = ""
         self._output = output
-        self._held: list[Record] = []
+        self._grouper = Grouper()
 
     def add(self, record: Record) -> None:
-        if is_marker(record):
-            return
-        if self._held and not same_commit(self._held[-1], record):
-            self._release()
-        self._held.append(record)
-        stamp = read_stamp(record)
-        self._check(record, foreign=stamp is None)
-        if stamp is None or stamp.place == stamp.size:
-            self._release()
+        if not is_marker(record):
+            self._check(record, foreign=read_stamp(record) is None)
+            self._write(self._grouper.add(record))
 
-    def finish(self, last_sequence: int | None) -> None:
+    def finish(self, stream: Stream) -> None:
         """An import would make a whole commit of one whose end the stream never had."""
-        if self._held and last_sequence is not None and commit_end(self._held[-1]) > last_sequence:
-            tell(f"warning: the unfinished commit at sequence {self._held[0].sequence} is left out")
+        last = self._grouper.unfinished
+        # A stream that sources another may hold any selection of its messages.
+        if last and not stream.has_sources and is_torn(last[-1], None, stream.last_sequence):
+            tell(f"warning: the unfinished commit at sequence {last[0].sequence} is left out")
         else:
-            self._release()
+            self._write(self._grouper.flush())
 
-    def _release(self) -> None:
-        self._output.writelines(f"{lines.line_of(record)}\n" for record in self._held)
-        self.count += len(self._held)
-        self._held.clear()
+    def _write(self, commits: list[list[Record]]) -> None:
+        for records in commits:
+            self._output.writelines(f"{lines.line_of(record)}\n" for record in records)
+            self.count += len(records)
 
     def _check(self, record: Record, foreign: bool) -> None:
         """The server stores subjects and headers that natsoc will not write."""

@@ -1,32 +1,19 @@
 """`natsoc import`."""
 
-import warnings
 from typing import Annotated
 
 import typer
 
 from natsoc._cli.aggregates import Aggregates, Layouts
 from natsoc._cli.archive import Archive, open_archive
-from natsoc._cli.connection import ServerOptions, StreamName, find
-from natsoc._cli.plan import Plan
+from natsoc._cli.connection import ServerOptions, StreamName
+from natsoc._cli.plan import ImportPlan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say, tell
-from natsoc._errors import Conflict, InvalidInput, OutcomeUnknown, Unavailable
-from natsoc._format.commits import MAX_MESSAGES, new_commit_id
-from natsoc._format.keys import STREAM_SCOPE
-from natsoc._format.record import Outgoing
-from natsoc._format.subjects import MARKERS, check_filter
-from natsoc._log import fitness
-from natsoc._log.guard import Guard
-from natsoc._log.read.commits import check_end
-from natsoc._log.session import Session
-from natsoc._log.stream import Stream, open_stream
-from natsoc._log.transfer.restamp import restamp
-from natsoc._log.write.commit import Commit, measure
-from natsoc._wire import acks
-from natsoc._wire.api import Api
-
-_BATCH_BYTES = 2**20
+from natsoc._errors import Conflict, InvalidInput, Unavailable
+from natsoc._format.subjects import MARKERS, check_filter, check_name
+from natsoc._log.jetstream import JetStream
+from natsoc._log.session import Chunk, Session, Stream, restamp
 
 
 async def import_(
@@ -46,12 +33,11 @@ async def import_(
     """Add to a stream what it lacks of an exported file. A missing stream is created."""
     aggregates = Aggregates(layout, stream)
     with open_archive(file) as archive, interruptible():
-        plan = Plan(archive, aggregates)
-        async with options.open() as api:
-            session = await _open(api, stream, [], 1) if await find(api, stream) else None
-            archive.max_message = (
-                session.max_message if session else api.connection.client.max_payload
-            )
+        plan = ImportPlan(archive, aggregates)
+        async with options.open() as jetstream:
+            exists = await jetstream.inspect(check_name("stream", stream))
+            session = await _open(jetstream, stream, [], 1) if exists else None
+            archive.max_message = session.max_message if session else jetstream.max_payload
             opening = archive.opening()
             if session:
                 await plan.check_file(session.stream)
@@ -62,10 +48,9 @@ async def import_(
                         f"stream {stream} does not exist, and the exported one had no subjects of "
                         "its own; name them with --subject"
                     )
-                config = fitness.new_config(stream, subjects, replicas, {})
-                await plan.check_file(Stream(config, read_only=False))
+                await plan.check_file(Stream.planned(stream, subjects, replicas))
                 if not dry_run:
-                    session = await _open(api, stream, subjects, replicas)
+                    session = await _open(jetstream, stream, subjects, replicas)
                 verb = "Would create" if dry_run else "Created"
                 say(f"{verb} stream {stream} with {plural(replicas, 'replica')}.")
             if session:
@@ -79,14 +64,10 @@ async def import_(
     )
 
 
-async def _open(api: Api, stream: str, subjects: list[str], replicas: int) -> Session:
-    with warnings.catch_warnings(record=True) as risks:
-        warnings.simplefilter("always", UserWarning)
-        opened, reached = await open_stream(api, stream, subjects, replicas, {}, False)
+async def _open(jetstream: JetStream, stream: str, subjects: list[str], replicas: int) -> Session:
+    session, risks = await jetstream.open(stream, subjects, replicas, {}, False)
     for risk in risks:
-        tell(f"warning: {risk.message}")
-    session = Session(api, opened, reached)
-    await check_end(session.reader, session.deadline())
+        tell(f"warning: {risk}")
     return session
 
 
@@ -97,58 +78,39 @@ class _Loader:
     aggregate's. So neither a service nor another import can write there unnoticed.
     """
 
-    def __init__(self, session: Session, archive: Archive, plan: Plan) -> None:
+    def __init__(self, session: Session, archive: Archive, plan: ImportPlan) -> None:
         self._session = session
         self._archive = archive
         self._plan = plan
-        self._entries: list[Outgoing] = []
-        self._size = self._added = 0
+        self._added = 0
 
     async def run(self) -> None:
+        session = self._session
         try:
             with self._archive.reading("Importing") as commits:
+                chunk = Chunk(session.max_message)
                 async for commit in self._plan.missing(commits):
-                    await self._add(restamp(self._session.stream, commit.records))
-                await self._store()
+                    messages = restamp(session.stream, commit.records)
+                    while not chunk.try_add(messages):
+                        await self._store(chunk)
+                        chunk = Chunk(session.max_message)
+                if chunk.messages:
+                    await self._store(chunk)
         except BaseException as error:
             if isinstance(error, Conflict):
                 error = Unavailable(f"another writer or import has just written to {error.filter}")
-            elif isinstance(error, OutcomeUnknown):
-                error = Unavailable(str(error).rpartition(";")[0])
             error.add_note(
                 f"{plural(self._added, 'message')} known to be added; run the import again for "
                 "what is missing"
             )
             raise error from None
 
-    async def _add(self, entries: list[Outgoing]) -> None:
-        size = sum(measure(*entry, self._session.max_message) for entry in entries)
-        if len(self._entries) + len(entries) > MAX_MESSAGES or self._size + size > _BATCH_BYTES:
-            await self._store()
-        self._entries += entries
-        self._size += size
-
-    async def _store(self) -> None:
-        if not self._entries:
-            return
+    async def _store(self, chunk: Chunk) -> None:
         self._archive.check_unchanged()
-        entries, self._entries, self._size = self._entries, [], 0
-        carriers: dict[Guard, int] = {}
-        for n, (subject, _, _) in enumerate(entries):
-            if not subject.startswith(MARKERS):
-                # As `placement` requires: a literal guard on the first, any other on the last.
-                guard = self._plan.guard(subject)
-                carriers[guard] = carriers.get(guard, n) if guard.filter == subject else n
-        frames = entries.copy()
-        for guard, n in carriers.items():
-            subject, data, fields = frames[n]
-            control = acks.guard_headers(guard.filter, guard.sequence, subject)
-            frames[n] = (subject, data, control | fields)
-        batch = Commit(new_commit_id(), None, STREAM_SCOPE, list(carriers))
-        subject, data, fields = frames.pop()
-        batch.frames = [*frames, (subject, data, {acks.MESSAGE_ID: batch.id, **fields})]
-        receipt = await self._session.send(batch, self._session.deadline(), share=False)
-        for sequence, (subject, _, _) in enumerate(entries, receipt.sequence - len(entries) + 1):
+        subjects = [subject for subject, _, _ in chunk.messages]
+        guards = [None if s.startswith(MARKERS) else self._plan.guard(s) for s in subjects]
+        end = await self._session.write_chunk(chunk, guards)
+        for sequence, subject in enumerate(subjects, end - len(subjects) + 1):
             if not subject.startswith(MARKERS):
                 self._plan.move(subject, sequence)
                 self._added += 1

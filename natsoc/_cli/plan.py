@@ -7,20 +7,14 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from natsoc._checks import MAX_SEQUENCE
 from natsoc._cli.aggregates import Aggregates
 from natsoc._cli.archive import Archive, FileCommit
 from natsoc._cli.scan import scan
 from natsoc._cli.terminal import plural, tell
 from natsoc._errors import InvalidInput, Unsupported
-from natsoc._format.commits import MAX_MESSAGES, event_id, is_marker, read_stamp
+from natsoc._format.commits import MAX_MESSAGES, event_id, is_marker
 from natsoc._format.record import Record
-from natsoc._log.guard import Guard
-from natsoc._log.session import Session
-from natsoc._log.stream import Stream
-from natsoc._log.transfer.restamp import restamp
-from natsoc._log.write.commit import measure
-from natsoc._wire import acks
+from natsoc._log.session import Chunk, Session, Stream, is_whole, restamp
 
 
 @dataclass(slots=True)
@@ -34,7 +28,7 @@ class _History:
     head: int = 0
 
 
-class Plan:
+class ImportPlan:
     def __init__(self, archive: Archive, aggregates: Aggregates) -> None:
         self.messages = 0
         self.present = 0
@@ -48,7 +42,7 @@ class Plan:
         with self._archive.reading("Checking the file") as commits:
             async for commit in commits:
                 self._check_commit(stream, commit)
-                if (stamp := read_stamp(commit.records[0])) and stamp.size != len(commit.records):
+                if not is_whole(commit.records):
                     torn, first_torn = torn + 1, first_torn or commit.lines[0]
                 self._aggregates.learn(commit.records)
                 subjects.update(record.subject for record in commit.records)
@@ -96,9 +90,9 @@ class Plan:
                     "other events there; import into a new stream",
                 )
 
-    def guard(self, subject: str) -> Guard:
+    def guard(self, subject: str) -> tuple[str, int]:
         filter = self._filter(subject)
-        return Guard(filter, self._histories[filter].head)
+        return filter, self._histories[filter].head
 
     def move(self, subject: str, sequence: int) -> None:
         for filter in self._aggregates.covering(subject):
@@ -121,14 +115,12 @@ class Plan:
         try:
             for record, line in zip(commit.records, commit.lines, strict=True):  # noqa: B007
                 stream.check_subject(record.subject)
-            entries = restamp(stream, commit.records)
-            if len(entries) > MAX_MESSAGES:
+            messages = restamp(stream, commit.records)
+            if len(messages) > MAX_MESSAGES:
                 raise InvalidInput(f"the commit has over {MAX_MESSAGES:,} messages and markers")
-            for (subject, data, fields), line in zip(  # noqa: B007
-                reversed(entries), reversed(commit.lines), strict=False
-            ):
-                room = {acks.MESSAGE_ID: "0" * 24, **acks.guard_headers(subject, MAX_SEQUENCE, "")}
-                measure(subject, data, fields | room, self._archive.max_message)
+            chunk = Chunk(self._archive.max_message)
+            for message, line in zip(reversed(messages), reversed(commit.lines), strict=False):  # noqa: B007
+                chunk.check_room_for_guard(message)
         except (InvalidInput, Unsupported) as error:
             raise self._archive.fault(line, error) from None
 

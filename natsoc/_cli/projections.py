@@ -23,9 +23,9 @@ async def projections(
 ) -> None:
     """List the projections that are running on a stream."""
     check_seconds("--wait", wait)
-    async with options.reading(stream) as (session, _):
+    async with options.reading(stream) as session:
         # The head comes first, or what is written during the wait would count as lag.
-        head, _ = await session.reader.newest(">", session.deadline())
+        head, _ = await session.head(">", session.deadline())
         reports = await survey(session, wait)
     reports.sort(key=lambda report: (report.name, report.state == "standby", report.worker))
     rows = [_row(report, head) for report in reports]

@@ -21,7 +21,6 @@ from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
 from natsoc._log.read.feed import Feed
-from natsoc._log.read.replay import Replay
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _A_PLACE = "a sequence or a position token"
@@ -58,21 +57,21 @@ async def read(
         stop = _need("--until", _time(until), f"{_A_PLACE}, or {_A_TIME}")
     output = _Output(partial(map, line_of) if json else Table().lines, limit)
     try:
-        async with options.reading(stream) as (session, info):
-            if follow and (retention := info["config"]["retention"]) != "limits":
+        async with options.reading(stream) as session:
+            if follow and (retention := session.stream.retention) != "limits":
                 raise Unsupported(
                     f"stream {stream} has retention {retention}, so following it would delete "
                     "messages; read it without --follow"
                 )
-            replay = Replay(session, filter, start, earliest, stop, limit, None)
+            replay = session.replay(filter, start, earliest, stop, limit, None)
             try:
                 async for record in replay:
                     output.add(record)
             finally:
                 output.flush()
             if follow and output.wanted != 0:
-                reached = max(replay.guard.sequence, session.stream.sequence_of("after", start))
-                await _follow(Feed(session, filter, reached), earliest, output)
+                reached = max(replay.guard.sequence, session.stream.check_place("after", start))
+                await _follow(session.follow(filter, reached), earliest, output)
     except BrokenPipeError:  # The reader has all that it wants, as with `| head`.
         pass
 

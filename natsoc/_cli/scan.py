@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 from natsoc._cli.terminal import progress
 from natsoc._format.record import Record
-from natsoc._log.read.reader import Scan
 from natsoc._log.session import Session
 
 
 async def scan(session: Session, action: str, take: Callable[[Record], object]) -> None:
     """Give `take` every message up to the present head, markers included."""
-    head, newest = await session.reader.newest(">", session.deadline())
-    pages, first = Scan(session.reader, ">", 0, head, newest), 0
+    head, newest = await session.head(">", session.deadline())
+    pages, first = session.scan(">", 0, head, newest), 0
     with progress(action, 100) as reach:
         while records := await pages.page(session.deadline()):
             first = first or records[0].sequence

@@ -13,8 +13,6 @@ from natsoc._format.commits import commit_end, read_stamp
 from natsoc._format.events import stored_version
 from natsoc._format.keys import Key, stored_key_id
 from natsoc._format.tokens import Position
-from natsoc._log.guard import Guard
-from natsoc._log.read.commits import check_whole
 from natsoc._log.session import Session
 from natsoc._time import Deadline
 
@@ -64,11 +62,11 @@ class Append:
         raise Unavailable(f"other writers kept {self.filter} too busy for this append; try later")
 
     async def _write(self, tip: Tip) -> Appended | None:
-        session, guard = self.session, Guard(self.filter, tip.sequence)
+        session, guard = self.session, {self.filter: tip.sequence}
         entries = tip.entries(session.stream, self.drafts)
         try:
             _, (sequence, duplicate) = await session.write(
-                entries, [guard], self.key, self.filter, self.deadline, recognise=False
+                entries, guard, self.key, self.filter, self.deadline, recognise=False
             )
         except Conflict:
             return None
@@ -84,15 +82,15 @@ class Append:
         if isinstance(expect, int):
             for _, record in (await history.between(expect, expect + 1)).records:
                 if stored_key_id(record, read_stamp(record)) == self.key.id:
-                    await check_whole(self.session.reader, record, self.deadline)
+                    await self.session.check_not_torn(record, self.deadline)
                     self.session.note_write(commit_end(record))
                     return await self._duplicate_at(commit_end(record))
         subject = self.drafts[-1].subject if self.drafts else None
-        sequence = await self.session.recall(self.key, self.filter, subject, self.deadline)
+        sequence = await self.session.find_key(self.key, subject, self.deadline)
         return await self._duplicate_at(sequence) if sequence else None
 
     async def _duplicate_at(self, sequence: int) -> Appended:
-        record = await self.session.reader.ask({"seq": sequence}, self.deadline, sequence)
+        record = await self.session.record_at(sequence, self.deadline, sequence)
         version = (stored_version(record) if record else None) or 0  # 0: it has been erased since
         return Appended(version=version, position=self.session.position(sequence), duplicate=True)
 

@@ -26,9 +26,6 @@ from natsoc._format.events import encode_metadata, stored_version
 from natsoc._format.ids import Id, id_text
 from natsoc._format.keys import Key, make_key
 from natsoc._format.tokens import Position
-from natsoc._log.guard import Guard
-from natsoc._log.log import session_of
-from natsoc._log.read.replay import floor_of
 from natsoc._log.session import Session
 from natsoc._time import Deadline, jitter
 
@@ -95,12 +92,14 @@ class Repository(Generic[S, E]):
         self, id: Id, *, until: int | datetime | None = None, at_least: Position | None = None
     ) -> Loaded[S]:
         """The state now, or as of the version or time `until`."""
-        session, id = session_of(self._store.log), id_text(id)
+        session, id = self._store.log._connected(), id_text(id)
         if until is not None:
             version, records = await read_records(self._store, id, 0, until, None, at_least)
             position = records[-1][1].position if records else None
             return Loaded(state=self._states.replay(records), version=version, position=position)
-        now = await self._states.fresh(session, id, session.deadline(), floor_of(session, at_least))
+        now = await self._states.fresh(
+            session, id, session.deadline(), session.stream.check_position(at_least)
+        )
         position = position_of(session, now.tip)
         return Loaded(state=now.state.lend(), version=now.tip.version, position=position)
 
@@ -118,7 +117,7 @@ class Repository(Generic[S, E]):
         `decide` refuses by raising, and may run more than once. With a version as `expect`, any
         other version is a `Conflict`. A repeat of `key` on this aggregate stores nothing.
         """
-        session, id = session_of(self._store.log), id_text(id)
+        session, id = self._store.log._connected(), id_text(id)
         filter, deadline = self._states.codec.layout.filter(id), session.deadline()
         command = _Command(
             session,
@@ -210,9 +209,9 @@ class _Command(Generic[S, E]):
     async def _write(self, base: Folded[S], change: _Change[S, E]) -> Executed[S, E]:
         session, deadline, drafts = self.session, self.deadline, change.drafts
         entries = base.tip.entries(session.stream, drafts)
-        guard = Guard(self.filter, base.tip.sequence)
+        guard = {self.filter: base.tip.sequence}
         commit, (end, repeated) = await session.write(
-            entries, [guard], self.key, self.filter, deadline, recognise=False
+            entries, guard, self.key, self.filter, deadline, recognise=False
         )
         if repeated:
             now = await self._load(base)
@@ -255,7 +254,7 @@ class _Command(Generic[S, E]):
 
     async def _written_at(self, end: int) -> Written:
         """The duplicate window knows a key that a snapshot has dropped, or a purge has erased."""
-        record = await self.session.reader.ask({"seq": end}, self.deadline, end)
+        record = await self.session.record_at(end, self.deadline, end)
         stamp, version = (read_stamp(record), stored_version(record)) if record else (None, None)
         return Written(version or 0, stamp.size if stamp and version else 0, end)
 

@@ -25,8 +25,8 @@ from natsoc._format.keys import make_key
 from natsoc._format.layout import Layout
 from natsoc._format.subjects import MARKERS, check_name, overlap
 from natsoc._format.tokens import Position
-from natsoc._log.log import Log, session_of
-from natsoc._log.read.replay import count_until, floor_of
+from natsoc._log.log import Log
+from natsoc._log.session import count_until
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -85,25 +85,17 @@ class EventStore(Generic[E]):
 
     async def ids(self) -> AsyncIterator[str]:
         """The id of every aggregate, once each, in no set order."""
-        session, layout = session_of(self._log), self._layout
+        session, layout = self._log._connected(), self._layout
         session.stream.check_guard_filter(layout.every)
         seen: set[str] = set()
-        offset = 0
-        while True:
-            query = {"subjects_filter": layout.every, "offset": offset}
-            info = await session.reader.reads.info(session.deadline(), query, cost=16 * 2**20)
-            subjects = info["state"].get("subjects") or {}
-            for subject in subjects:
-                if subject.startswith(MARKERS) or (id := layout.id_in(subject)) in seen:
-                    continue
-                if layout.can_reach(subject):
-                    seen.add(id)
-                    yield id
-                else:
-                    _logger.warning("no id leads to %r, whose id is not escaped as ours", subject)
-            offset += len(subjects)
-            if not subjects or offset >= info.get("total", 0):
-                return
+        async for subject in session.subjects(layout.every):
+            if subject.startswith(MARKERS) or (id := layout.id_in(subject)) in seen:
+                continue
+            if layout.can_reach(subject):
+                seen.add(id)
+                yield id
+            else:
+                _logger.warning("no id leads to %r, whose id is not escaped as ours", subject)
 
     async def read(
         self,
@@ -134,7 +126,7 @@ class EventStore(Generic[E]):
         metadata: Mapping[str, Any] | None = None,
     ) -> Appended:
         """Store all of `events` or none, if the aggregate is at version `expect` (0: it is new)."""
-        session, id, text = session_of(self._log), id_text(id), encode_metadata(metadata)
+        session, id, text = self._log._connected(), id_text(id), encode_metadata(metadata)
         if events is None:
             raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, text) for event in as_list(events)]
@@ -172,13 +164,13 @@ async def read_records(
     at_least: Position | None,
 ) -> tuple[int, list[Numbered]]:
     """The version as of `until`, and the chosen records up to there."""
-    session = session_of(store.log)
+    session = store.log._connected()
     check_count("after", after)
     last = None if last is None else check_count("last", last)
     if until is not None:
         check_time("until", until) if isinstance(until, datetime) else check_count("until", until)
     with session.telemetry.span("load", store.name, id):
-        filter, floor = store.filter(id), floor_of(session, at_least)
+        filter, floor = store.filter(id), session.stream.check_position(at_least)
         history = await HistoryReader.open(session, filter, session.deadline(), floor)
         if isinstance(until, datetime):
             _, records = await history.between(0)

@@ -33,10 +33,8 @@ from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
 from natsoc._format.keys import STREAM_SCOPE, Key, make_key
 from natsoc._format.tokens import Position
-from natsoc._log.guard import Guard
-from natsoc._log.log import Log, session_of
+from natsoc._log.log import Log
 from natsoc._log.session import Session
-from natsoc._log.write.commit import key_guard
 from natsoc._time import Deadline
 
 T = TypeVar("T")
@@ -213,9 +211,7 @@ class _Attempt:
         session, deadline = self.session, self._deadline
         changed = [touched for touched in self._touched.values() if touched.drafts]
         entries = [e for t in changed for e in t.base.tip.entries(session.stream, t.drafts)]
-        guards = [
-            Guard(filter, touched.base.tip.sequence) for filter, touched in self._touched.items()
-        ]
+        guards = {filter: touched.base.tip.sequence for filter, touched in self._touched.items()}
         commit, (end, repeated) = await session.write(
             entries, guards, self._key, STREAM_SCOPE, deadline
         )
@@ -232,16 +228,16 @@ class _Attempt:
     async def _check(self) -> Committed[Any] | None:
         """With no write, no guard vouches for what was read: look at the heads and the key."""
         session, touched = self.session, self._touched
-        heads = await session.reader.heads(list(touched), self._deadline)
+        heads = await session.heads(list(touched), self._deadline)
         stale = (
             f
-            for f, head in zip(touched, heads, strict=True)
+            for f, (head, _) in zip(touched, heads, strict=True)
             if head != touched[f].base.tip.sequence
         )
         self.moved = next(stale, "")
         end = 0 if self.moved else await self._end_in_histories()
         if self._key and not end:
-            end = await session.recall(self._key, STREAM_SCOPE, None, self._deadline)
+            end = await session.find_key(self._key, None, self._deadline)
         return self._duplicate(end) if end else None
 
     def _in_histories(self) -> tuple[str, Written] | None:
@@ -278,11 +274,12 @@ async def atomically(
     """
     if not isinstance(log, Log) or not callable(work):
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
-    session, parsed = session_of(log), make_key(key, STREAM_SCOPE)
+    session, parsed = log._connected(), make_key(key, STREAM_SCOPE)
     check_count("attempts", attempts, least=1)
     encode_metadata(metadata)
     # Refuse a stream without markers before `work` has run.
-    key_guard(session.stream, parsed, STREAM_SCOPE)
+    if parsed and parsed.permanent:
+        session.stream.marker("key")
     deadline = session.deadline()
     with session.telemetry.span("atomically"):
         attempt = _Attempt(log, session, parsed, metadata or {}, deadline, trust_cache=True)

@@ -1,6 +1,7 @@
 """Commits: the stamp that joins their messages, their markers, and the ids of their events."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from secrets import token_hex
 from typing import NamedTuple
@@ -17,6 +18,12 @@ MAX_MESSAGES = 1000
 _COMMIT, _ID = map(needle, (COMMIT, ID))
 
 new_commit_id = partial(token_hex, 12)
+
+
+def new_commit_ids() -> Iterator[str]:
+    """Many, for fewer system calls."""
+    while True:
+        yield from os.urandom(12 * 256).hex(" ", 12).split()
 
 
 class Stamp(NamedTuple):

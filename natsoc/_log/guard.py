@@ -32,11 +32,11 @@ class Guard:
         return cls(">", sequence)
 
 
-def conflict(guard: Guard, actual: int) -> Conflict:
+def stale_guard(filter: str, expected: int, actual: int) -> Conflict:
     return Conflict(
-        f"guard {guard.filter} expected sequence {guard.sequence} but found {actual}, so nothing "
-        "was stored; read again and decide again",
-        filter=guard.filter,
-        expected=guard.sequence,
+        f"guard {filter} expected sequence {expected} but found {actual}, so nothing was stored; "
+        "read again and decide again",
+        filter=filter,
+        expected=expected,
         actual=actual,
     )

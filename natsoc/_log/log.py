@@ -1,5 +1,6 @@
 """The log's public face."""
 
+import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
@@ -16,16 +17,14 @@ from natsoc._format.record import Record
 from natsoc._format.subjects import check_filter, check_name
 from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.read.commits import check_end
+from natsoc._log.jetstream import connect
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.replay import Replay
 from natsoc._log.session import Session
-from natsoc._log.stream import open_stream
 from natsoc._log.transaction import Transaction
 from natsoc._log.transfer.ingest import Ingest, Source
-from natsoc._log.write.commit import entry
-from natsoc._wire.api import Api
-from natsoc._wire.dial import Target, open_connection
+from natsoc._log.write.commit import check_message
+from natsoc._wire.dial import Target
 
 
 class Log:
@@ -74,14 +73,12 @@ class Log:
             raise InvalidInput(f"log {self._stream} is already connected; share that connection")
         self._entered = True
         try:
-            async with open_connection(nc, self._timeout, options) as connection:
-                api = Api(connection, self._domain)
-                stream, reached = await open_stream(
-                    api, self._stream, self._subjects, self._replicas, self._config, self._read_only
+            async with connect(nc, self._domain, self._timeout, options) as jetstream:
+                session, risks = await jetstream.open(
+                    self._stream, self._subjects, self._replicas, self._config, self._read_only
                 )
-                session = Session(api, stream, reached)
-                if reached and not self._read_only:
-                    await check_end(session.reader, session.deadline())
+                for risk in risks:
+                    warnings.warn(str(risk), stacklevel=3)
                 self._session = session
                 yield self
         finally:
@@ -97,44 +94,39 @@ class Log:
         key: str | UUID | None = None,
     ) -> Position:
         """Store one message if `expect` holds. A repeat of `key` on this subject stores nothing."""
-        session = session_of(self)
-        message = entry(session.stream, subject, data, headers)
+        session = self._connected()
+        message = check_message(session.stream, subject, data, headers)
         subject = message[0]
         if isinstance(expect, Guard):
             session.stream.check_guard_filter(expect.filter)
         elif expect is not None:
             raise InvalidInput(f"expect takes a Guard, or None for no guard, not {expect!r:.60}")
-        _, receipt = await session.write(
-            [message],
-            [expect] if expect else [],
-            make_key(key, subject),
-            subject,
-            session.deadline(),
-        )
+        guards, parsed = {expect.filter: expect.sequence} if expect else {}, make_key(key, subject)
+        _, receipt = await session.write([message], guards, parsed, subject, session.deadline())
         return session.position(receipt.sequence)
 
     def transaction(self, *, key: str | UUID | None = None) -> Transaction:
         """Collect guards and messages in an `async with` block; store all or none as it ends."""
-        return Transaction(session_of(self), make_key(key, STREAM_SCOPE))
+        return Transaction(self._connected(), make_key(key, STREAM_SCOPE))
 
     async def guard(self, filter: str, *, where: Mapping[str, str] | None = None) -> Guard:
         """The present guard. Raises `Conflict` unless the newest match has the headers `where`."""
-        session = session_of(self)
+        session = self._connected()
         filter = check_filter(filter)
         session.stream.check_guard_filter(filter)
         if not isinstance(where, Mapping | None):
             raise InvalidInput(f"where must be a mapping of headers, not {type(where).__name__}")
         for name, value in (where or {}).items():
             check_header(name, value)
-        sequence, record = await session.reader.newest(filter, session.deadline())
+        sequence, record = await session.head(filter, session.deadline())
         if where:
             _check_headers(filter, record, where)
         return Guard(filter, sequence)
 
     async def head(self) -> Position:
         """The position of the stream's newest message; its sequence is 0 if there has been none."""
-        session = session_of(self)
-        sequence, _ = await session.reader.newest(">", session.deadline())
+        session = self._connected()
+        sequence, _ = await session.head(">", session.deadline())
         return session.position(sequence)
 
     def replay(
@@ -151,11 +143,11 @@ class Log:
 
         `after` is exclusive, `since` and `until` inclusive. The read includes all up to `at_least`.
         """
-        return Replay(session_of(self), filter, after, since, until, limit, at_least)
+        return self._connected().replay(filter, after, since, until, limit, at_least)
 
     def follow(self, filter: str | None = None, *, after: Position | int | None = None) -> Feed:
         """Every match of `filter` once and in order: history, then new messages, without end."""
-        return Feed(session_of(self), filter, after)
+        return self._connected().follow(filter, after)
 
     async def ingest(
         self, messages: Source, *, progress: Callable[[int], object] | None = None
@@ -165,15 +157,14 @@ class Log:
         It is unguarded and not atomic: an error's `stored` says how many are known to be stored.
         `progress` is called with that number as it grows. Returns the last position, if any.
         """
-        return await Ingest(session_of(self), progress).run(messages)
+        return await Ingest(self._connected(), progress).run(messages)
 
-
-def session_of(log: Log) -> Session:
-    if log._session is None:
-        raise Unavailable(
-            f"log {log.stream} is not connected; use it inside `async with log.connect(...)`"
-        )
-    return log._session
+    def _connected(self) -> Session:
+        if self._session is None:
+            raise Unavailable(
+                f"log {self._stream} is not connected; use it inside `async with log.connect(...)`"
+            )
+        return self._session
 
 
 def _check_subjects(subjects: object) -> list[str]:

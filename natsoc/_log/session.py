@@ -1,129 +1,179 @@
-"""A log while it is connected: what the calls of every layer read and write through."""
+"""The one interface to the log. The layers above read and write through a `Session` alone."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+import sys
+from collections.abc import Sequence
 from functools import partial
 
-from anyio.lowlevel import checkpoint_if_cancelled
-
-from natsoc import _telemetry
-from natsoc._errors import Conflict, OutcomeUnknown
+from natsoc._format.buckets import default_bucket
 from natsoc._format.commits import commit_end
 from natsoc._format.keys import Key
 from natsoc._format.record import Outgoing, Record
 from natsoc._format.tokens import Position
-from natsoc._log.guard import Guard
-from natsoc._log.read.commits import check_whole
-from natsoc._log.read.reader import Reader
-from natsoc._log.stream import Stream
-from natsoc._log.write.batcher import Batcher
-from natsoc._log.write.commit import Commit, build, key_guard
-from natsoc._log.write.lookup import Receipt, recall
-from natsoc._log.write.settle import Settlement
+from natsoc._log.read.anchor import Anchor, Replaced
+from natsoc._log.read.commits import (
+    Grouper,
+    check_not_torn,
+    describe_tear,
+    ends_torn,
+    is_torn,
+    is_whole,
+)
+from natsoc._log.read.feed import Feed
+from natsoc._log.read.reader import Reader, watch_writes
+from natsoc._log.read.replay import Replay, count_until
+from natsoc._log.read.scan import Scan
+from natsoc._log.read.tail import Tail
+from natsoc._log.transfer.chunk import Chunk
+from natsoc._log.transfer.restamp import restamp
+from natsoc._log.write.commit import Commit, Guards, build
+from natsoc._log.write.lookup import ask_window, failed_guards
+from natsoc._log.write.settle import Receipt
+from natsoc._log.write.writer import Writer
+from natsoc._telemetry import Telemetry
 from natsoc._time import Deadline
 from natsoc._wire.api import Api
-from natsoc._wire.bucket import Bucket, escape
-from natsoc._wire.reads import Reads
+from natsoc._wire.bucket import Bucket
+from natsoc._wire.denials import Denied
+from natsoc._wire.stream import Stream
 
-_watcher: ContextVar[dict[str, Position] | None] = ContextVar("natsoc writes", default=None)
-
-
-@contextmanager
-def watch_writes() -> Iterator[dict[str, Position]]:
-    """The greatest position, by stream, written in this context or in any copy of it."""
-    written: dict[str, Position] = {}
-    token = _watcher.set(written)
-    try:
-        yield written
-    finally:
-        _watcher.reset(token)
+__all__ = [
+    "Anchor",
+    "Bucket",
+    "Chunk",
+    "Grouper",
+    "Replaced",
+    "Session",
+    "Stream",
+    "Tail",
+    "count_until",
+    "describe_tear",
+    "is_torn",
+    "is_whole",
+    "restamp",
+    "watch_writes",
+]
 
 
 class Session:
-    def __init__(self, api: Api, stream: Stream, reached: int) -> None:
-        self.api = api
-        self.connection = api.connection
+    """A log while it is connected."""
+
+    def __init__(self, api: Api, stream: Stream) -> None:
         self.stream = stream
-        self.reader = Reader(
-            Reads(api, stream.name, partial(Record, stream.origin)), stream, reached
-        )
-        self.telemetry = _telemetry.for_stream(stream.name)
-        self._batcher = Batcher(api.connection, stream.name)
+        self.telemetry = _choose_telemetry(stream.name)
+        self._api = api
+        self._connection = connection = api.connection
+        self._reader = reader = Reader(api, stream)
+        self._writer = Writer(reader, self.telemetry)
         self._buckets: dict[str, Bucket] = {}
 
-    def deadline(self) -> Deadline:
-        return Deadline(self.connection.timeout)
+        self.timeout = connection.timeout
+        self.max_silence = connection.max_silence
+        self.deadline = reader.deadline
+        self.position = partial(Position, stream.origin)
 
-    def position(self, sequence: int) -> Position:
-        return Position(self.stream.origin, sequence)
+        # Single messages, from the leader.
+        self.head = reader.head
+        self.heads = reader.heads
+        self.record_at = reader.record_at
+        self.next_match = reader.next_match
+        self.note_write = reader.note_write
+        self.check_not_torn = partial(check_not_torn, reader)
+        self.failed_guards = partial(failed_guards, reader)
 
-    def bucket(self, purpose: str, name: str | None) -> Bucket:
-        """A key-value bucket beside the stream, created at its first write."""
-        name = name or f"natsoc-{purpose}-{escape(self.stream.name).replace('=', '_')}"
-        if name not in self._buckets:
-            self._buckets[name] = Bucket(self.api, name, self.stream.replicas)
-        return self._buckets[name]
+        # Many messages, from any replica.
+        self.fetch = reader.fetch
+        self.scan = partial(Scan, reader)
+        self.tail = partial(Tail, reader)
+        self.replay = partial(Replay, reader)
+        self.follow = partial(Feed, reader)
+
+        # The stream as a whole.
+        self.describe = reader.api.describe
+        self.subjects = reader.api.subjects
+
+        # Plain NATS messages, which are not stored, and the connection itself.
+        self.notify = connection.notify
+        self.subscribe = connection.subscribe
+        self.ask_everyone = connection.ask_everyone
+        self.drained = connection.drained
+        self.on_close = connection.on_close
+
+    @property
+    def closed(self) -> bool:
+        return self._connection.closed
 
     @property
     def max_message(self) -> int:
-        return min(self.connection.client.max_payload, self.stream.max_message)
+        return min(self._connection.client.max_payload, self.stream.max_message)
 
     async def write(
         self,
-        entries: Sequence[Outgoing],
-        guards: Sequence[Guard],
+        messages: Sequence[Outgoing],
+        guards: Guards,
         key: Key | None,
         scope: str,
         deadline: Deadline,
         *,
         recognise: bool = True,
     ) -> tuple[Commit, Receipt]:
-        """Turn `recognise` off if, after a `Conflict`, the caller looks for the key itself."""
-        stream, telemetry = self.stream, self.telemetry
-        with telemetry.span("commit", count=len(entries)):
-            context = telemetry.context()
-            commit = build(stream, entries, guards, key, scope, self.max_message, context)
-            if key and not stream.duplicate_window and not commit.is_covered:
+        """Store `messages` as one commit, if every guard holds; else raise `Conflict`.
+
+        `scope` is the key's. Turn `recognise` off if, after a `Conflict`, the caller itself looks
+        for an earlier commit under the key.
+        """
+        stream = self.stream
+        with self.telemetry.span("commit", count=len(messages)) as trace:
+            commit = build(stream, messages, guards, key, scope, self.max_message, trace)
+            if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
                 raise stream.no_duplicate_window("an unguarded write")
-            return commit, await self.send(commit, deadline, recognise=recognise)
+            return commit, await self._writer.send(commit, deadline, recognise=recognise)
 
-    async def send(
-        self, commit: Commit, deadline: Deadline, *, recognise: bool = True, share: bool = True
-    ) -> Receipt:
-        """The one write path."""
-        self.stream.check_writable()
-        await checkpoint_if_cancelled()
-        settlement = Settlement(commit, deadline, self.reader, recognise)
-        try:
-            receipt = await settlement.run(self._batcher, self.telemetry, share)
-        except (Conflict, OutcomeUnknown) as error:
-            self.telemetry.count("conflicts" if isinstance(error, Conflict) else "unknown_outcomes")
-            raise
-        self.note_write(receipt.sequence)
-        return receipt
+    async def write_chunk(self, chunk: Chunk, guards: Sequence[tuple[str, int] | None] = ()) -> int:
+        """Store a chunk of a bulk load, and return its last sequence."""
+        commit = chunk.to_commit(guards)
+        return (await self._writer.send(commit, self.deadline(), share=False)).sequence
 
-    def note_write(self, sequence: int) -> None:
-        """Record a position that was written, or found as a duplicate."""
-        self.reader.note_write(sequence)
-        written, name = _watcher.get(), self.stream.name
-        if written is not None and (name not in written or written[name].sequence < sequence):
-            written[name] = self.position(sequence)
-
-    async def recall(self, key: Key, scope: str, subject: str | None, deadline: Deadline) -> int:
+    async def find_key(self, key: Key, subject: str | None, deadline: Deadline) -> int:
         """Where the commit under `key` ends, by its marker or the duplicate window; else 0.
 
         The window is asked through `subject`, or else through the markers' subject.
         """
-        stream, sequence = self.stream, 0
-        if guard := key_guard(stream, key, scope):
-            _, marker = await self.reader.newest(guard.filter, deadline)
+        stream, end = self.stream, 0
+        if key.permanent:
+            _, marker = await self.head(stream.marker(f"key.{key.id}"), deadline)
             if marker:
-                await check_whole(self.reader, marker, deadline)
-                sequence = commit_end(marker)
+                await self.check_not_torn(marker, deadline)
+                end = commit_end(marker)
         elif (subject or stream.has_markers) and not stream.read_only:
             subject = subject or stream.marker("guard")
-            sequence = await recall(self.reader, key.id, subject, b"", deadline)
-        if sequence:
-            self.note_write(sequence)
-        return sequence
+            end = await ask_window(self._reader, key.id, subject, b"", deadline)
+        if end:
+            self.note_write(end)
+        return end
+
+    async def find_torn_end(self) -> Record | None:
+        """The stream's newest record, if the stream ends inside that record's commit."""
+        if self.stream.copies_others:
+            return None
+        deadline = self.deadline()
+        try:
+            _, newest = await self.head(">", deadline)
+        except Denied:
+            return None  # Each call that needs the permission will say so.
+        return newest if newest and await ends_torn(self._reader, newest, deadline) else None
+
+    def bucket(self, purpose: str, name: str | None) -> Bucket:
+        """A key-value bucket beside the stream, created at its first write."""
+        name = name or default_bucket(purpose, self.stream.name)
+        if name not in self._buckets:
+            self._buckets[name] = Bucket(self._api, name, self.stream.replicas)
+        return self._buckets[name]
+
+
+def _choose_telemetry(stream: str) -> Telemetry:
+    """An application that has set up OpenTelemetry has imported it; others pay no import."""
+    if "opentelemetry.trace" in sys.modules or "opentelemetry.metrics" in sys.modules:
+        from natsoc._otel import for_stream
+
+        return for_stream(stream)
+    return Telemetry()

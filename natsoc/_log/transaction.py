@@ -10,10 +10,9 @@ from natsoc._format.keys import STREAM_SCOPE, Key
 from natsoc._format.record import Outgoing
 from natsoc._format.subjects import check_filter, matches
 from natsoc._format.tokens import Position
-from natsoc._log.guard import Guard, conflict
-from natsoc._log.read.reader import Scan
+from natsoc._log.guard import Guard, stale_guard
 from natsoc._log.session import Session
-from natsoc._log.write.commit import entry
+from natsoc._log.write.commit import check_message
 from natsoc._time import Deadline
 
 
@@ -23,8 +22,8 @@ class Transaction:
     def __init__(self, _session: Session, _key: Key | None, /) -> None:
         self._session = _session
         self._key = _key
-        self._entries: list[Outgoing] = []
-        self._guards: dict[str, Guard] = {}
+        self._messages: list[Outgoing] = []
+        self._guards: dict[str, int] = {}
         self._phase = "new"
         self._end = 0
         self._duplicate = False
@@ -36,14 +35,15 @@ class Transaction:
         if not isinstance(guard, Guard):
             raise InvalidInput(f"expect takes a Guard, not {type(guard).__name__}")
         self._session.stream.check_guard_filter(guard.filter)
-        if (earlier := self._guards.setdefault(guard.filter, guard)) != guard:
+        if self._guards.setdefault(guard.filter, guard.sequence) != guard.sequence:
+            earlier = Guard(guard.filter, self._guards[guard.filter])
             raise InvalidInput(f"{earlier} and {guard} cannot both hold; give one guard a filter")
 
     def publish(
         self, subject: str, data: bytes, *, headers: Mapping[str, str] | None = None
     ) -> None:
         self._check_open()
-        self._entries.append(entry(self._session.stream, subject, data, headers))
+        self._messages.append(check_message(self._session.stream, subject, data, headers))
 
     @property
     def position(self) -> Position | None:
@@ -68,7 +68,7 @@ class Transaction:
             raise InvalidInput(
                 f"this transaction neither wrote nor guarded {filter}; read it with log.guard()"
             )
-        return self._guards[filter]
+        return Guard(filter, self._guards[filter])
 
     async def __aenter__(self) -> Self:
         if self._phase != "new":
@@ -85,36 +85,34 @@ class Transaction:
         self._phase = "closed"
         if kind is None:
             deadline = self._session.deadline()
-            await (self._commit(deadline) if self._entries else self._check(deadline))
+            await (self._commit(deadline) if self._messages else self._check(deadline))
             if self._duplicate:
                 await self._read_first_write(deadline)
             self._phase = "committed"
 
     async def _commit(self, deadline: Deadline) -> None:
-        guards = list(self._guards.values())
         commit, (self._end, self._duplicate) = await self._session.write(
-            self._entries, guards, self._key, STREAM_SCOPE, deadline
+            self._messages, self._guards, self._key, STREAM_SCOPE, deadline
         )
-        first = self._end - len(commit.frames) + 1
-        frames = [*commit.frames, *commit.trailers]
-        self._stored = [(frame[0], n) for n, frame in enumerate(frames, first)]
+        sent, first = [*commit.messages, *commit.trailers], self._end - len(commit.messages) + 1
+        self._stored = [(message[0], sequence) for sequence, message in enumerate(sent, first)]
 
     async def _check(self, deadline: Deadline) -> None:
-        session = self._session
-        heads = await session.reader.heads(list(self._guards), deadline)
+        """With no message to carry them, the guards are checked by reading."""
+        failed = await self._session.failed_guards(self._guards, deadline)
         if self._key:
-            self._end = await session.recall(self._key, STREAM_SCOPE, None, deadline)
+            self._end = await self._session.find_key(self._key, None, deadline)
             self._duplicate = self._end > 0
-        for guard, head in zip(self._guards.values(), heads, strict=True):
-            if head != guard.sequence and not self._duplicate:
-                raise conflict(guard, head)
+        if failed and not self._duplicate:
+            filter, actual = next(iter(failed.items()))
+            raise stale_guard(filter, self._guards[filter], actual)
 
     async def _read_first_write(self, deadline: Deadline) -> None:
         """Its subjects may differ from this repeat's."""
-        reader, self._stored = self._session.reader, []
-        last = await reader.ask({"seq": self._end}, deadline, self._end)
+        self._stored = []
+        last = await self._session.record_at(self._end, deadline, self._end)
         if last and (stamp := read_stamp(last)):
-            scan = Scan(reader, ">", max(0, self._end - stamp.size), self._end, last)
+            scan = self._session.scan(">", max(0, self._end - stamp.size), self._end, last)
             while records := await scan.page(deadline):
                 self._stored += [(record.subject, record.sequence) for record in records]
 

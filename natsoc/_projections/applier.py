@@ -201,7 +201,7 @@ class Applier(Generic[T]):
 
 def check_open(name: str, session: Session) -> None:
     """For the loops that could go on without ever asking NATS anything."""
-    if session.connection.closed:
+    if session.closed:
         raise Unavailable(
             f"projection {name} has ended, as the connection of its log is closed; stop it before "
             "leaving `log.connect`, and run it again after connecting"

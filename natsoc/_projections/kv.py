@@ -5,9 +5,9 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from natsoc._checks import check_seconds
+from natsoc._format.buckets import check_bucket_name, key_token
 from natsoc._log.session import Session
 from natsoc._projections.checkpoint import Checkpoint, Deposed, Ledger, Row, check_row, damaged
-from natsoc._wire.bucket import check_bucket_name, escape
 
 
 class KvCheckpoint(Checkpoint[None]):
@@ -41,20 +41,20 @@ class _KvLedger(Ledger[None]):
         self.lease = lease
         self._session = session
         self._bucket = session.bucket("checkpoints", bucket)
-        self._key = escape(name)
+        self._key = key_token(name)
         self._deleted_at = 0
 
     async def load(self) -> Row | None:
         entry = await self._bucket.get(self._key, self._session.deadline())
-        if entry is None or not entry.value:
-            self._deleted_at = entry.revision if entry else 0
+        if entry is None or not entry.data:
+            self._deleted_at = entry.sequence if entry else 0
             return None
         try:
-            document = _Document.model_validate_json(entry.value)
+            document = _Document.model_validate_json(entry.data)
         except ValidationError as error:
             raise damaged(self._key) from error
         fields = document.model_dump(exclude={"format"})
-        return check_row(self._key, Row(beat=entry.revision, **fields))
+        return check_row(self._key, Row(beat=entry.sequence, **fields))
 
     async def swap(self, old: Row | None, new: Row) -> Row:
         return await self._put(new, old.beat if old else self._deleted_at)

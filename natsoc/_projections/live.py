@@ -1,13 +1,11 @@
 """What running projections tell other processes over plain NATS. Any of it may be lost."""
 
 from collections.abc import Awaitable, Callable
-from time import monotonic
 
 from pydantic import BaseModel, ValidationError
 
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
-from natsoc._wire.connection import Exchange
 
 Unsubscribe = Callable[[], Awaitable[None]]
 
@@ -20,14 +18,6 @@ class Report(BaseModel):
     error: str | None
 
 
-class _Survey(Exchange):
-    __slots__ = ()
-
-    def take(self, data: bytes, block: bytes | None) -> bool:
-        self.replies.append((data, block))
-        return not data  # no responders
-
-
 def _subject(session: Session, suffix: str) -> str | None:
     subject = f"_natsoc-live.{session.stream.name}.{suffix}"
     return None if session.stream.captures(subject) else subject
@@ -35,13 +25,13 @@ def _subject(session: Session, suffix: str) -> str | None:
 
 def announce(session: Session, name: str) -> None:
     if subject := _subject(session, f"moved.{name}"):
-        session.connection.notify(subject, b"")
+        session.notify(subject, b"")
 
 
 async def listen(session: Session, name: str, on_move: Callable[[], None]) -> None:
     """For as long as the log is connected."""
     if subject := _subject(session, f"moved.{name}"):
-        await session.connection.subscribe(subject, lambda *_: on_move())
+        await session.subscribe(subject, lambda *_: on_move())
 
 
 async def answer_surveys(session: Session, report: Callable[[], Report]) -> Unsubscribe | None:
@@ -54,10 +44,10 @@ async def answer_surveys(session: Session, report: Callable[[], Report]) -> Unsu
             and address[0] != "$"
             and not session.stream.captures(address)
         ):
-            session.connection.notify(address, report().model_dump_json().encode())
+            session.notify(address, report().model_dump_json().encode())
 
     subject = _subject(session, "status")
-    return await session.connection.subscribe(subject, answer) if subject else None
+    return await session.subscribe(subject, answer) if subject else None
 
 
 async def survey(session: Session, seconds: float) -> list[Report]:
@@ -65,11 +55,8 @@ async def survey(session: Session, seconds: float) -> list[Report]:
     subject = _subject(session, "status")
     if subject is None:
         return []
-    exchange = _Survey([(subject, b"", None)], monotonic() + seconds, seconds)
-    await session.connection.submit(exchange)
-    session.connection.check_permitted(subject)
     reports = []
-    for data, _ in exchange.replies:
+    for data in await session.ask_everyone(subject, seconds):
         try:
             reports.append(Report.model_validate_json(data))
         except ValidationError:

@@ -46,10 +46,10 @@ class Plan(Generic[T]):
 
     async def first_row(self, session: Session) -> Row:
         if self.start == "now":
-            sequence, record = await session.reader.newest(">", session.deadline())
+            sequence, record = await session.head(">", session.deadline())
             return Row(str(session.position(sequence)), stored_time(record) if record else 0)
         start = self.start if isinstance(self.start, Position) else 0
-        return Row(str(session.position(session.stream.sequence_of("start", start))))
+        return Row(str(session.position(session.stream.check_place("start", start))))
 
 
 def _check_function(name: str, function: Callable[..., object], *parameters: str) -> None:

@@ -14,9 +14,8 @@ from natsoc._domain.store import EventStore, codec_of
 from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unavailable
 from natsoc._format.subjects import check_name
 from natsoc._format.tokens import Position
-from natsoc._log.log import Log, session_of
+from natsoc._log.log import Log
 from natsoc._log.session import Session
-from natsoc._log.stream import check_origin
 from natsoc._projections.applier import OnError
 from natsoc._projections.checkpoint import Checkpoint, Ledger, MemoryLedger, Row, T
 from natsoc._projections.plan import Plan, Start
@@ -150,9 +149,9 @@ class Projection(Generic[T]):
             return
         bound = self._bind()
         stream, watch = bound.session.stream, bound.watch
-        sequence = check_origin(stream.name, stream.origin, position).sequence
+        sequence = stream.check_position(position)
         seconds = (
-            bound.session.connection.timeout
+            bound.session.timeout
             if timeout is None
             else check_seconds("timeout", timeout, zero=True)
         )
@@ -229,7 +228,7 @@ class Projection(Generic[T]):
             bound.watch.fail(None)
 
     def _bind(self) -> "_Bound":
-        session = session_of(self._log)
+        session = self._log._connected()
         if self._bound is None or self._bound.session is not session:
             checkpoint = self._checkpoint
             ledger = checkpoint._ledger(session, self.name) if checkpoint else MemoryLedger()

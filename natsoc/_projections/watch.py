@@ -6,8 +6,7 @@ from typing import Any
 
 from natsoc._errors import Unavailable
 from natsoc._format.tokens import Position
-from natsoc._log.read.anchor import Replaced
-from natsoc._log.session import Session
+from natsoc._log.session import Replaced, Session
 from natsoc._projections import live
 from natsoc._projections.checkpoint import Ledger, Row
 from natsoc._tasks import clean_up, run_with_timeout, wait_at_most, wake
@@ -36,7 +35,7 @@ class Watch:
         self._hint: asyncio.Future[None] | None = None
         self._listening = False
         self._writes = 0
-        session.connection.on_close(self.settle)
+        session.on_close(self.settle)
 
     def observe(self, row: Row | None) -> None:
         """Take in a row that this process has just written."""
@@ -75,7 +74,7 @@ class Watch:
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
         self._waiters[waiter] = sequence
-        timer = loop.call_later(timeout or self._session.connection.timeout, _answer, waiter, False)
+        timer = loop.call_later(timeout or self._session.timeout, _answer, waiter, False)
         if not timeout:
             self._glances.add(waiter)
         if durable:  # What was seen before may have been reset since.
@@ -111,7 +110,7 @@ class Watch:
                 await self._listen()
                 glances = list(self._glances)
                 try:
-                    await self.read(self._session.connection.timeout)
+                    await self.read(self._session.timeout)
                     self.error = None
                 except Exception as error:
                     self.error = error

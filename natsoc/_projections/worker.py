@@ -9,10 +9,7 @@ from typing import Any, Generic, Literal
 
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
 from natsoc._format.tokens import Position
-from natsoc._log.read.anchor import Anchor, Replaced
-from natsoc._log.read.commits import check_whole, torn
-from natsoc._log.read.tail import Tail
-from natsoc._log.session import Session
+from natsoc._log.session import Anchor, Replaced, Session, Tail, describe_tear
 from natsoc._projections import live
 from natsoc._projections.applier import Applier, Control, Stopped, check_open, describe
 from natsoc._projections.checkpoint import Deposed, Ledger, Row, T
@@ -96,7 +93,7 @@ class Worker(Generic[T]):
             except (Stopped, HistoryLost, InvalidInput, Unsupported):
                 raise
             except Exception as error:
-                if self._session.connection.closed or (not self.started.done() and starting.passed):
+                if self._session.closed or (not self.started.done() and starting.passed):
                     if isinstance(error, NatsocError):
                         raise
                     cause = self.control.error if isinstance(error, TimeoutError) else None
@@ -153,7 +150,7 @@ class Worker(Generic[T]):
         row = old or await plan.first_row(session)
         self._check_stream(row)
         # This also keeps a process that reaches its database, but not NATS, from holding the lease.
-        mirror = (await session.reader.reads.info(session.deadline()))["config"].get("mirror")
+        mirror = await session.describe(session.deadline())
         if old is None and not ledger.durable:
             row = row._replace(state="clearing")
         row = await ledger.swap(old, row._replace(epoch=row.epoch + 1, owner=self._owner))
@@ -161,7 +158,7 @@ class Worker(Generic[T]):
             _logger.warning("projection %s takes over from silent worker %s", plan.name, old.owner)
         elif ledger.durable:
             _logger.info("projection %s is worked by %s", plan.name, self._owner)
-        filtered = mirror and (mirror.get("filter_subject") or mirror.get("subject_transforms"))
+        filtered = mirror.mirrors_part
         return Lease(ledger, row, self._publish), bool(filtered)
 
     def _check_stream(self, row: Row) -> None:
@@ -191,7 +188,7 @@ class Worker(Generic[T]):
                 f"the checkpoint of projection {plan.name} is from an earlier stream named "
                 f"{session.stream.name}; reset or rename it"
             )
-        tail = Tail(session, ">", position.sequence, Anchor(position.sequence, lease.row.time))
+        tail = session.tail(">", position.sequence, Anchor(position.sequence, lease.row.time))
         applier = Applier(
             plan.name,
             session,
@@ -225,16 +222,16 @@ class Worker(Generic[T]):
                 "them, or pass allow_gaps=True"
             )
         if commits.torn:
-            raise torn(session.stream.name, commits.torn)
+            raise HistoryLost(str(describe_tear(session.stream.name, commits.torn)))
         if at_head and commits.unfinished:
-            await check_whole(session.reader, commits.unfinished, session.deadline())
+            await session.check_not_torn(commits.unfinished, session.deadline())
 
     async def _report_lag(self, tail: Tail, stuck: bool) -> None:
         """A tail that is not being read hears of no new head, so then the leader is asked."""
         session, head = self._session, tail.head
         if stuck:
             try:
-                head, _ = await session.reader.newest(">", Deadline(session.connection.patience))
+                head, _ = await session.head(">", Deadline(session.max_silence))
             except NatsocError:
                 return
         session.telemetry.lag(self._plan.name, max(0, head - max(self._watch.shown, 0)))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -25,11 +26,11 @@ class Verdict(Enum):
     STALE = auto()
     """A guard failed."""
     BUSY = auto()
-    """Not stored, for a reason that passes."""
+    """Not stored, but another attempt may be."""
     REFUSED = auto()
-    """Not stored, for a reason that stays."""
+    """Not stored, and another attempt would be refused too."""
     CUT = auto()
-    """A batch met a limit that a single node checks as it stores each message. Some may stay."""
+    """A single node ran out of storage while it stored a batch. A first part may be stored."""
     SILENT = auto()
     """It may have been stored, or may yet be."""
 
@@ -46,6 +47,10 @@ NO_RESPONDERS = Ack(Verdict.BUSY, reason="no responders (the stream has no leade
 NOT_SENT = Ack(Verdict.BUSY, reason="it could not be sent")
 WRONG_LAST_ID = 10070
 WRONG_SEQUENCE = 10071
+BEHIND_RIVAL = Ack(
+    Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight"
+)
+"""Not sent, since an earlier write from this process was about to move its guard."""
 
 _OUT_OF_STORAGE = (10002, 10023)
 _BUSY = {
@@ -67,7 +72,7 @@ def is_sequence(value: object) -> bool:
 
 
 def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
-    """`None` if this is not the stream speaking: any subscriber of a subject can reply."""
+    """`None` if the reply is not the stream's: any subscriber of a subject can reply."""
     if plain := _PLAIN.fullmatch(data):
         return Ack(Verdict.STORED, int(plain[2])) if plain[1] == stream.encode() else None
     if reply_status(block) == 503:
@@ -102,23 +107,25 @@ def _failure(status: int, code: int, reason: str) -> Ack:
     return Ack(Verdict.REFUSED if status < 500 or limit else Verdict.SILENT, 0, code, reason)
 
 
+def explain(acks: Sequence[Ack]) -> str:
+    """Why some attempts failed. The last is often only cut short by the deadline."""
+    telling = [ack for ack in acks if ack not in (SILENCE, NOT_SENT)]
+    if not telling or telling[-1] is acks[-1]:
+        return acks[-1].reason
+    return f"{acks[-1].reason}, and before that {telling[-1].reason}"
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
 class Write(Exchange):
     """One plain message or one atomic batch, and its single ack."""
 
-    __slots__ = ("_ack", "_batch", "_stream")
-
-    def __init__(
-        self, stream: str, frames: Sequence[Frame], expires: float, patience: float
-    ) -> None:
-        super().__init__(frames, expires, patience)
-        # The server forgets batch ids, and each attempt needs a new one.
-        self._batch = os.urandom(8).hex() if len(frames) > 1 else ""
-        self._stream = stream
-        self._ack: Ack | None = None
+    stream: str
+    _batch: str = ""
+    _ack: Ack | None = None
 
     def part(self, start: int, stop: int) -> Sequence[Frame]:
-        if not (batch := self._batch):
-            return self.frames
+        # The server forgets batch ids, and each attempt needs a new one.
+        batch = self._batch = self._batch or os.urandom(8).hex()
         staged = [
             (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(n), **(own or {})})
             for n, (subject, data, own) in enumerate(self.frames[start:stop], start + 1)
@@ -129,7 +136,7 @@ class Write(Exchange):
         return staged
 
     def take(self, data: bytes, block: bytes | None) -> bool:
-        self._ack = ack = read_ack(self._stream, data, block)
+        self._ack = ack = read_ack(self.stream, data, block)
         if ack and ack.code in _OUT_OF_STORAGE and self._batch:
             self._ack = ack._replace(verdict=Verdict.CUT)
         return ack is not None

@@ -34,28 +34,33 @@ class Api:
     def start(self, path: str, body: Json | None, deadline: Deadline, *, cost: int = 0) -> Exchange:
         """Send a request now, so that several can share a round trip."""
         frame = (f"{self.prefix}.{path}", b"" if body is None else to_json(body), None)
-        exchange = Exchange([frame], deadline.at, self.connection.patience, cost)
+        exchange = Exchange([frame], deadline.at, self.connection.max_silence, cost)
         self.connection.submit(exchange)
         return exchange
 
     async def result(self, exchange: Exchange, deadline: Deadline) -> Json:
-        connection, attempt = self.connection, 0
+        connection, attempt, cause = self.connection, 0, "no answer"
         while True:
             await exchange.done
             answer = _read(exchange)
             if isinstance(answer, dict):
                 return answer
-            subject = exchange.request[0]
+            # The last attempt is often cut short by the deadline, and so tells the least.
+            subject, cause = exchange.request[0], answer or cause
             connection.check_permitted(subject)
             await deadline.back_off(attempt)
             if deadline.passed or connection.closed:
-                raise Unavailable(f"{subject} got {answer} in time{connection.trouble([subject])}")
+                raise Unavailable(
+                    f"{subject} got {cause} in time{connection.explain_silence([subject])}"
+                )
             attempt += 1
             exchange = self.resend(exchange, deadline)
 
     def resend(self, earlier: Exchange, deadline: Deadline) -> Exchange:
         earlier.repeated = True
-        exchange = Exchange([earlier.request], deadline.at, self.connection.patience, earlier.cost)
+        exchange = Exchange(
+            [earlier.request], deadline.at, self.connection.max_silence, earlier.cost
+        )
         self.connection.submit(exchange)
         return exchange
 
@@ -95,9 +100,9 @@ class Api:
 
 
 def _read(exchange: Exchange) -> Json | str:
-    """The answer, or in words what came instead, if asking again may help."""
+    """The answer; or, if asking again may help, what came instead, in words (empty: nothing)."""
     if not exchange.replies:
-        return "no answer"
+        return ""
     data, block = exchange.replies[0]
     if reply_status(block):
         return "no responders (is JetStream enabled, and the domain right?)"

@@ -5,13 +5,15 @@ as a slow consumer. All the logs on a connection therefore share half of that.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 LIMIT = 32 * 2**20
 
 
 class Budget:
     def __init__(self) -> None:
+        self.users = 0
         self._spent = 0
         self._waiting: deque[tuple[int, Callable[[], bool]]] = deque()
 
@@ -29,3 +31,16 @@ class Budget:
             cost, start = self._waiting.popleft()
             if start():
                 self._spent += cost
+
+
+@contextmanager
+def shared_budget(client: object) -> Iterator[Budget]:
+    """The client's budget. Logs have only the client in common, so it carries it for them."""
+    budget: Budget = vars(client).setdefault("_natsoc_budget", Budget())
+    budget.users += 1
+    try:
+        yield budget
+    finally:
+        budget.users -= 1
+        if not budget.users:
+            del vars(client)["_natsoc_budget"]

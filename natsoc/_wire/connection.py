@@ -9,9 +9,10 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
-from weakref import WeakKeyDictionary
+from typing import ClassVar
 
 from nats.aio.client import Client
 
@@ -23,52 +24,34 @@ from natsoc._wire.denials import Denials, Denied
 from natsoc._wire.tap import Frame
 
 TICK = 0.02
-_FRAMES_PER_TURN = 128
-_budgets: WeakKeyDictionary[Client, Budget] = WeakKeyDictionary()
+_FRAMES_PER_FLUSH = 128
 _logger = logging.getLogger("natsoc")
 
 
+@dataclass(slots=True, eq=False)
 class Exchange:
-    """Frames to send, and their replies. `done` resolves once they are in, or are given up on."""
+    """Frames to send, and their replies. It is done once they are in, or are given up on."""
 
-    __slots__ = (
-        "cost",
-        "done",
-        "expires",
-        "frames",
-        "heard",
-        "idle",
-        "paid",
-        "patience",
-        "repeated",
-        "replies",
-        "request",
-        "sent",
-        "token",
-    )
-    asks_each = False
+    frames: Sequence[Frame]
+    expires: float
+    max_silence: float
+    """After so many seconds with no reply, the request or its reply counts as lost."""
+    cost: int = 0
+    """The most bytes that the replies can take."""
+    replies: list[tuple[bytes, bytes | None]] = field(default_factory=list)
+    sent: int = 0
+    """Its place in the order of sending; 0 until its last frame has left."""
+    repeated: bool = False
+    """Whether it was sent again, or was answered twice while it was in `Connection.watched`."""
+    paid: bool = False
+    """Whether its `cost` has been taken from the budget."""
+    replies_at_last_tick: int = 0
+    silence: float = 0.0
+    done: "asyncio.Future[None]" = field(init=False)
+    request: Frame = field(init=False)
+    reply_subject: bytes = b""
+    asks_each: ClassVar[bool] = False
     """Whether every frame has a reply subject, or only the last."""
-
-    def __init__(
-        self, frames: Sequence[Frame], expires: float, patience: float, cost: int = 0
-    ) -> None:
-        self.frames = frames
-        self.request = frames[-1]
-        self.expires = expires
-        self.patience = patience
-        """How long a silence means that the request or its reply was lost."""
-        self.cost = cost
-        """The most bytes that the replies can take."""
-        self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.replies: list[tuple[bytes, bytes | None]] = []
-        self.sent = 0
-        """Its place in the order of sending; 0 while the last frame has not left, nor ever will."""
-        self.repeated = False
-        """Whether it was sent again, or answered twice while the connection `watched` it."""
-        self.token = b""
-        self.paid = False
-        self.heard = 0
-        self.idle = 0.0
 
     def part(self, start: int, stop: int) -> Sequence[Frame]:
         """Some of the frames, as they are to be sent."""
@@ -80,23 +63,32 @@ class Exchange:
         return not self.asks_each or len(self.replies) == len(self.frames)
 
 
-class Connection:
-    """natsoc's share of one connection: an inbox, a sender, and a watch over both."""
+class _Survey(Exchange):
+    __slots__ = ()
 
-    def __init__(self, client: Client, timeout: float) -> None:
+    def take(self, data: bytes, block: bytes | None) -> bool:
+        self.replies.append((data, block))
+        return not data  # no responders
+
+
+class Connection:
+    """natsoc's share of one client: an inbox, a sending task, and a timer for lost replies."""
+
+    def __init__(self, client: Client, timeout: float, budget: Budget) -> None:
         self.client = client
         self.timeout = timeout
-        self.patience = min(1.0, timeout / 4)
+        self.max_silence = min(1.0, timeout / 4)
         self.consumers: dict[bytes, tap.Sink] = {}
         """Where the deliveries of each JetStream consumer go, by its name."""
         self.watched: dict[bytes, Exchange] = {}
+        """Exchanges whose second reply, if one comes, marks them as `repeated`."""
         self._loop = asyncio.get_running_loop()
         self._outlet = tap.Outlet(client)
         self._inbox = client.new_inbox()
-        self._budget = _budgets.setdefault(client, Budget())
+        self._budget = budget
         self._open: dict[bytes, Exchange] = {}
         self._outbox: deque[Exchange] = deque()
-        self._tokens = self._sent = self._answered = 0
+        self._submitted = self._sent = self._answered = 0
         self._reconnects = client.stats["reconnects"]
         self._ticker: asyncio.TimerHandle | None = None
         self._idle: asyncio.Future[None] | None = None
@@ -154,12 +146,13 @@ class Connection:
 
     def submit(self, exchange: Exchange) -> "asyncio.Future[None]":
         """Send as soon as the connection allows. Cancelling the result before that withdraws it."""
+        exchange.done, exchange.request = self._loop.create_future(), exchange.frames[-1]
         if self.closed:
             wake(exchange.done)
             return exchange.done
-        self._tokens += 1
-        exchange.token = f"{self._inbox}.{self._tokens}".encode()
-        self._open[exchange.token] = exchange
+        self._submitted += 1
+        exchange.reply_subject = f"{self._inbox}.{self._submitted}".encode()
+        self._open[exchange.reply_subject] = exchange
         if self._ticker is None:
             self._ticker = self._loop.call_later(TICK, self._tick)
         if exchange.cost:
@@ -179,17 +172,26 @@ class Connection:
 
     def notify(self, subject: str, data: bytes) -> None:
         """Send a message that wants no reply and may be lost."""
-        self.submit(Exchange([(subject, data, None)], monotonic() + self.patience, patience=0))
+        self.submit(
+            Exchange([(subject, data, None)], monotonic() + self.max_silence, max_silence=0)
+        )
+
+    async def ask_everyone(self, subject: str, seconds: float) -> list[bytes]:
+        """Every reply to an empty request that comes within `seconds`."""
+        survey = _Survey([(subject, b"", None)], monotonic() + seconds, seconds)
+        await self.submit(survey)
+        self.check_permitted(subject)
+        return [data for data, _ in survey.replies]
 
     def finish(self, exchange: Exchange) -> None:
-        self._open.pop(exchange.token, None)
+        self._open.pop(exchange.reply_subject, None)
         exchange.frames = ()
         wake(exchange.done)
         if exchange.paid:
             exchange.paid = False
             self._budget.refund(exchange.cost)
 
-    def trouble(self, subjects: Iterable[str]) -> str:
+    def explain_silence(self, subjects: Iterable[str]) -> str:
         """What is known about why messages to `subjects` got no answer, to end a sentence with."""
         if self.closed:
             return "; the connection is closed"
@@ -204,7 +206,7 @@ class Connection:
 
     def _admit(self, exchange: Exchange) -> bool:
         if exchange.done.done():
-            self._open.pop(exchange.token, None)
+            self._open.pop(exchange.reply_subject, None)
             return False
         exchange.paid = True
         self._outbox.append(exchange)
@@ -226,35 +228,35 @@ class Connection:
             exchange.repeated = True
 
     async def _send_all(self) -> None:
-        client, outlet, turn = self.client, self._outlet, 0
+        client, outlet, unflushed = self.client, self._outlet, 0
         while not self._closed:
             if not self._outbox or not client.is_connected:
-                self._idle, turn = self._loop.create_future(), 0
+                self._idle, unflushed = self._loop.create_future(), 0
                 await self._idle
                 continue
             exchange = self._outbox.popleft()
-            turn += len(exchange.frames)
+            unflushed += len(exchange.frames)
             try:
                 await self._send(exchange)
             except Exception as error:
                 _logger.debug("could not send: %r", error)
                 self.finish(exchange)
-            if turn >= _FRAMES_PER_TURN or not self._outbox:
+            if unflushed >= _FRAMES_PER_FLUSH or not self._outbox:
                 await outlet.flush()
-            if turn >= _FRAMES_PER_TURN:
-                turn = 0
+            if unflushed >= _FRAMES_PER_FLUSH:
+                unflushed = 0
                 await asyncio.sleep(0)
 
     async def _send(self, exchange: Exchange) -> None:
-        client, outlet, reply = self.client, self._outlet, exchange.token.decode()
+        client, outlet, reply = self.client, self._outlet, exchange.reply_subject.decode()
         last = len(exchange.frames) - 1
-        for start in range(0, last, _FRAMES_PER_TURN):
+        for start in range(0, last, _FRAMES_PER_FLUSH):
             if start:
                 await outlet.flush()
-                await asyncio.sleep(0)  # The server takes those in while we go on.
+                await asyncio.sleep(0)  # The server reads those while the next are prepared.
             if exchange.done.done() or not client.is_connected:
                 return self.finish(exchange)
-            some = exchange.part(start, min(start + _FRAMES_PER_TURN, last))
+            some = exchange.part(start, min(start + _FRAMES_PER_FLUSH, last))
             await outlet.put(some, reply if exchange.asks_each else "")
         # Staging may have waited for the socket. A batch without its last message stores nothing.
         late = exchange.done.done() or monotonic() >= exchange.expires
@@ -264,8 +266,9 @@ class Connection:
             self._give_up_on_sent()
         self._sent += 1
         exchange.sent = self._sent
-        await outlet.put(exchange.part(last, last + 1), reply if exchange.patience else "")
-        if not exchange.patience:
+        final = exchange.part(last, last + 1) if last else exchange.frames
+        await outlet.put(final, reply if exchange.max_silence else "")
+        if not exchange.max_silence:
             self.finish(exchange)
 
     def _give_up_on_sent(self) -> None:
@@ -285,10 +288,11 @@ class Connection:
             if exchange.sent:
                 # Silence is counted in ticks, so a blocked event loop does not pass for a lost
                 # reply; nor does waiting behind earlier requests that are being answered.
-                moving = 0 < answered < exchange.sent or len(exchange.replies) > exchange.heard
-                exchange.idle = 0 if moving else exchange.idle + TICK
-                exchange.heard = len(exchange.replies)
-            if closed or now >= exchange.expires or exchange.idle > exchange.patience:
+                replied = len(exchange.replies) > exchange.replies_at_last_tick
+                moving = replied or 0 < answered < exchange.sent
+                exchange.silence = 0 if moving else exchange.silence + TICK
+                exchange.replies_at_last_tick = len(exchange.replies)
+            if closed or now >= exchange.expires or exchange.silence > exchange.max_silence:
                 self.finish(exchange)
         while self._outbox and not self._outbox[0].frames:
             self._outbox.popleft()

@@ -1,40 +1,40 @@
 """A throw-away pull consumer, which only makes new messages arrive at once.
 
-It repairs nothing. At the first doubt it is `broken`, and its owner carries on from the last
-sequence that it saw. (nats-py's ordered consumer can restart at sequence 1, or leave a gap.)
+It repairs nothing. If a delivery may be missing it is `broken`, and its owner carries on from the
+last sequence that it saw. (nats-py's ordered consumer can restart at sequence 1, or leave a gap.)
 """
 
 import asyncio
 import os
 from time import monotonic
-from typing import Generic
 
 from pydantic_core import to_json
 
+from natsoc._format.record import Record
 from natsoc._tasks import wake
 from natsoc._time import Deadline
 from natsoc._wire.api import Json
 from natsoc._wire.connection import Exchange
-from natsoc._wire.reads import R, Reads
 from natsoc._wire.status import reply_status
+from natsoc._wire.stream_api import StreamApi
 
 PULL_SECONDS = 1.0
 _PULL_BYTES = 256 * 1024
 _ABANDONED_SECONDS = 15
 
 
-class Consumer(Generic[R]):
-    def __init__(self, reads: Reads[R], filter: str) -> None:
+class Consumer:
+    def __init__(self, stream_api: StreamApi, filter: str) -> None:
         self.broken = False
-        self._reads = reads
-        self._connection = reads.connection
+        self._stream_api = stream_api
+        self._connection = stream_api.connection
         self._filter = filter
         self._name = f"natsoc-{os.urandom(8).hex()}"
-        self._path = f"{reads.stream}.{self._name}"
-        self._records: list[R] = []
+        self._path = f"{stream_api.stream}.{self._name}"
+        self._records: list[Record] = []
         self._delivered = 0
         self._creating: asyncio.Future[None] | None = None
-        self._young = Deadline(0)
+        self._grace = Deadline(0)
         self._pull: Exchange | None = None
         self._pull_bytes = _PULL_BYTES
         self._received_bytes = 0
@@ -53,13 +53,13 @@ class Consumer(Generic[R]):
         if self._filter != ">":
             config["filter_subject"] = self._filter
         self._connection.consumers[self._name.encode()] = self._receive
-        body = {"stream_name": self._reads.stream, "config": config}
-        api = self._reads.api
+        body = {"stream_name": self._stream_api.stream, "config": config}
+        api = self._stream_api.api
         creating = api.start(f"CONSUMER.CREATE.{self._path}", body, deadline)
         self._creating = creating.done
         await asyncio.wait([creating.done])  # which a cancellation leaves running
         await api.result(creating, deadline)
-        self._young = Deadline(self._connection.patience)
+        self._grace = Deadline(self._connection.max_silence)
 
     def delete(self) -> "asyncio.Future[None]":
         """Ask once. If that is lost, the server removes the consumer when it stays unused."""
@@ -69,15 +69,15 @@ class Consumer(Generic[R]):
         deleted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def ask(_: object = None) -> None:
-            deadline = Deadline(self._connection.patience)
-            deleting = self._reads.api.start(f"CONSUMER.DELETE.{self._path}", None, deadline)
+            deadline = Deadline(self._connection.max_silence)
+            deleting = self._stream_api.api.start(f"CONSUMER.DELETE.{self._path}", None, deadline)
             deleting.done.add_done_callback(lambda _: wake(deleted))
 
         # The server's workers can run a delete before the create that was sent ahead of it.
         self._creating.add_done_callback(ask) if self._creating else ask()
         return deleted
 
-    async def take(self) -> list[R]:
+    async def take(self) -> list[Record]:
         """What has arrived. Empty after a pull that brought nothing, or once it is broken."""
         attempt = 0
         while not self._records and not self.broken:
@@ -85,9 +85,9 @@ class Consumer(Generic[R]):
                 self._start_pull()
             elif self._pull.done.done():
                 pull, self._pull = self._pull, None
-                if reply_status(_last_word(pull)) == 503 and not self._young.passed:
+                if reply_status(_final_status(pull)) == 503 and not self._grace.passed:
                     # No responders: a cluster's nodes learn of a new consumer late.
-                    await self._young.back_off(attempt := attempt + 1)
+                    await self._grace.back_off(attempt := attempt + 1)
                 elif self._was_idle(pull):
                     break
             else:
@@ -98,14 +98,16 @@ class Consumer(Generic[R]):
 
     def _start_pull(self) -> None:
         body = {"batch": 10**6, "max_bytes": self._pull_bytes, "expires": int(PULL_SECONDS * 1e9)}
-        subject = f"{self._reads.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
-        patience = PULL_SECONDS + self._connection.patience
-        self._pull = Exchange([(subject, to_json(body), None)], monotonic() + patience, patience)
+        subject = f"{self._stream_api.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
+        max_silence = PULL_SECONDS + self._connection.max_silence
+        self._pull = Exchange(
+            [(subject, to_json(body), None)], monotonic() + max_silence, max_silence
+        )
         self._received_bytes = 0
         self._connection.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
 
     def _was_idle(self, pull: Exchange) -> bool:
-        block = _last_word(pull)
+        block = _final_status(pull)
         if b"Exceeds MaxBytes" in block:
             if not self._received_bytes:
                 self._pull_bytes *= 2
@@ -125,7 +127,7 @@ class Consumer(Generic[R]):
             self._delivered += 1
             block = block or b""
             name = subject.decode("utf-8", "replace")
-            self._records.append(self._reads.make(name, data, int(sequence), block, int(time)))
+            self._records.append(self._stream_api.make(name, data, int(sequence), block, int(time)))
             self._received_bytes += len(subject) + len(reply) + len(data) + len(block)
             # A pull whose bytes are used up exactly ends with no status.
             if self._pull and self._received_bytes >= self._pull_bytes:
@@ -133,6 +135,6 @@ class Consumer(Generic[R]):
         wake(self._waiter)
 
 
-def _last_word(pull: Exchange) -> bytes:
+def _final_status(pull: Exchange) -> bytes:
     """The header block of the status that ended a pull, if one did."""
     return (pull.replies[0][1] if pull.replies else None) or b""

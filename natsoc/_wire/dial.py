@@ -14,6 +14,7 @@ from nats.aio.client import Client
 
 from natsoc._errors import InvalidInput, Unavailable
 from natsoc._tasks import clean_up, run_with_timeout
+from natsoc._wire.budget import shared_budget
 from natsoc._wire.connection import Connection
 from natsoc._wire.tap import end_remains
 
@@ -48,7 +49,7 @@ async def open_connection(
             stack.push_async_callback(lambda: clean_up(end_remains(client)))
             stack.push_async_callback(lambda: clean_up(client.close()))
             await _dial(client, urls, timeout, options)
-        connection = Connection(client, timeout)
+        connection = Connection(client, timeout, stack.enter_context(shared_budget(client)))
         stack.push_async_callback(connection.close)
         await connection.open()
         yield connection

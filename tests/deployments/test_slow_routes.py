@@ -43,7 +43,8 @@ async def on_each_node(site, use):
     async def run(url, name):
         proxy = await site.proxy(url)
         log = await site.log(proxy.url)
-        log._session.connection.patience = 10  # which bounds these waits, also on a busy machine
+        # This bounds these waits, also on a busy machine.
+        log._session.max_silence = log._session._connection.max_silence = 10
         await use(log, proxy, name)
 
     await site.create()

@@ -9,10 +9,10 @@ import pytest
 from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
 from natsoc._domain.history import snapshots
 from natsoc._format import ids, keys, times
+from natsoc._format.buckets import key_token
 from natsoc._format.layout import Layout
 from natsoc._format.links import HistoryLinks
 from natsoc._format.tokens import Origin
-from natsoc._wire import bucket
 from natsoc.testing import Server
 from tests.domain import shop
 from tests.domain.shop import ODD_ID, Order, Paid, Placed, Shop
@@ -69,7 +69,7 @@ def test_token_vectors():
 
 def test_bucket_vectors():
     for vector in VECTORS["bucket_tokens"]:
-        assert bucket.escape(vector["text"]) == vector["token"]
+        assert key_token(vector["text"]) == vector["token"]
     for vector in VECTORS["checksums"]:
         document = vector["document"].encode()
         assert snapshots._seal(document.partition(b",")[2]) == document

@@ -11,12 +11,16 @@ from natsoc import ANY, EventStore
 
 def no_read_back() -> None:
     """A write whose attempt went unanswered never looks for it in the stream."""
-    from natsoc._log.write.settle import Settlement
+    from natsoc._log.write.lookup import Lookups
+    from natsoc._log.write.settle import Lookup
 
-    async def find_nothing(*_):
-        return None
+    ask = Lookups.ask
 
-    patch.object(Settlement, "_find", find_nothing).start()
+    async def only_guards(self, lookup, known, send_by):
+        answered = lookup in (Lookup.GUARDS, Lookup.GUARDS_AGAIN, Lookup.KEY_OWNER)
+        return await ask(self, lookup, known, send_by) if answered else known
+
+    patch.object(Lookups, "ask", only_guards).start()
 
 
 def unguarded_any() -> None:
@@ -33,7 +37,7 @@ def unguarded_any() -> None:
             is_any.reset(token)
 
     async def drop_guards(self, entries, guards, *args, **options):
-        return await write(self, entries, [] if is_any.get() else guards, *args, **options)
+        return await write(self, entries, {} if is_any.get() else guards, *args, **options)
 
     patch.object(EventStore, "append", note_any).start()
     patch.object(Session, "write", drop_guards).start()
@@ -54,13 +58,13 @@ def trusted_replica() -> None:
         newest = None
         while True:
             first = newest.sequence + 1 if newest else 1
-            page = self.reads.start_page(filter, first, 1000, deadline)
+            page = self.api.start_page(filter, first, 1000, deadline)
             await page.done
-            if not (records := self.reads.read_page(page)):
+            if not (records := self.api.read_page(page)):
                 return (newest.sequence if newest else 0), newest
             newest = records[-1]
 
-    patch.object(Reader, "newest", ask_a_replica).start()
+    patch.object(Reader, "head", ask_a_replica).start()
 
 
 PLANTS = {

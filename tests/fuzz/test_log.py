@@ -12,9 +12,9 @@ from natsoc import Guard, InvalidInput, Position
 from natsoc._format import headers, keys, subjects
 from natsoc._format.commits import commit_end, event_id, read_stamp
 from natsoc._format.keys import stored_key_id
-from natsoc._log import fitness
-from natsoc._log.stream import Stream
 from natsoc._log.transfer.restamp import restamp
+from natsoc._wire import fitness
+from natsoc._wire.stream import Stream
 from tests.fuzz.support import ORIGIN, bounded, damaged, damaged_text, fuzz, one_of_these, record
 
 COMMIT = "0123456789abcdef01234567"
@@ -59,7 +59,7 @@ def test_every_record_can_be_shown(fields):
 @fuzz
 @given(stored)
 def test_any_record_is_refused_by_ingest_or_keeps_its_id_and_time_as_a_whole_commit(fields):
-    stream, message = Stream(fitness.new_config("S", ["order.>"], 1, {}), False), record(fields)
+    stream, message = Stream.planned("S", ["order.>"], 1), record(fields)
     with suppress(InvalidInput):
         *_, (_, _, written) = restamp(stream, [message])
         copy = record({name: value.encode() for name, value in written.items()}, sequence=9)

@@ -14,12 +14,13 @@ from natsoc._time import Deadline
 from natsoc._wire import acks
 from natsoc._wire.acks import Verdict
 from natsoc._wire.api import Api
+from natsoc._wire.budget import Budget
 from natsoc._wire.connection import Connection
 from natsoc._wire.consumer import Consumer
 from natsoc._wire.dial import redact
-from natsoc._wire.reads import Reads
 from natsoc._wire.status import reply_status
-from tests.fuzz.support import bounded, damaged, damaged_text, fuzz, one_of_these, replies
+from natsoc._wire.stream_api import StreamApi, at_sequence
+from tests.fuzz.support import ORIGIN, bounded, damaged, damaged_text, fuzz, one_of_these, replies
 
 TIME = "2026-01-02T03:04:05.123456789Z"
 DIRECT = (
@@ -102,27 +103,30 @@ class Echo(Connection):
     closed = True  # so that nothing is asked twice
 
     def __init__(self, data=b"", block=None):
-        super().__init__(Client(), timeout=1)
+        super().__init__(Client(), timeout=1, budget=Budget())
         self.reply = data, block
 
     def submit(self, exchange):
+        exchange.done, exchange.request = asyncio.Future(), exchange.frames[-1]
         exchange.take(*self.reply)
         exchange.done.set_result(None)
         return exchange.done
 
 
 def reads(*reply):
-    return Reads(Api(Echo(*reply), None), "S", lambda *fields: fields)
+    return StreamApi(Api(Echo(*reply), None), "S", ORIGIN)
 
 
-def check_fields(subject, data, sequence, block, time):
+def check_fields(record):
+    subject, data, sequence = record.subject, record.data, record.sequence
+    block, time = record._block, record._time
     assert (type(subject), type(data), type(sequence), type(block)) == (str, bytes, int, bytes)
     assert 0 <= sequence < 2**63 and isinstance(time, bytes | int)
 
 
 def leader_says(data):
     async def ask():
-        return (await reads(data).ask_leader([{"seq": 7}], Deadline(0)))[0]
+        return (await reads(data).ask_leader([at_sequence(7)], Deadline(0)))[0]
 
     return asyncio.run(ask())
 
@@ -138,7 +142,8 @@ def after_delivery(reply):
 
 def test_the_echo_reaches_the_parser():
     data = b'{"message":{"subject":"a","seq":7,"time":"t","data":"%b"}}' % b64encode(b"x")
-    assert leader_says(data)[:3] == ("a", b"x", 7)
+    record = leader_says(data)
+    assert (record.subject, record.data, record.sequence) == ("a", b"x", 7)
 
 
 @fuzz
@@ -146,7 +151,7 @@ def test_the_echo_reaches_the_parser():
 def test_a_reply_of_the_api_is_a_message_or_none_or_one_of_our_errors(data):
     with bounded(len(data)), suppress(NatsocError):
         if message := leader_says(data):
-            check_fields(*message)
+            check_fields(message)
 
 
 @fuzz
@@ -162,7 +167,7 @@ def test_a_reply_to_a_direct_get_is_a_message_or_is_dropped(block):
         messages = asyncio.run(read())
     assert block != DIRECT.encode() or len(messages) == 2
     for message in messages:
-        check_fields(*message)
+        check_fields(message)
 
 
 @fuzz
@@ -173,7 +178,7 @@ def test_a_delivery_never_raises_in_the_clients_read_loop(numbers, with_domain):
         consumer = after_delivery(reply)
         assert consumer.broken or len(consumer._records) == 1
         for message in consumer._records:
-            check_fields(*message)
+            check_fields(message)
 
 
 @fuzz

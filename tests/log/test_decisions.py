@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from natsoc import Guard, InvalidInput, Unavailable
 from natsoc._format import keys, subjects
 from natsoc._format.commits import new_commit_id
-from natsoc._log import fitness
-from natsoc._log.read.reader import check_quorum
-from natsoc._log.stream import Stream
 from natsoc._log.write import commit
 from natsoc._log.write.sharing import Footprint
+from natsoc._wire import fitness
+from natsoc._wire.stream import Stream
 
 TOKENS = ["a", "ab", "+"]
 SUBJECTS = st.lists(st.sampled_from(TOKENS), min_size=1, max_size=3).map(".".join)
@@ -26,8 +25,8 @@ GUARDS = st.lists(FILTERS | SUBJECTS, unique=True, max_size=5).map(
     lambda filters: [Guard(filter, n) for n, filter in enumerate(filters)]
 )
 UNIVERSE = [".".join(t) for n in range(1, 5) for t in product([*TOKENS, "other"], repeat=n)]
-STREAM = Stream({"name": "S", "subjects": [">"]}, read_only=False)
-CLUSTERED = Stream({"name": "S", "subjects": [">"], "num_replicas": 3}, read_only=False)
+STREAM = Stream.planned("S", [">"], 1)
+CLUSTERED = Stream.planned("S", [">"], 3)
 
 
 def model_matches(filter, subject):
@@ -44,7 +43,8 @@ def matched_by(filter):
 
 def build(written, guards, key=None, stream=STREAM):
     entries = [(subject, b"", {}) for subject in written]
-    return commit.build(stream, entries, guards, keys.make_key(key, ">"), ">", 2**20)
+    expected = {guard.filter: guard.sequence for guard in guards}
+    return commit.build(stream, entries, expected, keys.make_key(key, ">"), ">", 2**20)
 
 
 @settings(max_examples=60)
@@ -88,9 +88,9 @@ def is_early(filter, sent, n):
 )
 def test_every_guard_is_placed_where_the_server_honours_it(written, guards, key, stream):
     built = build(written, guards, key, stream)
-    frames = [*built.frames, *built.trailers]
+    frames = [*built.messages, *built.trailers]
     sent = [subject for subject, _, _ in frames]
-    markers, trailers = sent[: len(built.frames) - len(written)], sent[len(built.frames) :]
+    markers, trailers = sent[: len(built.messages) - len(written)], sent[len(built.messages) :]
     assert sent == [*markers, *written, *trailers] and (stream is CLUSTERED or not trailers)
     assert all(marker.startswith("_natsoc.S.") for marker in markers + trailers)
 
@@ -122,7 +122,7 @@ def test_no_marker_is_spent_that_could_be_spared(written, guards):
             for at in permutations(range(len(sent)), len(guards))
         )
 
-    markers = len(build(written, guards).frames) - len(written)
+    markers = len(build(written, guards).messages) - len(written)
     assert markers == 0 or not fits(markers - 1)
 
 
@@ -134,8 +134,8 @@ def test_the_guard_of_an_aggregate_that_is_written_is_never_early(written, loade
     """Also on one node, which may be given replicas while its services run."""
     guards = [Guard(f"order.{id}.>", 0) for id in loaded]
     built = build([f"order.{id}.paid" for id in written], guards, "key" if keyed else None)
-    sent = [subject for subject, _, _ in built.frames]
-    for n, (_, _, headers) in enumerate(built.frames):
+    sent = [subject for subject, _, _ in built.messages]
+    for n, (_, _, headers) in enumerate(built.messages):
         assert not is_early(
             headers.get("Nats-Expected-Last-Subject-Sequence-Subject", ">"), sent, n
         )
@@ -157,9 +157,7 @@ def test_commits_share_a_batch_just_if_none_could_change_the_outcome_of_another(
     def disturbs(first, second):
         same_key = first.key is not None and first.key == second.key
         return same_key or any(
-            model_matches(guard.filter, frame[0])
-            for guard in first.guards
-            for frame in second.frames
+            model_matches(filter, frame[0]) for filter in first.guards for frame in second.messages
         )
 
     first, *others = [build(*call) for call in calls]
@@ -199,8 +197,9 @@ def test_only_releases_with_sound_guards_are_supported(supported, versions):
 def test_a_followers_description_of_a_stream_confirms_no_leader():
     def info(*others):
         replicas = [{"name": name, "current": True, "active": 70_000_000} for name in others]
-        return {"config": {"num_replicas": 3}, "cluster": {"leader": "a", "replicas": replicas}}
+        config, cluster = {"name": "S", "num_replicas": 3}, {"leader": "a", "replicas": replicas}
+        return Stream({"config": config, "cluster": cluster}, read_only=True)
 
-    check_quorum("ORDERS", info("b", "c"))
+    info("b", "c").check_quorum()
     with pytest.raises(Unavailable, match="follower"):
-        check_quorum("ORDERS", info("a", "c"))
+        info("a", "c").check_quorum()

@@ -88,7 +88,7 @@ def test_no_responders_is_worth_another_try():
 @given(st.integers(2, 30))
 def test_each_attempt_is_a_new_batch_that_commits_with_its_last_message(size):
     async def attempt():
-        write = Write("S", frames, 0, 0)
+        write = Write(frames, 0, 0, stream="S")
         return [fields for _, _, fields in (*write.part(0, size - 1), *write.part(size - 1, size))]
 
     frames = [(f"s.{n}", b"", {"A": "b"}) for n in range(size)]

@@ -15,14 +15,12 @@ from natsoc._format.headers import needle
 from natsoc._format.links import LINKS, HistoryLinks, Run
 from natsoc._format.record import Record, find_header, stored_size, was_sourced
 from natsoc._format.subjects import matches
-from natsoc._log.read.commits import check_whole
-from natsoc._log.read.reader import Scan
 from natsoc._log.session import Session
 from natsoc._tasks import background_task
 from natsoc._time import Deadline
 
 _LINKS = needle(LINKS)
-_FETCH = 4000
+_FETCH_MESSAGES, _FETCH_BYTES = 1000, 8 * 2**20
 _ROUNDS = 16
 """Links that find few events in more round trips than this are slower than a scan."""
 _RELINKED_RUNS = 128
@@ -56,7 +54,7 @@ class HistoryReader:
     def __init__(
         self, session: Session, filter: str, head: Record | None, deadline: Deadline
     ) -> None:
-        self._reader = session.reader
+        self._session = session
         self._filter = filter
         self._head = head
         self._deadline = deadline
@@ -69,7 +67,7 @@ class HistoryReader:
         cls, session: Session, filter: str, deadline: Deadline, at_least: int = 0
     ) -> "HistoryReader":
         session.stream.check_guard_filter(filter)
-        _, head = await session.reader.newest(filter, deadline, at_least)
+        _, head = await session.head(filter, deadline, at_least)
         return cls(session, filter, head, deadline)
 
     async def tip(self) -> Tip:
@@ -94,7 +92,7 @@ class HistoryReader:
         """The records of a commit that is about to be reported as stored, so it must be whole."""
         _, numbered = await self.between(version - length, version)
         if numbered:
-            await check_whole(self._reader, numbered[-1][1], self._deadline)
+            await self._session.check_not_torn(numbered[-1][1], self._deadline)
         return [record for _, record in numbered]
 
     async def since(self, known: Tip) -> Stretch | None:
@@ -106,13 +104,13 @@ class HistoryReader:
         if linked := await self._by_links(known.version - 1, None):
             continues = linked.records and _is_at(linked.records[0][1], known)
             return Stretch(linked.tip, linked.records[1:]) if continues else None
-        anchor = await self._reader.ask({"seq": known.sequence}, self._deadline, 0)
+        anchor = await self._session.record_at(known.sequence, self._deadline, 0)
         return await self._scan(known) if anchor and _is_at(anchor, known) else None
 
     async def _check_head(self) -> None:
         """Only the head needs it: natsoc writes nothing after a torn commit in an aggregate."""
         if self._head and not self._whole:
-            await check_whole(self._reader, self._head, self._deadline)
+            await self._session.check_not_torn(self._head, self._deadline)
             self._whole = True
 
     async def _by_links(self, after: int, until: int | None) -> Stretch | None:
@@ -131,14 +129,19 @@ class HistoryReader:
     ) -> Stretch | None:
         until = top.own.version if until is None else min(until, top.own.version)
         found, nodes, rounds = {top.own.version: head}, [top], 0
+        size = 2**top.links.scale
+        step = max(1, min(_FETCH_MESSAGES, _FETCH_BYTES // size))
         try:
             while nodes:
                 if (rounds := rounds + 1) > _ROUNDS + top.own.version // 256:
                     raise _BadLinks
                 gaps: list[tuple[int, int]] = []
                 wanted = _plan(nodes, after, until, found, gaps)
-                while some := list(islice(wanted, _FETCH)):
-                    await self._fetch(some, 2**top.links.scale, found)
+                some = list(islice(wanted, step))
+                while some:
+                    await self._fetch(some, size, found)
+                    if some := list(islice(wanted, step)):
+                        self._deadline.renew()
                 nodes = [_node(found[version], floor) or _fail() for version, floor in gaps]
             records = [(version, found[version]) for version in range(after + 1, until + 1)]
         except _BadLinks:
@@ -150,7 +153,7 @@ class HistoryReader:
         self, wanted: list[tuple[int, int]], size: int, found: dict[int, Record]
     ) -> None:
         """Links are hints: any writer can damage them, and any copy renumber the messages."""
-        records = await self._reader.fetch(
+        records = await self._session.fetch(
             [sequence for sequence, _ in wanted], size, self._deadline
         )
         for sequence, version in wanted:
@@ -172,13 +175,13 @@ class HistoryReader:
         await self._check_head()
         records: list[Numbered] = []
         version, previous, progress = start.version, start.sequence, 0
-        scan = Scan(self._reader, self._filter, previous, head.sequence, head)
+        scan = self._session.scan(self._filter, previous, head.sequence, head)
         while page := await scan.page(deadline):
             for record in page:
                 stored = stored_version(record) or version + 1
                 if stored > version + 1:
                     await self._confirm_gap(previous, version, record)
-                    scan = Scan(self._reader, self._filter, previous, head.sequence, head)
+                    scan = self._session.scan(self._filter, previous, head.sequence, head)
                     break
                 version, previous = stored, record.sequence
                 records.append((version, record))
@@ -189,7 +192,9 @@ class HistoryReader:
         return Stretch(_relink(start, records), records)
 
     async def _confirm_gap(self, previous: int, version: int, record: Record) -> None:
-        following = await self._reader.next(self._filter, previous, self._deadline, record.sequence)
+        following = await self._session.next_match(
+            self._filter, previous, self._deadline, record.sequence
+        )
         if following is None or following.sequence >= record.sequence:
             raise HistoryLost(
                 f"{self._filter} jumps from version {version} to {stored_version(record)} at "

@@ -13,11 +13,11 @@ from natsoc._checks import check_count
 from natsoc._domain.history.isolation import S
 from natsoc._domain.history.tip import Tip
 from natsoc._errors import InvalidInput
+from natsoc._format.buckets import check_bucket_name, key_token
 from natsoc._format.links import HistoryLinks
 from natsoc._format.tokens import Position
-from natsoc._log.session import Session
+from natsoc._log.session import Bucket, Session
 from natsoc._time import Deadline
-from natsoc._wire.bucket import Bucket, check_bucket_name, escape
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
@@ -85,15 +85,15 @@ class SnapshotStore(Generic[S]):
             ) from error
         # A state that gained a field with a default would still read, and be wrong.
         self._shape = sha256(to_json(schema)).hexdigest()[:16]
-        name = escape(getattr(settings._state, "__name__", "state"))
-        self._prefix, self._suffix = f"{escape(store)}.", f".{name}.{settings._revision}"
+        name = key_token(getattr(settings._state, "__name__", "state"))
+        self._prefix, self._suffix = f"{key_token(store)}.", f".{name}.{settings._revision}"
 
     async def load(
         self, session: Session, id: str, deadline: Deadline
     ) -> tuple[Tip, S, dict[str, Written]] | None:
         try:
             entry = await self._bucket(session).get(self._key(id), _brief(session, deadline))
-            return self._decode(session, entry.value) if entry and entry.value else None
+            return self._decode(session, entry.data) if entry and entry.data else None
         except Exception as error:
             _logger.warning("ignoring the snapshot %s: %s", self._key(id), error)
             return None
@@ -144,7 +144,7 @@ class SnapshotStore(Generic[S]):
         return tip, self._adapter.validate_json(document.state), document.keys
 
     def _key(self, id: str) -> str:
-        return f"{self._prefix}{escape(id)}{self._suffix}"
+        return f"{self._prefix}{key_token(id)}{self._suffix}"
 
     def _bucket(self, session: Session) -> Bucket:
         return session.bucket("snapshots", self._bucket_name)
@@ -155,4 +155,4 @@ def _seal(rest: bytes) -> bytes:
 
 
 def _brief(session: Session, deadline: Deadline) -> Deadline:
-    return Deadline(min(session.connection.patience, deadline.remaining / 2))
+    return Deadline(min(session.max_silence, deadline.remaining / 2))

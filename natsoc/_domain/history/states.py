@@ -14,6 +14,7 @@ from natsoc._domain.history.tip import Tip
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import new_event_id, read_stamp
 from natsoc._format.keys import stored_key_id
+from natsoc._format.subjects import MARKERS
 from natsoc._log.session import Session
 from natsoc._log.write.commit import Commit
 from natsoc._time import Deadline
@@ -128,9 +129,15 @@ class States(Generic[S, E]):
         behind: int = 0,
     ) -> Folded[S]:
         """Take in a commit that ended at `end`, with `behind` messages after this aggregate's."""
-        tip = base.tip.after(drafts, end - behind, new_event_id(commit.id, commit.count - behind))
+        tip = base.tip.after(
+            drafts,
+            end - behind,
+            new_event_id(
+                commit.id, sum(not m[0].startswith(MARKERS) for m in commit.messages) - behind
+            ),
+        )
         keys = base.keys if base.tip.version else {}
-        keys[commit.key_id] = Written(tip.version, len(drafts), end)
+        keys[commit.message_id] = Written(tip.version, len(drafts), end)
         folded = Folded(tip, state, keys, base.saved)
         await self._keep(session, id, folded, deadline)
         return folded

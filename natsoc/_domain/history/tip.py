@@ -8,7 +8,7 @@ from natsoc._errors import Conflict
 from natsoc._format.events import METADATA, VERSION
 from natsoc._format.links import LINKS, HistoryLinks, Run
 from natsoc._format.record import Outgoing
-from natsoc._log.stream import Stream
+from natsoc._log.session import Stream
 
 HEADER_ALLOWANCE = 800
 

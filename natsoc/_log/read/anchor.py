@@ -5,9 +5,9 @@ from typing import NamedTuple, Self
 from natsoc._errors import HistoryLost
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
-from natsoc._log.read.reader import Reader, check_quorum
-from natsoc._log.stream import origin_in
+from natsoc._log.read.reader import Reader
 from natsoc._time import Deadline
+from natsoc._wire.stream_api import at_sequence
 
 
 class Replaced(HistoryLost):
@@ -28,14 +28,13 @@ class Anchor(NamedTuple):
     async def check(self, reader: Reader, deadline: Deadline) -> None:
         if self.sequence == 0:
             return
-        reads, stream = reader.reads, reader.stream
-        (record,) = await reads.ask_leader([{"seq": self.sequence}], deadline)
+        stream = reader.stream
+        (record,) = await reader.api.ask_leader([at_sequence(self.sequence)], deadline)
         if record is None:
-            info = await reads.info(deadline)
-            same = stream.origin.owns(Position(origin_in(info["config"]), 0))
-            if same and info["state"]["last_seq"] >= self.sequence:
+            now = await reader.api.describe(deadline)
+            if now.origin.owns(Position(stream.origin, 0)) and now.last_sequence >= self.sequence:
                 return  # It aged out or was deleted, after it had been read.
-            check_quorum(stream.name, info)
+            now.check_quorum()
         elif self.time in (0, stored_time(record)):
             return
         raise Replaced(

@@ -1,47 +1,83 @@
-"""Commits of which the server kept only a first part.
+"""Grouping records into commits, and deciding that one is torn.
 
-It applies a batch message by message. A single node stops half way if the account or the server
-runs out of storage, and a backup taken under writes can end half way too.
+A commit is torn if the server kept only its first part. It applies a batch message by message: a
+single node stops half way if it runs out of storage, and a backup taken under writes can too.
 """
 
+from collections.abc import Sequence
+
 from natsoc._errors import HistoryLost
-from natsoc._format.commits import commit_end, read_stamp, same_commit
+from natsoc._format.commits import Stamp, commit_end, is_marker, read_stamp, same_commit
 from natsoc._format.record import Record, was_sourced
 from natsoc._log.read.reader import Reader
 from natsoc._time import Deadline
-from natsoc._wire.denials import Denied
+from natsoc._wire.fitness import Finding
 
 
-def torn(stream: str, record: Record) -> HistoryLost:
+class Grouper:
+    """Takes records in stream order, and gives them back commit by commit."""
+
+    def __init__(self) -> None:
+        self.unfinished: list[Record] = []
+        """The records so far of a commit whose last message has not come."""
+        self._stamp: Stamp | None = None
+
+    def add(self, record: Record) -> list[list[Record]]:
+        """The commits that have ended: one that `record` cuts short, and one that it completes."""
+        stamp = read_stamp(record)
+        ended = [] if stamp and stamp.continues(self._stamp) else self.flush()
+        self.unfinished.append(record)
+        self._stamp = stamp
+        if stamp is None or stamp.place == stamp.size:
+            ended += self.flush()
+        return ended
+
+    def flush(self) -> list[list[Record]]:
+        """The unfinished commit, if there is one, as it stands."""
+        records, self.unfinished = self.unfinished, []
+        return [records] if records else []
+
+
+def is_whole(commit: Sequence[Record]) -> bool:
+    """Whether a group has all its commit's messages. They may be torn off, deleted or filtered."""
+    stamp = read_stamp(commit[0])
+    return stamp is None or stamp.size == sum(not is_marker(record) for record in commit)
+
+
+def is_torn(record: Record, later: Record | None, head: int) -> bool:
+    """Whether the end of `record`'s commit was never stored.
+
+    `later` is a message that stands where more of that commit belongs, if there is any, and `head`
+    the stream's last sequence. A message that is missing below the head was deleted, not torn off.
+    """
+    end = commit_end(record)
+    if end == record.sequence or was_sourced(record):  # A source may copy only some subjects.
+        return False
+    return not same_commit(record, later) if later else head < end
+
+
+def describe_tear(stream: str, record: Record) -> Finding:
     stamp = read_stamp(record)
     first = record.sequence - (max(stamp.place - 1, 0) if stamp else 0)
-    return HistoryLost(
+    return Finding(
+        True,
         f"stream {stream} holds only a first part of the commit at sequence {first}: the server "
-        "ran out of storage, or a backup was taken under writes; delete every message of that "
-        'commit, as "A torn commit" in docs/operations.md shows'
+        "ran out of storage, or a backup was taken under writes",
+        'delete every message of that commit, as "A torn commit" in docs/operations.md shows',
     )
 
 
-async def check_whole(reader: Reader, record: Record, deadline: Deadline) -> None:
-    """Raise `HistoryLost` if the end of this record's commit was never stored."""
+async def ends_torn(reader: Reader, record: Record, deadline: Deadline) -> bool:
+    """Read what `is_torn` needs to know."""
     end = commit_end(record)
-    # A stream that copies others, or once did, may hold any selection of their messages.
-    if end == record.sequence or reader.stream.copies_others or was_sourced(record):
-        return
-    last = await reader.ask({"seq": end}, deadline, record.sequence)
-    if last is None:
-        head, _ = await reader.newest(">", deadline, record.sequence)
-        if head >= end:
-            return  # It was stored, and deleted since.
-    if last is None or not same_commit(record, last):
-        raise torn(reader.stream.name, record)
+    if end == record.sequence or was_sourced(record):
+        return False
+    last = await reader.record_at(end, deadline, record.sequence)
+    head = end if last else (await reader.head(">", deadline, record.sequence))[0]
+    return is_torn(record, last, head)
 
 
-async def check_end(reader: Reader, deadline: Deadline) -> None:
-    """Refuse a stream that ends inside a commit, before later writes bury it."""
-    try:
-        _, newest = await reader.newest(">", deadline)
-    except Denied:
-        return  # Each call that needs the permission will say so.
-    if newest:
-        await check_whole(reader, newest, deadline)
+async def check_not_torn(reader: Reader, record: Record, deadline: Deadline) -> None:
+    # A stream that copies others may hold any selection of their messages.
+    if not reader.stream.copies_others and await ends_torn(reader, record, deadline):
+        raise HistoryLost(str(describe_tear(reader.stream.name, record)))

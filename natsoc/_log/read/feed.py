@@ -11,8 +11,8 @@ from natsoc._format.record import Record
 from natsoc._format.subjects import check_filter
 from natsoc._format.tokens import Position
 from natsoc._log.read.anchor import Anchor
+from natsoc._log.read.reader import Reader
 from natsoc._log.read.tail import Tail
-from natsoc._log.session import Session
 from natsoc._tasks import wake
 from natsoc._time import jitter
 from natsoc._wire.denials import Denied
@@ -24,16 +24,16 @@ class Feed:
     """From `Log.follow`: an async context manager, and inside it an async iterator of records."""
 
     def __init__(
-        self, _session: Session, filter: str | None, after: Position | int | None, /
+        self, _reader: Reader, filter: str | None, after: Position | int | None, /
     ) -> None:
-        self._session = _session
+        self._reader = _reader
         self._filter = ">" if filter is None else check_filter(filter)
-        start = _session.stream.sequence_of("after", after)
+        start = _reader.stream.check_place("after", after)
         anchor = Anchor(start) if isinstance(after, Position) else None
-        self._tail = Tail(_session, self._filter, start, anchor)
+        self._tail = Tail(_reader, self._filter, start, anchor)
         self._pending: list[Record] = []
         self._handed = self._finished = start
-        self._reader: asyncio.Task[object] | None = None
+        self._task: asyncio.Task[object] | None = None
         self._waiters: dict[asyncio.Future[None], int] = {}
         self._phase = "new"
 
@@ -58,7 +58,7 @@ class Feed:
             raise InvalidInput("two tasks are reading one feed; give each its own")
         if self._phase == "new":
             raise InvalidInput("enter the feed first: async with log.follow(...) as feed")
-        self._reader = asyncio.current_task()
+        self._task = asyncio.current_task()
         self._finish()
         while self._phase == "open" and not self._pending:
             self._handed = self._tail.cursor
@@ -78,8 +78,8 @@ class Feed:
 
     async def caught_up(self) -> None:
         """Wait until the loop over this feed has finished with all that the log holds now."""
-        target, _ = await self._session.reader.newest(self._filter, self._session.deadline())
-        if self._reader is asyncio.current_task() and self._finished < target:
+        target, _ = await self._reader.head(self._filter, self._reader.deadline())
+        if self._task is asyncio.current_task() and self._finished < target:
             if self._handed >= target:
                 return
             raise InvalidInput("the task that reads a feed cannot wait for it to catch up")
@@ -104,7 +104,7 @@ class Feed:
             try:
                 return await self._tail.next()
             except Unavailable as error:
-                if isinstance(error, Denied) or self._session.connection.closed:
+                if isinstance(error, Denied) or self._reader.connection.closed:
                     raise
                 _logger.warning("still following %s: %s", self._filter, error)
             if self._phase == "closed":

@@ -1,29 +1,20 @@
 """Reading history up to the newest message."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Self
 
 from natsoc._checks import check_count, check_time
 from natsoc._errors import InvalidInput
-from natsoc._format import times
 from natsoc._format.commits import same_commit
 from natsoc._format.record import Record, was_ingested
 from natsoc._format.subjects import MARKERS, check_filter
 from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
 from natsoc._log.read.anchor import Anchor
-from natsoc._log.read.reader import Scan
-from natsoc._log.session import Session
-from natsoc._log.stream import check_origin
+from natsoc._log.read.reader import Reader
+from natsoc._log.read.scan import Scan
 from natsoc._time import Deadline
-
-# The server counts nanoseconds in 64 bits.
-_EARLIEST, _LATEST = datetime(1971, 1, 1, tzinfo=UTC), datetime(2260, 1, 1, tzinfo=UTC)
-
-
-def floor_of(session: Session, at_least: Position | None) -> int:
-    stream = session.stream
-    return 0 if at_least is None else check_origin(stream.name, stream.origin, at_least).sequence
+from natsoc._wire.stream_api import first_since
 
 
 def count_until(records: list[Record], time: datetime, previous: Record | None = None) -> int:
@@ -40,7 +31,7 @@ class Replay:
 
     def __init__(
         self,
-        _session: Session,
+        _reader: Reader,
         filter: str | None,
         after: Position | int | None,
         since: datetime | None,
@@ -49,27 +40,29 @@ class Replay:
         at_least: Position | None,
         /,
     ) -> None:
-        stream = _session.stream
-        self._session = _session
+        stream = _reader.stream
+        self._reader = _reader
         self._filter = ">" if filter is None else check_filter(filter)
-        self._after = stream.sequence_of("after", after)
+        self._after = stream.check_place("after", after)
         self._since = None if since is None else check_time("since", since)
         self._limit = None if limit is None else check_count("limit", limit)
-        self._floor = floor_of(_session, at_least)
+        self._floor = stream.check_position(at_least)
         self._until_time = check_time("until", until) if isinstance(until, datetime) else None
         self._until: int | None = None
         if until is not None and not isinstance(until, datetime):
-            self._until = stream.sequence_of("until", until)
+            self._until = stream.check_place("until", until)
             if isinstance(until, Position):
                 self._floor = max(self._floor, self._until)
         self._scan: Scan | None = None
         self._head = 0
         self._newest: Record | None = None
         self._unchecked = False
+        """Whether the stream may have been restored from a backup since the first page."""
         self._page: list[Record] = []
         self._pending: list[Record] = []
         self._previous: Record | None = None
         self._cut = False
+        """Whether `until` or `limit` has left records out."""
         self._busy = False
 
     def __aiter__(self) -> Self:
@@ -98,7 +91,7 @@ class Replay:
         return Guard(self._filter, self._head)
 
     async def _fill(self) -> None:
-        deadline = self._session.deadline()
+        deadline = self._reader.deadline()
         scan = self._scan = self._scan or await self._begin(deadline)
         while not self._pending:
             if not (self._page or self._cut or self._limit == 0):
@@ -106,7 +99,7 @@ class Replay:
                 self._unchecked |= self._after < scan.cursor < scan.last
                 self._page = await scan.page(deadline, self._limit)
             if self._unchecked and self._newest and (not self._page or scan.cursor >= scan.last):
-                await Anchor.of(self._newest).check(self._session.reader, deadline)
+                await Anchor.of(self._newest).check(self._reader, deadline)
                 self._unchecked = False
             if not self._page:
                 raise StopAsyncIteration
@@ -114,12 +107,11 @@ class Replay:
             deadline.renew()  # A page with nothing to return is progress too.
 
     async def _begin(self, deadline: Deadline) -> Scan:
-        reader, after = self._session.reader, self._after
-        self._head, newest = await reader.newest(self._filter, deadline, self._floor)
+        reader, after = self._reader, self._after
+        self._head, newest = await reader.head(self._filter, deadline, self._floor)
         self._newest = newest
         if self._since and self._head > after:
-            start = times.to_nanoseconds(min(max(self._since, _EARLIEST), _LATEST))
-            first = await reader.ask({"start_time": times.format_time(start)}, deadline, self._head)
+            (first,) = await reader.ask([first_since(self._since)], deadline, self._head)
             after = max(after, first.sequence - 1) if first else self._head
         last = self._head if self._until is None else min(self._until, self._head)
         self._after = after

@@ -1,6 +1,6 @@
 """Every match after a sequence, once and in order, without end.
 
-The cursor is the only state that matters. History comes by scanning up to the leader's head, and a
+Only the cursor says what has been read. History comes by scanning up to the leader's head, and a
 consumer then makes new messages arrive at once. Whenever the consumer breaks or falls silent, the
 leader is asked again.
 """
@@ -11,8 +11,8 @@ import logging
 from natsoc._errors import Rejected, Unavailable
 from natsoc._format.record import Record
 from natsoc._log.read.anchor import Anchor
-from natsoc._log.read.reader import Scan
-from natsoc._log.session import Session
+from natsoc._log.read.reader import Reader
+from natsoc._log.read.scan import Scan
 from natsoc._tasks import clean_up
 from natsoc._time import Deadline
 from natsoc._wire.consumer import Consumer
@@ -23,16 +23,16 @@ _logger = logging.getLogger("natsoc")
 
 
 class Tail:
-    def __init__(self, session: Session, filter: str, after: int, anchor: Anchor | None) -> None:
+    def __init__(self, reader: Reader, filter: str, after: int, anchor: Anchor | None) -> None:
         self.cursor = after
         """Every match up to here has been returned."""
         self.head = 0
         """The newest sequence heard of."""
-        self._session = session
+        self._reader = reader
         self._filter = filter
         self._anchor: Anchor | Record | None = anchor
         self._scan: Scan | None = None
-        self._consumer: Consumer[Record] | None = None
+        self._consumer: Consumer | None = None
         self._polling = False
 
     async def next(self) -> list[Record]:
@@ -57,20 +57,20 @@ class Tail:
         return []
 
     async def _catch_up(self) -> list[Record]:
-        session = self._session
+        reader = self._reader
         if self._scan is None:
             if self._polling:
                 await asyncio.sleep(_POLL_SECONDS)
-            deadline = session.deadline()
+            deadline = reader.deadline()
             await self._check_anchor(deadline)
-            self.head, newest = await session.reader.newest(self._filter, deadline)
+            self.head, newest = await reader.head(self._filter, deadline)
             if self._consumer and (self._consumer.broken or self.head > self.cursor):
                 self._drop_consumer()
-            self._scan = Scan(session.reader, self._filter, self.cursor, self.head, newest)
+            self._scan = Scan(reader, self._filter, self.cursor, self.head, newest)
         scan, self._scan = self._scan, None  # After a failure, start again from the anchor.
         # The anchor is checked after each read too: the caller may have paused through a restore.
-        if records := await scan.page(session.deadline()):
-            await self._check_anchor(session.deadline())
+        if records := await scan.page(reader.deadline()):
+            await self._check_anchor(reader.deadline())
             self._scan = scan
             return records
         self.cursor = max(self.cursor, scan.last)
@@ -79,17 +79,17 @@ class Tail:
         return []
 
     async def _start_consumer(self) -> None:
-        consumer = self._consumer = Consumer(self._session.reader.reads, self._filter)
+        consumer = self._consumer = Consumer(self._reader.api, self._filter)
         try:
-            await consumer.create(self.cursor + 1, Deadline(self._session.connection.patience))
-            await self._check_anchor(self._session.deadline())
+            await consumer.create(self.cursor + 1, Deadline(self._reader.connection.max_silence))
+            await self._check_anchor(self._reader.deadline())
             self._polling = False
         except BaseException as error:
             self._drop_consumer()
             if isinstance(error, Denied) or not isinstance(error, Unavailable | Rejected):
                 raise
             if not self._polling:
-                _logger.warning("polling stream %s for now: %s", self._session.stream.name, error)
+                _logger.warning("polling stream %s for now: %s", self._reader.stream.name, error)
             self._polling = True
 
     def _drop_consumer(self) -> None:
@@ -100,4 +100,4 @@ class Tail:
     async def _check_anchor(self, deadline: Deadline) -> None:
         if anchor := self._anchor:
             anchor = Anchor.of(anchor) if isinstance(anchor, Record) else anchor
-            await anchor.check(self._session.reader, deadline)
+            await anchor.check(self._reader, deadline)

@@ -11,20 +11,20 @@ from inspect import iscoroutinefunction
 import anyio
 
 from natsoc._errors import InvalidInput, NatsocError, OutcomeUnknown
-from natsoc._format.commits import COMMIT, MAX_MESSAGES, new_commit_id, read_stamp, same_commit
-from natsoc._format.keys import STREAM_SCOPE
+from natsoc._format.commits import (
+    add_stamps,
+    new_commit_ids,
+)
 from natsoc._format.record import Message, Outgoing, Record
 from natsoc._format.tokens import Position
+from natsoc._log.read.commits import Grouper
 from natsoc._log.session import Session
+from natsoc._log.transfer.chunk import Chunk
 from natsoc._log.transfer.restamp import restamp
-from natsoc._log.write.commit import Commit, entry, measure
+from natsoc._log.write.commit import check_message
 from natsoc._tasks import wake
-from natsoc._wire import acks
 
 Source = Iterable[Message | Record] | AsyncIterable[Message | Record]
-
-_CHUNK_BYTES = 2**20
-_ID_BYTES = len(f"{acks.MESSAGE_ID}: {new_commit_id()}\r\n")
 
 
 class Ingest:
@@ -33,13 +33,14 @@ class Ingest:
             raise InvalidInput("progress must be a plain function that takes a count")
         self._session = session
         self._progress = progress
-        self._limit = session.max_message - _ID_BYTES
-        self._chunk, self._count = _new_chunk(), 0
-        self._held: list[Record] = []
-        """The records so far of a commit whose end has not come."""
-        self._stored = self._doubtful = self._end = 0
-        self._ended = False
-        self._changed: asyncio.Future[None] | None = None
+        self._ids = new_commit_ids()
+        self._grouper = Grouper()
+        self._chunk = Chunk(session.max_message)
+        # Counts of the source's messages: in the chunk that is filling, in flight, and stored.
+        self._filling = self._in_flight = self._stored = 0
+        self._end = 0
+        self._source_ended = False
+        self._added: asyncio.Future[None] | None = None
         self._taken: asyncio.Future[None] | None = None
 
     async def run(self, source: Source) -> Position | None:
@@ -60,9 +61,9 @@ class Ingest:
             except Exception as error:
                 # The chunk in flight is seen through, so that the count is exact.
                 failures.append(error)
-                self._chunk = _new_chunk()
-            self._ended = True
-            wake(self._changed)
+                self._chunk.messages.clear()
+            self._source_ended = True
+            wake(self._added)
         if failures:
             raise self._annotate(failures[0])
         return self._session.position(self._end) if self._end else None
@@ -78,89 +79,68 @@ class Ingest:
                     await self._take(message)
         else:
             raise InvalidInput(f"ingest takes an iterable of messages, not {type(source).__name__}")
-        await self._release()
+        await self._add_copies(self._grouper.flush())
 
     def _take_at_once(self, message: object) -> bool:
         """The usual case, without the cost of a coroutine."""
-        if type(message) is not Message or self._held:
+        if type(message) is not Message or self._grouper.unfinished:
             return False
-        return self._try_to_add([self._stamp(message)], 1)
+        return self._try_add(self._stamp(message), 1)
 
-    def _stamp(self, message: Message) -> Outgoing:
-        subject, data, given = entry(
+    def _stamp(self, message: Message) -> list[Outgoing]:
+        checked = check_message(
             self._session.stream, message.subject, message.data, message.headers
         )
-        return subject, data, {COMMIT: f"{new_commit_id()} 1 1", **given}
+        return add_stamps((checked,), next(self._ids), 1, {})
 
     async def _take(self, message: object) -> None:
-        if self._held and not (
-            isinstance(message, Record) and same_commit(self._held[-1], message)
-        ):
-            await self._release()
-        if isinstance(message, Message):
-            await self._add([self._stamp(message)], 1)
-        elif isinstance(message, Record):
-            self._held.append(message)
-            if (stamp := read_stamp(message)) is None or stamp.place == stamp.size:
-                await self._release()
-        else:
+        if isinstance(message, Record):
+            return await self._add_copies(self._grouper.add(message))
+        await self._add_copies(self._grouper.flush())
+        if not isinstance(message, Message):
             raise InvalidInput(f"ingest takes Message and Record, not {type(message).__name__}")
+        await self._add(self._stamp(message), 1)
 
-    async def _release(self) -> None:
-        if self._held:
-            records, self._held = self._held, []
+    async def _add_copies(self, commits: list[list[Record]]) -> None:
+        for records in commits:
             await self._add(restamp(self._session.stream, records), len(records))
 
-    async def _add(self, entries: list[Outgoing], count: int) -> None:
+    async def _add(self, commit: list[Outgoing], count: int) -> None:
         """Add one whole commit, once there is room for it."""
-        while not self._try_to_add(entries, count):
+        while not self._try_add(commit, count):
             self._taken = asyncio.get_running_loop().create_future()
             await self._taken
             # Filling the next chunk takes the CPU, so it waits until the server has work to do.
-            await self._session.connection.drained()
+            await self._session.drained()
 
-    def _try_to_add(self, entries: list[Outgoing], count: int) -> bool:
-        size = 0
-        for subject, data, fields in entries:
-            size += measure(subject, data, fields, self._limit)
-        chunk = self._chunk
-        if not chunk.frames:
-            wake(self._changed)
-        elif len(chunk.frames) + len(entries) > MAX_MESSAGES or chunk.size + size > _CHUNK_BYTES:
+    def _try_add(self, commit: list[Outgoing], count: int) -> bool:
+        if not self._chunk.try_add(commit):
             return False
-        chunk.frames += entries
-        chunk.size += size
-        self._count += count
+        if not self._filling:
+            wake(self._added)
+        self._filling += count
         return True
 
     async def _store_chunks(self) -> None:
-        while self._chunk.frames or not self._ended:
-            if not self._chunk.frames:
-                self._changed = asyncio.get_running_loop().create_future()
-                await self._changed
+        while self._chunk.messages or not self._source_ended:
+            if not self._chunk.messages:
+                self._added = asyncio.get_running_loop().create_future()
+                await self._added
                 continue
-            chunk, self._doubtful = self._chunk, self._count
-            self._chunk, self._count = _new_chunk(), 0
+            chunk, self._chunk = self._chunk, Chunk(self._session.max_message)
+            self._in_flight, self._filling = self._filling, 0
             wake(self._taken)
-            subject, data, fields = chunk.frames[-1]
-            chunk.frames[-1] = (subject, data, {acks.MESSAGE_ID: chunk.id, **fields})
-            receipt = await self._session.send(chunk, self._session.deadline(), share=False)
-            self._end, self._stored = receipt.sequence, self._stored + self._doubtful
+            self._end = await self._session.write_chunk(chunk)
+            self._stored += self._in_flight
             if self._progress:
                 self._progress(self._stored)
 
     def _annotate(self, error: Exception) -> Exception:
         note = f"ingest is known to have stored its first {self._stored} messages"
-        if not isinstance(error, NatsocError):
-            error.add_note(note)
-            return error
-        text = str(error)
         if isinstance(error, OutcomeUnknown):
-            text = text.rpartition(";")[0]
-            note += f", and all or none of the next {self._doubtful}; read the log before going on"
-        error.args, error.stored = (f"{text}; {note}",), self._stored
+            note += f", and all or none of the next {self._in_flight}; read the log before going on"
+        if isinstance(error, NatsocError):
+            error.args, error.stored = (f"{error}; {note}",), self._stored
+        else:
+            error.add_note(note)
         return error
-
-
-def _new_chunk() -> Commit:
-    return Commit(new_commit_id(), None, STREAM_SCOPE, ())

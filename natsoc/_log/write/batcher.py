@@ -1,43 +1,43 @@
 """Sending commits, and letting those that wait at the same time share a batch.
 
-A single node stages each batch on disk, which takes milliseconds whatever its size. Nothing waits
-for company: commits queue only while earlier batches are in flight.
+A single node stages each batch on disk, which takes milliseconds whatever its size. A commit never
+waits for others to arrive: commits queue only while earlier batches are in flight.
 """
 
 import asyncio
 import math
 from collections import deque
+from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
 
-from natsoc._log.guard import Guard
 from natsoc._log.write.commit import Commit
 from natsoc._log.write.sharing import Footprint
 from natsoc._tasks import wake
 from natsoc._time import Deadline
-from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict, Write
+from natsoc._wire.acks import BEHIND_RIVAL, NOT_SENT, Ack, Verdict, Write
 from natsoc._wire.connection import TICK, Connection
 
 ROUNDS = 2
-"""Rounds in flight, so that the server works on one while the callers prepare the next."""
+"""A round is the batches that are sent together. With two in flight, the server works on one while
+the callers prepare the next."""
 _BATCHES_PER_ROUND = 16
-OUTRUN = Ack(Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight")
 
 
+@dataclass(slots=True, eq=False)
 class _Ticket:
-    __slots__ = ("answered", "behind", "commit", "expires", "rivals", "shared", "unsent", "write")
+    """A commit that waits for a batch, and then for that batch's ack."""
 
-    def __init__(self, commit: Commit, expires: float) -> None:
-        self.commit = commit
-        self.expires = expires
-        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.write: Write | None = None
-        self.unsent = NOT_SENT
-        self.shared = False
-        self.behind = 0
-        """How many messages of other commits follow this one's in its batch."""
-        self.rivals: list[_Ticket] = []
-        """Commits that must fail if this one is stored. They wait, then read their guards."""
+    commit: Commit
+    expires: float
+    answered: "asyncio.Future[None]"
+    write: Write | None = None
+    unsent: Ack = NOT_SENT
+    shared: bool = False
+    behind: int = 0
+    """How many messages of other commits follow this one's in its batch."""
+    rivals: "list[_Ticket]" = field(default_factory=list)
+    """Commits that must fail if this one is stored. They wait, then read their guards."""
 
     @property
     def ack(self) -> Ack:
@@ -61,7 +61,7 @@ class Batcher:
         self._connection = connection
         self._stream = stream
         self._queue: deque[_Ticket] = deque()
-        self._moving: dict[Guard, _Ticket] = {}
+        self._moving: dict[tuple[str, int], _Ticket] = {}
         """The guards that commits in flight rest on and will move."""
         self._unsent: dict[_Ticket, float] = {}
         """Each with the time until which it is worth sending."""
@@ -71,17 +71,17 @@ class Batcher:
         self._scheduled = False
         self._first_queued = 0.0
         self._round_trip = math.inf
-        """Of the latest batch that had the server to itself."""
+        """Of the latest batch that was sent while no other was in flight."""
 
     async def send(self, commit: Commit, deadline: Deadline, *, share: bool) -> Ack:
         """One attempt. A refusal of a shared batch comes back as BUSY: it may be another's."""
         connection = self._connection
-        if commit.trailers or len(commit.frames) == 1 or not share:
-            frames = [*commit.frames, *commit.trailers]
-            write = Write(self._stream, frames, deadline.at, connection.patience)
+        if commit.trailers or len(commit.messages) == 1 or not share:
+            frames = [*commit.messages, *commit.trailers]
+            write = Write(frames, deadline.at, connection.max_silence, stream=self._stream)
             await connection.submit(write)
-            return _before(write.ack, len(commit.trailers))
-        ticket = _Ticket(commit, deadline.at)
+            return _before(write.ack, len(commit.trailers)) if commit.trailers else write.ack
+        ticket = _Ticket(commit, deadline.at, self._loop.create_future())
         if not self._queue:
             self._first_queued = monotonic()
         self._queue.append(ticket)
@@ -99,7 +99,7 @@ class Batcher:
         return ticket.ack
 
     def _sweep(self) -> None:
-        """One timer for all is cheaper than one each. A commit in a batch ends with that batch."""
+        """Give up on queued commits that are late. One timer for all is cheaper than one each."""
         now = monotonic()
         for ticket, latest in self._unsent.items():
             if now >= latest:
@@ -116,19 +116,19 @@ class Batcher:
         unanswered: set[Write] = set()
         now, most = monotonic(), len(self._queue)
         alone_since = 0.0 if self._rounds else now
-        # Callers that are answered together come back together, and the server idles while they
-        # work. Two rounds put them out of step. That pays if they take longer than the fixed cost
-        # of a batch, which is about half of a full one's round trip.
+        # Callers that are answered together send their next commits together, and the server idles
+        # while they prepare them. Sending only half now puts the halves out of step. That pays if
+        # preparing takes longer than a batch's fixed cost: about half of a full one's round trip.
         if alone_since and now - self._first_queued > self._round_trip / 2:
             most -= most // 2
         for tickets in self._group(most):
-            frames = [frame for ticket in tickets for frame in ticket.commit.frames]
+            frames = [frame for ticket in tickets for frame in ticket.commit.messages]
             expires = min(ticket.expires for ticket in tickets)
-            write = Write(self._stream, frames, expires, self._connection.patience)
+            write = Write(frames, expires, self._connection.max_silence, stream=self._stream)
             behind = len(frames)
             for ticket in tickets:
                 del self._unsent[ticket]
-                behind -= len(ticket.commit.frames)
+                behind -= len(ticket.commit.messages)
                 ticket.write, ticket.behind, ticket.shared = write, behind, len(tickets) > 1
             unanswered.add(write)
             answer = partial(self._answer, write, tickets, unanswered, alone_since)
@@ -146,7 +146,8 @@ class Batcher:
             if ticket.answered.done() or self._wait_behind_rival(ticket):
                 continue
             own = Footprint(ticket.commit)
-            self._moving.update((g, ticket) for g in ticket.commit.guards if g.filter in own.moved)
+            guards = ticket.commit.guards.items()
+            self._moving.update((guard, ticket) for guard in guards if guard[0] in own.moved)
             for footprint, tickets in groups:
                 if footprint.admits(own):
                     footprint.add(own)
@@ -157,9 +158,9 @@ class Batcher:
         return [tickets for _, tickets in groups]
 
     def _wait_behind_rival(self, ticket: _Ticket) -> bool:
-        for guard in ticket.commit.guards:
+        for guard in ticket.commit.guards.items():
             if ahead := self._moving.get(guard):
-                ticket.unsent = OUTRUN
+                ticket.unsent = BEHIND_RIVAL
                 ahead.rivals.append(ticket)
                 return True
         return False
@@ -170,7 +171,7 @@ class Batcher:
         if since and write.ack.verdict is Verdict.STORED:
             self._round_trip = monotonic() - since
         for ticket in tickets:
-            for guard in ticket.commit.guards:
+            for guard in ticket.commit.guards.items():
                 if self._moving.get(guard) is ticket:
                     del self._moving[guard]
             for waiting in (ticket, *ticket.rivals):

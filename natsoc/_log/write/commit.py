@@ -1,69 +1,114 @@
-"""The one value that every write becomes: stamped messages, with their guards placed."""
+"""The one builder. Every write becomes a `Commit`: stamped messages with their guards placed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from natsoc._errors import InvalidInput
-from natsoc._format import headers, keys
-from natsoc._format.commits import COMMIT, MAX_MESSAGES, new_commit_id
-from natsoc._format.keys import KEY, PERMANENT, STREAM_SCOPE, Key
+from natsoc._format.commits import MAX_MESSAGES, add_stamps, new_commit_id
+from natsoc._format.headers import MAX_BLOCK, application_headers, block_size
+from natsoc._format.keys import KEY, PERMANENT, Key
 from natsoc._format.record import Outgoing
 from natsoc._format.subjects import matches
-from natsoc._log.guard import Guard
-from natsoc._log.stream import Stream
 from natsoc._log.write.placement import place_guards
-from natsoc._wire import acks
+from natsoc._wire.acks import BATCH_HEADER_BYTES, MESSAGE_ID, guard_headers
+from natsoc._wire.stream import Stream
+
+Guards = Mapping[str, int]
+"""For each filter, the sequence that its newest match is expected to have."""
 
 
+@dataclass(slots=True)
 class Commit:
-    __slots__ = ("count", "frames", "guards", "id", "key", "key_guard", "scope", "size", "trailers")
+    id: str
+    message_id: str
+    """What the server recognises a resend by: the key's id, or with no key the commit's."""
+    guards: Guards
+    messages: list[Outgoing]
+    """As they are sent, markers included."""
+    size: int = 0
+    """In bytes."""
+    key: Key | None = None
+    scope: str | None = None
+    """Of its key. `None` for a chunk of a bulk load, which no caller can repeat by a key."""
+    trailers: Sequence[Outgoing] = ()
+    """Markers that follow it in its batch, but are no part of it."""
 
-    def __init__(self, id: str, key: Key | None, scope: str, guards: Sequence[Guard]) -> None:
-        self.id = id
-        self.key = key
-        self.scope = scope
-        self.guards = guards
-        self.key_guard: Guard | None = None
-        self.frames: list[Outgoing] = []
-        self.trailers: Sequence[Outgoing] = ()
-        """Markers that follow it in its batch, but are no part of it."""
-        self.count = 0
-        """Its messages, without markers."""
-        self.size = 0
-
-    @property
-    def key_id(self) -> str:
-        return self.key.id if self.key else self.id
-
-    @property
-    def key_text(self) -> str:
-        return self.key.text if self.key else keys.generated_key(self.id, self.scope)
-
-    @property
-    def is_covered(self) -> bool:
-        return any(map(self.is_covered_by, self.guards))
-
-    def is_covered_by(self, guard: Guard) -> bool:
-        """Whether storing this commit moves `guard`, so that it cannot be stored twice."""
-        return any(matches(guard.filter, frame[0]) for frame in self.frames)
+    def moves(self, filter: str) -> bool:
+        """Whether storing it moves a guard on `filter`. No second copy can then pass that guard."""
+        return any(matches(filter, subject) for subject, _, _ in self.messages)
 
 
-def entry(stream: Stream, subject: str, data: bytes, fields: Mapping[str, str] | None) -> Outgoing:
+def build(
+    stream: Stream,
+    messages: Sequence[Outgoing],
+    guards: Guards,
+    key: Key | None,
+    scope: str,
+    limit: int,
+    trace: Mapping[str, str] | None = None,
+) -> Commit:
+    """A commit of new messages, of up to `limit` bytes each. Raises if any part is wrong."""
+    id, count, shared = new_commit_id(), len(messages), {KEY: key.id} if key else {}
+    if key and key.permanent:  # It is kept for good as a marker, which is guarded at 0.
+        marker = stream.marker(f"key.{key.id}")
+        messages, guards = [(marker, b"", {}), *messages], {**guards, marker: 0}
+        shared[KEY] = f"{key.id} {PERMANENT}"
+    markers, carried, trailing = place_guards(messages, guards, stream.replicas > 1)
+    if markers:
+        messages = [*[(stream.marker("guard"), b"", {})] * markers, *messages]
+    if (total := len(messages) + len(trailing)) > MAX_MESSAGES:
+        raise InvalidInput(
+            f"the commit has {total:,} messages, markers included, and the server stores at "
+            f"most {MAX_MESSAGES:,} atomically; split it, or use ingest"
+        )
+    shared.update(trace or ())
+    commit = seal(id, add_stamps(messages, id, count, shared), guards, carried, key, scope)
+    if trailing:
+        subject = stream.marker("guard")
+        commit.trailers = [(subject, b"", guard_headers(f, guards[f], subject)) for f in trailing]
+    for message in (*commit.messages, *commit.trailers):
+        commit.size += measure(message, limit)
+    return commit
+
+
+def seal(
+    id: str,
+    stamped: list[Outgoing],
+    guards: Guards,
+    carried: Mapping[int, str],
+    key: Key | None = None,
+    scope: str | None = None,
+) -> Commit:
+    """Add the server's headers: the message id, and each guard at its index in `carried`."""
+    message_id = key.id if key else id
+    subject, data, headers = stamped[-1]
+    stamped[-1] = subject, data, {MESSAGE_ID: message_id, **headers}
+    for index, filter in carried.items():
+        subject, data, headers = stamped[index]
+        stamped[index] = subject, data, guard_headers(filter, guards[filter], subject) | headers
+    return Commit(id, message_id, guards, stamped, key=key, scope=scope)
+
+
+def check_message(
+    stream: Stream, subject: str, data: bytes, headers: Mapping[str, str] | None
+) -> Outgoing:
     """A checked copy of a message that a caller gave."""
     subject = stream.check_subject(subject)
     if type(data) is not bytes:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise InvalidInput(f"the data for {subject} must be bytes, not {type(data).__name__}")
         data = bytes(data)
-    return subject, data, headers.application_headers(fields)
+    return subject, data, application_headers(headers)
 
 
-def measure(subject: str, data: bytes, fields: dict[str, str], limit: int) -> int:
+def measure(message: Outgoing, limit: int) -> int:
     """nats-py does not count headers, and the server closes a connection that sends too much."""
-    block = headers.block_size(fields) + acks.BATCH_HEADER_BYTES
-    if block > headers.MAX_BLOCK:
+    subject, data, headers = message
+    block = block_size(headers) + BATCH_HEADER_BYTES
+    if block > MAX_BLOCK:
         raise InvalidInput(
             f"the headers for {subject} take {block:,} bytes, over the limit of "
-            f"{headers.MAX_BLOCK:,}; move some of them into the payload"
+            f"{MAX_BLOCK:,}; move some of them into the payload"
         )
     if block + len(data) > limit:
         raise InvalidInput(
@@ -71,58 +116,3 @@ def measure(subject: str, data: bytes, fields: dict[str, str], limit: int) -> in
             f"the limit of {limit:,} (max_payload or max_msg_size); make it smaller"
         )
     return block + len(data)
-
-
-def key_guard(stream: Stream, key: Key | None, scope: str) -> Guard | None:
-    """A caller's key for the whole stream is kept for good, as a marker guarded at 0."""
-    if key is None or key.generated or scope != STREAM_SCOPE:
-        return None
-    return Guard(stream.marker(f"key.{key.id}"), 0)
-
-
-def build(
-    stream: Stream,
-    entries: Sequence[Outgoing],
-    guards: Sequence[Guard],
-    key: Key | None,
-    scope: str,
-    limit: int,
-    context: Mapping[str, str] | None = None,
-) -> Commit:
-    commit, size = Commit(new_commit_id(), key, scope, guards), len(entries)
-    shared = {KEY: key.id} if key else {}
-    if key and (guard := key_guard(stream, key, scope)):
-        commit.key_guard, guards = guard, [*guards, guard]
-        entries, shared = [(guard.filter, b"", {}), *entries], {KEY: f"{key.id} {PERMANENT}"}
-    subjects = [subject for subject, _, _ in entries]
-    markers, carried, trailing = place_guards(subjects, guards, stream.replicas > 1)
-    if markers:
-        entries = [*[(stream.marker("guard"), b"", {})] * markers, *entries]
-    if trailing:
-        subject = stream.marker("guard")
-        commit.trailers = [
-            (subject, b"", acks.guard_headers(guard.filter, guard.sequence, subject))
-            for guard in trailing
-        ]
-        commit.size += sum(measure(*trailer, limit) for trailer in commit.trailers)
-    commit.guards, commit.count = guards, size
-    if (total := len(entries) + len(trailing)) > MAX_MESSAGES:
-        raise InvalidInput(
-            f"the commit has {total:,} messages, markers included, and the server stores at "
-            f"most {MAX_MESSAGES:,} atomically; split it, or use ingest"
-        )
-    if context:
-        shared.update(context)
-    unplaced = iter(carried)
-    for place, (subject, data, fields) in enumerate(entries, size - len(entries) + 1):
-        guard = next(unplaced, None)
-        control = acks.guard_headers(guard.filter, guard.sequence, subject) if guard else {}
-        if place == size:
-            control[acks.MESSAGE_ID] = commit.key_id
-        control[COMMIT] = f"{commit.id} {place} {size}"
-        if shared:
-            control |= shared
-        control |= fields
-        commit.size += measure(subject, data, control, limit)
-        commit.frames.append((subject, data, control))
-    return commit

@@ -1,135 +1,123 @@
-"""The ways to ask a stream what became of a commit. `settle` decides which are needed."""
+"""The ways to ask a stream what became of a commit. `settle.py` decides which are needed."""
 
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
 
-from natsoc._errors import Unavailable
-from natsoc._format import headers
+from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import COMMIT, commit_end, read_stamp
+from natsoc._format.headers import needle
 from natsoc._format.keys import stored_key_id
 from natsoc._format.record import Outgoing, Record, find_header
-from natsoc._log.guard import Guard
-from natsoc._log.read.commits import check_whole, torn
-from natsoc._log.read.reader import Reader, Scan
-from natsoc._log.write.commit import Commit
+from natsoc._log.read.commits import check_not_torn, describe_tear, ends_torn
+from natsoc._log.read.reader import Reader
+from natsoc._log.read.scan import Scan
+from natsoc._log.write.commit import Commit, Guards
+from natsoc._log.write.settle import Known, Lookup, Receipt
 from natsoc._time import Deadline
 from natsoc._wire import acks
-from natsoc._wire.acks import Verdict
-
-Failed = dict[Guard, int]
-"""Guards that do not hold, each with the sequence found instead."""
-
-
-class Receipt(NamedTuple):
-    sequence: int
-    """Of the commit's last message."""
-    duplicate: bool
-    """An earlier call under the same key stored it."""
+from natsoc._wire.acks import MESSAGE_ID, Verdict, Write
 
 
 @dataclass(slots=True)
-class ReadBack:
+class Lookups:
     commit: Commit
     reader: Reader
     deadline: Deadline
     before: int
     """A sequence that the stream had reached before the first attempt."""
 
-    async def failed_guards(self) -> Failed:
-        guards = self.commit.guards
-        heads = await self.reader.heads([guard.filter for guard in guards], self.deadline)
-        return {g: head for g, head in zip(guards, heads, strict=True) if head != g.sequence}
-
-    async def under_guards(self, failed: Failed) -> tuple[Receipt | None, bool]:
-        """This commit, if it is what moved a guard; and whether another took its place there."""
-        commit, displaced = self.commit, False
-        for guard, actual in failed.items():
-            if actual > guard.sequence and commit.is_covered_by(guard):
-                # Had it been stored under this guard, it would be the next match.
-                record = await self.reader.next(guard.filter, guard.sequence, self.deadline, actual)
+    async def ask(self, lookup: Lookup, known: Known, send_by: Deadline) -> Known:
+        """`known` with the answer. Asking the window is a write, so `send_by` limits it."""
+        commit, reader, deadline = self.commit, self.reader, self.deadline
+        match lookup:
+            case Lookup.GUARDS | Lookup.GUARDS_AGAIN:
+                if lookup is Lookup.GUARDS_AGAIN:
+                    await reader.confirm_leader(deadline)
+                return known._replace(failed=await failed_guards(reader, commit.guards, deadline))
+            case Lookup.UNDER_GUARDS:
+                return await self._under_guards(known)
+            case Lookup.WINDOW:
+                subject, data, _ = commit.messages[-1]
+                at = await ask_window(reader, commit.message_id, subject, data, send_by)
+                return known._replace(key_at=at)
+            case Lookup.KEY_OWNER:
+                record = await reader.record_at(known.key_at, deadline, known.key_at)
                 if record is None:
-                    continue
-                if (
-                    guard == commit.key_guard
-                    or stored_key_id(record, read_stamp(record)) == commit.key_id
-                ):
-                    return await self._receipt(record), False
-                displaced = True
+                    return known._replace(found=Receipt(known.key_at, duplicate=True))
+            case Lookup.STREAM_END:  # The server can tear a batch and send no ack.
+                record = (await reader.head(">", deadline))[1] if commit.messages[1:] else None
+                record = record if record and self._is_own(record) else None
+            case Lookup.SCAN:
+                record = await self._search(commit.messages[-1], MESSAGE_ID)
+            case Lookup.AFTER_CUT:  # The cut may have hit a later commit in the same batch.
+                if not (first := await self._search(commit.messages[0], COMMIT)):
+                    return known
+                if await ends_torn(reader, first, deadline):
+                    raise HistoryLost(str(describe_tear(reader.stream.name, first)))
+                end = first.sequence + len(commit.messages) - 1
+                return known._replace(found=Receipt(end, duplicate=False))
+        return await self._found(known, record) if record else known
+
+    async def _under_guards(self, known: Known) -> Known:
+        commit, reader = self.commit, self.reader
+        reader.note_seen(max([0, *(n for filter, n in known.failed.items() if filter != ">")]))
+        for filter, actual in known.failed.items():
+            expected = commit.guards[filter]
+            if actual < expected or not commit.moves(filter):
+                continue
+            # Had the commit been stored under this guard, it would be the next match.
+            if record := await reader.next_match(filter, expected, self.deadline, actual):
+                key_id = stored_key_id(record, read_stamp(record))
+                if filter == known.key_marker or key_id == commit.message_id:
+                    return await self._found(known, record)
+                known = known._replace(displaced=True)
                 if commit.key is None:
                     break
-        return None, displaced
-
-    async def at_the_end(self) -> Receipt | None:
-        """Where a batch is that the server cut short without a word."""
-        if len(self.commit.frames) > 1:
-            _, newest = await self.reader.newest(">", self.deadline)
-            if newest and (stamp := read_stamp(newest)) and stamp.commit == self.commit.id:
-                return await self._receipt(newest)
-        return None
-
-    async def in_the_window(self, by: Deadline) -> int:
-        subject, data, _ = self.commit.frames[-1]
-        return await recall(self.reader, self.commit.key_id, subject, data, by)
-
-    async def by_scanning(self) -> Receipt | None:
-        record = await self._search(self.commit.frames[-1], acks.MESSAGE_ID)
-        return await self._receipt(record) if record else None
-
-    async def after_a_cut(self) -> Receipt | None:
-        """This commit is absent, or whole (the cut hit a later one in its batch), or torn."""
-        frames = self.commit.frames
-        if first := await self._search(frames[0], COMMIT):
-            end = first.sequence + len(frames) - 1
-            last = await self.reader.ask({"seq": end}, self.deadline, first.sequence)
-            if (
-                not last
-                or find_header(last, headers.needle(COMMIT)) != frames[-1][2][COMMIT].encode()
-            ):
-                raise torn(self.reader.stream.name, first)
-            return Receipt(end, duplicate=False)
-        return None
-
-    async def at(self, sequence: int) -> Receipt:
-        """Tell this call's commit from an earlier call's under the same key."""
-        record = await self.reader.ask({"seq": sequence}, self.deadline, sequence)
-        return await self._receipt(record) if record else Receipt(sequence, duplicate=True)
+        return known
 
     async def _search(self, message: Outgoing, name: str) -> Record | None:
         """A record since this write began with the subject, and the header `name`, of `message`."""
-        reader, deadline, (subject, _, fields) = self.reader, self.deadline, message
-        needle, value = headers.needle(name), fields[name].encode()
-        scan = Scan(reader, subject, self.before, *await reader.newest(subject, deadline))
+        reader, deadline, (subject, _, headers) = self.reader, self.deadline, message
+        wanted, value = needle(name), headers[name].encode()
+        scan = Scan(reader, subject, self.before, *await reader.head(subject, deadline))
         while records := await scan.page(deadline):
             for record in records:
-                if find_header(record, needle) == value:
+                if find_header(record, wanted) == value:
                     return record
         return None
 
-    async def _receipt(self, record: Record) -> Receipt:
-        await check_whole(self.reader, record, self.deadline)
+    async def _found(self, known: Known, record: Record) -> Known:
+        await check_not_torn(self.reader, record, self.deadline)
+        duplicate = self.commit.key is not None and not self._is_own(record)
+        return known._replace(found=Receipt(commit_end(record), duplicate))
+
+    def _is_own(self, record: Record) -> bool:
         stamp = read_stamp(record)
-        own = self.commit.key is None or (stamp is not None and stamp.commit == self.commit.id)
-        return Receipt(commit_end(record), duplicate=not own)
+        return stamp is not None and stamp.commit == self.commit.id
 
 
-async def recall(reader: Reader, key_id: str, subject: str, data: bytes, deadline: Deadline) -> int:
-    """Where the commit with this key ends, or 0 if the duplicate window holds no such commit."""
-    connection, stream, reach = reader.reads.connection, reader.stream, reader.written
-    probe = acks.probe(subject, data, key_id, replicated=stream.replicas > 1)
+async def failed_guards(reader: Reader, guards: Guards, deadline: Deadline) -> Guards:
+    """The guards that do not hold now, each with the sequence found instead."""
+    heads = zip(guards, await reader.heads(guards, deadline), strict=True)
+    return {filter: actual for filter, (actual, _) in heads if actual != guards[filter]}
+
+
+async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadline: Deadline) -> int:
+    """The sequence of the message with this id, or 0 if the duplicate window holds none."""
+    connection, stream, reach = reader.connection, reader.stream, reader.floor
+    probe, answers = acks.probe(subject, data, id, replicated=stream.replicas > 1), []
     for attempt in count():
-        write = acks.Write(stream.name, [probe], deadline.at, connection.patience)
+        write = Write([probe], deadline.at, connection.max_silence, stream=stream.name)
         await connection.submit(write)
-        ack = write.ack
+        answers.append(ack := write.ack)
         if ack.verdict is Verdict.DUPLICATE:
             return ack.sequence
-        # A cluster's refusal names the last sequence, which gives a deposed leader away.
+        # A cluster's refusal names the last sequence, which shows whether the leader is deposed.
         current = stream.replicas == 1 or ack.sequence >= reach
         if ack.code == acks.WRONG_LAST_ID or (ack.code == acks.WRONG_SEQUENCE and current):
             return 0
         if ack.verdict is Verdict.REFUSED or attempt == 3 or deadline.passed or connection.closed:
             break
         await deadline.back_off(attempt + 3)
-    raise Unavailable(
-        f"cannot ask stream {stream.name} about a key: {ack.reason}{connection.trouble([subject])}"
-    )
+    why = acks.explain(answers) + connection.explain_silence([subject])
+    raise Unavailable(f"cannot ask stream {stream.name} about a key: {why}")

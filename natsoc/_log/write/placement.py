@@ -8,63 +8,77 @@ refuses rivals under that filter until the guard's own message is stored, and fr
 them with what is stored. With a write still to come, a stale guard passes (seen on 2.15.1).
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from natsoc._format.record import Outgoing
 from natsoc._format.subjects import matches, prefix_filters
-from natsoc._log.guard import Guard
 
 
 class Placement(NamedTuple):
     markers: int
     """How many must go before the messages."""
-    carried: Sequence[Guard | None]
-    """For those markers and then the messages, in turn, as far as any has one."""
-    trailing: Sequence[Guard] = ()
+    carried: dict[int, str]
+    """The filter of the guard on each message that has one, by index. Those markers count too."""
+    trailing: Sequence[str] = ()
     """Each needs a marker after the messages."""
 
 
-def place_guards(subjects: Sequence[str], guards: Sequence[Guard], replicated: bool) -> Placement:
-    if not guards or len(guards) == len(subjects) == 1:
-        return Placement(0, guards)
-    if len(guards) == 1 and guards[0].filter.endswith(".>"):  # every command
-        return Placement(0, [*[None] * (len(subjects) - 1), *guards])
+def place_guards(
+    messages: Sequence[Outgoing], filters: Collection[str], replicated: bool
+) -> Placement:
+    if not filters:
+        return Placement(0, {})
+    if len(filters) == 1:
+        (only,) = filters
+        if len(messages) == 1 or only.endswith(".>"):  # as for every command
+            return Placement(0, {len(messages) - 1: only})
+    subjects = [subject for subject, _, _ in messages]
     first_write = {subject: n for n, subject in reversed(list(enumerate(subjects)))}
-    last_covered = _last_covered(subjects, guards)
+    last_covered = _last_covered(subjects, filters)
 
     # Wildcard guards take the last messages, which leaves the first to those that need them.
-    last: list[Guard] = []
-    others = [guard for guard in guards if guard not in last_covered]
-    trailing: list[Guard] = []
-    for guard in sorted(last_covered, key=last_covered.__getitem__, reverse=True):
-        if last_covered[guard] < len(subjects) - len(last):
-            last.append(guard)
+    last: list[str] = []
+    others = [filter for filter in filters if filter not in last_covered]
+    trailing: list[str] = []
+    for filter in sorted(last_covered, key=last_covered.__getitem__, reverse=True):
+        if last_covered[filter] < len(subjects) - len(last):
+            last.append(filter)
         else:  # One node checks no rival while it stores a batch.
-            (trailing if replicated else others).append(guard)
+            (trailing if replicated else others).append(filter)
 
     free = len(subjects) - len(last)
 
-    def latest(guard: Guard) -> int:
-        return min(first_write.get(guard.filter, free), free - 1)
+    def latest(filter: str) -> int:
+        return min(first_write.get(filter, free), free - 1)
 
-    others.sort(key=lambda guard: (guard.filter != ">", latest(guard)))
-    markers = max([0, *(n - latest(guard) for n, guard in enumerate(others))])
-    unguarded = [None] * (markers + free - len(others))
-    return Placement(markers, [*others, *unguarded, *reversed(last)], trailing)
+    others.sort(key=lambda filter: (filter != ">", latest(filter)))
+    markers = max([0, *(n - latest(filter) for n, filter in enumerate(others))])
+    carried = dict(enumerate(others)) | dict(enumerate(reversed(last), markers + free))
+    return Placement(markers, carried, trailing)
 
 
-def _last_covered(subjects: Sequence[str], guards: Sequence[Guard]) -> dict[Guard, int]:
-    """The wildcard guards that cover a write, each with the last. A unit can have hundreds."""
+def place_on_own_writes(subjects: Sequence[str], filters: Sequence[str | None]) -> dict[int, str]:
+    """For messages that each name the filter that guards them, or `None`. It needs no markers."""
+    places: dict[str, int] = {}
+    for n, (subject, filter) in enumerate(zip(subjects, filters, strict=True)):
+        if filter and (filter != subject or filter not in places):
+            places[filter] = n
+    return {n: filter for filter, n in places.items()}
+
+
+def _last_covered(subjects: Sequence[str], filters: Collection[str]) -> dict[str, int]:
+    """The wildcard filters that cover a write, each with the last. A unit can have hundreds."""
     last_write = {subject: n for n, subject in enumerate(subjects)}
     under: dict[str, int] = {}
     for subject, n in last_write.items():
         for filter in prefix_filters(subject):
             under[filter] = max(n, under.get(filter, n))
     found = {}
-    for guard in guards:
-        if "*" in guard.filter and guard.filter not in last_write:
-            if covered := [n for s, n in last_write.items() if matches(guard.filter, s)]:
-                found[guard] = max(covered)
-        elif guard.filter in under:
-            found[guard] = under[guard.filter]
+    for filter in filters:
+        if "*" in filter and filter not in last_write:
+            if covered := [n for subject, n in last_write.items() if matches(filter, subject)]:
+                found[filter] = max(covered)
+        elif filter in under:
+            found[filter] = under[filter]
     return found

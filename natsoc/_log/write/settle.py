@@ -1,158 +1,162 @@
-"""Sending a write until its outcome is definite, or its time is up."""
+"""Settling a write that got no plain ack: from what is known to the next step. No I/O is here.
 
-import logging
-from itertools import count
-from time import monotonic
+A write that was not answered may be stored, or may yet be, so a later refusal proves nothing: the
+write's own first attempt may be what moved its guard. It is settled once it is found, or once a
+guard has moved past it for good. Until then it is resent, which its guard or its id makes safe.
+"""
 
-from natsoc._errors import NatsocError, OutcomeUnknown, Rejected, Unavailable
-from natsoc._log.guard import conflict
-from natsoc._log.read.reader import Reader
-from natsoc._log.write.batcher import OUTRUN, Batcher
-from natsoc._log.write.commit import Commit
-from natsoc._log.write.lookup import Failed, ReadBack, Receipt
-from natsoc._telemetry import Telemetry
-from natsoc._time import Deadline
-from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict
+from collections.abc import Iterator
+from enum import Enum
+from types import MappingProxyType
+from typing import Literal, NamedTuple
 
-_logger = logging.getLogger("natsoc")
+from natsoc._log.write.commit import Guards
+from natsoc._wire.acks import BEHIND_RIVAL, NOT_SENT, WRONG_SEQUENCE, Ack, Verdict
 
 
-class Settlement:
-    """One write, from its first attempt to its outcome."""
+class Receipt(NamedTuple):
+    sequence: int
+    """Of the commit's last message."""
+    duplicate: bool
+    """An earlier call under the same key stored it."""
 
-    _unanswered = False
-    """Whether an attempt may have been stored, or may yet be. No refusal is definite then."""
-    _doubted = False
+
+class StaleGuard(NamedTuple):
+    filter: str
+    actual: int
+
+
+class Lookup(Enum):
+    """A question to the stream. `lookup.py` asks it."""
+
+    KEY_OWNER = "whether the commit that has the key is this call's, or an earlier call's"
+    AFTER_CUT = "whether the commit was stored before the server ran out of storage"
+    GUARDS = "which guards have failed, since an ack does not say"
+    GUARDS_AGAIN = "the same, of a leader that is confirmed to have a majority"
+    UNDER_GUARDS = "whether this commit is what moved a guard"
+    STREAM_END = "whether the stream ends in a part of this commit"
+    WINDOW = "whether the duplicate window has its message id"
+    SCAN = "whether any message since the first attempt has that id"
+
+
+Step = Receipt | StaleGuard | Lookup | Literal["resend", "reject"]
+
+
+class Known(NamedTuple):
+    guards: Guards
+    key_marker: str | None
+    """The guard that keeps a permanent key. If it fails, the write is a duplicate."""
+    keyed: bool
+    recognise: bool
+    """Whether a conflict is first checked for being an earlier call under the same key."""
+    replicated: bool
+    moves_a_guard: bool
+    within_window: bool = True
+    """Whether the server is sure to remember the message id of the first attempt."""
+    unanswered: bool = False
+    """Whether an attempt may have been stored, or may yet be."""
+    unanswered_before: bool = False
+    """The same for those before the latest. After one silence, a resend is the quickest test."""
+    doubted: bool = False
     """Whether an attempt was refused by what may be a deposed leader. As a partition ends, that one
     and its successor both hear a write, and the refusal is quicker than the storing."""
-
-    def __init__(self, commit: Commit, deadline: Deadline, reader: Reader, recognise: bool) -> None:
-        self._commit = commit
-        self._deadline = deadline
-        self._reader = reader
-        self._recognise = recognise and commit.key is not None
-        """Whether a conflict is first checked for being an earlier call under the same key."""
-        self._read_back = ReadBack(commit, reader, deadline, reader.reached)
-        self._started = monotonic()
-
-    async def run(self, batcher: Batcher, telemetry: Telemetry, share: bool) -> Receipt:
-        deadline, connection, ack = self._deadline, self._reader.reads.connection, NOT_SENT
-        for attempt in count():
-            if connection.closed or deadline.remaining <= (
-                0 if self._unanswered else deadline.margin
-            ):
-                break
-            if by := self._send_by():
-                ack = await batcher.send(self._commit, by, share=share)
-            if ack.verdict is Verdict.STORED:
-                return Receipt(ack.sequence, duplicate=False)
-            self._doubted |= not self._binds_every_leader(ack)
-            try:
-                if receipt := await self._investigate(ack):
-                    return receipt
-            except (Unavailable, Rejected) as error:
-                ack = ack._replace(reason=f"{ack.reason}; then {error}" if ack.code else ack.reason)
-                self._unanswered |= ack.verdict is Verdict.CUT
-            self._unanswered |= ack.verdict is Verdict.SILENT
-            if ack.verdict in (Verdict.REFUSED, Verdict.CUT) and not self._unanswered:
-                raise Rejected(f"{self} was refused: {ack.reason} ({ack.code})", code=ack.code)
-            level = logging.INFO if self._unanswered else logging.DEBUG
-            _logger.log(level, "retrying %s: %s", self, ack.reason)
-            telemetry.count("retries")
-            # Those whom another's stale guard held up share once more; after that each goes alone.
-            share = share and attempt == 0 and ack.code == WRONG_SEQUENCE
-            if not share:
-                await deadline.back_off(attempt)
-        raise self._give_up(ack)
-
-    async def _investigate(self, ack: Ack) -> Receipt | None:
-        """Find this commit, or raise its conflict, or return `None` if neither is certain yet."""
-        duplicate = ack.verdict is Verdict.DUPLICATE
-        if duplicate and ack.sequence:
-            return await self._receipt_at(ack.sequence)
-        if ack.verdict is Verdict.CUT and (receipt := await self._read_back.after_a_cut()):
-            return receipt
-        # Guards are read first: once one has moved, this commit is either stored or never will be.
-        failed = await self._failed_guards(ack)
-        suspect = failed and (self._recognise or self._doubted)
-        if self._unanswered or duplicate or suspect or not self._send_by():
-            receipt = await self._find(failed, duplicate)
-            if receipt or duplicate:
-                return receipt
-        for guard, actual in failed.items():
-            # A guard that is behind the stream stays so. One that is ahead might yet come true.
-            definite = actual > guard.sequence or (
-                ack.verdict is Verdict.STALE and not self._unanswered
-            )
-            if definite and guard != self._commit.key_guard:
-                raise conflict(guard, actual)
-        return None
-
-    async def _failed_guards(self, ack: Ack) -> Failed:
-        guards = self._commit.guards
-        if ack.verdict is Verdict.STALE and len(guards) == 1 and self._binds_every_leader(ack):
-            return {guards[0]: ack.sequence}
-        if not guards or not (self._unanswered or ack.code == WRONG_SEQUENCE):
-            return {}
-        failed = await self._read_back.failed_guards()  # The server does not say which.
-        if self._doubted and any(actual < guard.sequence for guard, actual in failed.items()):
-            await self._reader.confirm_leader(self._deadline)
-            return await self._read_back.failed_guards()
-        return failed
-
-    async def _find(self, failed: Failed, duplicate: bool) -> Receipt | None:
-        read_back = self._read_back
-        self._reader.note_seen(max([0, *(n for guard, n in failed.items() if guard.filter != ">")]))
-        receipt, displaced = await read_back.under_guards(failed)
-        if receipt or (displaced and not (self._unanswered or self._recognise or duplicate)):
-            return receipt
-        if self._unanswered and (receipt := await read_back.at_the_end()):
-            return receipt
-        try:
-            if (by := self._send_by()) and (sequence := await read_back.in_the_window(by)):
-                return await self._receipt_at(sequence)
-        except Unavailable:
-            if self._send_by():
-                raise
-        return None if self._send_by() else await read_back.by_scanning()
-
-    async def _receipt_at(self, sequence: int) -> Receipt:
-        if self._commit.key is not None and self._may_be_stored:
-            return await self._read_back.at(sequence)
-        return Receipt(sequence, duplicate=self._commit.key is not None)
+    # The rest is the latest ack, and what was looked up since.
+    ack: Ack = NOT_SENT
+    asked: frozenset[Lookup] = frozenset()
+    interrupted: bool = False
+    """Whether a lookup failed."""
+    failed: Guards = MappingProxyType({})
+    """The guards that do not hold, each with the sequence found instead."""
+    displaced: bool = False
+    """Whether another commit stands where this one would, had it passed its guard."""
+    key_at: int = 0
+    found: Receipt | None = None
 
     @property
-    def _may_be_stored(self) -> bool:
-        return self._unanswered or self._doubted
+    def may_be_stored(self) -> bool:
+        return self.unanswered or self.doubted
 
-    def _send_by(self) -> Deadline | None:
-        """Unless a guard stops a second copy, only the message id does, and only for a while."""
-        if not self._may_be_stored or self._commit.is_covered:
-            return self._deadline
-        left = self._started + self._reader.stream.duplicate_window / 2 - monotonic()
-        if left <= 0:
-            return None
-        return Deadline(left) if left < self._deadline.remaining else self._deadline
+    @property
+    def may_resend(self) -> bool:
+        """Only a guard or the message id can stop a second copy."""
+        return not self.may_be_stored or self.moves_a_guard or self.within_window
 
-    def _binds_every_leader(self, ack: Ack) -> bool:
-        """Whether no leader heard the attempt, or its refusal rests on what all of them know."""
-        if self._reader.stream.replicas == 1:
-            return True
-        if ack.verdict is Verdict.STALE and len(guards := self._commit.guards) == 1:
-            # For the whole stream, a leader also counts what it has proposed in vain.
-            return ack.sequence > guards[0].sequence and guards[0].filter != ">"
-        lasting = ack.verdict in (Verdict.DUPLICATE, Verdict.REFUSED, Verdict.CUT)
-        return lasting or not ack.code or ack is OUTRUN
 
-    def _give_up(self, ack: Ack) -> NatsocError:
-        trouble = self._reader.reads.connection.trouble(frame[0] for frame in self._commit.frames)
-        why = f"{ack.reason}{trouble}"
-        if self._may_be_stored:
-            return OutcomeUnknown(
-                f"{self} may or may not be stored ({why}); repeat it with key=error.key",
-                key=self._commit.key_text,
-            )
-        return Unavailable(f"{self} was not stored in time ({why}); try later")
+def after_ack(known: Known, ack: Ack) -> Known:
+    certain = _binds_every_leader(known, ack)
+    names_guard = certain and ack.verdict is Verdict.STALE and len(known.guards) == 1
+    return known._replace(
+        unanswered=known.unanswered or ack.verdict is Verdict.SILENT,
+        unanswered_before=known.unanswered,
+        doubted=known.doubted or not certain,
+        ack=ack,
+        asked=frozenset([Lookup.GUARDS, Lookup.GUARDS_AGAIN] if names_guard else ()),
+        interrupted=False,
+        failed=dict.fromkeys(known.guards, ack.sequence) if names_guard else {},
+        displaced=False,
+        key_at=ack.sequence if ack.verdict is Verdict.DUPLICATE else 0,
+    )
 
-    def __str__(self) -> str:
-        return f"the write to {self._commit.frames[-1][0]} in stream {self._reader.stream.name}"
+
+def after_failed_lookup(known: Known, lookup: Lookup) -> Known:
+    if lookup is Lookup.WINDOW and not known.may_resend:
+        return known  # The window has closed meanwhile, and a scan takes over.
+    cut = known.ack.verdict is Verdict.CUT
+    return known._replace(interrupted=True, unanswered=known.unanswered or cut)
+
+
+def next_step(known: Known) -> Step:
+    if known.found:
+        return known.found
+    if not known.interrupted:
+        if known.key_at:
+            may_be_own = known.keyed and known.may_be_stored
+            return Lookup.KEY_OWNER if may_be_own else Receipt(known.key_at, duplicate=known.keyed)
+        for lookup in _needed_lookups(known):
+            if lookup not in known.asked:
+                return lookup
+        if stale := _stale_guard(known):
+            return stale
+    refused = known.ack.verdict in (Verdict.REFUSED, Verdict.CUT)
+    return "reject" if refused and not known.unanswered else "resend"
+
+
+def _needed_lookups(known: Known) -> Iterator[Lookup]:
+    ack, unanswered = known.ack, known.unanswered_before or not known.may_resend
+    duplicate = ack.verdict is Verdict.DUPLICATE
+    if ack.verdict is Verdict.CUT:
+        yield Lookup.AFTER_CUT
+    # Guards are read first: once one has moved, this commit is either stored or never will be.
+    if known.guards and (unanswered or ack.code == WRONG_SEQUENCE):
+        yield Lookup.GUARDS
+        if known.doubted and any(actual < known.guards[f] for f, actual in known.failed.items()):
+            yield Lookup.GUARDS_AGAIN
+    if unanswered or duplicate or (known.failed and (known.recognise or known.doubted)):
+        yield Lookup.UNDER_GUARDS
+        if unanswered:
+            yield Lookup.STREAM_END
+        if unanswered or duplicate or known.recognise or not known.displaced:
+            yield Lookup.WINDOW if known.may_resend else Lookup.SCAN
+
+
+def _stale_guard(known: Known) -> StaleGuard | None:
+    if known.ack.verdict is Verdict.DUPLICATE:
+        return None  # The key is stored, though it was not found just now.
+    refused = known.ack.verdict is Verdict.STALE and not known.unanswered
+    for filter, actual in known.failed.items():
+        # A guard that is behind the stream stays so. One that is ahead might yet come true.
+        if filter != known.key_marker and (refused or actual > known.guards[filter]):
+            return StaleGuard(filter, actual)
+    return None
+
+
+def _binds_every_leader(known: Known, ack: Ack) -> bool:
+    """Whether no leader heard the attempt, or every leader must answer it as this one did."""
+    if not known.replicated:
+        return True
+    if ack.verdict is Verdict.STALE and len(known.guards) == 1:
+        ((filter, expected),) = known.guards.items()
+        # For the whole stream, a leader also counts writes that it proposed and could not store.
+        return ack.sequence > expected and filter != ">"
+    lasting = ack.verdict in (Verdict.DUPLICATE, Verdict.REFUSED, Verdict.CUT)
+    return lasting or not ack.code or ack is BEHIND_RIVAL

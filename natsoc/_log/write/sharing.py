@@ -18,14 +18,14 @@ class Footprint:
     __slots__ = ("guarded", "keys", "messages", "moved", "size", "starred", "subjects")
 
     def __init__(self, commit: Commit) -> None:
-        self.keys = {commit.key_id}
-        self.messages = len(commit.frames)
+        self.keys = {commit.message_id}
+        self.messages = len(commit.messages)
         self.size = commit.size
-        self.subjects = {frame[0] for frame in commit.frames}
-        self.guarded = {guard.filter for guard in commit.guards}
+        self.subjects = {subject for subject, _, _ in commit.messages}
+        self.guarded = set(commit.guards)
         self.starred = [filter for filter in self.guarded if "*" in filter]
         self.moved = {">", *self.subjects}
-        """Every filter without `*` that matches a subject written, so that sets do the matching."""
+        """Every filter without `*` that these writes match. Set operations then do the matching."""
         for subject in self.subjects:
             self.moved.update(prefix_filters(subject))
 

@@ -1,16 +1,17 @@
-"""What is known about a connected stream, and the checks that come before sending."""
+"""A stream as the server describes it, and the checks that come before sending to it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from natsoc._checks import check_count
-from natsoc._errors import InvalidInput, Rejected, Unsupported
+from natsoc._errors import InvalidInput, Rejected, Unavailable, Unsupported
 from natsoc._format import subjects
+from natsoc._format.commits import marker_subject
 from natsoc._format.tokens import Origin, Position
-from natsoc._log import fitness
 from natsoc._time import Deadline
+from natsoc._wire import fitness
 from natsoc._wire.api import Api, Json
+from natsoc._wire.fitness import Finding
 
 _CURES = {
     10065: "a subject belongs to one stream, so use that one (nats stream ls) or other subjects",
@@ -19,19 +20,53 @@ _CURES = {
 
 
 class Stream:
-    def __init__(self, config: Json, read_only: bool) -> None:
+    def __init__(self, info: Json, read_only: bool) -> None:
+        config, state = info["config"], info.get("state", {})
+        mirror = config.get("mirror") or {}
         self.name: str = config["name"]
-        self.origin = origin_in(config)
+        # Not the `created` time, which changes on an update and restart, and on a restore.
+        self.origin = Origin.of(self.name, (config.get("metadata") or {}).get(fitness.INCARNATION))
         self.read_only = read_only
+        self.last_sequence: int = state.get("last_seq", 0)
+        """When the server described it. It can lie inside a batch that is being stored."""
         self.replicas: int = config.get("num_replicas", 1)
+        self.retention: str = config.get("retention", "limits")
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
+        self.is_mirror = bool(mirror)
+        self.mirrors_part = bool(mirror.get("filter_subject") or mirror.get("subject_transforms"))
+        self.has_sources = bool(config.get("sources"))
+        self.copies_others = self.is_mirror or self.has_sources
+        self._info = info
         self._subjects: list[str] = config.get("subjects") or []
+        self.own_subjects = [s for s in self._subjects if not s.startswith(subjects.MARKERS)]
         self._accepts = subjects.acceptor(self._subjects)
         self.captures = subjects.matcher(self._subjects)
-        self.copies_others = bool(config.get("mirror") or config.get("sources"))
-        markers = fitness.marker_filter(self.name)
-        self.has_markers = any(subjects.covers(subject, markers) for subject in self._subjects)
+        self.has_markers = fitness.has_markers(config)
+
+    @classmethod
+    def planned(cls, name: str, subjects: Sequence[str], replicas: int) -> Self:
+        """A stream as natsoc would create it."""
+        return cls({"config": fitness.new_config(name, subjects, replicas, {})}, read_only=False)
+
+    def release_findings(self) -> list[Finding]:
+        return list(fitness.check_release(self._info["config"]))
+
+    def health_findings(self) -> list[Finding]:
+        return list(fitness.check_health(self._info))
+
+    def check_quorum(self) -> None:
+        """Raise unless a leader gave this description, and had just heard from a majority."""
+        cluster = self._info.get("cluster") or {}
+        peers = cluster.get("replicas") or []
+        # The loser of a new stream's first election answers too for some seconds, from its copy.
+        if any(peer.get("name") == cluster.get("leader") for peer in peers):
+            raise Unavailable(
+                f"a follower answered for the leader of stream {self.name}; try later"
+            )
+        heard = sum(bool(p.get("current")) and p.get("active", 0) < 2 * 10**9 for p in peers)
+        if heard + 1 <= self.replicas / 2:
+            raise Unavailable(f"the leader of stream {self.name} is cut off from its replicas")
 
     def check_writable(self) -> None:
         if self.read_only:
@@ -63,7 +98,7 @@ class Stream:
             raise self._outside("filter", filter)
 
     def _outside(self, kind: str, text: str) -> InvalidInput:
-        own = ", ".join(s for s in self._subjects if not s.startswith(subjects.MARKERS)) or "none"
+        own = ", ".join(self.own_subjects) or "none"
         return InvalidInput(
             f"{kind} {text} is outside stream {self.name}, whose subjects are {own}; "
             "correct it, or add to those"
@@ -72,35 +107,33 @@ class Stream:
     def marker(self, suffix: str) -> str:
         if not self.has_markers:
             self.check_writable()
-            markers = fitness.marker_filter(self.name)
+            markers = marker_subject(self.name, ">")
             raise Unsupported(
                 f"stream {self.name} lacks the subject {markers}, which natsoc needs for a "
                 "transaction's key and for more guards than its messages can carry; add it with: "
                 f"nats stream edit {self.name} --subjects '{','.join([*self._subjects, markers])}'"
             )
-        return f"{subjects.MARKERS}{self.name}.{suffix}"
+        return marker_subject(self.name, suffix)
 
-    def sequence_of(self, name: str, place: Position | int | None) -> int:
-        """The sequence that an argument stands for; 0 for `None`."""
-        if isinstance(place, Position):
-            return check_origin(self.name, self.origin, place).sequence
-        return 0 if place is None else check_count(name, place)
+    def check_position(self, position: Position | None) -> int:
+        """The sequence of a position that a caller gave; 0 for `None`."""
+        if position is None:
+            return 0
+        if not isinstance(position, Position):
+            raise InvalidInput(
+                f"{position!r:.60} is not a Position; read a token with Position.parse"
+            )
+        if not self.origin.owns(position):
+            namesake = self.origin.same_name(position)
+            which = "an earlier or later stream of that name" if namesake else "another"
+            raise InvalidInput(f"position {position} is not of stream {self.name} but of {which}")
+        return position.sequence
 
-
-def origin_in(config: Json) -> Origin:
-    # Not the `created` time, which changes on an update and restart, and on a restore.
-    return Origin.of(config["name"], (config.get("metadata") or {}).get(fitness.INCARNATION))
-
-
-def check_origin(stream: str, origin: Origin, position: Position) -> Position:
-    if not isinstance(position, Position):
-        raise InvalidInput(f"{position!r:.60} is not a Position; read a token with Position.parse")
-    if not origin.owns(position):
-        which = (
-            "an earlier or later stream of that name" if origin.same_name(position) else "another"
-        )
-        raise InvalidInput(f"position {position} is not of stream {stream} but of {which}")
-    return position
+    def check_place(self, name: str, place: Position | int | None) -> int:
+        """The same for an argument that also takes a sequence."""
+        if place is None or isinstance(place, Position):
+            return self.check_position(place)
+        return check_count(name, place)
 
 
 async def open_stream(
@@ -110,8 +143,8 @@ async def open_stream(
     replicas: int,
     overrides: Mapping[str, Any],
     read_only: bool,
-) -> tuple[Stream, int]:
-    """Find or create the stream, and check it. Also returns its newest sequence."""
+) -> tuple[Stream, list[Finding]]:
+    """Find or create the stream, and check it. Also returns what puts its history at risk."""
     deadline = Deadline(api.connection.timeout)
     info = await api.find_stream(name, deadline)
     if info is None:
@@ -136,13 +169,11 @@ async def open_stream(
         _refuse(old)
     findings = list(fitness.check_settings(config, wanted, read_only))
     if not info.get("did_create"):
-        findings += fitness.check_wishes(config, replicas, overrides)
+        findings += fitness.check_requested(config, replicas, overrides)
     _refuse(findings)
-    for finding in findings:
-        warnings.warn(str(finding), stacklevel=4)
-    return Stream(config, read_only), info["state"]["last_seq"]
+    return Stream(info, read_only), findings
 
 
-def _refuse(findings: list[fitness.Finding]) -> None:
+def _refuse(findings: list[Finding]) -> None:
     if fatal := [str(finding) for finding in findings if finding.fatal]:
         raise Unsupported("\n".join(fatal))

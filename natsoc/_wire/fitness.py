@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from natsoc._format.subjects import MARKERS, covers
+from natsoc._format.commits import marker_subject
+from natsoc._format.subjects import covers
 from natsoc._wire.api import Json
 
 INCARNATION = "natsoc.incarnation"
@@ -23,8 +24,9 @@ class Finding(NamedTuple):
         return f"{self.problem}; {self.cure}"
 
 
-def marker_filter(stream: str) -> str:
-    return f"{MARKERS}{stream}.>"
+def has_markers(config: Json) -> bool:
+    markers = marker_subject(config["name"], ">")
+    return any(covers(subject, markers) for subject in config.get("subjects") or ())
 
 
 def new_config(
@@ -43,8 +45,8 @@ def new_config(
     }
     if config.get("sources"):  # which would turn the window off
         config.setdefault("duplicate_window", min(config.get("max_age") or _WINDOW, _WINDOW))
-    if not any(covers(subject, marker_filter(stream)) for subject in config["subjects"]):
-        config["subjects"] = [*config["subjects"], marker_filter(stream)]
+    if not has_markers(config):
+        config["subjects"] = [*config["subjects"], marker_subject(stream, ">")]
     config["metadata"] = {**config.get("metadata", {}), INCARNATION: os.urandom(16).hex()}
     return config
 
@@ -70,7 +72,7 @@ def check_release(config: Json) -> Iterator[Finding]:
         )
 
 
-def check_wishes(config: Json, wanted: int, overrides: Mapping[str, Any]) -> Iterator[Finding]:
+def check_requested(config: Json, wanted: int, overrides: Mapping[str, Any]) -> Iterator[Finding]:
     """What the caller asked for, and an existing stream does not have."""
     for name, value in overrides.items():
         protects = name.startswith(("max_", "deny_", "duplicate_"))
@@ -160,4 +162,32 @@ def check_settings(config: Json, subjects: Sequence[str], read_only: bool) -> It
     if config.get("allow_msg_ttl"):
         yield finding(
             False, "allow_msg_ttl on", "any writer can store events that expire", cure=anew
+        )
+
+
+def check_health(info: Json) -> Iterator[Finding]:
+    """All that `natsoc check` can tell from a stream's description."""
+    config, state, name = info["config"], info["state"], info["config"]["name"]
+    read_only = bool(config.get("mirror") or config.get("sealed"))
+    yield from check_settings(config, (), read_only)
+    if read_only:
+        kind = "a mirror" if config.get("mirror") else "sealed"
+        cure = "open it with Log(..., read_only=True)"
+        yield Finding(False, f"stream {name} is {kind}, so it takes no writes", cure)
+    elif not has_markers(config):
+        markers = marker_subject(name, ">")
+        subjects = ",".join([*config.get("subjects", ()), markers])
+        yield Finding(
+            False,
+            f"stream {name} lacks the subject {markers}, so a transaction can have neither a key "
+            "nor more guards than messages",
+            f"add it with: nats stream edit {name} --subjects '{subjects}'",
+        )
+    if (gone := state["last_seq"] - state["messages"]) > 0:
+        sequences = "1 sequence" if state["last_seq"] == 1 else f"{state['last_seq']:,} sequences"
+        yield Finding(
+            False,
+            f"stream {name} lacks {gone:,} of its {sequences}, so a "
+            "new projection stops with HistoryLost",
+            "restore them, or give projections allow_gaps=True",
         )

@@ -6,21 +6,26 @@ a direct get, which is fast but can be stale, so "nothing" from there means only
 
 import re
 from binascii import a2b_base64
-from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import AsyncIterator, Sequence
+from datetime import UTC, datetime
+from functools import partial
+from typing import NewType
 
 from pydantic_core import to_json
 
 from natsoc._errors import Rejected, Unavailable
+from natsoc._format.record import Record
+from natsoc._format.times import format_time, to_nanoseconds
+from natsoc._format.tokens import Origin
 from natsoc._time import Deadline
 from natsoc._wire.acks import is_sequence
 from natsoc._wire.api import NO_STREAM, Api, Json
 from natsoc._wire.connection import Exchange
 from natsoc._wire.status import reply_status
+from natsoc._wire.stream import Stream
 
-R = TypeVar("R")
-Make = Callable[[str, bytes, int, bytes, bytes | int], R]
-"""Builds a record from subject, payload, sequence, header block and time (text or nanoseconds)."""
+Query = NewType("Query", Json)
+"""Names one message for the leader to look up."""
 
 PAGE_BYTES = 512 * 1024
 PAGE_MESSAGES = 1000
@@ -29,6 +34,24 @@ _TRAILER = re.compile(
     rb"(\S+)\r\nNats-Sequence: (\d{1,18})\r\nNats-Time-Stamp: (\S+)\r\n"
     rb"(?:Nats-Num-Pending: \d+\r\nNats-Last-Sequence: (\d+)\r\n)?\r\n\Z"
 )
+
+
+def last_match(filter: str) -> Query:
+    return Query({"last_by_subj": filter})
+
+
+def at_sequence(sequence: int) -> Query:
+    return Query({"seq": sequence})
+
+
+def next_match(filter: str, after: int) -> Query:
+    return Query({"seq": after + 1, "next_by_subj": filter})
+
+
+def first_since(time: datetime) -> Query:
+    # The server counts nanoseconds in 64 bits.
+    time = min(max(time, datetime(1971, 1, 1, tzinfo=UTC)), datetime(2260, 1, 1, tzinfo=UTC))
+    return Query({"start_time": format_time(to_nanoseconds(time))})
 
 
 class Page(Exchange):
@@ -48,23 +71,25 @@ class _Fetch(Exchange):
     asks_each = True
 
 
-class Reads(Generic[R]):
-    def __init__(self, api: Api, stream: str, make: Make[R]) -> None:
+class StreamApi:
+    def __init__(self, api: Api, stream: str, origin: Origin) -> None:
         self.api = api
         self.connection = api.connection
         self.stream = stream
-        self.make = make
+        self.make = partial(Record, origin)
         self._get = f"STREAM.MSG.GET.{stream}"
         self._direct = f"{api.prefix}.DIRECT.GET.{stream}"
         # A mirror answers under its own name. It may be filtered, so its replies are never used.
         self._signature = f"\r\nNats-Stream: {stream}\r\nNats-Subject: ".encode()
 
-    async def ask_leader(self, queries: Sequence[Json], deadline: Deadline) -> list[R | None]:
+    async def ask_leader(self, queries: Sequence[Query], deadline: Deadline) -> list[Record | None]:
         """One message or `None` for each query, all in one round trip."""
         return (await self._ask(queries, deadline))[0]
 
-    async def ask_one_leader(self, queries: Sequence[Json], deadline: Deadline) -> list[R | None]:
-        """The same, asked again while the answers may be a deposed leader's and another's."""
+    async def ask_one_leader(
+        self, queries: Sequence[Query], deadline: Deadline
+    ) -> list[Record | None]:
+        """The same, but asks again if the answers may have come from two different leaders."""
         while True:
             records, mixed = await self._ask(queries, deadline)
             if not mixed or len(queries) == 1:
@@ -73,26 +98,40 @@ class Reads(Generic[R]):
                 raise Unavailable(f"stream {self.stream} is changing its leader; try later")
 
     async def _ask(
-        self, queries: Sequence[Json], deadline: Deadline
-    ) -> tuple[list[R | None], bool]:
+        self, queries: Sequence[Query], deadline: Deadline
+    ) -> tuple[list[Record | None], bool]:
         cost, watched = self.connection.client.max_payload * 4 // 3, self.connection.watched
         started = [self.api.start(self._get, query, deadline, cost=cost) for query in queries]
-        watched.update((exchange.token, exchange) for exchange in started)
+        watched.update((exchange.reply_subject, exchange) for exchange in started)
         try:
             records = [self._from_leader(await self._result(each, deadline)) for each in started]
             return records, any(exchange.repeated for exchange in started)
         finally:
             for exchange in started:
-                watched.pop(exchange.token, None)
+                watched.pop(exchange.reply_subject, None)
                 exchange.done.cancel()
 
-    async def info(self, deadline: Deadline, query: Json | None = None, cost: int = 0) -> Json:
+    async def describe(self, deadline: Deadline) -> Stream:
+        return Stream(await self._info(deadline), read_only=True)
+
+    async def subjects(self, filter: str) -> AsyncIterator[str]:
+        """Every subject under `filter` that has a message. Each page has its own timeout."""
+        offset, total = 0, 1
+        while offset < total:
+            query = {"subjects_filter": filter, "offset": offset}
+            info = await self._info(Deadline(self.connection.timeout), query, cost=16 * 2**20)
+            page = info["state"].get("subjects") or ()
+            offset, total = offset + len(page), info.get("total", 0) if page else 0
+            for subject in page:
+                yield subject
+
+    async def _info(self, deadline: Deadline, query: Json | None = None, cost: int = 0) -> Json:
         started = self.api.start(f"STREAM.INFO.{self.stream}", query, deadline, cost=cost)
         return await self._result(started, deadline)
 
     async def _result(self, exchange: Exchange, deadline: Deadline) -> Json:
         # A server that is starting up may deny for a moment that the stream exists.
-        grace, attempt = Deadline(min(self.connection.patience, deadline.remaining / 2)), 0
+        grace, attempt = Deadline(min(self.connection.max_silence, deadline.remaining / 2)), 0
         while True:
             try:
                 return await self.api.result(exchange, deadline)
@@ -102,7 +141,7 @@ class Reads(Generic[R]):
             await grace.back_off(attempt := attempt + 1)
             exchange = self.api.resend(exchange, deadline)
 
-    def _from_leader(self, answer: Json) -> R | None:
+    def _from_leader(self, answer: Json) -> Record | None:
         if answer.get("error"):  # Only "no such message" gets here.
             return None
         try:
@@ -122,16 +161,16 @@ class Reads(Generic[R]):
         # The server stops only after the message that passes max_bytes.
         cost = PAGE_BYTES + self.connection.client.max_payload
         page = Page(
-            [(self._direct, to_json(query), None)], deadline.at, self.connection.patience, cost
+            [(self._direct, to_json(query), None)], deadline.at, self.connection.max_silence, cost
         )
         self.connection.submit(page)
         return page
 
-    def read_page(self, page: Page) -> list[R]:
+    def read_page(self, page: Page) -> list[Record]:
         """A page's messages, as far as each names the one before it: the client can drop some."""
         if not page.replies:
             self.connection.check_permitted(self._direct)
-        records: list[R] = []
+        records: list[Record] = []
         make, signature, trailer, previous = self.make, self._signature, _TRAILER.match, b"0"
         for data, block in page.replies:
             stored, signed, rest = (block or b"").rpartition(signature)
@@ -146,14 +185,16 @@ class Reads(Generic[R]):
             )
         return records
 
-    async def fetch(self, sequences: Sequence[int], size: int, deadline: Deadline) -> dict[int, R]:
+    async def fetch(
+        self, sequences: Sequence[int], size: int, deadline: Deadline
+    ) -> dict[int, Record]:
         """Those of `sequences` that a replica has, in one round trip. Each has `size` at most."""
         frames = [(self._direct, b'{"seq":%d}' % sequence, None) for sequence in sequences]
-        fetch = _Fetch(frames, deadline.at, self.connection.patience, len(frames) * size)
+        fetch = _Fetch(frames, deadline.at, self.connection.max_silence, len(frames) * size)
         await self.connection.submit(fetch)
         if not fetch.replies:
             self.connection.check_permitted(self._direct)
-        found: dict[int, R] = {}
+        found: dict[int, Record] = {}
         for data, block in fetch.replies:
             stored, signed, rest = (block or b"").rpartition(self._signature)
             if signed and (match := _TRAILER.match(rest)):

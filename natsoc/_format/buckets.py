@@ -1,0 +1,20 @@
+"""What is kept in key-value buckets: their names, and their keys."""
+
+import re
+
+from natsoc._errors import InvalidInput
+
+
+def key_token(text: str) -> str:
+    """Any text as one token of a key."""
+    return re.sub(rb"[^A-Za-z0-9_-]", lambda odd: b"=%02X" % odd[0][0], text.encode()).decode()
+
+
+def default_bucket(purpose: str, stream: str) -> str:
+    return f"natsoc-{purpose}-{key_token(stream).replace('=', '_')}"
+
+
+def check_bucket_name(name: str | None) -> str | None:
+    if name is None or (isinstance(name, str) and re.fullmatch(r"[\w-]{1,200}", name, re.A)):
+        return name
+    raise InvalidInput(f"bucket name {name!r} is malformed; use letters, digits, _ and -")

@@ -1,0 +1,51 @@
+"""Connecting, and getting from a connection to the `Session` of a stream."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from natsoc._errors import HistoryLost
+from natsoc._log.read.commits import describe_tear
+from natsoc._log.session import Session
+from natsoc._time import Deadline
+from natsoc._wire.api import Api
+from natsoc._wire.dial import SEED, Target, open_connection
+from natsoc._wire.fitness import Finding
+from natsoc._wire.stream import Stream, open_stream
+
+__all__ = ["SEED", "Finding", "JetStream", "connect"]
+
+
+class JetStream:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self.max_payload = api.connection.client.max_payload
+
+    async def inspect(self, name: str) -> Session | None:
+        """A stream as it is, however unfit, if it exists. It is not checked for writing."""
+        info = await self._api.find_stream(name, Deadline(self._api.connection.timeout))
+        return None if info is None else Session(self._api, Stream(info, read_only=True))
+
+    async def open(
+        self,
+        name: str,
+        subjects: Sequence[str],
+        replicas: int,
+        config: Mapping[str, Any],
+        read_only: bool,
+    ) -> tuple[Session, list[Finding]]:
+        """Find or create a stream that is fit for use. Also returns what puts it at risk."""
+        stream, risks = await open_stream(self._api, name, subjects, replicas, config, read_only)
+        session = Session(self._api, stream)
+        # Later writes would bury a torn commit, which is easiest to repair at the stream's end.
+        if stream.last_sequence and not read_only and (torn := await session.find_torn_end()):
+            raise HistoryLost(str(describe_tear(name, torn)))
+        return session, risks
+
+
+@asynccontextmanager
+async def connect(
+    target: Target, domain: str | None, timeout: float, options: Mapping[str, Any]
+) -> AsyncIterator[JetStream]:
+    async with open_connection(target, timeout, options) as connection:
+        yield JetStream(Api(connection, domain))

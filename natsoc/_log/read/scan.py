@@ -1,0 +1,72 @@
+"""Reading a range of the stream in pages."""
+
+from natsoc._format.record import Record
+from natsoc._log.read.reader import Reader
+from natsoc._time import Deadline
+from natsoc._wire.stream_api import PAGE_MESSAGES, Page
+
+
+class Scan:
+    """The matches of a filter between two sequences, a page at a time and one page ahead.
+
+    `last` must be a sequence that the leader has reported. Abandoning a scan leaves nothing behind.
+    """
+
+    def __init__(
+        self, reader: Reader, filter: str, after: int, last: int, newest: Record | None = None
+    ) -> None:
+        self.cursor = after
+        self.last = last
+        self._reader = reader
+        self._filter = filter
+        self._newest = newest
+        self._ahead: Page | None = None
+        self._leader_run = 1
+        """How many records to take from the leader. It doubles while replicas give nothing."""
+
+    async def page(self, deadline: Deadline, wanted: int | None = None) -> list[Record]:
+        """The next records, markers included; none at the end. `wanted` limits reading ahead."""
+        if self.cursor >= self.last:
+            return []
+        if self._newest and self._newest.sequence == self.cursor + 1:
+            records = [self._newest]
+        else:
+            records = await self._from_replica(deadline, wanted) or await self._from_leader(
+                deadline
+            )
+        cursor = records[-1].sequence if records else self.last
+        if (
+            cursor < self.last
+            and self._leader_run == 1
+            and (wanted is None or wanted > len(records))
+        ):
+            ahead = self._start(cursor, Deadline(deadline.seconds), wanted)
+            await self._reader.connection.drained()  # before the caller takes the CPU
+            self._ahead = ahead
+        self.cursor = min(cursor, self.last)
+        return records if cursor <= self.last else [r for r in records if r.sequence <= self.last]
+
+    def _start(self, after: int, deadline: Deadline, wanted: int | None) -> Page:
+        count = min(self.last - after, wanted or PAGE_MESSAGES)
+        return self._reader.api.start_page(self._filter, after + 1, count, deadline)
+
+    async def _from_replica(self, deadline: Deadline, wanted: int | None) -> list[Record]:
+        page, self._ahead = self._ahead or self._start(self.cursor, deadline, wanted), None
+        await page.done
+        records = self._reader.api.read_page(page)
+        self._leader_run = 1 if records else min(self._leader_run * 2, 256)
+        return records
+
+    async def _from_leader(self, deadline: Deadline) -> list[Record]:
+        """The leader gives one message a round trip, so replicas are soon asked again."""
+        records: list[Record] = []
+        cursor, size = self.cursor, 0
+        while cursor < self.last and len(records) < self._leader_run and size < 2**20:
+            record = await self._reader.next_match(self._filter, cursor, deadline, self.last)
+            if record is None:
+                break
+            records.append(record)
+            cursor, size = record.sequence, size + len(record.data)
+            if deadline.remaining < deadline.seconds / 2:
+                break
+        return records

@@ -1,0 +1,125 @@
+"""Sending a commit until its outcome is definite, or its time is up."""
+
+import logging
+from time import monotonic
+
+from anyio.lowlevel import checkpoint_if_cancelled
+
+from natsoc._errors import OutcomeUnknown, Rejected, Unavailable
+from natsoc._format.keys import generated_key
+from natsoc._log.guard import stale_guard
+from natsoc._log.read.reader import Reader
+from natsoc._log.write.batcher import Batcher
+from natsoc._log.write.commit import Commit
+from natsoc._log.write.lookup import Lookups
+from natsoc._log.write.settle import (
+    Known,
+    Lookup,
+    Receipt,
+    StaleGuard,
+    after_ack,
+    after_failed_lookup,
+    next_step,
+)
+from natsoc._telemetry import Telemetry
+from natsoc._time import Deadline
+from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict, explain
+
+_logger = logging.getLogger("natsoc")
+
+
+class Writer:
+    def __init__(self, reader: Reader, telemetry: Telemetry) -> None:
+        self._reader = reader
+        self._stream = reader.stream
+        self._connection = reader.connection
+        self._telemetry = telemetry
+        self._batcher = Batcher(reader.connection, reader.stream.name)
+
+    async def send(
+        self, commit: Commit, deadline: Deadline, *, recognise: bool = True, share: bool = True
+    ) -> Receipt:
+        """Every write goes through here. With `share`, it may join others in one batch."""
+        if self._stream.read_only:
+            self._stream.check_writable()
+        await checkpoint_if_cancelled()
+        before, started, ack = self._reader.reached, monotonic(), NOT_SENT
+        if deadline.remaining > deadline.margin:
+            ack = await self._batcher.send(commit, deadline, share=share)
+        if ack.verdict is Verdict.STORED:
+            receipt = Receipt(ack.sequence, duplicate=False)
+        else:
+            lookups = Lookups(commit, self._reader, deadline, before)
+            receipt = await self._settle(lookups, ack, started, recognise, share)
+        self._reader.note_write(receipt.sequence)
+        return receipt
+
+    async def _settle(
+        self, lookups: Lookups, ack: Ack, started: float, recognise: bool, share: bool
+    ) -> Receipt:
+        """Take the steps that `settle.next_step` asks for."""
+        commit, deadline, key = lookups.commit, lookups.deadline, lookups.commit.key
+        known = Known(
+            commit.guards,
+            key_marker=self._stream.marker(f"key.{key.id}") if key and key.permanent else None,
+            keyed=key is not None,
+            recognise=recognise and key is not None,
+            replicated=self._stream.replicas > 1,
+            moves_a_guard=any(map(commit.moves, commit.guards)),
+        )
+        # The other half of the duplicate window is for an attempt to reach the server.
+        window = deadline.no_later_than(started + self._stream.duplicate_window / 2)
+        known, answers = after_ack(known, ack), [ack]
+        while True:
+            known = known._replace(within_window=not window.passed)
+            send_by = window if known.may_be_stored and not known.moves_a_guard else deadline
+            match step := next_step(known):
+                case Receipt():
+                    return step
+                case StaleGuard(filter, actual):
+                    self._telemetry.count("conflicts")
+                    raise stale_guard(filter, commit.guards[filter], actual)
+                case "reject":
+                    why = f"{answers[-1].reason} ({ack.code})"
+                    raise Rejected(f"{self._describe(commit)} was refused: {why}", code=ack.code)
+                case Lookup():
+                    known = known._replace(asked=known.asked | {step})
+                    try:
+                        known = await lookups.ask(step, known, send_by)
+                    except (Unavailable, Rejected) as error:
+                        known = known._replace(within_window=not window.passed)
+                        known = after_failed_lookup(known, step)
+                        if ack.code:
+                            answers[-1] = ack._replace(reason=f"{ack.reason}; then {error}")
+                case "resend":
+                    # If another commit's stale guard failed its batch, it may share once more.
+                    share = share and len(answers) == 1 and ack.code == WRONG_SEQUENCE
+                    if not share:
+                        await deadline.back_off(len(answers) - 1)
+                    self._check_time(commit, known, answers, deadline)
+                    if send_by is deadline or not send_by.passed:
+                        ack = await self._batcher.send(commit, send_by, share=share)
+                    if ack.verdict is Verdict.STORED:
+                        return Receipt(ack.sequence, duplicate=False)
+                    known, answers = after_ack(known, ack), [*answers, ack]
+
+    def _check_time(
+        self, commit: Commit, known: Known, answers: list[Ack], deadline: Deadline
+    ) -> None:
+        """Give up if there is no time for another attempt, and else report that attempt."""
+        connection, write = self._connection, self._describe(commit)
+        needed = 0 if known.unanswered else deadline.margin
+        if not connection.closed and deadline.remaining > needed:
+            level = logging.INFO if known.unanswered else logging.DEBUG
+            _logger.log(level, "retrying %s: %s", write, answers[-1].reason)
+            return self._telemetry.count("retries")
+        why = explain(answers) + connection.explain_silence(m[0] for m in commit.messages)
+        if not known.may_be_stored:
+            raise Unavailable(f"{write} was not stored in time ({why}); try later")
+        self._telemetry.count("unknown_outcomes")
+        cure = "; repeat it with key=error.key" if commit.scope else ""
+        key = commit.key.text if commit.key else generated_key(commit.id, commit.scope or ">")
+        raise OutcomeUnknown(f"{write} may or may not be stored ({why}){cure}", key=key)
+
+    def _describe(self, commit: Commit) -> str:
+        return f"the write to {commit.messages[-1][0]} in stream {self._stream.name}"
