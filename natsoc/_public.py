@@ -1,11 +1,12 @@
 """The names of the `natsoc` namespace."""
 
 from natsoc._domain.append import Appended
+from natsoc._domain.attempt import Decide
 from natsoc._domain.event import Event
 from natsoc._domain.expect import ANY, EXISTS, Expect
 from natsoc._domain.history.snapshots import Snapshots
 from natsoc._domain.recorded import Recorded
-from natsoc._domain.repository import Decide, Executed, Loaded, Repository
+from natsoc._domain.repository import Executed, Loaded, Repository
 from natsoc._domain.store import EventStore, History
 from natsoc._domain.unit import Committed, UnitOfWork, atomically
 from natsoc._errors import (

@@ -1,22 +1,41 @@
 """How long a call may take, and how long it pauses between its attempts."""
 
 import asyncio
+import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from time import monotonic
+from typing import NamedTuple, Self
 
 
-class Deadline:
-    """The time that one call may spend waiting, over all its requests and retries."""
+class Backoff(NamedTuple):
+    """Pauses that double with each attempt, and are random so that rivals fall out of step."""
 
-    __slots__ = ("_running", "_stopped_at", "at", "seconds")
+    first: float
+    longest: float
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
-        self.at = monotonic() + seconds
-        self._running = 1
-        self._stopped_at = 0.0
+    async def pause(self, attempt: int, at_most: float = math.inf) -> None:
+        seconds = min(self.longest, self.first * 2.0 ** min(attempt, 30)) * random.uniform(0.3, 1)
+        await asyncio.sleep(min(seconds, at_most))
+
+
+AFTER_REQUEST = Backoff(0.001, 0.1)
+AFTER_CONFLICT = Backoff(0.002, 1)
+AFTER_OUTAGE = Backoff(0.025, 1)
+AFTER_HANDLER_FAILURE = Backoff(0.025, 5)
+
+
+class Deadline(NamedTuple):
+    """When one call must have ended, with all its requests and retries."""
+
+    at: float
+    seconds: float
+    """The whole timeout. A long read that makes progress gets a new deadline of this length."""
+    margin: float
+    """With less time left than this, sending a write would only make its outcome unknown."""
+
+    @classmethod
+    def after(cls, seconds: float) -> Self:
+        return cls(monotonic() + seconds, seconds, min(seconds / 10, 0.25))
 
     @property
     def passed(self) -> bool:
@@ -26,37 +45,5 @@ class Deadline:
     def remaining(self) -> float:
         return max(0.0, self.at - monotonic())
 
-    @property
-    def margin(self) -> float:
-        """With less time left than this, sending a write would only make its outcome unknown."""
-        return min(self.seconds / 10, 0.25)
-
-    def no_later_than(self, at: float) -> "Deadline":
-        return self if self.at <= at else Deadline(at - monotonic())
-
-    def renew(self) -> None:
-        """Start afresh: a long read is not late while it makes progress."""
-        self.at = monotonic() + self.seconds
-
-    @contextmanager
-    def counting(self, on: bool) -> Iterator[None]:
-        """Stop the clock round the caller's own code, or run it again for a wait inside that."""
-        self._turn(1 if on else -1)
-        try:
-            yield
-        finally:
-            self._turn(-1 if on else 1)
-
-    def _turn(self, step: int) -> None:
-        if self._running == 0:
-            self.at += monotonic() - self._stopped_at
-        self._running += step
-        self._stopped_at = monotonic()
-
-    async def back_off(self, attempt: int, longest: float = 0.1) -> None:
-        await asyncio.sleep(min(jitter(attempt, 0.001, longest), self.remaining))
-
-
-def jitter(attempt: int, shortest: float, longest: float) -> float:
-    """A pause that doubles with each attempt, spread so that rivals fall out of step."""
-    return min(longest, shortest * 2.0 ** min(attempt, 30)) * random.uniform(0.3, 1)
+    async def back_off(self, attempt: int) -> None:
+        await AFTER_REQUEST.pause(attempt, self.remaining)

@@ -81,7 +81,7 @@ class ReadYourWrites:
                     f"position {position} is not of a stream that this service reads"
                 )
             greatest[stream] = max(position, greatest.get(stream, position))
-        deadline = Deadline(self._timeout)
+        deadline = Deadline.after(self._timeout)
         for projection in self._projections:
             await projection.wait(greatest.get(projection.log.stream), deadline.remaining)
 

@@ -1,20 +1,23 @@
 """Appending given events at an expected version."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import count
+from dataclasses import dataclass, field
+from typing import Any
 
-from natsoc._domain.codec import Draft
-from natsoc._domain.expect import Expect, expected, meets
-from natsoc._domain.history.events import HistoryReader
-from natsoc._domain.history.tip import Tip, conflict
-from natsoc._errors import Conflict, Unavailable
+from natsoc._domain.attempt import Aggregate
+from natsoc._domain.codec import Codec, Draft
+from natsoc._domain.command import Command
+from natsoc._domain.expect import check_version
+from natsoc._domain.history.events import AggregateHistory, open_history
+from natsoc._domain.history.isolation import Isolated
+from natsoc._domain.history.key_index import KeyIndex
+from natsoc._domain.history.states import Rehydrated
+from natsoc._domain.history.tip import Tip
+from natsoc._errors import NatsocError, Unavailable
 from natsoc._format.commits import commit_end, read_stamp
 from natsoc._format.events import stored_version
-from natsoc._format.keys import Key, stored_key_id
+from natsoc._format.keys import stored_key_id
 from natsoc._format.tokens import Position
-from natsoc._log.session import Session
-from natsoc._time import Deadline
+from natsoc._time import AFTER_REQUEST
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,74 +29,75 @@ class Appended:
     duplicate: bool
 
 
+_NO_STATE = Isolated(None)
+
+
 @dataclass(slots=True)
-class Append:
-    session: Session
-    store: str
+class Append(Command[Appended]):
+    """A command whose events are given. It reads only where the history ends."""
+
+    codec: Codec[Any]
     id: str
-    filter: str
-    drafts: Sequence[Draft]
-    key: Key | None
-    deadline: Deadline
+    drafts: list[Draft]
+    _history: AggregateHistory | None = None
+    _tip: Tip = field(default_factory=Tip)
+    backoff = AFTER_REQUEST  # It tries until the timeout, and an attempt is cheap.
 
-    async def run(self, expect: int | Expect) -> Appended:
-        session, deadline = self.session, self.deadline
-        session.stream.check_guard_filter(self.filter)
-        if expect == 0 and self.drafts and (appended := await self._write(Tip())):
-            return appended
-        for attempt in count():
-            history = await HistoryReader.open(session, self.filter, deadline)
-            tip = await history.tip()
-            holds = meets(tip.version, expect)
-            if not (holds and self.drafts):
-                if first := await self._first_write(history, expect):
-                    return first
-                if not holds:
-                    raise conflict(self.store, self.id, self.filter, expected(expect), tip.version)
-                return Appended(
-                    version=tip.version, position=position_of(session, tip), duplicate=False
-                )
-            if appended := await self._write(tip):
-                return appended
-            if isinstance(expect, Expect):
-                await deadline.back_off(attempt)
-            if deadline.remaining <= deadline.margin:
-                break
-        raise Unavailable(f"other writers kept {self.filter} too busy for this append; try later")
+    async def decide(self) -> None:
+        attempt = self.attempt
+        attempt.session.stream.check_guard_filter(self.scope)
+        # For a new aggregate the guard alone can check the version, which saves a round trip.
+        is_new = self.expect == 0 and self.drafts and attempt.earlier is None
+        aggregate = self._at(Tip()) if is_new else await self._load()
+        check_version(self.codec.store, self.id, self.scope, self.expect, self._tip.version)
+        aggregate.drafts, attempt.events = self.drafts, len(self.drafts)
 
-    async def _write(self, tip: Tip) -> Appended | None:
-        session, guard = self.session, {self.filter: tip.sequence}
-        entries = tip.entries(session.stream, self.drafts)
-        try:
-            _, (sequence, duplicate) = await session.write(
-                entries, guard, self.key, self.filter, self.deadline, recognise=False
-            )
-        except Conflict:
-            return None
-        if duplicate:
-            return await self._duplicate_at(sequence)
-        version = tip.version + len(entries)
-        return Appended(version=version, position=session.position(sequence), duplicate=False)
+    async def reload(self, old: Aggregate) -> Aggregate:
+        return await self._load()
 
-    async def _first_write(self, history: HistoryReader, expect: int | Expect) -> Appended | None:
+    async def _load(self) -> Aggregate:
+        attempt, self._history = self.attempt, None
+        history = await open_history(attempt.session, self.scope, attempt.deadline)
+        tip = await history.tip()
+        self._history, attempt.deadline = history, history.deadline
+        return self._at(tip)
+
+    def _at(self, tip: Tip) -> Aggregate:
+        self._tip, stored = tip, Rehydrated(tip, _NO_STATE, KeyIndex(False))
+        aggregate = Aggregate(self.codec, None, self.id, self.scope, stored, _NO_STATE)
+        self.attempt.aggregates[self.scope] = aggregate
+        return aggregate
+
+    def result(self, end: int) -> Appended:
+        sequence, version = end or self._tip.sequence, self._tip.version + len(self.drafts)
+        position = self.attempt.session.position(sequence) if sequence else None
+        return Appended(version=version, position=position, duplicate=False)
+
+    async def find_duplicate(self) -> int:
         """Under the same version it is the next commit; else only the duplicate window knows."""
-        if self.key is None:
-            return None
-        if isinstance(expect, int):
-            for _, record in (await history.between(expect, expect + 1)).records:
-                if stored_key_id(record, read_stamp(record)) == self.key.id:
-                    await self.session.check_not_torn(record, self.deadline)
-                    self.session.note_write(commit_end(record))
-                    return await self._duplicate_at(commit_end(record))
+        session, key, history = self.attempt.session, self.attempt.key, self._history
+        if key is None or history is None:
+            return 0
+        if isinstance(self.expect, int):
+            for _, record in (await history.between(self.expect, self.expect + 1)).records:
+                if stored_key_id(record, read_stamp(record)) == key.id:
+                    await session.check_not_torn(record, history.deadline)
+                    return commit_end(record)
         subject = self.drafts[-1].subject if self.drafts else None
-        sequence = await self.session.find_key(self.key, subject, self.deadline)
-        return await self._duplicate_at(sequence) if sequence else None
+        return await session.find_key(key, subject, history.deadline)
 
-    async def _duplicate_at(self, sequence: int) -> Appended:
-        record = await self.session.record_at(sequence, self.deadline, sequence)
+    async def duplicate(self, end: int) -> Appended:
+        session = self.attempt.session
+        session.note_write(end)
+        deadline = self._history.deadline if self._history else self.attempt.deadline
+        record = await session.record_at(end, deadline, end)
         version = (stored_version(record) if record else None) or 0  # 0: it has been erased since
-        return Appended(version=version, position=self.session.position(sequence), duplicate=True)
+        return Appended(version=version, position=session.position(end), duplicate=True)
 
-
-def position_of(session: Session, tip: Tip) -> Position | None:
-    return session.position(tip.sequence) if tip.sequence else None
+    def exhausted(self, moved: Aggregate, version: int) -> NatsocError:
+        if isinstance(self.expect, int):
+            return Command.exhausted(self, moved, version)
+        return Unavailable(
+            f"{self.describe_attempts(moved)}, so nothing was stored; try later, or raise the "
+            "log's timeout"
+        )

@@ -13,6 +13,8 @@ from natsoc._format.events import METADATA, REVISION, TYPE, stored_revision, und
 from natsoc._format.layout import Layout
 from natsoc._format.record import Record, find_header
 
+_HEADER_ALLOWANCE = 800
+
 
 class Draft(NamedTuple):
     """An event that is ready to be stored, but for its version."""
@@ -22,6 +24,8 @@ class Draft(NamedTuple):
     headers: dict[str, str]
     event: Any
     """As a later load will read it, and shared with no caller."""
+    size: int
+    """About how many bytes it will take, with its headers."""
 
 
 class Codec(Generic[E]):
@@ -77,7 +81,8 @@ class Codec(Generic[E]):
             fields[REVISION] = str(cls.__event_revision__)
         if metadata:
             fields[METADATA] = metadata
-        return Draft(self.layout.subject(id, cls.__event_name__, event), data, fields, again)
+        size = len(data) + len(metadata or "") + _HEADER_ALLOWANCE
+        return Draft(self.layout.subject(id, cls.__event_name__, event), data, fields, again, size)
 
     def decode(self, record: Record) -> E | None:
         """`None` for an event whose name is ignored."""

@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Final
 
-from natsoc._checks import check_count
+from natsoc._errors import Conflict
 
 
 class Expect(Enum):
@@ -20,15 +20,18 @@ EXISTS: Final = Expect.EXISTS
 """Append if the aggregate has any event."""
 
 
-def check_expect(expect: int | Expect | None) -> int | Expect | None:
-    return expect if expect is None or isinstance(expect, Expect) else check_count("expect", expect)
-
-
-def meets(version: int, expect: int | Expect | None) -> bool:
-    return (
-        expect is None or expect is ANY or (version > 0 if expect is EXISTS else version == expect)
+def check_version(
+    store: str, id: str, filter: str, expect: int | Expect | None, version: int
+) -> None:
+    if expect is None or expect is ANY or (version > 0 if expect is EXISTS else version == expect):
+        return
+    expected = expect if isinstance(expect, int) else None
+    wanted = "to exist" if expected is None else f"at version {expected}"
+    raise Conflict(
+        f"{store} {id!r} was expected {wanted} but is at version {version}, so nothing was stored; "
+        "load it and decide again",
+        filter=filter,
+        expected=expected,
+        actual=version,
+        aggregate_id=id,
     )
-
-
-def expected(expect: int | Expect | None) -> int | None:
-    return expect if isinstance(expect, int) else None

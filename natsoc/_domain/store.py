@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic
 from uuid import UUID
-from weakref import WeakKeyDictionary
 
 from natsoc._checks import check_count, check_time
 from natsoc._domain.append import Append, Appended
+from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Codec
 from natsoc._domain.event import E, as_list
 from natsoc._domain.expect import Expect
-from natsoc._domain.history.events import HistoryReader, Numbered
+from natsoc._domain.history.events import open_history
+from natsoc._domain.history.linking import Numbered
+from natsoc._domain.queue import CommandQueue
 from natsoc._domain.recorded import Recorded
-from natsoc._domain.turns import Turns
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.layout import Layout
-from natsoc._format.subjects import MARKERS, check_name, overlap
+from natsoc._format.subjects import MARKERS, check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
-from natsoc._log.session import count_until
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 
 _logger = logging.getLogger("natsoc")
-_claims: WeakKeyDictionary[Log, dict[str, str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,9 +67,10 @@ class EventStore(Generic[E]):
         name = check_name("store", name)
         self._layout = Layout(layout, name, log.stream)
         self._codec: Codec[E] = Codec(name, self._layout, events, type_header, ignore)
-        self._turns = Turns()
-        self._commands = Turns()  # apart, so that a `decide` can append
-        _claim(log, name, self._layout.every)
+        self._commands = CommandQueue()
+        self._appends = CommandQueue()  # apart from the commands, so that a `decide` can append
+        self._unit_retries = CommandQueue()
+        log._claim(name, self._layout.every)
 
     @property
     def log(self) -> Log:
@@ -108,7 +109,7 @@ class EventStore(Generic[E]):
     ) -> History[E]:
         """The events above version `after` up to the version or time `until`, or the `last` n."""
         id, codec = id_text(id), self._codec
-        version, records = await read_records(self, id, after, until, last, at_least)
+        version, records = await self._select(id, after, until, last, at_least)
         events = [
             Recorded(record, event, codec.store, id, number)
             for number, record in records
@@ -130,68 +131,45 @@ class EventStore(Generic[E]):
         if events is None:
             raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, text) for event in as_list(events)]
-        filter, deadline = self._layout.filter(id), session.deadline()
-        append = Append(session, self.name, id, filter, drafts, make_key(key, filter), deadline)
+        filter = self._layout.filter(id)
+        attempt = Attempt(session, make_key(key, filter), session.deadline())
         if not isinstance(expect, Expect):
-            return await append.run(check_count("expect (a version, EXISTS or ANY)", expect))
+            expect = check_count("expect (a version, EXISTS or ANY)", expect)
+        command = Append(attempt, filter, math.inf, expect, self._codec, id, drafts)
+        if isinstance(expect, int):
+            return await command.run()
         if key is not None and not session.stream.duplicate_window:
             # The write is guarded, but a repeat reads a new guard, and so would be stored too.
             raise session.stream.no_duplicate_window(f"an append with {expect!r}, not a version")
-        await self._turns.take(filter, deadline)
+        await self._appends.enter(filter, attempt.deadline)
         try:
-            return await append.run(expect)
+            return await command.run()
         finally:
-            self._turns.give_up(filter)
+            self._appends.leave(filter)
+
+    async def _select(
+        self,
+        id: str,
+        after: int,
+        until: int | datetime | None,
+        last: int | None,
+        at_least: Position | None,
+    ) -> tuple[int, list[Numbered]]:
+        session = self._log._connected()
+        check_count("after", after)
+        last = None if last is None else check_count("last", last)
+        if until is not None:
+            check_time("until", until) if isinstance(until, datetime) else check_count(
+                "until", until
+            )
+        with session.telemetry.span("load", self.name, id):
+            filter, floor = self.filter(id), session.stream.check_position(at_least)
+            history = await open_history(session, filter, session.deadline(), floor)
+            return await history.select(after, until, last)
 
 
-def codec_of(store: EventStore[E]) -> Codec[E]:
+def check_store(store: EventStore[E]) -> EventStore[E]:
     if not isinstance(store, EventStore):
         hint = "; pass its .store" if hasattr(store, "store") else ""
         raise InvalidInput(f"expected an EventStore, not {type(store).__name__}{hint}")
-    return store._codec
-
-
-def commands_of(store: EventStore[E]) -> Turns:
-    return store._commands
-
-
-async def read_records(
-    store: EventStore[E],
-    id: str,
-    after: int,
-    until: int | datetime | None,
-    last: int | None,
-    at_least: Position | None,
-) -> tuple[int, list[Numbered]]:
-    """The version as of `until`, and the chosen records up to there."""
-    session = store.log._connected()
-    check_count("after", after)
-    last = None if last is None else check_count("last", last)
-    if until is not None:
-        check_time("until", until) if isinstance(until, datetime) else check_count("until", until)
-    with session.telemetry.span("load", store.name, id):
-        filter, floor = store.filter(id), session.stream.check_position(at_least)
-        history = await HistoryReader.open(session, filter, session.deadline(), floor)
-        if isinstance(until, datetime):
-            _, records = await history.between(0)
-            records = records[: count_until([record for _, record in records], until)]
-            version = records[-1][0] if records else 0
-            floor = after if last is None else max(after, version - last)
-            return version, [numbered for numbered in records if numbered[0] > floor]
-        if last is not None:
-            version = (await history.tip()).version
-            after = max(after, (version if until is None else min(version, until)) - last)
-        tip, records = await history.between(after, until)
-        return (tip.version if until is None else min(tip.version, until)), records
-
-
-def _claim(log: Log, name: str, filter: str) -> None:
-    """Two stores over one subject would each guard it with a filter of its own."""
-    claims = _claims.setdefault(log, {})
-    for theirs, other in claims.items():
-        if overlap(filter, theirs) or other == name:
-            raise InvalidInput(
-                f"store {name} ({filter}) overlaps store {other} ({theirs}) on log {log.stream}; "
-                "share one EventStore, or give each its own name and subjects"
-            )
-    claims[filter] = name
+    return store

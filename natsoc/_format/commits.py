@@ -12,12 +12,13 @@ from natsoc._format.subjects import MARKERS
 
 COMMIT = "Natsoc-Commit"
 ID = "Natsoc-Id"
+COMMIT_ID_LENGTH = 24
 MAX_MESSAGES = 1000
 """In one commit, markers included: the most that the server stores in an atomic batch."""
 
 _COMMIT, _ID = map(needle, (COMMIT, ID))
 
-new_commit_id = partial(token_hex, 12)
+new_commit_id = partial(token_hex, COMMIT_ID_LENGTH // 2)
 
 
 def new_commit_ids() -> Iterator[str]:

@@ -52,3 +52,12 @@ def stored_key_id(record: Record, stamp: Stamp | None) -> str | None:
     if value := find_header(record, _KEY):
         return value.partition(b" ")[0].decode(errors="replace")
     return stamp.commit if stamp else None
+
+
+class KeyedCommit(NamedTuple):
+    """What the commit under some key added to an aggregate."""
+
+    version: int
+    length: int
+    end: int
+    """The sequence at which the whole commit ends."""

@@ -38,13 +38,14 @@ class HistoryLinks(NamedTuple):
 
     def header(self, length: int, largest: int = 0) -> str:
         """For the last of `length` new events, of which none has more than `largest` bytes."""
-        return f"{length:x} {self._scale_for(largest):x} {self.text}".rstrip()
+        scale = min(max(self.scale, largest.bit_length()), _LARGEST)
+        return f"{length:x} {scale:x} {self.text}".rstrip()
 
     def then(self, run: Run, largest: int = 0, *, linked: bool = True) -> "HistoryLinks":
         """The links of the commit after `run`. Only a `linked` run can stand for older ones."""
-        levels, scale = self.levels, self._scale_for(largest)
+        levels, scale = self.levels, max(self.scale, largest.bit_length())
         if len(levels[-1]) < _FAN or not linked:
-            previous = next((level[-1] for level in reversed(levels) if level), _START)
+            previous = (levels[-1] or self.runs or [_START])[-1]
             text = f"{self.text}{',' if levels[-1] else ''}{_encode_run(run, previous)}"
             levels = (*levels[:-1], (*levels[-1], run))
         else:
@@ -58,9 +59,6 @@ class HistoryLinks(NamedTuple):
             levels = (levels[0][1:], *levels[1:]) if levels[0] else levels[1:]
             text = _encode(levels)
         return HistoryLinks(levels, text, scale)
-
-    def _scale_for(self, largest: int) -> int:
-        return max(self.scale, min(largest.bit_length(), _LARGEST))
 
     @classmethod
     def parse(cls, header: bytes | None, sequence: int, version: int) -> tuple[Self, Run] | None:

@@ -23,7 +23,7 @@ class JetStream:
 
     async def inspect(self, name: str) -> Session | None:
         """A stream as it is, however unfit, if it exists. It is not checked for writing."""
-        info = await self._api.find_stream(name, Deadline(self._api.connection.timeout))
+        info = await self._api.find_stream(name, Deadline.after(self._api.connection.timeout))
         return None if info is None else Session(self._api, Stream(info, read_only=True))
 
     async def open(

@@ -14,7 +14,7 @@ from natsoc._errors import Conflict, InvalidInput, Unavailable
 from natsoc._format.headers import check_header
 from natsoc._format.keys import STREAM_SCOPE, make_key
 from natsoc._format.record import Record
-from natsoc._format.subjects import check_filter, check_name
+from natsoc._format.subjects import check_filter, check_name, overlap
 from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
 from natsoc._log.jetstream import connect
@@ -54,6 +54,7 @@ class Log:
         self._timeout = check_seconds("timeout", timeout)
         self._session: Session | None = None
         self._entered = False
+        self._stores: dict[str, str] = {}
 
     @property
     def stream(self) -> str:
@@ -158,6 +159,16 @@ class Log:
         `progress` is called with that number as it grows. Returns the last position, if any.
         """
         return await Ingest(self._connected(), progress).run(messages)
+
+    def _claim(self, store: str, filter: str) -> None:
+        """Two stores over one subject would each guard it with a filter of its own."""
+        for other, theirs in self._stores.items():
+            if other == store or overlap(filter, theirs):
+                raise InvalidInput(
+                    f"store {store} ({filter}) overlaps store {other} ({theirs}) on log "
+                    f"{self._stream}; share one EventStore, or give each its own name and subjects"
+                )
+        self._stores[store] = filter
 
     def _connected(self) -> Session:
         if self._session is None:

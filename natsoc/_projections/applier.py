@@ -18,7 +18,7 @@ from natsoc._log.session import Session
 from natsoc._projections.checkpoint import Deposed, T, TransactionalLedger
 from natsoc._projections.commits import Whole
 from natsoc._projections.lease import Lease
-from natsoc._time import jitter
+from natsoc._time import AFTER_HANDLER_FAILURE
 
 Answer = Literal["retry", "skip", "stop"]
 OnError = Callable[[Exception, Record, int], Awaitable[Answer | None]]
@@ -170,7 +170,7 @@ class Applier(Generic[T]):
                 self._passed.add(record.sequence)
         else:
             await self.report_lag(True)
-            await asyncio.sleep(jitter(attempt, 0.025, 5))
+            await AFTER_HANDLER_FAILURE.pause(attempt)
 
     async def _consult(self, error: Exception, record: Record, attempt: int) -> Answer:
         self.control.error = error

@@ -10,7 +10,7 @@ from anyio.abc import TaskStatus
 
 from natsoc._checks import check_seconds
 from natsoc._domain.recorded import Recorded
-from natsoc._domain.store import EventStore, codec_of
+from natsoc._domain.store import EventStore, check_store
 from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unavailable
 from natsoc._format.subjects import check_name
 from natsoc._format.tokens import Position
@@ -88,7 +88,9 @@ class Projection(Generic[T]):
         allow_gaps: bool = False,
     ) -> None:
         name = check_name("projection", name)
-        codecs = [codec_of(store) for store in stores] if isinstance(stores, Sequence) else []
+        codecs = (
+            [check_store(store)._codec for store in stores] if isinstance(stores, Sequence) else []
+        )
         if not codecs or any(store.log is not stores[0].log for store in stores):
             raise InvalidInput(f"projection {name} needs a list of one or more stores on one log")
         if not isinstance(checkpoint, Checkpoint | None):

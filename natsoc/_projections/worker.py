@@ -18,7 +18,7 @@ from natsoc._projections.lease import Lease, stand_by
 from natsoc._projections.plan import Plan
 from natsoc._projections.watch import Watch
 from natsoc._tasks import clean_up, run_in_own_task, wake
-from natsoc._time import Deadline, jitter
+from natsoc._time import AFTER_OUTAGE, Deadline
 
 State = Literal["stopped", "standby", "working", "failing", "lost"]
 
@@ -112,7 +112,7 @@ class Worker(Generic[T]):
             return
         async with asyncio.timeout(patience) as startup:
             if failures:
-                await asyncio.sleep(jitter(failures, 0.025, 2))
+                await AFTER_OUTAGE.pause(failures)
             lease, filtered = await self._take_lease(startup)
         async with lease.kept(self._plan.name, partial(self._step_down, term)):
             self.working = True
@@ -231,7 +231,7 @@ class Worker(Generic[T]):
         session, head = self._session, tail.head
         if stuck:
             try:
-                head, _ = await session.head(">", Deadline(session.max_silence))
+                head, _ = await session.head(">", Deadline.after(session.max_silence))
             except NatsocError:
                 return
         session.telemetry.lag(self._plan.name, max(0, head - max(self._watch.shown, 0)))

@@ -3,7 +3,7 @@
 from natsoc._errors import InvalidInput, Rejected, Unavailable
 from natsoc._format.record import Record
 from natsoc._format.tokens import Origin
-from natsoc._time import Deadline
+from natsoc._time import AFTER_REQUEST, Deadline
 from natsoc._wire import acks
 from natsoc._wire.acks import Verdict
 from natsoc._wire.api import Api
@@ -63,7 +63,7 @@ class Bucket:
             if write.ack is not acks.NO_RESPONDERS or deadline.remaining <= deadline.margin:
                 return answers
             self._exists = False
-            await deadline.back_off(len(answers), deadline.margin / 2)
+            await AFTER_REQUEST.pause(len(answers), deadline.margin / 2)
 
     async def _ensure(self, deadline: Deadline) -> None:
         if not self._exists and await self._api.find_stream(self._stream, deadline) is None:

@@ -34,7 +34,7 @@ class Consumer:
         self._records: list[Record] = []
         self._delivered = 0
         self._creating: asyncio.Future[None] | None = None
-        self._grace = Deadline(0)
+        self._grace = Deadline.after(0)
         self._pull: Exchange | None = None
         self._pull_bytes = _PULL_BYTES
         self._received_bytes = 0
@@ -59,7 +59,7 @@ class Consumer:
         self._creating = creating.done
         await asyncio.wait([creating.done])  # which a cancellation leaves running
         await api.result(creating, deadline)
-        self._grace = Deadline(self._connection.max_silence)
+        self._grace = Deadline.after(self._connection.max_silence)
 
     def delete(self) -> "asyncio.Future[None]":
         """Ask once. If that is lost, the server removes the consumer when it stays unused."""
@@ -69,7 +69,7 @@ class Consumer:
         deleted: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         def ask(_: object = None) -> None:
-            deadline = Deadline(self._connection.max_silence)
+            deadline = Deadline.after(self._connection.max_silence)
             deleting = self._stream_api.api.start(f"CONSUMER.DELETE.{self._path}", None, deadline)
             deleting.done.add_done_callback(lambda _: wake(deleted))
 

@@ -145,7 +145,7 @@ async def open_stream(
     read_only: bool,
 ) -> tuple[Stream, list[Finding]]:
     """Find or create the stream, and check it. Also returns what puts its history at risk."""
-    deadline = Deadline(api.connection.timeout)
+    deadline = Deadline.after(api.connection.timeout)
     info = await api.find_stream(name, deadline)
     if info is None:
         if not wanted or read_only:

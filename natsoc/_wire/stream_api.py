@@ -119,7 +119,7 @@ class StreamApi:
         offset, total = 0, 1
         while offset < total:
             query = {"subjects_filter": filter, "offset": offset}
-            info = await self._info(Deadline(self.connection.timeout), query, cost=16 * 2**20)
+            info = await self._info(Deadline.after(self.connection.timeout), query, cost=16 * 2**20)
             page = info["state"].get("subjects") or ()
             offset, total = offset + len(page), info.get("total", 0) if page else 0
             for subject in page:
@@ -131,7 +131,7 @@ class StreamApi:
 
     async def _result(self, exchange: Exchange, deadline: Deadline) -> Json:
         # A server that is starting up may deny for a moment that the stream exists.
-        grace, attempt = Deadline(min(self.connection.max_silence, deadline.remaining / 2)), 0
+        grace, attempt = Deadline.after(min(self.connection.max_silence, deadline.remaining / 2)), 0
         while True:
             try:
                 return await self.api.result(exchange, deadline)

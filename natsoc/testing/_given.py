@@ -9,9 +9,9 @@ from functools import reduce
 from inspect import isawaitable
 from typing import Generic, TypeVar, cast
 
+from natsoc._domain.attempt import Decide, check_command
 from natsoc._domain.event import E, Event, as_list
-from natsoc._domain.history.isolation import copy_of
-from natsoc._domain.repository import Decide, check_decide
+from natsoc._domain.history.isolation import Isolated
 from natsoc._errors import InvalidInput
 
 S = TypeVar("S")
@@ -25,7 +25,7 @@ def given(*events: Event, initial: Callable[[], S], evolve: Callable[[S, E], S])
             raise InvalidInput(f"given takes events one by one, not {type(event).__name__}")
     # Typed as E, the events would narrow it to their own classes; it must be all that evolve takes.
     history = cast("tuple[E, ...]", events)
-    return Given(reduce(evolve, history, copy_of(initial())), evolve)
+    return Given(reduce(evolve, history, Isolated(initial()).lend()), evolve)
 
 
 class Given(Generic[S, E]):
@@ -35,7 +35,7 @@ class Given(Generic[S, E]):
 
     def when(self, decide: Decide[S, E]) -> "When[S, E]":
         """Name the command, sync or async. It runs in `then` or `then_raises`."""
-        check_decide(decide)
+        check_command(decide)
         return When(self._state, self._evolve, decide)
 
 
@@ -51,7 +51,7 @@ class When(Generic[S, E]):
         decided = self._run()
         if decided != list(events):
             raise AssertionError(f"expected {list(events)!r}\nbut got  {decided!r}")
-        return reduce(self._evolve, decided, copy_of(self._state))
+        return reduce(self._evolve, decided, Isolated(self._state).lend())
 
     def then_raises(self, kind: type[X], *, match: str | None = None) -> X:
         """Assert that the command refuses with `kind`, in words that `match`. Returns the error."""
@@ -65,7 +65,7 @@ class When(Generic[S, E]):
         raise AssertionError(f"expected {kind.__name__}\nbut got  {decided!r}")
 
     def _run(self) -> list[E]:
-        decision = self._decide(copy_of(self._state))
+        decision = self._decide(Isolated(self._state).lend())
         if not isawaitable(decision):
             return as_list(decision)
 

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
-from natsoc._domain.history import snapshots
 from natsoc._format import ids, keys, times
-from natsoc._format.buckets import key_token
+from natsoc._format.buckets import add_checksum, key_token
 from natsoc._format.layout import Layout
 from natsoc._format.links import HistoryLinks
 from natsoc._format.tokens import Origin
@@ -72,7 +71,7 @@ def test_bucket_vectors():
         assert key_token(vector["text"]) == vector["token"]
     for vector in VECTORS["checksums"]:
         document = vector["document"].encode()
-        assert snapshots._seal(document.partition(b",")[2]) == document
+        assert add_checksum(document.partition(b",")[2]) == document
 
 
 def test_the_format_page_names_every_header_that_natsoc_has():

@@ -15,7 +15,7 @@ from natsoc import (
     Unsupported,
     atomically,
 )
-from natsoc._domain.turns import staggered
+from natsoc._domain.queue import CommandQueue
 from natsoc._time import Deadline
 from tests.domain.support import (
     Account,
@@ -305,12 +305,13 @@ async def test_a_retry_that_is_stuck_in_its_work_does_not_stop_another(site):
 
 
 async def test_retries_that_run_out_of_time_in_the_queue_give_up_and_do_not_stampede():
-    scope, started = Log("BANK"), []
+    queue, started = CommandQueue(), []
 
     async def retry(n):
-        async with staggered(scope, "account.a.>", Deadline(0.25)):
-            started.append(n)
-            await asyncio.sleep(0.02)
+        end_turn = await queue.enter_briefly("account.a.>", Deadline.after(0.25))
+        started.append(n)
+        await asyncio.sleep(0.02)
+        end_turn()
 
     outcomes = await asyncio.gather(*map(retry, range(50)), return_exceptions=True)
     refused = [n for n, outcome in enumerate(outcomes) if isinstance(outcome, Unavailable)]

@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from natsoc import DecodeError, Event, EventStore, InvalidInput, Log, Recorded
-from natsoc._domain.store import codec_of
 from natsoc._format import ids, subjects
 from natsoc._format.events import stored_version
 from natsoc._format.links import MAX_BYTES, HistoryLinks, Run
@@ -103,7 +102,7 @@ def test_a_stored_event_is_read_or_is_a_decode_error_that_says_where(fields, dat
     message = record(fields, data=data)
     try:
         with bounded(len(data) + sum(map(len, fields.values()))):
-            version, event = stored_version(message), codec_of(STORE).decode(message)
+            version, event = stored_version(message), STORE._codec.decode(message)
             metadata = Recorded(message, event, "order", "1", version).metadata
     except DecodeError as error:
         assert (error.subject, error.sequence) == (message.subject, message.sequence)
@@ -117,7 +116,7 @@ def test_a_stored_event_is_read_or_is_a_decode_error_that_says_where(fields, dat
 def test_a_layout_is_refused_or_puts_events_under_their_aggregates_filter(layout):
     with bounded(len(layout)), suppress(InvalidInput):
         store = EventStore(Log("S"), "order", Paid, layout=layout)
-        subject = codec_of(store).encode("a.b", Paid(cents=1), None).subject
+        subject = store._codec.encode("a.b", Paid(cents=1), None).subject
         assert subjects.matches(store.filter("a.b"), subject)
         assert not subjects.matches(store.filter("a"), subject)
-        assert codec_of(store).layout.id_in(subject) == "a.b"
+        assert store._codec.layout.id_in(subject) == "a.b"

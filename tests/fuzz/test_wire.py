@@ -126,7 +126,7 @@ def check_fields(record):
 
 def leader_says(data):
     async def ask():
-        return (await reads(data).ask_leader([at_sequence(7)], Deadline(0)))[0]
+        return (await reads(data).ask_leader([at_sequence(7)], Deadline.after(0)))[0]
 
     return asyncio.run(ask())
 
@@ -160,8 +160,8 @@ def test_a_reply_of_the_api_is_a_message_or_none_or_one_of_our_errors(data):
 def test_a_reply_to_a_direct_get_is_a_message_or_is_dropped(block):
     async def read():
         source = reads(b"x", block)
-        page = source.read_page(source.start_page(">", 1, 1, Deadline(1)))
-        return [*page, *(await source.fetch([7], 1, Deadline(1))).values()]
+        page = source.read_page(source.start_page(">", 1, 1, Deadline.after(1)))
+        return [*page, *(await source.fetch([7], 1, Deadline.after(1))).values()]
 
     with bounded(len(block)):
         messages = asyncio.run(read())

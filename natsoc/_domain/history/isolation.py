@@ -7,9 +7,9 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import lru_cache
-from types import MappingProxyType
-from typing import Any, TypeVar
+from functools import cached_property, lru_cache
+from types import MappingProxyType, MemberDescriptorType
+from typing import Any, Generic, TypeVar
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -24,25 +24,51 @@ _ATOMS = frozenset(
 )
 
 
-def is_frozen(value: Any) -> bool:
-    """Whether nothing in `value` can change. Such a state is shared; any other is copied."""
-    pending, seen = [value], set()
-    while pending:
-        if (parts := _parts(pending.pop())) is None:
-            return False
-        if not _ATOMS.issuperset(map(type, parts)):
-            for part in parts:
+class Isolated(Generic[S]):
+    """A state that callers' code gets only by `lend`: itself if it is immutable, else a copy."""
+
+    __slots__ = ("_frozen", "_proxies", "value")
+
+    def __init__(self, value: S) -> None:
+        self.value = value
+        self._frozen = True
+        self._proxies: list[MappingProxyType[Any, Any]] = []
+        pending: list[Any] = [value]
+        seen = set()
+        while pending:
+            kind: Any = type(each := pending.pop())
+            parts = _parts(each)
+            self._frozen &= parts is not None and not _caches_values(kind)
+            if kind is MappingProxyType:
+                self._proxies.append(each)
+            for part in parts if parts and not _ATOMS.issuperset(map(type, parts)) else ():
                 if type(part) not in _ATOMS and id(part) not in seen:
                     seen.add(id(part))
                     pending.append(part)
-    return True
+
+    def lend(self) -> S:
+        if self._frozen:
+            return self.value
+        copies: dict[int, Any] = {}
+        try:
+            for proxy in reversed(self._proxies):  # which `deepcopy` cannot copy by itself
+                copies[id(proxy)] = MappingProxyType(deepcopy(dict(proxy), copies))
+            return deepcopy(self.value, copies)
+        except Exception as error:
+            raise InvalidInput(
+                f"a state must be immutable or allow copy.deepcopy, and "
+                f"{type(self.value).__name__} does neither: {error}"
+            ) from error
 
 
 def _parts(value: Any) -> Collection[Any] | None:
     """What an immutable value holds; `None` for any other."""
     kind: Any = type(value)
-    if (names := _frozen_fields(kind)) is not None:
-        return [getattr(value, name, None) for name in names]
+    if (slots := _frozen_dataclass_slots(kind)) is not None:
+        parts = list(getattr(value, "__dict__", {}).values())  # which need not all be fields
+        for name in slots:
+            parts.append(getattr(value, name, None))
+        return parts
     if kind in _ATOMS or isinstance(value, Enum):
         return ()
     if isinstance(value, tuple | frozenset) and not hasattr(value, "__dict__"):
@@ -54,18 +80,16 @@ def _parts(value: Any) -> Collection[Any] | None:
 
 
 @lru_cache(maxsize=256)
-def _frozen_fields(kind: Any) -> tuple[str, ...] | None:
+def _frozen_dataclass_slots(kind: Any) -> list[str] | None:
     params = getattr(kind, "__dataclass_params__", None)
     if not params or not params.frozen or issubclass(kind, Enum | tuple | frozenset):
         return None
-    return tuple(field.name for field in dataclasses.fields(kind))
+    names = [field.name for field in dataclasses.fields(kind)]
+    return [name for name in names if isinstance(getattr(kind, name, None), MemberDescriptorType)]
 
 
-def copy_of(state: S) -> S:
-    try:
-        return deepcopy(state)
-    except Exception as error:
-        raise InvalidInput(
-            f"a state must be immutable or allow copy.deepcopy, and {type(state).__name__} does "
-            f"neither: {error}"
-        ) from error
+@lru_cache(maxsize=256)
+def _caches_values(kind: Any) -> bool:
+    """A `cached_property` adds a value, perhaps a mutable one, even to a frozen object."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return not issubclass(kind, Enum) and any(isinstance(m, cached_property) for m in members)

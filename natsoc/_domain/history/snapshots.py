@@ -2,9 +2,9 @@
 
 import logging
 from dataclasses import is_dataclass
+from functools import partial
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple
-from zlib import crc32
+from typing import TYPE_CHECKING, Any, Generic
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
@@ -13,38 +13,22 @@ from natsoc._checks import check_count
 from natsoc._domain.history.isolation import S
 from natsoc._domain.history.tip import Tip
 from natsoc._errors import InvalidInput
-from natsoc._format.buckets import check_bucket_name, key_token
+from natsoc._format.buckets import (
+    SNAPSHOT_KEYS,
+    Snapshot,
+    check_bucket_name,
+    snapshot_key,
+)
+from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import HistoryLinks
-from natsoc._format.tokens import Position
-from natsoc._log.session import Bucket, Session
+from natsoc._log.session import Session
 from natsoc._time import Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 
-KEYS_KEPT = 1000
 _logger = logging.getLogger("natsoc")
-
-
-class Written(NamedTuple):
-    """What a commit added to an aggregate."""
-
-    version: int
-    length: int
-    end: int
-    """The sequence at which the whole commit ends."""
-
-
-class _Document(BaseModel):
-    format: Literal[1]
-    shape: str
-    version: int
-    position: Position
-    event_id: str
-    links: str
-    keys: dict[str, Written]
-    state: str
 
 
 class Snapshots(Generic[S]):
@@ -85,17 +69,31 @@ class SnapshotStore(Generic[S]):
             ) from error
         # A state that gained a field with a default would still read, and be wrong.
         self._shape = sha256(to_json(schema)).hexdigest()[:16]
-        name = key_token(getattr(settings._state, "__name__", "state"))
-        self._prefix, self._suffix = f"{key_token(store)}.", f".{name}.{settings._revision}"
+        name = getattr(settings._state, "__name__", "state")
+        self._key = partial(snapshot_key, store, state_type=name, revision=settings._revision)
 
     async def load(
         self, session: Session, id: str, deadline: Deadline
-    ) -> tuple[Tip, S, dict[str, Written]] | None:
+    ) -> tuple[Tip, S, dict[str, KeyedCommit]] | None:
+        bucket, key = session.bucket("snapshots", self._bucket_name), self._key(id)
         try:
-            entry = await self._bucket(session).get(self._key(id), _brief(session, deadline))
-            return self._decode(session, entry.data) if entry and entry.data else None
+            entry = await bucket.get(key, _brief(session, deadline))
+            if not entry or not entry.data:
+                return None
+            saved = Snapshot.from_bytes(entry.data)
+            sequence = saved.position.sequence
+            parsed = HistoryLinks.parse(saved.links.encode(), sequence + 1, saved.version + 1)
+            # A stream rebuilt from an edited export can have the same sequences and event ids.
+            if (
+                saved.shape != self._shape
+                or not parsed
+                or not session.stream.origin.owns(saved.position)
+            ):
+                return None
+            tip = Tip(saved.version, sequence, saved.event_id, parsed[0])
+            return tip, self._adapter.validate_json(saved.state), saved.keys
         except Exception as error:
-            _logger.warning("ignoring the snapshot %s: %s", self._key(id), error)
+            _logger.warning("ignoring the snapshot %s: %s", key, error)
             return None
 
     async def save(
@@ -104,55 +102,30 @@ class SnapshotStore(Generic[S]):
         id: str,
         tip: Tip,
         state: S,
-        keys: dict[str, Written],
+        keys: dict[str, KeyedCommit],
         deadline: Deadline,
     ) -> None:
+        bucket, key = session.bucket("snapshots", self._bucket_name), self._key(id)
         try:
-            value = self._encode(session.position(tip.sequence), tip, state, keys)
-            await self._bucket(session).put(self._key(id), value, _brief(session, deadline))
+            text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
+            if self._adapter.validate_json(text) != state:
+                raise ValueError("the state would not read back from JSON as it is")
+            included = [entry for entry in keys.items() if entry[1].version <= tip.version]
+            snapshot = Snapshot(
+                format=1,
+                shape=self._shape,
+                version=tip.version,
+                position=session.position(tip.sequence),
+                event_id=tip.event_id,
+                links=tip.links.header(1),
+                keys=dict(included[-SNAPSHOT_KEYS:]),
+                state=text.decode(),
+            )
+            await bucket.put(key, snapshot.to_bytes(), _brief(session, deadline))
         except Exception as error:
-            _logger.warning("could not save the snapshot %s: %s", self._key(id), error)
-
-    def _encode(self, position: Position, tip: Tip, state: S, keys: dict[str, Written]) -> bytes:
-        text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
-        if self._adapter.validate_json(text) != state:
-            raise ValueError("the state would not read back from JSON as it is")
-        kept = [(key, written) for key, written in keys.items() if written.version <= tip.version]
-        document = _Document(
-            format=1,
-            shape=self._shape,
-            version=tip.version,
-            position=position,
-            event_id=tip.event_id,
-            links=tip.links.header(1),
-            keys=dict(kept[-KEYS_KEPT:]),
-            state=text.decode(),
-        )
-        return _seal(document.model_dump_json().encode()[1:])
-
-    def _decode(self, session: Session, value: bytes) -> tuple[Tip, S, dict[str, Written]] | None:
-        if value != _seal(value.partition(b",")[2]):
-            raise ValueError("its checksum is wrong")
-        document = _Document.model_validate_json(value)
-        sequence = document.position.sequence
-        parsed = HistoryLinks.parse(document.links.encode(), sequence + 1, document.version + 1)
-        # A stream rebuilt from an edited export can have the same sequences and event ids.
-        same_stream = document.position == session.position(sequence)
-        if document.shape != self._shape or parsed is None or not same_stream:
-            return None
-        tip = Tip(document.version, sequence, document.event_id, parsed[0])
-        return tip, self._adapter.validate_json(document.state), document.keys
-
-    def _key(self, id: str) -> str:
-        return f"{self._prefix}{key_token(id)}{self._suffix}"
-
-    def _bucket(self, session: Session) -> Bucket:
-        return session.bucket("snapshots", self._bucket_name)
-
-
-def _seal(rest: bytes) -> bytes:
-    return b'{"crc":"%08x",%b' % (crc32(rest), rest)
+            _logger.warning("could not save the snapshot %s: %s", key, error)
 
 
 def _brief(session: Session, deadline: Deadline) -> Deadline:
-    return Deadline(min(session.max_silence, deadline.remaining / 2))
+    """A slow bucket must leave the call time to do without it."""
+    return Deadline.after(min(session.max_silence, deadline.remaining / 2))

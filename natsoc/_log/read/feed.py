@@ -14,7 +14,7 @@ from natsoc._log.read.anchor import Anchor
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.tail import Tail
 from natsoc._tasks import wake
-from natsoc._time import jitter
+from natsoc._time import AFTER_OUTAGE
 from natsoc._wire.denials import Denied
 
 _logger = logging.getLogger("natsoc")
@@ -109,5 +109,5 @@ class Feed:
                 _logger.warning("still following %s: %s", self._filter, error)
             if self._phase == "closed":
                 break
-            await asyncio.sleep(jitter(attempt, 0.05, 1))
+            await AFTER_OUTAGE.pause(attempt + 1)
         return []

@@ -36,7 +36,7 @@ class Reader:
         self.api = StreamApi(api, stream.name, stream.origin)
         self.connection = api.connection
         self.stream = stream
-        self.deadline = partial(Deadline, api.connection.timeout)
+        self.deadline = partial(Deadline.after, api.connection.timeout)
         self.floor = 0
         """Every read includes this sequence: the newest that was written through this connection,
         or on a cluster the newest that it has seen."""

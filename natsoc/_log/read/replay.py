@@ -104,7 +104,7 @@ class Replay:
             if not self._page:
                 raise StopAsyncIteration
             self._pending, self._page = self._select(self._page)[::-1], []
-            deadline.renew()  # A page with nothing to return is progress too.
+            deadline = self._reader.deadline()  # A page with nothing to return is progress too.
 
     async def _begin(self, deadline: Deadline) -> Scan:
         reader, after = self._reader, self._after

@@ -40,7 +40,7 @@ class Scan:
             and self._leader_run == 1
             and (wanted is None or wanted > len(records))
         ):
-            ahead = self._start(cursor, Deadline(deadline.seconds), wanted)
+            ahead = self._start(cursor, Deadline.after(deadline.seconds), wanted)
             await self._reader.connection.drained()  # before the caller takes the CPU
             self._ahead = ahead
         self.cursor = min(cursor, self.last)

@@ -81,7 +81,9 @@ class Tail:
     async def _start_consumer(self) -> None:
         consumer = self._consumer = Consumer(self._reader.api, self._filter)
         try:
-            await consumer.create(self.cursor + 1, Deadline(self._reader.connection.max_silence))
+            await consumer.create(
+                self.cursor + 1, Deadline.after(self._reader.connection.max_silence)
+            )
             await self._check_anchor(self._reader.deadline())
             self._polling = False
         except BaseException as error:

@@ -68,7 +68,7 @@ class Writer:
             moves_a_guard=any(map(commit.moves, commit.guards)),
         )
         # The other half of the duplicate window is for an attempt to reach the server.
-        window = deadline.no_later_than(started + self._stream.duplicate_window / 2)
+        window = deadline._replace(at=min(deadline.at, started + self._stream.duplicate_window / 2))
         known, answers = after_ack(known, ack), [ack]
         while True:
             known = known._replace(within_window=not window.passed)
