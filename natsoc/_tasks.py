@@ -15,6 +15,12 @@ def wake(future: "asyncio.Future[None] | None") -> None:
         future.set_result(None)
 
 
+def is_cancelled() -> bool:
+    """Whether this task itself is being cancelled, and not only something that it awaited."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
 async def wait_at_most(future: "asyncio.Future[None]", seconds: float) -> None:
     """Await a future, resolving it after `seconds` if nobody else has."""
     timer = future.get_loop().call_later(seconds, wake, future)

@@ -9,19 +9,18 @@ try:
 except ImportError as error:
     raise ImportError('natsoc.sql needs SQLAlchemy; install natsoc with its "sql" extra') from error
 
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
 from natsoc._checks import check_seconds
 from natsoc._errors import InvalidInput
+from natsoc._format.buckets import StoredCheckpoint
+from natsoc._leases.lease import Deposed, Lease
 from natsoc._log.session import Session
-from natsoc._projections.checkpoint import (
-    Checkpoint,
-    Deposed,
-    Ledger,
-    Row,
-    Step,
-    TransactionalLedger,
-    check_row,
-)
-from natsoc._projections.sqlite import turns_at
+from natsoc._projections.sink import Checkpoint, CheckpointStore
+from natsoc._projections.sqlite import file_lock
 
 __all__ = ["SqlCheckpoint"]
 
@@ -56,8 +55,8 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
             *(sa.Column(name, sa.Text, nullable=False) for name in ("owner", "state", "error")),
         )
 
-    def _ledger(self, session: Session, name: str) -> Ledger[AsyncConnection]:
-        return _SqlLedger(self._engine, self._table, name, self._lease)
+    def _open(self, session: Session, name: str) -> CheckpointStore[AsyncConnection]:
+        return _SqlStore(self._engine, self._table, name, self._lease)
 
 
 def _check_engine(engine: AsyncEngine) -> None:
@@ -76,16 +75,21 @@ def _check_engine(engine: AsyncEngine) -> None:
         raise InvalidInput("this engine is set to AUTOCOMMIT; SqlCheckpoint needs transactions")
 
 
-class _SqlLedger(TransactionalLedger[AsyncConnection]):
+class _SqlStore(CheckpointStore[AsyncConnection]):
+    transactional = True
+
     def __init__(self, engine: AsyncEngine, table: sa.Table, name: str, lease: float) -> None:
         self.lease = lease
         self._engine = engine
         self._table = table
         self._name = name
         self._exists = False
-        self._turns = turns_at(engine.url.database) if engine.name == "sqlite" else None
+        loop = asyncio.get_running_loop()
+        self._file_lock = file_lock(loop, engine.url.database) if engine.name == "sqlite" else None
         columns, mine = table.c, table.c.name == name
-        self._select = sa.select(*(columns[field] for field in Row._fields)).where(mine)
+        self._select = sa.select(*(columns[field] for field in StoredCheckpoint._fields)).where(
+            mine
+        )
         self._lock = table.update().where(mine).values(beat=columns.beat + 1)
         self._swap = table.update().where(
             mine,
@@ -95,16 +99,16 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
             ),
         )
 
-    async def load(self) -> Row | None:
+    async def load(self) -> StoredCheckpoint | None:
         async with self._engine.connect() as db:
             if not await self._has_table(db):
                 return None
             self._exists = False  # until it has answered, in case it was dropped meanwhile
             found = (await db.execute(self._select)).first()
             self._exists = True
-            return check_row(self._name, Row(*found)) if found else None
+            return StoredCheckpoint.read(self._name, found._asdict(), found.beat) if found else None
 
-    async def swap(self, old: Row | None, new: Row) -> Row:
+    async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
         if old:
             async with self._begin() as db:
                 return await self._compare_and_set(db, old, new)
@@ -118,33 +122,57 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
         return new
 
     @asynccontextmanager
-    async def step(self, old: Row | None) -> AsyncIterator[Step[AsyncConnection]]:
+    async def step(self, lease: Lease) -> AsyncIterator[tuple[AsyncConnection, dict[str, Any]]]:
+        # The open transaction locks the row, which keeps rivals out better than a beat would.
+        async with lease.writing:
+            async with self._begin() as db:
+                locked = await self._compare_and_set(db, lease.stored, lease.stored)
+                changes: dict[str, Any] = {}
+                with _commit_refused(db):
+                    yield db, changes
+                stored = await self._finish(db, locked, locked._replace(**changes))
+            lease.note_write(stored)
+
+    async def reset(
+        self,
+        name: str,
+        first: StoredCheckpoint,
+        clear: Callable[[AsyncConnection], Awaitable[None]],
+        on_write: Callable[[StoredCheckpoint], None],
+    ) -> None:
+        if await self.load() is None:
+            with suppress(Deposed):
+                await self.swap(None, first._replace(state="clearing"))
         async with self._begin() as db:
-            if old is None:
-                await db.execute(self._lock)
-                locked = Row(*(await db.execute(self._select)).one())
-            else:
-                locked = await self._compare_and_set(db, old, old)
-            step, connection = Step(db, locked), db.sync_connection
-            sa.event.listen(connection, "commit", _refuse_commit)
-            try:
-                yield step
-            finally:
-                sa.event.remove(connection, "commit", _refuse_commit)
-            # This also fails if the handler hid an error, or rolled back: COMMIT would not say so.
-            try:
-                step.row = await self._compare_and_set(db, locked, step.row)
-            except Deposed:
-                raise InvalidInput(
-                    "a handler must not roll back, nor write the checkpoint; raise an error instead"
-                ) from None
+            await db.execute(self._lock)
+            locked = StoredCheckpoint(*(await db.execute(self._select)).one())
+            with _commit_refused(db):
+                await clear(db)
+            stored = await self._finish(db, locked, first._replace(epoch=locked.epoch + 1))
+        on_write(stored)
+
+    async def _finish(
+        self, db: AsyncConnection, locked: StoredCheckpoint, new: StoredCheckpoint
+    ) -> StoredCheckpoint:
+        """This also fails if the handler hid an error, or rolled back: COMMIT would not say so."""
+        try:
+            return await self._compare_and_set(db, locked, new)
+        except Deposed:
+            raise InvalidInput(
+                "a handler must not roll back, nor write the checkpoint; raise an error instead"
+            ) from None
 
     @asynccontextmanager
     async def _begin(self) -> AsyncIterator[AsyncConnection]:
-        async with self._turns.take() if self._turns else nullcontext(), self._engine.begin() as db:
+        async with (
+            self._file_lock.hold() if self._file_lock else nullcontext(),
+            self._engine.begin() as db,
+        ):
             yield db
 
-    async def _compare_and_set(self, db: AsyncConnection, old: Row, new: Row) -> Row:
+    async def _compare_and_set(
+        self, db: AsyncConnection, old: StoredCheckpoint, new: StoredCheckpoint
+    ) -> StoredCheckpoint:
         new = new._replace(beat=old.beat + 1)
         expected = {"old_epoch": old.epoch, "old_position": old.position, "old_beat": old.beat}
         if (await db.execute(self._swap, new._asdict() | expected)).rowcount != 1:
@@ -154,6 +182,16 @@ class _SqlLedger(TransactionalLedger[AsyncConnection]):
     async def _has_table(self, db: AsyncConnection) -> bool:
         name, schema = self._table.name, self._table.schema
         return self._exists or await db.run_sync(lambda c: sa.inspect(c).has_table(name, schema))
+
+
+@contextmanager
+def _commit_refused(db: AsyncConnection) -> Iterator[None]:
+    connection = db.sync_connection
+    sa.event.listen(connection, "commit", _refuse_commit)
+    try:
+        yield
+    finally:
+        sa.event.remove(connection, "commit", _refuse_commit)
 
 
 def _refuse_commit(connection: sa.Connection) -> None:

@@ -1,13 +1,12 @@
 """A checkpoint in a NATS key-value bucket."""
 
-from typing import Literal
-
-from pydantic import BaseModel, ValidationError
+from dataclasses import dataclass
 
 from natsoc._checks import check_seconds
-from natsoc._format.buckets import check_bucket_name, key_token
-from natsoc._log.session import Session
-from natsoc._projections.checkpoint import Checkpoint, Deposed, Ledger, Row, check_row, damaged
+from natsoc._format.buckets import StoredCheckpoint, check_bucket_name, key_token
+from natsoc._leases.lease import Deposed
+from natsoc._log.session import Bucket, Session
+from natsoc._projections.sink import Checkpoint, CheckpointStore
 
 
 class KvCheckpoint(Checkpoint[None]):
@@ -20,53 +19,34 @@ class KvCheckpoint(Checkpoint[None]):
         self._bucket = check_bucket_name(bucket)
         self._lease = check_seconds("lease", lease)
 
-    def _ledger(self, session: Session, name: str) -> Ledger[None]:
-        return _KvLedger(session, self._bucket, name, self._lease)
+    def _open(self, session: Session, name: str) -> CheckpointStore[None]:
+        bucket = session.bucket("checkpoints", self._bucket)
+        return _KvStore(session, bucket, key_token(name), self._lease)
 
 
-class _Document(BaseModel):
-    format: Literal[1] = 1
-    position: str
-    time: int
-    epoch: int
-    owner: str
-    state: str
-    error: str
+@dataclass
+class _KvStore(CheckpointStore[None]):
+    session: Session
+    bucket: Bucket
+    key: str
+    lease: float
+    _deleted_at: int = 0
 
+    async def load(self) -> StoredCheckpoint | None:
+        entry = await self.bucket.get(self.key, self.session.deadline())
+        if entry and entry.data:
+            return StoredCheckpoint.read(self.key, entry.data, entry.sequence)
+        self._deleted_at = entry.sequence if entry else 0
+        return None
 
-class _KvLedger(Ledger[None]):
-    """The row's beat is the key's revision."""
+    async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
+        return await self.overwrite(new, old.beat if old else self._deleted_at)
 
-    def __init__(self, session: Session, bucket: str | None, name: str, lease: float) -> None:
-        self.lease = lease
-        self._session = session
-        self._bucket = session.bucket("checkpoints", bucket)
-        self._key = key_token(name)
-        self._deleted_at = 0
-
-    async def load(self) -> Row | None:
-        entry = await self._bucket.get(self._key, self._session.deadline())
-        if entry is None or not entry.data:
-            self._deleted_at = entry.sequence if entry else 0
-            return None
-        try:
-            document = _Document.model_validate_json(entry.data)
-        except ValidationError as error:
-            raise damaged(self._key) from error
-        fields = document.model_dump(exclude={"format"})
-        return check_row(self._key, Row(beat=entry.sequence, **fields))
-
-    async def swap(self, old: Row | None, new: Row) -> Row:
-        return await self._put(new, old.beat if old else self._deleted_at)
-
-    async def seize(self, new: Row) -> Row:
-        return await self._put(new, None)
-
-    async def _put(self, row: Row, expected: int | None) -> Row:
-        value = _Document(**row._asdict()).model_dump_json().encode()
-        revision = await self._bucket.put(
-            self._key, value, self._session.deadline(), revision=expected
+    async def overwrite(self, new: StoredCheckpoint, beat: int | None = None) -> StoredCheckpoint:
+        """In one write, since a busy worker could keep a read and a swap from ever meeting."""
+        beat = await self.bucket.put(
+            self.key, new.to_bytes(), self.session.deadline(), revision=beat
         )
-        if revision is None:
+        if beat is None:
             raise Deposed
-        return row._replace(beat=revision)
+        return new._replace(beat=beat)

@@ -1,13 +1,14 @@
 """What running projections tell other processes over plain NATS. Any of it may be lost."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
+from natsoc._format.buckets import describe_error
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
-
-Unsubscribe = Callable[[], Awaitable[None]]
+from natsoc._projections.state import ProjectionState
 
 
 class Report(BaseModel):
@@ -23,42 +24,45 @@ def _subject(session: Session, suffix: str) -> str | None:
     return None if session.stream.captures(subject) else subject
 
 
-def announce(session: Session, name: str) -> None:
-    if subject := _subject(session, f"moved.{name}"):
-        session.notify(subject, b"")
+def announce(state: ProjectionState) -> None:
+    if subject := _subject(state.session, f"moved.{state.name}"):
+        state.session.notify(subject, b"")
 
 
-async def listen(session: Session, name: str, on_move: Callable[[], None]) -> None:
+async def listen(state: ProjectionState, on_move: Callable[[], None]) -> None:
     """For as long as the log is connected."""
-    if subject := _subject(session, f"moved.{name}"):
-        await session.subscribe(subject, lambda *_: on_move())
+    if subject := _subject(state.session, f"moved.{state.name}"):
+        await state.session.subscribe(subject, lambda *_: on_move())
 
 
-async def answer_surveys(session: Session, report: Callable[[], Report]) -> Unsubscribe | None:
+async def answer_surveys(
+    state: ProjectionState, worker: str
+) -> Callable[[], Awaitable[None]] | None:
+    """Until the result is called."""
+
     def answer(_subject: bytes, reply: bytes, _data: bytes, _block: bytes | None) -> None:
-        address = reply.decode(errors="replace")
+        address, session = reply.decode(errors="replace"), state.session
         # Whoever asks chooses the address, and must not make this process write to the stream.
-        if (
-            address
-            and len(reply) < 500
-            and address[0] != "$"
-            and not session.stream.captures(address)
-        ):
-            session.notify(address, report().model_dump_json().encode())
+        if 0 < len(reply) < 500 and address[0] != "$" and not session.stream.captures(address):
+            position = Position.parse(state.checkpoint.position) if state.checkpoint else None
+            error = describe_error(state.failure) if state.failure else None
+            report = Report(
+                name=state.name,
+                worker=worker,
+                state=state.while_running,
+                position=position,
+                error=error,
+            )
+            session.notify(address, report.model_dump_json().encode())
 
-    subject = _subject(session, "status")
-    return await session.subscribe(subject, answer) if subject else None
+    subject = _subject(state.session, "status")
+    return await state.session.subscribe(subject, answer) if subject else None
 
 
 async def survey(session: Session, seconds: float) -> list[Report]:
     """The reports of all the projections on this stream that answer within `seconds`."""
-    subject = _subject(session, "status")
-    if subject is None:
-        return []
-    reports = []
-    for data in await session.ask_everyone(subject, seconds):
-        try:
+    subject, reports = _subject(session, "status"), []
+    for data in await session.ask_everyone(subject, seconds) if subject else ():
+        with suppress(ValidationError):
             reports.append(Report.model_validate_json(data))
-        except ValidationError:
-            continue
     return reports

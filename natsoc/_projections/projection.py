@@ -15,13 +15,11 @@ from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unava
 from natsoc._format.subjects import check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
-from natsoc._log.session import Session
-from natsoc._projections.applier import OnError
-from natsoc._projections.checkpoint import Checkpoint, Ledger, MemoryLedger, Row, T
-from natsoc._projections.plan import Plan, Start
-from natsoc._projections.reset import reset
-from natsoc._projections.watch import Watch
-from natsoc._projections.worker import State, Worker
+from natsoc._projections.definition import Definition, OnError, Start
+from natsoc._projections.sink import Checkpoint, MemoryStore, T
+from natsoc._projections.state import ProjectionState, State
+from natsoc._projections.waiting import Waiters
+from natsoc._projections.worker import Worker
 from natsoc._tasks import background_task, run_in_own_task, wake
 
 _RETRY_AFTER = 1.0
@@ -96,15 +94,14 @@ class Projection(Generic[T]):
         if not isinstance(checkpoint, Checkpoint | None):
             raise InvalidInput("checkpoint must be None, KvCheckpoint() or SqlCheckpoint(engine)")
         self._log = stores[0].log
-        self._plan: Plan[T] = Plan(name, codecs, handle, start, on_error, clear, allow_gaps)
+        self._definition = Definition(name, codecs, handle, start, on_error, clear, allow_gaps)
         self._checkpoint = checkpoint
-        self._bound: _Bound | None = None
+        self._bound: tuple[ProjectionState, Waiters] | None = None
         self._worker: Worker[T] | None = None
-        self._ended: asyncio.Future[None] | None = None
 
     @property
     def name(self) -> str:
-        return self._plan.name
+        return self._definition.name
 
     @property
     def log(self) -> Log:
@@ -114,14 +111,13 @@ class Projection(Generic[T]):
         """Work, or stand by, until stopped or cancelled. `task_group.start` returns at either."""
         if self._worker:
             raise InvalidInput(f"projection {self.name} is already running; run each object once")
-        bound = self._bind()
-        if isinstance(bound.ledger, MemoryLedger):
-            bound.ledger.row = None
-            bound.watch.observe(None)
-        worker = Worker(self._plan, bound.session, bound.ledger, bound.watch, bound.turn)
-        self._worker = worker
-        bound.watch.fail(None)
-        self._ended = ended = asyncio.get_running_loop().create_future()
+        state, waiters = self._bind()
+        if isinstance(state.store, MemoryStore):
+            state.store.stored = None
+            waiters.note_write(None)
+        self._worker = worker = Worker(self._definition, state, waiters)
+        state.stopping = False
+        state.note_fatal(None)
         try:
             async with background_task(worker.run()) as task:
                 try:
@@ -130,17 +126,17 @@ class Projection(Generic[T]):
                         task_status.started()
                     await asyncio.wait([task])
                 finally:
-                    worker.control.stopping = True  # in case the handler hides its cancellation
+                    state.stopping = True  # in case the handler hides its cancellation
             task.result()
         except Exception as error:
-            bound.watch.fail(error)
+            state.note_fatal(error)
             raise
         finally:
             try:
-                await bound.watch.settle()
+                await waiters.finish_reading()
             finally:
-                self._worker = None
-                wake(ended)
+                self._worker = state.failure = None
+                wake(worker.ended)
 
     async def wait(self, position: Position | None, timeout: float | None = None) -> None:
         """Return once the read model shows `position`; else raise `Behind`.
@@ -149,21 +145,16 @@ class Projection(Generic[T]):
         """
         if position is None:
             return
-        bound = self._bind()
-        stream, watch = bound.session.stream, bound.watch
-        sequence = stream.check_position(position)
-        seconds = (
-            bound.session.timeout
-            if timeout is None
-            else check_seconds("timeout", timeout, zero=True)
-        )
-        if await watch.reaches(sequence, seconds):
+        state, waiters = self._bind()
+        sequence = state.session.stream.check_position(position)
+        timeout = state.session.timeout if timeout is None else timeout
+        if await waiters.reaches(sequence, check_seconds("timeout", timeout, zero=True)):
             return
-        if self._worker and self._worker.working and sequence <= watch.shown:
+        if state.working and sequence <= state.shown:
             return
-        cause = self._error(watch, watch.row) or watch.error
+        cause = state.error(state.checkpoint) or waiters.read_error
         raise Behind(
-            f"projection {self.name} is at sequence {max(watch.shown, 0)} and has not reached "
+            f"projection {self.name} is at sequence {max(state.shown, 0)} and has not reached "
             f"{sequence}{f' ({cause!r})' if cause else ''}; retry, or accept stale data",
             retry_after=_RETRY_AFTER,
         ) from cause
@@ -173,31 +164,30 @@ class Projection(Generic[T]):
 
         With no `timeout`, this raises `Behind` only when the checkpoint stands still for the log's.
         """
-        head, watch = await self._log.head(), self._bind().watch
+        head, (state, _) = await self._log.head(), self._bind()
         while True:
-            before = watch.shown
+            before = state.shown
             try:
                 return await self.wait(head, timeout)
             except Behind:
-                if timeout is not None or watch.shown == before:
+                if timeout is not None or state.shown == before:
                     raise
 
     async def status(self) -> Status:
-        bound = self._bind()
-        deadline, head = bound.session.deadline(), await self._log.head()
+        state, waiters = self._bind()
+        deadline, head = state.session.deadline(), await self._log.head()
         try:
-            row = await bound.watch.read(deadline.remaining)
+            stored = await waiters.read(deadline.remaining)
         except NatsocError:
             raise
         except Exception as error:
             raise Unavailable(
                 f"projection {self.name} cannot read its checkpoint: {error!r}"
             ) from error
-        position = Position.parse(row.position) if row else None
-        failure = self._error(bound.watch, row)
+        position, failure = Position.parse(stored.position) if stored else None, state.error(stored)
         idle: State = "lost" if isinstance(failure, HistoryLost) else "stopped"
         return Status(
-            state=self._worker.state if self._worker else idle,
+            state=self._worker.state.while_running if self._worker else idle,
             position=position,
             head=head,
             lag=max(0, head.sequence - (position.sequence if position else 0)),
@@ -208,49 +198,48 @@ class Projection(Generic[T]):
         """Finish the commit in hand, hand over to any standby, and let `run` return."""
         if self._worker is None:
             await asyncio.sleep(0)  # A task that was just created for `run` begins.
-        worker, ended = self._worker, self._ended
-        if worker and ended:
-            worker.control.stopping = True
+        if worker := self._worker:
+            worker.state.stopping = True
             if not worker.is_calling:
-                async with worker.control.turn:
+                async with worker.state.step_lock:
                     worker.interrupt()
-                await asyncio.shield(ended)
+                await asyncio.shield(worker.ended)
 
     async def reset(self) -> None:
         """Run `clear` and move the checkpoint back to `start`; whoever works it then rebuilds."""
-        bound = self._bind()
-        if bound.ledger.durable and self._plan.clear is None:
+        (state, waiters), from_clear = self._bind(), []
+        if state.store.durable and self._definition.clear is None:
             raise InvalidInput(f"projection {self.name} is durable, so reset needs its clear=")
         if self._worker and self._worker.is_calling:
             raise InvalidInput("a projection cannot be reset by its own handler")
-        async with bound.turn:
+
+        async def clear(target: T) -> None:
+            try:
+                await self._definition.run_clear(target)
+            except Exception as error:
+                from_clear.append(error)
+                raise
+
+        async with state.step_lock:
             if self._worker:
                 self._worker.interrupt()
-            await run_in_own_task(reset(self._plan, bound.session, bound.ledger, bound.watch))
-            bound.watch.fail(None)
+            first = await self._definition.first_checkpoint(state.session)
+            try:
+                await run_in_own_task(
+                    state.store.reset(self.name, first, clear, waiters.note_write)
+                )
+            except Exception as error:
+                if error in from_clear or isinstance(error, NatsocError):
+                    raise
+                raise Unavailable(
+                    f"projection {self.name} cannot reach its checkpoint: {error!r}; reset it again"
+                ) from error
+            state.note_fatal(None)
 
-    def _bind(self) -> "_Bound":
-        session = self._log._connected()
-        if self._bound is None or self._bound.session is not session:
-            checkpoint = self._checkpoint
-            ledger = checkpoint._ledger(session, self.name) if checkpoint else MemoryLedger()
-            self._bound = _Bound(session, ledger, Watch(session, self.name, ledger), asyncio.Lock())
+    def _bind(self) -> tuple[ProjectionState, Waiters]:
+        session, checkpoint = self._log._connected(), self._checkpoint
+        if self._bound is None or self._bound[0].session is not session:
+            store = checkpoint._open(session, self.name) if checkpoint else MemoryStore()
+            state = ProjectionState(self.name, session, store)
+            self._bound = state, Waiters(state)
         return self._bound
-
-    def _error(self, watch: Watch, row: Row | None) -> Exception | None:
-        if local := watch.fatal or (self._worker.control.error if self._worker else None):
-            return local
-        if row and row.error:
-            lost = row.state in ("lost", "replaced")
-            return HistoryLost(row.error.partition(": ")[2]) if lost else NatsocError(row.error)
-        return None
-
-
-@dataclass(frozen=True, slots=True)
-class _Bound:
-    """A projection's part in one connection of its log."""
-
-    session: Session
-    ledger: Ledger[Any]
-    watch: Watch
-    turn: asyncio.Lock

@@ -7,8 +7,8 @@ seconds. A projection that is catching up would shut them all out.
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import lru_cache
 from time import monotonic
-from weakref import WeakValueDictionary
 
 _LONGEST_SECONDS = 2.0
 _PAUSE_SECONDS = 0.11
@@ -16,8 +16,8 @@ _IDLE_WEIGHT = 10
 """A file that is free for a tenth of the time needs no pauses."""
 
 
-class FileTurns:
-    """The projections of this process queue up, and now and then let everybody else in."""
+class FileLock:
+    """The projections of this process queue up here, and pause now and then for other writers."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()
@@ -25,7 +25,7 @@ class FileTurns:
         self._released = monotonic()
 
     @asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
+    async def hold(self) -> AsyncIterator[None]:
         async with self._lock:
             self._held = max(0, self._held - (monotonic() - self._released) * _IDLE_WEIGHT)
             if self._held > _LONGEST_SECONDS:
@@ -39,8 +39,7 @@ class FileTurns:
                 self._held += self._released - taken
 
 
-_files: WeakValueDictionary[tuple[int, str | None], FileTurns] = WeakValueDictionary()
-
-
-def turns_at(file: str | None) -> FileTurns:
-    return _files.setdefault((id(asyncio.get_running_loop()), file), FileTurns())
+@lru_cache(maxsize=32)
+def file_lock(loop: asyncio.AbstractEventLoop, file: str | None) -> FileLock:
+    """One for each file, since projections with different engines can share a file."""
+    return FileLock()

@@ -3,24 +3,24 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, Generic, Literal
+from typing import Any, Generic
 
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
+from natsoc._format.buckets import StoredCheckpoint, describe_error
 from natsoc._format.tokens import Position
-from natsoc._log.session import Anchor, Replaced, Session, Tail, describe_tear
+from natsoc._leases.lease import Deposed, Lease
+from natsoc._log.session import Anchor, Replaced, Stream
 from natsoc._projections import live
-from natsoc._projections.applier import Applier, Control, Stopped, check_open, describe
-from natsoc._projections.checkpoint import Deposed, Ledger, Row, T
-from natsoc._projections.commits import Commits
-from natsoc._projections.lease import Lease, stand_by
-from natsoc._projections.plan import Plan
-from natsoc._projections.watch import Watch
-from natsoc._tasks import clean_up, run_in_own_task, wake
+from natsoc._projections.definition import Definition
+from natsoc._projections.dispatcher import Dispatcher, Stopped
+from natsoc._projections.sink import T
+from natsoc._projections.source import CommitSource
+from natsoc._projections.state import ProjectionState
+from natsoc._projections.waiting import Waiters
+from natsoc._tasks import clean_up, is_cancelled, run_in_own_task, wake
 from natsoc._time import AFTER_OUTAGE, Deadline
-
-State = Literal["stopped", "standby", "working", "failing", "lost"]
 
 _DEPOSED = "projection %s was taken over or reset"
 _inside: ContextVar[object] = ContextVar("natsoc worker", default=None)
@@ -28,225 +28,170 @@ _logger = logging.getLogger("natsoc")
 
 
 class Worker(Generic[T]):
-    def __init__(
-        self, plan: Plan[T], session: Session, ledger: Ledger[T], watch: Watch, turn: asyncio.Lock
-    ) -> None:
-        self.control = Control(turn)
+    def __init__(self, definition: Definition[T], state: ProjectionState, waiters: Waiters) -> None:
+        self.state = state
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.working = False
-        self._term_task: asyncio.Task[None] | None = None
-        """Standing by, and then working for as long as the lease is held."""
-        self._plan = plan
-        self._session = session
-        self._ledger = ledger
-        self._watch = watch
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._definition = definition
+        self._waiters = waiters
         self._owner = os.urandom(8).hex()
-
-    @property
-    def state(self) -> State:
-        return "failing" if self.control.error else "working" if self.working else "standby"
+        self._term_task: asyncio.Task[None] | None = None
+        """A term is standing by, and then working for as long as the lease is held."""
 
     @property
     def is_calling(self) -> bool:
-        """Whether this is its handler, or a task started there: neither can wait for the turn."""
-        return _inside.get() is self.control
+        """Whether this is its handler, or a task started there, and so may hold the step lock."""
+        return _inside.get() is self
 
     def interrupt(self) -> None:
-        """End the present term. The caller holds the turn, so no handler is running."""
+        """End the present term. The caller holds the step lock, so no handler is running."""
         if self._term_task:
             self._term_task.cancel()
-        self._term_task, self.working = None, False
+            self.state.working = False
+        self._term_task = None
 
     async def run(self) -> None:
-        _inside.set(self.control)
-        unsubscribe = await live.answer_surveys(self._session, self._report)
-        farewell: dict[str, str] = {}
+        _inside.set(self)
+        unsubscribe = await live.answer_surveys(self.state, self._owner)
+        last_write: dict[str, Any] = {"owner": ""}
         try:
-            await self._serve()
+            await self._run_terms()
         except HistoryLost as error:
-            farewell = {
-                "state": "replaced" if isinstance(error, Replaced) else "lost",
-                "error": describe(error),
-            }
-            _logger.error("projection %s has stopped: %s", self._plan.name, error)
+            lost = "replaced" if isinstance(error, Replaced) else "lost"
+            last_write.update(state=lost, error=describe_error(error))
+            _logger.error("projection %s has stopped: %s", self.state.name, error)
             raise
         except Stopped as stop:
             cause = stop.__cause__ or stop
             raise cause from cause.__cause__
         finally:
-            self.control.stopping = True
-            await clean_up(self._hand_over(farewell), 2)
+            self.state.stopping = True
+            await clean_up(self._hand_over(last_write), 2)
             if unsubscribe:
                 await clean_up(unsubscribe())
 
-    async def _serve(self) -> None:
-        starting, failures = self._session.deadline(), 0
-        while not self.control.stopping:
+    async def _run_terms(self) -> None:
+        state, starting, failures = self.state, self.state.session.deadline(), 0
+        while not state.stopping:
             try:
-                await run_in_own_task(
-                    self._term(failures, None if self.started.done() else starting.remaining)
-                )
+                await run_in_own_task(self._term(failures, starting))
             except (Deposed, asyncio.CancelledError):
-                if (task := asyncio.current_task()) and task.cancelling():
+                if is_cancelled():
                     raise
-                failures, self.control.error = 0, None
+                failures, state.failure = 0, None
             except (Stopped, HistoryLost, InvalidInput, Unsupported):
                 raise
             except Exception as error:
-                if self._session.closed or (not self.started.done() and starting.passed):
+                if state.session.closed or (not self.started.done() and starting.passed):
                     if isinstance(error, NatsocError):
                         raise
-                    cause = self.control.error if isinstance(error, TimeoutError) else None
+                    cause = (isinstance(error, TimeoutError) and state.failure) or error
                     raise Unavailable(
-                        f"projection {self._plan.name} cannot reach its checkpoint: "
-                        f"{cause or error!r}"
-                    ) from cause or error
-                failures = failures + 1 if self.control.error else 1
-                self.control.error = error
-                _logger.warning("projection %s will try again: %r", self._plan.name, error)
+                        f"projection {state.name} cannot reach its checkpoint: {cause!r}"
+                    ) from cause
+                failures, state.failure = failures + 1 if state.failure else 1, error
+                _logger.warning("projection %s will try again: %r", state.name, error)
 
-    async def _term(self, failures: int, patience: float | None) -> None:
-        async with self.control.turn:  # A reset in this process is over first.
+    async def _term(self, failures: int, starting: Deadline) -> None:
+        state = self.state
+        async with state.step_lock:  # A reset in this process is over first.
             self._term_task = term = asyncio.current_task()
-        if self.control.stopping:
+        if state.stopping:
             return
-        async with asyncio.timeout(patience) as startup:
+        async with asyncio.timeout(None if self.started.done() else starting.remaining) as startup:
             if failures:
                 await AFTER_OUTAGE.pause(failures)
-            lease, filtered = await self._take_lease(startup)
-        async with lease.kept(self._plan.name, partial(self._step_down, term)):
-            self.working = True
+            lease, stream = await self._take_lease(startup)
+
+        async def step_down() -> None:
+            async with state.step_lock:
+                if state.working and self._term_task is term:
+                    _logger.warning(_DEPOSED, state.name)
+                    self.interrupt()
+
+        async with lease.kept(state.name, step_down):
+            state.working = True
             wake(self.started)
             try:
-                await self._work(lease, filtered)
+                await self._work(lease, stream)
             except Deposed:
-                _logger.warning(_DEPOSED, self._plan.name)
+                _logger.warning(_DEPOSED, state.name)
                 raise
             finally:
-                self.working = False
+                state.working = False
 
-    async def _step_down(self, term: "asyncio.Task[None] | None") -> None:
-        async with self.control.turn:
-            if self.working and self._term_task is term:
-                _logger.warning(_DEPOSED, self._plan.name)
-                self.interrupt()
+    async def _take_lease(self, startup: asyncio.Timeout) -> tuple[Lease, Stream]:
+        state, store, session = self.state, self.state.store, self.state.session
 
-    async def _take_lease(self, startup: asyncio.Timeout) -> tuple[Lease[T], bool]:
-        """Also says whether the stream mirrors only some subjects of another."""
-
-        def standing_by(row: Row) -> None:
-            if self.control.stopping:  # A task of the handler's asks without interrupting.
+        def standing_by(stored: StoredCheckpoint) -> None:
+            if state.stopping:  # A `stop` from the handler's own task does not interrupt the term.
                 raise Deposed
-            check_open(plan.name, session)
-            self._watch.note(row)
-            self._check_stream(row)
-            self.control.error = None
+            state.check_connected()
+            state.note_checkpoint(stored)
+            self._check_stream(stored, session.stream.origin.same_name, "another stream than")
+            state.failure = None
             startup.reschedule(None)
             wake(self.started)
 
-        plan, ledger, session = self._plan, self._ledger, self._session
-        old = await stand_by(ledger, self._owner, standing_by)
-        self._watch.note(old)
-        row = old or await plan.first_row(session)
-        self._check_stream(row)
+        old = await store.stand_by(self._owner, standing_by)
+        state.note_checkpoint(old)
+        new = old or await self._definition.first_checkpoint(session)
+        # The checkpoint of another stream's projection of this name is left as it is.
+        self._check_stream(new, session.stream.origin.same_name, "another stream than")
         # This also keeps a process that reaches its database, but not NATS, from holding the lease.
-        mirror = await session.describe(session.deadline())
-        if old is None and not ledger.durable:
-            row = row._replace(state="clearing")
-        row = await ledger.swap(old, row._replace(epoch=row.epoch + 1, owner=self._owner))
+        stream = await session.describe(session.deadline())
+        if old is None and not store.durable:
+            new = new._replace(state="clearing")
+        new = await store.swap(old, new._replace(epoch=new.epoch + 1, owner=self._owner))
         if old and old.owner not in ("", self._owner):
-            _logger.warning("projection %s takes over from silent worker %s", plan.name, old.owner)
-        elif ledger.durable:
-            _logger.info("projection %s is worked by %s", plan.name, self._owner)
-        filtered = mirror.mirrors_part
-        return Lease(ledger, row, self._publish), bool(filtered)
+            _logger.warning("projection %s takes over from silent worker %s", state.name, old.owner)
+        elif store.durable:
+            _logger.info("projection %s is worked by %s", state.name, self._owner)
+        return Lease(store, new, self._announce), stream
 
-    def _check_stream(self, row: Row) -> None:
-        """The row of a namesake in the same table or bucket is left as it is."""
-        stream = self._session.stream
-        if not stream.origin.same_name(Position.parse(row.position)):
-            raise Replaced(
-                f"the checkpoint of projection {self._plan.name} is from another stream than "
-                f"{stream.name}; reset or rename it"
-            )
-
-    def _publish(self, row: Row) -> None:
-        moved = self._watch.row is None or row.position != self._watch.row.position
-        self._watch.observe(row)
-        if moved and self._ledger.durable:
-            live.announce(self._session, self._plan.name)
-
-    async def _work(self, lease: Lease[T], filtered: bool) -> None:
-        plan, session = self._plan, self._session
-        if lease.row.state == "clearing":
-            async with self.control.turn, lease.step() as step:
-                await plan.run_clear(step.target)
-                step.row = step.row._replace(state="")
-        position = Position.parse(lease.row.position)
-        if not session.stream.origin.owns(position):
-            raise Replaced(
-                f"the checkpoint of projection {plan.name} is from an earlier stream named "
-                f"{session.stream.name}; reset or rename it"
-            )
-        tail = session.tail(">", position.sequence, Anchor(position.sequence, lease.row.time))
-        applier = Applier(
-            plan.name,
-            session,
-            plan.codecs,
-            plan.handle,
-            plan.on_error,
-            lease,
-            self.control,
-            partial(self._report_lag, tail),
+    async def _work(self, lease: Lease, stream: Stream) -> None:
+        """Pass commits from the source to the dispatcher, which writes to the sink."""
+        definition, state, session = self._definition, self.state, self.state.session
+        if lease.stored.state == "clearing":
+            async with state.step_lock, state.store.step(lease) as (target, changes):
+                await definition.run_clear(target)
+                changes["state"] = ""
+        self._check_stream(lease.stored, session.stream.origin.owns, "an earlier stream named")
+        after = Anchor(Position.parse(lease.stored.position).sequence, lease.stored.time)
+        source = CommitSource(
+            session, state.name, after, definition.allow_gaps, stream.mirrors_part
         )
-        commits = Commits(position.sequence, allow_gaps=plan.allow_gaps, filtered=filtered)
+        dispatcher = Dispatcher(definition, state, lease, source.tail)
         try:
-            while not self.control.stopping:
-                records = await tail.next()
-                await applier.apply(commits.add(records) if records else commits.rest(tail.cursor))
-                await self._check_history(commits, at_head=not records)
-                if not self.control.stopping:
-                    self.control.error = None
-                    if lease.row.state:
+            while not state.stopping:
+                await dispatcher.dispatch(await source.next())
+                await source.check()
+                if not state.stopping:
+                    state.failure = None
+                    if lease.stored.state:
                         await lease.write(state="", error="")
-                await self._report_lag(tail, False)
+                dispatcher.report_lag(source.tail.head)
         finally:
-            await tail.close()
+            await source.tail.close()
 
-    async def _check_history(self, commits: Commits, at_head: bool) -> None:
-        session = self._session
-        if commits.gap:
-            raise HistoryLost(
-                f"stream {session.stream.name} lacks sequences {commits.gap[0]} to "
-                f"{commits.gap[1]}, which projection {self._plan.name} has not seen; restore "
-                "them, or pass allow_gaps=True"
+    def _check_stream(
+        self, stored: StoredCheckpoint, fits: Callable[[Position], bool], otherwise: str
+    ) -> None:
+        if not fits(Position.parse(stored.position)):
+            raise Replaced(
+                f"the checkpoint of projection {self.state.name} is from {otherwise} "
+                f"{self.state.session.stream.name}; reset or rename it"
             )
-        if commits.torn:
-            raise HistoryLost(str(describe_tear(session.stream.name, commits.torn)))
-        if at_head and commits.unfinished:
-            await session.check_not_torn(commits.unfinished, session.deadline())
 
-    async def _report_lag(self, tail: Tail, stuck: bool) -> None:
-        """A tail that is not being read hears of no new head, so then the leader is asked."""
-        session, head = self._session, tail.head
-        if stuck:
-            try:
-                head, _ = await session.head(">", Deadline.after(session.max_silence))
-            except NatsocError:
-                return
-        session.telemetry.lag(self._plan.name, max(0, head - max(self._watch.shown, 0)))
+    def _announce(self, stored: StoredCheckpoint) -> None:
+        before = self.state.checkpoint
+        self._waiters.note_write(stored)
+        if self.state.store.durable and (before is None or stored.position != before.position):
+            live.announce(self.state)
 
-    async def _hand_over(self, farewell: dict[str, Any]) -> None:
-        row = await self._ledger.load()
-        if row and row.owner == self._owner:
-            self._watch.observe(await self._ledger.swap(row, row._replace(owner="", **farewell)))
-
-    def _report(self) -> live.Report:
-        row, error = self._watch.row, self.control.error
-        return live.Report(
-            name=self._plan.name,
-            worker=self._owner,
-            state=self.state,
-            position=Position.parse(row.position) if row else None,
-            error=describe(error) if error else None,
-        )
+    async def _hand_over(self, changes: dict[str, Any]) -> None:
+        stored = await self.state.store.load()
+        if stored and stored.owner == self._owner:
+            self._waiters.note_write(
+                await self.state.store.swap(stored, stored._replace(**changes))
+            )

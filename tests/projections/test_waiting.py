@@ -108,7 +108,7 @@ async def test_a_reader_returns_though_the_hint_is_lost(model, proxied):
 
 @on("kv")
 async def test_a_hint_wakes_a_reader_between_its_polls(model, proxied, monkeypatch):
-    monkeypatch.setattr("natsoc._projections.watch._POLL_SECONDS", 3600)
+    monkeypatch.setattr("natsoc._projections.waiting._POLL_SECONDS", 3600)
     await model.running()
     async with proxied() as (_, log):
         reader = model.projection(log=log)

@@ -8,17 +8,19 @@ from typing import Any, Generic, Literal
 from natsoc._domain.codec import Codec
 from natsoc._domain.recorded import Recorded
 from natsoc._errors import InvalidInput
-from natsoc._format.record import stored_time
+from natsoc._format.buckets import StoredCheckpoint
+from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
-from natsoc._projections.applier import OnError
-from natsoc._projections.checkpoint import Row, T
+from natsoc._projections.sink import T
 
 Start = Literal["beginning", "now"] | Position
+Answer = Literal["retry", "skip", "stop"]
+OnError = Callable[[Exception, Record, int], Awaitable[Answer | None]]
 
 
 @dataclass(frozen=True, slots=True)
-class Plan(Generic[T]):
+class Definition(Generic[T]):
     name: str
     codecs: Sequence[Codec[Any]]
     handle: Callable[[Recorded[Any], T], Awaitable[object]]
@@ -44,12 +46,14 @@ class Plan(Generic[T]):
                 raise InvalidInput("clear must be an async function; write `async def`")
             await clearing
 
-    async def first_row(self, session: Session) -> Row:
+    async def first_checkpoint(self, session: Session) -> StoredCheckpoint:
+        record, start = None, self.start if isinstance(self.start, Position) else None
+        sequence = session.stream.check_position(start)
         if self.start == "now":
             sequence, record = await session.head(">", session.deadline())
-            return Row(str(session.position(sequence)), stored_time(record) if record else 0)
-        start = self.start if isinstance(self.start, Position) else 0
-        return Row(str(session.position(session.stream.check_place("start", start))))
+        return StoredCheckpoint(
+            str(session.position(sequence)), stored_time(record) if record else 0
+        )
 
 
 def _check_function(name: str, function: Callable[..., object], *parameters: str) -> None:

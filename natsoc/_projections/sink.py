@@ -1,0 +1,78 @@
+"""The sink: where a projection's effects and its checkpoint go."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Generic, TypeVar, cast
+
+from natsoc._format.buckets import StoredCheckpoint
+from natsoc._leases.lease import Deposed, Lease, LeaseStore
+from natsoc._log.session import Session
+from natsoc._tasks import clean_up
+
+T = TypeVar("T")
+
+
+class CheckpointStore(LeaseStore, Generic[T]):
+    """One projection's checkpoint. `T` is the handler's second argument.
+
+    As written here, the handler's effects are apart from it. In SQL they share its transaction.
+    """
+
+    durable = True
+    transactional = False
+
+    @asynccontextmanager
+    async def step(self, lease: Lease) -> AsyncIterator[tuple[T, dict[str, Any]]]:
+        """Gives the handler's argument, and a dict for the fields to store as the block ends."""
+        if lease.overdue:
+            await lease.write()  # Learn of a takeover before causing any effect.
+        changes: dict[str, Any] = {}
+        yield cast(T, None), changes
+        await lease.write(**changes)
+
+    async def reset(
+        self,
+        name: str,
+        first: StoredCheckpoint,
+        clear: Callable[[T], Awaitable[None]],
+        on_write: Callable[[StoredCheckpoint], None],
+    ) -> None:
+        """Run `clear` and store `first` under a new epoch, which deposes any worker."""
+        old = await self.load()
+        # If `clear` does not finish, the next worker finds this state and runs it again.
+        mark = first._replace(epoch=old.epoch + 1 if old else 1, owner="reset", state="clearing")
+        lease = Lease(self, await self.overwrite(mark), on_write)
+        try:
+            async with lease.kept(name):
+                await clear(cast(T, None))
+        except BaseException:
+            await clean_up(lease.write(owner=""))
+            raise
+        with suppress(Deposed):  # Whoever took over has found that state, or has reset it again.
+            await lease.write(owner="", state="")
+
+    async def overwrite(self, new: StoredCheckpoint) -> StoredCheckpoint:
+        return await self.swap(await self.load(), new)
+
+
+class Checkpoint(ABC, Generic[T]):
+    """Where a durable projection keeps its place: `KvCheckpoint` or `natsoc.sql.SqlCheckpoint`."""
+
+    @abstractmethod
+    def _open(self, session: Session, name: str) -> CheckpointStore[T]: ...
+
+
+class MemoryStore(CheckpointStore[None]):
+    lease = 3600.0
+    durable = False
+    stored: StoredCheckpoint | None = None
+
+    async def load(self) -> StoredCheckpoint | None:
+        return self.stored
+
+    async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
+        if old is not self.stored:
+            raise Deposed
+        self.stored = new
+        return new

@@ -1,0 +1,69 @@
+"""The source: the whole stream as whole commits, for as long as nothing is missing from it."""
+
+from typing import NamedTuple
+
+from natsoc._errors import HistoryLost
+from natsoc._format.record import Record, was_sourced
+from natsoc._log.session import Anchor, Grouper, Session, describe_tear, is_torn
+
+
+class WholeCommit(NamedTuple):
+    records: list[Record]
+    """None, for a stretch at the stream's end that was deleted."""
+    end: int
+
+
+class CommitSource:
+    def __init__(
+        self, session: Session, name: str, after: Anchor, allow_gaps: bool, mirrors_part: bool
+    ) -> None:
+        self.tail = session.tail(">", after.sequence, after)
+        self._session = session
+        self._name = name
+        self._seen = after.sequence
+        self._allow_gaps = allow_gaps
+        self._mirrors_part = mirrors_part
+        self._grouper = Grouper()
+        self._idle_reads = 0
+        self._lost = ""
+        """Why nothing after the commits that were last returned can be trusted."""
+
+    async def next(self) -> list[WholeCommit]:
+        """Handle these, and then call `check`."""
+        records, commits, grouper = await self.tail.next(), [], self._grouper
+        self._idle_reads = 0 if records else self._idle_reads + 1
+        strict = not (self._allow_gaps or self._mirrors_part)
+        for record in records:
+            if record.sequence != self._seen + 1 and not self._skip_to(record.sequence - 1):
+                break
+            self._seen, held = record.sequence, grouper.unfinished[-1:]
+            ended = grouper.add(record)
+            cut_short = held and ended and ended[0][-1] is held[0]
+            if cut_short and strict and is_torn(held[0], record, record.sequence):
+                self._lost = str(describe_tear(self._session.stream.name, held[0]))
+                break
+            commits += ended
+        deleted = not records and self.tail.cursor > self._seen and self._skip_to(self.tail.cursor)
+        # A copy of only some subjects can lack the rest of a commit for good.
+        partial = self._idle_reads > 1 and (
+            self._mirrors_part or any(map(was_sourced, grouper.unfinished))
+        )
+        commits += grouper.flush() if deleted or (partial and not self._lost) else []
+        whole = [WholeCommit(commit, commit[-1].sequence) for commit in commits]
+        return [*whole, WholeCommit([], self._seen)] if deleted else whole
+
+    async def check(self) -> None:
+        if self._lost:
+            raise HistoryLost(self._lost)
+        if self._idle_reads and (unfinished := self._grouper.unfinished):
+            await self._session.check_not_torn(unfinished[-1], self._session.deadline())
+
+    def _skip_to(self, last_missing: int) -> bool:
+        if not self._allow_gaps:
+            self._lost = (
+                f"stream {self._session.stream.name} lacks sequences {self._seen + 1} to "
+                f"{last_missing}, which projection {self._name} has not seen; restore them, or "
+                "pass allow_gaps=True"
+            )
+        self._seen = last_missing
+        return self._allow_gaps

@@ -1,0 +1,107 @@
+"""Waiting for a checkpoint to reach a position, in whichever process does the work."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import suppress
+
+from natsoc._errors import Unavailable
+from natsoc._format.buckets import StoredCheckpoint
+from natsoc._projections import live
+from natsoc._projections.state import ProjectionState
+from natsoc._tasks import clean_up, run_with_timeout, wait_at_most, wake
+
+_POLL_SECONDS = 0.1
+
+
+class Waiters:
+    """All the waiters of a process share one reader of the checkpoint."""
+
+    def __init__(self, state: ProjectionState) -> None:
+        self.read_error: Exception | None = None
+        self._state = state
+        self._waiting: dict[asyncio.Future[bool], int] = {}
+        """Each with the sequence that it waits for."""
+        self._looking_once: set[asyncio.Future[bool]] = set()
+        self._poller: asyncio.Task[None] | None = None
+        self._hint: asyncio.Future[None] | None = None
+        self._listening = False
+        self._writes = 0
+        state.session.on_close(self.finish_reading)
+
+    def note_write(self, stored: StoredCheckpoint | None) -> None:
+        """Take in what this process has just written. Unlike a read, it cannot be out of date."""
+        self._writes += 1
+        self._state.note_checkpoint(stored)
+        self._release(self._waiting)
+
+    async def read(self, seconds: float) -> StoredCheckpoint | None:
+        """The answer may be from before a reset, so it counts only for those already waiting."""
+        asking, writes = list(self._waiting), self._writes
+        stored = await run_with_timeout(self._state.store.load(), seconds)
+        if self._state.store.durable and writes == self._writes:
+            self._state.note_checkpoint(stored)
+            self._release(asking)
+        return stored
+
+    async def reaches(self, sequence: int, timeout: float) -> bool:
+        state, loop = self._state, asyncio.get_running_loop()
+        if not state.store.durable and (sequence <= state.shown or not timeout):
+            return sequence <= state.shown
+        waiter: asyncio.Future[bool] = loop.create_future()
+        self._waiting[waiter] = sequence
+        timer = loop.call_later(timeout or state.session.timeout, _give_up, waiter)
+        if not timeout:
+            self._looking_once.add(waiter)
+        if state.store.durable:  # What was seen before may have been reset since.
+            wake(self._hint)
+            self._poller = self._poller or asyncio.create_task(self._poll(), name="natsoc watch")
+        try:
+            return await waiter
+        finally:
+            timer.cancel()
+            self._looking_once.discard(waiter)
+            del self._waiting[waiter]
+            if not self._waiting:
+                wake(self._hint)
+
+    async def finish_reading(self) -> None:
+        """Let a read end that nobody waits for any more, so that its engine can be disposed of."""
+        if self._poller and self._idle:
+            await clean_up(asyncio.wait([self._poller]))
+
+    @property
+    def _idle(self) -> bool:
+        return all(waiter.done() for waiter in self._waiting)
+
+    def _release(self, waiters: Iterable["asyncio.Future[bool]"]) -> None:
+        for waiter in waiters:
+            if not waiter.done() and self._waiting[waiter] <= self._state.shown:
+                waiter.set_result(True)
+
+    async def _poll(self) -> None:
+        try:
+            while not self._idle:
+                self._hint = hint = asyncio.get_running_loop().create_future()
+                if not self._listening:
+                    with suppress(Unavailable):  # Polling does without hints.
+                        await live.listen(self._state, lambda: wake(self._hint))
+                        self._listening = True
+                looking_once = list(self._looking_once)
+                try:
+                    await self.read(self._state.session.timeout)
+                    self.read_error = None
+                except Exception as error:
+                    self.read_error = error
+                for waiter in looking_once:
+                    _give_up(waiter)
+                if self.read_error and not self._idle:
+                    await asyncio.sleep(_POLL_SECONDS)
+                elif not self._idle:
+                    await wait_at_most(hint, _POLL_SECONDS)
+        finally:
+            self._poller = None
+
+
+def _give_up(waiter: "asyncio.Future[bool]") -> None:
+    if not waiter.done():
+        waiter.set_result(False)
