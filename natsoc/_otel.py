@@ -1,6 +1,5 @@
 """Telemetry through the OpenTelemetry API, by its conventions for messaging."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
@@ -12,7 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from natsoc._format import headers
 from natsoc._format.record import Record, find_header
-from natsoc._telemetry import Counter, Operation, Telemetry
+from natsoc._telemetry import Counter, Operation, Telemetry, logger
 
 Attributes = dict[str, str | int]
 
@@ -31,12 +30,11 @@ _COUNTERS: dict[Counter, tuple[str, str]] = {
     "unknown_outcomes": ("{write}", "Writes that ended in OutcomeUnknown"),
 }
 _PROJECTION = "messaging.consumer.group.name"
-_logger = logging.getLogger("natsoc")
 
 
 def for_stream(stream: str) -> Telemetry:
     if not hasattr(metrics.Meter, "create_gauge"):  # Another library may have installed it.
-        _logger.warning("opentelemetry-api is too old to trace natsoc; install natsoc[otel]")
+        logger.warning("opentelemetry-api is too old to trace natsoc; install natsoc[otel]")
         return Telemetry()
     provider = trace.get_tracer_provider()
     if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):

@@ -2,10 +2,9 @@
 
 from natsoc._domain.append import Appended
 from natsoc._domain.attempt import Decide
-from natsoc._domain.event import Event
+from natsoc._domain.event import Event, Recorded
 from natsoc._domain.expect import ANY, EXISTS, Expect
 from natsoc._domain.history.snapshots import Snapshots
-from natsoc._domain.recorded import Recorded
 from natsoc._domain.repository import Executed, Loaded, Repository
 from natsoc._domain.store import EventStore, History
 from natsoc._domain.unit import Committed, UnitOfWork, atomically
@@ -28,8 +27,8 @@ from natsoc._log.log import Log
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.replay import Replay
 from natsoc._log.transaction import Transaction
-from natsoc._projections.kv import KvCheckpoint
 from natsoc._projections.projection import Projection, Status
+from natsoc._projections.sink import KvCheckpoint
 
 __all__ = [
     "ANY",

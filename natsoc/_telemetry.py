@@ -1,5 +1,6 @@
 """Where the core reports what it does. This version discards it; `_otel` has the other."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
@@ -9,6 +10,7 @@ from natsoc._format.record import Record
 Counter = Literal["conflicts", "retries", "unknown_outcomes"]
 Operation = Literal["execute", "atomically", "load", "commit", "project"]
 
+logger = logging.getLogger("natsoc")
 _NOTHING = nullcontext()
 
 

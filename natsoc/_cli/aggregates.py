@@ -48,7 +48,7 @@ class Aggregates:
         for template in templates or ():
             layout = Layout(template, _ANY_STORE, stream)
             every = matcher([layout.every.replace(_ANY_STORE, "*")])
-            self._given.append((every, _shape_of(layout.filter("id"))))
+            self._given.append((every, _shape(layout.filter("id"))))
         self._learnt: dict[Shape, set[str]] = {}
 
     def learn(self, commit: Sequence[Record]) -> bool:
@@ -59,7 +59,7 @@ class Aggregates:
                 continue
             if find_header(record, _VERSION) and read_stamp(record):
                 for guard in guards:
-                    shape = _shape_of(guard)
+                    shape = _shape(guard)
                     if "" in shape and matches(guard, record.subject):
                         self._learnt.setdefault(shape, set()).add(_family(guard))
                         news |= self.filter(record.subject) == guard
@@ -80,7 +80,7 @@ class Aggregates:
         return {_fill(shape, subject) or subject for shape in shapes} | {subject}
 
 
-def _shape_of(filter: str) -> Shape:
+def _shape(filter: str) -> Shape:
     return tuple(token if token in ("*", ">") else "" for token in filter.split("."))
 
 

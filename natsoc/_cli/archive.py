@@ -19,7 +19,7 @@ from natsoc._cli import lines
 from natsoc._cli.terminal import progress
 from natsoc._errors import InvalidInput
 from natsoc._format.record import Record
-from natsoc._log.session import Grouper
+from natsoc._log.read.commits import Grouper
 
 _ESCAPED = len(r"\u0000")
 _LARGEST_PAYLOAD = 64 * 2**20
@@ -96,7 +96,7 @@ class Archive:
                 if "natsoc_end" in fields:
                     _check_count(lines.validate(lines.Closing, fields).messages, messages)
                     break
-                record = lines.record_of(fields)
+                record = lines.parse_record(fields)
                 if record.sequence <= sequence:
                     raise InvalidInput(
                         f"sequence {record.sequence} comes after {sequence}, so lines were "

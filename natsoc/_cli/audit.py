@@ -10,7 +10,7 @@ from natsoc._format.commits import MAX_MESSAGES, is_marker, read_stamp
 from natsoc._format.events import next_version
 from natsoc._format.record import Record, find_header, was_ingested, was_sourced
 from natsoc._log.jetstream import Finding
-from natsoc._log.session import Grouper, is_whole
+from natsoc._log.read.commits import Grouper, is_whole
 
 SHOWN = 10
 """Findings of each kind; the others are only counted."""

@@ -12,7 +12,8 @@ from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say
 from natsoc._log.jetstream import Finding
-from natsoc._log.session import Session, describe_tear
+from natsoc._log.read.commits import describe_tear
+from natsoc._log.session import Session
 
 
 async def check(

@@ -21,7 +21,8 @@ from natsoc._errors import InvalidInput
 from natsoc._format.commits import is_marker, read_stamp
 from natsoc._format.record import Record, check_headers
 from natsoc._format.subjects import check_subject
-from natsoc._log.session import Grouper, Stream, is_torn
+from natsoc._log.read.commits import Grouper, is_torn
+from natsoc._log.session import Stream
 
 
 async def export(
@@ -72,7 +73,7 @@ class _Writer:
 
     def _write(self, commits: list[list[Record]]) -> None:
         for records in commits:
-            self._output.writelines(f"{lines.line_of(record)}\n" for record in records)
+            self._output.writelines(f"{lines.format_line(record)}\n" for record in records)
             self.count += len(records)
 
     def _check(self, record: Record, foreign: bool) -> None:

@@ -13,7 +13,8 @@ from natsoc._cli.terminal import plural, say, tell
 from natsoc._errors import Conflict, InvalidInput, Unavailable
 from natsoc._format.subjects import MARKERS, check_filter, check_name
 from natsoc._log.jetstream import JetStream
-from natsoc._log.session import Chunk, Session, Stream, restamp
+from natsoc._log.session import Session, Stream
+from natsoc._log.transfer.chunk import Chunk, restamp
 
 
 async def import_(
@@ -109,7 +110,7 @@ class _Loader:
         self._archive.check_unchanged()
         subjects = [subject for subject, _, _ in chunk.messages]
         guards = [None if s.startswith(MARKERS) else self._plan.guard(s) for s in subjects]
-        end = await self._session.write_chunk(chunk, guards)
+        end = await self._session.write_chunk(chunk.to_commit(guards))
         for sequence, subject in enumerate(subjects, end - len(subjects) + 1):
             if not subject.startswith(MARKERS):
                 self._plan.move(subject, sequence)

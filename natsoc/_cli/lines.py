@@ -53,7 +53,7 @@ class _Message(_Line):
 L = TypeVar("L", bound=_Line)
 
 
-def line_of(record: Record) -> str:
+def format_line(record: Record) -> str:
     fields = {
         "sequence": record.sequence,
         "subject": record.subject,
@@ -68,14 +68,14 @@ def line_of(record: Record) -> str:
     return dump(fields)
 
 
-def record_of(fields: dict[str, Any]) -> Record:
+def parse_record(fields: dict[str, Any]) -> Record:
     message = validate(_Message, fields)
-    time = _time_of(message.time)
+    time = _parse_time(message.time)
     stored = {**message.headers, ID: message.id, TIME: times.format_time(time)}
     for name, value in stored.items():
         headers.check_header(name, value)
     subject, block = check_subject(message.subject), headers.render(stored)
-    record = Record(_NOWHERE, subject, _data_of(message), message.sequence, block, time)
+    record = Record(_NOWHERE, subject, _parse_data(message), message.sequence, block, time)
     check_readable(record)
     return record
 
@@ -103,7 +103,7 @@ def validate(kind: type[L], fields: dict[str, Any]) -> L:
         raise InvalidInput(f"field {field:.80}: {first['msg'].lower()}") from None
 
 
-def _time_of(text: str) -> int:
+def _parse_time(text: str) -> int:
     """Also as databases write it: with a space, and an offset like +00 or +0000."""
     time = times.parse_time(text)
     if time is None and (loose := _LOOSE_TIME.fullmatch(text[:50])):
@@ -114,7 +114,7 @@ def _time_of(text: str) -> int:
     return time
 
 
-def _data_of(message: _Message) -> bytes:
+def _parse_data(message: _Message) -> bytes:
     if message.data is not None and message.data_base64 is None:
         return message.data.encode()
     if message.data is not None or message.data_base64 is None:

@@ -14,7 +14,9 @@ from natsoc._cli.terminal import plural, tell
 from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.commits import MAX_MESSAGES, event_id, is_marker
 from natsoc._format.record import Record
-from natsoc._log.session import Chunk, Session, Stream, is_whole, restamp
+from natsoc._log.read.commits import is_whole
+from natsoc._log.session import Session, Stream
+from natsoc._log.transfer.chunk import Chunk, restamp
 
 
 @dataclass(slots=True)

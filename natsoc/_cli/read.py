@@ -14,13 +14,13 @@ from typing import Annotated, TypeVar
 import typer
 
 from natsoc._cli.connection import ServerOptions, StreamName
-from natsoc._cli.lines import line_of
+from natsoc._cli.lines import format_line
 from natsoc._cli.table import Table
 from natsoc._cli.terminal import tell
 from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
-from natsoc._log.read.feed import Feed
+from natsoc._log.session import Feed
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _A_PLACE = "a sequence or a position token"
@@ -55,7 +55,7 @@ async def read(
     stop: Position | int | datetime | None = None
     if until is not None and (stop := _place(until)) is None:
         stop = _need("--until", _time(until), f"{_A_PLACE}, or {_A_TIME}")
-    output = _Output(partial(map, line_of) if json else Table().lines, limit)
+    output = _Output(partial(map, format_line) if json else Table().lines, limit)
     try:
         async with options.reading(stream) as session:
             if follow and (retention := session.stream.retention) != "limits":

@@ -7,18 +7,19 @@ from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
 from natsoc._checks import check_count
-from natsoc._domain.codec import Codec, Draft
+from natsoc._domain.codec import Draft
 from natsoc._domain.event import E, as_list
 from natsoc._domain.expect import Expect, check_version
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.isolation import Isolated, S
-from natsoc._domain.history.key_index import KeyIndex, collect_keys
-from natsoc._domain.history.states import Rehydrated, States
+from natsoc._domain.history.key_index import collect_keys
+from natsoc._domain.history.snapshots import Rehydrated
+from natsoc._domain.history.states import States
 from natsoc._errors import InvalidInput
-from natsoc._format.commits import new_event_id
+from natsoc._format.commits import read_stamp
+from natsoc._format.events import stored_version
 from natsoc._format.keys import STREAM_SCOPE, Key, KeyedCommit
-from natsoc._log.session import Session
-from natsoc._log.write.settle import Receipt
+from natsoc._log.session import Receipt, Session
 from natsoc._time import Deadline
 
 T = TypeVar("T")
@@ -30,15 +31,13 @@ Decide: TypeAlias = Callable[[S], Decision[E] | Awaitable[Decision[E]]]
 class Aggregate:
     """An aggregate as one attempt sees it: what was stored, and the events to add."""
 
-    codec: Codec[Any]
-    states: States[Any, Any] | None
-    """`None` for `append`, which reads only where the history ends."""
+    states: States[Any, Any]
     id: str
     filter: str
     stored: Rehydrated[Any]
-    state: Isolated[Any]
-    """After `drafts`."""
+    state: Isolated[Any]  # after `drafts`
     drafts: list[Draft] = field(default_factory=list)
+    first_write: KeyedCommit | None = None  # the commit under the attempt's key, if it has one
 
 
 @dataclass(slots=True)
@@ -48,11 +47,9 @@ class Attempt:
     deadline: Deadline
     earlier: Mapping[str, Aggregate] | None = None
     """The aggregates of the attempt before. Only the first attempt may decide on the cache."""
-    aggregates: dict[str, Aggregate] = field(default_factory=dict)
-    """By filter."""
+    aggregates: dict[str, Aggregate] = field(default_factory=dict)  # by filter
     events: int = 0
-    first_write: tuple[Aggregate, KeyedCommit] | None = None
-    """A commit under `key`, if an aggregate's history has one."""
+    has_key: Aggregate | None = None  # one with a `first_write`
     used_cache: bool = False
     may_be_stale: bool = False
     """Whether a state came from the cache, or the caller's code has run since it was read."""
@@ -65,24 +62,22 @@ class Attempt:
             raise InvalidInput("this unit of work has ended; use it only inside its `work`")
 
     async def load(self, states: States[S, E], id: str, filter: str) -> Aggregate:
-        stored = states.cached(self.session, id) if self.earlier is None else None
-        if stored:
+        if self.earlier is None and (stored := states.cached(self.session, id)):
             self.used_cache = self.may_be_stale = True
         else:
-            before = self.earlier.get(filter) if self.earlier else None
+            before = (self.earlier or {}).get(filter)
             known = before.stored if before and before.states is states else None
-            stored, deadline = await states.at_head(self.session, id, self._resumed(), known)
+            stored, deadline = await states.at_head(self.session, id, self._resumed(), known, 0)
             self._go_on_with(deadline)
-        loaded = Aggregate(states.codec, states, id, filter, stored, stored.state)
+        loaded, keys = Aggregate(states, id, filter, stored, stored.state), stored.keys
         if key := self.key:
-            first = stored.keys.latest.get(key.id)
-            if not first and stored.keys.has_older and stored.keys.may_be_older(key):
+            found = keys.latest
+            if key.id not in found and keys.has_older and keys.may_be_older(key):
                 history = await open_history(self.session, filter, self._resumed())
-                keys: dict[str, KeyedCommit] = {}
-                collect_keys(keys, (await history.between(0)).records)
-                first = keys.get(key.id)
+                collect_keys(found := {}, (await history.between(0)).records)
                 self._go_on_with(history.deadline)
-            self.first_write = self.first_write or (first and (loaded, first))
+            if key.id in found:
+                self.has_key, loaded.first_write = loaded, found[key.id]
         return self.aggregates.setdefault(filter, loaded)
 
     async def decide(
@@ -96,7 +91,7 @@ class Attempt:
 
         That copy is made now, since nothing may fail once the events are stored.
         """
-        codec, id, before = aggregate.codec, aggregate.id, aggregate.state
+        codec, id, before = aggregate.states.codec, aggregate.id, aggregate.state
         if expect is not None:
             version = aggregate.stored.tip.version + len(aggregate.drafts)
             check_version(codec.store, id, aggregate.filter, expect, version)
@@ -112,7 +107,7 @@ class Attempt:
         events, drafts = as_list(decision), []
         for event in events:
             drafts.append(codec.encode(id, event, metadata))
-        after = aggregate.states.apply(before, drafts) if aggregate.states and drafts else before
+        after = aggregate.states.apply(before, drafts) if drafts else before
         lent = after.lend()
         aggregate.state = after
         aggregate.drafts += drafts
@@ -133,23 +128,22 @@ class Attempt:
         place, start = 0, receipt.sequence - len(messages)
         for each in self.aggregates.values():
             place += len(each.drafts)
-            if each.states and each.drafts and not receipt.duplicate:
-                old = each.stored
-                tip = old.tip.after(each.drafts, start + place, new_event_id(commit.id, place))
-                keys = old.keys if old.tip.version else KeyIndex(old.keys.keeps_older)
-                keys.latest[commit.message_id] = KeyedCommit(
-                    tip.version, len(each.drafts), receipt.sequence
-                )
-                now = Rehydrated(tip, each.state, keys, old.saved)
+            if each.drafts and not receipt.duplicate:
+                tip = each.stored.tip.after(each.drafts, start + place, commit.id, place)
+                now = each.stored.followed_by(tip, each.state)
+                written = KeyedCommit(tip.version, len(each.drafts), receipt.sequence)
+                now.keys.latest[commit.message_id] = written
                 await each.states.keep(session, each.id, now, self.deadline)
         return receipt
 
-    async def find_moved(self) -> Aggregate | None:
-        """An aggregate that has changed since it was read. Without a write, no guard shows that."""
-        loaded = self.aggregates if self.may_be_stale else {}
-        heads = await self.session.heads(loaded, self.deadline) if loaded else ()
-        pairs = zip(loaded.values(), heads, strict=True)
-        return next((each for each, (_, head) in pairs if not each.stored.tip.is_at(head)), None)
+    def next(self) -> "Attempt":
+        return Attempt(self.session, self.key, self.deadline, earlier=self.aggregates)
+
+    async def read_commit(self, end: int) -> KeyedCommit:
+        """For a key that only the server knows. If its commit has been erased, that is empty."""
+        record = await self.session.record_at(end, self.deadline, end)
+        version, stamp = record and stored_version(record), record and read_stamp(record)
+        return KeyedCommit(version or 0, stamp.size if stamp and version else 0, end)
 
     async def outside_timeout(self, callers_code: Awaitable[T]) -> T:
         """The time that the caller's own code takes does not count, but that of its loads does."""

@@ -1,34 +1,33 @@
 """The one command loop. `append`, `execute` and `atomically` each supply its steps."""
 
-import logging
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Generic, TypeVar
 
 from natsoc._domain.attempt import Aggregate, Attempt
 from natsoc._domain.expect import Expect, check_version
-from natsoc._domain.history.states import States
-from natsoc._errors import Conflict, InvalidInput, NatsocError
+from natsoc._errors import Conflict, InvalidInput, NatsocError, Unavailable
+from natsoc._telemetry import logger
 from natsoc._time import AFTER_CONFLICT, Backoff
 
 R = TypeVar("R")
 
-_logger = logging.getLogger("natsoc")
-
 
 @dataclass(slots=True)
 class Command(ABC, Generic[R]):
-    attempt: Attempt
-    """The present one."""
-    scope: str
-    """Of the key."""
+    attempt: Attempt  # the present one
+    scope: str  # of the key
     max_attempts: float
     expect: int | Expect | None
     attempts: int = field(default=0, init=False)
     """One that used the cache is not counted, so that the cache never changes an answer."""
+    last_answer_stands: ClassVar[bool] = True
+    """Whether the last attempt's refusal or no-op is reported although an aggregate has moved."""
+    backoff: ClassVar[Backoff] = AFTER_CONFLICT
 
     async def run(self) -> R:
-        """Load, decide, commit; and again, if an aggregate has changed meanwhile."""
+        """Load, decide, commit; and again, if another writer has moved an aggregate meanwhile."""
         while True:
             attempt, refusal, conflict = self.attempt, None, None
             try:
@@ -37,7 +36,7 @@ class Command(ABC, Generic[R]):
                 refusal = error
             self.attempts += not attempt.used_cache
 
-            if attempt.events and not refusal and not attempt.first_write:
+            if attempt.events and not refusal and not attempt.has_key:
                 try:
                     end, duplicate = await attempt.commit(self.scope)
                 except Conflict as error:
@@ -48,23 +47,20 @@ class Command(ABC, Generic[R]):
                     return await self.duplicate(end) if duplicate else self.result(end)
 
             moved = conflict or await self.find_moved()
-            if moved and self._may_retry(conflict is not None):
-                await self.pause(moved, conflict is not None)
-                self._next_attempt()
+            if moved and self._may_retry(after_conflict=bool(conflict)):
+                await self.pause(moved, after_conflict=bool(conflict))
+                self.attempt = attempt.next()
                 continue
 
             now = moved and await self.reload(moved)
             if end := await self.find_duplicate():
+                attempt.session.note_write(end)
                 return await self.duplicate(end)
             if moved and now and (conflict or not self.last_answer_stands):
                 raise self.exhausted(moved, now.stored.tip.version)
             if refusal:
                 raise refusal
             return self.result(0)
-
-    last_answer_stands: ClassVar[bool] = True
-    """Whether the last attempt's refusal or no-op is reported although the aggregate has moved."""
-    backoff: ClassVar[Backoff] = AFTER_CONFLICT
 
     @abstractmethod
     async def decide(self) -> None:
@@ -80,47 +76,45 @@ class Command(ABC, Generic[R]):
 
     async def find_duplicate(self) -> int:
         """Where an earlier commit under the key ends; 0 if there is none."""
-        return self.attempt.first_write[1].end if self.attempt.first_write else 0
+        aggregate = self.attempt.has_key
+        return aggregate.first_write.end if aggregate and aggregate.first_write else 0
 
     async def find_moved(self) -> Aggregate | None:
-        return await self.attempt.find_moved()
+        """An aggregate that has changed since it was read. Without a write, no guard shows that."""
+        attempt = self.attempt
+        loaded = attempt.aggregates if attempt.may_be_stale else {}
+        heads = await attempt.session.heads(loaded, attempt.deadline) if loaded else ()
+        pairs = zip(loaded.values(), heads, strict=True)
+        return next((each for each, (_, head) in pairs if not each.stored.tip.is_at(head)), None)
 
     async def reload(self, old: Aggregate) -> Aggregate:
         """Read an aggregate again, without deciding."""
-        self._next_attempt()
-        return await self.attempt.load(cast(States[Any, Any], old.states), old.id, old.filter)
+        self.attempt = replace(self.attempt.next(), has_key=self.attempt.has_key)
+        return await self.attempt.load(old.states, old.id, old.filter)
 
     async def pause(self, moved: Aggregate, after_conflict: bool) -> None:
         """With a version to expect, the next attempt only finds out which error to raise."""
         if after_conflict and not isinstance(self.expect, int):
-            _logger.debug("deciding again after a conflict on %s", moved.filter)
+            logger.debug("deciding again after a conflict on %s", moved.filter)
             self.attempt.session.telemetry.count("retries")
             if self.attempts:
                 await self.backoff.pause(self.attempts, self.attempt.deadline.remaining / 4)
 
     def exhausted(self, moved: Aggregate, version: int) -> NatsocError:
-        store, expected = moved.codec.store, moved.stored.tip.version
+        store, id, filter = moved.states.codec.store, moved.id, moved.filter
         if isinstance(self.expect, int):
-            check_version(store, moved.id, moved.filter, self.expect, version)
-        limit = "attempts" if self.attempts >= self.max_attempts else "the log's timeout"
-        return Conflict(
-            f"{self.describe_attempts(moved)}, so nothing was stored; try later, or raise {limit}",
-            filter=moved.filter,
-            expected=expected,
-            actual=version,
-            aggregate_id=moved.id,
-        )
-
-    def describe_attempts(self, moved: Aggregate) -> str:
+            check_version(store, id, filter, self.expect, version)
         during = f"each of {self.attempts} attempts" if self.attempts > 1 else "the 1 attempt"
-        return f"another writer changed {moved.codec.store} {moved.id!r} during {during}"
+        limit = "attempts" if self.attempts >= self.max_attempts else "the log's timeout"
+        text = f"another writer changed {store} {id!r} during {during}, so nothing was stored"
+        text += f"; try later, or raise {limit}"
+        if self.max_attempts == math.inf:  # An append at any version never conflicts.
+            return Unavailable(text)
+        expected = moved.stored.tip.version
+        return Conflict(text, filter=filter, expected=expected, actual=version, aggregate_id=id)
 
     def _may_retry(self, after_conflict: bool) -> bool:
         if self.attempt.used_cache and not after_conflict:
             return True  # A refusal on a stale cache must never stand.
         deadline = self.attempt.deadline
         return self.attempts < self.max_attempts and deadline.remaining > 2 * deadline.margin
-
-    def _next_attempt(self) -> None:
-        last = self.attempt
-        self.attempt = Attempt(last.session, last.key, last.deadline, earlier=last.aggregates)

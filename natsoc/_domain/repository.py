@@ -13,17 +13,16 @@ from natsoc._domain.attempt import Attempt, Decide, check_command
 from natsoc._domain.command import Command
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
-from natsoc._domain.history.events import open_history
+from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.isolation import S
 from natsoc._domain.history.snapshots import Snapshots, SnapshotStore
 from natsoc._domain.history.states import States
 from natsoc._domain.history.tip import Tip
 from natsoc._domain.store import EventStore, check_store
 from natsoc._errors import InvalidInput
-from natsoc._format.commits import read_stamp
-from natsoc._format.events import encode_metadata, stored_version
+from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
-from natsoc._format.keys import KeyedCommit, make_key
+from natsoc._format.keys import make_key
 from natsoc._format.tokens import Position
 
 
@@ -86,14 +85,14 @@ class Repository(Generic[S, E]):
         session, id = self._store.log._connected(), id_text(id)
         if until is not None:
             version, records = await self._store._select(id, 0, until, None, at_least)
-            position = records[-1][1].position if records else None
-            return Loaded(
-                state=self._states.fold(None, records), version=version, position=position
-            )
-        floor = session.stream.check_position(at_least)
-        now, _ = await self._states.at_head(session, id, session.deadline(), at_least=floor)
-        position = session.position(now.tip.sequence) if now.tip.sequence else None
-        return Loaded(state=now.state.lend(), version=now.tip.version, position=position)
+            state = self._states.fold(self._states.empty(), records)
+            sequence = records[-1][1].sequence if records else 0
+        else:
+            floor = session.stream.check_position(at_least)
+            now, _ = await self._states.at_head(session, id, session.deadline(), None, floor)
+            state, version, sequence = now.state.lend(), now.tip.version, now.tip.sequence
+        position = session.position(sequence) if sequence else None
+        return Loaded(state=state, version=version, position=position)
 
     async def execute(
         self,
@@ -110,11 +109,8 @@ class Repository(Generic[S, E]):
         other version is a `Conflict`. A repeat of `key` on this aggregate stores nothing.
         """
         session, id, codec = self._store._log._connected(), id_text(id), self._states.codec
-        filter, queue, text = (
-            codec.layout.filter(id),
-            self._store._commands,
-            encode_metadata(metadata),
-        )
+        filter, text = codec.layout.filter(id), encode_metadata(metadata)
+        queue = self._store._commands
         check_command(decide, expect)
         if filter in queue.running and queue.running[filter] is asyncio.current_task():
             raise InvalidInput(
@@ -135,48 +131,29 @@ class Repository(Generic[S, E]):
 class _Execute(Command[Executed[S, E]]):
     states: States[S, E]
     id: str
-    callers_decide: Decide[S, E]
+    rule: Decide[S, E]
     metadata: str | None
     _decided: tuple[Tip, list[E], S] = field(init=False)
 
     async def decide(self) -> None:
-        attempt = self.attempt
-        loaded = await attempt.load(self.states, self.id, self.scope)
-        if not attempt.first_write:
-            events, state = await attempt.decide(
-                loaded, self.callers_decide, self.expect, self.metadata
-            )
+        loaded = await self.attempt.load(self.states, self.id, self.scope)
+        if not loaded.first_write:
+            events, state = await self.attempt.decide(loaded, self.rule, self.expect, self.metadata)
             self._decided = loaded.stored.tip, events, state
 
     def result(self, end: int) -> Executed[S, E]:
         before, events, state = self._decided
         sequence, version = end or before.sequence, before.version + len(events)
-        position = self.attempt.session.position(sequence) if sequence else None
-        return Executed(
-            state=state, events=events, version=version, position=position, duplicate=False
-        )
+        at = self.attempt.session.position(sequence) if sequence else None
+        return Executed(state=state, events=events, version=version, position=at, duplicate=False)
 
     async def duplicate(self, end: int) -> Executed[S, E]:
-        session, now, found = (
-            self.attempt.session,
-            self.attempt.aggregates[self.scope],
-            self.attempt.first_write,
-        )
-        # The server or another task has seen the key, in a later history than the loaded one.
-        if not found or found[1].version > now.stored.tip.version:
+        session, now = self.attempt.session, self.attempt.aggregates[self.scope]
+        # The server or another task may have seen the key, in a later history than the loaded one.
+        if not now.first_write or now.first_write.version > now.stored.tip.version:
             now = await self.reload(now)
-        if found := found or self.attempt.first_write:
-            first = found[1]
-        else:  # The duplicate window knows a key that a snapshot dropped, or a purge erased.
-            record = await session.record_at(end, self.attempt.deadline, end)
-            stamp, version = (
-                (read_stamp(record), stored_version(record)) if record else (None, None)
-            )
-            first = KeyedCommit(version or 0, stamp.size if stamp and version else 0, end)
-        history = await open_history(session, self.scope, self.attempt.deadline)
-        records = await history.committed(first.version, first.length)
-        end = records[-1].sequence if records else first.end
-        session.note_write(end)
+        first = now.first_write or await self.attempt.read_commit(end)
+        records = await read_whole_commit(session, self.scope, first, self.attempt.deadline)
         return Executed(
             state=now.stored.state.lend(),
             events=[event for event in map(self.states.codec.decode, records) if event is not None],

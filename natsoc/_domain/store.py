@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import AsyncIterator, Iterable, Mapping
 from dataclasses import dataclass
@@ -14,12 +13,12 @@ from natsoc._checks import check_count, check_time
 from natsoc._domain.append import Append, Appended
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Codec
-from natsoc._domain.event import E, as_list
+from natsoc._domain.event import E, Recorded, as_list
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import open_history
-from natsoc._domain.history.linking import Numbered
+from natsoc._domain.history.states import Tips
+from natsoc._domain.history.tip import Numbered
 from natsoc._domain.queue import CommandQueue
-from natsoc._domain.recorded import Recorded
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
@@ -28,12 +27,10 @@ from natsoc._format.layout import Layout
 from natsoc._format.subjects import MARKERS, check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
+from natsoc._telemetry import logger
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
-
-
-_logger = logging.getLogger("natsoc")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,6 +64,7 @@ class EventStore(Generic[E]):
         name = check_name("store", name)
         self._layout = Layout(layout, name, log.stream)
         self._codec: Codec[E] = Codec(name, self._layout, events, type_header, ignore)
+        self._tips = Tips(self._codec, lambda: None, lambda *_: None)
         self._commands = CommandQueue()
         self._appends = CommandQueue()  # apart from the commands, so that a `decide` can append
         self._unit_retries = CommandQueue()
@@ -96,7 +94,7 @@ class EventStore(Generic[E]):
                 seen.add(id)
                 yield id
             else:
-                _logger.warning("no id leads to %r, whose id is not escaped as ours", subject)
+                logger.warning("no id leads to %r, whose id is not escaped as ours", subject)
 
     async def read(
         self,
@@ -135,7 +133,7 @@ class EventStore(Generic[E]):
         attempt = Attempt(session, make_key(key, filter), session.deadline())
         if not isinstance(expect, Expect):
             expect = check_count("expect (a version, EXISTS or ANY)", expect)
-        command = Append(attempt, filter, math.inf, expect, self._codec, id, drafts)
+        command = Append(attempt, filter, math.inf, expect, self._tips, id, drafts)
         if isinstance(expect, int):
             return await command.run()
         if key is not None and not session.stream.duplicate_window:
@@ -158,10 +156,10 @@ class EventStore(Generic[E]):
         session = self._log._connected()
         check_count("after", after)
         last = None if last is None else check_count("last", last)
-        if until is not None:
-            check_time("until", until) if isinstance(until, datetime) else check_count(
-                "until", until
-            )
+        if isinstance(until, datetime):
+            check_time("until", until)
+        elif until is not None:
+            check_count("until", until)
         with session.telemetry.span("load", self.name, id):
             filter, floor = self.filter(id), session.stream.check_position(at_least)
             history = await open_history(session, filter, session.deadline(), floor)

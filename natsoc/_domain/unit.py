@@ -11,7 +11,7 @@ from natsoc._domain.attempt import Aggregate, Attempt, Decide, T, check_command
 from natsoc._domain.command import Command
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
-from natsoc._domain.history.events import open_history
+from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.isolation import S
 from natsoc._domain.repository import Executed, Loaded, Repository
 from natsoc._errors import InvalidInput
@@ -43,9 +43,8 @@ class Committed(Generic[T]):
         return self._value[0]
 
     def __repr__(self) -> str:
-        return (
-            f"<Committed {'duplicate' if self.duplicate else repr(self.value)} {self.position!r}>"
-        )
+        value = "duplicate" if self.duplicate else repr(self.value)
+        return f"<Committed {value} {self.position!r}>"
 
 
 class UnitOfWork:
@@ -120,21 +119,19 @@ class _Atomically(Command[Committed[T]]):
 
     async def find_moved(self) -> Aggregate | None:
         """A repeat may load other aggregates than the first call, so the stream is asked too."""
-        attempt, moved = self.attempt, await self.attempt.find_moved()
-        if attempt.key and (moved or not attempt.first_write):
+        attempt, moved = self.attempt, await Command.find_moved(self)
+        if attempt.key and (moved or not attempt.has_key):
             self._key_end = await attempt.session.find_key(attempt.key, None, attempt.deadline)
         return None if self._key_end else moved
 
     async def find_duplicate(self) -> int:
-        if self._key_end or not self.attempt.first_write:
+        session, aggregate = self.attempt.session, self.attempt.has_key
+        if self._key_end or not aggregate or not (first := aggregate.first_write):
             return self._key_end
-        aggregate, first = self.attempt.first_write
-        history = await open_history(self.attempt.session, aggregate.filter, self.attempt.deadline)
-        await history.committed(first.version, 1)
+        await read_whole_commit(session, aggregate.filter, first, self.attempt.deadline)
         return first.end
 
     async def duplicate(self, end: int) -> Committed[T]:
-        self.attempt.session.note_write(end)
         return Committed(None, self.attempt.session.position(end))
 
     async def pause(self, moved: Aggregate, after_conflict: bool) -> None:

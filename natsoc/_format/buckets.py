@@ -88,9 +88,8 @@ class StoredCheckpoint(NamedTuple):
     @classmethod
     def read(cls, name: str, stored: bytes | Mapping[str, Any], beat: int) -> Self:
         try:
-            fields = _CheckpointJson.model_validate(
-                from_json(stored) if isinstance(stored, bytes) else stored
-            )
+            given = from_json(stored) if isinstance(stored, bytes) else stored
+            fields = _CheckpointJson.model_validate(given)
             Position.parse(fields.position)
         except ValueError as error:
             raise Unsupported(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from functools import partial
 from secrets import token_hex
 from typing import NamedTuple
@@ -94,3 +95,12 @@ def marker_subject(stream: str, suffix: str) -> str:
 def is_marker(record: Record) -> bool:
     """Under any stream's name: a mirror holds its origin's markers."""
     return record.subject.startswith(MARKERS)
+
+
+def count_until(records: list[Record], time: datetime, previous: Record | None = None) -> int:
+    """How many of `records` are no later than `time`. A commit that has begun is not split."""
+    for count, record in enumerate(records):
+        if record.time > time and not (previous and same_commit(previous, record)):
+            return count
+        previous = record
+    return len(records)

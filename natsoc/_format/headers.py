@@ -52,10 +52,6 @@ def application_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     return {plain(name): plain(value) for name, value in headers.items()}
 
 
-def block_size(headers: Mapping[str, str]) -> int:
-    return len(("".join(headers) + "".join(headers.values())).encode()) + 4 * len(headers) + 12
-
-
 def needle(name: str) -> bytes:
     """The bytes that `find` searches a block for. Make it once for each header."""
     return f"\r\n{name}:".encode()

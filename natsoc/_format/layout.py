@@ -34,9 +34,7 @@ class Layout:
         }
         self._is_usual = not self.attributes and names[-2:] == ["id", "type"]
 
-        pattern = [
-            token if name is None else "*" for token, name in zip(tokens, names, strict=True)
-        ]
+        pattern = ["*" if name else token for token, name in zip(tokens, names, strict=True)]
         while len(pattern) > self._id_at + 1 and pattern[-1] == "*":
             pattern.pop()
         if len(pattern) < len(tokens):
@@ -73,10 +71,9 @@ class Layout:
             tokens[self._type_at] = type_name
         for index, name in self.attributes.items():
             value = getattr(event, name)
+            value = value.value if isinstance(value, Enum) else value
             try:
-                tokens[index] = ids.escape(
-                    ids.id_text(value.value if isinstance(value, Enum) else value)
-                )
+                tokens[index] = ids.escape(ids.id_text(value))
             except InvalidInput as error:
                 raise InvalidInput(
                     f"{type(event).__name__}.{name} goes into the subject, like an id: {error}"

@@ -4,7 +4,6 @@ No clocks are compared: a standby takes over when it has itself seen no write fo
 """
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -13,9 +12,9 @@ from typing import Any
 
 from natsoc._format.buckets import StoredCheckpoint
 from natsoc._tasks import clean_up, wake
+from natsoc._telemetry import logger
 
 _BEATS_PER_LEASE = 5
-_logger = logging.getLogger("natsoc")
 
 
 class Deposed(Exception):
@@ -83,16 +82,15 @@ class Lease:
 
         async def renew() -> None:
             while not ended.done():
-                await asyncio.wait(
-                    [ended], timeout=max(self._due - monotonic(), self._interval / 10)
-                )
+                pause = max(self._due - monotonic(), self._interval / 10)
+                await asyncio.wait([ended], timeout=pause)
                 try:
                     if monotonic() >= self._due and not ended.done():
                         await self.write()
                 except Deposed:
                     return await on_loss() if on_loss else None
                 except Exception as error:
-                    _logger.warning("projection %s cannot renew its lease: %r", name, error)
+                    logger.warning("projection %s cannot renew its lease: %r", name, error)
                     await asyncio.wait([ended], timeout=self._interval)
 
         renewing = asyncio.create_task(renew(), name="natsoc lease")

@@ -9,22 +9,12 @@ from natsoc._format.commits import commit_end
 from natsoc._format.keys import Key
 from natsoc._format.record import Outgoing, Record
 from natsoc._format.tokens import Position
-from natsoc._log.read.anchor import Anchor, Replaced
-from natsoc._log.read.commits import (
-    Grouper,
-    check_not_torn,
-    describe_tear,
-    ends_torn,
-    is_torn,
-    is_whole,
-)
+from natsoc._log.read.commits import check_not_torn, ends_torn
 from natsoc._log.read.feed import Feed
-from natsoc._log.read.reader import Reader, watch_writes
-from natsoc._log.read.replay import Replay, count_until
+from natsoc._log.read.reader import Reader, Replaced, watch_writes
+from natsoc._log.read.replay import Replay
 from natsoc._log.read.scan import Scan
 from natsoc._log.read.tail import Tail
-from natsoc._log.transfer.chunk import Chunk
-from natsoc._log.transfer.restamp import restamp
 from natsoc._log.write.commit import Commit, Guards, build
 from natsoc._log.write.lookup import ask_window, failed_guards
 from natsoc._log.write.settle import Receipt
@@ -36,22 +26,7 @@ from natsoc._wire.bucket import Bucket
 from natsoc._wire.denials import Denied
 from natsoc._wire.stream import Stream
 
-__all__ = [
-    "Anchor",
-    "Bucket",
-    "Chunk",
-    "Grouper",
-    "Replaced",
-    "Session",
-    "Stream",
-    "Tail",
-    "count_until",
-    "describe_tear",
-    "is_torn",
-    "is_whole",
-    "restamp",
-    "watch_writes",
-]
+__all__ = ["Bucket", "Feed", "Receipt", "Replaced", "Session", "Stream", "Tail", "watch_writes"]
 
 
 class Session:
@@ -121,17 +96,16 @@ class Session:
         `scope` is the key's. Turn `recognise` off if, after a `Conflict`, the caller itself looks
         for an earlier commit under the key.
         """
-        stream = self.stream
+        stream, max_payload = self.stream, self._connection.client.max_payload
         with self.telemetry.span("commit", count=len(messages)) as trace:
-            commit = build(stream, messages, guards, key, scope, self.max_message, trace)
+            commit = build(stream, messages, guards, key, scope, max_payload, trace)
             if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
                 raise stream.no_duplicate_window("an unguarded write")
             return commit, await self._writer.send(commit, deadline, recognise=recognise)
 
-    async def write_chunk(self, chunk: Chunk, guards: Sequence[tuple[str, int] | None] = ()) -> int:
+    async def write_chunk(self, chunk: Commit) -> int:
         """Store a chunk of a bulk load, and return its last sequence."""
-        commit = chunk.to_commit(guards)
-        return (await self._writer.send(commit, self.deadline(), share=False)).sequence
+        return (await self._writer.send(chunk, self.deadline(), share=False)).sequence
 
     async def find_key(self, key: Key, subject: str | None, deadline: Deadline) -> int:
         """Where the commit under `key` ends, by its marker or the duplicate window; else 0.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal
 
 from natsoc._domain.codec import Codec
-from natsoc._domain.recorded import Recorded
+from natsoc._domain.event import Recorded
 from natsoc._errors import InvalidInput
 from natsoc._format.buckets import StoredCheckpoint
 from natsoc._format.record import Record, stored_time
@@ -51,9 +51,8 @@ class Definition(Generic[T]):
         sequence = session.stream.check_position(start)
         if self.start == "now":
             sequence, record = await session.head(">", session.deadline())
-        return StoredCheckpoint(
-            str(session.position(sequence)), stored_time(record) if record else 0
-        )
+        time = stored_time(record) if record else 0
+        return StoredCheckpoint(str(session.position(sequence)), time)
 
 
 def _check_function(name: str, function: Callable[..., object], *parameters: str) -> None:

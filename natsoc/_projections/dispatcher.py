@@ -1,7 +1,6 @@
 """The dispatcher: hands events to the handler in order, and decides what follows a failure."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from inspect import isawaitable
 from time import monotonic
 from typing import Generic, NamedTuple
 
-from natsoc._domain.recorded import Recorded
+from natsoc._domain.event import Recorded
 from natsoc._errors import InvalidInput, NatsocError
 from natsoc._format.buckets import describe_error
 from natsoc._format.commits import is_marker
@@ -22,12 +21,12 @@ from natsoc._projections.sink import T
 from natsoc._projections.source import WholeCommit
 from natsoc._projections.state import ProjectionState
 from natsoc._tasks import is_cancelled
+from natsoc._telemetry import logger
 from natsoc._time import AFTER_HANDLER_FAILURE, Deadline
 
 _TRANSACTION_SECONDS = 0.25
 _STEP_SECONDS = 0.02
 """A handler that never awaits holds the event loop for a step."""
-_logger = logging.getLogger("natsoc")
 
 
 class Stopped(Exception):
@@ -139,9 +138,7 @@ class Dispatcher(Generic[T]):
             return _Failure(error, self._reached, self._in_hand, [self._in_hand])
         refused = self._tried and self.state.store.transactional  # by a deferred constraint, say
         if refused and self._reached > start:
-            _logger.warning(
-                "projection %s will retry a batch in halves: %r", self.state.name, error
-            )
+            logger.warning("projection %s will retry a batch in halves: %r", self.state.name, error)
             return None
         index = self._reached if self._tried else start
         records = [record for record in commits[index].records if not is_marker(record)]
@@ -155,16 +152,16 @@ class Dispatcher(Generic[T]):
         state.check_connected()  # The closing may be the cause, and not the event.
         state.failure, trace = error, error if attempt == 1 else None
         where = f"projection {state.name} failed at sequence {record.sequence} ({record.subject})"
-        _logger.error("%s, attempt %d: %r", where, attempt, error, exc_info=trace)
+        logger.error("%s, attempt %d: %r", where, attempt, error, exc_info=trace)
         try:
             await self.lease.write(state="failing", error=describe_error(error))
         except Deposed:
             raise
         except Exception as unwritten:
-            _logger.debug("could not store that failure: %r", unwritten)
+            logger.debug("could not store that failure: %r", unwritten)
         if await self._ask_on_error(error, record, attempt) == "skip" and skippable:
             for record in skippable:
-                _logger.warning("projection %s skips sequence %d", state.name, record.sequence)
+                logger.warning("projection %s skips sequence %d", state.name, record.sequence)
                 self._passed.add(record.sequence)
             return
         with suppress(NatsocError):  # A tail that is not being read hears of no new head.

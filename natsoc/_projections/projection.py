@@ -9,7 +9,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from natsoc._checks import check_seconds
-from natsoc._domain.recorded import Recorded
+from natsoc._domain.event import Recorded
 from natsoc._domain.store import EventStore, check_store
 from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unavailable
 from natsoc._format.subjects import check_name
@@ -86,9 +86,7 @@ class Projection(Generic[T]):
         allow_gaps: bool = False,
     ) -> None:
         name = check_name("projection", name)
-        codecs = (
-            [check_store(store)._codec for store in stores] if isinstance(stores, Sequence) else []
-        )
+        codecs = [check_store(s)._codec for s in stores] if isinstance(stores, Sequence) else []
         if not codecs or any(store.log is not stores[0].log for store in stores):
             raise InvalidInput(f"projection {name} needs a list of one or more stores on one log")
         if not isinstance(checkpoint, Checkpoint | None):
@@ -225,9 +223,8 @@ class Projection(Generic[T]):
                 self._worker.interrupt()
             first = await self._definition.first_checkpoint(state.session)
             try:
-                await run_in_own_task(
-                    state.store.reset(self.name, first, clear, waiters.note_write)
-                )
+                resetting = state.store.reset(self.name, first, clear, waiters.note_write)
+                await run_in_own_task(resetting)
             except Exception as error:
                 if error in from_clear or isinstance(error, NatsocError):
                     raise

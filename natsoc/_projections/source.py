@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 from natsoc._errors import HistoryLost
+from natsoc._format.buckets import StoredCheckpoint
 from natsoc._format.record import Record, was_sourced
-from natsoc._log.session import Anchor, Grouper, Session, describe_tear, is_torn
+from natsoc._format.tokens import Position
+from natsoc._log.read.commits import Grouper, describe_tear, is_torn
+from natsoc._projections.state import ProjectionState
 
 
 class WholeCommit(NamedTuple):
@@ -15,12 +18,11 @@ class WholeCommit(NamedTuple):
 
 class CommitSource:
     def __init__(
-        self, session: Session, name: str, after: Anchor, allow_gaps: bool, mirrors_part: bool
+        self, state: ProjectionState, after: StoredCheckpoint, allow_gaps: bool, mirrors_part: bool
     ) -> None:
-        self.tail = session.tail(">", after.sequence, after)
-        self._session = session
-        self._name = name
-        self._seen = after.sequence
+        self._session, self._name = state.session, state.name
+        self._seen = Position.parse(after.position).sequence
+        self.tail = state.session.tail(">", self._seen, after.time)
         self._allow_gaps = allow_gaps
         self._mirrors_part = mirrors_part
         self._grouper = Grouper()
@@ -45,10 +47,9 @@ class CommitSource:
             commits += ended
         deleted = not records and self.tail.cursor > self._seen and self._skip_to(self.tail.cursor)
         # A copy of only some subjects can lack the rest of a commit for good.
-        partial = self._idle_reads > 1 and (
-            self._mirrors_part or any(map(was_sourced, grouper.unfinished))
-        )
-        commits += grouper.flush() if deleted or (partial and not self._lost) else []
+        copied = self._mirrors_part or any(map(was_sourced, grouper.unfinished))
+        if deleted or (copied and self._idle_reads > 1 and not self._lost):
+            commits += grouper.flush()
         whole = [WholeCommit(commit, commit[-1].sequence) for commit in commits]
         return [*whole, WholeCommit([], self._seen)] if deleted else whole
 

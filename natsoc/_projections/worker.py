@@ -1,7 +1,6 @@
 """One run of a projection: stand by, take the lease, work, and begin again when it is lost."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -11,7 +10,7 @@ from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, 
 from natsoc._format.buckets import StoredCheckpoint, describe_error
 from natsoc._format.tokens import Position
 from natsoc._leases.lease import Deposed, Lease
-from natsoc._log.session import Anchor, Replaced, Stream
+from natsoc._log.session import Replaced, Stream
 from natsoc._projections import live
 from natsoc._projections.definition import Definition
 from natsoc._projections.dispatcher import Dispatcher, Stopped
@@ -20,11 +19,11 @@ from natsoc._projections.source import CommitSource
 from natsoc._projections.state import ProjectionState
 from natsoc._projections.waiting import Waiters
 from natsoc._tasks import clean_up, is_cancelled, run_in_own_task, wake
+from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE, Deadline
 
 _DEPOSED = "projection %s was taken over or reset"
 _inside: ContextVar[object] = ContextVar("natsoc worker", default=None)
-_logger = logging.getLogger("natsoc")
 
 
 class Worker(Generic[T]):
@@ -59,7 +58,7 @@ class Worker(Generic[T]):
         except HistoryLost as error:
             lost = "replaced" if isinstance(error, Replaced) else "lost"
             last_write.update(state=lost, error=describe_error(error))
-            _logger.error("projection %s has stopped: %s", self.state.name, error)
+            logger.error("projection %s has stopped: %s", self.state.name, error)
             raise
         except Stopped as stop:
             cause = stop.__cause__ or stop
@@ -90,7 +89,7 @@ class Worker(Generic[T]):
                         f"projection {state.name} cannot reach its checkpoint: {cause!r}"
                     ) from cause
                 failures, state.failure = failures + 1 if state.failure else 1, error
-                _logger.warning("projection %s will try again: %r", state.name, error)
+                logger.warning("projection %s will try again: %r", state.name, error)
 
     async def _term(self, failures: int, starting: Deadline) -> None:
         state = self.state
@@ -106,7 +105,7 @@ class Worker(Generic[T]):
         async def step_down() -> None:
             async with state.step_lock:
                 if state.working and self._term_task is term:
-                    _logger.warning(_DEPOSED, state.name)
+                    logger.warning(_DEPOSED, state.name)
                     self.interrupt()
 
         async with lease.kept(state.name, step_down):
@@ -115,7 +114,7 @@ class Worker(Generic[T]):
             try:
                 await self._work(lease, stream)
             except Deposed:
-                _logger.warning(_DEPOSED, state.name)
+                logger.warning(_DEPOSED, state.name)
                 raise
             finally:
                 state.working = False
@@ -144,9 +143,9 @@ class Worker(Generic[T]):
             new = new._replace(state="clearing")
         new = await store.swap(old, new._replace(epoch=new.epoch + 1, owner=self._owner))
         if old and old.owner not in ("", self._owner):
-            _logger.warning("projection %s takes over from silent worker %s", state.name, old.owner)
+            logger.warning("projection %s takes over from silent worker %s", state.name, old.owner)
         elif store.durable:
-            _logger.info("projection %s is worked by %s", state.name, self._owner)
+            logger.info("projection %s is worked by %s", state.name, self._owner)
         return Lease(store, new, self._announce), stream
 
     async def _work(self, lease: Lease, stream: Stream) -> None:
@@ -157,10 +156,7 @@ class Worker(Generic[T]):
                 await definition.run_clear(target)
                 changes["state"] = ""
         self._check_stream(lease.stored, session.stream.origin.owns, "an earlier stream named")
-        after = Anchor(Position.parse(lease.stored.position).sequence, lease.stored.time)
-        source = CommitSource(
-            session, state.name, after, definition.allow_gaps, stream.mirrors_part
-        )
+        source = CommitSource(state, lease.stored, definition.allow_gaps, stream.mirrors_part)
         dispatcher = Dispatcher(definition, state, lease, source.tail)
         try:
             while not state.stopping:
@@ -192,6 +188,5 @@ class Worker(Generic[T]):
     async def _hand_over(self, changes: dict[str, Any]) -> None:
         stored = await self.state.store.load()
         if stored and stored.owner == self._owner:
-            self._waiters.note_write(
-                await self.state.store.swap(stored, stored._replace(**changes))
-            )
+            stored = await self.state.store.swap(stored, stored._replace(**changes))
+            self._waiters.note_write(stored)

@@ -68,9 +68,8 @@ class Stream:
         if heard + 1 <= self.replicas / 2:
             raise Unavailable(f"the leader of stream {self.name} is cut off from its replicas")
 
-    def check_writable(self) -> None:
-        if self.read_only:
-            raise Unsupported(f"log {self.name} is read_only; open it without that to write")
+    def read_only_error(self) -> Unsupported:
+        return Unsupported(f"log {self.name} is read_only; open it without that to write")
 
     def no_duplicate_window(self, write: str) -> Unsupported:
         """The refusal of a keyed write whose repeat no guard would stop."""
@@ -86,8 +85,7 @@ class Stream:
         if subject.startswith(subjects.MARKERS):
             raise InvalidInput(f"subject {subject} is reserved for natsoc's markers; use another")
         if not self.captures(subject):
-            self.check_writable()
-            raise self._outside("subject", subject)
+            raise self.read_only_error() if self.read_only else self._outside("subject", subject)
         return subject
 
     def check_guard_filter(self, filter: str) -> None:
@@ -106,7 +104,8 @@ class Stream:
 
     def marker(self, suffix: str) -> str:
         if not self.has_markers:
-            self.check_writable()
+            if self.read_only:
+                raise self.read_only_error()
             markers = marker_subject(self.name, ">")
             raise Unsupported(
                 f"stream {self.name} lacks the subject {markers}, which natsoc needs for a "

@@ -12,7 +12,7 @@ from natsoc import Guard, InvalidInput, Position
 from natsoc._format import headers, keys, subjects
 from natsoc._format.commits import commit_end, event_id, read_stamp
 from natsoc._format.keys import stored_key_id
-from natsoc._log.transfer.restamp import restamp
+from natsoc._log.transfer.chunk import restamp
 from natsoc._wire import fitness
 from natsoc._wire.stream import Stream
 from tests.fuzz.support import ORIGIN, bounded, damaged, damaged_text, fuzz, one_of_these, record

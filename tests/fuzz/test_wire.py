@@ -10,6 +10,7 @@ from nats.aio.client import Client
 
 from natsoc import InvalidInput, NatsocError
 from natsoc._format import headers, times
+from natsoc._log.write.commit import measure
 from natsoc._time import Deadline
 from natsoc._wire import acks
 from natsoc._wire.acks import Verdict
@@ -69,7 +70,7 @@ def test_headers_are_refused_or_read_back_exactly(given):
     with suppress(InvalidInput):
         block = headers.render(headers.application_headers(given))
         assert headers.parse(block) == given
-        assert headers.block_size(given) == len(block)
+        assert measure(("a", b"", given), 2**20) == len(block) + acks.BATCH_HEADER_BYTES
         assert reply_status(block) == 0
         for name, value in given.items():
             assert headers.find(block, headers.needle(name)) == value.encode()

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from natsoc import InvalidInput
 from natsoc._format import headers, times
+from natsoc._log.write.commit import measure
+from natsoc._wire.acks import BATCH_HEADER_BYTES
 from natsoc._wire.status import reply_status
 
 NAMES = st.text("Aab-_.1", min_size=1, max_size=4)
@@ -16,7 +18,7 @@ FIELDS = st.dictionaries(NAMES, VALUES, max_size=6)
 def test_a_block_reads_back_whole_or_by_name_and_its_size_is_known(fields, absent):
     block = headers.render(fields)
     assert headers.parse(block) == fields
-    assert headers.block_size(fields) == len(block)
+    assert measure(("a", b"", fields), 2**20) == len(block) + BATCH_HEADER_BYTES
     for name in [*fields, absent]:
         value = headers.find(block, headers.needle(name))
         assert (value if value is None else value.decode()) == fields.get(name)

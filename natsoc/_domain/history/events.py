@@ -10,21 +10,22 @@ from datetime import datetime
 from itertools import islice
 from typing import NamedTuple
 
-from natsoc._domain.history.linking import (
+from natsoc._domain.history.tip import (
     BadLinks,
     Linked,
     Numbered,
+    Tip,
     plan_fetches,
     read_links,
     relink,
 )
-from natsoc._domain.history.tip import Tip
 from natsoc._errors import HistoryLost
-from natsoc._format.commits import commit_end
+from natsoc._format.commits import commit_end, count_until
 from natsoc._format.events import next_version, stored_version
+from natsoc._format.keys import KeyedCommit
 from natsoc._format.record import Record, stored_size
 from natsoc._format.subjects import matches
-from natsoc._log.session import Session, count_until
+from natsoc._log.session import Session
 from natsoc._tasks import background_task
 from natsoc._time import Deadline
 
@@ -36,8 +37,7 @@ _PROGRESS = 256
 
 
 class Events(NamedTuple):
-    tip: Tip
-    """Of the whole history."""
+    tip: Tip  # of the whole history
     records: list[Numbered]
 
 
@@ -49,6 +49,17 @@ async def open_history(
     return AggregateHistory(session, filter, head, deadline)
 
 
+async def read_whole_commit(
+    session: Session, filter: str, commit: KeyedCommit, deadline: Deadline
+) -> list[Record]:
+    """The records of a commit that is about to be reported as stored, so it must not be torn."""
+    history = await open_history(session, filter, deadline)
+    _, numbered = await history.between(commit.version - commit.length, commit.version)
+    if numbered:
+        await session.check_not_torn(numbered[-1][1], history.deadline)
+    return [record for _, record in numbered]
+
+
 @dataclass(slots=True)
 class AggregateHistory:
     """One aggregate's history, up to the newest event that the leader named."""
@@ -56,8 +67,7 @@ class AggregateHistory:
     session: Session
     filter: str
     head: Record | None
-    deadline: Deadline
-    """Replaced by a later one while a long read makes progress."""
+    deadline: Deadline  # replaced by a later one while a long read makes progress
     _scanned: Events | None = None
     _head_checked: bool = False
 
@@ -93,13 +103,6 @@ class AggregateHistory:
             after = max(after, (version if until is None else min(version, until)) - last)
         tip, records = await self.between(after, until)
         return (tip.version if until is None else min(tip.version, until)), records
-
-    async def committed(self, version: int, length: int) -> list[Record]:
-        """The records of a commit that is about to be reported as stored, so it must be whole."""
-        _, numbered = await self.between(version - length, version)
-        if numbered:
-            await self.session.check_not_torn(numbered[-1][1], self.deadline)
-        return [record for _, record in numbered]
 
     async def since(self, known: Tip) -> Events | None:
         """The records after `known`, or `None` if that is no longer part of this history."""
@@ -145,12 +148,9 @@ class AggregateHistory:
             if not gaps:
                 records = [(version, found[version]) for version in range(after + 1, until + 1)]
                 sequences = [record.sequence for _, record in records]
-                return (
-                    Events(top.tip(head), records) if sequences == sorted(set(sequences)) else None
-                )
-            linked = [
-                each for version, floor in gaps if (each := read_links(found[version], floor))
-            ]
+                ascending = sequences == sorted(set(sequences))
+                return Events(top.tip(head), records) if ascending else None
+            linked = list(filter(None, (read_links(found[n], floor) for n, floor in gaps)))
             if len(linked) < len(gaps):
                 return None
         return None
@@ -162,9 +162,7 @@ class AggregateHistory:
         step = max(1, min(_FETCH_MESSAGES, _FETCH_BYTES // size))
         some = list(islice(wanted, step))
         while some:
-            records = await self.session.fetch(
-                [sequence for sequence, _ in some], size, self.deadline
-            )
+            records = await self.session.fetch([n for n, _ in some], size, self.deadline)
             for sequence, version in some:
                 record = records.get(sequence)
                 if not record or not matches(self.filter, record.subject):
@@ -201,10 +199,9 @@ class AggregateHistory:
 
     async def _confirm_gap(self, previous: int, version: int, record: Record) -> None:
         """Raise if the leader too has nothing between `previous` and `record`."""
-        following = await self.session.next_match(
-            self.filter, previous, self.deadline, record.sequence
-        )
-        if following is None or following.sequence >= record.sequence:
+        session, sequence = self.session, record.sequence
+        following = await session.next_match(self.filter, previous, self.deadline, sequence)
+        if following is None or following.sequence >= sequence:
             raise HistoryLost(
                 f"{self.filter} jumps from version {version} to {stored_version(record)} at "
                 f"sequence {record.sequence}: events were deleted, purged or have expired; restore "

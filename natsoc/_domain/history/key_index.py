@@ -8,20 +8,20 @@ growing, and send more and more new keys to the history too.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from natsoc._domain.history.linking import Numbered
+from natsoc._domain.history.tip import Numbered
 from natsoc._format.buckets import SNAPSHOT_KEYS
 from natsoc._format.commits import COMMIT_ID_LENGTH, read_stamp
 from natsoc._format.keys import Key, KeyedCommit, stored_key_id
 
 _KEPT = SNAPSHOT_KEYS + 100
+MOST_LATEST = _KEPT + 100
 _FIRST_FILTER_BYTES, _LARGEST_FILTER_BYTES = 2**15, 2**21
 
 
 @dataclass(slots=True)
 class KeyIndex:
-    keeps_older: bool
-    latest: dict[str, KeyedCommit] = field(default_factory=dict)
-    """By key id, oldest first."""
+    keeps_older: bool  # With snapshots, only the latest are promised.
+    latest: dict[str, KeyedCommit] = field(default_factory=dict)  # by key id, oldest first
     has_older: bool = False
     _filters: list[bytearray] = field(default_factory=list)
     _room: int = 0
@@ -34,9 +34,7 @@ class KeyIndex:
         )
 
     def trim(self) -> None:
-        """Call it after adding to `latest`."""
-        if len(self.latest) < _KEPT + 100:
-            return
+        """Move the oldest of `latest` to the filters."""
         entries = list(self.latest.items())
         self.latest, self.has_older = dict(entries[-_KEPT:]), self.keeps_older
         for id, _ in entries[:-_KEPT] if self.keeps_older else ():

@@ -1,7 +1,6 @@
 """States saved as JSON, so that a long history need not be read from its start."""
 
-import logging
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic
@@ -10,25 +9,33 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 
 from natsoc._checks import check_count
-from natsoc._domain.history.isolation import S
+from natsoc._domain.history.isolation import Isolated, S
+from natsoc._domain.history.key_index import KeyIndex
 from natsoc._domain.history.tip import Tip
 from natsoc._errors import InvalidInput
-from natsoc._format.buckets import (
-    SNAPSHOT_KEYS,
-    Snapshot,
-    check_bucket_name,
-    snapshot_key,
-)
-from natsoc._format.keys import KeyedCommit
+from natsoc._format.buckets import SNAPSHOT_KEYS, Snapshot, check_bucket_name, snapshot_key
 from natsoc._format.links import HistoryLinks
 from natsoc._log.session import Session
+from natsoc._telemetry import logger
 from natsoc._time import Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
 
-_logger = logging.getLogger("natsoc")
+@dataclass(slots=True)
+class Rehydrated(Generic[S]):
+    """An aggregate as of `tip`: what the cache holds, and a snapshot saves."""
+
+    tip: Tip
+    state: Isolated[S]
+    keys: KeyIndex  # shared with later states of this history, so it may reach past `tip`
+    saved: int = 0  # the version of the latest snapshot
+
+    def followed_by(self, tip: Tip, state: Isolated[S]) -> "Rehydrated[S]":
+        # Any history can follow an empty one, so its keys are not shared.
+        keys = self.keys if self.tip.version else KeyIndex(self.keys.keeps_older)
+        return Rehydrated(tip, state, keys, self.saved)
 
 
 class Snapshots(Generic[S]):
@@ -58,59 +65,44 @@ class SnapshotStore(Generic[S]):
     """The snapshots of one repository. No failure here ever fails a call."""
 
     def __init__(self, settings: Snapshots[S], store: str) -> None:
-        self.every = settings._every
-        self._bucket_name = settings._bucket
+        self.every, self._bucket_name, kind = settings._every, settings._bucket, settings._state
         try:
-            self._adapter: TypeAdapter[S] = TypeAdapter(settings._state)
+            self._adapter: TypeAdapter[S] = TypeAdapter(kind)
             schema = self._adapter.json_schema()
         except Exception as error:
-            raise InvalidInput(
-                f"pydantic cannot keep {settings._state} as JSON: {error}"
-            ) from error
+            raise InvalidInput(f"pydantic cannot keep {kind} as JSON: {error}") from error
         # A state that gained a field with a default would still read, and be wrong.
         self._shape = sha256(to_json(schema)).hexdigest()[:16]
-        name = getattr(settings._state, "__name__", "state")
+        name = getattr(kind, "__name__", "state")
         self._key = partial(snapshot_key, store, state_type=name, revision=settings._revision)
 
-    async def load(
-        self, session: Session, id: str, deadline: Deadline
-    ) -> tuple[Tip, S, dict[str, KeyedCommit]] | None:
+    async def load(self, session: Session, id: str, deadline: Deadline) -> Rehydrated[S] | None:
         bucket, key = session.bucket("snapshots", self._bucket_name), self._key(id)
         try:
             entry = await bucket.get(key, _brief(session, deadline))
-            if not entry or not entry.data:
+            saved = Snapshot.from_bytes(entry.data) if entry and entry.data else None
+            # A stream rebuilt from an edited export can have the same sequences and event ids.
+            if not saved or not session.stream.origin.owns(saved.position):
                 return None
-            saved = Snapshot.from_bytes(entry.data)
             sequence = saved.position.sequence
             parsed = HistoryLinks.parse(saved.links.encode(), sequence + 1, saved.version + 1)
-            # A stream rebuilt from an edited export can have the same sequences and event ids.
-            if (
-                saved.shape != self._shape
-                or not parsed
-                or not session.stream.origin.owns(saved.position)
-            ):
+            if not parsed or saved.shape != self._shape:
                 return None
             tip = Tip(saved.version, sequence, saved.event_id, parsed[0])
-            return tip, self._adapter.validate_json(saved.state), saved.keys
+            state = Isolated(self._adapter.validate_json(saved.state))
+            return Rehydrated(tip, state, KeyIndex(False, saved.keys), saved.version)
         except Exception as error:
-            _logger.warning("ignoring the snapshot %s: %s", key, error)
+            logger.warning("ignoring the snapshot %s: %s", key, error)
             return None
 
-    async def save(
-        self,
-        session: Session,
-        id: str,
-        tip: Tip,
-        state: S,
-        keys: dict[str, KeyedCommit],
-        deadline: Deadline,
-    ) -> None:
+    async def save(self, session: Session, id: str, now: Rehydrated[S], deadline: Deadline) -> None:
         bucket, key = session.bucket("snapshots", self._bucket_name), self._key(id)
+        tip, state, now.saved = now.tip, now.state.value, now.tip.version
         try:
             text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
             if self._adapter.validate_json(text) != state:
                 raise ValueError("the state would not read back from JSON as it is")
-            included = [entry for entry in keys.items() if entry[1].version <= tip.version]
+            keys = [entry for entry in now.keys.latest.items() if entry[1].version <= tip.version]
             snapshot = Snapshot(
                 format=1,
                 shape=self._shape,
@@ -118,12 +110,12 @@ class SnapshotStore(Generic[S]):
                 position=session.position(tip.sequence),
                 event_id=tip.event_id,
                 links=tip.links.header(1),
-                keys=dict(included[-SNAPSHOT_KEYS:]),
+                keys=dict(keys[-SNAPSHOT_KEYS:]),
                 state=text.decode(),
             )
             await bucket.put(key, snapshot.to_bytes(), _brief(session, deadline))
         except Exception as error:
-            _logger.warning("could not save the snapshot %s: %s", key, error)
+            logger.warning("could not save the snapshot %s: %s", key, error)
 
 
 def _brief(session: Session, deadline: Deadline) -> Deadline:

@@ -2,17 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Generic
 
 from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.event import E
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.isolation import Isolated, S
-from natsoc._domain.history.key_index import KeyIndex, collect_keys
-from natsoc._domain.history.linking import Numbered
-from natsoc._domain.history.snapshots import SnapshotStore
-from natsoc._domain.history.tip import Tip
+from natsoc._domain.history.key_index import MOST_LATEST, KeyIndex, collect_keys
+from natsoc._domain.history.snapshots import Rehydrated, SnapshotStore
+from natsoc._domain.history.tip import Numbered, Tip
 from natsoc._errors import InvalidInput
 from natsoc._log.session import Session
 from natsoc._time import Deadline
@@ -22,36 +21,19 @@ _LONG_FOLD = 1000
 
 
 @dataclass(slots=True)
-class Rehydrated(Generic[S]):
-    """An aggregate as of `tip`."""
-
-    tip: Tip
-    state: Isolated[S]
-    keys: KeyIndex
-    """Later states of this history share and extend it, so it may reach past `tip`. The one at
-    version 0 is never extended, since any history can follow an empty one."""
-    saved: int = 0
-    """The version of the latest snapshot."""
-
-
 class States(Generic[S, E]):
     """One repository's aggregates."""
 
-    def __init__(
-        self,
-        codec: Codec[E],
-        initial: Callable[[], S],
-        evolve: Callable[[S, E], S],
-        cache_size: int,
-        snapshots: SnapshotStore[S] | None,
-    ) -> None:
-        self.codec = codec
-        self._initial = initial
-        self._evolve = evolve
-        self._cache_size = cache_size
-        self._snapshots = snapshots
-        self._cache: OrderedDict[str, Rehydrated[S]] = OrderedDict()
-        self._session: Session | None = None
+    codec: Codec[E]
+    initial: Callable[[], S]
+    evolve: Callable[[S, E], S]
+    cache_size: int = 0
+    snapshots: SnapshotStore[S] | None = None
+    _cache: OrderedDict[str, Rehydrated[S]] = field(default_factory=OrderedDict)
+    _session: Session | None = None
+
+    def empty(self) -> Rehydrated[S]:
+        return Rehydrated(Tip(), Isolated(self.initial()), KeyIndex(not self.snapshots))
 
     def cached(self, session: Session, id: str) -> Rehydrated[S] | None:
         """Possibly stale: only a guarded write or a look at the head can prove it current."""
@@ -60,44 +42,31 @@ class States(Generic[S, E]):
         return self._cache.get(id)
 
     async def at_head(
-        self,
-        session: Session,
-        id: str,
-        deadline: Deadline,
-        known: Rehydrated[S] | None = None,
-        at_least: int = 0,
+        self, session: Session, id: str, deadline: Deadline, known: Rehydrated[S] | None, floor: int
     ) -> tuple[Rehydrated[S], Deadline]:
         """The present state, folded on from the cache, from `known` or from a snapshot.
 
-        Also returns the deadline from here on, which is a later one after a long history.
+        It includes all up to the sequence `floor`. After a long history the deadline is a new one.
         """
         with session.telemetry.span("load", self.codec.store, id):
-            known = self.cached(session, id) or known
-            snapshots = self._snapshots
-            if not known and snapshots and (saved := await snapshots.load(session, id, deadline)):
-                tip, state, latest = saved
-                known = Rehydrated(tip, Isolated(state), KeyIndex(False, latest), tip.version)
-            history = await open_history(session, self.codec.layout.filter(id), deadline, at_least)
-            new = await history.since(known.tip) if known else None
-            if known is None or new is None:
+            now = self.cached(session, id) or known
+            if not now and self.snapshots:
+                now = await self.snapshots.load(session, id, deadline)
+            history = await open_history(session, self.codec.layout.filter(id), deadline, floor)
+            new = await history.since(now.tip) if now else None
+            if now is None or new is None:
                 self._cache.pop(id, None)
-                keys = KeyIndex(keeps_older=not self._snapshots)
-                known = Rehydrated(Tip(), Isolated(self._initial()), keys)
-                new = await history.between(0)
-            now = known
+                now, new = self.empty(), await history.between(0)
             if new.records:
-                keys = known.keys if known.tip.version else KeyIndex(known.keys.keeps_older)
-                folded = Isolated(self.fold(known.state, new.records))
-                now = Rehydrated(new.tip, folded, keys, known.saved)
+                now = now.followed_by(new.tip, Isolated(self.fold(now, new.records)))
                 collect_keys(now.keys.latest, new.records)
             deadline = session.deadline() if len(new.records) > _LONG_FOLD else history.deadline
             await self.keep(session, id, now, deadline)
             return now, deadline
 
-    def fold(self, start: Isolated[S] | None, records: Iterable[Numbered]) -> S:
-        """The state after stored events. `None` starts from the initial state."""
-        state = (start or Isolated(self._initial())).lend()
-        decode, evolve = self.codec.decode, self._evolve
+    def fold(self, start: Rehydrated[S], records: Iterable[Numbered]) -> S:
+        state = start.state.lend()
+        decode, evolve = self.codec.decode, self.evolve
         for _, record in records:
             if (event := decode(record)) is not None:
                 try:
@@ -112,7 +81,7 @@ class States(Generic[S, E]):
         state = start.lend()
         for draft in drafts:
             try:
-                state = self._evolve(state, draft.event)
+                state = self.evolve(state, draft.event)
             except Exception as error:
                 name = type(draft.event).__name__
                 raise InvalidInput(f"{name} was not stored, as evolve raises {error!r}") from error
@@ -120,18 +89,24 @@ class States(Generic[S, E]):
 
     async def keep(self, session: Session, id: str, now: Rehydrated[S], deadline: Deadline) -> None:
         """Cache a state that is known to be stored, and save a snapshot if one is due."""
-        now.keys.trim()
-        present, snapshots, tip = self.cached(session, id), self._snapshots, now.tip
-        if present and present.tip.sequence > tip.sequence:
+        if len(now.keys.latest) > MOST_LATEST:
+            now.keys.trim()
+        if (present := self.cached(session, id)) and present.tip.sequence > now.tip.sequence:
             return
         self._cache[id] = now
         self._cache.move_to_end(id)
-        if len(self._cache) > self._cache_size:
+        if len(self._cache) > self.cache_size:
             self._cache.popitem(last=False)
-        if (
-            snapshots
-            and tip.version - now.saved >= snapshots.every
-            and not session.stream.read_only
-        ):
-            now.saved = tip.version
-            await snapshots.save(session, id, tip, now.state.value, now.keys.latest, deadline)
+        snapshots = None if session.stream.read_only else self.snapshots
+        if snapshots and now.tip.version - now.saved >= snapshots.every:
+            await snapshots.save(session, id, now, deadline)
+
+
+class Tips(States[None, E]):
+    """For `append`, which needs no state, and so reads only where the history ends."""
+
+    async def at_head(
+        self, session: Session, id: str, deadline: Deadline, known: object, floor: int
+    ) -> tuple[Rehydrated[None], Deadline]:
+        history = await open_history(session, self.codec.layout.filter(id), deadline, floor)
+        return replace(self.empty(), tip=await history.tip()), history.deadline

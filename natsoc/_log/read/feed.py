@@ -1,7 +1,6 @@
 """Following a log: history, then new messages, without end."""
 
 import asyncio
-import logging
 from itertools import count
 from typing import Self
 
@@ -10,14 +9,12 @@ from natsoc._format.commits import is_marker
 from natsoc._format.record import Record
 from natsoc._format.subjects import check_filter
 from natsoc._format.tokens import Position
-from natsoc._log.read.anchor import Anchor
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.tail import Tail
 from natsoc._tasks import wake
+from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE
 from natsoc._wire.denials import Denied
-
-_logger = logging.getLogger("natsoc")
 
 
 class Feed:
@@ -29,8 +26,7 @@ class Feed:
         self._reader = _reader
         self._filter = ">" if filter is None else check_filter(filter)
         start = _reader.stream.check_place("after", after)
-        anchor = Anchor(start) if isinstance(after, Position) else None
-        self._tail = Tail(_reader, self._filter, start, anchor)
+        self._tail = Tail(_reader, self._filter, start, 0 if isinstance(after, Position) else None)
         self._pending: list[Record] = []
         self._handed = self._finished = start
         self._task: asyncio.Task[object] | None = None
@@ -106,7 +102,7 @@ class Feed:
             except Unavailable as error:
                 if isinstance(error, Denied) or self._reader.connection.closed:
                     raise
-                _logger.warning("still following %s: %s", self._filter, error)
+                logger.warning("still following %s: %s", self._filter, error)
             if self._phase == "closed":
                 break
             await AFTER_OUTAGE.pause(attempt + 1)

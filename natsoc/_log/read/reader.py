@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 
-from natsoc._errors import Unavailable
-from natsoc._format.record import Record
+from natsoc._errors import HistoryLost, Unavailable
+from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._time import Deadline
 from natsoc._wire.api import Api
@@ -29,6 +29,10 @@ def watch_writes() -> Iterator[dict[str, Position]]:
         yield written
     finally:
         _watchers.reset(token)
+
+
+class Replaced(HistoryLost):
+    """The stream no longer has the history that was read from it."""
 
 
 class Reader:
@@ -115,6 +119,25 @@ class Reader:
         # A description can show half a batch, but then there is a newest message after all.
         (record,) = await self.api.ask_leader([_NEWEST], deadline) if sequence else (None,)
         return (record.sequence if record else sequence), record
+
+    async def check_not_replaced(self, sequence: int, time: int, deadline: Deadline) -> None:
+        """Check for a message that was read before, at `time` if that is not 0.
+
+        A stream that is restored from a backup, or created anew, reuses sequences but not times.
+        """
+        (record,) = await self.api.ask_leader([at_sequence(sequence)], deadline)
+        if record is None:
+            now = await self.api.describe(deadline)
+            if now.origin.owns(Position(self.stream.origin, 0)) and now.last_sequence >= sequence:
+                return  # It aged out or was deleted, after it had been read.
+            now.check_quorum()
+        elif time in (0, stored_time(record)):
+            return
+        raise Replaced(
+            f"stream {self.stream.name} no longer has the message that was read at sequence "
+            f"{sequence}: it was restored from a backup, or created anew; rebuild what was derived "
+            "from it"
+        )
 
     async def fetch(
         self, sequences: Sequence[int], size: int, deadline: Deadline

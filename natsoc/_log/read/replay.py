@@ -5,25 +5,15 @@ from typing import Self
 
 from natsoc._checks import check_count, check_time
 from natsoc._errors import InvalidInput
-from natsoc._format.commits import same_commit
-from natsoc._format.record import Record, was_ingested
+from natsoc._format.commits import count_until
+from natsoc._format.record import Record, stored_time, was_ingested
 from natsoc._format.subjects import MARKERS, check_filter
 from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.read.anchor import Anchor
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.scan import Scan
 from natsoc._time import Deadline
 from natsoc._wire.stream_api import first_since
-
-
-def count_until(records: list[Record], time: datetime, previous: Record | None = None) -> int:
-    """How many of `records` are no later than `time`. A commit that has begun is not split."""
-    for count, record in enumerate(records):
-        if record.time > time and not (previous and same_commit(previous, record)):
-            return count
-        previous = record
-    return len(records)
 
 
 class Replay:
@@ -99,7 +89,8 @@ class Replay:
                 self._unchecked |= self._after < scan.cursor < scan.last
                 self._page = await scan.page(deadline, self._limit)
             if self._unchecked and self._newest and (not self._page or scan.cursor >= scan.last):
-                await Anchor.of(self._newest).check(self._reader, deadline)
+                sequence, time = self._newest.sequence, stored_time(self._newest)
+                await self._reader.check_not_replaced(sequence, time, deadline)
                 self._unchecked = False
             if not self._page:
                 raise StopAsyncIteration
@@ -123,10 +114,8 @@ class Replay:
             records = [r for r in records if not was_ingested(r) or r.time >= since]
         count = len(records)
         if self._until_time and records:
-            count, self._previous = (
-                count_until(records, self._until_time, self._previous),
-                records[-1],
-            )
+            count = count_until(records, self._until_time, self._previous)
+            self._previous = records[-1]
         if self._limit is not None:
             count = min(count, self._limit)
             self._limit -= count

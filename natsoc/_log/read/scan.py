@@ -31,15 +31,11 @@ class Scan:
         if self._newest and self._newest.sequence == self.cursor + 1:
             records = [self._newest]
         else:
-            records = await self._from_replica(deadline, wanted) or await self._from_leader(
-                deadline
-            )
+            records = await self._from_replica(deadline, wanted)
+            records = records or await self._from_leader(deadline)
         cursor = records[-1].sequence if records else self.last
-        if (
-            cursor < self.last
-            and self._leader_run == 1
-            and (wanted is None or wanted > len(records))
-        ):
+        wants_more = cursor < self.last and (wanted is None or wanted > len(records))
+        if wants_more and self._leader_run == 1:
             ahead = self._start(cursor, Deadline.after(deadline.seconds), wanted)
             await self._reader.connection.drained()  # before the caller takes the CPU
             self._ahead = ahead

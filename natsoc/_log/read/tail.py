@@ -6,31 +6,30 @@ leader is asked again.
 """
 
 import asyncio
-import logging
 
 from natsoc._errors import Rejected, Unavailable
-from natsoc._format.record import Record
-from natsoc._log.read.anchor import Anchor
+from natsoc._format.record import Record, stored_time
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.scan import Scan
 from natsoc._tasks import clean_up
+from natsoc._telemetry import logger
 from natsoc._time import Deadline
 from natsoc._wire.consumer import Consumer
 from natsoc._wire.denials import Denied
 
 _POLL_SECONDS = 0.2
-_logger = logging.getLogger("natsoc")
 
 
 class Tail:
-    def __init__(self, reader: Reader, filter: str, after: int, anchor: Anchor | None) -> None:
-        self.cursor = after
-        """Every match up to here has been returned."""
-        self.head = 0
-        """The newest sequence heard of."""
+    def __init__(self, reader: Reader, filter: str, after: int, time: int | None) -> None:
+        """`time` is that of the message at `after`: 0 if unknown, `None` if there need be none."""
+        self.cursor = after  # Every match up to here has been returned.
+        self.head = 0  # the newest sequence heard of
         self._reader = reader
         self._filter = filter
-        self._anchor: Anchor | Record | None = anchor
+        self._last_read: tuple[int, Record | int] | None = None
+        if after and time is not None:
+            self._last_read = after, time
         self._scan: Scan | None = None
         self._consumer: Consumer | None = None
         self._polling = False
@@ -41,7 +40,8 @@ class Tail:
         if not records:
             records = await self._catch_up()
         if records:
-            self._anchor, self.cursor = records[-1], records[-1].sequence
+            self.cursor = records[-1].sequence
+            self._last_read = self.cursor, records[-1]
             self.head = max(self.head, self.cursor)
         return records
 
@@ -62,15 +62,15 @@ class Tail:
             if self._polling:
                 await asyncio.sleep(_POLL_SECONDS)
             deadline = reader.deadline()
-            await self._check_anchor(deadline)
+            await self._check_not_replaced(deadline)
             self.head, newest = await reader.head(self._filter, deadline)
             if self._consumer and (self._consumer.broken or self.head > self.cursor):
                 self._drop_consumer()
             self._scan = Scan(reader, self._filter, self.cursor, self.head, newest)
-        scan, self._scan = self._scan, None  # After a failure, start again from the anchor.
-        # The anchor is checked after each read too: the caller may have paused through a restore.
+        scan, self._scan = self._scan, None  # After a failure, start again from the cursor.
+        # It is checked after each read too: the caller may have paused through a restore.
         if records := await scan.page(reader.deadline()):
-            await self._check_anchor(reader.deadline())
+            await self._check_not_replaced(reader.deadline())
             self._scan = scan
             return records
         self.cursor = max(self.cursor, scan.last)
@@ -81,17 +81,16 @@ class Tail:
     async def _start_consumer(self) -> None:
         consumer = self._consumer = Consumer(self._reader.api, self._filter)
         try:
-            await consumer.create(
-                self.cursor + 1, Deadline.after(self._reader.connection.max_silence)
-            )
-            await self._check_anchor(self._reader.deadline())
+            briefly = Deadline.after(self._reader.connection.max_silence)
+            await consumer.create(self.cursor + 1, briefly)
+            await self._check_not_replaced(self._reader.deadline())
             self._polling = False
         except BaseException as error:
             self._drop_consumer()
             if isinstance(error, Denied) or not isinstance(error, Unavailable | Rejected):
                 raise
             if not self._polling:
-                _logger.warning("polling stream %s for now: %s", self._reader.stream.name, error)
+                logger.warning("polling stream %s for now: %s", self._reader.stream.name, error)
             self._polling = True
 
     def _drop_consumer(self) -> None:
@@ -99,7 +98,8 @@ class Tail:
             self._consumer.delete()
         self._consumer = None
 
-    async def _check_anchor(self, deadline: Deadline) -> None:
-        if anchor := self._anchor:
-            anchor = Anchor.of(anchor) if isinstance(anchor, Record) else anchor
-            await anchor.check(self._reader, deadline)
+    async def _check_not_replaced(self, deadline: Deadline) -> None:
+        if self._last_read:
+            sequence, seen = self._last_read
+            time = stored_time(seen) if isinstance(seen, Record) else seen
+            await self._reader.check_not_replaced(sequence, time, deadline)

@@ -1,14 +1,22 @@
-"""Many commits in one atomic batch, for `ingest` and `natsoc import`."""
+"""What `ingest` and `natsoc import` send: many commits, new or copied, in one atomic batch."""
 
+import re
 from collections.abc import Sequence
 
 from natsoc._checks import MAX_SEQUENCE
-from natsoc._format.commits import MAX_MESSAGES, new_commit_id
-from natsoc._format.record import Outgoing
-from natsoc._log.write.commit import Commit, measure, seal
+from natsoc._format import commits
+from natsoc._format.commits import COMMIT, ID, MAX_MESSAGES, new_commit_id, read_stamp
+from natsoc._format.headers import check_header
+from natsoc._format.keys import KEY, PERMANENT
+from natsoc._format.links import LINKS
+from natsoc._format.record import TIME, Outgoing, Record, original_time
+from natsoc._format.times import format_time
+from natsoc._log.write.commit import Commit, measure
 from natsoc._log.write.placement import place_on_own_writes
 from natsoc._wire.acks import MESSAGE_ID, guard_headers
+from natsoc._wire.stream import Stream
 
+_PERMANENT_KEY = re.compile(rf"([0-9a-f]{{32}}) {PERMANENT}")
 _MAX_BYTES = 2**20
 _ID_BYTES = len(f"{MESSAGE_ID}: {new_commit_id()}\r\n")
 
@@ -38,4 +46,29 @@ class Chunk:
         """`guards` has, for each message, the filter and sequence that guard it, if any do."""
         subjects = [subject for subject, _, _ in self.messages] if guards else []
         carried = place_on_own_writes(subjects, [guard and guard[0] for guard in guards])
-        return seal(new_commit_id(), self.messages.copy(), dict(filter(None, guards)), carried)
+        id = new_commit_id()
+        return Commit(id, id, dict(filter(None, guards)), self.messages.copy()).sealed(carried)
+
+
+def restamp(stream: Stream, records: Sequence[Record]) -> list[Outgoing]:
+    """The messages that store one commit, or the given part of it, as a whole commit."""
+    first = read_stamp(records[0])
+    commit = first.commit if first else new_commit_id()
+    messages: list[Outgoing] = []
+    for place, record in enumerate(records, 1):
+        stream.check_subject(record.subject)
+        kept = {TIME: format_time(original_time(record))}
+        if (id := commits.event_id(record)) != commits.new_event_id(commit, place):
+            kept[ID] = id
+        for name, value in record.stored_headers.items():
+            # Links hold sequences, which mean nothing in another stream.
+            if name not in (COMMIT, ID, LINKS) and not name.lower().startswith("nats-"):
+                kept.setdefault(name, value)
+        messages.append((record.subject, record.data, kept))
+    if key := _PERMANENT_KEY.fullmatch(messages[0][2].get(KEY, "")):
+        messages.insert(0, (stream.marker(f"key.{key[1]}"), b"", {KEY: key[0]}))
+    messages = commits.add_stamps(messages, commit, len(records), {})
+    for _, _, headers in messages:
+        for name, value in headers.items():
+            check_header(name, value)
+    return messages

@@ -11,16 +11,12 @@ from inspect import iscoroutinefunction
 import anyio
 
 from natsoc._errors import InvalidInput, NatsocError, OutcomeUnknown
-from natsoc._format.commits import (
-    add_stamps,
-    new_commit_ids,
-)
+from natsoc._format.commits import add_stamps, new_commit_ids
 from natsoc._format.record import Message, Outgoing, Record
 from natsoc._format.tokens import Position
 from natsoc._log.read.commits import Grouper
 from natsoc._log.session import Session
-from natsoc._log.transfer.chunk import Chunk
-from natsoc._log.transfer.restamp import restamp
+from natsoc._log.transfer.chunk import Chunk, restamp
 from natsoc._log.write.commit import check_message
 from natsoc._tasks import wake
 
@@ -44,7 +40,8 @@ class Ingest:
         self._taken: asyncio.Future[None] | None = None
 
     async def run(self, source: Source) -> Position | None:
-        self._session.stream.check_writable()
+        if self._session.stream.read_only:
+            raise self._session.stream.read_only_error()
         failures: list[Exception] = []
 
         async def store() -> None:
@@ -88,9 +85,8 @@ class Ingest:
         return self._try_add(self._stamp(message), 1)
 
     def _stamp(self, message: Message) -> list[Outgoing]:
-        checked = check_message(
-            self._session.stream, message.subject, message.data, message.headers
-        )
+        stream = self._session.stream
+        checked = check_message(stream, message.subject, message.data, message.headers)
         return add_stamps((checked,), next(self._ids), 1, {})
 
     async def _take(self, message: object) -> None:
@@ -130,7 +126,7 @@ class Ingest:
             chunk, self._chunk = self._chunk, Chunk(self._session.max_message)
             self._in_flight, self._filling = self._filling, 0
             wake(self._taken)
-            self._end = await self._session.write_chunk(chunk)
+            self._end = await self._session.write_chunk(chunk.to_commit())
             self._stored += self._in_flight
             if self._progress:
                 self._progress(self._stored)

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import MAX_MESSAGES, add_stamps, new_commit_id
-from natsoc._format.headers import MAX_BLOCK, application_headers, block_size
+from natsoc._format.headers import MAX_BLOCK, application_headers
 from natsoc._format.keys import KEY, PERMANENT, Key
 from natsoc._format.record import Outgoing
 from natsoc._format.subjects import matches
@@ -23,15 +24,23 @@ class Commit:
     message_id: str
     """What the server recognises a resend by: the key's id, or with no key the commit's."""
     guards: Guards
-    messages: list[Outgoing]
-    """As they are sent, markers included."""
-    size: int = 0
-    """In bytes."""
+    messages: list[Outgoing]  # as they are sent, markers included
     key: Key | None = None
     scope: str | None = None
     """Of its key. `None` for a chunk of a bulk load, which no caller can repeat by a key."""
     trailers: Sequence[Outgoing] = ()
     """Markers that follow it in its batch, but are no part of it."""
+    size: int = 0  # in bytes
+
+    def sealed(self, carried: Mapping[int, str]) -> Self:
+        """Add the server's headers: the message id, and each guard at its index in `carried`."""
+        subject, data, headers = self.messages[-1]
+        self.messages[-1] = subject, data, {MESSAGE_ID: self.message_id, **headers}
+        for index, filter in carried.items():
+            subject, data, headers = self.messages[index]
+            guard = guard_headers(filter, self.guards[filter], subject)
+            self.messages[index] = subject, data, guard | headers
+        return self
 
     def moves(self, filter: str) -> bool:
         """Whether storing it moves a guard on `filter`. No second copy can then pass that guard."""
@@ -44,10 +53,10 @@ def build(
     guards: Guards,
     key: Key | None,
     scope: str,
-    limit: int,
+    max_payload: int,
     trace: Mapping[str, str] | None = None,
 ) -> Commit:
-    """A commit of new messages, of up to `limit` bytes each. Raises if any part is wrong."""
+    """A commit of new messages. It raises if any part is wrong, so that nothing is sent."""
     id, count, shared = new_commit_id(), len(messages), {KEY: key.id} if key else {}
     if key and key.permanent:  # It is kept for good as a marker, which is guarded at 0.
         marker = stream.marker(f"key.{key.id}")
@@ -62,31 +71,14 @@ def build(
             f"most {MAX_MESSAGES:,} atomically; split it, or use ingest"
         )
     shared.update(trace or ())
-    commit = seal(id, add_stamps(messages, id, count, shared), guards, carried, key, scope)
+    stamped = add_stamps(messages, id, count, shared)
+    commit = Commit(id, key.id if key else id, guards, stamped, key, scope).sealed(carried)
     if trailing:
         subject = stream.marker("guard")
         commit.trailers = [(subject, b"", guard_headers(f, guards[f], subject)) for f in trailing]
     for message in (*commit.messages, *commit.trailers):
-        commit.size += measure(message, limit)
+        commit.size += measure(message, min(max_payload, stream.max_message))
     return commit
-
-
-def seal(
-    id: str,
-    stamped: list[Outgoing],
-    guards: Guards,
-    carried: Mapping[int, str],
-    key: Key | None = None,
-    scope: str | None = None,
-) -> Commit:
-    """Add the server's headers: the message id, and each guard at its index in `carried`."""
-    message_id = key.id if key else id
-    subject, data, headers = stamped[-1]
-    stamped[-1] = subject, data, {MESSAGE_ID: message_id, **headers}
-    for index, filter in carried.items():
-        subject, data, headers = stamped[index]
-        stamped[index] = subject, data, guard_headers(filter, guards[filter], subject) | headers
-    return Commit(id, message_id, guards, stamped, key=key, scope=scope)
 
 
 def check_message(
@@ -104,7 +96,9 @@ def check_message(
 def measure(message: Outgoing, limit: int) -> int:
     """nats-py does not count headers, and the server closes a connection that sends too much."""
     subject, data, headers = message
-    block = block_size(headers) + BATCH_HEADER_BYTES
+    text = "".join(headers) + "".join(headers.values())
+    # Four bytes go round each header, and twelve round them all.
+    block = len(text.encode()) + 4 * len(headers) + 12 + BATCH_HEADER_BYTES
     if block > MAX_BLOCK:
         raise InvalidInput(
             f"the headers for {subject} take {block:,} bytes, over the limit of "

@@ -8,17 +8,15 @@ guard has moved past it for good. Until then it is resent, which its guard or it
 from collections.abc import Iterator
 from enum import Enum
 from types import MappingProxyType
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from natsoc._log.write.commit import Guards
 from natsoc._wire.acks import BEHIND_RIVAL, NOT_SENT, WRONG_SEQUENCE, Ack, Verdict
 
 
 class Receipt(NamedTuple):
-    sequence: int
-    """Of the commit's last message."""
-    duplicate: bool
-    """An earlier call under the same key stored it."""
+    sequence: int  # of the commit's last message
+    duplicate: bool  # An earlier call under the same key stored it.
 
 
 class StaleGuard(NamedTuple):
@@ -63,13 +61,12 @@ class Known(NamedTuple):
     # The rest is the latest ack, and what was looked up since.
     ack: Ack = NOT_SENT
     asked: frozenset[Lookup] = frozenset()
-    interrupted: bool = False
-    """Whether a lookup failed."""
+    interrupted: bool = False  # A lookup failed.
     failed: Guards = MappingProxyType({})
     """The guards that do not hold, each with the sequence found instead."""
     displaced: bool = False
     """Whether another commit stands where this one would, had it passed its guard."""
-    key_at: int = 0
+    key_at: int = 0  # where the duplicate window has the message id
     found: Receipt | None = None
 
     @property
@@ -81,28 +78,26 @@ class Known(NamedTuple):
         """Only a guard or the message id can stop a second copy."""
         return not self.may_be_stored or self.moves_a_guard or self.within_window
 
+    def after_ack(self, ack: Ack) -> Self:
+        certain = _binds_every_leader(self, ack)
+        names_guard = certain and ack.verdict is Verdict.STALE and len(self.guards) == 1
+        return self._replace(
+            unanswered=self.unanswered or ack.verdict is Verdict.SILENT,
+            unanswered_before=self.unanswered,
+            doubted=self.doubted or not certain,
+            ack=ack,
+            asked=frozenset([Lookup.GUARDS, Lookup.GUARDS_AGAIN] if names_guard else ()),
+            interrupted=False,
+            failed=dict.fromkeys(self.guards, ack.sequence) if names_guard else {},
+            displaced=False,
+            key_at=ack.sequence if ack.verdict is Verdict.DUPLICATE else 0,
+        )
 
-def after_ack(known: Known, ack: Ack) -> Known:
-    certain = _binds_every_leader(known, ack)
-    names_guard = certain and ack.verdict is Verdict.STALE and len(known.guards) == 1
-    return known._replace(
-        unanswered=known.unanswered or ack.verdict is Verdict.SILENT,
-        unanswered_before=known.unanswered,
-        doubted=known.doubted or not certain,
-        ack=ack,
-        asked=frozenset([Lookup.GUARDS, Lookup.GUARDS_AGAIN] if names_guard else ()),
-        interrupted=False,
-        failed=dict.fromkeys(known.guards, ack.sequence) if names_guard else {},
-        displaced=False,
-        key_at=ack.sequence if ack.verdict is Verdict.DUPLICATE else 0,
-    )
-
-
-def after_failed_lookup(known: Known, lookup: Lookup) -> Known:
-    if lookup is Lookup.WINDOW and not known.may_resend:
-        return known  # The window has closed meanwhile, and a scan takes over.
-    cut = known.ack.verdict is Verdict.CUT
-    return known._replace(interrupted=True, unanswered=known.unanswered or cut)
+    def after_failed(self, lookup: Lookup) -> Self:
+        if lookup is Lookup.WINDOW and not self.may_resend:
+            return self  # The window has closed meanwhile, and a scan takes over.
+        cut = self.ack.verdict is Verdict.CUT
+        return self._replace(interrupted=True, unanswered=self.unanswered or cut)
 
 
 def next_step(known: Known) -> Step:

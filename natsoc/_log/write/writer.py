@@ -1,6 +1,5 @@
 """Sending a commit until its outcome is definite, or its time is up."""
 
-import logging
 from time import monotonic
 
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -12,20 +11,10 @@ from natsoc._log.read.reader import Reader
 from natsoc._log.write.batcher import Batcher
 from natsoc._log.write.commit import Commit
 from natsoc._log.write.lookup import Lookups
-from natsoc._log.write.settle import (
-    Known,
-    Lookup,
-    Receipt,
-    StaleGuard,
-    after_ack,
-    after_failed_lookup,
-    next_step,
-)
-from natsoc._telemetry import Telemetry
+from natsoc._log.write.settle import Known, Lookup, Receipt, StaleGuard, next_step
+from natsoc._telemetry import Telemetry, logger
 from natsoc._time import Deadline
 from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict, explain
-
-_logger = logging.getLogger("natsoc")
 
 
 class Writer:
@@ -41,10 +30,10 @@ class Writer:
     ) -> Receipt:
         """Every write goes through here. With `share`, it may join others in one batch."""
         if self._stream.read_only:
-            self._stream.check_writable()
+            raise self._stream.read_only_error()
         await checkpoint_if_cancelled()
         before, started, ack = self._reader.reached, monotonic(), NOT_SENT
-        if deadline.remaining > deadline.margin:
+        if started < deadline.at - deadline.margin:
             ack = await self._batcher.send(commit, deadline, share=share)
         if ack.verdict is Verdict.STORED:
             receipt = Receipt(ack.sequence, duplicate=False)
@@ -68,11 +57,12 @@ class Writer:
             moves_a_guard=any(map(commit.moves, commit.guards)),
         )
         # The other half of the duplicate window is for an attempt to reach the server.
-        window = deadline._replace(at=min(deadline.at, started + self._stream.duplicate_window / 2))
-        known, answers = after_ack(known, ack), [ack]
+        window = started + self._stream.duplicate_window / 2
+        known, answers = known.after_ack(ack), [ack]
         while True:
-            known = known._replace(within_window=not window.passed)
-            send_by = window if known.may_be_stored and not known.moves_a_guard else deadline
+            known = known._replace(within_window=monotonic() < window)
+            only_id = known.may_be_stored and not known.moves_a_guard  # stops a second copy
+            send_by = deadline._replace(at=min(deadline.at, window)) if only_id else deadline
             match step := next_step(known):
                 case Receipt():
                     return step
@@ -87,8 +77,8 @@ class Writer:
                     try:
                         known = await lookups.ask(step, known, send_by)
                     except (Unavailable, Rejected) as error:
-                        known = known._replace(within_window=not window.passed)
-                        known = after_failed_lookup(known, step)
+                        known = known._replace(within_window=monotonic() < window)
+                        known = known.after_failed(step)
                         if ack.code:
                             answers[-1] = ack._replace(reason=f"{ack.reason}; then {error}")
                 case "resend":
@@ -97,11 +87,11 @@ class Writer:
                     if not share:
                         await deadline.back_off(len(answers) - 1)
                     self._check_time(commit, known, answers, deadline)
-                    if send_by is deadline or not send_by.passed:
+                    if not send_by.passed:
                         ack = await self._batcher.send(commit, send_by, share=share)
                     if ack.verdict is Verdict.STORED:
                         return Receipt(ack.sequence, duplicate=False)
-                    known, answers = after_ack(known, ack), [*answers, ack]
+                    known, answers = known.after_ack(ack), [*answers, ack]
 
     def _check_time(
         self, commit: Commit, known: Known, answers: list[Ack], deadline: Deadline
@@ -110,8 +100,8 @@ class Writer:
         connection, write = self._connection, self._describe(commit)
         needed = 0 if known.unanswered else deadline.margin
         if not connection.closed and deadline.remaining > needed:
-            level = logging.INFO if known.unanswered else logging.DEBUG
-            _logger.log(level, "retrying %s: %s", write, answers[-1].reason)
+            report = logger.info if known.unanswered else logger.debug
+            report("retrying %s: %s", write, answers[-1].reason)
             return self._telemetry.count("retries")
         why = explain(answers) + connection.explain_silence(m[0] for m in commit.messages)
         if not known.may_be_stored:
