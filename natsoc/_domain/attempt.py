@@ -1,6 +1,7 @@
 """One attempt of a command: the aggregates that it loads, its decisions, and their commit."""
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from inspect import isawaitable
 from time import monotonic
@@ -55,6 +56,8 @@ class Attempt:
     """Whether a state came from the cache, or the caller's code has run since it was read."""
     closed: bool = False
     """Whether the `work` of a unit has ended. A task that it left running may add nothing more."""
+    _in_callers_code: bool = False
+    _loads: int = 0  # under way
     _paused_at: float | None = None
 
     def check_open(self) -> None:
@@ -67,15 +70,17 @@ class Attempt:
         else:
             before = (self.earlier or {}).get(filter)
             known = before.stored if before and before.states is states else None
-            stored, deadline = await states.at_head(self.session, id, self._resumed(), known, 0)
-            self._go_on_with(deadline)
+            with self._loading():
+                stored, deadline = await states.at_head(self.session, id, self.deadline, known, 0)
+                self.deadline = max(self.deadline, deadline)
         loaded, keys = Aggregate(states, id, filter, stored, stored.state), stored.keys
         if key := self.key:
             found = keys.latest
             if key.id not in found and keys.has_older and keys.may_be_older(key):
-                history = await open_history(self.session, filter, self._resumed())
-                collect_keys(found := {}, (await history.between(0)).records)
-                self._go_on_with(history.deadline)
+                with self._loading():
+                    history = await open_history(self.session, filter, self.deadline)
+                    collect_keys(found := {}, (await history.between(0)).records)
+                    self.deadline = max(self.deadline, history.deadline)
             if key.id in found:
                 self.has_key, loaded.first_write = loaded, found[key.id]
         return self.aggregates.setdefault(filter, loaded)
@@ -147,21 +152,30 @@ class Attempt:
 
     async def outside_timeout(self, callers_code: Awaitable[T]) -> T:
         """The time that the caller's own code takes does not count, but that of its loads does."""
-        if self._paused_at is not None:
+        if self._in_callers_code:
             return await callers_code
-        self._paused_at = monotonic()
+        self._set_clock(True, self._loads)
         try:
             return await callers_code
         finally:
-            self.deadline, self._paused_at = self._resumed(), None
+            self._set_clock(False, self._loads)
 
-    def _resumed(self) -> Deadline:
-        pause = 0 if self._paused_at is None else monotonic() - self._paused_at
-        return self.deadline._replace(at=self.deadline.at + pause)
-
-    def _go_on_with(self, deadline: Deadline) -> None:
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        self._set_clock(self._in_callers_code, self._loads + 1)
+        try:
+            yield
+        finally:
+            self._set_clock(self._in_callers_code, self._loads - 1)
         self.check_open()
-        self.deadline, self._paused_at = deadline, self._paused_at and monotonic()
+
+    def _set_clock(self, in_callers_code: bool, loads: int) -> None:
+        """Put off the deadline by the pause that ends now, and begin the next if one is due."""
+        if self._paused_at is not None:
+            pause = monotonic() - self._paused_at
+            self.deadline = self.deadline._replace(at=self.deadline.at + pause)
+        self._in_callers_code, self._loads = in_callers_code, loads
+        self._paused_at = monotonic() if in_callers_code and not loads else None
 
 
 def check_command(decide: object, expect: int | Expect | None = None) -> None:
