@@ -6,7 +6,8 @@ import pytest
 
 from natsoc import Log
 from natsoc._cli.app import run
-from tests.cli.support import SUBJECTS, Ran, api, exists, fill
+from tests.cli.support import SUBJECTS, Ran, exists, fill
+from tests.support import api
 
 
 @pytest.fixture

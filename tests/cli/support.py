@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from natsoc import Event, EventStore, Log, Message, Repository, atomically
+from tests.support import api
 
 FIXTURE = Path(__file__).with_name("export-1.jsonl")
 SUBJECTS = ["order.>", "stock.>", "blob.>"]
@@ -72,13 +73,6 @@ async def flood(log, count, size=100):
 async def contents(url, stream):
     async with Log(stream, read_only=True).connect(url) as log:
         return [(r.subject, r.data, r.time, r.headers) async for r in log.replay()]
-
-
-async def api(nc, path, body=None):
-    reply = await nc.request(f"$JS.API.{path}", json.dumps(body).encode() if body else b"", 30)
-    answer = json.loads(reply.data)
-    assert "error" not in answer, answer
-    return answer
 
 
 async def exists(nc, stream):

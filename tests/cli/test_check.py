@@ -4,7 +4,8 @@ import pytest
 from natsoc import Guard, Log
 from natsoc.testing import Server
 from tests import releases
-from tests.cli.support import Paid, Placed, api, repository
+from tests.cli.support import Paid, Placed, repository
+from tests.support import api
 
 FIT = {"subjects": ["order.>"], "allow_atomic": True, "allow_direct": True}
 

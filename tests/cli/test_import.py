@@ -11,7 +11,6 @@ from tests.cli.support import (
     SUBJECTS,
     Paid,
     Placed,
-    api,
     contents,
     exists,
     fill,
@@ -20,6 +19,7 @@ from tests.cli.support import (
     repository,
     write_export,
 )
+from tests.support import api
 
 
 def many(tmp_path, count=1050):

@@ -1,8 +1,6 @@
-import asyncio
-
 from natsoc import KvCheckpoint, Projection
 from tests.cli.support import Paid, Placed, repository
-from tests.running import running
+from tests.support import in_state, running
 
 
 async def test_it_lists_each_worker_with_state_position_lag_and_error(natsoc, nc, natsoc_log):
@@ -21,8 +19,7 @@ async def test_it_lists_each_worker_with_state_position_lag_and_error(natsoc, nc
     async with running(twins[0]), running(twins[1]), running(broken):
         for twin in twins:
             await twin.wait(last.position, timeout=30)
-        while (await broken.status()).state != "failing":
-            await asyncio.sleep(0.01)
+        await in_state(broken, "failing")
         rows = (await natsoc("projections", natsoc_log.stream, "--json")).objects
         table = (await natsoc("projections", natsoc_log.stream)).ok().splitlines()
     await nc.jetstream().delete_key_value(f"natsoc-checkpoints-{natsoc_log.stream}")

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from tests.cli.support import api
+from tests.support import api, until
 
 
 async def sequences(natsoc, log, *arguments):
@@ -71,9 +71,12 @@ async def test_follow_goes_from_history_to_new_messages(natsoc, nc, natsoc_log):
         await natsoc_log.publish(subject, b"", expect=None)
     options = ["order.>", "--follow", "--after", 1, "--limit", 3]
     reading = asyncio.create_task(sequences(natsoc, natsoc_log, *options))
-    while not (await nc.jetstream().stream_info(natsoc_log.stream)).state.consumer_count:
+
+    async def is_following():
         assert not reading.done()
-        await asyncio.sleep(0.01)
+        return (await nc.jetstream().stream_info(natsoc_log.stream)).state.consumer_count
+
+    await until(is_following)
     for subject in ("order.1.c", "stock.1.b", "order.1.d"):
         await natsoc_log.publish(subject, b"", expect=None)
     assert await reading == [2, 4, 6]

@@ -3,7 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.deployments.support")
 
 from natsoc.testing import Server  # noqa: E402
-from tests.deployments.support import client  # noqa: E402
+from tests.support import client  # noqa: E402
 
 
 @pytest.fixture

@@ -3,12 +3,10 @@
 import asyncio
 import json
 import re
-import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
-import nats
 import pytest
 from nats.errors import NoRespondersError
 from pydantic import BaseModel
@@ -26,12 +24,11 @@ from natsoc import (
     Snapshots,
     atomically,
 )
-from tests.running import running
+from tests.support import PATIENCE, api, running, until
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
 STREAM = "ORDERS"
 SUBJECTS = ["order.>"]
-PATIENCE = 30
 SNAPSHOT_EVERY = 5
 
 
@@ -160,30 +157,6 @@ async def use_everything(log):
     for use in (use_writes, use_follow, use_snapshots, use_checkpoints):
         await use(shop)
     return shop
-
-
-async def until(check, seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
-    while not (found := await check()):
-        assert time.monotonic() < deadline, f"{check.__name__} never came true"
-        await asyncio.sleep(0.02)
-    return found
-
-
-@asynccontextmanager
-async def client(url, **options):
-    nc = await nats.connect(url, **{"connect_timeout": PATIENCE, **options})
-    try:
-        yield nc
-    finally:
-        await nc.close()
-
-
-async def api(nc, path, body=None, prefix="$JS.API"):
-    data = b"" if body is None else json.dumps(body).encode()
-    answer = json.loads((await nc.request(f"{prefix}.{path}", data, timeout=PATIENCE)).data)
-    assert "error" not in answer, answer
-    return answer
 
 
 async def edit_stream(nc, stream, **changes):

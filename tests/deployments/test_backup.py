@@ -7,13 +7,10 @@ import pytest
 from natsoc import Behind, Guard, HistoryLost, KvCheckpoint, Log, Position, Unavailable, atomically
 from natsoc.testing import Server
 from tests.deployments.support import (
-    PATIENCE,
     SNAPSHOT_EVERY,
     STREAM,
     Shop,
-    api,
     back_up,
-    client,
     edit_stream,
     new_log,
     pay,
@@ -22,7 +19,7 @@ from tests.deployments.support import (
     use_everything,
     use_snapshots,
 )
-from tests.running import running
+from tests.support import PATIENCE, api, client, running
 
 CHECKPOINTS = f"KV_natsoc-checkpoints-{STREAM}"
 SNAPSHOTS = f"KV_natsoc-snapshots-{STREAM}"

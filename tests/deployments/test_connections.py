@@ -12,7 +12,8 @@ import trustme
 
 from natsoc import Unavailable
 from natsoc.testing import Server
-from tests.deployments.support import PATIENCE, client, new_log, pay, use_everything
+from tests.deployments.support import new_log, pay, use_everything
+from tests.support import PATIENCE, client
 
 PASSWORD = "s3cr3t/with:odd@signs,%41"
 WRONG = "n0t-the-pa55word"

@@ -21,11 +21,8 @@ from natsoc import (
 from natsoc.testing import Server
 from tests.deployments.support import (
     PAGE,
-    PATIENCE,
     STREAM,
     Shop,
-    api,
-    client,
     edit_stream,
     new_log,
     pay,
@@ -33,7 +30,7 @@ from tests.deployments.support import (
     use_everything,
     use_follow,
 )
-from tests.running import running
+from tests.support import PATIENCE, api, client, running
 
 BLOCK = b"x" * 10_000
 STORES = {

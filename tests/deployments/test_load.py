@@ -24,17 +24,8 @@ from natsoc import (
     atomically,
 )
 from natsoc.testing import FaultProxy
-from tests.deployments.support import (
-    STREAM,
-    Order,
-    Shop,
-    api,
-    client,
-    new_log,
-    pay,
-    until,
-)
-from tests.running import running
+from tests.deployments.support import STREAM, Order, Shop, new_log, pay
+from tests.support import api, client, running, until
 
 COMMANDS = 10_000
 BYTES_PER_COMMAND = 20_000

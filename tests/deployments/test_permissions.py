@@ -14,18 +14,15 @@ from tests.deployments.support import (
     PAGE,
     STREAM,
     Shop,
-    api,
-    client,
     new_log,
     pay,
-    until,
     use_checkpoints,
     use_everything,
     use_follow,
     use_snapshots,
     use_writes,
 )
-from tests.running import running
+from tests.support import api, client, running, until
 
 
 def read_table():

@@ -11,8 +11,8 @@ import pytest
 from natsoc import KvCheckpoint, Snapshots
 from natsoc.testing import Cluster, _relay
 from tests.deployments.support import STREAM, Order, Shop, pay
-from tests.log.support import Site, put, soon, take
-from tests.running import running
+from tests.log.support import Site, put, take
+from tests.support import running, soon
 
 LAG = 0.1
 NAMES = "abcdef"

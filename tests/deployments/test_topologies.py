@@ -6,19 +6,8 @@ import pytest
 
 from natsoc import Conflict, Guard, InvalidInput, KvCheckpoint, Log, Unavailable, Unsupported
 from natsoc.testing import Server
-from tests.deployments.support import (
-    PATIENCE,
-    STREAM,
-    Shop,
-    api,
-    client,
-    new_log,
-    pay,
-    reaches,
-    until,
-    use_everything,
-)
-from tests.running import running
+from tests.deployments.support import STREAM, Shop, new_log, pay, reaches, use_everything
+from tests.support import PATIENCE, api, client, running, until
 
 
 @pytest.fixture

@@ -7,16 +7,9 @@ from itertools import count
 from natsoc import KvCheckpoint, OutcomeUnknown, Unavailable, atomically
 from natsoc.testing import Cluster, Server
 from natsoc.testing._binary import find_binary
-from tests.deployments.support import (
-    STREAM,
-    Shop,
-    new_log,
-    pay,
-    until,
-    use_everything,
-)
+from tests.deployments.support import STREAM, Shop, new_log, pay, use_everything
 from tests.releases import release
-from tests.running import running
+from tests.support import running, until
 
 OLD = "2.14.4"
 

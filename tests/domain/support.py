@@ -10,7 +10,7 @@ import pytest
 
 from natsoc import Event, EventStore, Log, Repository
 from natsoc.testing import FaultProxy
-from tests.log.support import routed
+from tests.support import ask, routed
 
 on_one_node_and_three = pytest.mark.parametrize("replicas", [1, 3], ids=["R1", "R3"])
 on_three_nodes = pytest.mark.parametrize("replicas", [3], ids=["R3"])
@@ -111,9 +111,7 @@ class Site:
         return name
 
     async def api(self, path, body=None, *, stream=None, check=True):
-        request = b"" if body is None else json.dumps(body).encode()
-        reply = await self.nc.request(f"$JS.API.{path}.{stream or self.stream}", request, 30)
-        answer = json.loads(reply.data)
+        answer = await ask(self.nc, f"{path}.{stream or self.stream}", body)
         assert not (check and "error" in answer), answer
         return answer
 
@@ -144,12 +142,6 @@ class Site:
 
     async def purge(self, filter, **options):
         await self.api("STREAM.PURGE", {"filter": filter, **options})
-
-
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not await condition():
-            await asyncio.sleep(0.01)
 
 
 @dataclass

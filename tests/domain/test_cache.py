@@ -1,14 +1,18 @@
 """The cache never changes an answer."""
 
+import gc
+import sys
 import threading
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
 from typing import NamedTuple
 
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from natsoc import Conflict, Event, EventStore, InvalidInput, Log, Repository
+from natsoc import Conflict, Event, EventStore, InvalidInput, Log, Repository, atomically
+from natsoc._format.keys import generated_key
 from tests.domain.support import (
     Account,
     Counting,
@@ -185,3 +189,93 @@ async def test_a_state_that_cannot_be_copied_is_refused_before_the_write(site, s
     with pytest.raises(InvalidInput, match="deepcopy"):
         await locks.execute("a", deposit(1))
     assert await site.count() == 0
+
+
+@pytest.mark.parametrize("in_a_unit", [False, True])
+async def test_too_many_events_are_not_refused_on_a_stale_state(stale, in_a_unit):
+    def decide(account):
+        return deposits(*[1] * (1001 if account.balance == 1 else 1))
+
+    if in_a_unit:
+        await atomically(stale.store.log, lambda unit: unit.execute(stale, "a", decide))
+    else:
+        await stale.execute("a", decide)
+    assert (await stale.load("a")).state == Account(12)
+
+
+async def test_too_many_events_on_the_true_state_are_refused(site, stale):
+    with pytest.raises(InvalidInput, match="1,?000"):
+        await stale.execute("a", deposit(*[1] * 1001))
+    assert await site.count() == 2
+
+
+@dataclass(frozen=True)
+class Remembering:
+    cents: tuple = ()
+
+    @cached_property
+    def listed(self):
+        return list(self.cents)
+
+
+class RememberingModel(BaseModel, frozen=True):
+    cents: tuple = ()
+
+    @cached_property
+    def listed(self):
+        return list(self.cents)
+
+
+@pytest.mark.parametrize("kind", [Remembering, RememberingModel])
+@pytest.mark.parametrize("in_a_mapping", [False, True])
+@pytest.mark.parametrize("computed_by_evolve", [False, True])
+async def test_a_cached_property_cannot_corrupt_the_cache(
+    store, kind, in_a_mapping, computed_by_evolve
+):
+    def evolve(state, event):
+        new = kind(cents=(*inner(state).cents, event.cents))
+        assert not computed_by_evolve or new.listed
+        return outer(new)
+
+    def inner(state):
+        return state["inner"] if in_a_mapping else state
+
+    def outer(state):
+        return MappingProxyType({"inner": state}) if in_a_mapping else state
+
+    def careless(state):
+        inner(state).listed.append("decide")
+
+    things = Repository(store, initial=lambda: outer(kind()), evolve=evolve)
+    await things.execute("a", deposit(1))
+    await things.execute("a", careless)
+    assert inner((await things.load("a")).state).listed == [1]
+
+
+async def test_keys_take_little_memory_and_old_ones_are_still_known(site):
+    log = await site.log(config={"duplicate_window": 100_000_000})
+    accounts = accounts_on(log)
+
+    async def add(numbers):
+        for n in numbers:
+            await accounts.execute("a", deposit(1), key=f"request-{n}")
+        return held_by(accounts._states._cache)
+
+    await accounts.execute("a", deposit(1))
+    commit_id = (await site.message(1))[2]["Natsoc-Commit"].split()[0]
+    before = await add(range(1500))
+    assert await add(range(1500, 4500)) - before < 3000 * 20
+    for key, version in ("request-0", 2), (generated_key(commit_id, "account.a.>"), 1):
+        repeat = await accounts.execute("a", pytest.fail, key=key)
+        assert (repeat.duplicate, repeat.version, repeat.state) == (True, version, Account(4501))
+    assert not (await accounts.execute("a", deposit(1), key="new")).duplicate
+
+
+def held_by(root):
+    """The bytes of all the data that `root` refers to."""
+    seen, pending = {}, [root]
+    while pending:
+        if id(each := pending.pop()) not in seen and not isinstance(each, type):
+            seen[id(each)] = sys.getsizeof(each)
+            pending += [*gc.get_referents(each), *(each if isinstance(each, dict) else ())]
+    return sum(seen.values())

@@ -119,6 +119,7 @@ async def test_it_gives_up_after_so_many_attempts(site, attempts):
     with pytest.raises(Conflict) as caught:
         await accounts.execute("a", decide)
     error = caught.value
+    assert f"{attempts} attempt" in str(error) and str(error).endswith("raise attempts")
     assert (error.aggregate_id, error.expected, error.actual) == ("a", attempts - 1, attempts)
     assert len(decide.seen) == attempts == (await accounts.load("a")).state.balance
 
@@ -243,9 +244,9 @@ async def test_a_slow_command_holds_up_only_its_own_aggregate_and_not_for_ever(s
     first = asyncio.create_task(accounts.execute("a", slow))
     await deciding.wait()
     await accounts.execute("b", deposit(1))
-    queued = asyncio.gather(accounts.execute("a", never), return_exceptions=True)
-    await asyncio.sleep(1.1)  # The whole timeout, which the time in `slow` does not use up.
-    assert isinstance((await queued)[0], Unavailable)
+    for _ in range(2):  # Together they outlast the timeout, which `slow` does not use up.
+        with pytest.raises(Unavailable, match="queued"):
+            await accounts.execute("a", never)
     release.set()
     assert (await first).version == 1
 

@@ -1,5 +1,6 @@
 import asyncio
 from contextvars import ContextVar
+from types import MappingProxyType
 
 import pytest
 
@@ -75,6 +76,14 @@ def test_one_given_serves_many_cases_though_they_mutate_its_state():
     for _ in range(2):
         when = history.when(lambda seen: Deposited(cents=seen.pop() + 1))
         assert when.then(Deposited(cents=2)) == [1, 2]
+
+
+def test_a_state_may_hold_a_read_only_mapping():
+    def remember(seen, event):
+        return MappingProxyType({**seen, event.cents: True})
+
+    history = given(Deposited(cents=1), initial=lambda: MappingProxyType({}), evolve=remember)
+    assert history.when(deposit(2)).then(Deposited(cents=2)) == {1: True, 2: True}
 
 
 def test_events_in_place_of_a_decision_are_refused():

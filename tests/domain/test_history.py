@@ -24,9 +24,9 @@ from tests.domain.support import (
     measure,
     on_one_node_and_three,
     store_on,
-    until,
     versions,
 )
+from tests.support import until
 
 
 @on_one_node_and_three

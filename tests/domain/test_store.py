@@ -24,9 +24,9 @@ from tests.domain.support import (
     on_one_node_and_three,
     on_three_nodes,
     store_on,
-    until,
     versions,
 )
+from tests.support import until
 
 
 @on_one_node_and_three
@@ -115,6 +115,23 @@ async def test_racing_appends_at_any_version_are_all_stored_without_a_gap(site):
     history = await stores[0].read("a")
     assert versions(history) == list(range(1, 46))
     assert [amounts(history)[each.version - 1] for each in appended] == list(range(45))
+
+
+async def test_an_append_at_any_version_that_always_loses_says_how_often(site, store):
+    proxy = await site.proxy()
+    loser = store_on(await site.log(proxy.url, timeout=3))
+    proxy.stall(replies=False)
+    held = proxy.wait_for_request()
+    appending = asyncio.create_task(loser.append("a", deposits(1), expect=ANY))
+    while not appending.done():
+        await asyncio.wait([held, appending], return_when=asyncio.FIRST_COMPLETED)
+        await store.append("a", deposits(2), expect=ANY)  # before each request of the loser's
+        held = proxy.wait_for_request()
+        proxy.resume()
+        proxy.stall(replies=False)
+    with pytest.raises(Unavailable, match=r"each of \d+ attempts.*raise the log's timeout"):
+        await appending
+    assert set(amounts(await store.read("a"))) == {2}
 
 
 @on_three_nodes

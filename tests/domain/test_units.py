@@ -25,9 +25,9 @@ from tests.domain.support import (
     deposit,
     evolve,
     on_one_node_and_three,
-    until,
     withdraw,
 )
+from tests.support import until
 
 
 def transfer(accounts, source, target, cents):
@@ -151,7 +151,7 @@ async def test_a_unit_gives_up_after_so_many_attempts_and_names_the_aggregate(si
         await unit.load(accounts, "b")
         await rival.execute("b", deposit(1))
 
-    with pytest.raises(Conflict) as caught:
+    with pytest.raises(Conflict, match="'b' during each of 3 attempts.*raise attempts") as caught:
         await atomically(log, work, attempts=3)
     error = caught.value
     assert (error.aggregate_id, error.filter) == ("b", "account.b.>")
@@ -265,6 +265,22 @@ async def test_a_unit_of_unknown_outcome_is_finished_by_its_key_with_no_marker(s
         for work in (transfer(each, "a", "b", 5), transfer(each, "b", "a", 5)):
             assert (await atomically(each.store.log, work, key=caught.value.key)).duplicate
     assert await site.count() == 3
+
+
+async def test_loads_that_fail_use_up_the_timeout_like_any_others(site):
+    proxy = await site.proxy()
+    hasty = accounts_on(await site.log(proxy.url, timeout=1))
+
+    async def work(unit):
+        proxy.stall()
+        with pytest.raises(Unavailable):
+            await unit.load(hasty, "a")
+        proxy.resume()
+        await unit.execute(hasty, "b", deposit(1))
+
+    with pytest.raises(Unavailable):
+        await atomically(hasty.store.log, work)
+    assert await site.count() == 0
 
 
 async def test_a_unit_takes_no_queue_lock(log, accounts):

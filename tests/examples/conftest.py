@@ -7,7 +7,7 @@ from sqlalchemy import make_url
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from examples.orders.settings import Settings
-from tests.examples.support import running
+from tests.examples.support import serving
 
 
 @pytest.fixture
@@ -55,5 +55,5 @@ def sql_settings(settings, database_url):
 
 @pytest.fixture
 async def shop(settings):
-    async with running(settings) as shop:
+    async with serving(settings) as shop:
         yield shop

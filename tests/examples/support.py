@@ -45,7 +45,7 @@ class Client(httpx.AsyncClient):
 
 
 @asynccontextmanager
-async def running(settings):
+async def serving(settings):
     """A client of a copy of the service in this process, which is its `.service`."""
     app, started, done = create_app(settings), asyncio.Event(), asyncio.Event()
 
@@ -77,10 +77,3 @@ def problem(response):
     body = response.json()
     assert body["status"] == response.status_code and body["title"] and body["detail"]
     return response.status_code, body["type"].removeprefix("/problems/")
-
-
-async def eventually(probe, seconds=60):
-    async with asyncio.timeout(seconds):
-        while not (result := await probe()):
-            await asyncio.sleep(0.02)
-    return result

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.examples.support import problem, running
+from tests.examples.support import problem, serving
 
 
 async def test_an_order_is_split_over_warehouses_and_reserves_its_stock(shop):
@@ -88,7 +88,7 @@ async def test_an_unknown_order_is_not_found(shop):
 
 
 async def test_orders_are_listed_newest_first_by_pages_and_filters(sql_settings):
-    async with running(sql_settings) as shop:
+    async with serving(sql_settings) as shop:
         await shop.restock()
         ids = [(await shop.place(customer=name)).json()["id"] for name in "abab"]
         paid = await shop.pay(f"/orders/{ids[0]}")

@@ -8,7 +8,8 @@ from examples.orders.service import Service
 from examples.orders.settings import Settings
 from natsoc import ANY, UnitOfWork, Unsupported
 from natsoc.testing import FaultProxy
-from tests.examples.support import eventually, problem, running
+from tests.examples.support import problem, serving
+from tests.support import PATIENCE, until
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ async def proxy(natsoc_url):
 @pytest.fixture
 async def hasty(settings, proxy):
     """A copy behind the proxy that soon gives up."""
-    async with running(settings.model_copy(update={"nats_url": proxy.url, "timeout": 2})) as hasty:
+    async with serving(settings.model_copy(update={"nats_url": proxy.url, "timeout": 2})) as hasty:
         yield hasty
         proxy.resume()
 
@@ -47,7 +48,7 @@ async def test_without_nats_commands_are_unavailable_and_lists_still_work(shop, 
         return (await hasty.get("/ready")).status_code == 200
 
     proxy.resume()
-    await eventually(ready)
+    await until(ready, 2 * PATIENCE)
     assert await shop.available() == {"lyon": 8}
     assert (await shop.read(f"{order}/history"))[-1]["type"] == "Placed"
 
@@ -93,7 +94,7 @@ async def test_an_unreadable_event_is_an_internal_error_that_quotes_nothing(shop
 
 
 async def test_a_broken_database_stops_lists_but_not_commands(sql_settings):
-    async with running(sql_settings.model_copy(update={"max_lag": 0})) as shop:
+    async with serving(sql_settings.model_copy(update={"max_lag": 0})) as shop:
 
         async def rename(old, new):
             async with shop.service.engine.begin() as db:
@@ -107,7 +108,7 @@ async def test_a_broken_database_stops_lists_but_not_commands(sql_settings):
         await shop.restock()
         placed = (await shop.place()).raise_for_status()
         assert problem(await shop.get("/orders")) == (503, "unavailable")
-        ready = await eventually(failing)
+        ready = await until(failing, 2 * PATIENCE)
         assert ready.status_code == 503 and ready.json()["projections"]["orders"]["lag"] > 0
 
         await rename("gone", "orders")
@@ -116,7 +117,7 @@ async def test_a_broken_database_stops_lists_but_not_commands(sql_settings):
 
 
 async def test_lost_history_leaves_the_service_up_to_say_so(settings, jetstream):
-    async with running(settings) as shop:
+    async with serving(settings) as shop:
         await shop.restock()
         for projection in shop.service.projections:
             await projection.stop()
@@ -125,19 +126,19 @@ async def test_lost_history_leaves_the_service_up_to_say_so(settings, jetstream)
         head = await shop.service.log.head()
     await jetstream.delete_msg(settings.stream, head.sequence - 1)
 
-    async with running(settings) as shop:
+    async with serving(settings) as shop:
 
         async def lost():
             ready = await shop.get("/ready")
             return ready if ready.json()["projections"]["orders"]["state"] == "lost" else None
 
-        assert (await eventually(lost)).status_code == 503
+        assert (await until(lost, 2 * PATIENCE)).status_code == 503
 
 
 async def test_a_copy_whose_projection_has_crashed_asks_to_be_restarted(settings, jetstream):
     noticed = False
     with pytest.RaisesGroup(Unsupported):
-        async with running(settings.model_copy(update={"lease": 1})) as shop:
+        async with serving(settings.model_copy(update={"lease": 1})) as shop:
             assert await shop.read("/health") == {"alive": True}
             checkpoints = await jetstream.key_value(f"natsoc-checkpoints-{settings.stream}")
             await checkpoints.put("loyalty", b"damaged")
@@ -145,7 +146,7 @@ async def test_a_copy_whose_projection_has_crashed_asks_to_be_restarted(settings
             async def dead():
                 return (await shop.get("/health")).status_code == 503
 
-            noticed = await eventually(dead)
+            noticed = await until(dead, 2 * PATIENCE)
     assert noticed
 
 
@@ -172,7 +173,7 @@ async def test_a_payment_earns_its_points_once_even_if_it_is_delivered_again(sho
 
     await loyalty.stop()
     await jetstream.delete_key_value(f"natsoc-checkpoints-{shop.service.log.stream}")
-    async with running(shop.service.settings) as other:
+    async with serving(shop.service.settings) as other:
         await other.service.loyalty.caught_up()
         assert await other.read("/customers/c1") == {"id": "c1", "points": 4}
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from tests.examples.support import problem, running
+from tests.examples.support import problem, serving
 
 
 def essence(response):
@@ -18,7 +18,7 @@ async def test_a_retry_on_another_copy_gets_the_first_answer_whatever_happened_s
         answers.append(await shop.ship(kept, key="k6", if_match='"2"'))
         return [essence(answer.raise_for_status()) for answer in answers]
 
-    async with running(settings) as one, running(settings) as other:
+    async with serving(settings) as one, serving(settings) as other:
         first = await send_all(one)
         assert await send_all(other) == first
         assert await send_all(one) == first
@@ -26,7 +26,7 @@ async def test_a_retry_on_another_copy_gets_the_first_answer_whatever_happened_s
 
 
 async def test_simultaneous_retries_for_the_last_items_all_get_the_one_order(settings):
-    async with running(settings) as one, running(settings) as other:
+    async with serving(settings) as one, serving(settings) as other:
         await one.restock(quantity=2)
         answers = await asyncio.gather(*(shop.place(key="k") for shop in [one, other] * 5))
 

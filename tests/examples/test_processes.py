@@ -19,7 +19,8 @@ from examples.orders.domain.order import Placed
 from examples.orders.domain.stock import Released, Reserved, Restocked
 from examples.orders.shop import Shop
 from natsoc import Log
-from tests.examples.support import Client, eventually, problem
+from tests.examples.support import Client, problem
+from tests.support import PATIENCE, until
 
 ROOT = Path(__file__).parents[2]
 STOCK = {"berlin": 50, "lyon": 31, "madrid": 20}
@@ -133,7 +134,7 @@ async def test_scarce_stock_stays_right_when_one_of_two_copies_is_killed(sql_set
                     return pair
 
         await asyncio.gather(one.read("/health"), other.read("/health"))
-        rush = Rush(*await eventually(worker_first))  # The victim works the read model.
+        rush = Rush(*await until(worker_first, 2 * PATIENCE))  # The victim works the read model.
         for sku in SKUS:
             for warehouse, quantity in STOCK.items():
                 (await one.restock(sku, warehouse, quantity)).raise_for_status()
@@ -150,7 +151,7 @@ async def test_scarce_stock_stays_right_when_one_of_two_copies_is_killed(sql_set
             projections = (await rush.survivor.read("/ready"))["projections"]
             return all(progress["lag"] == 0 for progress in projections.values())
 
-        await eventually(caught_up)
+        await until(caught_up, 2 * PATIENCE)
         listed = (await rush.survivor.read("/orders?limit=500"))["orders"]
 
     async with Log(settings.stream).connect(settings.nats_url) as log:

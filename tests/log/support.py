@@ -1,10 +1,8 @@
 """Where a test runs, and ways to look at a stream that do not pass through natsoc."""
 
 import asyncio
-import json
-import time
 from base64 import b64decode
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -13,10 +11,9 @@ import pytest
 
 from natsoc import Log, Position, Unavailable
 from natsoc.testing import FaultProxy, Server
+from tests.support import PATIENCE, ask, client, eventually, routed
 
 SUBJECTS = ["order.>", "stock.>"]
-PATIENCE = 30
-"""An upper bound on anything that should happen, wide enough for a busy machine."""
 BRIEF = {"duplicate_window": 100_000_000}
 ACK = b'{"stream":"'
 """In the acknowledgement of every stored write, and in no answer to a read."""
@@ -75,7 +72,7 @@ class Site:
         return await eventually(lambda: self.log(target, timeout=timeout, **options), Unavailable)
 
     async def client(self, url=None, **options):
-        return await self.enter(client(url or self.url, **options))
+        return await self.enter(client(url or self.url, **{"max_reconnect_attempts": -1} | options))
 
     async def proxy(self, url=None):
         return await self.enter(FaultProxy(url or self.url))
@@ -94,8 +91,7 @@ class Site:
 
     async def ask(self, path, body=None):
         async def request():
-            payload = b"" if body is None else json.dumps(body).encode()
-            answer = json.loads((await self.nc.request(f"$JS.API.{path}", payload, 5)).data)
+            answer = await ask(self.nc, path, body, seconds=5)
             if answer.get("error", {}).get("err_code") == 10008:
                 raise TimeoutError("no leader")
             return answer
@@ -177,62 +173,6 @@ class Site:
             assert await self.count(stream) == count
 
         await eventually(check)
-
-
-@asynccontextmanager
-async def client(url, **options):
-    async def ignore(error):
-        pass
-
-    defaults = {"error_cb": ignore, "reconnect_time_wait": 0.01, "max_reconnect_attempts": -1}
-    nc = await nats.connect(url, **defaults | options)
-    try:
-        yield nc
-    finally:
-        try:
-            await nc.close()
-        except OSError:  # it flushes, even into a link that was cut
-            pass
-
-
-async def eventually(attempt, failure=AssertionError):
-    """Repeat `attempt` until it stops raising `failure`."""
-    deadline = time.monotonic() + PATIENCE
-    while True:
-        try:
-            return await attempt()
-        except failure:
-            if time.monotonic() > deadline:
-                raise
-        await asyncio.sleep(0.01)
-
-
-async def routed(nc, subject):
-    """Wait until the stream that takes `subject` hears `nc`, by a write that it must refuse.
-
-    A cluster's node can pass on the news that a stream was created before it has heard of the
-    stream's subscriptions, or that those of a deleted one are gone.
-    """
-    impossible = {"Nats-Expected-Last-Sequence": str(2**62)}
-    unheard = (TimeoutError, nats.errors.NoRespondersError)
-    await eventually(lambda: nc.request(subject, b"", 1, headers=impossible), unheard)
-
-
-async def until(condition):
-    async with asyncio.timeout(PATIENCE):
-        while not condition():
-            await asyncio.sleep(0.002)
-
-
-async def soon(awaitable):
-    async with asyncio.timeout(PATIENCE):
-        return await awaitable
-
-
-async def cancel(task):
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await soon(task)
 
 
 async def put(log, *subjects):

@@ -12,18 +12,16 @@ from natsoc.testing import FaultProxy
 from tests.log.support import (
     SUBJECTS,
     commit,
-    eventually,
     everywhere,
     once,
     one_and_three,
     put,
     read,
     sequences,
-    soon,
     take,
-    until,
 )
 from tests.releases import release
+from tests.support import eventually, soon, until
 
 
 @one_and_three
@@ -300,6 +298,18 @@ async def test_a_domain_reaches_the_hub_through_a_leaf_node(site):
 async def test_a_domain_that_does_not_answer_is_named(site):
     with pytest.raises(Unavailable, match="nowhere"):
         await site.log(site.nc, domain="nowhere", timeout=0.2)
+
+
+@once
+async def test_the_hint_about_the_domain_outlasts_later_attempts_that_got_no_answer(site):
+    proxy = await site.proxy()
+    nc = await site.client(proxy.url)
+    connecting = asyncio.create_task(site.log(nc, domain="nowhere", timeout=2))
+    with proxy.record() as seen:
+        await until(lambda: len(seen) > len(set(seen)) + 1)
+    proxy.drop_reply(count=10_000)
+    with pytest.raises(Unavailable, match="the domain right"):
+        await connecting
 
 
 async def test_a_borrowed_client_is_left_as_it_was_and_its_other_users_notice_nothing(site):

@@ -3,21 +3,8 @@ import asyncio
 import pytest
 
 from natsoc import HistoryLost, InvalidInput, Message, Unavailable
-from tests.log.support import (
-    cancel,
-    commit,
-    eventually,
-    everywhere,
-    moved,
-    on,
-    once,
-    one_and_three,
-    put,
-    read,
-    soon,
-    take,
-    until,
-)
+from tests.log.support import commit, everywhere, moved, on, once, one_and_three, put, read, take
+from tests.support import cancel, eventually, soon, until
 
 PULL = "CONSUMER.MSG.NEXT"
 

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from natsoc import Guard
-from tests.log.support import everywhere, put, read, soon, take
+from tests.log.support import everywhere, put, read, take
+from tests.support import soon
 
 SUBJECTS = ["order.Zoë.日本", 'order.a"b\\c', "order.%s%20", "order.$JS.=", "order.<&"]
 HEADERS = [

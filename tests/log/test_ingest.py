@@ -12,19 +12,8 @@ from natsoc import (
     Rejected,
     Unavailable,
 )
-from tests.log.support import (
-    ACK,
-    cancel,
-    commit,
-    everywhere,
-    on,
-    once,
-    one_and_three,
-    put,
-    read,
-    soon,
-    until,
-)
+from tests.log.support import ACK, commit, everywhere, on, once, one_and_three, put, read
+from tests.support import cancel, soon, until
 
 
 def numbered(count, start=0):

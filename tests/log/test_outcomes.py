@@ -9,7 +9,6 @@ from natsoc import Conflict, Guard, OutcomeUnknown, Rejected, Unavailable
 from tests.log.support import (
     ACK,
     BRIEF,
-    cancel,
     commit,
     everywhere,
     on,
@@ -18,11 +17,10 @@ from tests.log.support import (
     outlast_the_duplicate_window,
     put,
     read,
-    soon,
-    until,
     write,
     writes,
 )
+from tests.support import cancel, soon, until
 
 NEW = Guard("order.1.>", 0)
 sizes = pytest.mark.parametrize("size", [1, 3], ids=["single", "batch"])

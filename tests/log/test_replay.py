@@ -7,9 +7,7 @@ import pytest
 
 from natsoc import Conflict, Guard, HistoryLost, InvalidInput, Message, Unavailable
 from tests.log.support import (
-    cancel,
     commit,
-    eventually,
     everywhere,
     moved,
     on,
@@ -18,9 +16,9 @@ from tests.log.support import (
     put,
     read,
     sequences,
-    soon,
     writes,
 )
+from tests.support import cancel, eventually, soon
 
 MIXED = ["order.1.a", "order.2.a", "order.1.b", "stock.7", "order.1.c", "stock.7"]
 

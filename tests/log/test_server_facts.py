@@ -10,7 +10,8 @@ from uuid import uuid4
 import pytest
 
 from natsoc._wire.acks import probe
-from tests.log.support import eventually, on, once, one_and_three
+from tests.log.support import on, once, one_and_three
+from tests.support import eventually
 
 LAST = "Nats-Expected-Last-Sequence"
 ON_SUBJECT = "Nats-Expected-Last-Subject-Sequence"

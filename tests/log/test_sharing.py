@@ -6,19 +6,8 @@ import time
 import pytest
 
 from natsoc import Conflict, Guard, Rejected
-from tests.log.support import (
-    ACK,
-    PATIENCE,
-    cancel,
-    commit,
-    everywhere,
-    once,
-    one_and_three,
-    put,
-    read,
-    soon,
-    until,
-)
+from tests.log.support import ACK, commit, everywhere, once, one_and_three, put, read
+from tests.support import PATIENCE, cancel, soon, until
 
 
 def order(log, n, sequence=0, **options):

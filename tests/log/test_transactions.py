@@ -8,7 +8,6 @@ from natsoc._wire.acks import guard_headers
 from tests.log.support import (
     ACK,
     commit,
-    eventually,
     everywhere,
     on,
     once,
@@ -16,10 +15,10 @@ from tests.log.support import (
     put,
     read,
     sequences,
-    soon,
     take,
     writes,
 )
+from tests.support import eventually, soon
 
 
 @everywhere

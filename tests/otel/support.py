@@ -1,5 +1,3 @@
-import asyncio
-
 from natsoc import Event, EventStore, Repository
 
 
@@ -14,9 +12,3 @@ def orders_on(log):
 
 def place(_):
     return [Placed()]
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.01)

@@ -3,8 +3,8 @@ import logging
 import pytest
 
 from natsoc import Conflict, Guard, Log, OutcomeUnknown, Projection
-from tests.otel.support import Placed, orders_on, place, until
-from tests.running import running
+from tests.otel.support import Placed, orders_on, place
+from tests.support import running, until
 
 
 def counts(measured):

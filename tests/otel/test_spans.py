@@ -7,7 +7,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 
 from natsoc import Conflict, Guard, Log, Message, Projection, atomically
 from tests.otel.support import Placed, orders_on, place
-from tests.running import running
+from tests.support import running
 
 
 def span(name):

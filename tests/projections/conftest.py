@@ -8,7 +8,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import Log
 from natsoc.testing import FaultProxy
-from tests.projections.support import LONG, POSTGRES_URL, Model, api, numbers_table
+from tests.projections.support import POSTGRES_URL, Model, numbers_table
+from tests.support import PATIENCE, api
 
 
 @pytest.fixture
@@ -63,10 +64,9 @@ async def model(database, natsoc_log, kind, nc):
     model = Model(natsoc_log, kind, *database)
     yield model
     await model.close()
-    if kind == "kv":
-        subjects = f"$KV.natsoc-checkpoints-{natsoc_log.stream}.>"
-        for name in (await api(nc, "STREAM.NAMES", {"subject": subjects}))["streams"] or ():
-            await api(nc, f"STREAM.DELETE.{name}")
+    subjects = f"$KV.natsoc-checkpoints-{natsoc_log.stream}.>"
+    for name in (await api(nc, "STREAM.NAMES", {"subject": subjects}))["streams"] or ():
+        await api(nc, f"STREAM.DELETE.{name}")
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def proxied(model, url):
     """Opens the model's stream again, behind a proxy. The model's runs end with the block."""
 
     @asynccontextmanager
-    async def connect(timeout=LONG):
+    async def connect(timeout=PATIENCE):
         async with (
             FaultProxy(url) as proxy,
             Log(model.log.stream, timeout=timeout).connect(proxy.url) as log,

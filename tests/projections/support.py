@@ -1,8 +1,6 @@
 """A read model that lists the numbers it was given, under any kind of checkpoint."""
 
 import asyncio
-import inspect
-import json
 import os
 from types import SimpleNamespace
 
@@ -11,14 +9,12 @@ import sqlalchemy as sa
 
 from natsoc import ANY, Event, EventStore, KvCheckpoint, Projection
 from natsoc.sql import SqlCheckpoint
+from tests.support import PATIENCE, in_state
 
 POSTGRES_URL = os.environ.get("NATSOC_POSTGRES_URL")
 SQL = ["sqlite", "postgres"] if POSTGRES_URL else ["sqlite"]
 DURABLE = ["kv", *SQL]
 EVERY = ["memory", *DURABLE]
-
-LONG = 30
-"""Seconds that only a broken projection lets pass."""
 
 
 def on(*kinds):
@@ -31,22 +27,6 @@ class Counted(Event):
 
 class Boom(Exception):
     pass
-
-
-async def until(condition):
-    async with asyncio.timeout(LONG):
-        while True:
-            found = condition()
-            if found := await found if inspect.isawaitable(found) else found:
-                return found
-            await asyncio.sleep(0.01)
-
-
-async def api(nc, path, body=None):
-    request = b"" if body is None else json.dumps(body).encode()
-    reply = json.loads((await nc.request(f"$JS.API.{path}", request, timeout=LONG)).data)
-    assert "error" not in reply, reply
-    return reply
 
 
 def numbers_table(schema):
@@ -106,7 +86,7 @@ class Model:
             return SqlCheckpoint(self.engine, schema=self.schema, lease=lease)
         return KvCheckpoint(lease=lease) if self.kind == "kv" else None
 
-    def projection(self, hook=None, *, name="view", lease=LONG * 2, log=None, **options):
+    def projection(self, hook=None, *, name="view", lease=PATIENCE * 2, log=None, **options):
         """Each call stands for one process. `hook` runs before an event takes effect."""
 
         async def handle(event, db):
@@ -157,15 +137,17 @@ class Model:
         await self.start(view)
         return view
 
+    async def outlast(self, lease):
+        """Return once a standby with a longer lease has taken over from a silent worker."""
+        silent, standby = (
+            self.projection(name="control", checkpoint=KvCheckpoint(lease=seconds), start="now")
+            for seconds in (3600, 1.5 * lease)
+        )
+        await self.start(silent)
+        await self.start(standby)
+        await in_state(standby, "working")
+
     async def close(self):
         for run in self._runs:
             run.cancel()
         await asyncio.gather(*self._runs, return_exceptions=True)
-
-
-async def in_state(view, state):
-    async def check():
-        status = await view.status()
-        return status.state == state and status
-
-    return await until(check)

@@ -6,7 +6,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import EventStore, InvalidInput, KvCheckpoint, Log, Position, Projection, Unsupported
 from natsoc.sql import SqlCheckpoint
-from tests.projections.support import LONG, Counted, api, on
+from tests.projections.support import Counted, on
+from tests.support import PATIENCE, api
 
 STORE = EventStore(Log("ONE"), "test", Counted)
 FOREIGN = Position.parse("00000001-0000000000000001-00000000")
@@ -98,7 +99,7 @@ async def test_a_damaged_key_is_named_and_deleting_it_starts_again(model, nc):
     view = model.projection(checkpoint=KvCheckpoint(bucket=bucket))
     await model.start(view)
     try:
-        await view.wait(position, LONG)
+        await view.wait(position, PATIENCE)
         await view.stop()
         keys = await nc.jetstream().key_value(bucket)
         good = (await keys.get("view")).value
@@ -108,7 +109,7 @@ async def test_a_damaged_key_is_named_and_deleting_it_starts_again(model, nc):
                 await view.run()
         await keys.delete("view")
         await model.start(view)
-        await view.wait(position, LONG)
+        await view.wait(position, PATIENCE)
         await view.stop()
         assert model.calls == [1, 1]
     finally:

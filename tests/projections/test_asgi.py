@@ -13,7 +13,8 @@ from fastapi.responses import StreamingResponse
 
 from natsoc import EventStore, InvalidInput, Log, Position, Projection, Repository, atomically
 from natsoc.asgi import ReadYourWrites
-from tests.projections.support import LONG, Counted, Gate, Poison, api, in_state, on, until
+from tests.projections.support import Counted, Gate, Poison, on
+from tests.support import PATIENCE, api, in_state, until
 
 HEADER = "Natsoc-Position"
 
@@ -83,7 +84,7 @@ def at(position, sequence=None, incarnation=None):
 
 @pytest.fixture
 async def serve(model):
-    async def serve(hook=None, timeout=LONG):
+    async def serve(hook=None, timeout=PATIENCE):
         view = await model.running(hook)
         return view, client_of(ReadYourWrites(service(model), view, timeout=timeout))
 
@@ -186,7 +187,7 @@ async def test_a_bad_or_foreign_token_gives_400(model, serve):
 async def test_of_several_tokens_the_greatest_counts_and_an_empty_one_is_none(model, serve):
     view, client = await serve(Poison(2), timeout=0)
     shown = await model.write(1)
-    await view.wait(shown, LONG)
+    await view.wait(shown, PATIENCE)
     shown, stuck = str(shown), str(await model.write(2))
     for values, status in [
         ([""], 200),
@@ -208,7 +209,7 @@ async def test_other_methods_neither_wait_nor_look_at_the_token(model, serve, me
 @on("sqlite")
 async def test_a_service_that_only_reads_the_model_waits_for_it_too(model):
     await model.running()
-    client = client_of(ReadYourWrites(service(model), model.projection(), timeout=LONG))
+    client = client_of(ReadYourWrites(service(model), model.projection(), timeout=PATIENCE))
     token = (await client.post("/async/1")).headers[HEADER]
     assert (await client.get("/async", headers={HEADER: token})).json() == [1]
 
@@ -218,6 +219,21 @@ async def test_a_log_that_is_not_connected_gives_503(model):
     client = client_of(ReadYourWrites(service(model), view))
     response = await client.get("/async", headers={HEADER: str(await model.write(1))})
     assert response.status_code == 503 and response.headers["Retry-After"]
+
+
+async def test_one_middleware_inside_another_hides_no_write_from_it(model):
+    view, seen_inside = await model.running(), []
+    inner = ReadYourWrites(service(model), view)
+
+    async def between(scope, receive, send):
+        async def take_the_header(message):
+            seen_inside.extend(v.decode() for n, v in message.pop("headers", ()) if b"natsoc" in n)
+            await send(message)
+
+        await inner(scope, receive, take_the_header)
+
+    response = await client_of(ReadYourWrites(between, view)).post("/async/1")
+    assert seen_inside == [response.json()] == [response.headers.get(HEADER)]
 
 
 async def test_every_projection_of_every_stream_is_waited_for(model, url, nc):
@@ -233,12 +249,14 @@ async def test_every_projection_of_every_stream_is_waited_for(model, url, nc):
                 here = await model.write(1)
                 return [str(here), str(await second.publish("second.x", b"", expect=None))]
 
-            hasty, patient = (client_of(ReadYourWrites(app, *views, timeout=t)) for t in (0, LONG))
+            hasty, patient = (
+                client_of(ReadYourWrites(app, *views, timeout=t)) for t in (0, PATIENCE)
+            )
             written = await hasty.post("/")
             token = {HEADER: written.headers[HEADER]}
             assert token[HEADER].split(",") == written.json()
-            await views[0].caught_up(LONG)
-            await views[2].caught_up(LONG)
+            await views[0].caught_up(PATIENCE)
+            await views[2].caught_up(PATIENCE)
             assert (await hasty.get("/openapi.json", headers=token)).status_code == 503
             poison.at.clear()
             assert (await patient.get("/openapi.json", headers=token)).status_code == 200
@@ -260,7 +278,7 @@ async def test_under_uvicorn_the_lifespan_runs_and_a_stream_is_not_held_back(mod
         phases.append("down")
 
     app = service(model, lifespan=lifespan)
-    app.add_middleware(ReadYourWrites, view, timeout=LONG)
+    app.add_middleware(ReadYourWrites, view, timeout=PATIENCE)
 
     @app.middleware("http")
     async def in_a_task_of_its_own(request, call_next):
@@ -280,7 +298,9 @@ async def test_under_uvicorn_the_lifespan_runs_and_a_stream_is_not_held_back(mod
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            async with httpx.AsyncClient(base_url=address, trust_env=False, timeout=LONG) as client:
+            async with httpx.AsyncClient(
+                base_url=address, trust_env=False, timeout=PATIENCE
+            ) as client:
                 token = (await client.post("/sync/1")).headers[HEADER]
                 assert Position.parse(token).sequence == 1
                 assert HEADER not in (await client.get("/async")).headers  # on the same connection

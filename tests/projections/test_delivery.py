@@ -7,7 +7,8 @@ import tracemalloc
 import pytest
 
 from natsoc import Event, EventStore, Guard, Message, Projection
-from tests.projections.support import DURABLE, EVERY, LONG, Counted, Gate, on, until
+from tests.projections.support import DURABLE, EVERY, Counted, Gate, on
+from tests.support import PATIENCE, until
 
 
 class Noted(Event):
@@ -26,10 +27,10 @@ async def test_history_and_then_new_events_arrive_once_and_in_order(model):
     await model.write(1, 2)
     await model.commit(3, 4)
     view = await model.running()
-    await view.caught_up(LONG)
+    await view.caught_up(PATIENCE)
     assert await model.shown() == [1, 2, 3, 4]
     await model.write(5)
-    await view.wait(await model.commit(6, 7), LONG)
+    await view.wait(await model.commit(6, 7), PATIENCE)
     assert await model.shown() == model.calls == [1, 2, 3, 4, 5, 6, 7]
 
 
@@ -40,7 +41,7 @@ async def test_the_handler_gets_the_recorded_events_of_all_its_stores_in_stream_
     await model.write(2)
     view = collecting([notes, model.store], seen)
     await model.start(view)
-    await view.caught_up(LONG)
+    await view.caught_up(PATIENCE)
     assert [(e.store, e.aggregate_id, e.version, e.data, target) for e, target in seen] == [
         ("test", "a", 1, Counted(n=1), None),
         ("other", "a.b@c", 1, Noted(text="x"), None),
@@ -51,11 +52,11 @@ async def test_the_handler_gets_the_recorded_events_of_all_its_stores_in_stream_
 
 async def test_a_foreign_event_has_no_version_and_an_ignored_name_is_passed_over(model, nc):
     notes, seen = EventStore(model.log, "other", Noted, ignore=["Retired"]), []
-    await nc.request("other.1.Retired", b"not json", timeout=LONG)
-    await nc.request("other.1.Noted", b'{"text": "from Go"}', timeout=LONG)
+    await nc.request("other.1.Retired", b"not json", timeout=PATIENCE)
+    await nc.request("other.1.Noted", b'{"text": "from Go"}', timeout=PATIENCE)
     view = collecting([notes], seen)
     await model.start(view)
-    await view.caught_up(LONG)
+    await view.caught_up(PATIENCE)
     assert [(e.data.text, e.version) for e, _ in seen] == [("from Go", None)]
 
 
@@ -67,7 +68,7 @@ async def test_markers_and_the_messages_of_others_move_the_checkpoint_unseen(mod
             tx.expect(Guard(f"test.{id}.>", 0))
         tx.publish("test.b.Counted", b'{"n": 1}')
     last = await model.log.publish("other.raw", b"\xff", expect=None)
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert tx.position.sequence > 1 and model.calls == [1]
     assert (await view.status()).position == last
 
@@ -75,28 +76,28 @@ async def test_markers_and_the_messages_of_others_move_the_checkpoint_unseen(mod
 @on(*DURABLE)
 async def test_a_durable_projection_goes_on_where_it_stopped(model):
     first = await model.running()
-    await first.wait(await model.write(1, 2), LONG)
+    await first.wait(await model.write(1, 2), PATIENCE)
     await first.stop()
     position = await model.write(3)
-    await (await model.running()).wait(position, LONG)
+    await (await model.running()).wait(position, PATIENCE)
     assert model.calls == [1, 2, 3]
 
 
 async def test_a_projection_in_memory_is_cleared_and_rebuilt_at_each_run(model):
     view = await model.running()
     position = await model.write(1, 2)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     await view.stop()
     await model.start(view)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     assert model.calls == [1, 2, 1, 2] and await model.shown() == [1, 2]
 
 
 @on(*DURABLE)
 async def test_a_new_name_starts_afresh_beside_the_old(model):
     position = await model.write(1)
-    await (await model.running(name="blue")).wait(position, LONG)
-    await (await model.running(name="grün")).wait(position, LONG)
+    await (await model.running(name="blue")).wait(position, PATIENCE)
+    await (await model.running(name="grün")).wait(position, PATIENCE)
     assert model.calls == [1, 1]
 
 
@@ -104,8 +105,8 @@ async def test_a_new_name_starts_afresh_beside_the_old(model):
 async def test_start_now_leaves_out_what_came_before_the_run(model):
     old = await model.write(1)
     view = await model.running(start="now")
-    await view.wait(old, LONG)
-    await view.wait(await model.write(2), LONG)
+    await view.wait(old, PATIENCE)
+    await view.wait(await model.write(2), PATIENCE)
     assert model.calls == [2]
 
 
@@ -113,7 +114,7 @@ async def test_start_now_leaves_out_what_came_before_the_run(model):
 async def test_start_at_a_position_begins_after_it(model):
     start = await model.write(1, 2)
     await model.write(3)
-    await (await model.running(start=start)).caught_up(LONG)
+    await (await model.running(start=start)).caught_up(PATIENCE)
     assert model.calls == [3]
 
 
@@ -122,7 +123,7 @@ async def test_start_counts_only_while_there_is_no_checkpoint(model):
     await model.write(1)
     await (await model.running(start="now")).stop()
     await model.write(2)
-    await (await model.running(start="now")).caught_up(LONG)
+    await (await model.running(start="now")).caught_up(PATIENCE)
     assert model.calls == [2]
 
 
@@ -130,12 +131,12 @@ async def test_start_counts_only_while_there_is_no_checkpoint(model):
 async def test_the_checkpoint_never_rests_inside_a_commit(model):
     before, gate = await model.write(1), Gate(3)
     view = await model.running(gate)
-    await view.wait(before, LONG)
+    await view.wait(before, PATIENCE)
     after = await model.commit(2, 3)
     await gate.reached.wait()
     assert (await view.status()).position == before
     gate.open.set()
-    await view.wait(after, LONG)
+    await view.wait(after, PATIENCE)
 
 
 @on("kv")
@@ -155,7 +156,7 @@ async def test_a_live_event_is_pushed_and_not_polled_for(model, proxied, nc):
         await pulling
         with proxy.record() as asked:
             for n in range(20):
-                await view.wait(await model.write(n), LONG)
+                await view.wait(await model.write(n), PATIENCE)
         # A pull that ends empty, on a slow machine, is followed by a few reads.
         assert len(asked) < 20 and model.calls == list(range(20))
 
@@ -166,16 +167,16 @@ async def test_the_last_event_is_handled_though_its_push_is_lost(model, proxied)
         view = await model.running(log=log)
         await pulling
         lost = proxy.drop_reply(b'{"n":7}')
-        await view.wait(await model.write(7), LONG)
+        await view.wait(await model.write(7), PATIENCE)
         assert lost.done() and model.calls == [7]
 
 
 async def test_nothing_is_missed_or_repeated_when_the_connection_is_cut(model, proxied):
     async with proxied(timeout=2) as (proxy, log):
         view = await model.running(log=log)
-        await view.wait(await model.write(1), LONG)
+        await view.wait(await model.write(1), PATIENCE)
         proxy.cut()
-        await view.wait(await model.commit(2, 3), LONG)
+        await view.wait(await model.commit(2, 3), PATIENCE)
         assert model.calls == [1, 2, 3]
 
 
@@ -200,10 +201,10 @@ async def test_memory_stays_bounded_while_the_handler_is_slow(model, nc, live):
     try:
         view = await model.running(dawdle)
         if live:
-            await view.wait(await model.write(0), LONG)
+            await view.wait(await model.write(0), PATIENCE)
             await flood()
         gate.open.set()
-        await view.caught_up(LONG)
+        await view.caught_up(PATIENCE)
     finally:
         tracemalloc.stop()
     assert len(peaks) == 10 and max(peaks) < count * len(data) / 4

@@ -6,17 +6,8 @@ import logging
 import pytest
 
 from natsoc import Behind, DecodeError, InvalidInput, NatsocError, Projection, Unavailable
-from tests.projections.support import (
-    DURABLE,
-    EVERY,
-    LONG,
-    Boom,
-    Poison,
-    answering,
-    in_state,
-    on,
-    until,
-)
+from tests.projections.support import DURABLE, EVERY, Boom, Poison, answering, on
+from tests.support import PATIENCE, in_state, until
 
 
 @on(*EVERY)
@@ -31,7 +22,7 @@ async def test_a_failing_event_is_retried_and_holds_back_the_checkpoint_and_late
     assert await model.shown() == [1, 2] and 4 not in model.calls
 
     poison.at.clear()
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert await model.shown() == [1, 2, 3, 4]
     assert (await in_state(view, "working")).error is None
 
@@ -44,7 +35,7 @@ async def test_the_failed_event_comes_first_after_a_restart(model):
     await view.stop()
     model.calls.clear()
     view = await model.running()
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert model.calls == [3, 4] and (await view.status()).error is None
 
 
@@ -54,7 +45,7 @@ async def test_without_a_transaction_a_retry_repeats_only_the_failed_event(model
     view = await model.running(poison)
     await until(lambda: model.calls.count(2) >= 2)
     poison.at.clear()
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert await model.shown() == [1, 2, 3]
 
 
@@ -67,7 +58,7 @@ async def test_on_error_hears_of_every_failure_with_its_record_and_attempt(model
             raise Boom(failures.pop(0))
 
     last = await model.write(1, 2, 3)
-    await (await model.running(flaky, on_error=answering("retry", asked))).wait(last, LONG)
+    await (await model.running(flaky, on_error=answering("retry", asked))).wait(last, PATIENCE)
     assert [(error.args[0], record.sequence, attempt) for error, record, attempt in asked] == [
         (2, 2, 1),
         (3, 3, 1),
@@ -83,7 +74,7 @@ async def test_skip_leaves_out_one_event_and_keeps_the_rest_of_its_commit(model)
     await model.commit(2, 3, 4, 5)
     last = await model.write(6)
     view = await model.running(Poison(3, 5, 6), on_error=answering("skip"))
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert await model.shown() == [1, 2, 4]
 
 
@@ -108,7 +99,7 @@ async def test_a_failure_that_another_process_has_overcome_is_no_longer_reported
     view = model.projection(Poison(1), on_error=answering("stop"))
     with pytest.raises(Boom):
         await (await model.start(view))
-    await (await model.running()).wait(last, LONG)
+    await (await model.running()).wait(last, PATIENCE)
     assert (await view.status()).error is None
 
 
@@ -137,7 +128,7 @@ async def test_an_error_in_on_error_ends_the_run(model):
 async def test_an_unreadable_event_is_a_failure_like_the_handlers(model, subject):
     await model.log.publish(subject, b"{", expect=None)
     last, asked = await model.write(1), []
-    await (await model.running(on_error=answering("skip", asked))).wait(last, LONG)
+    await (await model.running(on_error=answering("skip", asked))).wait(last, PATIENCE)
     ((error, record, _),) = asked
     assert isinstance(error, DecodeError) and record.data == b"{" and model.calls == [1]
 
@@ -178,7 +169,7 @@ async def test_another_process_sees_what_the_worker_is_failing_on(model):
         await reader.wait(last, 0)
     assert isinstance(behind.value.__cause__, NatsocError)
     poison.at.clear()
-    await reader.wait(last, LONG)
+    await reader.wait(last, PATIENCE)
     assert await error() is None
 
 
@@ -209,7 +200,7 @@ async def test_a_lost_acknowledgement_of_the_checkpoint_repeats_nothing(model, p
         lost = proxy.drop_reply(b'{"stream":"KV_')
         await model.write(1)
         await lost
-        await view.wait(await model.write(2), LONG)
+        await view.wait(await model.write(2), PATIENCE)
         assert model.calls == [1, 2]
 
 
@@ -222,7 +213,7 @@ async def test_a_failure_of_the_checkpoint_store_cannot_be_skipped(model, proxie
         async with model.log.transaction(key="makes a marker") as tx:
             tx.publish("other.raw", b"")
         await until(lambda: asked)
-        await view.wait(await model.write(1), LONG)
+        await view.wait(await model.write(1), PATIENCE)
         error, record, _ = asked[0]
         assert isinstance(error, Unavailable) and record.subject == "other.raw"
         assert model.calls == [1]
@@ -234,7 +225,7 @@ async def test_retries_and_skips_are_logged_with_the_event_and_one_traceback(mod
         return "skip" if attempt == 3 else "retry"
 
     last = await model.write(1, 2)
-    await (await model.running(Poison(2), on_error=third_time)).wait(last, LONG)
+    await (await model.running(Poison(2), on_error=third_time)).wait(last, PATIENCE)
     logged = [r for r in caplog.records if r.name == "natsoc" and "sequence 2" in r.getMessage()]
     assert [(r.levelname, bool(r.exc_info)) for r in logged] == [
         ("ERROR", True),

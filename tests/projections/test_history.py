@@ -8,7 +8,8 @@ import pytest
 
 from natsoc import Behind, HistoryLost, Log
 from natsoc.testing import Server
-from tests.projections.support import DURABLE, EVERY, LONG, Model, api, in_state, on, until
+from tests.projections.support import DURABLE, EVERY, Model, on
+from tests.support import PATIENCE, api, in_state, until
 
 
 async def delete(nc, model, sequence):
@@ -21,7 +22,7 @@ async def age_out(nc, model, keep):
 
 async def worked_up_to(model, *numbers):
     view = await model.running()
-    await view.wait(await model.write(*numbers), LONG)
+    await view.wait(await model.write(*numbers), PATIENCE)
     await view.stop()
 
 
@@ -35,7 +36,7 @@ async def test_a_gap_ends_the_run_and_remains_the_cause_of_behind(model, nc):
         await (await model.start(view))
     assert await model.shown() == [1]
     for asker in [view] if model.kind == "memory" else [view, model.projection()]:
-        await asker.wait(first, LONG)
+        await asker.wait(first, PATIENCE)
         status = await asker.status()
         assert (status.state, status.position, type(status.error)) == ("lost", first, HistoryLost)
         with pytest.raises(Behind) as behind:
@@ -54,7 +55,7 @@ async def test_a_gap_anywhere_is_noticed_and_allow_gaps_goes_past_it(model, nc, 
     assert await model.shown() == ([] if gone == 1 else [1])
 
     view = await model.running(allow_gaps=True)
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert await model.shown() == [n for n in (1, 2, 3, 4) if n != gone]
     assert (await view.status()).error is None
 
@@ -62,7 +63,7 @@ async def test_a_gap_anywhere_is_noticed_and_allow_gaps_goes_past_it(model, nc, 
 async def tear(nc, n):
     """The first of two messages, as a server that ran out of storage leaves it."""
     stamp = {"Natsoc-Commit": f"{'0' * 24} 1 2"}
-    await nc.request("test.b.Counted", b'{"n": %d}' % n, timeout=LONG, headers=stamp)
+    await nc.request("test.b.Counted", b'{"n": %d}' % n, timeout=PATIENCE, headers=stamp)
 
 
 @pytest.mark.parametrize("buried", [False, True], ids=["at the end", "buried"])
@@ -76,7 +77,7 @@ async def test_no_part_of_a_torn_commit_is_handled(model, nc, buried):
         await model.write(3)
     view = model.projection()
     with pytest.raises(HistoryLost, match="only a first part of the commit at sequence 2"):
-        await asyncio.wait_for(await model.start(view), LONG)
+        await asyncio.wait_for(await model.start(view), PATIENCE)
     status = await view.status()
     assert (model.calls, status.state, status.position) == ([1], "lost", first)
 
@@ -84,11 +85,11 @@ async def test_no_part_of_a_torn_commit_is_handled(model, nc, buried):
 async def test_allow_gaps_goes_past_a_torn_commit_once_it_is_deleted_or_buried(model, nc):
     await tear(nc, 1)
     with pytest.raises(HistoryLost, match="only a first part"):
-        await asyncio.wait_for(await model.start(model.projection(allow_gaps=True)), LONG)
+        await asyncio.wait_for(await model.start(model.projection(allow_gaps=True)), PATIENCE)
     await delete(nc, model, 1)
     await tear(nc, 2)
     last = await model.write(3)
-    await (await model.running(allow_gaps=True)).wait(last, LONG)
+    await (await model.running(allow_gaps=True)).wait(last, PATIENCE)
     assert model.calls == [2, 3]
 
 
@@ -100,7 +101,7 @@ async def test_a_checkpoint_that_merely_aged_out_is_no_loss(model, nc, keep):
         await model.write(3)
     await age_out(nc, model, keep)
     view = await model.running()
-    await view.wait(await model.write(4), LONG)
+    await view.wait(await model.write(4), PATIENCE)
     assert model.calls == ([1, 2, 3, 4] if keep else [1, 2, 4])
 
 
@@ -119,7 +120,7 @@ async def back_up(nc, stream):
     chunks = await nc.subscribe(inbox)
     description = await api(nc, f"STREAM.SNAPSHOT.{stream}", {"deliver_subject": inbox})
     parts = []
-    while (chunk := await chunks.next_msg(LONG)).data:
+    while (chunk := await chunks.next_msg(PATIENCE)).data:
         parts.append(chunk.data)
         if chunk.reply:
             await chunk.respond(b"")
@@ -131,7 +132,7 @@ async def restore(nc, stream, backup):
     await api(nc, f"STREAM.DELETE.{stream}")
     subject = (await api(nc, f"STREAM.RESTORE.{stream}", description))["deliver_subject"]
     for part in [*parts, b""]:
-        reply = await nc.request(subject, part, timeout=LONG)
+        reply = await nc.request(subject, part, timeout=PATIENCE)
     assert "error" not in json.loads(reply.data)
 
 
@@ -145,7 +146,7 @@ async def test_a_stream_restored_under_its_checkpoint_is_a_loss_until_a_reset(
     await worked_up_to(model, 2, 3)
     await restore(nc, model.log.stream, backup)
     for n in since:
-        await nc.request("test.b.Counted", b'{"n": %d}' % n, timeout=LONG)
+        await nc.request("test.b.Counted", b'{"n": %d}' % n, timeout=PATIENCE)
 
     async with Log(model.log.stream).connect(url) as log:
         view, reader = model.projection(log=log, allow_gaps=True), model.projection(log=log)
@@ -159,7 +160,7 @@ async def test_a_stream_restored_under_its_checkpoint_is_a_loss_until_a_reset(
 
         await reader.reset()
         await model.start(reader)
-        await view.caught_up(LONG)
+        await view.caught_up(PATIENCE)
         assert await model.shown() == [1, *since] and (await view.status()).state == "stopped"
         await reader.stop()
 
@@ -176,13 +177,13 @@ async def test_a_server_restored_from_older_files_ends_a_running_projection(tmp_
         async with log.connect(server.url):
             view = model.projection()
             run = await model.start(view)
-            await view.wait(await model.write(2, 3), LONG)
+            await view.wait(await model.write(2, 3), PATIENCE)
             await server.kill()
             shutil.rmtree(store)
             shutil.copytree(backup, store)
             await server.restart()
             with pytest.raises(HistoryLost, match="restored from a backup"):
-                await asyncio.wait_for(run, LONG)
+                await asyncio.wait_for(run, PATIENCE)
             with pytest.raises(Behind):
                 await view.wait(first, 0)
 
@@ -205,7 +206,7 @@ async def test_a_stream_created_anew_is_a_loss(model, nc, url, natsoc_subjects):
 async def test_a_namesake_on_another_stream_is_refused_and_harms_nothing(model, nc, url, worked):
     view, name = await model.running(), f"{model.log.stream}_2"
     position = await model.write(1)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     if not worked:
         await view.stop()
     async with Log(name, subjects=["namesake.>"]).connect(url) as log:
@@ -233,12 +234,12 @@ async def test_a_copy_of_the_stream_feeds_a_projection(model, nc, url, copy):
         async with Log(name, read_only=True).connect(url) as log:
             view = await model.running(log=log)
             await until(lambda: model.calls == [1])
-            await view.caught_up(LONG)
+            await view.caught_up(PATIENCE)
             await model.write(2)
             await until(lambda: model.calls == [1, 2])
             await in_state(view, "working")
             await view.stop()
-            await (await model.running(log=log)).caught_up(LONG)
+            await (await model.running(log=log)).caught_up(PATIENCE)
             assert model.calls == [1, 2, 1, 2]
             await model.close()
     finally:

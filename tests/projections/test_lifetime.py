@@ -9,20 +9,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import Behind, InvalidInput, Log, Message, Unavailable
 from natsoc.sql import SqlCheckpoint
-from tests.projections.support import (
-    DURABLE,
-    EVERY,
-    LONG,
-    SQL,
-    Boom,
-    Gate,
-    Poison,
-    answering,
-    api,
-    in_state,
-    on,
-    until,
-)
+from tests.projections.support import DURABLE, EVERY, SQL, Boom, Gate, Poison, answering, on
+from tests.support import PATIENCE, api, eventually, in_state, until
 
 
 @on(*EVERY)
@@ -31,7 +19,7 @@ async def test_a_task_group_starts_it_and_stop_lets_it_end(model):
     async with anyio.create_task_group() as tasks:
         await tasks.start(view.run)
         assert (await view.status()).state == "working"
-        await view.wait(await model.write(1), LONG)
+        await view.wait(await model.write(1), PATIENCE)
         await view.stop()
     await view.stop()
     assert (await view.status()).state == "stopped"
@@ -71,6 +59,9 @@ async def test_a_run_leaves_no_task_consumer_subscription_or_lease(model, nc, ur
     async def consumers():
         return (await api(nc, f"STREAM.INFO.{model.log.stream}"))["state"]["consumer_count"]
 
+    async def has_no_consumers():
+        assert await consumers() == 0
+
     async with await nats.connect(url) as client, Log(model.log.stream).connect(client) as log:
         gate = Gate(2)
         view = model.projection(gate, log=log)
@@ -81,7 +72,7 @@ async def test_a_run_leaves_no_task_consumer_subscription_or_lease(model, nc, ur
         subscriptions, before = len(client._subs), asyncio.all_tasks()
         async with anyio.create_task_group() as tasks:
             run = await (tasks.start(view.run) if ending == "cancel scope" else model.start(view))
-            await view.caught_up(LONG)
+            await view.caught_up(PATIENCE)
             await until(consumers)
             if ending == "cancel in handler":
                 await model.write(2)
@@ -94,9 +85,7 @@ async def test_a_run_leaves_no_task_consumer_subscription_or_lease(model, nc, ur
                 assert run.cancelled()
             tasks.cancel_scope.cancel()
         assert len(client._subs) == subscriptions
-        async with asyncio.timeout(LONG):
-            while await consumers():
-                await asyncio.sleep(0.01)
+        await eventually(has_no_consumers)
         await until(lambda: asyncio.all_tasks() <= before)
     assert not model.engine or model.engine.pool.checkedout() == 0
     assert await model.shown() == [1]
@@ -117,7 +106,7 @@ async def test_cancellation_ends_the_run_whatever_the_handler_does_with_it(model
     run = await model.start(model.projection(stubborn))
     await gate.reached.wait()
     run.cancel()
-    await asyncio.wait([run], timeout=LONG)
+    await asyncio.wait([run], timeout=PATIENCE)
     assert run.cancelled() and model.calls == [1]
 
 
@@ -125,7 +114,7 @@ async def test_one_object_runs_once_at_a_time(model):
     view = await model.running()
     with pytest.raises(InvalidInput, match="already running"):
         await view.run()
-    await view.wait(await model.write(1), LONG)
+    await view.wait(await model.write(1), PATIENCE)
 
 
 @on("memory", "kv", "sqlite")
@@ -141,7 +130,7 @@ async def test_a_run_ends_with_its_log_and_can_begin_again_with_the_next_connect
     for n in (1, 2):
         async with log.connect(url):
             await model.start(view)
-            await view.wait(await model.write(n), LONG)
+            await view.wait(await model.write(n), PATIENCE)
             await view.stop()
     assert await model.shown() == [1, 2]
 
@@ -149,18 +138,18 @@ async def test_a_run_ends_with_its_log_and_can_begin_again_with_the_next_connect
 @on(*EVERY)
 async def test_reset_clears_and_rebuilds(model):
     view = await model.running()
-    await view.wait(await model.write(1, 2), LONG)
+    await view.wait(await model.write(1, 2), PATIENCE)
     await view.reset()
-    await view.wait(await model.write(3), LONG)
+    await view.wait(await model.write(3), PATIENCE)
     assert model.calls == [1, 2, 1, 2, 3] and await model.shown() == [1, 2, 3]
 
 
 @on(*EVERY)
 async def test_reset_goes_back_to_start(model):
     view = await model.running(start="now")
-    await view.wait(await model.write(1), LONG)
+    await view.wait(await model.write(1), PATIENCE)
     await view.reset()
-    await view.wait(await model.write(2), LONG)
+    await view.wait(await model.write(2), PATIENCE)
     assert model.calls == [1, 2] and await model.shown() == [2]
 
 
@@ -173,7 +162,7 @@ async def test_reset_waits_for_the_commit_in_hand(model):
     await view.status()
     gate.open.set()
     await resetting
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert model.calls == [1, 2, 1, 2] and await model.shown() == [1, 2]
 
 
@@ -182,7 +171,7 @@ async def test_a_stopped_or_new_projection_can_be_reset(model):
     view, position = model.projection(), await model.write(1)
     await view.reset()
     await model.start(view)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     await view.stop()
     await view.reset()
     assert await model.shown() == [] and (await view.status()).position.sequence == 0
@@ -193,10 +182,10 @@ async def test_a_stopped_or_new_projection_can_be_reset(model):
 @on(*DURABLE)
 async def test_a_reset_from_another_process_makes_the_worker_rebuild(model):
     position = await model.write(1, 2)
-    await (await model.running(lease=0.5)).wait(position, LONG)
-    other = model.projection(lease=LONG)
+    await (await model.running(lease=0.5)).wait(position, PATIENCE)
+    other = model.projection(lease=PATIENCE)
     await other.reset()
-    await other.wait(position, LONG)
+    await other.wait(position, PATIENCE)
     assert await model.shown() == [1, 2] and model.calls == [1, 2, 1, 2]
 
 
@@ -224,7 +213,7 @@ async def test_a_clear_that_failed_is_run_again_before_the_rebuild(model):
 
     position = await model.write(1)
     view = await model.running(clear=clear)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     failures += [Boom(), Boom()]
     with pytest.raises(Boom):
         await view.reset()
@@ -235,14 +224,14 @@ async def test_a_clear_that_failed_is_run_again_before_the_rebuild(model):
 @on("kv")
 async def test_nobody_rebuilds_under_a_clear_that_outlasts_the_lease(model):
     async def slow_clear(db):
-        await asyncio.sleep(1.6)
+        await model.outlast(lease=1)
         await model.clear(db)
 
     position = await model.write(1)
-    await (await model.running(lease=1)).wait(position, LONG)
+    await (await model.running(lease=1)).wait(position, PATIENCE)
     other = model.projection(lease=1, clear=slow_clear)
     await other.reset()
-    await other.wait(position, LONG)
+    await other.wait(position, PATIENCE)
     assert await model.shown() == [1]
 
 
@@ -250,7 +239,7 @@ async def test_nobody_rebuilds_under_a_clear_that_outlasts_the_lease(model):
 async def test_a_durable_projection_cannot_be_reset_without_clear(model):
     view = await model.running(clear=None)
     position = await model.write(1)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     with pytest.raises(InvalidInput, match="clear="):
         await view.reset()
     assert (await view.status()).position == position
@@ -271,7 +260,7 @@ async def test_reset_ends_a_failure(model):
     await model.write(1)
     await in_state(view, "failing")
     await view.reset()
-    await view.wait(await model.write(2), LONG)
+    await view.wait(await model.write(2), PATIENCE)
     assert await model.shown() == [2] and (await view.status()).error is None
 
 
@@ -302,7 +291,7 @@ async def test_a_standby_ends_when_its_log_is_closed(model, url):
         run = await model.start(standby)
         assert (await standby.status()).state == "standby"
     with pytest.raises(Unavailable, match="closed"):
-        await asyncio.wait_for(run, LONG)
+        await asyncio.wait_for(run, PATIENCE)
 
 
 @on(*EVERY)
@@ -322,8 +311,8 @@ async def test_a_handler_that_fails_as_its_log_closes_ends_the_run_and_loses_not
         await gate.reached.wait()
     gate.open.set()
     with pytest.raises(Unavailable, match="closed"):
-        await asyncio.wait_for(run, LONG)
-    await (await model.running(lease=1)).wait(position, LONG)
+        await asyncio.wait_for(run, PATIENCE)
+    await (await model.running(lease=1)).wait(position, PATIENCE)
     assert (await model.shown(), asked) == ([1], [])
 
 
@@ -333,7 +322,7 @@ async def test_a_clear_that_is_not_async_is_refused_and_not_retried(model):
     with pytest.raises(InvalidInput, match="clear must be an async function"):
         await view.reset()
     with pytest.raises(InvalidInput, match="clear must be an async function"):
-        await asyncio.wait_for(view.run(), LONG)
+        await asyncio.wait_for(view.run(), PATIENCE)
 
 
 async def test_a_reset_that_cannot_reach_its_database_is_unavailable(model, tmp_path):
@@ -356,11 +345,11 @@ async def test_a_task_that_the_handler_started_can_stop_a_run_that_now_stands_by
 
     view, rival = model.projection(spawn), model.projection()
     run = await model.start(view)
-    await view.wait(await model.write(1), LONG)
+    await view.wait(await model.write(1), PATIENCE)
     await rival.reset()
     await model.start(rival)
     await model.write(2)
     await in_state(view, "standby")
     go.set()
-    await asyncio.wait_for(asyncio.gather(run, *tasks), LONG)
+    await asyncio.wait_for(asyncio.gather(run, *tasks), PATIENCE)
     assert (await rival.status()).state == "working"

@@ -11,18 +11,8 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from natsoc import Behind, InvalidInput, Log, Message, Projection, Unavailable, Unsupported
 from natsoc.sql import SqlCheckpoint
-from tests.projections.support import (
-    LONG,
-    POSTGRES_URL,
-    SQL,
-    Boom,
-    Gate,
-    Poison,
-    answering,
-    in_state,
-    on,
-    until,
-)
+from tests.projections.support import POSTGRES_URL, SQL, Boom, Gate, Poison, answering, on
+from tests.support import PATIENCE, in_state, until
 
 
 def test_postgresql_is_part_of_this_run():
@@ -49,12 +39,12 @@ async def test_a_transaction_and_its_checkpoint_show_together_or_not_at_all(mode
     gate = Gate(3)
     view = await model.running(gate)
     before = await model.write(1)
-    await view.wait(before, LONG)
+    await view.wait(before, PATIENCE)
     after = await model.commit(2, 3)
     await gate.reached.wait()
     assert await model.shown() == [1] and (await view.status()).position == before
     gate.open.set()
-    await view.wait(after, LONG)
+    await view.wait(after, PATIENCE)
     assert await model.shown() == [1, 2, 3]
 
 
@@ -68,7 +58,7 @@ async def test_a_transaction_longer_than_a_page_shows_whole(model):
     await gate.reached.wait()
     assert await model.shown() == []
     gate.open.set()
-    await view.wait(tx.position, LONG)
+    await view.wait(tx.position, PATIENCE)
     assert await model.shown() == list(range(30))
 
 
@@ -80,7 +70,7 @@ async def test_a_failure_undoes_its_whole_transaction_and_no_earlier_one(model):
     await in_state(view, "failing")
     assert await model.shown() == [1, 2]
     poison.at.clear()
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert await model.shown() == [1, 2, 3, 4]
 
 
@@ -92,7 +82,7 @@ async def test_a_skipped_event_leaves_none_of_its_effects(model):
             await db.exec_driver_sql("SELECT nonsense")
 
     last = await model.commit(1, 2, 3)
-    await (await model.running(half_done, on_error=answering("skip"))).wait(last, LONG)
+    await (await model.running(half_done, on_error=answering("skip"))).wait(last, PATIENCE)
     assert await model.shown() == [1, 3]
 
 
@@ -105,7 +95,7 @@ async def test_a_backlog_is_handled_in_batches(model):
 
     for n in range(100):
         last = await model.log.publish("test.b.Counted", b'{"n": %d}' % n, expect=None)
-    await (await model.running(note)).wait(last, LONG)
+    await (await model.running(note)).wait(last, PATIENCE)
     assert await model.shown() == list(range(100)) and len(transactions) < 30
 
 
@@ -119,7 +109,11 @@ async def test_a_handler_that_ends_the_transaction_fails_and_leaves_nothing(mode
 
     await model.commit(1, 2)
     view = Projection(
-        "view", [model.store], handle, checkpoint=model.checkpoint(LONG), on_error=answering("stop")
+        "view",
+        [model.store],
+        handle,
+        checkpoint=model.checkpoint(PATIENCE),
+        on_error=answering("stop"),
     )
     with pytest.raises((InvalidInput, sa.exc.InvalidRequestError)):
         await asyncio.wait_for(await model.start(view), 10)
@@ -142,7 +136,7 @@ async def test_a_handler_may_use_savepoints_and_an_orm_session(model):
     await gate.reached.wait()
     assert await model.shown() == []
     gate.open.set()
-    await view.wait(last, LONG)
+    await view.wait(last, PATIENCE)
     assert await model.shown() == [-1, 1, -2, 2]
 
 
@@ -166,7 +160,7 @@ async def test_a_failure_at_commit_is_traced_to_its_transaction_in_few_rounds(mo
             await db.exec_driver_sql(f"INSERT INTO {named(model, 'child')} VALUES (-1)")
 
     last, asked = await model.write(*range(60)), []
-    await (await model.running(orphan, on_error=answering("skip", asked))).wait(last, LONG)
+    await (await model.running(orphan, on_error=answering("skip", asked))).wait(last, PATIENCE)
     assert await model.shown() == [n for n in range(60) if n != 50]
     ((error, record, _),) = asked
     assert isinstance(error, sa.exc.IntegrityError) and record.data == b'{"n":50}'
@@ -188,7 +182,7 @@ async def test_a_commit_whose_answer_is_lost_is_not_applied_again(model, monkeyp
     await model.write(1, 2)
     view = await model.running()
     await until(lambda: lost)
-    await view.wait(await model.write(3), LONG)
+    await view.wait(await model.write(3), PATIENCE)
     assert await model.shown() == model.calls == [1, 2, 3]
 
 
@@ -201,7 +195,7 @@ async def test_a_connection_lost_in_a_transaction_costs_only_a_retry(model):
             await db.invalidate()
 
     last = await model.commit(1, 2, 3)
-    await (await model.running(lose_it_once)).wait(last, LONG)
+    await (await model.running(lose_it_once)).wait(last, PATIENCE)
     assert await model.shown() == [1, 2, 3] and model.calls == [1, 2, 1, 2, 3]
 
 
@@ -213,11 +207,11 @@ async def test_reset_clears_in_the_checkpoints_transaction(model):
 
     view = await model.running(clear=clear_and_fail)
     position = await model.write(1)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     with pytest.raises(Boom):
         await view.reset()
     assert await model.shown() == [1] and (await view.status()).position == position
-    await view.wait(await model.write(2), LONG)
+    await view.wait(await model.write(2), PATIENCE)
     assert model.calls == [1, 2]
 
 
@@ -231,7 +225,7 @@ async def test_the_table_has_the_given_name_and_only_a_worker_creates_it(model):
     position = await model.write(1)
     assert (await view.status()).position is None and await tables() == ["numbers"]
     await model.start(view)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     async with model.engine.connect() as db:
         rows = await db.exec_driver_sql(f"SELECT name, position FROM {named(model, 'x')}")
         assert list(rows) == [("view", str(position))]
@@ -268,7 +262,7 @@ async def test_no_read_of_the_checkpoint_outlives_the_log(model, url):
 
     reading, position = asyncio.Event(), await model.write(1)
     async with Log(model.log.stream).connect(url) as log:
-        waiting = asyncio.create_task(model.projection(log=log).wait(position, LONG))
+        waiting = asyncio.create_task(model.projection(log=log).wait(position, PATIENCE))
         await reading.wait()
         waiting.cancel()
         await asyncio.wait([waiting])
@@ -316,10 +310,10 @@ if POSTGRES_URL:
         settings = {"server_settings": {"idle_in_transaction_session_timeout": "500"}}
         engine, gate = create_async_engine(POSTGRES_URL, connect_args=settings), Gate(2)
         last = await model.commit(1, 2)
-        checkpoint = SqlCheckpoint(engine, schema=model.schema, lease=LONG)
+        checkpoint = SqlCheckpoint(engine, schema=model.schema, lease=PATIENCE)
         frozen = await model.running(gate, checkpoint=checkpoint)
         await gate.reached.wait()
-        await (await model.running(lease=0.2)).wait(last, LONG)
+        await (await model.running(lease=0.2)).wait(last, PATIENCE)
         gate.open.set()
         await in_state(frozen, "standby")
         assert await model.shown() == [1, 2]

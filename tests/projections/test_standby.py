@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.projections.support import DURABLE, LONG, SQL, Gate, in_state, on
+from tests.projections.support import DURABLE, SQL, Gate, on
+from tests.support import PATIENCE, in_state
 
 
 @on(*DURABLE)
@@ -16,7 +17,7 @@ async def test_of_several_that_start_together_one_works_and_all_can_wait(model):
     views = await asyncio.gather(*(model.running() for _ in range(4)))
     position = await model.write(1, 2)
     for view in views:
-        await view.wait(position, LONG)
+        await view.wait(position, PATIENCE)
     states = sorted([(await view.status()).state for view in views])
     assert states == ["standby", "standby", "standby", "working"] and model.calls == [1, 2]
 
@@ -24,9 +25,9 @@ async def test_of_several_that_start_together_one_works_and_all_can_wait(model):
 @on(*DURABLE)
 async def test_stop_hands_over_without_waiting_for_the_lease(model):
     first, second = await model.running(lease=3600), await model.running(lease=3600)
-    await first.wait(await model.write(1), LONG)
+    await first.wait(await model.write(1), PATIENCE)
     await first.stop()
-    await first.wait(await model.write(2), LONG)
+    await first.wait(await model.write(2), PATIENCE)
     assert (await second.status()).state == "working" and model.calls == [1, 2]
 
 
@@ -41,10 +42,10 @@ async def test_stopping_a_standby_leaves_the_worker_alone(model):
 @on(*DURABLE)
 async def test_a_worker_keeps_the_lease_through_a_slow_event(model):
     async def slow(*_):
-        await asyncio.sleep(1.5)
+        await model.outlast(lease=1)
 
     worker, standby = await model.running(slow, lease=1), await model.running(lease=1)
-    await worker.wait(await model.write(1), LONG)
+    await worker.wait(await model.write(1), PATIENCE)
     assert model.calls == [1]
     assert [(await view.status()).state for view in (worker, standby)] == ["working", "standby"]
 
@@ -66,7 +67,7 @@ async def test_a_standby_takes_over_from_a_killed_process(model, url, caplog):
     )
     try:
         standby, before = model.projection(lease=0.5), await model.write(1, 2)
-        await standby.wait(before, LONG * 2)
+        await standby.wait(before, PATIENCE * 2)
         last = await model.write(3, 4)
         assert [await process.stdout.readline() for _ in range(3)] == [b"1\n", b"2\n", b"3\n"]
     finally:
@@ -75,7 +76,7 @@ async def test_a_standby_takes_over_from_a_killed_process(model, url, caplog):
     assert later == b"" and (await standby.status()).position == before
 
     await model.start(standby)
-    await standby.wait(last, LONG)
+    await standby.wait(last, PATIENCE)
     assert model.calls == [3, 4]
     assert not model.engine or await model.shown() == [1, 2, 3, 4]
     assert [r.levelno for r in caplog.records if "view takes over" in r.getMessage()] == [
@@ -92,11 +93,11 @@ async def test_a_deposed_worker_reaches_no_handler(model, caplog):
         deposed.append(n)
 
     first = await model.running(note, lease=3600)
-    await first.wait(await model.write(1), LONG)
+    await first.wait(await model.write(1), PATIENCE)
     second = await model.running(lease=0.2)
     await in_state(second, "working")
     assert (await first.status()).state == "working"
-    await second.wait(await model.write(2, 3), LONG)
+    await second.wait(await model.write(2, 3), PATIENCE)
     await in_state(first, "standby")
     assert deposed == [1] and await model.shown() == [1, 2, 3]
     assert "view was taken over or reset" in caplog.text
@@ -108,7 +109,7 @@ async def test_a_deposed_worker_may_finish_its_commit_but_cannot_move_the_checkp
     first = await model.running(gate, lease=3600)
     await gate.reached.wait()
     second = await model.running(lease=0.2)
-    await second.wait(last, LONG)
+    await second.wait(last, PATIENCE)
     gate.open.set()
     await in_state(first, "standby")
     assert await model.shown() == [1, 2, 3, 1] and (await first.status()).position == last
@@ -118,13 +119,13 @@ async def test_a_deposed_worker_may_finish_its_commit_but_cannot_move_the_checkp
 async def test_a_worker_cut_off_from_nats_gives_way_and_later_stands_by(model, proxied):
     async with proxied(timeout=1) as (proxy, log):
         first = await model.running(log=log, lease=2)
-        await first.wait(await model.write(1), LONG)
+        await first.wait(await model.write(1), PATIENCE)
         second = await model.running(lease=2)
         proxy.stall()
         await second.wait(await model.write(2), 15)
         proxy.resume()
         await in_state(first, "standby")
-        await first.wait(await model.write(3), LONG)
+        await first.wait(await model.write(3), PATIENCE)
         assert await model.shown() == [1, 2, 3]
 
 
@@ -133,7 +134,7 @@ async def test_rivals_that_keep_deposing_each_other_apply_every_event_once(model
     views = [await model.running(lease=0.005 * n) for n in (1, 2, 40)]
     for n in range(0, 60, 3):
         last = await model.commit(n, n + 1, n + 2)
-    await views[0].wait(last, LONG)
+    await views[0].wait(last, PATIENCE)
     assert await model.shown() == list(range(60))
 
 
@@ -155,7 +156,7 @@ async def test_changes_of_leader_lose_and_reorder_nothing(model, natsoc_cluster)
         position = await model.commit(*written[-2:])
         await asyncio.wait([elections], timeout=0.005)
     await elections
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     shown = await model.shown()
     assert (list(dict.fromkeys(shown)) if model.kind == "kv" else shown) == written
     await in_state(view, "working")

@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from natsoc import Behind, Log, Position, Unavailable
-from tests.projections.support import DURABLE, EVERY, LONG, Boom, Gate, Poison, in_state, on
+from tests.projections.support import DURABLE, EVERY, Boom, Gate, Poison, on
+from tests.support import PATIENCE, in_state
 
 
 @on(*EVERY)
@@ -13,7 +14,7 @@ async def test_wait_returns_only_once_the_model_shows_the_write(model):
     gate = Gate(1)
     view = await model.running(gate)
     position = await model.write(1)
-    waiting = asyncio.create_task(view.wait(position, LONG))
+    waiting = asyncio.create_task(view.wait(position, PATIENCE))
     await gate.reached.wait()
     with pytest.raises(Behind, match="view is at sequence 0 and has not reached 1") as behind:
         await view.wait(position, 0.05)
@@ -26,7 +27,7 @@ async def test_wait_returns_only_once_the_model_shows_the_write(model):
 @on(*EVERY)
 async def test_wait_returns_for_a_message_that_the_projection_does_not_receive(model):
     view = await model.running()
-    await view.wait(await model.log.publish("other.raw", b"", expect=None), LONG)
+    await view.wait(await model.log.publish("other.raw", b"", expect=None), PATIENCE)
     assert model.calls == []
 
 
@@ -40,7 +41,7 @@ async def test_wait_for_no_position_returns_at_once_even_when_not_connected(mode
 @on(*EVERY)
 async def test_an_empty_log_is_caught_up_with(model):
     view = await model.running()
-    await view.caught_up(LONG)
+    await view.caught_up(PATIENCE)
     status = await view.status()
     assert (status.state, status.position, status.lag) == ("working", status.head, 0)
 
@@ -62,7 +63,7 @@ async def test_wait_may_begin_before_the_first_run(model):
         await view.wait(position, 0.01)
     status = await view.status()
     assert (status.state, status.position, status.lag, status.error) == ("stopped", None, 1, None)
-    waiting = asyncio.create_task(view.wait(position, LONG))
+    waiting = asyncio.create_task(view.wait(position, PATIENCE))
     await asyncio.sleep(0)
     await model.start(view)
     await waiting
@@ -74,7 +75,7 @@ async def test_wait_works_in_a_process_that_only_reads_the_model(model, proxied)
     async with proxied() as (_, log):
         reader = model.projection(log=log)
         for n in range(1, 6):
-            await reader.wait(await model.write(n), LONG)
+            await reader.wait(await model.write(n), PATIENCE)
             assert (await model.shown())[-1] == n
         assert (await reader.status()).state == "stopped"
 
@@ -83,7 +84,7 @@ async def test_wait_works_in_a_process_that_only_reads_the_model(model, proxied)
 async def test_a_timeout_of_zero_looks_at_the_checkpoint_once(model):
     view = await model.running()
     reached = await model.write(1)
-    await view.wait(reached, LONG)
+    await view.wait(reached, PATIENCE)
     await view.stop()
     reader = model.projection()
     await reader.wait(reached, 0)
@@ -101,9 +102,12 @@ async def test_a_reader_returns_though_the_hint_is_lost(model, proxied):
             await reader.wait(position, 0)
         await log.head()  # The subscription to hints has now reached the server.
         lost = proxy.drop_reply(b"_natsoc-live.", count=1)
-        waiting = asyncio.create_task(reader.wait(position, LONG))
+        waiting = asyncio.create_task(reader.wait(position, PATIENCE))
+        await asyncio.sleep(0)
+        with pytest.raises(Behind):  # So the first read for `waiting` is over, and was too early.
+            await reader.wait(position, 0)
         gate.open.set()
-        await asyncio.gather(waiting, asyncio.wait_for(lost, LONG))
+        await asyncio.gather(waiting, asyncio.wait_for(lost, PATIENCE))
 
 
 @on("kv")
@@ -113,7 +117,7 @@ async def test_a_hint_wakes_a_reader_between_its_polls(model, proxied, monkeypat
     async with proxied() as (_, log):
         reader = model.projection(log=log)
         for n in range(5):
-            await reader.wait(await model.write(n), LONG)
+            await reader.wait(await model.write(n), PATIENCE)
 
 
 @on("sqlite")
@@ -130,11 +134,11 @@ async def test_a_hint_is_no_proof(model, nc):
 @on("kv")
 async def test_many_waiters_share_the_reads_of_the_checkpoint(model, proxied):
     position = await model.write(1)
-    await (await model.running()).wait(position, LONG)
+    await (await model.running()).wait(position, PATIENCE)
     async with proxied() as (proxy, log):
         reader = model.projection(log=log)
         with proxy.record() as asked:
-            await asyncio.gather(*(reader.wait(position, LONG) for _ in range(500)))
+            await asyncio.gather(*(reader.wait(position, PATIENCE) for _ in range(500)))
         assert 0 < len(asked) < 10
 
 
@@ -144,23 +148,24 @@ async def test_a_silent_checkpoint_store_costs_no_more_than_the_timeout(model, p
     async with proxied(timeout=3600) as (proxy, log):
         proxy.stall()
         with pytest.raises(Behind):
-            await asyncio.wait_for(model.projection(log=log).wait(position, 0.05), LONG)
+            await asyncio.wait_for(model.projection(log=log).wait(position, 0.05), PATIENCE)
 
 
 @on("kv")
-async def test_a_waiter_is_not_answered_by_a_read_from_before_a_reset(model, proxied):
+async def test_a_waiter_is_not_answered_by_a_read_from_before_a_reset(model, proxied, nc):
     view = await model.running()
     position = await model.write(1)
-    await view.wait(position, LONG)
+    await view.wait(position, PATIENCE)
     await view.stop()
     async with proxied() as (proxy, log):
         reader = model.projection(log=log)
-        await reader.wait(position, LONG)
+        await reader.wait(position, PATIENCE)
         proxy.stall(requests=False)
-        asked = proxy.wait_for_request(b"STREAM.MSG.GET.KV_")
-        earlier = asyncio.create_task(reader.wait(position, LONG))
-        await asked
-        await view.status()
+        replies = await nc.subscribe("_INBOX.>")
+        await nc.flush()
+        earlier = asyncio.create_task(reader.wait(position, PATIENCE))
+        while b"$KV." not in (await replies.next_msg(PATIENCE)).data:
+            pass  # until the server has answered that read, and the proxy holds the answer
         await view.reset()
         later = asyncio.create_task(reader.wait(position, 0.3))
         await asyncio.sleep(0)
@@ -176,7 +181,7 @@ async def test_cancelling_one_waiter_leaves_the_others(model):
     view = await model.running()
     stream, _, incarnation = str(await model.log.head()).split("-")
     next_position = Position.parse(f"{stream}-{1:016x}-{incarnation}")
-    cancelled, kept = (asyncio.create_task(view.wait(next_position, LONG)) for _ in range(2))
+    cancelled, kept = (asyncio.create_task(view.wait(next_position, PATIENCE)) for _ in range(2))
     await asyncio.sleep(0)
     cancelled.cancel()
     await model.write(1)
@@ -201,7 +206,7 @@ async def test_caught_up_outlasts_the_logs_timeout_only_while_there_is_progress(
 @on("kv")
 async def test_status_has_one_timeout_for_the_head_and_the_checkpoint(model, proxied):
     """Each lost request costs a quarter of the timeout, so a call cannot outlast four of them."""
-    await (await model.running()).wait(await model.write(1), LONG)
+    await (await model.running()).wait(await model.write(1), PATIENCE)
     async with proxied(timeout=3) as (proxy, log):
         proxy.drop_request('"last_by_subj":">"', count=3)
         proxy.drop_request("$KV.")

@@ -7,7 +7,7 @@ import pytest
 from nats.js.errors import BadRequestError
 
 from natsoc.testing import Cluster, Server
-from tests.testing.support import client, eventually
+from tests.support import client, eventually
 
 
 async def create_stream(url, name="S", **options):

@@ -8,7 +8,7 @@ from textwrap import dedent
 import pytest
 
 from natsoc.testing import Server
-from tests.testing.support import client
+from tests.support import client
 
 WARNINGS = """filterwarnings =
     error

@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 from natsoc.testing import FaultProxy, Server
-from tests.testing.support import client, eventually
+from tests.support import client, eventually
 
 
 @pytest.fixture

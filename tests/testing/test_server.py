@@ -14,7 +14,7 @@ import trustme
 
 from natsoc.testing import Server
 from tests.releases import release
-from tests.testing.support import client, eventually
+from tests.support import client, eventually
 
 
 @asynccontextmanager

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from natsoc._wire import acks
 from natsoc._wire.acks import Verdict, Write, read_ack
 
 SCALARS = st.none() | st.integers() | st.floats() | st.text(max_size=3)
@@ -97,3 +98,10 @@ def test_each_attempt_is_a_new_batch_that_commits_with_its_last_message(size):
     assert [fields.get("Nats-Batch-Commit") for fields in first] == [None] * (size - 1) + ["1"]
     assert len({fields["Nats-Batch-Id"] for fields in first + second}) == 2
     assert all(fields == {"A": "b"} for _, _, fields in frames)
+
+
+def test_a_last_attempt_that_was_cut_short_does_not_hide_why_the_others_failed():
+    assert acks.explain([acks.SILENCE, acks.SILENCE]) == "no answer"
+    assert acks.explain([acks.SILENCE, acks.NO_RESPONDERS]) == acks.NO_RESPONDERS.reason
+    for last in (acks.SILENCE, acks.NOT_SENT):
+        assert acks.NO_RESPONDERS.reason in acks.explain([acks.NO_RESPONDERS, last, last])

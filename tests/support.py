@@ -1,0 +1,106 @@
+"""What the tests of every layer share: waiting on conditions, and plain clients of a server."""
+
+import asyncio
+import inspect
+import json
+import time
+from contextlib import asynccontextmanager, suppress
+
+import nats
+import pytest
+
+PATIENCE = 30
+"""An upper bound on anything that should happen, in seconds, wide enough for a busy machine."""
+
+
+async def until(condition, seconds=PATIENCE):
+    """The first true result of `condition`, which may be async."""
+    async with asyncio.timeout(seconds):
+        while True:
+            found = condition()
+            if found := await found if inspect.isawaitable(found) else found:
+                return found
+            await asyncio.sleep(0.005)
+
+
+async def eventually(attempt, failure=AssertionError):
+    """Repeat `attempt` until it stops raising `failure`."""
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        try:
+            return await attempt()
+        except failure:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.01)
+
+
+async def soon(awaitable):
+    async with asyncio.timeout(PATIENCE):
+        return await awaitable
+
+
+async def cancel(task):
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await soon(task)
+
+
+@asynccontextmanager
+async def running(view):
+    """Yields the task of `view.run`, which a test that expects it to fail must await."""
+    task = asyncio.create_task(view.run())
+    try:
+        yield task
+    finally:
+        task.cancel()
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.exception()
+
+
+async def in_state(view, state):
+    async def check():
+        status = await view.status()
+        return status.state == state and status
+
+    return await until(check)
+
+
+@asynccontextmanager
+async def client(url, **options):
+    """A plain nats-py client that reconnects at once, and logs nothing."""
+
+    async def ignore(error):
+        pass
+
+    defaults = {"error_cb": ignore, "reconnect_time_wait": 0.01, "connect_timeout": PATIENCE}
+    nc = await nats.connect(url, **defaults | options)
+    try:
+        yield nc
+    finally:
+        with suppress(OSError):  # It flushes, even into a link that was cut.
+            await nc.close()
+
+
+async def ask(nc, path, body=None, *, prefix="$JS.API", seconds=PATIENCE):
+    """The answer of the JetStream API, which may be an error."""
+    request = b"" if body is None else json.dumps(body).encode()
+    return json.loads((await nc.request(f"{prefix}.{path}", request, seconds)).data)
+
+
+async def api(nc, path, body=None, prefix="$JS.API"):
+    answer = await ask(nc, path, body, prefix=prefix)
+    assert "error" not in answer, answer
+    return answer
+
+
+async def routed(nc, subject):
+    """Wait until the stream that takes `subject` hears `nc`, by a write that it must refuse.
+
+    A cluster's node can pass on the news that a stream was created before it has heard of the
+    stream's subscriptions, or that those of a deleted one are gone.
+    """
+    impossible = {"Nats-Expected-Last-Sequence": str(2**62)}
+    unheard = (TimeoutError, nats.errors.NoRespondersError)
+    await eventually(lambda: nc.request(subject, b"", 1, headers=impossible), unheard)
