@@ -21,7 +21,7 @@ INSTALL := $(UV) pip install --compile-bytecode --python $(BIN)/python
 COMPILE := $(UV) pip compile --python $(BIN)/python --python-version 3.11 --universal \
 	--generate-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-integration test-docker demo orders bench soak fuzz lint format lock clean
+.PHONY: help setup test test-integration test-promises test-docker demo orders bench soak fuzz lint format lock clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "%-17s %s\n", $$1, $$2}'
@@ -33,6 +33,9 @@ test: setup ## Run the tests; ARGS goes to pytest
 
 test-integration: setup ## Run only the integration tests; ARGS goes to pytest
 	$(BIN)/python -m pytest -n $(WORKERS) $(INTEGRATION) $(ARGS)
+
+test-promises: $(VENV)/.installed ## Test against each release, taken from git; ARGS goes to pytest
+	$(BIN)/python -m pytest tests/promises $(ARGS)
 
 test-docker: setup ## Run the integration tests against a container; ARGS goes to pytest
 	docker/with-nats $(BIN)/python -m pytest -n 0 $(INTEGRATION) $(ARGS)

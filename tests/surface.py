@@ -1,4 +1,4 @@
-"""The public names, as stubs read from the source. Run it to rewrite the pin and the reference."""
+"""The public names, as stubs read from the source. Run it to rewrite the reference."""
 
 import ast
 import copy
@@ -11,7 +11,6 @@ from importlib import import_module
 from pathlib import Path
 
 MODULES = ["natsoc", "natsoc.sql", "natsoc.asgi", "natsoc.testing"]
-PINNED = Path(__file__).with_name("surface.txt")
 REFERENCE = Path(__file__).parent.parent / "docs" / "api.md"
 
 INTRODUCTION = """\
@@ -44,13 +43,13 @@ def public(module):
     return dict(sorted(found.items()))
 
 
-def stub(name, thing, docs):
+def stub(name, thing):
     if isinstance(thing, Enum):
         return f"{name}: {type(thing).__name__}"
     if not (inspect.isclass(thing) or inspect.isfunction(thing)):
         return f"{name}: TypeAlias"
     (node,) = ast.parse(textwrap.dedent(inspect.getsource(thing))).body
-    node = _class(node, docs) if isinstance(node, ast.ClassDef) else _function(node, docs)
+    node = _class(node) if isinstance(node, ast.ClassDef) else _function(node)
     return ast.unparse(node)
 
 
@@ -61,18 +60,18 @@ def _is_public(name):
     }
 
 
-def _docstring(node, docs):
-    return node.body[:1] if docs and ast.get_docstring(node) else []
+def _docstring(node):
+    return node.body[:1] if ast.get_docstring(node) else []
 
 
-def _function(node, docs):
+def _function(node):
     node = copy.copy(node)
-    node.body = _docstring(node, docs) or [ast.Expr(ast.Constant(...))]
+    node.body = _docstring(node) or [ast.Expr(ast.Constant(...))]
     return node
 
 
-def _class(node, docs):
-    body, overloaded = _docstring(node, docs), set()
+def _class(node):
+    body, overloaded = _docstring(node), set()
     for member in node.body:
         if isinstance(member, ast.AnnAssign) and _is_public(member.target.id):
             body.append(member)
@@ -82,9 +81,9 @@ def _class(node, docs):
             internal = any(argument.arg.startswith("_") for argument in member.args.posonlyargs)
             if "overload" in map(ast.unparse, member.decorator_list):
                 overloaded.add(member.name)
-                body.append(_function(member, docs))
+                body.append(_function(member))
             elif not internal and member.name not in overloaded:
-                body.append(_function(member, docs))
+                body.append(_function(member))
     node.body = body or [ast.Expr(ast.Constant(...))]
     return node
 
@@ -106,22 +105,12 @@ def _attributes(init, known):
             yield ast.AnnAssign(ast.Name(name), annotation, simple=1)
 
 
-def signatures():
-    """One line for each name and member, without documentation."""
-    lines = []
-    for module in MODULES:
-        for name, thing in public(module).items():
-            text = stub(name, thing, docs=False)
-            lines += [f"{module}.{name}: {line.strip()}" for line in text.splitlines()]
-    return "".join(f"{line}\n" for line in lines if not line.endswith((": ", ": ...")))
-
-
 def reference():
     page = INTRODUCTION
     for module in MODULES:
         page += f"\n## `{module}`\n"
         for name, thing in public(module).items():
-            page += f"\n### {name}\n\n```pyi\n{stub(name, thing, docs=True)}\n```\n"
+            page += f"\n### {name}\n\n```pyi\n{stub(name, thing)}\n```\n"
     before, *rest = page.split("```pyi\n")
     stubs, between = zip(*(part.split("```\n") for part in rest), strict=True)
     formatted = subprocess.run(
@@ -144,5 +133,4 @@ def reference():
 
 
 if __name__ == "__main__":
-    PINNED.write_text(signatures())
     REFERENCE.write_text(reference())

@@ -1,0 +1,26 @@
+"""A program written against a release keeps working."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.promises.support import ROOT, importing_from
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "tests", ["tests/test_docs.py::test_the_code_of_a_page_runs", "tests/examples"]
+)
+def test_a_releases_own_programs_pass_on_todays_package(release, tests):
+    shutil.rmtree(release / "natsoc")
+    (release / "tests" / "conftest.py").unlink()  # It reaches into that release's private modules.
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-n", "2", tests],
+        cwd=release,
+        env=importing_from(release, ROOT),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
