@@ -5,6 +5,7 @@ A block that starts with `# test_name.py` is a file for pytest instead.
 """
 
 import os
+import pkgutil
 import re
 import sys
 from pathlib import Path
@@ -81,3 +82,12 @@ def test_the_links_of_a_page_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_names_on_the_architecture_page_are_in_the_files_that_it_links():
+    page = ROOT / "docs" / "architecture.md"
+    links = re.findall(r"\[`([\w.]+)`\]\((\S+?\.py)\)", page.read_text())
+    assert links
+    for name, path in links:
+        module = ".".join((page.parent / path).resolve().relative_to(ROOT).with_suffix("").parts)
+        assert getattr(pkgutil.resolve_name(f"{module}:{name}"), "__module__", module) == module
