@@ -33,16 +33,18 @@ class Append(Command[Appended]):
     drafts: list[Draft]
     backoff = AFTER_REQUEST  # It tries until the timeout, and an attempt is cheap.
 
-    async def decide(self) -> None:
+    async def prepare(self) -> None:
         attempt, filter = self.attempt, self.scope
         attempt.session.stream.check_guard_filter(filter)
+        if attempt.key and self.drafts:  # `find_duplicate` sends to this subject.
+            attempt.session.stream.check_subject(self.drafts[-1].subject)
         if self.expect == 0 and self.drafts and attempt.earlier is None:
             new = self.tips.empty()  # The guard alone checks this, which saves a round trip.
             attempt.aggregates[filter] = Aggregate(self.tips, self.id, filter, new, new.state)
         aggregate = attempt.aggregates.get(filter) or await attempt.load(self.tips, self.id, filter)
         store, version = self.tips.codec.store, aggregate.stored.tip.version
         check_version(store, self.id, filter, self.expect, version)
-        aggregate.drafts, attempt.events = self.drafts, len(self.drafts)
+        aggregate.drafts, attempt.event_count = self.drafts, len(self.drafts)
 
     def result(self, end: int) -> Appended:
         tip = self.attempt.aggregates[self.scope].stored.tip

@@ -49,8 +49,8 @@ class Attempt:
     earlier: Mapping[str, Aggregate] | None = None
     """The aggregates of the attempt before. Only the first attempt may decide on the cache."""
     aggregates: dict[str, Aggregate] = field(default_factory=dict)  # by filter
-    events: int = 0
-    has_key: Aggregate | None = None  # one with a `first_write`
+    event_count: int = 0
+    key_found_in: Aggregate | None = None  # one whose history has the key already
     used_cache: bool = False
     may_be_stale: bool = False
     """Whether a state came from the cache, or the caller's code has run since it was read."""
@@ -82,10 +82,10 @@ class Attempt:
                     collect_keys(found := {}, (await history.between(0)).records)
                     self.deadline = max(self.deadline, history.deadline)
             if key.id in found:
-                self.has_key, loaded.first_write = loaded, found[key.id]
+                self.key_found_in, loaded.first_write = loaded, found[key.id]
         return self.aggregates.setdefault(filter, loaded)
 
-    async def decide(
+    async def run_decide(
         self,
         aggregate: Aggregate,
         decide: Decide[Any, E],
@@ -103,7 +103,7 @@ class Attempt:
         self.may_be_stale = True
         decision = decide(before.lend())
         if type(decision) is not list and isawaitable(decision):
-            decision = await self.outside_timeout(decision)
+            decision = await self.with_clock_stopped(decision)
             self.check_open()
         if aggregate.state is not before:
             raise InvalidInput(
@@ -116,7 +116,7 @@ class Attempt:
         lent = after.lend()
         aggregate.state = after
         aggregate.drafts += drafts
-        self.events += len(drafts)
+        self.event_count += len(drafts)
         return events, lent
 
     async def commit(self, scope: str) -> Receipt:
@@ -126,11 +126,11 @@ class Attempt:
             guards[each.filter] = each.stored.tip.sequence
             if each.drafts:
                 messages += each.stored.tip.next_messages(session.stream, each.drafts)
-        # After a conflict, the next attempt finds an aggregate's own key in its history.
+        # An aggregate's own key needs no search: the next attempt finds it in the history.
         commit, receipt = await session.write(
-            messages, guards, self.key, scope, self.deadline, recognise=scope == STREAM_SCOPE
+            messages, guards, self.key, scope, self.deadline, search_key=scope == STREAM_SCOPE
         )
-        place, start = 0, receipt.sequence - len(messages)
+        place, start = 0, receipt.sequence - len(messages)  # Any markers come before the events.
         for each in self.aggregates.values():
             place += len(each.drafts)
             if each.drafts and not receipt.duplicate:
@@ -150,7 +150,7 @@ class Attempt:
         version, stamp = record and stored_version(record), record and read_stamp(record)
         return KeyedCommit(version or 0, stamp.size if stamp and version else 0, end)
 
-    async def outside_timeout(self, callers_code: Awaitable[T]) -> T:
+    async def with_clock_stopped(self, callers_code: Awaitable[T]) -> T:
         """The time that the caller's own code takes does not count, but that of its loads does."""
         if self._in_callers_code:
             return await callers_code

@@ -131,15 +131,16 @@ class Repository(Generic[S, E]):
 class _Execute(Command[Executed[S, E]]):
     states: States[S, E]
     id: str
-    rule: Decide[S, E]
+    decide: Decide[S, E]
     metadata: str | None
     _decided: tuple[Tip, list[E], S] = field(init=False)
 
-    async def decide(self) -> None:
-        loaded = await self.attempt.load(self.states, self.id, self.scope)
+    async def prepare(self) -> None:
+        attempt, filter = self.attempt, self.scope
+        loaded = await attempt.load(self.states, self.id, filter)
         if not loaded.first_write:
-            events, state = await self.attempt.decide(loaded, self.rule, self.expect, self.metadata)
-            self._decided = loaded.stored.tip, events, state
+            decided = await attempt.run_decide(loaded, self.decide, self.expect, self.metadata)
+            self._decided = loaded.stored.tip, *decided
 
     def result(self, end: int) -> Executed[S, E]:
         before, events, state = self._decided
@@ -151,7 +152,7 @@ class _Execute(Command[Executed[S, E]]):
         session, now = self.attempt.session, self.attempt.aggregates[self.scope]
         # The server or another task may have seen the key, in a later history than the loaded one.
         if not now.first_write or now.first_write.version > now.stored.tip.version:
-            now = await self.reload(now)
+            now = await self.restart_with(now)
         first = now.first_write or await self.attempt.read_commit(end)
         records = await read_whole_commit(session, self.scope, first, self.attempt.deadline)
         return Executed(

@@ -77,7 +77,7 @@ class UnitOfWork:
         encode_metadata(metadata)
         text = encode_metadata({**self._metadata, **(metadata or {})})
         aggregate = await self._load(repository, id)
-        events, state = await self._attempt.decide(aggregate, decide, expect, text)
+        events, state = await self._attempt.run_decide(aggregate, decide, expect, text)
         version = aggregate.stored.tip.version + len(aggregate.drafts)
         return Executed(state=state, events=events, version=version, position=None, duplicate=False)
 
@@ -105,12 +105,12 @@ class _Atomically(Command[Committed[T]]):
     _key_end: int = 0
     last_answer_stands = False  # It may rest on states that never held at one moment.
 
-    async def decide(self) -> None:
+    async def prepare(self) -> None:
         attempt, self._unit = self.attempt, UnitOfWork(self.log, self.attempt, self.metadata)
         try:
             if not isawaitable(running := self.work(self._unit)):
                 raise InvalidInput("work must be an async function of the unit")
-            self._value = await attempt.outside_timeout(running)
+            self._value = await attempt.with_clock_stopped(running)
         finally:
             attempt.may_be_stale = attempt.closed = True
 
@@ -120,12 +120,12 @@ class _Atomically(Command[Committed[T]]):
     async def find_moved(self) -> Aggregate | None:
         """A repeat may load other aggregates than the first call, so the stream is asked too."""
         attempt, moved = self.attempt, await Command.find_moved(self)
-        if attempt.key and (moved or not attempt.has_key):
+        if attempt.key and (moved or not attempt.key_found_in):
             self._key_end = await attempt.session.find_key(attempt.key, None, attempt.deadline)
         return None if self._key_end else moved
 
     async def find_duplicate(self) -> int:
-        session, aggregate = self.attempt.session, self.attempt.has_key
+        session, aggregate = self.attempt.session, self.attempt.key_found_in
         if self._key_end or not aggregate or not (first := aggregate.first_write):
             return self._key_end
         await read_whole_commit(session, aggregate.filter, first, self.attempt.deadline)

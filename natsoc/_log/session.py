@@ -89,11 +89,11 @@ class Session:
         scope: str,
         deadline: Deadline,
         *,
-        recognise: bool = True,
+        search_key: bool = True,
     ) -> tuple[Commit, Receipt]:
         """Store `messages` as one commit, if every guard holds; else raise `Conflict`.
 
-        `scope` is the key's. Turn `recognise` off if, after a `Conflict`, the caller itself looks
+        `scope` is the key's. Turn `search_key` off if, after a `Conflict`, the caller itself looks
         for an earlier commit under the key.
         """
         stream, max_payload = self.stream, self._connection.client.max_payload
@@ -101,7 +101,7 @@ class Session:
             commit = build(stream, messages, guards, key, scope, max_payload, trace)
             if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
                 raise stream.no_duplicate_window("an unguarded write")
-            return commit, await self._writer.send(commit, deadline, recognise=recognise)
+            return commit, await self._writer.send(commit, deadline, search_key=search_key)
 
     async def write_chunk(self, chunk: Commit) -> int:
         """Store a chunk of a bulk load, and return its last sequence."""

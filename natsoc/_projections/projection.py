@@ -150,10 +150,11 @@ class Projection(Generic[T]):
             return
         if state.working and sequence <= state.shown:
             return
-        cause = state.error(state.checkpoint) or waiters.read_error
+        cause = state.error(state.checkpoint)
+        cause = waiters.read_error if cause is None else cause
         raise Behind(
             f"projection {self.name} is at sequence {max(state.shown, 0)} and has not reached "
-            f"{sequence}{f' ({cause!r})' if cause else ''}; retry, or accept stale data",
+            f"{sequence}{'' if cause is None else f' ({cause!r})'}; retry, or accept stale data",
             retry_after=_RETRY_AFTER,
         ) from cause
 

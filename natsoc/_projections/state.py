@@ -32,7 +32,7 @@ class ProjectionState:
 
     @property
     def while_running(self) -> State:
-        return "failing" if self.failure else "working" if self.working else "standby"
+        return "failing" if self.failure is not None else "working" if self.working else "standby"
 
     def note_checkpoint(self, new: StoredCheckpoint | None) -> None:
         old, self.checkpoint, self.shown = self.checkpoint, new, -1
@@ -49,8 +49,9 @@ class ProjectionState:
 
     def error(self, stored: StoredCheckpoint | None) -> Exception | None:
         """What the projection is failing on: in this process, or by `stored` in another."""
-        if self.fatal or self.failure or not (stored and stored.error):
-            return self.fatal or self.failure
+        own = self.failure if self.fatal is None else self.fatal
+        if own is not None or not (stored and stored.error):
+            return own
         lost = stored.state in ("lost", "replaced")
         return HistoryLost(stored.error_text) if lost else NatsocError(stored.error)
 

@@ -61,7 +61,7 @@ class Worker(Generic[T]):
             logger.error("projection %s has stopped: %s", self.state.name, error)
             raise
         except Stopped as stop:
-            cause = stop.__cause__ or stop
+            cause = stop if stop.__cause__ is None else stop.__cause__
             raise cause from cause.__cause__
         finally:
             self.state.stopping = True

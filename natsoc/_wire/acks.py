@@ -26,9 +26,9 @@ class Verdict(Enum):
     STALE = auto()
     """A guard failed."""
     BUSY = auto()
-    """Not stored, but another attempt may be."""
+    """Not stored, but another send may be."""
     REFUSED = auto()
-    """Not stored, and another attempt would be refused too."""
+    """Not stored, and another send would be refused too."""
     CUT = auto()
     """A single node ran out of storage while it stored a batch. A first part may be stored."""
     SILENT = auto()
@@ -108,7 +108,7 @@ def _failure(status: int, code: int, reason: str) -> Ack:
 
 
 def explain(acks: Sequence[Ack]) -> str:
-    """Why some attempts failed. The last is often only cut short by the deadline."""
+    """Why some sends failed. The last is often only cut short by the deadline."""
     telling = [ack for ack in acks if ack not in (SILENCE, NOT_SENT)]
     if not telling or telling[-1] is acks[-1]:
         return acks[-1].reason
@@ -124,7 +124,7 @@ class Write(Exchange):
     _ack: Ack | None = None
 
     def part(self, start: int, stop: int) -> Sequence[Frame]:
-        # The server forgets batch ids, and each attempt needs a new one.
+        # The server forgets batch ids, and each send needs a new one.
         batch = self._batch = self._batch or os.urandom(8).hex()
         staged = [
             (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(n), **(own or {})})

@@ -213,14 +213,15 @@ class Connection:
         wake(self._idle)
         return True
 
-    def _receive(self, subject: bytes, reply: bytes, data: bytes, block: bytes | None) -> None:
-        if reply:
+    def _receive(self, subject: bytes, reply_to: bytes, data: bytes, block: bytes | None) -> None:
+        """Every message to the inbox comes here, from `tap.subscribe`."""
+        if reply_to:  # Only a consumer's delivery has one.
             # $JS.ACK.<stream>.<consumer>..., or with domain and account before the stream.
-            tokens = reply.split(b".")
+            tokens = reply_to.split(b".")
             if len(tokens) >= 9 and (
                 sink := self.consumers.get(tokens[5 if len(tokens) > 9 else 3])
             ):
-                sink(subject, reply, data, block)
+                sink(subject, reply_to, data, block)
         elif (exchange := self._open.get(subject)) and exchange.take(data, block):
             self._answered = exchange.sent
             self.finish(exchange)

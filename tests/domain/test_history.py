@@ -1,5 +1,7 @@
 """Linked history, where the stream holds more or less than natsoc wrote."""
 
+import asyncio
+
 import pytest
 
 from natsoc import (
@@ -184,6 +186,20 @@ async def test_a_debit_whose_credit_was_torn_off_is_neither_read_nor_continued(
 
     await site.delete(2)
     assert (await accounts.execute("a", deposit(1))).state == Account(6)
+
+
+async def test_a_write_that_buries_a_torn_commit_during_the_check_does_not_hide_it(site):
+    proxy = await site.proxy()
+    accounts = accounts_on(await site.log(proxy.url))
+    await site.foreign_deposit("a", -5, {"Natsoc-Commit": f"{'0' * 24} 1 2"})
+    with pytest.raises(HistoryLost):  # From here on, the log knows that the stream has reached it.
+        await accounts.load("a")
+    asked_for_the_head = proxy.drop_request('"last_by_subj":">"')
+    loading = asyncio.create_task(accounts.load("a"))
+    await asked_for_the_head  # It has found nothing at the commit's end, and will ask again.
+    await site.foreign_deposit("c", 1)
+    with pytest.raises(HistoryLost, match="only a first part"):
+        await loading
 
 
 async def test_the_part_of_a_commit_that_was_once_sourced_is_not_taken_for_torn(site, log):

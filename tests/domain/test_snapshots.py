@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 from base64 import b64decode
@@ -10,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from natsoc import HistoryLost, Message, Repository, Snapshots, atomically
+from natsoc._format.keys import make_key
 from tests.domain.support import (
     Account,
     Counting,
@@ -220,3 +222,20 @@ async def test_snapshots_can_have_a_bucket_of_their_own(site):
     await (await site.accounts(snapshots=snapshots)).execute("a", deposit(1))
     assert await cold_load(site, snapshots=snapshots) == (1, 0)
     await site.api("STREAM.DELETE", stream=f"KV_{site.stream}")
+
+
+async def test_loads_that_catch_up_together_lose_none_of_the_latest_keys(site):
+    def commit(n):
+        key = make_key(f"request-{n}", "account.a.>").id
+        stamps = {"Natsoc-Commit": f"{n:024x} 1 1", "Natsoc-Key": key}
+        return site.foreign_deposit("a", 1, stamps)
+
+    snapshots = Snapshots(Account, every=1)
+    accounts = await site.accounts(snapshots=snapshots)
+    await accounts.execute("a", deposit(1))
+    for n in range(2300):
+        await commit(n)
+    await asyncio.gather(accounts.load("a"), accounts.load("a"))
+    for repository in (accounts, await site.accounts(snapshots=snapshots)):
+        for n in (1300, 2299):
+            assert (await repository.execute("a", deposit(1), key=f"request-{n}")).duplicate

@@ -356,3 +356,12 @@ async def test_a_stream_with_no_duplicate_window_refuses_a_key_without_a_version
         for _ in range(2):
             await store.append("a", deposits(2), expect=expect, key="second")
     assert (await store.read("a")).version == 1
+
+
+@pytest.mark.parametrize("expect", [0, 1, ANY])
+async def test_a_keyed_append_outside_the_stream_is_refused_and_sends_nothing_there(site, expect):
+    proxy = await site.proxy()
+    store = store_on(await site.log(proxy.url, subjects=["account.*.Deposited"]))
+    with proxy.record() as seen, pytest.raises(InvalidInput, match="account.a.Withdrawn"):
+        await store.append("a", [Withdrawn(cents=1)], expect=expect, key="k")
+    assert "account.a.Withdrawn" not in seen

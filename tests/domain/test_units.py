@@ -417,3 +417,22 @@ async def test_a_repository_on_another_log_is_bad_input_even_if_that_is_not_conn
     elsewhere = accounts_on(Log("ELSEWHERE"))
     with pytest.raises(InvalidInput, match="Log given to atomically"):
         await atomically(log, lambda unit: unit.load(elsewhere, "a"))
+
+
+async def test_an_exception_that_is_false_refuses_like_any_other(site, log, accounts):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    def refuse(_):
+        raise Problems
+
+    async def work(unit):
+        await unit.execute(accounts, "a", deposit(1))
+        raise Problems
+
+    with pytest.raises(Problems):
+        await atomically(log, work)
+    with pytest.raises(Problems):
+        await accounts.execute("a", refuse)
+    assert await site.count() == 0

@@ -32,7 +32,7 @@ BEGINNINGS = st.builds(
     guards=st.sampled_from([{}, {FILTER: EXPECTED}, {FILTER: EXPECTED, "marker": 0}]),
     key_marker=st.just("marker"),
     **dict.fromkeys(
-        ("keyed", "recognise", "replicated", "moves_a_guard", "within_window"), st.booleans()
+        ("keyed", "search_key", "replicated", "moves_a_guard", "within_window"), st.booleans()
     ),
     **{
         name: st.just(value)
@@ -51,7 +51,9 @@ def settle_finding_nothing(known, acks, failed):
         assert step not in known.asked, "it would ask for ever"
         known = known._replace(asked=known.asked | {step})
         if step in (Lookup.GUARDS, Lookup.GUARDS_AGAIN):
-            known = known._replace(failed={f: n for f, n in failed.items() if f in known.guards})
+            known = known._replace(
+                failed_guards={f: n for f, n in failed.items() if f in known.guards}
+            )
         if step is Lookup.KEY_OWNER:
             known = known._replace(found=Receipt(known.key_at, duplicate=True))
     return known, step
@@ -76,13 +78,13 @@ def test_after_a_silence_only_a_guard_that_has_moved_for_good_fails_a_write(know
 def test_a_lookup_that_fails_is_never_taken_for_an_answer(known, acks, lookup):
     for ack in acks:
         known = known._replace(within_window=True).after_ack(ack)
-    step = next_step(known.after_failed(lookup))
+    step = next_step(known.after_lookup_error(lookup))
     assert step == "resend" or (step == "reject" and acks[-1] is REFUSAL and SILENCE not in acks)
 
 
 @given(BEGINNINGS)
 def test_a_plain_conflict_without_a_key_costs_no_lookup(known):
-    known = known._replace(guards={FILTER: EXPECTED}, keyed=False, recognise=False)
+    known = known._replace(guards={FILTER: EXPECTED}, keyed=False, search_key=False)
     stale = Ack(Verdict.STALE, EXPECTED + 1, WRONG_SEQUENCE)
     assert next_step(known.after_ack(stale)) == StaleGuard(FILTER, EXPECTED + 1)
 
@@ -127,8 +129,10 @@ class World:
         found = Receipt(self.stored_at, duplicate=False) if self.copies else None
         match lookup:
             case Lookup.GUARDS | Lookup.GUARDS_AGAIN:
-                return known._replace(failed={FILTER: self.head} if self.head != EXPECTED else {})
-            case Lookup.UNDER_GUARDS if known.failed:
+                return known._replace(
+                    failed_guards={FILTER: self.head} if self.head != EXPECTED else {}
+                )
+            case Lookup.UNDER_GUARDS if known.failed_guards:
                 return known._replace(found=found, displaced=not found)
             case Lookup.WINDOW:
                 return known._replace(key_at=self.stored_at if self.window_open else 0)
@@ -153,7 +157,9 @@ def test_a_commit_is_stored_at_most_once_and_its_outcome_is_true(world, keyed, d
         known = known._replace(within_window=world.window_open)
         if isinstance(step, Lookup):
             known = known._replace(asked=known.asked | {step})
-            known = known.after_failed(step) if event == "fails" else world.look_up(step, known)
+            known = (
+                known.after_lookup_error(step) if event == "fails" else world.look_up(step, known)
+            )
         elif not known.may_resend:
             known = known.after_ack(known.ack)
         elif (ack := world.send(fate)).verdict is Verdict.STORED:

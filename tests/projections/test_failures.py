@@ -234,3 +234,19 @@ async def test_retries_and_skips_are_logged_with_the_event_and_one_traceback(mod
         ("WARNING", False),
     ]
     assert "projection view" in logged[0].getMessage() and "skips" in logged[3].getMessage()
+
+
+async def test_an_exception_that_is_false_is_reported_like_any_other(model):
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    async def fail(*_):
+        raise Problems
+
+    position, view = await model.write(1), await model.running(fail)
+    assert isinstance((await in_state(view, "failing")).error, Problems)
+    with pytest.raises(Behind, match="Problems"):
+        await view.wait(position, 0)
+    with pytest.raises(Problems):
+        await model.projection(fail, on_error=answering("stop")).run()

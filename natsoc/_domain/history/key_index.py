@@ -21,7 +21,7 @@ _FIRST_FILTER_BYTES, _LARGEST_FILTER_BYTES = 2**15, 2**21
 @dataclass(slots=True)
 class KeyIndex:
     keeps_older: bool  # With snapshots, only the latest are promised.
-    latest: dict[str, KeyedCommit] = field(default_factory=dict)  # by key id, oldest first
+    latest: dict[str, KeyedCommit] = field(default_factory=dict)  # by key id
     has_older: bool = False
     _filters: list[bytearray] = field(default_factory=list)
     _room: int = 0
@@ -33,9 +33,13 @@ class KeyIndex:
             for filter in self._filters
         )
 
+    def oldest_first(self) -> list[tuple[str, KeyedCommit]]:
+        """`latest` is in no order: of two loads at once, one adds what the other has trimmed."""
+        return sorted(self.latest.items(), key=lambda entry: entry[1].end)
+
     def trim(self) -> None:
         """Move the oldest of `latest` to the filters."""
-        entries = list(self.latest.items())
+        entries = self.oldest_first()
         self.latest, self.has_older = dict(entries[-_KEPT:]), self.keeps_older
         for id, _ in entries[:-_KEPT] if self.keeps_older else ():
             if len(id) != COMMIT_ID_LENGTH:

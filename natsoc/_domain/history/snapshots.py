@@ -102,7 +102,7 @@ class SnapshotStore(Generic[S]):
             text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
             if self._adapter.validate_json(text) != state:
                 raise ValueError("the state would not read back from JSON as it is")
-            keys = [entry for entry in now.keys.latest.items() if entry[1].version <= tip.version]
+            keys = [entry for entry in now.keys.oldest_first() if entry[1].version <= tip.version]
             snapshot = Snapshot(
                 format=1,
                 shape=self._shape,

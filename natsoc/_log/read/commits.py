@@ -74,6 +74,8 @@ async def ends_torn(reader: Reader, record: Record, deadline: Deadline) -> bool:
         return False
     last = await reader.record_at(end, deadline, record.sequence)
     head = end if last else (await reader.head(">", deadline, record.sequence))[0]
+    if not last and head >= end:  # It was deleted, or another write has just taken its place.
+        last = await reader.record_at(end, deadline, head)
     return is_torn(record, last, head)
 
 

@@ -74,7 +74,7 @@ class Batcher:
         """Of the latest batch that was sent while no other was in flight."""
 
     async def send(self, commit: Commit, deadline: Deadline, *, share: bool) -> Ack:
-        """One attempt. A refusal of a shared batch comes back as BUSY: it may be another's."""
+        """One send. A refusal of a shared batch comes back as BUSY: it may be another's."""
         connection = self._connection
         if commit.trailers or len(commit.messages) == 1 or not share:
             frames = [*commit.messages, *commit.trailers]

@@ -24,7 +24,7 @@ class Lookups:
     reader: Reader
     deadline: Deadline
     before: int
-    """A sequence that the stream had reached before the first attempt."""
+    """A sequence that the stream had reached before the first send."""
 
     async def ask(self, lookup: Lookup, known: Known, send_by: Deadline) -> Known:
         """`known` with the answer. Asking the window is a write, so `send_by` limits it."""
@@ -33,7 +33,8 @@ class Lookups:
             case Lookup.GUARDS | Lookup.GUARDS_AGAIN:
                 if lookup is Lookup.GUARDS_AGAIN:
                     await reader.confirm_leader(deadline)
-                return known._replace(failed=await failed_guards(reader, commit.guards, deadline))
+                failed = await failed_guards(reader, commit.guards, deadline)
+                return known._replace(failed_guards=failed)
             case Lookup.UNDER_GUARDS:
                 return await self._under_guards(known)
             case Lookup.WINDOW:
@@ -59,9 +60,9 @@ class Lookups:
         return await self._found(known, record) if record else known
 
     async def _under_guards(self, known: Known) -> Known:
-        commit, reader = self.commit, self.reader
-        reader.note_seen(max([0, *(n for filter, n in known.failed.items() if filter != ">")]))
-        for filter, actual in known.failed.items():
+        commit, reader, failed = self.commit, self.reader, known.failed_guards
+        reader.note_seen(max([0, *(n for filter, n in failed.items() if filter != ">")]))
+        for filter, actual in failed.items():
             expected = commit.guards[filter]
             if actual < expected or not commit.moves(filter):
                 continue

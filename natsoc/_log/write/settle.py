@@ -1,7 +1,7 @@
 """Settling a write that got no plain ack: from what is known to the next step. No I/O is here.
 
 A write that was not answered may be stored, or may yet be, so a later refusal proves nothing: the
-write's own first attempt may be what moved its guard. It is settled once it is found, or once a
+write's own first send may be what moved its guard. It is settled once it is found, or once a
 guard has moved past it for good. Until then it is resent, which its guard or its id makes safe.
 """
 
@@ -34,7 +34,7 @@ class Lookup(Enum):
     UNDER_GUARDS = "whether this commit is what moved a guard"
     STREAM_END = "whether the stream ends in a part of this commit"
     WINDOW = "whether the duplicate window has its message id"
-    SCAN = "whether any message since the first attempt has that id"
+    SCAN = "whether any message since the first send has that id"
 
 
 Step = Receipt | StaleGuard | Lookup | Literal["resend", "reject"]
@@ -45,24 +45,24 @@ class Known(NamedTuple):
     key_marker: str | None
     """The guard that keeps a permanent key. If it fails, the write is a duplicate."""
     keyed: bool
-    recognise: bool
+    search_key: bool
     """Whether a conflict is first checked for being an earlier call under the same key."""
     replicated: bool
     moves_a_guard: bool
     within_window: bool = True
-    """Whether the server is sure to remember the message id of the first attempt."""
+    """Whether the server is sure to remember the message id of the first send."""
     unanswered: bool = False
-    """Whether an attempt may have been stored, or may yet be."""
+    """Whether a send may have been stored, or may yet be."""
     unanswered_before: bool = False
     """The same for those before the latest. After one silence, a resend is the quickest test."""
     doubted: bool = False
-    """Whether an attempt was refused by what may be a deposed leader. As a partition ends, that one
+    """Whether a send was refused by what may be a deposed leader. As a partition ends, that one
     and its successor both hear a write, and the refusal is quicker than the storing."""
     # The rest is the latest ack, and what was looked up since.
     ack: Ack = NOT_SENT
     asked: frozenset[Lookup] = frozenset()
-    interrupted: bool = False  # A lookup failed.
-    failed: Guards = MappingProxyType({})
+    lookup_failed: bool = False
+    failed_guards: Guards = MappingProxyType({})
     """The guards that do not hold, each with the sequence found instead."""
     displaced: bool = False
     """Whether another commit stands where this one would, had it passed its guard."""
@@ -87,23 +87,23 @@ class Known(NamedTuple):
             doubted=self.doubted or not certain,
             ack=ack,
             asked=frozenset([Lookup.GUARDS, Lookup.GUARDS_AGAIN] if names_guard else ()),
-            interrupted=False,
-            failed=dict.fromkeys(self.guards, ack.sequence) if names_guard else {},
+            lookup_failed=False,
+            failed_guards=dict.fromkeys(self.guards, ack.sequence) if names_guard else {},
             displaced=False,
             key_at=ack.sequence if ack.verdict is Verdict.DUPLICATE else 0,
         )
 
-    def after_failed(self, lookup: Lookup) -> Self:
+    def after_lookup_error(self, lookup: Lookup) -> Self:
         if lookup is Lookup.WINDOW and not self.may_resend:
             return self  # The window has closed meanwhile, and a scan takes over.
         cut = self.ack.verdict is Verdict.CUT
-        return self._replace(interrupted=True, unanswered=self.unanswered or cut)
+        return self._replace(lookup_failed=True, unanswered=self.unanswered or cut)
 
 
 def next_step(known: Known) -> Step:
     if known.found:
         return known.found
-    if not known.interrupted:
+    if not known.lookup_failed:
         if known.key_at:
             may_be_own = known.keyed and known.may_be_stored
             return Lookup.KEY_OWNER if may_be_own else Receipt(known.key_at, duplicate=known.keyed)
@@ -117,20 +117,21 @@ def next_step(known: Known) -> Step:
 
 
 def _needed_lookups(known: Known) -> Iterator[Lookup]:
-    ack, unanswered = known.ack, known.unanswered_before or not known.may_resend
+    ack, must_search = known.ack, known.unanswered_before or not known.may_resend
     duplicate = ack.verdict is Verdict.DUPLICATE
     if ack.verdict is Verdict.CUT:
         yield Lookup.AFTER_CUT
     # Guards are read first: once one has moved, this commit is either stored or never will be.
-    if known.guards and (unanswered or ack.code == WRONG_SEQUENCE):
+    if known.guards and (must_search or ack.code == WRONG_SEQUENCE):
         yield Lookup.GUARDS
-        if known.doubted and any(actual < known.guards[f] for f, actual in known.failed.items()):
+        failed = known.failed_guards.items()
+        if known.doubted and any(actual < known.guards[filter] for filter, actual in failed):
             yield Lookup.GUARDS_AGAIN
-    if unanswered or duplicate or (known.failed and (known.recognise or known.doubted)):
+    if must_search or duplicate or (known.failed_guards and (known.search_key or known.doubted)):
         yield Lookup.UNDER_GUARDS
-        if unanswered:
+        if must_search:
             yield Lookup.STREAM_END
-        if unanswered or duplicate or known.recognise or not known.displaced:
+        if must_search or duplicate or known.search_key or not known.displaced:
             yield Lookup.WINDOW if known.may_resend else Lookup.SCAN
 
 
@@ -138,7 +139,7 @@ def _stale_guard(known: Known) -> StaleGuard | None:
     if known.ack.verdict is Verdict.DUPLICATE:
         return None  # The key is stored, though it was not found just now.
     refused = known.ack.verdict is Verdict.STALE and not known.unanswered
-    for filter, actual in known.failed.items():
+    for filter, actual in known.failed_guards.items():
         # A guard that is behind the stream stays so. One that is ahead might yet come true.
         if filter != known.key_marker and (refused or actual > known.guards[filter]):
             return StaleGuard(filter, actual)
@@ -146,7 +147,7 @@ def _stale_guard(known: Known) -> StaleGuard | None:
 
 
 def _binds_every_leader(known: Known, ack: Ack) -> bool:
-    """Whether no leader heard the attempt, or every leader must answer it as this one did."""
+    """Whether no leader heard the send, or every leader must answer it as this one did."""
     if not known.replicated:
         return True
     if ack.verdict is Verdict.STALE and len(known.guards) == 1:

@@ -4,7 +4,7 @@ from time import monotonic
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from natsoc._errors import OutcomeUnknown, Rejected, Unavailable
+from natsoc._errors import NatsocError, OutcomeUnknown, Rejected, Unavailable
 from natsoc._format.keys import generated_key
 from natsoc._log.guard import stale_guard
 from natsoc._log.read.reader import Reader
@@ -26,7 +26,7 @@ class Writer:
         self._batcher = Batcher(reader.connection, reader.stream.name)
 
     async def send(
-        self, commit: Commit, deadline: Deadline, *, recognise: bool = True, share: bool = True
+        self, commit: Commit, deadline: Deadline, *, search_key: bool = True, share: bool = True
     ) -> Receipt:
         """Every write goes through here. With `share`, it may join others in one batch."""
         if self._stream.read_only:
@@ -39,12 +39,12 @@ class Writer:
             receipt = Receipt(ack.sequence, duplicate=False)
         else:
             lookups = Lookups(commit, self._reader, deadline, before)
-            receipt = await self._settle(lookups, ack, started, recognise, share)
+            receipt = await self._settle(lookups, ack, started, search_key, share)
         self._reader.note_write(receipt.sequence)
         return receipt
 
     async def _settle(
-        self, lookups: Lookups, ack: Ack, started: float, recognise: bool, share: bool
+        self, lookups: Lookups, ack: Ack, started: float, search_key: bool, share: bool
     ) -> Receipt:
         """Take the steps that `settle.next_step` asks for."""
         commit, deadline, key = lookups.commit, lookups.deadline, lookups.commit.key
@@ -52,17 +52,19 @@ class Writer:
             commit.guards,
             key_marker=self._stream.marker(f"key.{key.id}") if key and key.permanent else None,
             keyed=key is not None,
-            recognise=recognise and key is not None,
+            search_key=search_key and key is not None,
             replicated=self._stream.replicas > 1,
             moves_a_guard=any(map(commit.moves, commit.guards)),
         )
-        # The other half of the duplicate window is for an attempt to reach the server.
-        window = started + self._stream.duplicate_window / 2
+        # The other half of the duplicate window is for a send to reach the server.
+        resend_until = started + self._stream.duplicate_window / 2
         known, answers = known.after_ack(ack), [ack]
         while True:
-            known = known._replace(within_window=monotonic() < window)
-            only_id = known.may_be_stored and not known.moves_a_guard  # stops a second copy
-            send_by = deadline._replace(at=min(deadline.at, window)) if only_id else deadline
+            known = known._replace(within_window=monotonic() < resend_until)
+            send_by = deadline
+            if known.may_be_stored and not known.moves_a_guard:
+                # Only the message id stops a second copy, while the server remembers it.
+                send_by = deadline._replace(at=min(deadline.at, resend_until))
             match step := next_step(known):
                 case Receipt():
                     return step
@@ -77,8 +79,8 @@ class Writer:
                     try:
                         known = await lookups.ask(step, known, send_by)
                     except (Unavailable, Rejected) as error:
-                        known = known._replace(within_window=monotonic() < window)
-                        known = known.after_failed(step)
+                        known = known._replace(within_window=monotonic() < resend_until)
+                        known = known.after_lookup_error(step)
                         if ack.code:
                             answers[-1] = ack._replace(reason=f"{ack.reason}; then {error}")
                 case "resend":
@@ -86,30 +88,27 @@ class Writer:
                     share = share and len(answers) == 1 and ack.code == WRONG_SEQUENCE
                     if not share:
                         await deadline.back_off(len(answers) - 1)
-                    self._check_time(commit, known, answers, deadline)
+                    needed = 0 if known.unanswered else deadline.margin
+                    if self._connection.closed or deadline.remaining <= needed:
+                        raise self._out_of_time(commit, known, answers)
+                    report = logger.info if known.unanswered else logger.debug
+                    report("retrying %s: %s", self._describe(commit), answers[-1].reason)
+                    self._telemetry.count("retries")
                     if not send_by.passed:
                         ack = await self._batcher.send(commit, send_by, share=share)
                     if ack.verdict is Verdict.STORED:
                         return Receipt(ack.sequence, duplicate=False)
                     known, answers = known.after_ack(ack), [*answers, ack]
 
-    def _check_time(
-        self, commit: Commit, known: Known, answers: list[Ack], deadline: Deadline
-    ) -> None:
-        """Give up if there is no time for another attempt, and else report that attempt."""
+    def _out_of_time(self, commit: Commit, known: Known, answers: list[Ack]) -> NatsocError:
         connection, write = self._connection, self._describe(commit)
-        needed = 0 if known.unanswered else deadline.margin
-        if not connection.closed and deadline.remaining > needed:
-            report = logger.info if known.unanswered else logger.debug
-            report("retrying %s: %s", write, answers[-1].reason)
-            return self._telemetry.count("retries")
         why = explain(answers) + connection.explain_silence(m[0] for m in commit.messages)
         if not known.may_be_stored:
-            raise Unavailable(f"{write} was not stored in time ({why}); try later")
+            return Unavailable(f"{write} was not stored in time ({why}); try later")
         self._telemetry.count("unknown_outcomes")
         cure = "; repeat it with key=error.key" if commit.scope else ""
         key = commit.key.text if commit.key else generated_key(commit.id, commit.scope or ">")
-        raise OutcomeUnknown(f"{write} may or may not be stored ({why}){cure}", key=key)
+        return OutcomeUnknown(f"{write} may or may not be stored ({why}){cure}", key=key)
 
     def _describe(self, commit: Commit) -> str:
         return f"the write to {commit.messages[-1][0]} in stream {self._stream.name}"
