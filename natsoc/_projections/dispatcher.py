@@ -19,7 +19,7 @@ from natsoc._log.session import Tail
 from natsoc._projections.definition import Answer, Definition
 from natsoc._projections.sink import T
 from natsoc._projections.source import WholeCommit
-from natsoc._projections.state import ProjectionState
+from natsoc._projections.state import ProjectionState, Run
 from natsoc._tasks import is_cancelled
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_HANDLER_FAILURE, Deadline
@@ -46,6 +46,7 @@ class _Failure(NamedTuple):
 class Dispatcher(Generic[T]):
     definition: Definition[T]
     state: ProjectionState
+    run: Run
     lease: Lease
     tail: Tail
     _passed: set[int] = field(default_factory=set)
@@ -61,7 +62,7 @@ class Dispatcher(Generic[T]):
         self._passed.clear()
         done, limit, failing, attempt = 0, len(commits), 0, 0
         failure: _Failure | None = None
-        while done < len(commits) and not self.state.stopping:
+        while done < len(commits) and not self.run.stopping:
             if done == limit:  # The commits before a failure have now been stored.
                 if failure:
                     attempt = attempt + 1 if failure.record.sequence == failing else 1
@@ -72,7 +73,7 @@ class Dispatcher(Generic[T]):
             try:
                 async with self.state.step_lock:
                     done = await self._step(commits, done, limit)
-                self.state.failure = None
+                self.run.failure = None
                 self.report_lag(self.tail.head)
             except (Deposed, Stopped):
                 raise
@@ -101,7 +102,7 @@ class Dispatcher(Generic[T]):
                             await self._handle(record, target)
                             if not store.transactional:
                                 passed.add(record.sequence)
-                    if (singly and self._tried) or self.state.stopping or monotonic() > cut:
+                    if (singly and self._tried) or self.run.stopping or monotonic() > cut:
                         break
                 records, end = commits[index]
                 time = stored_time(records[-1]) if records else 0
@@ -127,7 +128,7 @@ class Dispatcher(Generic[T]):
                 try:
                     await handling
                 except asyncio.CancelledError as error:
-                    if self.state.stopping or is_cancelled():
+                    if self.run.stopping or is_cancelled():
                         raise
                     raise RuntimeError("the handler awaited something cancelled") from error
         self._in_hand = None
@@ -150,7 +151,7 @@ class Dispatcher(Generic[T]):
         """Report a failure, and then skip, pause or stop, as `on_error` says."""
         state, (error, _, record, skippable) = self.state, failure
         state.check_connected()  # The closing may be the cause, and not the event.
-        state.failure, trace = error, error if attempt == 1 else None
+        self.run.failure, trace = error, error if attempt == 1 else None
         where = f"projection {state.name} failed at sequence {record.sequence} ({record.subject})"
         logger.error("%s, attempt %d: %r", where, attempt, error, exc_info=trace)
         try:

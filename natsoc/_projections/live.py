@@ -45,11 +45,11 @@ async def answer_surveys(
         # Whoever asks chooses the address, and must not make this process write to the stream.
         if 0 < len(reply) < 500 and address[0] != "$" and not session.stream.captures(address):
             position = Position.parse(state.checkpoint.position) if state.checkpoint else None
-            error = None if state.failure is None else describe_error(state.failure)
+            error = None if state.run.failure is None else describe_error(state.run.failure)
             report = Report(
                 name=state.name,
                 worker=worker,
-                state=state.while_running,
+                state=state.run.state,
                 position=position,
                 error=error,
             )

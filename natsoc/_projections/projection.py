@@ -17,7 +17,7 @@ from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._projections.definition import Definition, OnError, Start
 from natsoc._projections.sink import Checkpoint, MemoryStore, T
-from natsoc._projections.state import ProjectionState, State
+from natsoc._projections.state import ProjectionState, Run, State
 from natsoc._projections.waiting import Waiters
 from natsoc._projections.worker import Worker
 from natsoc._tasks import background_task, run_in_own_task, wake
@@ -113,8 +113,8 @@ class Projection(Generic[T]):
         if isinstance(state.store, MemoryStore):
             state.store.stored = None
             waiters.note_write(None)
+        state.run = run = Run()
         self._worker = worker = Worker(self._definition, state, waiters)
-        state.stopping = False
         state.note_fatal(None)
         try:
             async with background_task(worker.run()) as task:
@@ -124,7 +124,7 @@ class Projection(Generic[T]):
                         task_status.started()
                     await asyncio.wait([task])
                 finally:
-                    state.stopping = True  # in case the handler hides its cancellation
+                    run.stopping = True  # in case the handler hides its cancellation
             task.result()
         except Exception as error:
             state.note_fatal(error)
@@ -133,7 +133,7 @@ class Projection(Generic[T]):
             try:
                 await waiters.finish_reading()
             finally:
-                self._worker = state.failure = None
+                self._worker, state.run = None, Run()
                 wake(worker.ended)
 
     async def wait(self, position: Position | None, timeout: float | None = None) -> None:
@@ -148,7 +148,7 @@ class Projection(Generic[T]):
         timeout = state.session.timeout if timeout is None else timeout
         if await waiters.reaches(sequence, check_seconds("timeout", timeout, zero=True)):
             return
-        if state.working and sequence <= state.shown:
+        if state.run.working and sequence <= state.shown:
             return
         cause = state.error(state.checkpoint)
         cause = waiters.read_error if cause is None else cause
@@ -186,7 +186,7 @@ class Projection(Generic[T]):
         position, failure = Position.parse(stored.position) if stored else None, state.error(stored)
         idle: State = "lost" if isinstance(failure, HistoryLost) else "stopped"
         return Status(
-            state=self._worker.state.while_running if self._worker else idle,
+            state=self._worker.state.run.state if self._worker else idle,
             position=position,
             head=head,
             lag=max(0, head.sequence - (position.sequence if position else 0)),
@@ -198,7 +198,7 @@ class Projection(Generic[T]):
         if self._worker is None:
             await asyncio.sleep(0)  # A task that was just created for `run` begins.
         if worker := self._worker:
-            worker.state.stopping = True
+            worker.state.run.stopping = True
             if not worker.is_calling:
                 async with worker.state.step_lock:
                     worker.interrupt()

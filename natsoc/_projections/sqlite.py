@@ -39,7 +39,7 @@ class FileLock:
                 self._held += self._released - taken
 
 
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=1024)
 def file_lock(loop: asyncio.AbstractEventLoop, file: str | None) -> FileLock:
     """One for each file, since projections with different engines can share a file."""
     return FileLock()

@@ -14,25 +14,32 @@ State = Literal["stopped", "standby", "working", "failing", "lost"]
 
 
 @dataclass(slots=True)
+class Run:
+    """Each run has its own, since a cancelled one can still be ending when the next begins."""
+
+    working: bool = False
+    stopping: bool = False
+    failure: Exception | None = None
+    """What it is failing on, and will try again."""
+
+    @property
+    def state(self) -> State:
+        return "failing" if self.failure is not None else "working" if self.working else "standby"
+
+
+@dataclass(slots=True)
 class ProjectionState:
     name: str
     session: Session
     store: CheckpointStore[Any]
     step_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     """Held while a handler or `clear` runs. Whoever holds it may cancel the worker without harm."""
-    working: bool = False
-    stopping: bool = False
-    failure: Exception | None = None
-    """What this process's run is failing on, and will try again."""
+    run: Run = field(default_factory=Run)  # the present one
     fatal: Exception | None = None
     """What ended this process's last run, until the checkpoint moves on."""
     checkpoint: StoredCheckpoint | None = None
     shown: int = -1
     """The sequence up to which the read model shows this stream, by `checkpoint`."""
-
-    @property
-    def while_running(self) -> State:
-        return "failing" if self.failure is not None else "working" if self.working else "standby"
 
     def note_checkpoint(self, new: StoredCheckpoint | None) -> None:
         old, self.checkpoint, self.shown = self.checkpoint, new, -1
@@ -49,7 +56,7 @@ class ProjectionState:
 
     def error(self, stored: StoredCheckpoint | None) -> Exception | None:
         """What the projection is failing on: in this process, or by `stored` in another."""
-        own = self.failure if self.fatal is None else self.fatal
+        own = self.run.failure if self.fatal is None else self.fatal
         if own is not None or not (stored and stored.error):
             return own
         lost = stored.state in ("lost", "replaced")

@@ -29,6 +29,7 @@ _inside: ContextVar[object] = ContextVar("natsoc worker", default=None)
 class Worker(Generic[T]):
     def __init__(self, definition: Definition[T], state: ProjectionState, waiters: Waiters) -> None:
         self.state = state
+        self._run = state.run
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._definition = definition
@@ -46,7 +47,7 @@ class Worker(Generic[T]):
         """End the present term. The caller holds the step lock, so no handler is running."""
         if self._term_task:
             self._term_task.cancel()
-            self.state.working = False
+            self._run.working = False
         self._term_task = None
 
     async def run(self) -> None:
@@ -64,52 +65,52 @@ class Worker(Generic[T]):
             cause = stop if stop.__cause__ is None else stop.__cause__
             raise cause from cause.__cause__
         finally:
-            self.state.stopping = True
+            self._run.stopping = True
             await clean_up(self._hand_over(last_write), 2)
             if unsubscribe:
                 await clean_up(unsubscribe())
 
     async def _run_terms(self) -> None:
         state, starting, failures = self.state, self.state.session.deadline(), 0
-        while not state.stopping:
+        while not self._run.stopping:
             try:
                 await run_in_own_task(self._term(failures, starting))
             except (Deposed, asyncio.CancelledError):
                 if is_cancelled():
                     raise
-                failures, state.failure = 0, None
+                failures, self._run.failure = 0, None
             except (Stopped, HistoryLost, InvalidInput, Unsupported):
                 raise
             except Exception as error:
                 if state.session.closed or (not self.started.done() and starting.passed):
                     if isinstance(error, NatsocError):
                         raise
-                    cause = (isinstance(error, TimeoutError) and state.failure) or error
+                    cause = (isinstance(error, TimeoutError) and self._run.failure) or error
                     raise Unavailable(
                         f"projection {state.name} cannot reach its checkpoint: {cause!r}"
                     ) from cause
-                failures, state.failure = failures + 1 if state.failure else 1, error
+                failures, self._run.failure = failures + 1 if self._run.failure else 1, error
                 logger.warning("projection %s will try again: %r", state.name, error)
 
     async def _term(self, failures: int, starting: Deadline) -> None:
-        state = self.state
-        async with state.step_lock:  # A reset in this process is over first.
+        state, patience = self.state, None if self.started.done() else starting.remaining
+        async with state.step_lock:  # A reset in this process is over first, however long it takes.
             self._term_task = term = asyncio.current_task()
-        if state.stopping:
+        if self._run.stopping:
             return
-        async with asyncio.timeout(None if self.started.done() else starting.remaining) as startup:
+        async with asyncio.timeout(patience) as startup:
             if failures:
                 await AFTER_OUTAGE.pause(failures)
             lease, stream = await self._take_lease(startup)
 
         async def step_down() -> None:
             async with state.step_lock:
-                if state.working and self._term_task is term:
+                if self._run.working and self._term_task is term:
                     logger.warning(_DEPOSED, state.name)
                     self.interrupt()
 
         async with lease.kept(state.name, step_down):
-            state.working = True
+            self._run.working = True
             wake(self.started)
             try:
                 await self._work(lease, stream)
@@ -117,18 +118,18 @@ class Worker(Generic[T]):
                 logger.warning(_DEPOSED, state.name)
                 raise
             finally:
-                state.working = False
+                self._run.working = False
 
     async def _take_lease(self, startup: asyncio.Timeout) -> tuple[Lease, Stream]:
         state, store, session = self.state, self.state.store, self.state.session
 
         def standing_by(stored: StoredCheckpoint) -> None:
-            if state.stopping:  # A `stop` from the handler's own task does not interrupt the term.
+            if self._run.stopping:  # A `stop` from the handler's own task interrupts no term.
                 raise Deposed
             state.check_connected()
             state.note_checkpoint(stored)
             self._check_stream(stored, session.stream.origin.same_name, "another stream than")
-            state.failure = None
+            self._run.failure = None
             startup.reschedule(None)
             wake(self.started)
 
@@ -157,13 +158,13 @@ class Worker(Generic[T]):
                 changes["state"] = ""
         self._check_stream(lease.stored, session.stream.origin.owns, "an earlier stream named")
         source = CommitSource(state, lease.stored, definition.allow_gaps, stream.mirrors_part)
-        dispatcher = Dispatcher(definition, state, lease, source.tail)
+        dispatcher = Dispatcher(definition, state, self._run, lease, source.tail)
         try:
-            while not state.stopping:
+            while not self._run.stopping:
                 await dispatcher.dispatch(await source.next())
                 await source.check()
-                if not state.stopping:
-                    state.failure = None
+                if not self._run.stopping:
+                    self._run.failure = None
                     if lease.stored.state:
                         await lease.write(state="", error="")
                 dispatcher.report_lag(source.tail.head)

@@ -10,7 +10,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from natsoc import Behind, InvalidInput, Log, Message, Unavailable
 from natsoc.sql import SqlCheckpoint
 from tests.projections.support import DURABLE, EVERY, SQL, Boom, Gate, Poison, answering, on
-from tests.support import PATIENCE, api, eventually, in_state, until
+from tests.support import PATIENCE, api, cancel, eventually, in_state, until
 
 
 @on(*EVERY)
@@ -353,3 +353,43 @@ async def test_a_task_that_the_handler_started_can_stop_a_run_that_now_stands_by
     go.set()
     await asyncio.wait_for(asyncio.gather(run, *tasks), PATIENCE)
     assert (await rival.status()).state == "working"
+
+
+@on("kv")
+async def test_waiting_for_a_slow_reset_does_not_use_up_the_time_to_start(model, proxied):
+    clearing = Gate(None)
+    async with proxied(timeout=1) as (_, log):
+        view = model.projection(log=log, clear=lambda db: clearing(None, db))
+        resetting = asyncio.create_task(view.reset())
+        await clearing.reached.wait()
+        starting = asyncio.create_task(model.start(view))
+        with pytest.raises(Behind):  # after a whole timeout
+            await view.wait(position := await model.write(1), 1.1)
+        clearing.open.set()
+        await resetting
+        assert not (await starting).done()
+        await view.wait(position, PATIENCE)
+
+
+async def test_a_run_that_was_cancelled_twice_does_not_stop_the_next_as_it_ends(model):
+    handling, unwinding = Gate(1), Gate(1)
+
+    async def slow_to_unwind(n, db):
+        try:
+            await handling(n, db)
+        finally:
+            await unwinding(n, db)
+
+    view = model.projection(slow_to_unwind)
+    first, position = await model.start(view), await model.write(1)
+    await handling.reached.wait()
+    first.cancel()
+    await unwinding.reached.wait()
+    await cancel(first)
+    starting = asyncio.create_task(model.start(view))
+    await in_state(view, "standby")
+    handling.open.set()
+    unwinding.open.set()
+    second = await starting
+    await view.wait(position, PATIENCE)
+    assert not second.done()
