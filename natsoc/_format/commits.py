@@ -22,12 +22,6 @@ _COMMIT, _ID = map(needle, (COMMIT, ID))
 new_commit_id = partial(token_hex, COMMIT_ID_LENGTH // 2)
 
 
-def new_commit_ids() -> Iterator[str]:
-    """Many, for fewer system calls."""
-    while True:
-        yield from os.urandom(12 * 256).hex(" ", 12).split()
-
-
 class Stamp(NamedTuple):
     """A message's place in its commit. Markers count up to 0, and other messages from 1."""
 
@@ -47,6 +41,12 @@ def add_stamps(
     for place, (subject, data, own) in enumerate(messages, size - len(messages) + 1):
         stamped.append((subject, data, {COMMIT: f"{commit} {place} {size}", **shared, **own}))
     return stamped
+
+
+def lone_stamps() -> Iterator[str]:
+    """The stamps of new commits of one message each, made many at a time for a bulk load."""
+    while True:
+        yield from [f"{commit} 1 1" for commit in os.urandom(12 * 256).hex(" ", 12).split()]
 
 
 def read_stamp(record: Record) -> Stamp | None:

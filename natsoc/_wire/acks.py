@@ -127,7 +127,7 @@ class Write(Exchange):
         # The server forgets batch ids, and each send needs a new one.
         batch = self._batch = self._batch or os.urandom(8).hex()
         staged = [
-            (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(n), **(own or {})})
+            (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": f"{n}", **(own or {})})
             for n, (subject, data, own) in enumerate(self.frames[start:stop], start + 1)
         ]
         if stop == len(self.frames):

@@ -11,7 +11,7 @@ from inspect import iscoroutinefunction
 import anyio
 
 from natsoc._errors import InvalidInput, NatsocError, OutcomeUnknown
-from natsoc._format.commits import add_stamps, new_commit_ids
+from natsoc._format.commits import COMMIT, lone_stamps
 from natsoc._format.record import Message, Outgoing, Record
 from natsoc._format.tokens import Position
 from natsoc._log.read.commits import Grouper
@@ -29,7 +29,7 @@ class Ingest:
             raise InvalidInput("progress must be a plain function that takes a count")
         self._session = session
         self._progress = progress
-        self._ids = new_commit_ids()
+        self._stamps = lone_stamps()
         self._grouper = Grouper()
         self._chunk = Chunk(session.max_message)
         # Counts of the source's messages: in the chunk that is filling, in flight, and stored.
@@ -86,8 +86,8 @@ class Ingest:
 
     def _stamp(self, message: Message) -> list[Outgoing]:
         stream = self._session.stream
-        checked = check_message(stream, message.subject, message.data, message.headers)
-        return add_stamps((checked,), next(self._ids), 1, {})
+        subject, data, own = check_message(stream, message.subject, message.data, message.headers)
+        return [(subject, data, {COMMIT: next(self._stamps), **own})]
 
     async def _take(self, message: object) -> None:
         if isinstance(message, Record):
