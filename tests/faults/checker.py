@@ -86,8 +86,19 @@ def a_repeat_settles(history: History) -> Found:
     """A repeat that is refused says that no call under its key was stored, or will be."""
     for calls in history.ops.values():
         for call in calls[1:]:
-            if call.outcome in ("refused", "Conflict") and (copies := _copies(history, calls)):
+            copies = _copies(history, calls) if call.outcome in ("refused", "Conflict") else []
+            if copies and not _read_a_deposed_leader(history, call, copies[0]):
                 yield f"the repeat {call} hides that {copies[0]} is stored"
+
+
+def _read_a_deposed_leader(history: History, repeat: Call, stored: str) -> bool:
+    """The one exception in docs/guarantees.md: its read was allowed to lack the stored commit."""
+    end = history.commits[stored][-1].sequence
+    if repeat.written >= end or not history.met_isolation(repeat):
+        return False
+    if view := repeat.end.get("view"):
+        return view["count"] < history.groups[view["group"]].count_at(end)
+    return repeat.start["kind"] == "append"  # Its version is checked by a read too.
 
 
 def versions_count_up(history: History) -> Found:
@@ -154,14 +165,11 @@ def reads_are_prefixes(history: History) -> Found:
 
 def reads_are_fresh(history: History) -> Found:
     """Own writes and `at_least` always show. So do others' writes, unless a node was isolated."""
-    isolations = [(f["start"], f["at"] + 1) for f in history.faults if f["isolates"]]
     for call in views(history):
         view, floor = call.end["view"], max(call.written, call.start.get("at_least", 0))
         if view["count"] < (due := history.groups[view["group"]].count_at(floor)):
             yield f"{call} saw {view['count']} messages of {view['group']}; {due} precede {floor}"
-        elif (age := history.staleness(call)) and not any(
-            start <= call.end["at"] and call.start["at"] <= end for start, end in isolations
-        ):
+        elif (age := history.staleness(call)) and not history.met_isolation(call):
             yield f"{call} missed a write to {view['group']} acknowledged {age:.3f} s before"
 
 

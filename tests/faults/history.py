@@ -98,6 +98,13 @@ class History:
         self._ack_times = [time for time, _ in acks]
         self._acked = list(accumulate((position for _, position in acks), max))
 
+    def met_isolation(self, call: Call) -> bool:
+        """Whether a node was isolated during the call, or in the second before."""
+        return any(
+            f["isolates"] and f["start"] <= call.end["at"] and call.start["at"] <= f["at"] + 1
+            for f in self.faults
+        )
+
     def staleness(self, call: Call) -> float:
         """For how long the first message that a view lacks had been acknowledged when it began."""
         view = call.end["view"]

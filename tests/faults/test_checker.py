@@ -102,6 +102,15 @@ class Sound:
         self.ends[id]["view"] = self.view(count)
         self.calls[id].update(start)
 
+    def fail_repeat(self, count=None, kind="write"):
+        """Another process repeats the transfer, and is refused on `count` events or conflicts."""
+        end = {"outcome": "refused", "view": self.view(count)} if count else {"outcome": "Conflict"}
+        self.add(self.reader, "again", {"kind": kind, "op": "transfer", "spec": {}}, **end)
+        return self
+
+    def tell_reader(self, position):
+        self.ends["load"]["position"] = position
+
     def check(self):
         journals = {"writer": self.writer, "reader": self.reader}
         copies = [self.stream, self.replica or self.stream]
@@ -145,6 +154,12 @@ DOCTORED = {
     "a_repeat_settles": {
         "a conflict with itself": lambda h: h.ends["repeat"].update(outcome="Conflict"),
         "refused by its own effect": lambda h: h.ends["repeat"].update(outcome="refused"),
+        "on an old state, with no partition": lambda h: h.fail_repeat(2),
+        "on an old state, long after a partition": lambda h: h.isolate(0, 5).fail_repeat(2),
+        "by its own effect, in a partition": lambda h: h.isolate().fail_repeat(3),
+        "by a guard, in a partition": lambda h: h.isolate().fail_repeat(),
+        "though its process knew better": lambda h: h.isolate().fail_repeat(2).tell_reader(4),
+        "an append, with no partition": lambda h: h.fail_repeat(kind="append"),
     },
     "versions_count_up": {
         "a repeat": lambda h: h.stream[2].update(version="2"),
@@ -205,6 +220,8 @@ ALLOWED = {
     "a cancelled write is stored": lambda h: h.store("lost"),
     "an unknown write is absent": lambda h: h.ends["lost"].update(outcome="OutcomeUnknown"),
     "a read is stale in a partition": lambda h: h.isolate().see("load", 2),
+    "a repeat is refused on such a read": lambda h: h.isolate().fail_repeat(2),
+    "an append conflicts on such a read": lambda h: h.isolate().fail_repeat(kind="append"),
     "a frozen process is late": lambda h: h.ends["own load"].update(at=100, lag=90),
     "a replay makes slow progress": lambda h: h.replay(2, 2, 2),
     "a killed follower is behind": lambda h: (h.reader.pop(), h.reader.pop()),
