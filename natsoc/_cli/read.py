@@ -21,6 +21,7 @@ from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
 from natsoc._log.session import Feed
+from natsoc._telemetry import logger
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 _A_PLACE = "a sequence or a position token"
@@ -135,7 +136,7 @@ class _Warnings(logging.Handler):
 @contextmanager
 def _showing_warnings() -> Iterator[None]:
     """A feed outlasts an outage, and its silence should not pass for a quiet stream."""
-    logger, handler = logging.getLogger("natsoc"), _Warnings(logging.WARNING)
+    handler = _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
         yield

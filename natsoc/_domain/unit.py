@@ -128,7 +128,8 @@ class _Atomically(Command[Committed[T]]):
         session, aggregate = self.attempt.session, self.attempt.key_found_in
         if self._key_end or not aggregate or not (first := aggregate.first_write):
             return self._key_end
-        await read_whole_commit(session, aggregate.filter, first, self.attempt.deadline)
+        last_event = first._replace(length=1)  # which is enough to show a tear
+        await read_whole_commit(session, aggregate.filter, last_event, self.attempt.deadline)
         return first.end
 
     async def duplicate(self, end: int) -> Committed[T]:

@@ -96,9 +96,9 @@ class Session:
         `scope` is the key's. Turn `search_key` off if, after a `Conflict`, the caller itself looks
         for an earlier commit under the key.
         """
-        stream, max_payload = self.stream, self._connection.client.max_payload
+        stream = self.stream
         with self.telemetry.span("commit", count=len(messages)) as trace:
-            commit = build(stream, messages, guards, key, scope, max_payload, trace)
+            commit = build(stream, messages, guards, key, scope, self.max_message, trace)
             if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
                 raise stream.no_duplicate_window("an unguarded write")
             return commit, await self._writer.send(commit, deadline, search_key=search_key)

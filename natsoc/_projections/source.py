@@ -47,8 +47,8 @@ class CommitSource:
             commits += ended
         deleted = not records and self.tail.cursor > self._seen and self._skip_to(self.tail.cursor)
         # A copy of only some subjects can lack the rest of a commit for good.
-        copied = self._mirrors_part or any(map(was_sourced, grouper.unfinished))
-        if deleted or (copied and self._idle_reads > 1 and not self._lost):
+        idle = self._idle_reads > 1 and not self._lost
+        if deleted or (idle and (self._mirrors_part or any(map(was_sourced, grouper.unfinished)))):
             commits += grouper.flush()
         whole = [WholeCommit(commit, commit[-1].sequence) for commit in commits]
         return [*whole, WholeCommit([], self._seen)] if deleted else whole

@@ -53,7 +53,7 @@ def build(
     guards: Guards,
     key: Key | None,
     scope: str,
-    max_payload: int,
+    max_message: int,
     trace: Mapping[str, str] | None = None,
 ) -> Commit:
     """A commit of new messages. It raises if any part is wrong, so that nothing is sent."""
@@ -77,7 +77,7 @@ def build(
         subject = stream.marker("guard")
         commit.trailers = [(subject, b"", guard_headers(f, guards[f], subject)) for f in trailing]
     for message in (*commit.messages, *commit.trailers):
-        commit.size += measure(message, min(max_payload, stream.max_message))
+        commit.size += measure(message, max_message)
     return commit
 
 
