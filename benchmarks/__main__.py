@@ -16,18 +16,29 @@ from benchmarks.contention import contention
 from benchmarks.ingest import ingest
 from benchmarks.load import load, scale
 from benchmarks.memory import memory
+from benchmarks.overload import overload
 from benchmarks.publish import publish
 from benchmarks.race import Result
-from benchmarks.replay import replay
+from benchmarks.replay import filtered, replay
 from benchmarks.setting import TINY, Setting, Sizes
+from benchmarks.versus_postgres import postgres
 from benchmarks.wait import wait
 from natsoc.testing import Server
 
 Benchmark = Callable[[Setting], AsyncIterator[Result]]
 
 # Those that need the large stream come last, so that it weighs on no other.
-WRITES: list[Benchmark] = [commands, replicated, singles, contention, publish, ingest]
-READS: list[Benchmark] = [wait, replay, catch_up, load, scale, memory]
+WRITES: list[Benchmark] = [
+    postgres,
+    commands,
+    replicated,
+    singles,
+    contention,
+    overload,
+    publish,
+    ingest,
+]
+READS: list[Benchmark] = [wait, replay, filtered, catch_up, load, scale, memory]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in WRITES + READS}
 DOCS = Path(__file__).parent.parent / "docs"
 

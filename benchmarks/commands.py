@@ -25,14 +25,17 @@ async def commands(setting: Setting) -> AsyncIterator[Result]:
 
 async def singles(setting: Setting) -> AsyncIterator[Result]:
     costs = await _compare(setting.url, setting.sizes, events=1)
-    yield Result(f"{WRITERS} writers, 1-event commands, one node", costs, at_least=1, is_aim=True)
+    yield Result(f"{WRITERS} writers, 1-event commands, one node", costs, at_least=1)
+    async with Cluster(3) as cluster:
+        costs = await _compare(cluster.url, setting.sizes, events=1, replicas=3)
+    yield Result(f"{WRITERS} writers, 1-event commands, three replicas", costs, at_least=1)
 
 
 async def replicated(setting: Setting) -> AsyncIterator[Result]:
     async with Cluster(3) as cluster:
         costs = await _compare(cluster.url, setting.sizes, events=3, replicas=3)
     work = f"{WRITERS} writers, 3-event commands, three replicas"
-    yield Result(work, costs, at_least=1, is_aim=True)
+    yield Result(work, costs, at_least=1.2)
 
 
 async def _compare(

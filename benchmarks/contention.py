@@ -11,7 +11,7 @@ from benchmarks.orders import PAYLOAD
 from benchmarks.race import NATSOC, Result, race
 from benchmarks.setting import WRITERS, Setting, new_store
 from natsoc import Conflict, Log
-from natsoc._log.write.batcher import Batcher
+from natsoc._log.session import Pending
 
 ACCOUNTS = 8
 
@@ -21,8 +21,10 @@ async def contention(setting: Setting) -> AsyncIterator[Result]:
         shared = partial(_time, store.log, setting.sizes.seconds)
 
         async def apart() -> float:
-            send = Batcher.send  # There is no setting for this: nobody should want it.
-            with patch.object(Batcher, "send", lambda *a, share: send(*a, share=False)):
+            # There is no setting for this: nobody should want it.
+            with patch(
+                "natsoc._log.session.Pending", lambda c, d, shares: Pending(c, d, shares=False)
+            ):
                 return await shared()
 
         costs = await race({NATSOC: shared, "natsoc, not sharing": apart}, setting.sizes.rounds)

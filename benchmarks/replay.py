@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 from benchmarks.clients import connect_all
 from benchmarks.clients.client import PAGE, PATIENCE, Client
-from benchmarks.orders import Added
+from benchmarks.orders import PAYLOAD, Added
 from benchmarks.race import BASELINE, NATSOC, Contender, Result, check, race
-from benchmarks.setting import Setting
-from natsoc import Log
+from benchmarks.setting import Setting, new_store
+from natsoc import Log, Message
 
 
 async def replay(setting: Setting) -> AsyncIterator[Result]:
@@ -32,9 +32,26 @@ async def replay(setting: Setting) -> AsyncIterator[Result]:
         yield Result("The event loop's worst stall meanwhile", costs, "ms")
 
 
-async def _natsoc(log: Log, events: int) -> float:
+async def filtered(setting: Setting) -> AsyncIterator[Result]:
+    """One message in a hundred is outside the filter."""
+    subjects = setting.sizes.subjects
+    async with new_store(setting.url) as store:
+        log, name = store.log, store.name
+        await log.ingest(
+            Message(f"{name}.{'a' if n % 100 else 'b'}.{n}", PAYLOAD) for n in range(subjects)
+        )
+        contenders: dict[str, Contender] = {
+            NATSOC: partial(_natsoc, log, subjects - subjects // 100, f"{name}.a.>"),
+            "natsoc, unfiltered": partial(_natsoc, log, subjects),
+        }
+        costs = await race(contenders, setting.sizes.long_rounds, warm_up=False)
+    work = f"`replay` with a filter that matches nearly all of {subjects:,} subjects"
+    yield Result(work, costs, at_least=0.7)
+
+
+async def _natsoc(log: Log, events: int, filter: str | None = None) -> float:
     began, count = perf_counter(), 0
-    async for record in log.replay():
+    async for record in log.replay(filter):
         Added.model_validate_json(record.data)
         count += 1
     check(count, events)

@@ -28,9 +28,22 @@ class Sizes:
     loads: int = 40
     ingested: int = 30_000
     waits: int = 1000
+    subjects: int = 600_000
+    overload_seconds: float = 12
 
 
-TINY = Sizes(1, 1, 0.05, small=400, large=2000, loads=2, ingested=1500, waits=20)
+TINY = Sizes(
+    1,
+    1,
+    0.05,
+    small=400,
+    large=2000,
+    loads=2,
+    ingested=1500,
+    waits=20,
+    subjects=2000,
+    overload_seconds=0.1,
+)
 
 
 @dataclass
@@ -59,10 +72,12 @@ class Setting:
 
 
 @asynccontextmanager
-async def new_store(url: str, replicas: int = 1) -> AsyncIterator[EventStore[Added]]:
+async def new_store(
+    url: str, replicas: int = 1, timeout: float = 30
+) -> AsyncIterator[EventStore[Added]]:
     """A store on a stream of its own, both with the same random name."""
     name = f"o{os.urandom(2).hex()}"
-    log = Log(name, subjects=[f"{name}.>"], replicas=replicas, timeout=30)
+    log = Log(name, subjects=[f"{name}.>"], replicas=replicas, timeout=timeout)
     async with await nats.connect(url) as nc:
         async with log.connect(nc):
             yield EventStore(log, name, Added)

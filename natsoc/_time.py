@@ -37,6 +37,9 @@ class Deadline(NamedTuple):
     def after(cls, seconds: float) -> Self:
         return cls(monotonic() + seconds, seconds, min(seconds / 10, 0.25))
 
+    def later(self, seconds: float) -> "Deadline":
+        return Deadline(self.at + seconds, self.seconds, self.margin)
+
     @property
     def passed(self) -> bool:
         return monotonic() >= self.at

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from natsoc._domain.attempt import Aggregate
+from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.codec import Draft
 from natsoc._domain.command import Command
 from natsoc._domain.expect import check_version
@@ -30,7 +30,6 @@ class Append(Command[Appended]):
 
     tips: Tips[Any]
     id: str
-    filter: str
     drafts: list[Draft]
     backoff = AFTER_REQUEST  # It tries until the timeout, and an attempt is cheap.
 
@@ -39,25 +38,28 @@ class Append(Command[Appended]):
         attempt.session.stream.check_guard_filter(filter)
         if attempt.key and self.drafts:  # `find_duplicate` sends to this subject.
             attempt.session.stream.check_subject(self.drafts[-1].subject)
-        if self.expect == 0 and self.drafts and attempt.earlier is None:
+        chain = attempt.chain(filter)
+        if self.expect == 0 and self.drafts and attempt.earlier is None and not chain.newest:
             new = self.tips.empty()  # The write checks this, which saves a round trip.
-            attempt.aggregates[filter] = Aggregate(self.tips, self.id, filter, new, new.state)
+            attempt.aggregates[filter] = Aggregate.at(self.tips, self.id, chain, new, is_fresh=True)
         aggregate = attempt.aggregates.get(filter) or await attempt.load(self.tips, self.id, filter)
-        store, version = self.tips.codec.store, aggregate.stored.tip.version
+        store, version = self.tips.codec.store, aggregate.version
         check_version(store, self.id, filter, self.expect, version)
         aggregate.drafts, attempt.event_count = self.drafts, len(self.drafts)
 
     def result(self, end: int) -> Appended:
-        tip = self.attempt.aggregates[self.filter].stored.tip
-        end = end or tip.sequence
+        aggregate = self.attempt.aggregates[self.filter]
+        end, version = end or aggregate.stored.tip.sequence, aggregate.version + len(self.drafts)
         position = self.attempt.session.position(end) if end else None
-        return Appended(version=tip.version + len(self.drafts), position=position, duplicate=False)
+        return Appended(version=version, position=position, duplicate=False)
 
     async def find_duplicate(self) -> int:
         """Under the same version it is the next commit; else only the duplicate window knows."""
         session, key, deadline = self.attempt.session, self.attempt.key, self.attempt.deadline
         if key is None or not (aggregate := self.attempt.aggregates.get(self.filter)):
             return 0
+        if aggregate.first_write:  # It came just before, in the same chain.
+            return aggregate.first_write.end
         if isinstance(self.expect, int) and self.expect < aggregate.stored.tip.version:
             history = await open_history(session, self.filter, deadline)
             for _, record in (await history.between(self.expect, self.expect + 1)).records:

@@ -1,6 +1,7 @@
-"""One attempt of a command: the aggregates that it loads, its decisions, and their commit."""
+"""One attempt of a command: the aggregates that it loads, and its decisions."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from inspect import isawaitable
@@ -8,19 +9,22 @@ from time import monotonic
 from typing import Any, TypeAlias, TypeVar
 
 from natsoc._checks import check_count
-from natsoc._domain.codec import Draft
+from natsoc._domain.aggregate import Aggregate
+from natsoc._domain.chain import Chain
 from natsoc._domain.event import E, as_list
 from natsoc._domain.expect import Expect, check_version
 from natsoc._domain.history.events import open_history
-from natsoc._domain.history.isolation import Isolated, S
+from natsoc._domain.history.isolation import S
 from natsoc._domain.history.key_index import collect_keys
 from natsoc._domain.history.snapshots import Rehydrated
 from natsoc._domain.history.states import States
+from natsoc._domain.submit import wait_for_chain
+from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import read_stamp
 from natsoc._format.events import stored_version
-from natsoc._format.keys import STREAM_SCOPE, Key, KeyedCommit
-from natsoc._log.session import Receipt, Session
+from natsoc._format.keys import Key, KeyedCommit
+from natsoc._log.session import Session
 from natsoc._time import Deadline
 
 T = TypeVar("T")
@@ -29,33 +33,29 @@ Decide: TypeAlias = Callable[[S], Decision[E] | Awaitable[Decision[E]]]
 
 
 @dataclass(slots=True)
-class Aggregate:
-    """An aggregate as one attempt sees it: what was stored, and the events to add."""
-
-    states: States[Any, Any]
-    id: str
-    filter: str
-    stored: Rehydrated[Any]
-    state: Isolated[Any]  # after `drafts`
-    drafts: list[Draft] = field(default_factory=list)
-    first_write: KeyedCommit | None = None  # the commit under the attempt's key, if it has one
-
-
-@dataclass(slots=True)
 class Attempt:
     session: Session
     key: Key | None
     deadline: Deadline
+    caller: Caller
+    chains: dict[str, Chain] = field(default_factory=dict)
+    """Of every aggregate that the call has used, in any attempt."""
     earlier: Mapping[str, Aggregate] | None = None
-    """The aggregates of the attempt before. Only the first attempt may decide on the cache."""
+    """The aggregates of the attempt before."""
+    unmoved: Container[str] = ()
+    """Those of them that have just been seen to be current."""
+    may_use_cache: bool = True
     aggregates: dict[str, Aggregate] = field(default_factory=dict)  # by filter
     event_count: int = 0
     key_found_in: Aggregate | None = None  # one whose history has the key already
     used_cache: bool = False
+    """Whether a state was not read for it: one from the cache, or one after pending commits."""
     may_be_stale: bool = False
-    """Whether a state came from the cache, or the caller's code has run since it was read."""
+    """The same, or the caller's code has run since a state was read."""
     closed: bool = False
     """Whether the `work` of a unit has ended. A task that it left running may add nothing more."""
+    stopped: float = 0.0
+    """For how many seconds the clock was stopped."""
     _in_callers_code: bool = False
     _loads: int = 0  # under way
     _paused_at: float | None = None
@@ -64,26 +64,96 @@ class Attempt:
         if self.closed:
             raise InvalidInput("this unit of work has ended; use it only inside its `work`")
 
+    def chain(self, filter: str) -> Chain:
+        if (chain := self.chains.get(filter)) is None:
+            if (chain := self.session.chains.get(filter)) is None:
+                chain = self.session.chains[filter] = Chain(self.session, filter)
+            self.chains[filter] = chain
+            chain.users += 1
+        return chain
+
     async def load(self, states: States[S, E], id: str, filter: str) -> Aggregate:
-        if self.earlier is None and (stored := states.cached(self.session, id)):
-            self.used_cache = self.may_be_stale = True
-        else:
-            before = (self.earlier or {}).get(filter)
-            known = before.stored if before and before.states is states else None
+        """The state that the aggregate will have once this process's pending commits are stored."""
+        chain, caller = self.chain(filter), self.caller
+        # Waiting for a turn while keeping another could deadlock.
+        may_go = chain.turn.holder in (None, caller) or caller.insists
+        loaded = self._at_hand(states, id, chain) if may_go else None
+        if loaded is None:
             with self._loading():
-                stored, deadline = await states.at_head(self.session, id, self.deadline, known, 0)
-                self.deadline = max(self.deadline, deadline)
-        loaded, keys = Aggregate(states, id, filter, stored, stored.state), stored.keys
+                loaded = await self._wait_and_read(states, id, chain)
+        return await self._add(loaded) if self.key else self.aggregates.setdefault(filter, loaded)
+
+    async def load_stored(self, old: Aggregate) -> Aggregate:
+        """Read an aggregate again, and leave out what is pending."""
+        stored, deadline = await old.states.at_head(
+            self.session, old.id, self.deadline, old.stored, 0
+        )
+        self.deadline = max(self.deadline, deadline)
+        return await self._add(Aggregate.at(old.states, old.id, old.chain, stored, is_fresh=True))
+
+    async def find_stale(self) -> set[str]:
+        heads = await self.session.heads(self.aggregates, self.deadline)
+        pairs = zip(self.aggregates.values(), heads, strict=True)
+        return {each.filter for each, (_, head) in pairs if not each.stored.tip.is_at(head)}
+
+    async def _add(self, loaded: Aggregate) -> Aggregate:
+        """Look for the key in it, too."""
         if key := self.key:
+            keys = loaded.stored.keys
             found = keys.latest
             if key.id not in found and keys.has_older and keys.may_be_older(key):
                 with self._loading():
-                    history = await open_history(self.session, filter, self.deadline)
+                    history = await open_history(self.session, loaded.filter, self.deadline)
                     collect_keys(found := {}, (await history.between(0)).records)
                     self.deadline = max(self.deadline, history.deadline)
-            if key.id in found:
-                self.key_found_in, loaded.first_write = loaded, found[key.id]
-        return self.aggregates.setdefault(filter, loaded)
+            loaded.first_write = found.get(key.id)
+            if loaded.first_write or loaded.first_use:
+                self.key_found_in = loaded
+        return self.aggregates.setdefault(loaded.filter, loaded)
+
+    def _at_hand(
+        self, states: States[S, E], id: str, chain: Chain, read: Rehydrated[S] | None = None
+    ) -> Aggregate | None:
+        """If that takes no I/O. `read` is a state that was read just now."""
+        cached, known = states.cached(self.session, id), self._known(states, chain.filter)
+        if chain.steps:
+            if (state := chain.state_after(states, (read, cached, known))) is None:
+                return None
+            self.used_cache = self.may_be_stale = True
+            return Aggregate.after_steps(states, id, chain, state, self.key)
+        if read:
+            return Aggregate.at(states, id, chain, read, is_fresh=True)
+        is_fresh = chain.filter in self.unmoved
+        stored = known if is_fresh else (cached or known) if self.may_use_cache else None
+        if not stored or (chain.last_stored and chain.last_stored.sequence > stored.tip.sequence):
+            return None
+        self.used_cache, self.may_be_stale = self.used_cache or not is_fresh, True
+        return Aggregate.at(states, id, chain, stored, is_fresh=is_fresh)
+
+    def _known(self, states: States[S, E], filter: str) -> Rehydrated[S] | None:
+        before = self.earlier and self.earlier.get(filter)
+        return before.stored if before and before.states is states else None
+
+    async def _wait_and_read(self, states: States[S, E], id: str, chain: Chain) -> Aggregate:
+        """A unit has the turn only while it loads."""
+        session, caller, turn = self.session, self.caller, chain.turn
+        if borrows := turn.holder is not caller and not caller.insists:
+            await turn.take(caller, chain.filter, self.deadline)
+        began, read = session.admission.begin(), None
+        try:
+            while not (loaded := self._at_hand(states, id, chain, read)):
+                if chain.steps:
+                    await wait_for_chain(session, chain, self.deadline)
+                newest, known = chain.last_stored, self._known(states, chain.filter)
+                read, deadline = await states.at_head(session, id, self.deadline, known, 0)
+                self.deadline = max(self.deadline, deadline)
+                if chain.last_stored is not newest:  # The read may lack that commit.
+                    read = None
+            return loaded
+        finally:
+            session.admission.end(began)
+            if borrows:
+                turn.leave(caller)
 
     async def run_decide(
         self,
@@ -98,12 +168,13 @@ class Attempt:
         """
         codec, id, before = aggregate.states.codec, aggregate.id, aggregate.state
         if expect is not None:
-            version = aggregate.stored.tip.version + len(aggregate.drafts)
+            version = aggregate.version + len(aggregate.drafts)
             check_version(codec.store, id, aggregate.filter, expect, version)
         self.may_be_stale = True
         decision = decide(before.lend())
         if type(decision) is not list and isawaitable(decision):
-            decision = await self.with_clock_stopped(decision)
+            with self._deciding(aggregate.chain):
+                decision = await self.with_clock_stopped(decision)
             self.check_open()
         if aggregate.state is not before:
             raise InvalidInput(
@@ -119,36 +190,27 @@ class Attempt:
         self.event_count += len(drafts)
         return events, lent
 
-    async def commit(self, scope: str) -> Receipt:
-        """Store the events, guarded by every aggregate that was loaded. `scope` is the key's."""
-        session, guards, messages = self.session, {}, []
-        for each in self.aggregates.values():
-            guards[each.filter] = each.stored.tip.sequence
-            if each.drafts:
-                messages += each.stored.tip.next_messages(session.stream, each.drafts)
-        # An aggregate's own key needs no search: the next attempt finds it in the history.
-        commit, receipt = await session.write(
-            messages,
-            guards,
-            self.key,
-            scope,
-            self.deadline,
-            search_key=scope == STREAM_SCOPE,
-            confirm_marker=not self.used_cache,
-        )
-        place, start = 0, receipt.sequence - len(messages)  # Any markers come before the events.
-        for each in self.aggregates.values():
-            place += len(each.drafts)
-            if each.drafts and not receipt.duplicate:
-                tip = each.stored.tip.after(each.drafts, start + place, commit.id, place)
-                now = each.stored.followed_by(tip, each.state)
-                written = KeyedCommit(tip.version, len(each.drafts), receipt.sequence)
-                now.keys.latest[commit.message_id] = written
-                await each.states.keep(session, each.id, now, self.deadline)
-        return receipt
+    @contextmanager
+    def _deciding(self, chain: Chain) -> Iterator[None]:
+        """If the `decide` of an `execute` really waits, only other executes wait with it."""
+        caller, turn = self.caller, chain.turn
+        if not caller.is_execute:
+            yield
+            return
+        turn.deciding, caller.task = caller, asyncio.current_task()
+        loop = asyncio.get_running_loop()
+        leaving = None if caller.insists else loop.call_soon(turn.leave, caller)
+        try:
+            yield
+        finally:
+            if leaving:
+                leaving.cancel()
+            turn.deciding = None
+            turn.try_take(caller)
 
-    def next(self) -> "Attempt":
-        return Attempt(self.session, self.key, self.deadline, earlier=self.aggregates)
+    def next(self, *, may_use_cache: bool = False, unmoved: Container[str] = ()) -> "Attempt":
+        call = self.session, self.key, self.deadline, self.caller, self.chains
+        return Attempt(*call, self.aggregates, unmoved, may_use_cache)
 
     async def read_commit(self, end: int) -> KeyedCommit:
         """For a key that only the server knows. If its commit has been erased, that is empty."""
@@ -179,7 +241,7 @@ class Attempt:
         """Put off the deadline by the pause that ends now, and begin the next if one is due."""
         if self._paused_at is not None:
             pause = monotonic() - self._paused_at
-            self.deadline = self.deadline._replace(at=self.deadline.at + pause)
+            self.deadline, self.stopped = self.deadline.later(pause), self.stopped + pause
         self._in_callers_code, self._loads = in_callers_code, loads
         self._paused_at = monotonic() if in_callers_code and not loads else None
 

@@ -99,6 +99,11 @@ class Codec(Generic[E]):
             fields[METADATA] = metadata
         return Draft(self.layout.subject(id, cls.__event_name__, event), data, fields, again, size)
 
+    def read_again(self, draft: Draft) -> Draft:
+        """With an event of its own, which no other repository's `evolve` has had."""
+        cls = type(draft.event)
+        return draft._replace(event=self._payloads[cls].read(draft.data, cls.__event_revision__))
+
     def _check_own_headers(self, given: Mapping[str, str], name: str) -> dict[str, str]:
         fields = headers.application_headers(given)
         for header, value in fields.items():

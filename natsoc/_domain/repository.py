@@ -9,17 +9,18 @@ from typing import Any, Generic
 from uuid import UUID
 
 from natsoc._checks import check_count
+from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt, Decide, check_command
 from natsoc._domain.command import Command
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.fold import Fold
-from natsoc._domain.history.isolation import S
+from natsoc._domain.history.isolation import Isolated, S, Trusted
 from natsoc._domain.history.snapshots import Snapshots, SnapshotStore
 from natsoc._domain.history.states import States
-from natsoc._domain.history.tip import Tip
 from natsoc._domain.store import EventStore, check_store
+from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
@@ -51,6 +52,7 @@ class Repository(Generic[S, E]):
     """A store's aggregates as states: `initial()`, then `evolve(state, event)` for each event.
 
     A command is tried up to `attempts` times. The latest `cache` aggregates are kept in memory.
+    With `copy=False` no state is copied, so `evolve` must return a new one and nothing mutate one.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Repository(Generic[S, E]):
         attempts: int = 10,
         cache: int = 1024,
         snapshots: Snapshots[S] | None = None,
+        copy: bool = True,
     ) -> None:
         check_store(store)
         if not callable(initial) or not callable(evolve):
@@ -70,11 +73,14 @@ class Repository(Generic[S, E]):
             raise InvalidInput("initial and evolve must not be async; do any I/O in decide")
         if not isinstance(snapshots, Snapshots | None):
             raise InvalidInput(f"snapshots takes Snapshots(YourState), not {snapshots!r:.60}")
-        saved = SnapshotStore(snapshots, store.name) if snapshots else None
+        if not isinstance(copy, bool):
+            raise InvalidInput(f"copy takes True or False, not {copy!r:.60}")
+        isolate: type[Isolated[S]] = Isolated if copy else Trusted
+        saved = SnapshotStore(snapshots, store.name, isolate) if snapshots else None
         self._store = store
         self._attempts = check_count("attempts", attempts, least=1)
         self._states = States(
-            store._codec, Fold(initial, evolve), check_count("cache", cache), saved
+            store._codec, Fold(initial, evolve), check_count("cache", cache), saved, isolate
         )
 
     @property
@@ -88,7 +94,7 @@ class Repository(Generic[S, E]):
         session, id = self._store.log._connected(), id_text(id)
         if until is not None:
             version, records = await self._store._select(id, 0, until, None, at_least)
-            state = self._states.replay(self._states.empty(), records)
+            state = await self._states.replay(self._states.empty().state, records)
             sequence = records[-1][1].sequence if records else 0
         else:
             floor = session.stream.check_position(at_least)
@@ -113,44 +119,39 @@ class Repository(Generic[S, E]):
         """
         session, id, codec = self._store._log._connected(), id_text(id), self._states.codec
         (filter, scope), text = codec.layout.filter_and_scope(id), encode_metadata(metadata)
-        queue = self._store._commands
         check_command(decide, expect)
-        if filter in queue.running and queue.running[filter] is asyncio.current_task():
+        deciding = (chain := session.chains.get(filter)) and chain.turn.deciding
+        if deciding and deciding.task is asyncio.current_task():
             raise InvalidInput(
                 f"a decide for {filter} calls execute on that same aggregate, which would wait for "
                 "itself; return those events instead"
             )
-        attempt = Attempt(session, make_key(key, scope), session.deadline())
+        attempt = Attempt(session, make_key(key, scope), session.deadline(), Caller(True))
         command = _Execute(
-            attempt, scope, self._attempts, expect, self._states, id, filter, decide, text
+            attempt, scope, self._attempts, expect, filter, self._states, id, decide, text
         )
         with session.telemetry.span("execute", codec.store, id):
-            await queue.enter(filter, attempt.deadline)
-            try:
-                return await command.run()
-            finally:
-                queue.leave(filter)
+            return await command.run()
 
 
 @dataclass(slots=True)
 class _Execute(Command[Executed[S, E]]):
     states: States[S, E]
     id: str
-    filter: str
     decide: Decide[S, E]
     metadata: str | None
-    _decided: tuple[Tip, list[E], S] = field(init=False)
+    _decided: tuple[Aggregate, list[E], S] = field(init=False)
 
     async def prepare(self) -> None:
         attempt, filter = self.attempt, self.filter
         loaded = await attempt.load(self.states, self.id, filter)
-        if not loaded.first_write:
+        if not attempt.key_found_in:
             decided = await attempt.run_decide(loaded, self.decide, self.expect, self.metadata)
-            self._decided = loaded.stored.tip, *decided
+            self._decided = loaded, *decided
 
     def result(self, end: int) -> Executed[S, E]:
         before, events, state = self._decided
-        sequence, version = end or before.sequence, before.version + len(events)
+        sequence, version = end or before.stored.tip.sequence, before.version + len(events)
         at = self.attempt.session.position(sequence) if sequence else None
         return Executed(state=state, events=events, version=version, position=at, duplicate=False)
 

@@ -19,7 +19,7 @@ from natsoc._domain.history.events import open_history
 from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.states import Tips
 from natsoc._domain.history.tip import Numbered
-from natsoc._domain.queue import CommandQueue
+from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
@@ -69,9 +69,6 @@ class EventStore(Generic[E]):
         self._layout = Layout(layout, name, log.stream, guard_filter)
         self._codec: Codec[E] = Codec(name, self._layout, events, type_header, ignore, headers)
         self._tips = Tips(self._codec, Fold(lambda: None, lambda *_: None))
-        self._commands = CommandQueue()
-        self._appends = CommandQueue()  # apart from the commands, so that a `decide` can append
-        self._unit_retries = CommandQueue()
         log._claim(name, self._layout.every)
 
     @property
@@ -134,20 +131,13 @@ class EventStore(Generic[E]):
             raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, text) for event in as_list(events)]
         filter, scope = self._layout.filter_and_scope(id)
-        attempt = Attempt(session, make_key(key, scope), session.deadline())
+        attempt = Attempt(session, make_key(key, scope), session.deadline(), Caller())
         if not isinstance(expect, Expect):
             expect = check_count("expect (a version, EXISTS or ANY)", expect)
-        command = Append(attempt, scope, math.inf, expect, self._tips, id, filter, drafts)
-        if isinstance(expect, int):
-            return await command.run()
-        if key is not None and not session.stream.duplicate_window:
+        elif key is not None and not session.stream.duplicate_window:
             # The write is guarded, but a repeat reads a new guard, and so would be stored too.
             raise session.stream.no_duplicate_window(f"an append with {expect!r}, not a version")
-        await self._appends.enter(filter, attempt.deadline)
-        try:
-            return await command.run()
-        finally:
-            self._appends.leave(filter)
+        return await Append(attempt, scope, math.inf, expect, filter, self._tips, id, drafts).run()
 
     async def _select(
         self,

@@ -7,13 +7,16 @@ from typing import Any, Generic
 from uuid import UUID
 
 from natsoc._checks import check_count
-from natsoc._domain.attempt import Aggregate, Attempt, Decide, T, check_command
+from natsoc._domain.aggregate import Aggregate
+from natsoc._domain.attempt import Attempt, Decide, T, check_command
 from natsoc._domain.command import Command
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.isolation import S
 from natsoc._domain.repository import Executed, Loaded, Repository
+from natsoc._domain.submit import Moved
+from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
@@ -61,7 +64,9 @@ class UnitOfWork:
         aggregate = await self._load(repository, id)
         tip, state = aggregate.stored.tip, aggregate.state.lend()
         position = self._attempt.session.position(tip.sequence) if tip.sequence else None
-        return Loaded(state=state, version=tip.version + len(aggregate.drafts), position=position)
+        return Loaded(
+            state=state, version=aggregate.version + len(aggregate.drafts), position=position
+        )
 
     async def execute(
         self,
@@ -78,7 +83,7 @@ class UnitOfWork:
         text = encode_metadata({**self._metadata, **(metadata or {})})
         aggregate = await self._load(repository, id)
         events, state = await self._attempt.run_decide(aggregate, decide, expect, text)
-        version = aggregate.stored.tip.version + len(aggregate.drafts)
+        version = aggregate.version + len(aggregate.drafts)
         return Executed(state=state, events=events, version=version, position=None, duplicate=False)
 
     async def _load(self, repository: Repository[S, E], id: Id) -> Aggregate:
@@ -99,16 +104,14 @@ class _Atomically(Command[Committed[T]]):
     log: Log
     work: Callable[[UnitOfWork], Awaitable[T]]
     metadata: Mapping[str, Any]
-    end_turn: Callable[[], None] = lambda: None
-    _unit: UnitOfWork = field(init=False)
     _value: T = field(init=False)
     _key_end: int = 0
     last_answer_stands = False  # It may rest on states that never held at one moment.
 
     async def prepare(self) -> None:
-        attempt, self._unit = self.attempt, UnitOfWork(self.log, self.attempt, self.metadata)
+        attempt, unit = self.attempt, UnitOfWork(self.log, self.attempt, self.metadata)
         try:
-            if not isawaitable(running := self.work(self._unit)):
+            if not isawaitable(running := self.work(unit)):
                 raise InvalidInput("work must be an async function of the unit")
             self._value = await attempt.with_clock_stopped(running)
         finally:
@@ -117,12 +120,17 @@ class _Atomically(Command[Committed[T]]):
     def result(self, end: int) -> Committed[T]:
         return Committed((self._value,), self.attempt.session.position(end) if end else None)
 
-    async def find_moved(self) -> Aggregate | None:
+    async def check(self) -> None:
         """A repeat may load other aggregates than the first call, so the stream is asked too."""
-        attempt, moved = self.attempt, await Command.find_moved(self)
+        attempt, moved = self.attempt, None
+        try:
+            await Command.check(self)
+        except Moved as error:
+            moved = error
         if attempt.key and (moved or not attempt.key_found_in):
             self._key_end = await attempt.session.find_key(attempt.key, None, attempt.deadline)
-        return None if self._key_end else moved
+        if moved and not self._key_end:
+            raise moved
 
     async def find_duplicate(self) -> int:
         session, aggregate = self.attempt.session, self.attempt.key_found_in
@@ -134,13 +142,6 @@ class _Atomically(Command[Committed[T]]):
 
     async def duplicate(self, end: int) -> Committed[T]:
         return Committed(None, self.attempt.session.position(end))
-
-    async def pause(self, moved: Aggregate, after_conflict: bool) -> None:
-        """Of rivals that retry together only one can win, so those of this process take turns."""
-        self.end_turn()
-        await Command.pause(self, moved, after_conflict=True)
-        queue = self._unit._repositories[moved.filter].store._unit_retries
-        self.end_turn = await queue.enter_briefly(moved.filter, self.attempt.deadline)
 
 
 async def atomically(
@@ -162,10 +163,7 @@ async def atomically(
     encode_metadata(metadata)
     if parsed and parsed.permanent:
         session.stream.marker("key")  # which refuses a stream without markers before `work` runs
-    attempt = Attempt(session, parsed, session.deadline())
-    command = _Atomically(attempt, STREAM_SCOPE, attempts, None, log, work, metadata or {})
+    attempt = Attempt(session, parsed, session.deadline(), Caller())
+    command = _Atomically(attempt, STREAM_SCOPE, attempts, None, "", log, work, metadata or {})
     with session.telemetry.span("atomically"):
-        try:
-            return await command.run()
-        finally:
-            command.end_turn()
+        return await command.run()

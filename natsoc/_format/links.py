@@ -1,17 +1,26 @@
 """Linked history: each commit records where the aggregate's earlier events are.
 
-A *run* is an aggregate's events in one commit, and its last event carries the links. They list the
-latest runs, and of older ones every 21st, every 441st and so on, whose own links fill the gaps. The
-header so stays small, and a few rounds of fetches find thousands of commits.
+A *run* is events of an aggregate at consecutive sequences, and its last event carries the links.
+They list the latest runs, and of older ones every 21st, every 441st and so on, whose own links fill
+the gaps. The header so stays small, and a few rounds of fetches find thousands of commits.
 """
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 LINKS = "Natsoc-Links"
-MAX_BYTES = 490
+STEPS = "Natsoc-Steps"
+"""In its place, for links into the event's own batch, and for long ones."""
+LARGE = "Natsoc-Large"
+LINK_HEADERS = (LINKS, STEPS, LARGE)
+MAX_BYTES, MAX_STEPS_BYTES = 490, 32_000
+SMALL_SCALE = 13
+"""An event of 2**SMALL_SCALE bytes or more is large."""
+_MAX_TEXT = MAX_BYTES - 7
 _FAN = 20
 _HEADER = re.compile(rb"([0-9a-f]{1,3}) ([0-9a-f]{1,2})(?: ([0-9a-f:,;]+))?")
+_STEPS = re.compile(rb"([0-9a-f]{1,16}) ([0-9a-f]{1,16}) (.+)")
 _SMALLEST, _LARGEST = 10, 26
 
 
@@ -31,23 +40,39 @@ class HistoryLinks(NamedTuple):
     text: str = ""
     scale: int = _SMALLEST
     """No event has more than 2**scale bytes, which lets a reader bound what it asks for at once."""
+    large: int = 0
+    """How many events are large, at most."""
 
     @property
     def runs(self) -> list[Run]:
         return [run for level in self.levels for run in level]
 
-    def header(self, length: int, largest: int = 0) -> str:
-        """For the last of `length` new events, of which none has more than `largest` bytes."""
-        scale = min(max(self.scale, largest.bit_length()), _LARGEST)
-        return f"{length:x} {scale:x} {self.text}".rstrip()
+    @property
+    def is_long(self) -> bool:
+        return len(self.text) > _MAX_TEXT
 
-    def then(self, run: Run, largest: int = 0, *, linked: bool = True) -> "HistoryLinks":
+    def header(self, length: int) -> str:
+        """For the last of `length` new events."""
+        return f"{length:x} {self.scale:x} {self.text}".rstrip()
+
+    def with_sizes(self, sizes: Sequence[int]) -> "HistoryLinks":
+        """Counting in more events, of these sizes."""
+        scale = max(sizes).bit_length()
+        if scale <= self.scale and scale <= SMALL_SCALE:
+            return self
+        large = self.large + sum(size >= 2**SMALL_SCALE for size in sizes)
+        return self._replace(scale=min(max(scale, self.scale), _LARGEST), large=large)
+
+    def without_runs(self) -> "HistoryLinks":
+        return HistoryLinks(scale=self.scale, large=self.large)
+
+    def then(self, run: Run, *, linked: bool = True) -> "HistoryLinks":
         """The links of the commit after `run`. Only a `linked` run can stand for older ones."""
-        levels, scale = self.levels, max(self.scale, largest.bit_length())
-        if len(levels[-1]) < _FAN or not linked:
-            previous = (levels[-1] or self.runs or [_START])[-1]
-            text = f"{self.text}{',' if levels[-1] else ''}{_encode_run(run, previous)}"
-            levels = (*levels[:-1], (*levels[-1], run))
+        levels, text, scale, large = self
+        if len(last := levels[-1]) < _FAN or not linked:
+            previous = (last or self.runs or [_START])[-1]
+            text = f"{text}{',' if last else ''}{_encode_run(run, previous)}"
+            levels = (*levels[:-1], (*last, run))
         else:
             kept = len(levels)
             while kept and len(levels[kept - 1]) >= _FAN:
@@ -55,15 +80,45 @@ class HistoryLinks(NamedTuple):
             upper = (*levels[: kept - 1], (*levels[kept - 1], run)) if kept else ((run,),)
             levels = (*upper, *[()] * (len(levels) - kept))
             text = _encode(levels)
-        while len(text) > MAX_BYTES - 7:  # The oldest run that is left leads on to those dropped.
+        while len(text) > _MAX_TEXT:  # The oldest run that is left leads on to those dropped.
             levels = (levels[0][1:], *levels[1:]) if levels[0] else levels[1:]
             text = _encode(levels)
-        return HistoryLinks(levels, text, scale)
+        return HistoryLinks(levels, text, scale, large)
+
+    def listing(self, runs: Sequence[Run]) -> "HistoryLinks":
+        """With runs that have no links of their own, so that each must be named."""
+        levels = (*self.levels[:-1], (*self.levels[-1], *runs))
+        if len(runs) > MAX_STEPS_BYTES // 2 or len(text := _encode(levels)) > MAX_STEPS_BYTES - 50:
+            return self.without_runs()
+        return self._replace(levels=levels, text=text)
+
+    def moved(self, before: int, by: int) -> "HistoryLinks":
+        """With each run after the sequence `before` so many sequences later."""
+        levels = tuple(
+            tuple(Run(r[0] + by, r[1], r[2]) if r[0] > before else r for r in level)
+            for level in self.levels
+        )
+        return HistoryLinks(levels, _encode(levels), self.scale, self.large)
 
     @classmethod
-    def parse(cls, header: bytes | None, sequence: int, version: int) -> tuple[Self, Run] | None:
+    def parse_steps(
+        cls, header: bytes | None, sequence: int, version: int
+    ) -> "tuple[HistoryLinks, Run] | None":
+        """Like `parse`, for the header `STEPS`."""
+        if not header or not (match := _STEPS.fullmatch(header)):
+            return None
+        before, assumed = int(match[1], 16), int(match[2], 16)
+        parsed = cls.parse(match[3], assumed, version, MAX_STEPS_BYTES)
+        if not parsed or not before < assumed <= sequence:
+            return None
+        return parsed[0].moved(before, sequence - assumed), parsed[1]._replace(sequence=sequence)
+
+    @classmethod
+    def parse(
+        cls, header: bytes | None, sequence: int, version: int, most: int = MAX_BYTES
+    ) -> tuple[Self, Run] | None:
         """The links on the event at `sequence`, and its own run. `None` if they cannot be right."""
-        match = _HEADER.fullmatch(header) if header and len(header) <= MAX_BYTES else None
+        match = _HEADER.fullmatch(header) if header and len(header) <= most else None
         if not match:
             return None
         own, text = Run(sequence, version, int(match[1], 16)), (match[3] or b"").decode()
@@ -87,7 +142,53 @@ class HistoryLinks(NamedTuple):
             return None
         if not 0 < own.length <= min(version - count, 1000) or version - count > sequence - at:
             return None
-        return cls(tuple(levels), text, min(max(int(match[2], 16), _SMALLEST), _LARGEST)), own
+        scale = min(max(int(match[2], 16), _SMALLEST), _LARGEST)
+        return cls(tuple(levels), text, scale, version if scale > SMALL_SCALE else 0), own
+
+
+class BatchLinks(NamedTuple):
+    """The links of a commit in a batch, which has no sequences until it is stored.
+
+    They are worked out as if the batch began right after the sequence `before`.
+    """
+
+    earlier: HistoryLinks
+    before: int
+    """The sequence of the aggregate's last event before the batch."""
+    run: Run | None = None
+    is_relative: bool = False
+    """Whether `earlier` names a run in the batch."""
+
+    def then(self, place: int, version: int, sizes: Sequence[int]) -> "BatchLinks":
+        """For the next commit, whose last event is at `place` in the batch, counted from 1."""
+        earlier, before, run, is_relative = self
+        sequence, length = before + place, len(sizes)
+        if run and run.sequence == sequence - length and not earlier.is_long:
+            length += run.length
+        elif run:
+            earlier, is_relative = earlier.then(run), True
+        run = Run(sequence, version, length)
+        return BatchLinks(earlier.with_sizes(sizes), before, run, is_relative)
+
+    def headers(self) -> dict[str, str]:
+        earlier, before, run, is_relative = self
+        assert run
+        text = earlier.header(run.length)
+        if is_relative or len(text) > MAX_BYTES:
+            headers = {STEPS: f"{before:x} {run.sequence:x} {text}"}
+        else:
+            headers = {LINKS: text}
+        if earlier.large:
+            headers[LARGE] = str(earlier.large)
+        return headers
+
+    def stored_at(self, sequence: int) -> HistoryLinks:
+        """The links of the commit after this one, whose last event got `sequence`."""
+        earlier, before, run, is_relative = self
+        assert run
+        if is_relative:
+            earlier = earlier.moved(before, sequence - run.sequence)
+        return earlier.then(Run(sequence, run.version, run.length))
 
 
 def _encode(levels: tuple[tuple[Run, ...], ...]) -> str:

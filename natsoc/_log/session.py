@@ -1,14 +1,19 @@
 """The one interface to the log. The layers above read and write through a `Session` alone."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from time import monotonic
+from typing import Any
+
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from natsoc._format.buckets import default_bucket
 from natsoc._format.commits import commit_end
 from natsoc._format.keys import Key
 from natsoc._format.record import Outgoing, Record
 from natsoc._format.tokens import Position
+from natsoc._log.admission import Admission
 from natsoc._log.read.commits import check_not_torn, ends_torn
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.identity import Replaced
@@ -19,6 +24,7 @@ from natsoc._log.read.scan import Scan
 from natsoc._log.read.tail import Tail
 from natsoc._log.write.commit import Commit, Guards, build, measure
 from natsoc._log.write.lookup import ask_window, failed_guards
+from natsoc._log.write.pending import STORED, Pending
 from natsoc._log.write.settle import Receipt
 from natsoc._log.write.writer import Writer
 from natsoc._telemetry import Telemetry, logger
@@ -28,7 +34,19 @@ from natsoc._wire.bucket import Bucket
 from natsoc._wire.denials import Denied
 from natsoc._wire.stream import Stream
 
-__all__ = ["Bucket", "Feed", "Receipt", "Replaced", "Session", "Stream", "Tail", "watch_writes"]
+__all__ = [
+    "STORED",
+    "Bucket",
+    "Commit",
+    "Feed",
+    "Pending",
+    "Receipt",
+    "Replaced",
+    "Session",
+    "Stream",
+    "Tail",
+    "watch_writes",
+]
 
 
 class Session:
@@ -41,11 +59,14 @@ class Session:
         self._connection = connection = api.connection
         self._reader = reader = Reader(api, stream)
         self._writer = Writer(reader, self.telemetry)
+        self.admission = Admission(stream.name, connection.timeout, connection.pace)
+        self.fairness = self._writer.fairness
         self._largest_readable = stream.route.largest_readable
         self._buckets: dict[str, Bucket] = {}
+        self.chains: dict[str, Any] = {}
+        """The upper layers' record of their pending commits, which ends with the connection."""
 
         self.timeout = connection.timeout
-        self.max_silence = connection.max_silence
         self.deadline = reader.deadline
         self.position = partial(Position, stream.origin)
 
@@ -81,13 +102,17 @@ class Session:
         return self._connection.closed
 
     @property
+    def max_silence(self) -> float:
+        return self._connection.max_silence
+
+    @property
     def max_message(self) -> int:
         return min(self._connection.client.max_payload, self.stream.max_message)
 
     @property
     def max_batch(self) -> int:
         """The most messages that one write can have, as far as is known."""
-        return self._writer.batcher.max_messages
+        return self._writer.max_messages
 
     async def write(
         self,
@@ -96,32 +121,65 @@ class Session:
         key: Key | None,
         scope: str,
         deadline: Deadline,
-        *,
-        search_key: bool = True,
-        confirm_marker: bool = True,
     ) -> tuple[Commit, Receipt]:
         """Store `messages` as one commit, if every guard holds; else raise `Conflict`.
 
-        `scope` is the key's. Turn `search_key` off if, after a `Conflict`, the caller itself looks
-        for an earlier commit under the key. `confirm_marker` costs a permanent key a round trip.
+        `scope` is the key's. A command takes these same steps itself, since it may be in a chain.
         """
-        stream = self.stream
         with self.telemetry.span("commit", count=len(messages)) as trace:
-            commit = build(stream, messages, guards, key, scope, self.max_message, trace)
-            if trace:
-                self.telemetry.sending(commit.id, messages)
-            if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
-                raise stream.no_duplicate_window("an unguarded write")
-            if 0 in (checked := commit.guards if confirm_marker else guards).values():
-                await self._check_empty(checked, deadline)
-            if commit.size > self._largest_readable:
-                self._warn_of_size(commit)
-            return commit, await self._writer.send(commit, deadline, search_key=search_key)
+            commit = self.build(messages, guards, key, scope, trace)
+            if self.admission.must_wait:
+                await self.admission.wait(deadline)
+            await self.get_ready(commit.guards, deadline)
+            shares = len(commit.messages) > 1 and not commit.trailers
+            receipt = await self.submit(Pending(commit, deadline, shares=shares))
+            assert receipt  # It rests on no other commit.
+            return commit, receipt
 
-    async def _check_empty(self, guards: Guards, deadline: Deadline) -> None:
-        if not self.stream.read_only:
+    def build(
+        self,
+        messages: Sequence[Outgoing],
+        guards: Guards,
+        key: Key | None,
+        scope: str,
+        trace: Mapping[str, str] | None,
+    ) -> Commit:
+        stream = self.stream
+        commit = build(stream, messages, guards, key, scope, self.max_message, trace)
+        if trace:
+            self.telemetry.sending(commit.id, messages)
+        if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
+            raise stream.no_duplicate_window("an unguarded write")
+        if commit.size > self._largest_readable:
+            self._warn_of_size(commit)
+        return commit
+
+    async def get_ready(self, guards: Guards, deadline: Deadline) -> None:
+        """What comes before any write. Usually nothing here has to wait."""
+        if self.stream.read_only:
+            raise self.stream.read_only_error()
+        if 0 in guards.values():
             filters = [f for f, sequence in guards.items() if not sequence and f != ">"]
-            await self._reader.absences.check_readable(filters, deadline)
+            began = self.admission.begin()
+            try:
+                await self._reader.absences.check_readable(filters, deadline)
+            finally:
+                self.admission.end(began)
+        await checkpoint_if_cancelled()
+        identity, reconnects = self._reader.identity, self._connection.stats["reconnects"]
+        if monotonic() >= identity.trusted_until or reconnects != identity.reconnects:
+            await identity.check(deadline)
+
+    async def submit(self, pending: Pending) -> Receipt | None:
+        """It is queued before any other task runs. `None` if it must be decided again."""
+        began = self.admission.begin()
+        try:
+            receipt = await self._writer.write(pending)
+        finally:
+            self.admission.end(began)
+        if receipt and receipt.sequence:
+            self.note_write(receipt.sequence)
+        return receipt
 
     def _warn_of_size(self, commit: Commit) -> None:
         if any(measure(each, sys.maxsize) > self._largest_readable for each in commit.messages):
@@ -134,7 +192,10 @@ class Session:
 
     async def write_chunk(self, chunk: Commit) -> int:
         """Store a chunk of a bulk load, and return its last sequence."""
-        return (await self._writer.send(chunk, self.deadline(), share=False)).sequence
+        await self.get_ready({}, deadline := self.deadline())
+        receipt = await self.submit(Pending(chunk, deadline, shares=False))
+        assert receipt
+        return receipt.sequence
 
     async def find_key(self, key: Key, subject: str | None, deadline: Deadline) -> int:
         """Where the commit under `key` ends, by its marker or the duplicate window; else 0.

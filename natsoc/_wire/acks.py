@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
-from natsoc._wire.connection import Exchange
 from natsoc._wire.cures import BATCH_TOO_LARGE
+from natsoc._wire.exchange import Exchange
 from natsoc._wire.status import reply_status
 from natsoc._wire.tap import Frame
 
@@ -18,6 +18,7 @@ BATCH_HEADER_BYTES = 96
 """Room to leave in every message for the headers that a batch or a probe adds."""
 
 MESSAGE_ID = "Nats-Msg-Id"
+EXPECTED_SEQUENCE = "Nats-Expected-Last-Subject-Sequence"
 
 
 class Verdict(Enum):
@@ -138,10 +139,11 @@ class Write(Exchange):
         return staged
 
     def take(self, data: bytes, block: bytes | None) -> bool:
-        self._ack = ack = read_ack(self.stream, data, block)
-        if ack and ack.code in _OUT_OF_STORAGE and self._batch:
-            self._ack = ack._replace(verdict=Verdict.CUT)
-        return ack is not None
+        if (ack := read_ack(self.stream, data, block)) is None:
+            return False
+        cut = ack.code in _OUT_OF_STORAGE and self._batch
+        self._ack = ack._replace(verdict=Verdict.CUT) if cut else ack
+        return True
 
     @property
     def ack(self) -> Ack:
@@ -167,11 +169,8 @@ def guard_headers(filter: str, sequence: int, subject: str) -> dict[str, str]:
         # As an override, ">" reads 0 once the last message is deleted, and misses writes in flight.
         return {"Nats-Expected-Last-Sequence": str(sequence)}
     if filter == subject:
-        return {"Nats-Expected-Last-Subject-Sequence": str(sequence)}
-    return {
-        "Nats-Expected-Last-Subject-Sequence": str(sequence),
-        "Nats-Expected-Last-Subject-Sequence-Subject": filter,
-    }
+        return {EXPECTED_SEQUENCE: str(sequence)}
+    return {EXPECTED_SEQUENCE: str(sequence), "Nats-Expected-Last-Subject-Sequence-Subject": filter}
 
 
 def probe(subject: str, data: bytes, message_id: str, replicated: bool) -> Frame:

@@ -6,8 +6,9 @@ from pydantic_core import from_json, to_json
 
 from natsoc._errors import Rejected, Unavailable, Unsupported
 from natsoc._time import Deadline
-from natsoc._wire.connection import Connection, Exchange
+from natsoc._wire.connection import Connection
 from natsoc._wire.cures import Cures
+from natsoc._wire.exchange import Exchange
 from natsoc._wire.status import reply_status
 
 Json = dict[str, Any]
@@ -32,10 +33,12 @@ class Api:
         """Ask until there is an answer, so `path` must be safe to repeat. Raises its error."""
         return await self.result(self.start(path, body, deadline, cost=cost), deadline)
 
-    def start(self, path: str, body: Json | None, deadline: Deadline, *, cost: int = 0) -> Exchange:
+    def start(
+        self, path: str, body: Json | None, deadline: Deadline, cost: int = 0, unknown_cost: int = 0
+    ) -> Exchange:
         """Send a request now, so that several can share a round trip."""
         frame = (f"{self.prefix}.{path}", b"" if body is None else to_json(body), None)
-        exchange = Exchange([frame], deadline.at, self.connection.max_silence, cost)
+        exchange = Exchange([frame], deadline.at, self.connection.max_silence, cost, unknown_cost)
         self.connection.submit(exchange)
         return exchange
 
@@ -49,7 +52,10 @@ class Api:
             # The last attempt is often cut short by the deadline, and so tells the least.
             subject, cause = exchange.request[0], answer or cause
             connection.check_permitted(subject)
+            replies = len(exchange.replies)
             await deadline.back_off(attempt)
+            if exchange.replies and not replies:
+                continue
             if deadline.passed or connection.closed:
                 raise Unavailable(
                     f"{subject} got {cause} in time{connection.explain_silence([subject])}"
@@ -58,10 +64,9 @@ class Api:
             exchange = self.resend(exchange, deadline)
 
     def resend(self, earlier: Exchange, deadline: Deadline) -> Exchange:
-        earlier.repeated = True
-        exchange = Exchange(
-            [earlier.request], deadline.at, self.connection.max_silence, earlier.cost
-        )
+        silence, costs = self.connection.max_silence, (earlier.cost, earlier.unknown_cost)
+        exchange = Exchange([earlier.request], deadline.at, silence, *costs)
+        earlier.repeated, earlier.resent_as = True, exchange
         self.connection.submit(exchange)
         return exchange
 

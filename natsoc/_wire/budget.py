@@ -2,34 +2,63 @@
 
 Reads have no flow control, and the server closes a connection that has 64 MiB pending (by default)
 as a slow consumer. All the logs on a connection therefore share half of that.
+
+A message's size is not known before it is read. So a burst of reads begins by expecting the largest
+that the server allows, and expects less with each small reply.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 LIMIT = 32 * 2**20
+LEAST_GUESS = LIMIT // 64
+_BURST_GAP_SECONDS = 1.0
+_MEMORY_SECONDS = 5.0
 
 
 class Budget:
     def __init__(self) -> None:
         self.users = 0
         self._spent = 0
-        self._waiting: deque[tuple[int, Callable[[], bool]]] = deque()
+        self._waiting: deque[tuple[int, int, Callable[[int], bool]]] = deque()
+        self._guess = math.inf
+        self._guess_until = 0.0
+        self._least: float = LEAST_GUESS
+        self._least_until = 0.0
 
-    def spend(self, cost: int, start: Callable[[], bool]) -> None:
-        """Call `start`, in turn, once `cost` fits. It answers False if it is no longer wanted."""
-        self._waiting.append((cost, start))
+    def spend(self, known: int, unknown: int, start: Callable[[int], bool]) -> None:
+        """Call `start(cost)`, in turn, once that fits. It answers False if it is no longer wanted.
+
+        The cost is the `known` bytes, and a guess at one message of up to `unknown` bytes.
+        """
+        if not self._spent and monotonic() > self._guess_until:
+            self._guess = math.inf
+        self._waiting.append((known, unknown, start))
         self._admit()
 
     def refund(self, cost: int) -> None:
         self._spent -= cost
         self._admit()
 
+    def note_size(self, size: float) -> None:
+        """Of a message that came. For a reply that never did, give infinity."""
+        now = monotonic()
+        if 2 * size >= self._least or now > self._least_until:
+            self._least, self._least_until = max(2 * size, LEAST_GUESS), now + _MEMORY_SECONDS
+        self._guess = max(min(self._guess, LIMIT) * 0.75, self._least)
+        self._guess_until = now + _BURST_GAP_SECONDS
+
     def _admit(self) -> None:
-        while self._waiting and (not self._spent or self._spent + self._waiting[0][0] <= LIMIT):
-            cost, start = self._waiting.popleft()
-            if start():
+        while self._waiting:
+            known, unknown, start = self._waiting[0]
+            cost = known + int(min(unknown, self._guess))
+            if self._spent and self._spent + cost > LIMIT:
+                return
+            self._waiting.popleft()
+            if start(cost):
                 self._spent += cost
 
 

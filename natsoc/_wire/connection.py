@@ -7,13 +7,12 @@ awaits `publish`, which can block without limit and swallow a cancellation.
 
 import asyncio
 import logging
+import math
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from time import monotonic
-from typing import ClassVar
 
 from nats.aio.client import Client
 
@@ -23,56 +22,12 @@ from natsoc._time import Deadline
 from natsoc._wire import tap
 from natsoc._wire.budget import Budget
 from natsoc._wire.denials import Denials, Denied
-from natsoc._wire.tap import Frame
+from natsoc._wire.exchange import Exchange, Survey
+from natsoc._wire.pace import Pace
 
 TICK = 0.02
 _FRAMES_PER_FLUSH = 128
 _logger = logging.getLogger("natsoc")
-
-
-@dataclass(slots=True, eq=False)
-class Exchange:
-    """Frames to send, and their replies. It is done once they are in, or are given up on."""
-
-    frames: Sequence[Frame]
-    expires: float
-    max_silence: float
-    """After so many seconds with no reply, the request or its reply counts as lost."""
-    cost: int = 0
-    """The most bytes that the replies can take."""
-    reconnects: int | None = None
-    """If set, it is not sent once the client's count of reconnects is another."""
-    replies: list[tuple[bytes, bytes | None]] = field(default_factory=list)
-    sent: int = 0
-    """Its place in the order of sending; 0 until its last frame has left."""
-    repeated: bool = False
-    """Whether it was sent again, or was answered twice while it was in `Connection.watched`."""
-    paid: bool = False
-    """Whether its `cost` has been taken from the budget."""
-    replies_at_last_tick: int = 0
-    silence: float = 0.0
-    done: "asyncio.Future[None]" = field(init=False)
-    request: Frame = field(init=False)
-    reply_subject: bytes = b""
-    asks_each: ClassVar[bool] = False
-    """Whether every frame has a reply subject, or only the last."""
-
-    def part(self, start: int, stop: int) -> Sequence[Frame]:
-        """Some of the frames, as they are to be sent."""
-        return self.frames[start:stop]
-
-    def take(self, data: bytes, block: bytes | None) -> bool:
-        """Keep a reply, and say whether it was the last."""
-        self.replies.append((data, block))
-        return not self.asks_each or len(self.replies) == len(self.frames)
-
-
-class _Survey(Exchange):
-    __slots__ = ()
-
-    def take(self, data: bytes, block: bytes | None) -> bool:
-        self.replies.append((data, block))
-        return not data  # no responders
 
 
 class Connection:
@@ -82,7 +37,8 @@ class Connection:
         self.client = client
         self.stats = client.stats
         self.timeout = timeout
-        self.max_silence = min(1.0, timeout / 4)
+        self.pace = Pace(timeout)
+        self.least_silence = min(1.0, timeout / 4)
         self.consumers: dict[bytes, tap.Sink] = {}
         """Where the deliveries of each JetStream consumer go, by its name."""
         self.watched: dict[bytes, Exchange] = {}
@@ -92,6 +48,8 @@ class Connection:
         self._inbox = client.new_inbox()
         self._budget = budget
         self._open: dict[bytes, Exchange] = {}
+        self._overdue: dict[bytes, Exchange] = {}
+        """Given up on, though a reply may yet come."""
         self._outbox: deque[Exchange] = deque()
         self._submitted = self._sent = self._answered = 0
         self._reconnects = client.stats["reconnects"]
@@ -106,6 +64,14 @@ class Connection:
     def closed(self) -> bool:
         """Whether no reply can ever come again."""
         return self._closed or self.client.is_closed
+
+    @property
+    def max_silence(self) -> float:
+        """How long to wait before a resend. On a slow server, resends would only add load."""
+        patient = 2 * self.pace.slowest
+        if patient <= self.least_silence:
+            return self.least_silence
+        return max(self.least_silence, min(patient, self.timeout / 2))
 
     def deadline(self) -> Deadline:
         """For a call that begins now. Neither a reply nor a timer would wake it anywhere else."""
@@ -126,6 +92,7 @@ class Connection:
         self._closed = True
         for exchange in list(self._open.values()):
             self.finish(exchange)
+        self._overdue.clear()
         if self._ticker:
             self._ticker.cancel()
         if self._sender:
@@ -165,14 +132,17 @@ class Connection:
         exchange.done, exchange.request = self._loop.create_future(), exchange.frames[-1]
         if self.closed:
             wake(exchange.done)
+            if exchange.on_end:
+                self._loop.call_soon(exchange.on_end, exchange)
             return exchange.done
         self._submitted += 1
         exchange.reply_subject = f"{self._inbox}.{self._submitted}".encode()
         self._open[exchange.reply_subject] = exchange
         if self._ticker is None:
             self._ticker = self._loop.call_later(TICK, self._tick)
-        if exchange.cost:
-            self._budget.spend(exchange.cost, partial(self._admit, exchange))
+        if exchange.cost or exchange.unknown_cost:
+            admit = partial(self._admit, exchange)
+            self._budget.spend(exchange.cost, exchange.unknown_cost, admit)
         else:
             self._outbox.append(exchange)
             wake(self._idle)
@@ -194,18 +164,22 @@ class Connection:
 
     async def ask_everyone(self, subject: str, seconds: float) -> list[bytes]:
         """Every reply to an empty request that comes within `seconds`."""
-        survey = _Survey([(subject, b"", None)], monotonic() + seconds, seconds)
+        survey = Survey([(subject, b"", None)], monotonic() + seconds, seconds)
         await self.submit(survey)
         self.check_permitted(subject)
         return [data for data, _ in survey.replies]
 
     def finish(self, exchange: Exchange) -> None:
-        self._open.pop(exchange.reply_subject, None)
+        was_open = self._open.pop(exchange.reply_subject, None)
         exchange.frames = ()
         wake(exchange.done)
-        if exchange.paid:
-            exchange.paid = False
-            self._budget.refund(exchange.cost)
+        if paid := exchange.paid:
+            exchange.paid = 0
+            if exchange.unknown_cost and exchange.replies:
+                self._budget.note_size(len(exchange.replies[-1][0]))
+            self._budget.refund(paid)
+        if was_open and exchange.on_end:
+            exchange.on_end(exchange)
 
     def explain_silence(self, subjects: Iterable[str]) -> str:
         """What is known about why messages to `subjects` got no answer, to end a sentence with."""
@@ -215,16 +189,20 @@ class Connection:
             return "; the client is not connected to a server"
         return self._denials.explain([*subjects, f"{self._inbox}.*"])
 
+    def is_denied(self, subjects: Iterable[str]) -> bool:
+        self._denials.note(self.client.last_error)
+        return bool(self._denials.explain(subjects))
+
     def check_permitted(self, subject: str) -> None:
         """For a read that met silence: raise at once if the server has denied its subject."""
         if denial := self._denials.explain([subject, f"{self._inbox}.*"]):
             raise Denied(f"{subject} got no answer{denial}")
 
-    def _admit(self, exchange: Exchange) -> bool:
+    def _admit(self, exchange: Exchange, cost: int) -> bool:
         if exchange.done.done():
             self._open.pop(exchange.reply_subject, None)
             return False
-        exchange.paid = True
+        exchange.paid = cost
         self._outbox.append(exchange)
         wake(self._idle)
         return True
@@ -238,11 +216,27 @@ class Connection:
                 sink := self.consumers.get(tokens[5 if len(tokens) > 9 else 3])
             ):
                 sink(subject, reply_to, data, block)
-        elif (exchange := self._open.get(subject)) and exchange.take(data, block):
-            self._answered = exchange.sent
-            self.finish(exchange)
-        elif exchange is None and (exchange := self.watched.get(subject)):
+        elif exchange := self._open.get(subject):
+            if exchange.take(data, block):
+                self._answered = exchange.sent
+                if exchange.is_prompt:
+                    self.pace.note(exchange.sent_at, monotonic())
+                self.finish(exchange)
+        elif exchange := self._overdue.get(subject):
+            self._receive_late(exchange, data, block)
+        elif exchange := self.watched.get(subject):
             exchange.repeated = True
+
+    def _receive_late(self, exchange: Exchange, data: bytes, block: bytes | None) -> None:
+        self.pace.note(exchange.sent_at, monotonic())
+        latest = exchange
+        while latest.resent_as:
+            latest = latest.resent_as
+        if latest.take(data, block):
+            del self._overdue[exchange.reply_subject]
+            self.finish(latest)
+            if exchange.on_end:
+                exchange.on_end(exchange)
 
     async def _send_all(self) -> None:
         client, outlet, unflushed = self.client, self._outlet, 0
@@ -284,7 +278,7 @@ class Connection:
         if self.stats["reconnects"] != self._reconnects:
             self._give_up_on_sent()
         self._sent += 1
-        exchange.sent = self._sent
+        exchange.sent, exchange.sent_at = self._sent, monotonic()
         final = exchange.part(last, last + 1) if last else exchange.frames
         await outlet.put(final, reply if exchange.max_silence else "")
         if not exchange.max_silence:
@@ -293,7 +287,10 @@ class Connection:
     def _give_up_on_sent(self) -> None:
         """nats-py wakes nobody when a connection drops, though its replies are lost with it."""
         self._reconnects = self.client.stats["reconnects"]
+        self._overdue.clear()
         for exchange in [exchange for exchange in self._open.values() if exchange.sent]:
+            if exchange.unknown_cost:  # Its reply may be why the server closed the connection.
+                self._budget.note_size(math.inf)
             self.finish(exchange)
 
     def _tick(self) -> None:
@@ -312,9 +309,14 @@ class Connection:
                 exchange.silence = 0 if moving else exchange.silence + TICK
                 exchange.replies_at_last_tick = len(exchange.replies)
             if closed or now >= exchange.expires or exchange.silence > exchange.max_silence:
+                if exchange.sent and exchange.is_prompt:
+                    self._overdue[exchange.reply_subject] = exchange
                 self.finish(exchange)
+        if self._overdue:
+            self._overdue = {s: e for s, e in self._overdue.items() if now < e.expires}
         while self._outbox and not self._outbox[0].frames:
             self._outbox.popleft()
         if self._outbox:
             wake(self._idle)
-        self._ticker = self._loop.call_later(TICK, self._tick) if self._open else None
+        waiting = self._open or (self._overdue and not closed)
+        self._ticker = self._loop.call_later(TICK, self._tick) if waiting else None

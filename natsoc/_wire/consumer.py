@@ -14,7 +14,7 @@ from natsoc._format.record import Record
 from natsoc._tasks import wake
 from natsoc._time import Deadline
 from natsoc._wire.api import Json
-from natsoc._wire.connection import Exchange
+from natsoc._wire.exchange import Exchange, Wait
 from natsoc._wire.status import reply_status
 from natsoc._wire.stream_api import StreamApi
 
@@ -105,9 +105,7 @@ class Consumer:
         body = {"batch": self._pull_messages, "max_bytes": self._pull_bytes, "expires": expires}
         subject = f"{self._stream_api.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
         max_silence = PULL_SECONDS + self._connection.max_silence
-        self._pull = Exchange(
-            [(subject, to_json(body), None)], monotonic() + max_silence, max_silence
-        )
+        self._pull = Wait([(subject, to_json(body), None)], monotonic() + max_silence, max_silence)
         self._received_bytes = self._received_messages = 0
         self._connection.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
 

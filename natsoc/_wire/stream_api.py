@@ -22,7 +22,7 @@ from natsoc._format.tokens import Origin
 from natsoc._time import Deadline
 from natsoc._wire.acks import is_sequence
 from natsoc._wire.api import NO_STREAM, Api, Json
-from natsoc._wire.connection import Exchange
+from natsoc._wire.exchange import Exchange
 from natsoc._wire.status import reply_status
 from natsoc._wire.stream import Route, Stream
 
@@ -112,8 +112,8 @@ class StreamApi:
     async def _ask(
         self, queries: Sequence[Query], deadline: Deadline
     ) -> tuple[list[Record | None], bool]:
-        cost, watched = self.connection.client.max_payload * 4 // 3, self.connection.watched
-        started = [self.api.start(self._get, query, deadline, cost=cost) for query in queries]
+        largest, watched = self.connection.client.max_payload * 4 // 3, self.connection.watched
+        started = [self.api.start(self._get, query, deadline, 0, largest) for query in queries]
         watched.update((exchange.reply_subject, exchange) for exchange in started)
         try:
             records = [self._from_leader(await self._result(each, deadline)) for each in started]
@@ -181,10 +181,9 @@ class StreamApi:
         if filter != ">":  # A filter makes the server visit every block between matches.
             query["next_by_subj"] = filter
         # The server stops only after the message that passes max_bytes.
-        cost = PAGE_BYTES + self.connection.client.max_payload
-        page = Page(
-            [(self._direct, to_json(query), None)], deadline.at, self.connection.max_silence, cost
-        )
+        costs = PAGE_BYTES, self.connection.client.max_payload
+        frame = self._direct, to_json(query), None
+        page = Page([frame], deadline.at, self.connection.max_silence, *costs)
         self.connection.submit(page)
         return page
 
@@ -218,11 +217,11 @@ class StreamApi:
         return records
 
     async def fetch(
-        self, sequences: Sequence[int], size: int, deadline: Deadline
+        self, sequences: Sequence[int], cost: int, deadline: Deadline
     ) -> dict[int, Record]:
-        """Those of `sequences` that a replica has, in one round trip. Each has `size` at most."""
+        """Those of `sequences` that a replica has, in one round trip. `cost` bounds their bytes."""
         frames = [(self._direct, b'{"seq":%d}' % sequence, None) for sequence in sequences]
-        fetch = _Fetch(frames, deadline.at, self.connection.max_silence, len(frames) * size)
+        fetch = _Fetch(frames, deadline.at, self.connection.max_silence, cost)
         await self.connection.submit(fetch)
         if not fetch.replies:
             self.connection.check_permitted(self._direct)

@@ -15,7 +15,7 @@ from natsoc import (
     Unsupported,
     atomically,
 )
-from natsoc._domain.queue import CommandQueue
+from natsoc._domain.turns import Caller, Turn
 from natsoc._time import Deadline
 from tests.domain.support import (
     Account,
@@ -321,13 +321,13 @@ async def test_a_retry_that_is_stuck_in_its_work_does_not_stop_another(site):
 
 
 async def test_retries_that_run_out_of_time_in_the_queue_give_up_and_do_not_stampede():
-    queue, started = CommandQueue(), []
+    turn, started = Turn(), []
 
     async def retry(n):
-        end_turn = await queue.enter_briefly("account.a.>", Deadline.after(0.25))
+        await turn.take(caller := Caller(), "account.a.>", Deadline.after(0.25))
         started.append(n)
         await asyncio.sleep(0.02)
-        end_turn()
+        caller.leave_all()
 
     outcomes = await asyncio.gather(*map(retry, range(50)), return_exceptions=True)
     refused = [n for n, outcome in enumerate(outcomes) if isinstance(outcome, Unavailable)]

@@ -12,7 +12,7 @@ COSTS = st.sampled_from([1, LIMIT // 3, LIMIT // 2, LIMIT, 2 * LIMIT])
 def test_requests_start_in_turn_within_the_limit_and_none_waits_for_ever(requests):
     budget, running, started = Budget(), [], []
 
-    def start(n, cost, wanted):
+    def start(n, wanted, cost):
         started.append(n)
         if wanted:
             running.append(cost)
@@ -20,7 +20,7 @@ def test_requests_start_in_turn_within_the_limit_and_none_waits_for_ever(request
         return wanted
 
     for n, (cost, wanted, answer_one) in enumerate(requests):
-        budget.spend(cost, partial(start, n, cost, wanted))
+        budget.spend(cost, 0, partial(start, n, wanted))
         if answer_one and running:
             budget.refund(running.pop(0))
     while running:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from natsoc._domain.history.tip import (
@@ -23,6 +23,7 @@ from natsoc._errors import HistoryLost
 from natsoc._format.commits import commit_end, count_until
 from natsoc._format.events import next_version, stored_version
 from natsoc._format.keys import KeyedCommit
+from natsoc._format.links import SMALL_SCALE
 from natsoc._format.record import Record, stored_size
 from natsoc._format.subjects import matches
 from natsoc._log.session import Session
@@ -147,9 +148,12 @@ class AggregateHistory:
                 return None
             if not gaps:
                 records = [(version, found[version]) for version in range(after + 1, until + 1)]
-                sequences = [record.sequence for _, record in records]
-                ascending = sequences == sorted(set(sequences))
-                return Events(top.tip(head), records) if ascending else None
+                if not all(a.sequence < b.sequence for (_, a), (_, b) in pairwise(records)):
+                    return None
+                if top.links.large and len(records) == top.own.version:  # Now it can be counted.
+                    large = sum(stored_size(record) >= 2**SMALL_SCALE for _, record in records)
+                    top = top._replace(links=top.links._replace(large=max(1, large)))
+                return Events(top.tip(head), records)
             linked = list(filter(None, (read_links(found[n], floor) for n, floor in gaps)))
             if len(linked) < len(gaps):
                 return None
@@ -158,11 +162,14 @@ class AggregateHistory:
     async def _fetch(
         self, wanted: Iterator[tuple[int, int]], top: Linked, found: dict[int, Record]
     ) -> None:
-        size = 2**top.links.scale
-        step = max(1, min(_FETCH_MESSAGES, _FETCH_BYTES // size))
+        largest, small = 2**top.links.scale, 2 ** min(top.links.scale, SMALL_SCALE)
+        all_large = top.links.large * largest
+        step = max(1, _FETCH_BYTES // largest, (_FETCH_BYTES - all_large) // small)
+        step = min(step, _FETCH_MESSAGES)
         some = list(islice(wanted, step))
         while some:
-            records = await self.session.fetch([n for n, _ in some], size, self.deadline)
+            cost = min(len(some) * largest, len(some) * small + all_large)
+            records = await self.session.fetch([n for n, _ in some], cost, self.deadline)
             for sequence, version in some:
                 record = records.get(sequence)
                 if not record or not matches(self.filter, record.subject):

@@ -61,6 +61,15 @@ class Isolated(Generic[S]):
             ) from error
 
 
+class Trusted(Isolated[S]):
+    """A state that the application has promised not to mutate."""
+
+    __slots__ = ()
+
+    def __init__(self, value: S) -> None:
+        self.value, self._frozen = value, True
+
+
 def _parts(value: Any) -> Collection[Any] | None:
     """What an immutable value holds; `None` for any other."""
     kind: Any = type(value)

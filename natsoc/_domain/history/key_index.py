@@ -14,7 +14,7 @@ from natsoc._format.commits import COMMIT_ID_LENGTH, read_stamp
 from natsoc._format.keys import Key, KeyedCommit, stored_key_id
 
 _KEPT = SNAPSHOT_KEYS + 100
-MOST_LATEST = _KEPT + 100
+_MOST_LATEST = _KEPT + 100
 _FIRST_FILTER_BYTES, _LARGEST_FILTER_BYTES = 2**15, 2**21
 
 
@@ -37,8 +37,15 @@ class KeyIndex:
         """`latest` is in no order: of two loads at once, one adds what the other has trimmed."""
         return sorted(self.latest.items(), key=lambda entry: entry[1].end)
 
+    def add(self, id: str, commit: KeyedCommit) -> None:
+        self.latest[id] = commit
+        if len(self.latest) > _MOST_LATEST:
+            self.trim()
+
     def trim(self) -> None:
-        """Move the oldest of `latest` to the filters."""
+        """Move the oldest of `latest` to the filters, if there are too many."""
+        if len(self.latest) <= _MOST_LATEST:
+            return
         entries = self.oldest_first()
         self.latest, self.has_older = dict(entries[-_KEPT:]), self.keeps_older
         for id, _ in entries[:-_KEPT] if self.keeps_older else ():

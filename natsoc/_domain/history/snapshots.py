@@ -34,10 +34,11 @@ class Rehydrated(Generic[S]):
     keys: KeyIndex  # shared with later states of this history, so it may reach past `tip`
     saved: int = 0  # the version of the latest snapshot
 
-    def followed_by(self, tip: Tip, state: Isolated[S]) -> "Rehydrated[S]":
-        # Any history can follow an empty one, so its keys are not shared.
-        keys = self.keys if self.tip.version else KeyIndex(self.keys.keeps_older)
-        return Rehydrated(tip, state, keys, self.saved)
+    def to_write_on(self) -> "Rehydrated[S]":
+        """Any history can follow an empty one, so its keys are not shared."""
+        if self.tip.version:
+            return self
+        return Rehydrated(self.tip, self.state, KeyIndex(self.keys.keeps_older))
 
 
 class Snapshots(Generic[S]):
@@ -66,7 +67,7 @@ class Snapshots(Generic[S]):
 class SnapshotStore(Generic[S]):
     """The snapshots of one repository. No failure here ever fails a call."""
 
-    def __init__(self, settings: Snapshots[S], store: str) -> None:
+    def __init__(self, settings: Snapshots[S], store: str, isolate: type[Isolated[S]]) -> None:
         self.every, self._bucket_name, kind = settings._every, settings._bucket, settings._state
         try:
             self._adapter: TypeAdapter[S] = TypeAdapter(kind)
@@ -77,6 +78,7 @@ class SnapshotStore(Generic[S]):
         self._shape = sha256(to_json(schema)).hexdigest()[:16]
         self._equal_is_exact = is_beyond_doubt(self._adapter.core_schema)
         self._warnings = Warnings()
+        self._isolate = isolate
         self._name = name = getattr(kind, "__name__", "state")
         self._key = partial(snapshot_key, store, state_type=name, revision=settings._revision)
 
@@ -95,7 +97,7 @@ class SnapshotStore(Generic[S]):
             if not saved.exact and not self._equal_is_exact:
                 return None
             tip = Tip(saved.version, sequence, saved.event_id, parsed[0])
-            state = Isolated(self._adapter.validate_json(saved.state))
+            state = self._isolate(self._adapter.validate_json(saved.state))
             return Rehydrated(tip, state, KeyIndex(False, saved.keys), saved.version)
         except Exception as error:
             logger.warning("ignoring the snapshot %s: %s", key, error)
@@ -120,7 +122,7 @@ class SnapshotStore(Generic[S]):
                 version=tip.version,
                 position=session.position(tip.sequence),
                 event_id=tip.event_id,
-                links=tip.links.header(1),
+                links=(tip.links.without_runs() if tip.links.is_long else tip.links).header(1),
                 keys=dict(keys[-SNAPSHOT_KEYS:]),
                 state=text.decode(),
                 exact=True,

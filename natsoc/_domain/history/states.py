@@ -1,27 +1,30 @@
 """The state at the head, with the cache and the snapshots that spare most of the work for it."""
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic
 
 from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.event import E
-from natsoc._domain.history.events import open_history
+from natsoc._domain.history.events import AggregateHistory, open_history
 from natsoc._domain.history.fold import Fold
-from natsoc._domain.history.isolation import Isolated, S
-from natsoc._domain.history.key_index import MOST_LATEST, KeyIndex, collect_keys
+from natsoc._domain.history.isolation import Isolated, S, Trusted
+from natsoc._domain.history.key_index import KeyIndex, collect_keys
 from natsoc._domain.history.snapshots import Rehydrated, SnapshotStore
 from natsoc._domain.history.tip import Numbered, Tip
 from natsoc._errors import InvalidInput
 from natsoc._log.session import Session
 from natsoc._time import Deadline
 
+_SLICE = 500
+"""So many events are folded before other tasks may run."""
 _LONG_FOLD = 1000
 """Folding more events than this is progress, and leaves a command its whole time for the write."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class States(Generic[S, E]):
     """One repository's aggregates."""
 
@@ -29,16 +32,19 @@ class States(Generic[S, E]):
     fold: Fold[S, E]
     cache_size: int = 0
     snapshots: SnapshotStore[S] | None = None
+    isolate: type[Isolated[S]] = Isolated
     _cache: OrderedDict[str, Rehydrated[S]] = field(default_factory=OrderedDict)
     _session: Session | None = None
+    _reads: "dict[str, asyncio.Future[Rehydrated[S] | None]]" = field(default_factory=dict)
+    """Those under way, by id. Another load of that aggregate goes on from the result."""
 
     def empty(self) -> Rehydrated[S]:
-        return Rehydrated(Tip(), Isolated(self.fold.initial()), KeyIndex(not self.snapshots))
+        return Rehydrated(Tip(), self.isolate(self.fold.initial()), KeyIndex(not self.snapshots))
 
     def cached(self, session: Session, id: str) -> Rehydrated[S] | None:
         """Possibly stale: only a guarded write or a look at the head can prove it current."""
         if session is not self._session:  # The stream may have been replaced in between.
-            self._session, self._cache = session, OrderedDict()
+            self._session, self._cache, self._reads = session, OrderedDict(), {}
         return self._cache.get(id)
 
     async def at_head(
@@ -53,30 +59,80 @@ class States(Generic[S, E]):
             if not now and self.snapshots:
                 now = await self.snapshots.load(session, id, deadline)
             history = await open_history(session, self.codec.layout.filter(id), deadline, floor)
+            while reading := self._reads.get(id):
+                if now and now.tip.is_at(history.head):
+                    break
+                await asyncio.wait([reading])
+                if read := reading.result():
+                    if read.tip.version - (now.tip.version if now else 0) > _LONG_FOLD:
+                        history.deadline = session.deadline()
+                    if history.head and read.tip.sequence >= history.head.sequence:
+                        return read, history.deadline
+                    now = read
+            if now is None or not now.tip.is_at(history.head):
+                now = await self._catch_up(session, id, now, history)
+            else:
+                session.telemetry.received(())
+            self.remember(session, id, now)
+            if self.snapshots:
+                await self.save_if_due(session, id, now, history.deadline)
+            return now, history.deadline
+
+    async def _catch_up(
+        self, session: Session, id: str, now: Rehydrated[S] | None, history: AggregateHistory
+    ) -> Rehydrated[S]:
+        reads, result = self._reads, None
+        reads[id] = reading = asyncio.get_running_loop().create_future()
+        try:
             new = await history.since(now.tip) if now else None
             if now is None or new is None:
                 self._cache.pop(id, None)
                 now, new = self.empty(), await history.between(0)
             session.telemetry.received(record for _, record in new.records)
             if new.records:
-                now = now.followed_by(new.tip, Isolated(self.replay(now, new.records)))
-                collect_keys(now.keys.latest, new.records)
-            deadline = session.deadline() if len(new.records) > _LONG_FOLD else history.deadline
-            await self.keep(session, id, now, deadline)
-            return now, deadline
+                keys = now.to_write_on().keys
+                state = self.isolate(await self.replay(now.state, new.records, keys))
+                now = Rehydrated(new.tip, state, keys, now.saved)
+            if len(new.records) > _LONG_FOLD:
+                history.deadline = session.deadline()
+            result = now
+            return now
+        finally:
+            del reads[id]
+            reading.set_result(result)
 
-    def replay(self, start: Rehydrated[S], records: Iterable[Numbered]) -> S:
-        state = start.state.lend()
+    async def replay(
+        self, start: Isolated[S], records: Sequence[Numbered], keys: KeyIndex | None = None
+    ) -> S:
+        state = start.lend()
         decode, evolve = self.codec.decode, self.fold.evolve
-        for _, record in records:
-            if (event := decode(record)) is not None:
-                try:
-                    if (state := evolve(state, event)) is None:
-                        self.fold.check_none(event)
-                except Exception as error:
-                    error.add_note(f"in evolve, at sequence {record.sequence} on {record.subject}")
-                    raise
+        for first in range(0, len(records), _SLICE):
+            if first:
+                await asyncio.sleep(0)
+            for _, record in (some := records[first : first + _SLICE]):
+                if (event := decode(record)) is not None:
+                    try:
+                        if (state := evolve(state, event)) is None:
+                            self.fold.check_none(event)
+                    except Exception as error:
+                        where = f"at sequence {record.sequence} on {record.subject}"
+                        error.add_note(f"in evolve, {where}")
+                        raise
+            if keys:
+                collect_keys(keys.latest, some)
+                keys.trim()
         return state
+
+    def find(self, tip: Tip, at_hand: Iterable[Rehydrated[S] | None]) -> Rehydrated[S] | None:
+        """The state at `tip`, if it is one of these."""
+        return next((each for each in at_hand if each and each.tip[:3] == tip[:3]), None)
+
+    def apply_others(self, start: Isolated[S], drafts: Sequence[Draft]) -> Isolated[S] | None:
+        """The state after another repository's new events, or `None` if they cannot be folded."""
+        try:
+            return self.apply(start, [self.codec.read_again(draft) for draft in drafts])
+        except InvalidInput:
+            return None  # A load will say why, if they are stored.
 
     def apply(self, start: Isolated[S], drafts: Sequence[Draft]) -> Isolated[S]:
         """The state after new events. One that `evolve` raises on would break every later load."""
@@ -89,28 +145,43 @@ class States(Generic[S, E]):
                 raise InvalidInput(f"{name} was not stored, as evolve raises {error!r}") from error
             if state is None:
                 self.fold.check_none(draft.event)
-        return Isolated(state)
+        return self.isolate(state)
 
-    async def keep(self, session: Session, id: str, now: Rehydrated[S], deadline: Deadline) -> None:
-        """Cache a state that is known to be stored, and save a snapshot if one is due."""
-        if len(now.keys.latest) > MOST_LATEST:
-            now.keys.trim()
+    def remember(self, session: Session, id: str, now: Rehydrated[S]) -> None:
+        """Cache a state that is known to be stored."""
+        if session.closed or not self.cache_size:
+            return
         if (present := self.cached(session, id)) and present.tip.sequence > now.tip.sequence:
             return
         self._cache[id] = now
         self._cache.move_to_end(id)
         if len(self._cache) > self.cache_size:
             self._cache.popitem(last=False)
+
+    async def save_if_due(
+        self, session: Session, id: str, now: Rehydrated[S], deadline: Deadline
+    ) -> None:
         snapshots = None if session.stream.read_only else self.snapshots
         if snapshots and now.tip.version - now.saved >= snapshots.every:
+            if (present := self.cached(session, id)) and present.tip.sequence > now.tip.sequence:
+                return
             await snapshots.save(session, id, now, deadline)
 
 
 class Tips(States[None, E]):
     """For `append`, which needs no state, and so reads only where the history ends."""
 
+    def empty(self, tip: Tip = Tip()) -> Rehydrated[None]:  # noqa: B008
+        return Rehydrated(tip, Trusted(None), KeyIndex(keeps_older=False))
+
     async def at_head(
         self, session: Session, id: str, deadline: Deadline, known: object, floor: int
     ) -> tuple[Rehydrated[None], Deadline]:
         history = await open_history(session, self.codec.layout.filter(id), deadline, floor)
-        return replace(self.empty(), tip=await history.tip()), history.deadline
+        return self.empty(await history.tip()), history.deadline
+
+    def find(self, tip: Tip, at_hand: Iterable[Rehydrated[None] | None]) -> Rehydrated[None]:
+        return self.empty(tip)
+
+    def apply_others(self, start: Isolated[None], drafts: Sequence[Draft]) -> Isolated[None]:
+        return start

@@ -1,23 +1,19 @@
-"""The tip of a history, and its links: writing them, following them, and making them anew."""
+"""The tip of a history, and its links: following them, and making them anew."""
 
-from collections.abc import Collection, Iterator, Sequence
-from operator import attrgetter
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from natsoc._domain.codec import Draft
-from natsoc._format.commits import event_id, new_event_id, same_commit
-from natsoc._format.events import VERSION, stored_version
+from natsoc._format.commits import event_id, read_stamp, same_commit
+from natsoc._format.events import stored_version
 from natsoc._format.headers import needle
-from natsoc._format.links import LINKS, HistoryLinks, Run
-from natsoc._format.record import Outgoing, Record, find_header, stored_size, was_sourced
-from natsoc._log.session import Stream
+from natsoc._format.links import LARGE, LINKS, STEPS, HistoryLinks, Run
+from natsoc._format.record import Record, find_header, stored_size, was_sourced
 
 Numbered = tuple[int, Record]
 """An event's version, and its record."""
 
-_LINKS = needle(LINKS)
+_LINKS, _STEPS, _LARGE = map(needle, (LINKS, STEPS, LARGE))
 _RELINKED_RUNS = 128
-_size = attrgetter("size")
 
 
 class Tip(NamedTuple):
@@ -33,22 +29,6 @@ class Tip(NamedTuple):
         if record is None:
             return self.sequence == 0
         return record.sequence == self.sequence and event_id(record) == self.event_id
-
-    def next_messages(self, stream: Stream, drafts: Sequence[Draft]) -> list[Outgoing]:
-        """New events with their versions, and on the last the links to the earlier ones."""
-        messages, checked = [], None
-        for version, (subject, data, headers, _, _) in enumerate(drafts, self.version + 1):
-            if subject != checked:
-                checked = stream.check_subject(subject)
-            messages.append((subject, data, {VERSION: str(version), **headers}))
-        messages[-1][2][LINKS] = self.links.header(len(drafts), max(map(_size, drafts)))
-        return messages
-
-    def after(self, drafts: Sequence[Draft], sequence: int, commit: str, place: int) -> "Tip":
-        """Once `drafts` are stored, the last of them at `sequence` and at `place` in its commit."""
-        run = Run(sequence, self.version + len(drafts), len(drafts))
-        links = self.links.then(run, max(map(_size, drafts)))
-        return Tip(run.version, sequence, new_event_id(commit, place), links)
 
 
 class BadLinks(Exception):
@@ -72,7 +52,15 @@ def read_links(record: Record, floor: int = 0) -> Linked | None:
     if version is None or was_sourced(record):
         return None
     parsed = HistoryLinks.parse(find_header(record, _LINKS), record.sequence, version)
-    return parsed and Linked(*parsed, floor)
+    parsed = parsed or HistoryLinks.parse_steps(
+        find_header(record, _STEPS), record.sequence, version
+    )
+    if not parsed:
+        return None
+    links, own = parsed
+    if links.large and (large := find_header(record, _LARGE) or b"").isdigit() and len(large) < 19:
+        links = links._replace(large=max(1, int(large)))
+    return Linked(links, own, floor)
 
 
 def plan_fetches(
@@ -105,22 +93,38 @@ def plan_fetches(
             floor = run.version
 
 
+def _are_foreign(*records: Record) -> bool:
+    return not any(map(read_stamp, records))
+
+
 def relink(start: Tip, records: list[Numbered]) -> Tip:
-    """The tip after a scan, with links as if natsoc had written every one of those records."""
+    """The tip after a scan, with links that lead to every one of those records."""
     if not records:
         return start
-    runs: list[tuple[Run, Record]] = []
-    version, ascending = start.version, True
+    runs: list[Run] = []
+    version, ascending, last = start.version, True, None
     for number, record in records:
         ascending, version = ascending and number == version + 1, number
-        last = runs[-1][1] if runs else None
-        joins = last and last.sequence + 1 == record.sequence and same_commit(last, record)
-        length = runs.pop()[0].length + 1 if joins else 1
-        runs.append((Run(record.sequence, number, length), record))
-    largest = max(stored_size(record) for _, record in records)
-    continued = ascending and len(runs) <= _RELINKED_RUNS
-    links = start.links if continued else HistoryLinks(scale=start.links.scale)
-    # Links cannot describe a version that repeats. With none, every later load scans too.
-    for run, record in runs[-_RELINKED_RUNS:] if ascending else ():
-        links = links.then(run, largest, linked=read_links(record) is not None)
-    return Tip(version, records[-1][1].sequence, event_id(records[-1][1]), links)
+        joins = last and last.sequence + 1 == record.sequence and runs[-1].length < 1000
+        joins, last = (
+            joins and last and (same_commit(last, record) or _are_foreign(last, record)),
+            record,
+        )
+        runs.append(Run(record.sequence, number, runs.pop().length + 1 if joins else 1))
+    newest = records[-1][1]
+    links = start.links.with_sizes([stored_size(record) for _, record in records])
+    if not ascending:  # Links cannot describe a version that repeats, so later loads scan too.
+        return Tip(version, newest.sequence, event_id(newest), links.without_runs())
+
+    def is_linked(run: Run) -> bool:
+        return read_links(records[run.version - start.version - 1][1]) is not None
+
+    # If the newest has links, they have just failed, and none can be trusted to stand for others.
+    trusted = () if read_links(newest) else range(len(runs) - 1, -1, -1)
+    end = next((n + 1 for n in trusted if is_linked(runs[n])), 0)
+    if end > _RELINKED_RUNS:
+        links = links.without_runs().then(runs[end - 1])
+    else:
+        for run in runs[:end]:
+            links = links.then(run, linked=is_linked(run))
+    return Tip(version, newest.sequence, event_id(newest), links.listing(runs[end:]))

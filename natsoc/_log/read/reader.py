@@ -50,9 +50,14 @@ class Reader:
         self._seen = 0
         """The newest that a read has shown. On one replica no later read has to include it."""
 
+    def note_stored(self, sequence: int) -> None:
+        """Make later reads include a commit."""
+        if sequence > self.floor:
+            self.floor, self.reached = sequence, max(self.reached, sequence)
+
     def note_write(self, sequence: int) -> None:
-        """Make later reads include a commit that was stored, or found as a duplicate."""
-        self.floor, self.reached = max(self.floor, sequence), max(self.reached, sequence)
+        """For the caller's own commit, which was stored or found as a duplicate."""
+        self.note_stored(sequence)
         name = self.stream.name
         for written in _watchers.get():
             if name not in written or written[name].sequence < sequence:
@@ -161,10 +166,10 @@ class Reader:
         )
 
     async def fetch(
-        self, sequences: Sequence[int], size: int, deadline: Deadline
+        self, sequences: Sequence[int], cost: int, deadline: Deadline
     ) -> dict[int, Record]:
-        """The records at `sequences`, of `size` bytes at most, up to the first that is gone."""
-        found = await self.api.fetch(sequences, size, deadline)
+        """The records at `sequences`, of `cost` bytes in all, up to the first that is gone."""
+        found = await self.api.fetch(sequences, cost, deadline)
         missing = [at_sequence(sequence) for sequence in sequences if sequence not in found]
         for start in range(0, len(missing), 64):
             records = await self.api.ask_leader(missing[start : start + 64], deadline)

@@ -11,7 +11,7 @@ from natsoc._format import commits
 from natsoc._format.commits import COMMIT, ID, MAX_MESSAGES, new_commit_id, read_stamp
 from natsoc._format.headers import check_header
 from natsoc._format.keys import KEY, PERMANENT
-from natsoc._format.links import LINKS
+from natsoc._format.links import LINK_HEADERS
 from natsoc._format.record import TIME, Outgoing, Record, original_time
 from natsoc._format.times import format_time
 from natsoc._log.session import Session
@@ -89,7 +89,7 @@ def restamp(stream: Stream, records: Sequence[Record]) -> list[Outgoing]:
             kept[ID] = id
         for name, value in record.stored_headers.items():
             # Links hold sequences, which mean nothing in another stream.
-            if name not in (COMMIT, ID, LINKS) and not name.lower().startswith("nats-"):
+            if name not in (COMMIT, ID, *LINK_HEADERS) and not name.lower().startswith("nats-"):
                 kept.setdefault(name, value)
         messages.append((record.subject, record.data, kept))
     if key := _PERMANENT_KEY.fullmatch(messages[0][2].get(KEY, "")):

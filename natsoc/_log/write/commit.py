@@ -1,6 +1,6 @@
 """The one builder. Every write becomes a `Commit`: stamped messages with their guards placed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,7 +11,7 @@ from natsoc._format.keys import KEY, PERMANENT, Key
 from natsoc._format.record import Outgoing
 from natsoc._format.subjects import matches
 from natsoc._log.write.placement import place_guards
-from natsoc._wire.acks import BATCH_HEADER_BYTES, MESSAGE_ID, guard_headers
+from natsoc._wire.acks import BATCH_HEADER_BYTES, EXPECTED_SEQUENCE, MESSAGE_ID, guard_headers
 from natsoc._wire.stream import Stream
 
 Guards = Mapping[str, int]
@@ -31,6 +31,11 @@ class Commit:
     trailers: Sequence[Outgoing] = ()
     """Markers that follow it in its batch, but are no part of it."""
     size: int = 0  # in bytes
+    largest: int = 0  # the bytes of its largest message
+    carried: Mapping[int, str] | None = None
+    """The filter of the guard on each message that has one, by index."""
+    parts: "Sequence[Commit]" = ()
+    """If it stands for a shared batch: that batch's commits. Its ids are then the first one's."""
 
     def sealed(self, carried: Mapping[int, str]) -> Self:
         """Add the server's headers: the message id, and each guard at its index in `carried`."""
@@ -40,7 +45,24 @@ class Commit:
             subject, data, headers = self.messages[index]
             guard = guard_headers(filter, self.guards[filter], subject)
             self.messages[index] = subject, data, guard | headers
+        self.carried = carried
         return self
+
+    def guard_with(self, sequences: Guards) -> None:
+        """For a command in a chain, whose guards are known only when its batch is formed."""
+        self.guards = {filter: sequences[filter] for filter in self.guards}
+        for index, filter in (self.carried or {}).items():
+            self.messages[index][2][EXPECTED_SEQUENCE] = str(sequences[filter])
+
+    def after_writes_to(self, filters: Container[str]) -> Sequence[Outgoing]:
+        """Its messages for later in a batch. The server refuses a literal guard after a write."""
+        messages = self.messages
+        for index, filter in (self.carried or {}).items():
+            if filter in filters and filter[-1] != ">" and "*" not in filter:
+                subject, data, headers = messages[index]
+                kept = {k: v for k, v in headers.items() if not k.startswith(EXPECTED_SEQUENCE)}
+                messages = [*messages[:index], (subject, data, kept), *messages[index + 1 :]]
+        return messages
 
     def moves(self, filter: str) -> bool:
         """Whether storing it moves a guard on `filter`. No second copy can then pass that guard."""
@@ -77,7 +99,9 @@ def build(
         subject = stream.marker("guard")
         commit.trailers = [(subject, b"", guard_headers(f, guards[f], subject)) for f in trailing]
     for message in (*commit.messages, *commit.trailers):
-        commit.size += measure(message, max_message)
+        commit.size += (size := measure(message, max_message))
+        if size > commit.largest:
+            commit.largest = size
     return commit
 
 

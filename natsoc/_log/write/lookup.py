@@ -1,6 +1,6 @@
 """The ways to ask a stream what became of a commit. `settle.py` decides which are needed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from natsoc._errors import HistoryLost, Unavailable
@@ -13,6 +13,7 @@ from natsoc._log.read.reader import Reader
 from natsoc._log.read.scan import Scan
 from natsoc._log.write.commit import Commit, Guards
 from natsoc._log.write.settle import Known, Lookup, Receipt
+from natsoc._tasks import run_together
 from natsoc._time import Deadline
 from natsoc._wire import acks
 from natsoc._wire.acks import MESSAGE_ID, Verdict, Write
@@ -25,10 +26,13 @@ class Lookups:
     deadline: Deadline
     before: int
     """A sequence that the stream had reached before the first send."""
+    known_ids: dict[str, int] = field(default_factory=dict)
+    """The message ids that the duplicate window has, each with its sequence."""
 
     async def ask(self, lookup: Lookup, known: Known, send_by: Deadline) -> Known:
         """`known` with the answer. Asking the window is a write, so `send_by` limits it."""
         commit, reader, deadline = self.commit, self.reader, self.deadline
+        parts = commit.parts or [commit]
         match lookup:
             case Lookup.GUARDS | Lookup.GUARDS_AGAIN:
                 if lookup is Lookup.GUARDS_AGAIN:
@@ -39,26 +43,50 @@ class Lookups:
             case Lookup.UNDER_GUARDS:
                 return await self._under_guards(known)
             case Lookup.WINDOW:
-                subject, data, _ = commit.messages[-1]
-                at = await ask_window(reader, commit.message_id, subject, data, send_by)
-                return known._replace(key_at=at)
+                # If a batch was stored, even in part, its first id is known. Any can fail it.
+                asked = parts if known.ack.verdict is Verdict.DUPLICATE else parts[:1]
+                await run_together(self._ask_window(part, send_by) for part in asked)
+                return known._replace(key_at=min(self.known_ids.values(), default=0))
             case Lookup.KEY_OWNER:
                 record = await reader.record_at(known.key_at, deadline, known.key_at)
                 if record is None:
                     return known._replace(found=Receipt(known.key_at, duplicate=True))
             case Lookup.STREAM_END:  # The server can tear a batch and send no ack.
                 record = (await reader.head(">", deadline))[1] if commit.messages[1:] else None
-                record = record if record and self._is_own(record) else None
+                record = record if record and self._behind(record) is not None else None
             case Lookup.SCAN:
-                record = await self._search(commit.messages[-1], MESSAGE_ID)
+                record = await self._search(parts[0].messages[-1], MESSAGE_ID)
             case Lookup.AFTER_CUT:  # The cut may have hit a later commit in the same batch.
                 if not (first := await self._search(commit.messages[0], COMMIT)):
                     return known
-                if await ends_torn(reader, first, deadline):
+                if not commit.parts and await ends_torn(reader, first, deadline):
                     raise HistoryLost(str(describe_tear(reader.stream.name, first)))
                 end = first.sequence + len(commit.messages) - 1
                 return known._replace(found=Receipt(end, duplicate=False))
         return await self._found(known, record) if record else known
+
+    async def stored_parts(self, end: int) -> list[Receipt | HistoryLost]:
+        """The commits that the server kept of a shared batch, which would end at `end`."""
+        reader, deadline, parts = self.reader, self.deadline, self.commit.parts
+        start = end - len(self.commit.messages)
+        last = await reader.record_at(end, deadline, start + 1)
+        is_whole = last is not None and self._behind(last) == 0
+        outcomes: list[Receipt | HistoryLost] = []
+        for part in parts:
+            if not is_whole:
+                first = await reader.record_at(start + 1, deadline, 0)
+                if first is None or self._behind(first) != end - start - 1:
+                    break
+                if await ends_torn(reader, first, deadline):
+                    return [*outcomes, HistoryLost(str(describe_tear(reader.stream.name, first)))]
+            outcomes.append(Receipt(start := start + len(part.messages), duplicate=False))
+        return outcomes
+
+    async def _ask_window(self, part: Commit, send_by: Deadline) -> None:
+        subject, data, _ = part.messages[-1]
+        self.known_ids.pop(part.message_id, None)
+        if at := await ask_window(self.reader, part.message_id, subject, data, send_by):
+            self.known_ids[part.message_id] = at
 
     async def _under_guards(self, known: Known) -> Known:
         commit, reader, failed = self.commit, self.reader, known.failed_guards
@@ -70,7 +98,8 @@ class Lookups:
             # Had the commit been stored under this guard, it would be the next match.
             if record := await reader.next_match(filter, expected, self.deadline, actual):
                 key_id = stored_key_id(record, read_stamp(record))
-                if filter == known.key_marker or key_id == commit.message_id:
+                has_key = not commit.parts and key_id == commit.message_id
+                if filter == known.key_marker or has_key or self._behind(record) is not None:
                     return await self._found(known, record)
                 known = known._replace(displaced=True)
                 if commit.key is None:
@@ -89,13 +118,21 @@ class Lookups:
         return None
 
     async def _found(self, known: Known, record: Record) -> Known:
+        behind = self._behind(record)
+        if self.commit.parts:  # If another commit has one of its keys, none of it can be stored.
+            return known._replace(found=Receipt(record.sequence + (behind or 0), behind is None))
         await check_not_torn(self.reader, record, self.deadline)
-        duplicate = self.commit.key is not None and not self._is_own(record)
+        duplicate = self.commit.key is not None and behind is None
         return known._replace(found=Receipt(commit_end(record), duplicate))
 
-    def _is_own(self, record: Record) -> bool:
-        stamp = read_stamp(record)
-        return stamp is not None and stamp.commit == self.commit.id
+    def _behind(self, record: Record) -> int | None:
+        """How many messages follow `record` in this write; `None` if it is another's."""
+        stamp, behind = read_stamp(record), 0
+        for part in reversed(self.commit.parts or [self.commit]):
+            if stamp and stamp.commit == part.id:
+                return behind + stamp.size - stamp.place
+            behind += len(part.messages)
+        return None
 
 
 async def failed_guards(

@@ -1,127 +1,358 @@
-"""Sending a commit until its outcome is definite, or its time is up."""
+"""The one write path: commits queue, leave in batches, and each caller is told its own outcome.
 
-from contextlib import suppress
+A commit never waits for others to arrive: commits gather only while earlier ones are in flight.
+"""
+
+import asyncio
+import math
+from collections.abc import Container
+from functools import partial
 from time import monotonic
 
-from anyio.lowlevel import checkpoint_if_cancelled
-
-from natsoc._errors import NatsocError, OutcomeUnknown, Rejected, Unavailable, Unsupported
-from natsoc._format.keys import generated_key
-from natsoc._log.guard import stale_guard
+from natsoc._errors import Conflict, OutcomeUnknown
+from natsoc._format.commits import MAX_MESSAGES
 from natsoc._log.read.reader import Reader
-from natsoc._log.write.batcher import Batcher
-from natsoc._log.write.commit import Commit
-from natsoc._log.write.lookup import Lookups
-from natsoc._log.write.settle import Known, Lookup, Receipt, StaleGuard, next_step
-from natsoc._telemetry import Telemetry, logger
-from natsoc._time import Deadline
-from natsoc._wire.acks import NOT_SENT, WRONG_SEQUENCE, Ack, Verdict, explain
+from natsoc._log.write.batch import Batch, form_batches
+from natsoc._log.write.fairness import Fairness
+from natsoc._log.write.flight import Flight, Settler
+from natsoc._log.write.pending import ABSENT, OPEN, STORED, UNKNOWN, Outcome, Pending
+from natsoc._log.write.settle import Receipt
+from natsoc._telemetry import Telemetry
+from natsoc._wire.acks import BATCH_DROPPED, BEHIND_RIVAL, Ack, Inquiry, Verdict, Write, batch_limit
+from natsoc._wire.connection import TICK
+from natsoc._wire.pace import Pace
+
+ROUNDS = 2
+"""A round is the batches that are sent together. With two in flight, the server works on one while
+the callers prepare the next."""
+PLAIN = 8
+"""With so many writes in flight the server has a queue, and commands of one event share too."""
+_PROVED = Receipt(0, duplicate=False)
+_QUEUED = "the writes queued before it in this process took too long"
 
 
 class Writer:
     def __init__(self, reader: Reader, telemetry: Telemetry) -> None:
+        self.max_messages = MAX_MESSAGES
+        """In one batch. An operator can set a lower limit, which only a refusal tells."""
+        self._dropped_size = math.inf
+        """Of a batch that the server dropped. That limit may be why."""
         self._reader = reader
-        self._stream = reader.stream
-        self._connection = reader.connection
-        self._telemetry = telemetry
-        self._identity = reader.identity
-        self.batcher = Batcher(reader.connection, reader.stream.name, reader.identity)
+        self._connection = connection = reader.connection
+        self._loop = asyncio.get_running_loop()
+        self._settler = Settler(reader, telemetry, self._send)
+        self._pace = Pace(connection.timeout)
+        self.fairness = Fairness(connection.pace, connection.timeout)
+        self._open: dict[Pending, Flight | None] = {}
+        self._queue: list[Pending] = []
+        self._busy: set[str] = set()
+        self._moving: set[tuple[str, int]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._flights = self._messages = self._rounds = 0
+        self._is_full = self._scheduled = False
+        self._first_queued = 0.0
+        self._round_trip = math.inf
+        """Of the latest round that was sent while no other was in flight."""
+        self._lone_round: set[Flight] | None = None
+        self._sweep_at = math.inf
+        self._sweeper: asyncio.TimerHandle | None = None
+        connection.on_close(self._close)
 
-    async def send(
-        self, commit: Commit, deadline: Deadline, *, search_key: bool = True, share: bool = True
-    ) -> Receipt:
-        """Every write goes through here. With `share`, it may join others in one batch."""
-        if self._stream.read_only:
-            raise self._stream.read_only_error()
-        await checkpoint_if_cancelled()
-        identity, reconnects = self._identity, self._connection.stats["reconnects"]
-        if monotonic() >= identity.trusted_until or reconnects != identity.reconnects:
-            await identity.check(deadline)
-        before, started, ack = self._reader.reached, monotonic(), NOT_SENT
-        if started < deadline.at - deadline.margin:
-            ack = await self.batcher.send(commit, deadline, share=share)
-        if ack.verdict is Verdict.STORED:
-            receipt = Receipt(ack.sequence, duplicate=False)
+    async def write(self, pending: Pending) -> Receipt | None:
+        commit, deadline = pending.commit, pending.deadline
+        pending.answer = self._loop.create_future()
+        self._open[pending] = None
+        if pending.bases:
+            pending.rest_on_bases()
+        if (send_by := deadline.at - deadline.margin) < self._sweep_at:
+            self._sweep_by(send_by)
+        if pending.writes is None:
+            at_once = not pending.shares and not self._is_full
         else:
-            lookups = Lookups(commit, self._reader, deadline, before)
-            receipt = await self._settle(lookups, ack, started, search_key, share)
-        self._reader.note_write(receipt.sequence)
-        return receipt
+            alone = len(commit.messages) == 1 and self._flights < PLAIN
+            at_once = alone and not self._queue and self._busy.isdisjoint(commit.guards)
+        if at_once and monotonic() < send_by and self._room() > 0:
+            self._launch(Batch().add(pending))
+        else:
+            self._first_queued = self._first_queued if self._queue else monotonic()
+            self._queue.append(pending)
+            if pending.writes is None or self._busy.isdisjoint(commit.guards):
+                self._schedule()
+        try:
+            outcome = await pending.answer
+        except asyncio.CancelledError:
+            self._withdraw(pending, None)
+            raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
-    async def _settle(
-        self, lookups: Lookups, ack: Ack, started: float, search_key: bool, share: bool
-    ) -> Receipt:
-        """Take the steps that `settle.next_step` asks for."""
-        commit, deadline, key = lookups.commit, lookups.deadline, lookups.commit.key
-        known = Known(
-            commit.guards,
-            key_marker=self._stream.marker(f"key.{key.id}") if key and key.permanent else None,
-            keyed=key is not None,
-            search_key=search_key and key is not None,
-            replicated=self._stream.replicas > 1,
-            moves_a_guard=any(map(commit.moves, commit.guards)),
-        )
-        # The other half of the duplicate window is for a send to reach the server.
-        resend_until = started + self._stream.duplicate_window / 2
-        known, answers = known.after_ack(ack), [ack]
-        while True:
-            known = known._replace(within_window=monotonic() < resend_until)
-            send_by = deadline
-            if known.may_be_stored and not known.moves_a_guard:
-                # Only the message id stops a second copy, while the server remembers it.
-                send_by = deadline._replace(at=min(deadline.at, resend_until))
-            match step := next_step(known):
-                case Receipt():
-                    return step
-                case StaleGuard(filter, actual):
-                    if not actual:
-                        await self._reader.head(filter, deadline)  # which confirms that "none"
-                    self._telemetry.count("conflicts")
-                    raise stale_guard(filter, commit.guards[filter], actual)
-                case "reject":
-                    why = f"{self._describe(commit)} was refused: {answers[-1].reason} ({ack.code})"
-                    raise self._stream.cures.refusal(why, ack.code)
-                case Lookup():
-                    known = known._replace(asked=known.asked | {step})
-                    try:
-                        known = await lookups.ask(step, known, send_by)
-                    except (Unavailable, Rejected) as error:
-                        known = known._replace(within_window=monotonic() < resend_until)
-                        known = known.after_lookup_error(step)
-                        if ack.code:
-                            answers[-1] = ack._replace(reason=f"{ack.reason}; then {error}")
-                case "resend":
-                    # If another commit's stale guard failed its batch, it may share once more.
-                    share = share and len(answers) == 1 and ack.code == WRONG_SEQUENCE
-                    if not share:
-                        await deadline.back_off(len(answers) - 1)
-                    needed = 0 if known.unanswered else deadline.margin
-                    if not await self._may_resend(deadline) or deadline.remaining <= needed:
-                        raise self._out_of_time(commit, known, answers)
-                    report = logger.info if known.unanswered else logger.debug
-                    report("retrying %s: %s", self._describe(commit), answers[-1].reason)
-                    self._telemetry.count("retries")
-                    if not send_by.passed:
-                        ack = await self.batcher.send(commit, send_by, share=share)
-                    if ack.verdict is Verdict.STORED:
-                        return Receipt(ack.sequence, duplicate=False)
-                    known, answers = known.after_ack(ack), [*answers, ack]
+    def _room(self) -> float:
+        return self._pace.limit + self._connection.pace.on_the_wire - self._messages
 
-    async def _may_resend(self, deadline: Deadline) -> bool:
-        with suppress(Unavailable, Rejected, Unsupported):
-            await self._identity.check(deadline)
-            return not self._connection.closed
-        return False
+    def _schedule(self) -> None:
+        if self._queue and self._rounds < ROUNDS and not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon(self._dispatch)
 
-    def _out_of_time(self, commit: Commit, known: Known, answers: list[Ack]) -> NatsocError:
-        connection, write = self._connection, self._describe(commit)
-        why = explain(answers) + connection.explain_silence(m[0] for m in commit.messages)
-        if not known.may_be_stored:
-            return Unavailable(f"{write} was not stored in time ({why}); try later")
-        self._telemetry.count("unknown_outcomes")
-        cure = "; repeat it with key=error.key" if commit.scope else ""
-        key = commit.key.text if commit.key else generated_key(commit.id, commit.scope or ">")
-        return OutcomeUnknown(f"{write} may or may not be stored ({why}){cure}", key=key)
+    def _dispatch(self) -> None:
+        self._scheduled, now, room = False, monotonic(), self._room()
+        if room > 0:
+            self._refuse_late(now)
+        # Callers that are answered together send their next commits together, and the server idles
+        # while they prepare them. Sending only half now puts the halves out of step. That pays if
+        # preparing takes longer than a batch's fixed cost: about half of a full one's round trip.
+        if halved := not self._rounds and now - self._first_queued > self._round_trip / 2:
+            room = min(room, sum(len(each.commit.messages) for each in self._queue) / 2 or 1)
+        queue, busy, round = self._queue, self._busy, set[Flight]()
+        batches, self._queue = form_batches(queue, busy, self._moving, self.max_messages, room)
+        for batch in batches:
+            self._launch(batch, round)
+        self._lone_round = self._lone_round if self._rounds else round
+        self._rounds += bool(round)
+        self._is_full = bool(self._queue) and self._room() <= 0
+        if halved and batches:
+            self._schedule()
 
-    def _describe(self, commit: Commit) -> str:
-        return f"the write to {commit.messages[-1][0]} in stream {self._stream.name}"
+    def _refuse_late(self, now: float) -> None:
+        """A write that leaves too late for its ack would only have an unknown outcome."""
+        for pending in self._queue:
+            deadline = pending.deadline
+            needed = min(self._pace.slowest, deadline.seconds / 2) if self._is_full else 0
+            if pending.fate is OPEN and pending.commit.messages:
+                if now < deadline.at - deadline.margin - needed:
+                    return
+                self._give_up(pending)
+
+    def _launch(self, batch: Batch, round: set[Flight] | None = None) -> None:
+        first = batch.members[0]
+        commit, deadline = batch.seal() if batch.commits else first.commit, first.deadline
+        for pending in batch.members:
+            if pending.deadline.at > deadline.at:
+                deadline = pending.deadline
+        flight = Flight(batch, commit, deadline, monotonic(), self._reader.reached)
+        for pending in batch.members:
+            self._open[pending] = flight
+        if first.writes is not None:
+            self._busy.update(batch.expected)
+        self._flights += 1
+        self._messages += batch.messages
+        if first.doubt:
+            flight.may_be_stored, (flight.began, flight.before) = True, first.doubt
+        if not batch.commits or first.is_suspect:
+            return self._start_task(flight, BEHIND_RIVAL)
+        if round is not None and batch.messages > 1 and first.shares:
+            flight.round = round
+            round.add(flight)
+        self._send(flight, deadline.at)
+
+    def _send(self, flight: Flight, expires: float) -> Write:
+        """It is not sent on a link where the stream's identity has not been checked."""
+        commit, connection = flight.commit, self._connection
+        frames = [*commit.messages, *commit.trailers] if commit.trailers else commit.messages
+        kind = Inquiry if len(frames) >= self._dropped_size else Write
+        write = kind(frames, expires, connection.max_silence, stream=self._reader.stream.name)
+        write.reconnects = self._reader.identity.reconnects
+        write.on_end, flight.write = partial(self._answered, flight), write
+        connection.submit(write)
+        return write
+
+    def _answered(self, flight: Flight, write: Write) -> None:
+        ack, commit, now = write.ack, flight.commit, monotonic()
+        if ack.code or write.asks_each:
+            self._learn(ack, len(commit.messages) + len(commit.trailers))
+        if round := flight.round:
+            if round is self._lone_round and ack.verdict is Verdict.STORED:
+                self._round_trip, self._lone_round = now - flight.began, None
+            round.remove(flight)
+            self._rounds, flight.round = self._rounds - (not round), None
+            self._schedule()
+        if flight.has_ended:
+            return
+        if ack.verdict is Verdict.STORED:
+            self._pace.note(write.sent_at, now, flight.batch.messages)
+            self._stored(flight, ack.sequence - len(commit.trailers), now)
+        elif flight.task is None:
+            self._start_task(flight, ack)
+
+    def _learn(self, ack: Ack, size: int) -> None:
+        if ack.code == BATCH_DROPPED:
+            self._dropped_size = min(self._dropped_size, size)
+        elif limit := batch_limit(ack):
+            self.max_messages, self._dropped_size = limit, limit + 1
+        elif ack.verdict is Verdict.STORED:
+            self.max_messages, self._dropped_size = max(self.max_messages, size), math.inf
+
+    def _stored(self, flight: Flight, end: int, now: float) -> None:
+        batch, guards = flight.batch, flight.commit.guards
+        self._reader.note_stored(end)
+        end -= batch.messages
+        for pending in batch.commits:
+            pending.end = end = end + len(pending.commit.messages)
+        for pending in batch.members:
+            if pending.commit.messages:
+                self._end(pending, Receipt(pending.end, False))
+            else:
+                # This batch was first sent after the check's call began, so its guards are fresh.
+                left = pending.unproved or pending.commit.guards
+                pending.unproved = {filter: left[filter] for filter in left if filter not in guards}
+                if not pending.unproved:
+                    self._end(pending, _PROVED)
+        self._land(flight)
+        for filter in batch.writers:
+            if self.fairness.must_pause(filter, flight.began, now):
+                self._busy.add(filter)
+                self._loop.call_later(self.fairness.pause, self._resume, filter)
+
+    def _resume(self, filter: str) -> None:
+        self._busy.remove(filter)
+        self._schedule()
+
+    def _start_task(self, flight: Flight, ack: Ack) -> None:
+        flight.task = task = self._loop.create_task(self._settle(flight, ack), name="natsoc settle")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _settle(self, flight: Flight, ack: Ack) -> None:
+        batch = flight.batch
+        outcomes: dict[Pending, Outcome]
+        try:
+            if batch.commits:
+                outcomes = await self._settler.settle(flight, ack)
+            else:
+                heads = await self._reader.heads(batch.expected, flight.deadline)
+                found = {f: head for f, (_, head) in zip(batch.expected, heads, strict=True)}
+                for pending in batch.members:
+                    pending.heads = found
+                outcomes = dict.fromkeys(batch.members, _PROVED)
+        except Exception as error:
+            outcomes = self._settler.failed(flight, error)
+        flight.task, last = None, outcomes.get(batch.commits[-1]) if batch.commits else None
+        if isinstance(last, Receipt) and not last.duplicate:
+            return self._stored(flight, last.sequence, monotonic())
+        for pending, outcome in outcomes.items():
+            self._end(pending, outcome, unknown=flight.may_be_stored, in_batch=outcomes)
+        self._land(flight)
+
+    def _land(self, flight: Flight) -> None:
+        """Free what a batch held. Its members that are still open go back, ahead of all others."""
+        batch, flight.has_ended, flight.write = flight.batch, True, None
+        if flight.task:
+            flight.task.cancel()
+        self._flights -= 1
+        self._messages -= batch.messages
+        if batch.members[0].writes is not None:
+            self._busy.difference_update(batch.expected)
+        elif self._moving:
+            self._moving.difference_update(batch.expected.items())
+        for pending in reversed(batch.members):
+            if pending.fate is OPEN:
+                pending.answers = flight.answers
+                pending.is_suspect &= len(batch.commits) > 1
+                self._open[pending] = None
+                self._queue.insert(0, pending)
+                self._sweep_by(pending.deadline.at - pending.deadline.margin)
+        self._schedule()
+
+    def _end(
+        self,
+        pending: Pending,
+        outcome: Outcome,
+        unknown: bool = False,
+        in_batch: Container[Pending] = (),
+    ) -> None:
+        """Set a commit's fate and tell its caller. If it is not stored, no dependent can be."""
+        if pending.fate is not OPEN:
+            return
+        if isinstance(outcome, Receipt) and not outcome.duplicate:
+            pending.fate, pending.end = STORED, outcome.sequence
+        else:
+            pending.fate = UNKNOWN if unknown or isinstance(outcome, OutcomeUnknown) else ABSENT
+            if isinstance(outcome, Conflict) and pending.writes is not None:
+                self.fairness.note_conflict(outcome.filter, monotonic())
+        fallen = [] if pending.fate is STORED else list(pending.falls_with_it())
+        self._tell(pending, outcome)
+        for dependent in fallen:
+            if dependent in in_batch:
+                continue
+            why = "the outcome of the write that it rests on is unknown"
+            error = (
+                self._settler.out_of_time(dependent, None, why) if pending.fate is UNKNOWN else None
+            )
+            dependent.fate = UNKNOWN if isinstance(error, OutcomeUnknown) else ABSENT
+            self._tell(dependent, error)
+
+    def _tell(self, pending: Pending, outcome: Outcome) -> None:
+        del self._open[pending]
+        pending.ended()
+        pending.bases = pending.dependents = None
+        if not pending.answer.done():
+            pending.answer.set_result(outcome)
+
+    def _withdraw(self, pending: Pending, outcome: Outcome) -> None:
+        """Take a commit back, unless it may be stored."""
+        if pending.fate is not OPEN:
+            return
+        flight = self._open[pending]
+        if pending.commit.messages and (flight.is_out if flight else pending.doubt):
+            return
+        self._end(pending, outcome)
+        if flight and all(m.fate is not OPEN for m in flight.batch.commits or flight.batch.members):
+            write = flight.write
+            self._land(flight)
+            if write:
+                self._connection.finish(write)
+        elif flight and flight.write and pending.commit.messages:
+            self._connection.finish(flight.write)
+        self._schedule()
+
+    def _give_up(self, pending: Pending) -> None:
+        flight = self._open[pending]
+        queued = not flight and not pending.answers
+        error = self._settler.out_of_time(pending, flight, _QUEUED if queued else "")
+        if flight:
+            self._withdraw(pending, error)
+        else:
+            self._end(pending, error)
+            self._schedule()
+        if not pending.answer.done():
+            pending.answer.set_result(error)
+
+    def _sweep_by(self, time: float) -> None:
+        if time < self._sweep_at:
+            if self._sweeper:
+                self._sweeper.cancel()
+            self._sweep_at = time
+            self._sweeper = self._loop.call_later(max(time - monotonic(), TICK), self._sweep)
+
+    def _sweep(self) -> None:
+        """End the waits that are out of time. One timer for all is cheaper than one each."""
+        now, next_due, self._sweep_at, self._sweeper = monotonic(), math.inf, math.inf, None
+        for pending, flight in list(self._open.items()):
+            due, unsent = pending.deadline.at, not flight or (flight.write and not flight.is_out)
+            if pending.fate is not OPEN or (flight and pending.answer.done()):
+                continue
+            if now < due - pending.deadline.margin or (unsent and pending.commit.messages):
+                due -= pending.deadline.margin
+            elif flight and due == flight.deadline.at:
+                continue  # Settling ends then, and knows more.
+            if now >= due:
+                self._give_up(pending)
+            else:
+                next_due = min(next_due, due)
+        self._sweep_by(next_due)
+
+    async def _close(self) -> None:
+        if self._sweeper:
+            self._sweeper.cancel()
+        for task in self._tasks:
+            task.cancel()
+        for pending in list(self._open):
+            if pending.fate is OPEN and (flight := self._open[pending]):
+                outcomes = {m: self._settler.out_of_time(m, flight) for m in flight.batch.members}
+                for member, outcome in outcomes.items():
+                    self._end(member, outcome, in_batch=outcomes)
+                self._land(flight)
+            elif pending.fate is OPEN:
+                self._end(pending, self._settler.out_of_time(pending, None))
+        await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -1,0 +1,136 @@
+"""Handing an attempt's answer to the log: its commit, or a check if it has nothing to store."""
+
+from collections.abc import Collection, Mapping
+
+from natsoc._domain.aggregate import Aggregate
+from natsoc._domain.chain import Chain, Decided, Step
+from natsoc._domain.turns import Caller
+from natsoc._errors import Conflict
+from natsoc._format.events import VERSION
+from natsoc._format.keys import STREAM_SCOPE, Key
+from natsoc._format.record import Outgoing
+from natsoc._log.session import Commit, Pending, Receipt, Session
+from natsoc._time import Deadline
+
+_LINK_NAMES_BYTES = 128
+
+
+class Overtaken(Exception):
+    """The states that were decided on will never be the stored ones, because of this process."""
+
+    def __init__(self, aggregates: list[Aggregate]) -> None:
+        self.aggregates = aggregates
+
+
+class Moved(Exception):
+    """Another writer has changed these aggregates. The first is the one to name."""
+
+    def __init__(self, aggregates: list[Aggregate], *, by_conflict: bool) -> None:
+        self.aggregates = aggregates
+        self.by_conflict = by_conflict
+
+
+async def commit(
+    session: Session,
+    aggregates: Mapping[str, Aggregate],
+    key: Key | None,
+    scope: str,
+    deadline: Deadline,
+    caller: Caller,
+    confirm_marker: bool,
+) -> Receipt:
+    """Store the events, guarded by every aggregate that was loaded. `scope` is the key's."""
+    loaded = aggregates.values()
+    _check_not_overtaken(loaded, caller)
+    guards, bases = _guards(loaded)
+    messages: list[Outgoing] = []
+    for each in loaded:
+        checked = None
+        for version, (subject, data, headers, _, _) in enumerate(each.drafts, each.version + 1):
+            if subject != checked:
+                checked = session.stream.check_subject(subject)
+            messages.append((subject, data, {VERSION: str(version), **headers}))
+    with session.telemetry.span("commit", count=len(messages)) as trace:
+        built = session.build(messages, guards, key, scope, trace)
+        await session.get_ready(built.guards if confirm_marker else guards, deadline)
+        _check_not_overtaken(loaded, caller)
+        # An aggregate's own key needs no search: the next attempt finds it in the history.
+        pending = Decided(built, deadline, scope == STREAM_SCOPE, not built.trailers, bases=bases)
+        pending.room = session.max_message - built.largest - _LINK_NAMES_BYTES
+        steps = _add_steps(pending, loaded, len(messages))
+        caller.leave_all()
+        try:
+            receipt = await session.submit(pending)
+        except Conflict as error:
+            others = [aggregates[f] for f in pending.failed_guards if f in aggregates]
+            raise Moved([aggregates[error.filter], *others], by_conflict=True) from None
+    if receipt is None:
+        raise Overtaken([each for each in loaded if each.base])
+    for step in steps:
+        if step.now and step.states.snapshots:
+            await step.states.save_if_due(session, step.id, step.now, deadline)
+    return receipt
+
+
+async def check(
+    session: Session, aggregates: Collection[Aggregate], deadline: Deadline, caller: Caller
+) -> None:
+    """Return once the states are stored, and were all current at one moment of this call."""
+    _check_not_overtaken(aggregates, None)
+    guards, bases = _guards(aggregates)
+    pending = Pending(Commit("", "", guards, []), deadline, writes={}, bases=bases)
+    caller.leave_all()
+    if await session.submit(pending) is None:
+        raise Overtaken([each for each in aggregates if each.base])
+    heads = pending.heads or {}
+    for each in aggregates:
+        each.note_base_stored()
+    read = pending.unproved if pending.unproved is not None else guards
+    if moved := [
+        a for a in aggregates if a.filter in read and not a.stored.tip.is_at(heads[a.filter])
+    ]:
+        raise Moved(moved, by_conflict=False)
+
+
+async def wait_for_chain(session: Session, chain: Chain, deadline: Deadline) -> None:
+    """Until the commits that are pending now are stored, or have failed."""
+    guards, bases = {chain.filter: 1}, {chain.filter: chain.steps[-1].pending}
+    await session.submit(Pending(Commit("", "", guards, []), deadline, writes={}, bases=bases))
+
+
+def _check_not_overtaken(aggregates: Collection[Aggregate], writer: Caller | None) -> None:
+    """A `writer` must also give way to a caller that has the turn for its rerun."""
+    overtaken = []
+    for each in aggregates:
+        holder = each.chain.turn.holder
+        gives_way = writer and holder and holder is not writer and holder.insists and each.drafts
+        if gives_way or each.chain.newest is not each.newest:
+            overtaken.append(each)
+    if overtaken:
+        raise Overtaken(overtaken)
+
+
+def _guards(aggregates: Collection[Aggregate]) -> tuple[dict[str, int], dict[str, Pending]]:
+    guards: dict[str, int] = {}
+    bases: dict[str, Pending] = {}
+    for each in aggregates:
+        guards[each.filter] = each.stored.tip.sequence
+        if each.base:  # The log fills in that commit's sequence.
+            guards[each.filter], bases[each.filter] = 1, each.base.pending
+    return guards, bases
+
+
+def _add_steps(pending: Decided, aggregates: Collection[Aggregate], events: int) -> list[Step]:
+    key, behind, steps, writes = pending.commit.key, events, [], {}
+    for each in aggregates:
+        if drafts := each.drafts:
+            writes[each.filter] = behind = behind - len(drafts)
+            before, version = each.base or each.stored.tip, each.version + len(drafts)
+            step = Step(
+                each.chain, each.states, each.id, before, drafts, version, each.state, behind
+            )
+            step.pending = pending
+            each.chain.add(step, each.stored, key and key.id)
+            steps.append(step)
+    pending.steps, pending.writes, pending.events = steps, writes, events
+    return steps

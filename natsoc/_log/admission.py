@@ -1,0 +1,82 @@
+"""Overload: calls wait here, before they cost the server anything, while too many are under way."""
+
+import asyncio
+from collections import deque
+from time import monotonic
+
+from natsoc._errors import Unavailable
+from natsoc._time import Deadline
+from natsoc._wire.pace import Pace
+
+_STEPS = 3
+"""The loads and writes of a usual call, one after another."""
+_PER_TURN = 256
+"""Waking more calls in one turn of the event loop would keep replies waiting past deadlines."""
+
+
+class Admission:
+    """First come, first served. A call holds no place, so one inside another cannot deadlock."""
+
+    def __init__(self, stream: str, timeout: float, route: Pace) -> None:
+        self.has_queue = False
+        self._under_way = 0
+        self._stream = stream
+        self._route = route
+        self._pace = Pace(timeout)
+        self._loop = asyncio.get_running_loop()
+        self._queue: deque[tuple[asyncio.Future[bool], Deadline]] = deque()
+        self._next: asyncio.Handle | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def must_wait(self) -> bool:
+        return self.has_queue or (self._under_way >= self._pace.limit and self._room() <= 0)
+
+    async def wait(self, deadline: Deadline) -> None:
+        admitted: asyncio.Future[bool] = self._loop.create_future()
+        self._queue.append((admitted, deadline))
+        self.has_queue = True
+        self._next = self._next or self._loop.call_soon(self._admit)
+        if not await admitted:
+            raise Unavailable(
+                f"stream {self._stream} is overloaded: the calls queued in this process left too "
+                f"little of the {deadline.seconds:g} s timeout, so this one stored nothing; try "
+                "later"
+            )
+
+    def begin(self) -> float:
+        """A load or a write of an admitted call begins. Give the result to `end`."""
+        self._under_way += 1
+        return monotonic()
+
+    def end(self, began: float) -> None:
+        self._under_way -= 1
+        self._pace.note(began, monotonic())
+        if self.has_queue and not self._next:
+            self._next = self._loop.call_soon(self._admit)
+
+    def _room(self) -> float:
+        return self._pace.limit + self._route.on_the_wire - self._under_way
+
+    def _admit(self) -> None:
+        queue, room, woken, now = self._queue, self._room(), 0, monotonic()
+        while queue and woken < _PER_TURN:
+            admitted, deadline = queue[0]
+            needed = min(_STEPS * self._pace.slowest, deadline.seconds / 2) if room > 0 else 0
+            in_time = now < deadline.at - deadline.margin - needed
+            if not admitted.done():
+                if in_time and room <= 0:
+                    break
+                admitted.set_result(in_time)
+                room, woken = room - in_time, woken + 1
+            queue.popleft()
+        # This runs again after the woken calls have, and so have counted themselves in.
+        self._next = self._loop.call_soon(self._admit) if woken else None
+        self.has_queue = bool(queue or woken)
+        if queue and not woken and not self._timer:
+            deadline = queue[0][1]
+            self._timer = self._loop.call_later(deadline.at - deadline.margin - now, self._expire)
+
+    def _expire(self) -> None:
+        self._timer = None
+        self._next = self._next or self._loop.call_soon(self._admit)
