@@ -81,7 +81,8 @@ async def start() -> AsyncIterator[str]:
             shutil.chown(data, user)
         quietly: Any = {"user": user, "cwd": data, "stdout": subprocess.DEVNULL}
         create = [found[-1] / "initdb", "-D", data, "-U", "postgres", "-A", "trust", "--locale=C"]
-        await asyncio.to_thread(subprocess.run, create, check=True, **quietly)
+        if await (await asyncio.create_subprocess_exec(*map(str, create), **quietly)).wait():
+            raise RuntimeError("initdb failed")
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         options = ["-D", data, "-h", "127.0.0.1", "-p", str(port), "-k", data]

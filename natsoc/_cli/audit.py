@@ -49,6 +49,8 @@ class Audit:
         self._trials = trials
         self._grouper = Grouper()
         self._foreign_batch: list[Record] = []
+        self._batch: bytes | None = None
+        self._batch_guards: set[str] = set()
         self._counts: Counter[str] = Counter()
         self._found: list[Finding] = []
 
@@ -82,6 +84,11 @@ class Audit:
         self.misjudged |= self._aggregates.learn(commit)
         guards, records = stored_guards(commit), [r for r in commit if not is_marker(r)]
         self.messages += len(records)
+        # The server takes a guard on a literal subject only on a batch's first write to it.
+        if (batch := find_header(commit[0], _BATCH)) is None or batch != self._batch:
+            self._batch, self._batch_guards = batch, set()
+        self._batch_guards.update(guards.intersection(record.subject for record in records))
+        guards |= self._batch_guards
         if (stamp := read_stamp(commit[0])) and not is_whole(commit):
             self._note(
                 "torn commits",

@@ -112,7 +112,11 @@ class _Loader:
         self._archive.check_unchanged()
         subjects = [subject for subject, _, _ in chunk.messages]
         guards = [None if s.startswith(MARKERS) else self._plan.guard(s) for s in subjects]
+        filters = [guard[0] if guard else None for guard in guards]
+        link = self._plan.relinker.link
+        chunk.messages, note_stored = link(chunk.messages, filters, self._session.max_message)
         end = await self._session.write_chunk(chunk.to_commit(guards))
+        note_stored(end - len(subjects))
         for sequence, subject in enumerate(subjects, end - len(subjects) + 1):
             if not subject.startswith(MARKERS):
                 self._plan.move(subject, sequence)

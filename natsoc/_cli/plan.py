@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from natsoc._cli.aggregates import Aggregates
 from natsoc._cli.archive import Archive, FileCommit
+from natsoc._cli.relinking import Relinker
 from natsoc._cli.scan import scan
 from natsoc._cli.soundness import Soundness, open_soundness
 from natsoc._cli.terminal import plural, tell
@@ -39,6 +40,7 @@ class ImportPlan:
     def __init__(self, archive: Archive, aggregates: Aggregates, as_is: bool) -> None:
         self.messages = 0
         self.present = 0
+        self.relinker = Relinker()
         self._archive = archive
         self._aggregates = aggregates
         self._as_is = as_is
@@ -115,8 +117,9 @@ class ImportPlan:
     def _note_stored(self, record: Record) -> None:
         if not is_marker(record):
             self.move(record.subject, record.sequence)
-            history = self._histories.get(self._filter(record.subject))
+            history = self._histories.get(filter := self._filter(record.subject))
             if history and history.stored < history.length:
+                self.relinker.note_stored(filter, record)
                 history.stored, history.digest = history.stored + 1, _chain(history.digest, record)
                 self.present += 1
 

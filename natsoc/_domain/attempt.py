@@ -72,7 +72,9 @@ class Attempt:
             chain.users += 1
         return chain
 
-    async def load(self, states: States[S, E], id: str, filter: str) -> Aggregate:
+    async def load(
+        self, states: States[S, E], id: str, filter: str, expect: object = None
+    ) -> Aggregate:
         """The state that the aggregate will have once this process's pending commits are stored."""
         chain, caller = self.chain(filter), self.caller
         # Waiting for a turn while keeping another could deadlock.
@@ -80,7 +82,7 @@ class Attempt:
         loaded = self._at_hand(states, id, chain) if may_go else None
         if loaded is None:
             with self._loading():
-                loaded = await self._wait_and_read(states, id, chain)
+                loaded = await self._wait_and_read(states, id, chain, expect == 0)
         return await self._add(loaded) if self.key else self.aggregates.setdefault(filter, loaded)
 
     async def load_stored(self, old: Aggregate) -> Aggregate:
@@ -134,26 +136,41 @@ class Attempt:
         before = self.earlier and self.earlier.get(filter)
         return before.stored if before and before.states is states else None
 
-    async def _wait_and_read(self, states: States[S, E], id: str, chain: Chain) -> Aggregate:
+    async def _wait_and_read(
+        self, states: States[S, E], id: str, chain: Chain, is_new: bool
+    ) -> Aggregate:
         """A unit has the turn only while it loads."""
         session, caller, turn = self.session, self.caller, chain.turn
         if borrows := turn.holder is not caller and not caller.insists:
             await turn.take(caller, chain.filter, self.deadline)
-        began, read = session.admission.begin(), None
+        session.admission.under_way, read = session.admission.under_way + 1, None
         try:
             while not (loaded := self._at_hand(states, id, chain, read)):
                 if chain.steps:
                     await wait_for_chain(session, chain, self.deadline)
-                newest, known = chain.last_stored, self._known(states, chain.filter)
-                read, deadline = await states.at_head(session, id, self.deadline, known, 0)
-                self.deadline = max(self.deadline, deadline)
+                newest = chain.last_stored
+                read = await self._read(states, id, chain, is_new)
                 if chain.last_stored is not newest:  # The read may lack that commit.
                     read = None
             return loaded
         finally:
-            session.admission.end(began)
+            session.admission.end()
             if borrows:
                 turn.leave(caller)
+
+    async def _read(
+        self, states: States[S, E], id: str, chain: Chain, is_new: bool
+    ) -> Rehydrated[S]:
+        session, known = self.session, self._known(states, chain.filter)
+        if (is_new or states.are_mostly_new) and not self.earlier and not chain.last_stored:
+            session.stream.check_guard_filter(chain.filter)
+            if await session.is_empty(chain.filter, self.deadline):
+                self.may_be_stale = True  # A count is not as fresh as a read.
+                return states.empty()
+        read, deadline = await states.at_head(session, id, self.deadline, known, 0)
+        self.deadline = max(self.deadline, deadline)
+        states.new_in_a_row = 0 if read.tip.version else states.new_in_a_row + 1
+        return read
 
     async def run_decide(
         self,

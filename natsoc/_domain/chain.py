@@ -5,6 +5,7 @@ The next command decides on the state after them. Nothing here is ever shown by 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from natsoc._domain.codec import Draft
@@ -45,6 +46,7 @@ class Chain:
         self.users -= 1
         if not self.users:
             del self.session.chains[self.filter]
+            self.last_stored = None  # It refers back, and a cycle would wait for the collector.
 
     def state_after(
         self, states: States[Any, Any], at_hand: Iterable[Rehydrated[Any] | None]
@@ -130,6 +132,7 @@ class Step:
 
 
 _NO_TIP = Tip()
+_size = attrgetter("size")
 
 
 @dataclass(slots=True, eq=False)
@@ -147,10 +150,11 @@ class Decided(Pending):
             if (links := notes.get(step.chain.filter)) is None:
                 tip = step.tip_before
                 links = BatchLinks(tip.links, tip.sequence)
-            place, sizes = len(messages) - step.behind, [draft.size for draft in step.drafts]
+            place, sizes = len(messages) - step.behind, list(map(_size, step.drafts))
             headers = messages[place - 1][2]
-            for name in LINK_HEADERS if step.links else ():
-                headers.pop(name, None)
+            if step.links:  # from an earlier batch
+                for name in LINK_HEADERS:
+                    headers.pop(name, None)
             step.links = notes[step.chain.filter] = links.then(start + place, step.version, sizes)
             if len(step.links.earlier.text) < self.room:
                 headers.update(step.links.headers())

@@ -144,7 +144,7 @@ class _Execute(Command[Executed[S, E]]):
 
     async def prepare(self) -> None:
         attempt, filter = self.attempt, self.filter
-        loaded = await attempt.load(self.states, self.id, filter)
+        loaded = await attempt.load(self.states, self.id, filter, self.expect)
         if not attempt.key_found_in:
             decided = await attempt.run_decide(loaded, self.decide, self.expect, self.metadata)
             self._decided = loaded, *decided

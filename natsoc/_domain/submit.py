@@ -41,7 +41,6 @@ async def commit(
 ) -> Receipt:
     """Store the events, guarded by every aggregate that was loaded. `scope` is the key's."""
     loaded = aggregates.values()
-    _check_not_overtaken(loaded, caller)
     guards, bases = _guards(loaded)
     messages: list[Outgoing] = []
     for each in loaded:
@@ -103,7 +102,7 @@ def _check_not_overtaken(aggregates: Collection[Aggregate], writer: Caller | Non
     overtaken = []
     for each in aggregates:
         holder = each.chain.turn.holder
-        gives_way = writer and holder and holder is not writer and holder.insists and each.drafts
+        gives_way = holder is not writer and holder and holder.insists and writer and each.drafts
         if gives_way or each.chain.newest is not each.newest:
             overtaken.append(each)
     if overtaken:

@@ -80,13 +80,13 @@ class UnitOfWork:
         """Add the events of `decide(state)` to the unit. Until it commits they have no position."""
         check_command(decide, expect)
         encode_metadata(metadata)
-        text = encode_metadata({**self._metadata, **(metadata or {})})
-        aggregate = await self._load(repository, id)
+        text = encode_metadata({**self._metadata, **(metadata or {})} or None)
+        aggregate = await self._load(repository, id, expect)
         events, state = await self._attempt.run_decide(aggregate, decide, expect, text)
         version = aggregate.version + len(aggregate.drafts)
         return Executed(state=state, events=events, version=version, position=None, duplicate=False)
 
-    async def _load(self, repository: Repository[S, E], id: Id) -> Aggregate:
+    async def _load(self, repository: Repository[S, E], id: Id, expect: object = None) -> Aggregate:
         self._attempt.check_open()
         if not isinstance(repository, Repository) or repository.store.log is not self._log:
             raise InvalidInput(
@@ -96,7 +96,7 @@ class UnitOfWork:
         if self._repositories.setdefault(filter, repository) is not repository:
             raise InvalidInput(f"a unit reaches {filter} through one repository only")
         loaded = self._attempt.aggregates.get(filter)
-        return loaded or await self._attempt.load(repository._states, id, filter)
+        return loaded or await self._attempt.load(repository._states, id, filter, expect)
 
 
 @dataclass(slots=True)

@@ -3,8 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from functools import partial
-from secrets import token_hex
 from typing import NamedTuple
 
 from natsoc._format.headers import needle
@@ -19,7 +17,9 @@ MAX_MESSAGES = 1000
 
 _COMMIT, _ID = map(needle, (COMMIT, ID))
 
-new_commit_id = partial(token_hex, COMMIT_ID_LENGTH // 2)
+
+def new_commit_id() -> str:
+    return os.urandom(COMMIT_ID_LENGTH // 2).hex()
 
 
 class Stamp(NamedTuple):

@@ -17,12 +17,12 @@ _PER_TURN = 256
 class Admission:
     """First come, first served. A call holds no place, so one inside another cannot deadlock."""
 
-    def __init__(self, stream: str, timeout: float, route: Pace) -> None:
-        self.has_queue = False
-        self._under_way = 0
+    def __init__(self, stream: str, pace: Pace) -> None:
+        self.under_way = 0
+        """The loads and writes of admitted calls. Whoever adds one calls `end` after it."""
+        self._has_queue = False
         self._stream = stream
-        self._route = route
-        self._pace = Pace(timeout)
+        self._pace = pace
         self._loop = asyncio.get_running_loop()
         self._queue: deque[tuple[asyncio.Future[bool], Deadline]] = deque()
         self._next: asyncio.Handle | None = None
@@ -30,12 +30,12 @@ class Admission:
 
     @property
     def must_wait(self) -> bool:
-        return self.has_queue or (self._under_way >= self._pace.limit and self._room() <= 0)
+        return self._has_queue or self.under_way >= self._pace.limit
 
     async def wait(self, deadline: Deadline) -> None:
         admitted: asyncio.Future[bool] = self._loop.create_future()
         self._queue.append((admitted, deadline))
-        self.has_queue = True
+        self._has_queue = True
         self._next = self._next or self._loop.call_soon(self._admit)
         if not await admitted:
             raise Unavailable(
@@ -44,25 +44,19 @@ class Admission:
                 "later"
             )
 
-    def begin(self) -> float:
-        """A load or a write of an admitted call begins. Give the result to `end`."""
-        self._under_way += 1
-        return monotonic()
-
-    def end(self, began: float) -> None:
-        self._under_way -= 1
-        self._pace.note(began, monotonic())
-        if self.has_queue and not self._next:
+    def end(self) -> None:
+        self.under_way -= 1
+        if self._has_queue and not self._next:
             self._next = self._loop.call_soon(self._admit)
 
-    def _room(self) -> float:
-        return self._pace.limit + self._route.on_the_wire - self._under_way
-
     def _admit(self) -> None:
-        queue, room, woken, now = self._queue, self._room(), 0, monotonic()
+        queue, pace, woken, now = self._queue, self._pace, 0, monotonic()
+        room, step = pace.limit - self.under_way, pace.slowest
+        if pace.rate:
+            step = max(step, self.under_way / pace.rate)
         while queue and woken < _PER_TURN:
             admitted, deadline = queue[0]
-            needed = min(_STEPS * self._pace.slowest, deadline.seconds / 2) if room > 0 else 0
+            needed = min(_STEPS * step, deadline.seconds / 2) if room > 0 else 0
             in_time = now < deadline.at - deadline.margin - needed
             if not admitted.done():
                 if in_time and room <= 0:
@@ -72,7 +66,7 @@ class Admission:
             queue.popleft()
         # This runs again after the woken calls have, and so have counted themselves in.
         self._next = self._loop.call_soon(self._admit) if woken else None
-        self.has_queue = bool(queue or woken)
+        self._has_queue = bool(queue or woken)
         if queue and not woken and not self._timer:
             deadline = queue[0][1]
             self._timer = self._loop.call_later(deadline.at - deadline.margin - now, self._expire)

@@ -58,8 +58,9 @@ class Session:
         self._api = api
         self._connection = connection = api.connection
         self._reader = reader = Reader(api, stream)
-        self._writer = Writer(reader, self.telemetry)
-        self.admission = Admission(stream.name, connection.timeout, connection.pace)
+        self.admission = Admission(stream.name, connection.pace)
+        self._writer = Writer(reader, self.admission, self.telemetry)
+        self.submit = self._writer.write
         self.fairness = self._writer.fairness
         self._largest_readable = stream.route.largest_readable
         self._buckets: dict[str, Bucket] = {}
@@ -73,6 +74,7 @@ class Session:
         # Single messages, from the leader.
         self.head = reader.head
         self.heads = reader.heads
+        self.is_empty = reader.absences.is_empty
         self.record_at = reader.record_at
         self.next_match = reader.next_match
         self.note_write = reader.note_write
@@ -160,26 +162,15 @@ class Session:
             raise self.stream.read_only_error()
         if 0 in guards.values():
             filters = [f for f, sequence in guards.items() if not sequence and f != ">"]
-            began = self.admission.begin()
+            self.admission.under_way += 1
             try:
                 await self._reader.absences.check_readable(filters, deadline)
             finally:
-                self.admission.end(began)
+                self.admission.end()
         await checkpoint_if_cancelled()
         identity, reconnects = self._reader.identity, self._connection.stats["reconnects"]
         if monotonic() >= identity.trusted_until or reconnects != identity.reconnects:
             await identity.check(deadline)
-
-    async def submit(self, pending: Pending) -> Receipt | None:
-        """It is queued before any other task runs. `None` if it must be decided again."""
-        began = self.admission.begin()
-        try:
-            receipt = await self._writer.write(pending)
-        finally:
-            self.admission.end(began)
-        if receipt and receipt.sequence:
-            self.note_write(receipt.sequence)
-        return receipt
 
     def _warn_of_size(self, commit: Commit) -> None:
         if any(measure(each, sys.maxsize) > self._largest_readable for each in commit.messages):

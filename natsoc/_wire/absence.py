@@ -40,10 +40,20 @@ class Absences:
             return [await confirm(queries[0])]
         return await run_together(map(confirm, queries))
 
+    async def is_empty(self, filter: str, deadline: Deadline) -> bool:
+        """By the count alone, which saves a request where a match is unlikely."""
+        empty, until = self._recently_empty(), monotonic() + RECENT_SECONDS
+        if await self._api.count_subjects(filter, deadline):
+            return False
+        empty[filter] = until
+        empty.move_to_end(filter)
+        return True
+
     async def check_readable(self, filters: Iterable[str], deadline: Deadline) -> None:
         """Before guards of 0, which the server also lets pass if it cannot read what is there."""
         empty, now = self._recently_empty(), monotonic()
-        if doubtful := [last_match(filter) for filter in filters if empty.get(filter, 0) < now]:
+        doubtful = [last_match(filter) for filter in filters if empty.get(filter, 0) < now]
+        if doubtful:
             await self.confirm(doubtful, deadline)
 
     def _recently_empty(self) -> OrderedDict[str, float]:

@@ -1,6 +1,6 @@
 """Requests and replies over a nats-py client, with an end to every wait.
 
-One task does all the sending. So the messages of a batch are never interleaved with another's,
+All sending is in order, and one task does any that has to wait. So the messages of a batch are never interleaved with another's,
 nothing is handed to a disconnected client (which would send it at some later time), and no caller
 awaits `publish`, which can block without limit and swallow a cancellation.
 """
@@ -27,7 +27,18 @@ from natsoc._wire.pace import Pace
 
 TICK = 0.02
 _FRAMES_PER_FLUSH = 128
+_EXCHANGES_PER_WRITE = 16
 _logger = logging.getLogger("natsoc")
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):  # which spares every call a `getpid`
+    os.register_at_fork(after_in_child=_count_fork)
 
 
 class Connection:
@@ -43,7 +54,7 @@ class Connection:
         """Where the deliveries of each JetStream consumer go, by its name."""
         self.watched: dict[bytes, Exchange] = {}
         """Exchanges whose second reply, if one comes, marks them as `repeated`."""
-        self._loop, self._pid = asyncio.get_running_loop(), os.getpid()
+        self._loop, self._forks = asyncio.get_running_loop(), _forks
         self._outlet = tap.Outlet(client)
         self._inbox = client.new_inbox()
         self._budget = budget
@@ -55,6 +66,7 @@ class Connection:
         self._reconnects = client.stats["reconnects"]
         self._ticker: asyncio.TimerHandle | None = None
         self._idle: asyncio.Future[None] | None = None
+        self._is_sending = False
         self._sender: asyncio.Task[None] | None = None
         self._at_close: set[Callable[[], Awaitable[None]]] = set()
         self._denials = Denials(client.last_error, memory=timeout)
@@ -75,7 +87,7 @@ class Connection:
 
     def deadline(self) -> Deadline:
         """For a call that begins now. Neither a reply nor a timer would wake it anywhere else."""
-        if os.getpid() != self._pid:
+        if _forks != self._forks:
             raise InvalidInput("this log was connected before a fork; connect one in each process")
         if asyncio.get_running_loop() is not self._loop:
             raise InvalidInput(
@@ -127,7 +139,7 @@ class Connection:
             ) from error
         return unsubscribe
 
-    def submit(self, exchange: Exchange) -> "asyncio.Future[None]":
+    def submit(self, exchange: Exchange, *, urgent: bool = False) -> "asyncio.Future[None]":
         """Send as soon as the connection allows. Cancelling the result before that withdraws it."""
         exchange.done, exchange.request = self._loop.create_future(), exchange.frames[-1]
         if self.closed:
@@ -144,8 +156,7 @@ class Connection:
             admit = partial(self._admit, exchange)
             self._budget.spend(exchange.cost, exchange.unknown_cost, admit)
         else:
-            self._outbox.append(exchange)
-            wake(self._idle)
+            self._post(exchange, urgent)
         return exchange.done
 
     async def drained(self) -> None:
@@ -203,8 +214,7 @@ class Connection:
             self._open.pop(exchange.reply_subject, None)
             return False
         exchange.paid = cost
-        self._outbox.append(exchange)
-        wake(self._idle)
+        self._post(exchange, urgent=False)
         return True
 
     def _receive(self, subject: bytes, reply_to: bytes, data: bytes, block: bytes | None) -> None:
@@ -220,7 +230,7 @@ class Connection:
             if exchange.take(data, block):
                 self._answered = exchange.sent
                 if exchange.is_prompt:
-                    self.pace.note(exchange.sent_at, monotonic())
+                    self.pace.note(exchange.sent_at, monotonic(), len(exchange.frames))
                 self.finish(exchange)
         elif exchange := self._overdue.get(subject):
             self._receive_late(exchange, data, block)
@@ -228,7 +238,7 @@ class Connection:
             exchange.repeated = True
 
     def _receive_late(self, exchange: Exchange, data: bytes, block: bytes | None) -> None:
-        self.pace.note(exchange.sent_at, monotonic())
+        self.pace.note(exchange.sent_at, monotonic(), 1)
         latest = exchange
         while latest.resent_as:
             latest = latest.resent_as
@@ -238,6 +248,37 @@ class Connection:
             if exchange.on_end:
                 exchange.on_end(exchange)
 
+    def _post(self, exchange: Exchange, urgent: bool) -> None:
+        """Each write to the socket costs, but so does a server that waits for its work."""
+        self._outbox.append(exchange)
+        if urgent or len(self._open) == 1 or len(self._outbox) == _EXCHANGES_PER_WRITE:
+            self._send_now()
+        if self._outbox:
+            wake(self._idle)
+
+    def _send_now(self) -> bool:
+        """Write the short exchanges at the head of the outbox, if nothing is in their way."""
+        outbox, outlet, reconnects = self._outbox, self._outlet, self.stats["reconnects"]
+        if self._is_sending or reconnects != self._reconnects or not outlet.is_clear:
+            return False
+        parts: list[bytes] = []
+        now, room = monotonic(), _FRAMES_PER_FLUSH
+        while outbox and 0 < (count := len((exchange := outbox[0]).frames)) <= room:
+            late = exchange.done.done() or now >= exchange.expires
+            if late or not exchange.max_silence or exchange.reconnects not in (None, reconnects):
+                break
+            frames = exchange.part(0, count) if count > 1 else exchange.frames
+            reply = exchange.reply_subject.decode()
+            if not (rendered := outlet.render(frames, reply if exchange.asks_each else "", reply)):
+                break
+            outbox.popleft()
+            parts.append(rendered)
+            self._sent, room = self._sent + 1, room - count
+            exchange.sent, exchange.sent_at = self._sent, now
+        if parts:
+            outlet.write(b"".join(parts))
+        return bool(parts)
+
     async def _send_all(self) -> None:
         client, outlet, unflushed = self.client, self._outlet, 0
         while not self._closed:
@@ -245,13 +286,17 @@ class Connection:
                 self._idle, unflushed = self._loop.create_future(), 0
                 await self._idle
                 continue
+            if self._send_now():
+                continue
             exchange = self._outbox.popleft()
             unflushed += len(exchange.frames)
             try:
+                self._is_sending = True
                 await self._send(exchange)
             except Exception as error:
                 _logger.debug("could not send: %r", error)
                 self.finish(exchange)
+            self._is_sending = False
             if unflushed >= _FRAMES_PER_FLUSH or not self._outbox:
                 await outlet.flush()
             if unflushed >= _FRAMES_PER_FLUSH:

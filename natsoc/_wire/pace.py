@@ -1,4 +1,4 @@
-"""How fast work has lately been finished, and so how much of it may be under way."""
+"""How fast the server has lately answered, and so how much may be under way."""
 
 import math
 
@@ -10,26 +10,24 @@ _SLOWEST_RATE, _FASTEST_RATE = 100, 10_000
 class Pace:
     def __init__(self, timeout: float) -> None:
         self.quickest = math.inf
-        """The shortest time that any piece of work has taken."""
+        """The shortest round trip so far."""
         self.slowest = 0.0
         """The longest of late."""
+        self.rate = 0.0
+        """Messages a second, of late."""
         self.limit = self._floor = max(32.0, _SLOWEST_RATE * timeout / 2)
-        """What even a slow server does in half the timeout, and what this one does in a moment."""
+        """What even a slow server does in half the timeout, what this one does in a moment, and
+        what a fast one needs only to make up for its distance."""
         self._began = self._slowest_now = 0.0
-        self._finished = 0
+        self._messages = 0
 
-    def note(self, began: float, now: float, amount: int = 1) -> None:
-        if (elapsed := now - self._began) > _PERIOD:
-            self.limit = self._floor + self._finished * 2 * _PERIOD / elapsed
-            self.slowest, self._slowest_now = self._slowest_now, 0.0
-            self._began, self._finished = now, 0
-        self._finished += amount
-        if (seconds := now - began) > self._slowest_now:
-            self._slowest_now, self.slowest = seconds, max(self.slowest, seconds)
-        if seconds < self.quickest:
+    def note(self, sent: float, now: float, messages: int) -> None:
+        if (seconds := now - sent) < self.quickest:
             self.quickest = seconds
-
-    @property
-    def on_the_wire(self) -> float:
-        """How much a fast server needs under way, only to make up for its distance."""
-        return _FASTEST_RATE * self.quickest if self.quickest < math.inf else 0
+        if (elapsed := now - self._began) > _PERIOD:
+            self.rate, self.slowest = self._messages / elapsed, self._slowest_now
+            self.limit = self._floor + 2 * _PERIOD * self.rate + _FASTEST_RATE * self.quickest
+            self._began, self._messages, self._slowest_now = now, 0, 0.0
+        self._messages += messages
+        if seconds > self._slowest_now:
+            self._slowest_now, self.slowest = seconds, max(self.slowest, seconds)

@@ -6,7 +6,7 @@ others pass through untouched. Each subscription also has an ordinary callback, 
 the hook is not as expected or is never called.
 
 Likewise `publish` spends its time checking headers that natsoc has checked, so natsoc's messages go
-straight into the client's buffer, if the methods for that are as expected.
+straight into the client's buffer or socket, if the methods for that are as expected.
 """
 
 import asyncio
@@ -76,20 +76,42 @@ class Outlet:
             for subject, data, fields in frames:
                 await client.publish(subject, data, reply, fields)
             return
+        if not (rendered := self.render(frames, reply, reply)):
+            raise MaxPayloadError
+        await client._send_command(rendered)
+
+    def render(self, frames: Sequence[Frame], reply: str, last_reply: str) -> bytes | None:
+        """`None` if a message is so large that the server would close the connection."""
         parts: list[bytes] = []
+        left, max_payload = len(frames), self._client.max_payload
         for subject, data, fields in frames:
-            size = 0
+            size, left = len(data), left - 1
+            to = reply if left else last_reply
             if fields:
                 lines = "\r\n".join(map(": ".join, fields.items()))
-                size = 14 + (len(lines) if lines.isascii() else len(lines.encode()))
-                sizes = f"{size} {size + len(data)}"
-                head = f"HPUB {subject} {reply} {sizes}\r\nNATS/1.0\r\n{lines}\r\n\r\n"
+                block = 14 + (len(lines) if lines.isascii() else len(lines.encode()))
+                size += block
+                head = f"HPUB {subject} {to} {block} {size}\r\nNATS/1.0\r\n{lines}\r\n\r\n"
             else:
-                head = f"PUB {subject} {reply} {len(data)}\r\n"
-            if size + len(data) > client.max_payload:  # The server would close the connection.
-                raise MaxPayloadError
+                head = f"PUB {subject} {to} {size}\r\n"
+            if size > max_payload:
+                return None
             parts += (head.encode(), data, b"\r\n")
-        await client._send_command(b"".join(parts))
+        return b"".join(parts)
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether `write` may be used: nothing else waits for the socket, which is no WebSocket."""
+        client = self._client
+        writer = self._raw and getattr(getattr(client, "_transport", None), "_io_writer", None)
+        if not writer or client.pending_data_size or not client.is_connected or client.is_draining:
+            return False
+        return not (writer.transport.is_closing() or writer.transport.get_write_buffer_size())
+
+    def write(self, rendered: bytes) -> None:
+        """At once, where `put` and `flush` take two turns of the event loop."""
+        transport: Any = self._client._transport
+        transport.write(rendered)
 
     async def flush(self) -> None:
         """Have nats-py's own task write what was put."""

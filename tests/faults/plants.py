@@ -27,7 +27,7 @@ def unguarded_any() -> None:
     """An `ANY` append reads the version, then writes with no guard."""
     from natsoc._log.session import Session
 
-    append, write, is_any = EventStore.append, Session.write, ContextVar("is_any", default=False)
+    append, build, is_any = EventStore.append, Session.build, ContextVar("is_any", default=False)
 
     async def note_any(self, *args, expect, **options):
         token = is_any.set(expect is ANY)
@@ -36,11 +36,11 @@ def unguarded_any() -> None:
         finally:
             is_any.reset(token)
 
-    async def drop_guards(self, entries, guards, *args, **options):
-        return await write(self, entries, {} if is_any.get() else guards, *args, **options)
+    def drop_guards(self, entries, guards, *args):
+        return build(self, entries, {} if is_any.get() else guards, *args)
 
     patch.object(EventStore, "append", note_any).start()
-    patch.object(Session, "write", drop_guards).start()
+    patch.object(Session, "build", drop_guards).start()
 
 
 def no_overlap_check() -> None:

@@ -190,12 +190,14 @@ class AggregateHistory:
         await self._check_head()
         records: list[Numbered] = []
         version, previous, progress = start.version, start.sequence, 0
-        scan = self.session.scan(self.filter, previous, head.sequence, head)
+        scan = self.session.scan(self.filter, previous, head.sequence, head, is_narrow=True)
         while page := await scan.page(self.deadline):
             for record in page:
                 if (following := next_version(record, version)) > version + 1:
                     await self._confirm_gap(previous, version, record)
-                    scan = self.session.scan(self.filter, previous, head.sequence, head)
+                    scan = self.session.scan(
+                        self.filter, previous, head.sequence, head, is_narrow=True
+                    )
                     break
                 version, previous = following, record.sequence
                 records.append((version, record))

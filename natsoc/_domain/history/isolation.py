@@ -1,7 +1,7 @@
 """Keeping cached states out of reach of code that mutates them."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from copy import deepcopy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -33,10 +33,13 @@ class Isolated(Generic[S]):
         self.value = value
         self._frozen = True
         self._proxies: list[MappingProxyType[Any, Any]] = []
+        kind: Any = type(value)
+        if (fields := _only_fields(kind)) and _ATOMS.issuperset(map(type, fields(value))):
+            return  # the most usual kind of state
         pending: list[Any] = [value]
         seen = set()
         while pending:
-            kind: Any = type(each := pending.pop())
+            kind = type(each := pending.pop())
             parts = _parts(each)
             self._frozen &= parts is not None and not _caches_values(kind)
             if kind is MappingProxyType:
@@ -95,6 +98,16 @@ def _frozen_dataclass_slots(kind: Any) -> list[str] | None:
         return None
     names = [field.name for field in dataclasses.fields(kind)]
     return [name for name in names if isinstance(getattr(kind, name, None), MemberDescriptorType)]
+
+
+@lru_cache(maxsize=256)
+def _only_fields(kind: Any) -> Callable[[Any], Iterable[Any]] | None:
+    """For a frozen dataclass that has either slots or a `__dict__`: a quick way to all it holds."""
+    if (slots := _frozen_dataclass_slots(kind)) is None or _caches_values(kind):
+        return None
+    if kind.__dictoffset__:
+        return None if slots else lambda value: vars(value).values()
+    return lambda value: [getattr(value, name, None) for name in slots]
 
 
 @lru_cache(maxsize=256)

@@ -33,10 +33,16 @@ class States(Generic[S, E]):
     cache_size: int = 0
     snapshots: SnapshotStore[S] | None = None
     isolate: type[Isolated[S]] = Isolated
+    new_in_a_row: int = 0
+    """How many of the latest aggregates that commands had to read were new."""
     _cache: OrderedDict[str, Rehydrated[S]] = field(default_factory=OrderedDict)
     _session: Session | None = None
     _reads: "dict[str, asyncio.Future[Rehydrated[S] | None]]" = field(default_factory=dict)
     """Those under way, by id. Another load of that aggregate goes on from the result."""
+
+    @property
+    def are_mostly_new(self) -> bool:
+        return self.new_in_a_row >= 8
 
     def empty(self) -> Rehydrated[S]:
         return Rehydrated(Tip(), self.isolate(self.fold.initial()), KeyIndex(not self.snapshots))

@@ -30,7 +30,7 @@ class Identity:
         self.reconnects = api.connection.stats["reconnects"]
         self._api = api
         self._connection = api.connection
-        self._last_seen = stream
+        self.last_seen = stream
         self._reached = reached
         self._replaced = False
         self._look: asyncio.Task[NatsocError | None] | None = None
@@ -44,14 +44,14 @@ class Identity:
                 return
             if deadline.passed or connection.closed:
                 why = connection.explain_silence(())
-                raise Unavailable(f"stream {self._last_seen.name} gave no answer in time{why}")
+                raise Unavailable(f"stream {self.last_seen.name} gave no answer in time{why}")
             look = self._start_look()
             await asyncio.wait([look], timeout=deadline.remaining)
             error = look.result() if look.done() and not look.cancelled() else None
             if error and type(error) is not Unavailable:  # It may have begun before this call.
                 raise error
         raise Replaced(
-            f"stream {self._last_seen.name} was deleted and created anew; connect again, and "
+            f"stream {self.last_seen.name} was deleted and created anew; connect again, and "
             "rebuild what was derived from it"
         )
 
@@ -62,7 +62,7 @@ class Identity:
 
     async def _look_once(self) -> NatsocError | None:
         began, reconnects = monotonic(), self._connection.stats["reconnects"]
-        earlier = self._last_seen
+        earlier = self.last_seen
         try:
             info = await self._api.find_stream(earlier.name, self._connection.deadline())
         except NatsocError as error:
@@ -73,7 +73,7 @@ class Identity:
         elif is_anew(now := Stream(info, read_only=True), earlier, self._reached()):
             self.trusted_until, self._replaced = 0, True
         else:
-            self._last_seen = now
+            self.last_seen = now
             self.trusted_until, self.reconnects = began + TRUST_SECONDS, reconnects
         return None
 

@@ -1,21 +1,34 @@
 """Reading a range of the stream in pages."""
 
 from natsoc._format.record import Record
+from natsoc._format.subjects import matcher
 from natsoc._log.read.reader import Reader
 from natsoc._time import Deadline
 from natsoc._wire.stream_api import PAGE_MESSAGES, Page
 
 _LONGEST_RUN = 256
+_LONG, _SAMPLE = 10_000, 64
+_MANY_SUBJECTS = 200_000
 
 
 class Scan:
     """The matches of a filter between two sequences, a page at a time and one page ahead.
 
     `last` must be a sequence that the leader has reported. Abandoning a scan leaves nothing behind.
+
+    For each filtered page the server counts the matches that are left, subject by subject. So where
+    much of the stream matches, a long scan asks for all, and filters them itself.
     """
 
     def __init__(
-        self, reader: Reader, filter: str, after: int, last: int, newest: Record | None = None
+        self,
+        reader: Reader,
+        filter: str,
+        after: int,
+        last: int,
+        newest: Record | None = None,
+        *,
+        is_narrow: bool = False,
     ) -> None:
         self.cursor = after
         self.last = last
@@ -23,6 +36,10 @@ class Scan:
         self._filter = filter
         self._newest = newest
         self._ahead: Page | None = None
+        may_be_wide = filter != ">" and (filter[-1] == ">" or "*" in filter) and not is_narrow
+        is_long = may_be_wide and last - after > _LONG
+        self._matches = matcher([filter]) if is_long else None
+        self._is_dense = self._is_sampling = is_long
         self._leader_run = 1
         """How many records to take from the leader. It doubles while replicas give nothing."""
 
@@ -30,23 +47,40 @@ class Scan:
         """The next records, markers included; none at the end. `wanted` limits reading ahead."""
         if self.cursor >= self.last:
             return []
-        if self._newest and self._newest.sequence == self.cursor + 1:
-            records = [self._newest]
-        else:
-            records = await self._from_replica(deadline, wanted)
-            records = records or await self._from_leader(deadline)
-        cursor = records[-1].sequence if records else self.last
-        wants_more = cursor < self.last and (wanted is None or wanted > len(records))
-        if wants_more and self._leader_run == 1:
-            ahead = self._start(cursor, Deadline.after(deadline.seconds), wanted)
-            await self._reader.connection.drained()  # before the caller takes the CPU
-            self._ahead = ahead
-        self.cursor = min(cursor, self.last)
-        return records if cursor <= self.last else [r for r in records if r.sequence <= self.last]
+        while True:
+            if self._newest and self._newest.sequence == self.cursor + 1:
+                records = read = [self._newest]
+            else:
+                read = await self._from_replica(deadline, wanted)
+                read = read or await self._from_leader(deadline)
+                records = self._select(read)
+            cursor = read[-1].sequence if read else self.last
+            wants_more = cursor < self.last and (wanted is None or wanted > len(records))
+            if wants_more and self._leader_run == 1:
+                ahead = self._start(cursor, Deadline.after(deadline.seconds), wanted)
+                await self._reader.connection.drained()  # before the caller takes the CPU
+                self._ahead = ahead
+            self.cursor = min(cursor, self.last)
+            if cursor > self.last:
+                return [record for record in records if record.sequence <= self.last]
+            if records or cursor == self.last:
+                return records
+
+    def _select(self, read: list[Record]) -> list[Record]:
+        """The matches. How dense they are decides who filters the next page."""
+        if not self._matches or not read:
+            return read
+        records = [r for r in read if self._matches(r.subject)] if self._is_dense else read
+        share = 1 / 8 if self._reader.identity.last_seen.subject_count > _MANY_SUBJECTS else 3 / 4
+        self._is_dense = len(records) >= share * (read[-1].sequence - self.cursor)
+        self._is_sampling = False
+        return records
 
     def _start(self, after: int, deadline: Deadline, wanted: int | None) -> Page:
         count = min(self.last - after, wanted or PAGE_MESSAGES)
-        return self._reader.api.start_page(self._filter, after + 1, count, deadline)
+        filter = ">" if self._is_dense else self._filter
+        count = _SAMPLE if self._is_sampling else count
+        return self._reader.api.start_page(filter, after + 1, count, deadline)
 
     async def _from_replica(self, deadline: Deadline, wanted: int | None) -> list[Record]:
         if self._reader.api.gets_one_reply:

@@ -10,7 +10,8 @@ from time import monotonic
 
 from natsoc._errors import Rejected, Unavailable
 from natsoc._format.record import Record, stored_time
-from natsoc._log.read.reader import Reader
+from natsoc._format.subjects import matches
+from natsoc._log.read.reader import Head, Reader
 from natsoc._log.read.scan import Scan
 from natsoc._tasks import clean_up
 from natsoc._telemetry import logger
@@ -33,6 +34,8 @@ class Tail:
             self._last_read = after, time
         self._scan: Scan | None = None
         self._consumer: Consumer | None = None
+        self._last_look: tuple[Record | None, Head] | None = None
+        """The stream's newest record then, and the filter's head."""
         self._polling = False
         self._failures = 0
         """How many consumers in a row were refused, or never worked."""
@@ -67,7 +70,7 @@ class Tail:
                 await asyncio.sleep(_POLL_SECONDS)
             deadline = reader.deadline()
             await self._check_not_replaced(deadline)
-            self.head, newest = await reader.head(self._filter, deadline)
+            self.head, newest = await self._find_head(deadline)
             if self._consumer and (self._consumer.broken or self.head > self.cursor):
                 self._drop_consumer(failed=self._consumer.broken)
             self._scan = Scan(reader, self._filter, self.cursor, self.head, newest)
@@ -84,6 +87,19 @@ class Tail:
             else:
                 await self._start_consumer()
         return []
+
+    async def _find_head(self, deadline: Deadline) -> Head:
+        """The server looks through every subject under a filter, so an idle feed avoids asking."""
+        reader, filter = self._reader, self._filter
+        if filter == ">" or not (filter[-1] == ">" or "*" in filter):
+            return await reader.head(filter, deadline)
+        _, newest = head = await reader.head(">", deadline)
+        if not newest or not matches(filter, newest.subject):
+            if self._last_look and newest and self._last_look[0] == newest:
+                return self._last_look[1]
+            head = await reader.head(filter, deadline)
+        self._last_look = newest, head
+        return head
 
     async def _start_consumer(self) -> None:
         consumer = self._consumer = Consumer(self._reader.api, self._filter)

@@ -29,6 +29,13 @@ class Batch:
     size: int = 0
     _message_ids: set[str] = field(default_factory=set)
 
+    @classmethod
+    def of(cls, pending: Pending) -> "Batch":
+        """Like `add`, but quicker, for a commit that goes alone and rests on no other."""
+        commit, members = pending.commit, [pending]
+        writers = dict.fromkeys(pending.writes or (), pending)
+        return cls(members, members, dict(commit.guards), writers, len(commit.messages))
+
     def admits(self, pending: Pending, max_messages: int) -> bool:
         """Whether a command was decided on just the state that it would follow here."""
         commit, bases = pending.commit, pending.bases or {}
@@ -50,7 +57,7 @@ class Batch:
             and commit.message_id not in self._message_ids
         )
 
-    def add(self, pending: Pending) -> "Batch":
+    def add(self, pending: Pending) -> None:
         commit = pending.commit
         self.members.append(pending)
         for filter in pending.unproved or commit.guards:
@@ -63,7 +70,6 @@ class Batch:
             self._message_ids.add(commit.message_id)
             for filter in pending.writes or ():
                 self.writers[filter] = pending
-        return self
 
     def seal(self) -> Commit:
         """All its commits as one, which is what is sent, resent and settled."""

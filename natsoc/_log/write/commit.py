@@ -92,7 +92,8 @@ def build(
             f"the commit has {total:,} messages, markers included, and the server stores at "
             f"most {MAX_MESSAGES:,} atomically; split it, or use ingest"
         )
-    shared.update(trace or ())
+    if trace:
+        shared.update(trace)
     stamped = add_stamps(messages, id, count, shared)
     commit = Commit(id, key.id if key else id, guards, stamped, key, scope).sealed(carried)
     if trailing:

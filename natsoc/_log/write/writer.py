@@ -11,28 +11,27 @@ from time import monotonic
 
 from natsoc._errors import Conflict, OutcomeUnknown
 from natsoc._format.commits import MAX_MESSAGES
+from natsoc._log.admission import Admission
 from natsoc._log.read.reader import Reader
 from natsoc._log.write.batch import Batch, form_batches
 from natsoc._log.write.fairness import Fairness
 from natsoc._log.write.flight import Flight, Settler
 from natsoc._log.write.pending import ABSENT, OPEN, STORED, UNKNOWN, Outcome, Pending
 from natsoc._log.write.settle import Receipt
+from natsoc._log.write.slowness import Slowness
 from natsoc._telemetry import Telemetry
 from natsoc._wire.acks import BATCH_DROPPED, BEHIND_RIVAL, Ack, Inquiry, Verdict, Write, batch_limit
 from natsoc._wire.connection import TICK
-from natsoc._wire.pace import Pace
 
 ROUNDS = 2
 """A round is the batches that are sent together. With two in flight, the server works on one while
 the callers prepare the next."""
-PLAIN = 8
-"""With so many writes in flight the server has a queue, and commands of one event share too."""
 _PROVED = Receipt(0, duplicate=False)
 _QUEUED = "the writes queued before it in this process took too long"
 
 
 class Writer:
-    def __init__(self, reader: Reader, telemetry: Telemetry) -> None:
+    def __init__(self, reader: Reader, admission: Admission, telemetry: Telemetry) -> None:
         self.max_messages = MAX_MESSAGES
         """In one batch. An operator can set a lower limit, which only a refusal tells."""
         self._dropped_size = math.inf
@@ -41,15 +40,20 @@ class Writer:
         self._connection = connection = reader.connection
         self._loop = asyncio.get_running_loop()
         self._settler = Settler(reader, telemetry, self._send)
-        self._pace = Pace(connection.timeout)
+        self._pace = connection.pace
+        self._admission = admission
         self.fairness = Fairness(connection.pace, connection.timeout)
+        self._slowness = Slowness(connection.pace, reader.stream.replicas > 1)
         self._open: dict[Pending, Flight | None] = {}
         self._queue: list[Pending] = []
+        self._queued: set[str] = set()
+        """The filters of the commits in the queue."""
         self._busy: set[str] = set()
         self._moving: set[tuple[str, int]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._flights = self._messages = self._rounds = 0
-        self._is_full = self._scheduled = False
+        self._is_full = False
+        self._scheduled: asyncio.Handle | None = None
         self._first_queued = 0.0
         self._round_trip = math.inf
         """Of the latest round that was sent while no other was in flight."""
@@ -59,23 +63,31 @@ class Writer:
         connection.on_close(self._close)
 
     async def write(self, pending: Pending) -> Receipt | None:
-        commit, deadline = pending.commit, pending.deadline
+        """It is queued before any other task runs. `None` if it must be decided again."""
+        commit, deadline, now = pending.commit, pending.deadline, monotonic()
         pending.answer = self._loop.create_future()
         self._open[pending] = None
+        self._admission.under_way += 1
         if pending.bases:
             pending.rest_on_bases()
         if (send_by := deadline.at - deadline.margin) < self._sweep_at:
             self._sweep_by(send_by)
         if pending.writes is None:
-            at_once = not pending.shares and not self._is_full
+            at_once = not pending.shares
         else:
-            alone = len(commit.messages) == 1 and self._flights < PLAIN
-            at_once = alone and not self._queue and self._busy.isdisjoint(commit.guards)
-        if at_once and monotonic() < send_by and self._room() > 0:
-            self._launch(Batch().add(pending))
+            at_once = (
+                len(commit.messages) == 1
+                and not pending.bases
+                and (now >= self._slowness.share_until or not (self._flights or self._queue))
+                and self._busy.isdisjoint(commit.guards)
+                and self._queued.isdisjoint(commit.guards)
+            )
+        if at_once and now < send_by and not self._is_full and self._messages < self._pace.limit:
+            self._launch(Batch.of(pending), now)
         else:
-            self._first_queued = self._first_queued if self._queue else monotonic()
+            self._first_queued = self._first_queued if self._queue else now
             self._queue.append(pending)
+            self._queued.update(commit.guards)
             if pending.writes is None or self._busy.isdisjoint(commit.guards):
                 self._schedule()
         try:
@@ -85,32 +97,34 @@ class Writer:
             raise
         if isinstance(outcome, Exception):
             raise outcome
+        if outcome and outcome.sequence:
+            self._reader.note_write(outcome.sequence)
         return outcome
-
-    def _room(self) -> float:
-        return self._pace.limit + self._connection.pace.on_the_wire - self._messages
 
     def _schedule(self) -> None:
         if self._queue and self._rounds < ROUNDS and not self._scheduled:
-            self._scheduled = True
-            self._loop.call_soon(self._dispatch)
+            self._scheduled = self._loop.call_soon(self._dispatch)
 
-    def _dispatch(self) -> None:
-        self._scheduled, now, room = False, monotonic(), self._room()
+    def _dispatch(self, just_answered: int = 0) -> None:
+        if self._scheduled:
+            self._scheduled.cancel()
+        self._scheduled, now, room = None, monotonic(), self._pace.limit - self._messages
         if room > 0:
             self._refuse_late(now)
         # Callers that are answered together send their next commits together, and the server idles
         # while they prepare them. Sending only half now puts the halves out of step. That pays if
         # preparing takes longer than a batch's fixed cost: about half of a full one's round trip.
-        if halved := not self._rounds and now - self._first_queued > self._round_trip / 2:
+        in_step = not self._rounds and len(self._queue) > 2 * just_answered
+        if halved := in_step and now - self._first_queued > self._round_trip / 2:
             room = min(room, sum(len(each.commit.messages) for each in self._queue) / 2 or 1)
         queue, busy, round = self._queue, self._busy, set[Flight]()
         batches, self._queue = form_batches(queue, busy, self._moving, self.max_messages, room)
         for batch in batches:
-            self._launch(batch, round)
+            self._launch(batch, now, round)
+        self._queued = {filter for each in self._queue for filter in each.commit.guards}
         self._lone_round = self._lone_round if self._rounds else round
         self._rounds += bool(round)
-        self._is_full = bool(self._queue) and self._room() <= 0
+        self._is_full = bool(self._queue) and self._messages >= self._pace.limit
         if halved and batches:
             self._schedule()
 
@@ -124,15 +138,14 @@ class Writer:
                     return
                 self._give_up(pending)
 
-    def _launch(self, batch: Batch, round: set[Flight] | None = None) -> None:
+    def _launch(self, batch: Batch, now: float, round: set[Flight] | None = None) -> None:
         first = batch.members[0]
         commit, deadline = batch.seal() if batch.commits else first.commit, first.deadline
-        for pending in batch.members:
-            if pending.deadline.at > deadline.at:
-                deadline = pending.deadline
-        flight = Flight(batch, commit, deadline, monotonic(), self._reader.reached)
+        flight = Flight(batch, commit, deadline, now, self._reader.reached)
         for pending in batch.members:
             self._open[pending] = flight
+            if pending.deadline.at > deadline.at:
+                flight.deadline = deadline = pending.deadline
         if first.writes is not None:
             self._busy.update(batch.expected)
         self._flights += 1
@@ -154,7 +167,7 @@ class Writer:
         write = kind(frames, expires, connection.max_silence, stream=self._reader.stream.name)
         write.reconnects = self._reader.identity.reconnects
         write.on_end, flight.write = partial(self._answered, flight), write
-        connection.submit(write)
+        connection.submit(write, urgent=flight.round is not None)
         return write
 
     def _answered(self, flight: Flight, write: Write) -> None:
@@ -170,8 +183,13 @@ class Writer:
         if flight.has_ended:
             return
         if ack.verdict is Verdict.STORED:
-            self._pace.note(write.sent_at, now, flight.batch.messages)
+            if flight.batch.messages == 1:
+                self._slowness.note_plain(self._flights, write.sent_at, now)
             self._stored(flight, ack.sequence - len(commit.trailers), now)
+            if self._scheduled and (round is not None or not self._flights):
+                self._dispatch(
+                    len(flight.batch.members)
+                )  # The server works while those callers do.
         elif flight.task is None:
             self._start_task(flight, ack)
 
@@ -191,18 +209,18 @@ class Writer:
             pending.end = end = end + len(pending.commit.messages)
         for pending in batch.members:
             if pending.commit.messages:
-                self._end(pending, Receipt(pending.end, False))
-            else:
+                pending.fate = STORED
+                self._tell(pending, Receipt(pending.end, False))
+            elif pending.fate is OPEN:
                 # This batch was first sent after the check's call began, so its guards are fresh.
                 left = pending.unproved or pending.commit.guards
                 pending.unproved = {filter: left[filter] for filter in left if filter not in guards}
                 if not pending.unproved:
                     self._end(pending, _PROVED)
         self._land(flight)
-        for filter in batch.writers:
-            if self.fairness.must_pause(filter, flight.began, now):
-                self._busy.add(filter)
-                self._loop.call_later(self.fairness.pause, self._resume, filter)
+        for filter in self.fairness.due_to_pause(batch.writers, flight.began, now):
+            self._busy.add(filter)
+            self._loop.call_later(self.fairness.pause, self._resume, filter)
 
     def _resume(self, filter: str) -> None:
         self._busy.remove(filter)
@@ -251,6 +269,7 @@ class Writer:
                 pending.is_suspect &= len(batch.commits) > 1
                 self._open[pending] = None
                 self._queue.insert(0, pending)
+                self._queued.update(pending.commit.guards)
                 self._sweep_by(pending.deadline.at - pending.deadline.margin)
         self._schedule()
 
@@ -284,6 +303,7 @@ class Writer:
 
     def _tell(self, pending: Pending, outcome: Outcome) -> None:
         del self._open[pending]
+        self._admission.end()
         pending.ended()
         pending.bases = pending.dependents = None
         if not pending.answer.done():
