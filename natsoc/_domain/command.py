@@ -170,6 +170,7 @@ class Command(ABC, Generic[R]):
     async def _after_overtaking(self, failure: Overtaken) -> None:
         """The rerun keeps its turns, so it is not overtaken again. All take them in one order."""
         attempt = self.attempt
+        self._report_retry(failure.aggregates[0])
         self._overtaken_on |= {aggregate.filter for aggregate in failure.aggregates}
         for filter in sorted(self._overtaken_on):
             await attempt.chain(filter).turn.take(attempt.caller, filter, attempt.deadline)
@@ -183,8 +184,7 @@ class Command(ABC, Generic[R]):
         await moved.chain.turn.take(attempt.caller, moved.filter, attempt.deadline)
         # With a version to expect, the next attempt only finds out which error to raise.
         if (failure.by_conflict or not self.filter) and not isinstance(self.expect, int):
-            logger.debug("deciding again after a conflict on %s", moved.filter)
-            attempt.session.telemetry.count("retries")
+            self._report_retry(moved)
             if self.fresh_attempts and not moved.chain.steps:
                 await self._pause(moved)
                 stale = await attempt.find_stale() if len(attempt.aggregates) > 1 else stale
@@ -192,6 +192,10 @@ class Command(ABC, Generic[R]):
             attempt.caller.insist(attempt.deadline.seconds / 5)
         unmoved = {f for f, each in attempt.aggregates.items() if f not in stale and not each.base}
         self.attempt = attempt.next(unmoved=unmoved)
+
+    def _report_retry(self, moved: Aggregate) -> None:
+        logger.debug("deciding again after a conflict on %s", moved.filter)
+        self.attempt.session.telemetry.count("retries")
 
     async def _pause(self, moved: Aggregate) -> None:
         if self.fresh_attempts < 2 or not await self._wait_for_lull(moved):

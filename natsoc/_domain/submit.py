@@ -52,7 +52,9 @@ async def commit(
     with session.telemetry.span("commit", count=len(messages)) as trace:
         built = session.build(messages, guards, key, scope, trace)
         await session.get_ready(built.guards if confirm_marker else guards, deadline)
-        _check_not_overtaken(loaded, caller)
+        if overtaken := _find_overtaken(loaded, caller):
+            session.telemetry.count("conflicts")
+            raise Overtaken(overtaken)
         # An aggregate's own key needs no search: the next attempt finds it in the history.
         pending = Decided(built, deadline, scope == STREAM_SCOPE, not built.trailers, bases=bases)
         pending.room = session.max_message - built.largest - _LINK_NAMES_BYTES
@@ -75,7 +77,8 @@ async def check(
     session: Session, aggregates: Collection[Aggregate], deadline: Deadline, caller: Caller
 ) -> None:
     """Return once the states are stored, and were all current at one moment of this call."""
-    _check_not_overtaken(aggregates, None)
+    if overtaken := _find_overtaken(aggregates, None):
+        raise Overtaken(overtaken)
     guards, bases = _guards(aggregates)
     pending = Pending(Commit("", "", guards, []), deadline, writes={}, bases=bases)
     caller.leave_all()
@@ -97,7 +100,7 @@ async def wait_for_chain(session: Session, chain: Chain, deadline: Deadline) -> 
     await session.submit(Pending(Commit("", "", guards, []), deadline, writes={}, bases=bases))
 
 
-def _check_not_overtaken(aggregates: Collection[Aggregate], writer: Caller | None) -> None:
+def _find_overtaken(aggregates: Collection[Aggregate], writer: Caller | None) -> list[Aggregate]:
     """A `writer` must also give way to a caller that has the turn for its rerun."""
     overtaken = []
     for each in aggregates:
@@ -105,8 +108,7 @@ def _check_not_overtaken(aggregates: Collection[Aggregate], writer: Caller | Non
         gives_way = holder is not writer and holder and holder.insists and writer and each.drafts
         if gives_way or each.chain.newest is not each.newest:
             overtaken.append(each)
-    if overtaken:
-        raise Overtaken(overtaken)
+    return overtaken
 
 
 def _guards(aggregates: Collection[Aggregate]) -> tuple[dict[str, int], dict[str, Pending]]:

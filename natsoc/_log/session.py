@@ -114,7 +114,7 @@ class Session:
     @property
     def max_batch(self) -> int:
         """The most messages that one write can have, as far as is known."""
-        return self._writer.max_messages
+        return self._writer.limit.messages
 
     async def write(
         self,

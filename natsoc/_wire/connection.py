@@ -27,7 +27,7 @@ from natsoc._wire.pace import Pace
 
 TICK = 0.02
 _FRAMES_PER_FLUSH = 128
-_EXCHANGES_PER_WRITE = 16
+_EXCHANGES_PER_WRITE, _BYTES_PER_WRITE = 16, 2**16
 _logger = logging.getLogger("natsoc")
 _forks = 0
 
@@ -262,10 +262,16 @@ class Connection:
         if self._is_sending or reconnects != self._reconnects or not outlet.is_clear:
             return False
         parts: list[bytes] = []
-        now, room = monotonic(), _FRAMES_PER_FLUSH
+        now, room, size = monotonic(), _FRAMES_PER_FLUSH, 0
         while outbox and 0 < (count := len((exchange := outbox[0]).frames)) <= room:
             late = exchange.done.done() or now >= exchange.expires
             if late or not exchange.max_silence or exchange.reconnects not in (None, reconnects):
+                break
+            for _, data, _ in exchange.frames:
+                size += len(data)
+            if (
+                size > _BYTES_PER_WRITE
+            ):  # The socket would not take it, and it could not be withdrawn.
                 break
             frames = exchange.part(0, count) if count > 1 else exchange.frames
             reply = exchange.reply_subject.decode()

@@ -25,9 +25,10 @@ class Account(NamedTuple):
 
 
 class Overdrawn(Exception):
-    def __init__(self, id: str, state: Account) -> None:
+    def __init__(self, id: str, state: Account, saw: dict[str, int] | None = None) -> None:
         self.id = id
         self.state = state
+        self.saw = saw or {}
 
 
 def chain(digest: int, call: str, part: int) -> int:

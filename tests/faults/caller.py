@@ -36,7 +36,7 @@ class Caller:
                 end = {"outcome": "ok", **await run()}
         except Overdrawn as refusal:
             view = {"group": f"account.{refusal.id}", **refusal.state._asdict()}
-            end = {"outcome": "refused", "view": view}
+            end = {"outcome": "refused", "view": view, "saw": refusal.saw}
         except OutcomeUnknown as error:
             end = {"outcome": "OutcomeUnknown", "key": error.key, "error": str(error)}
         except NatsocError as error:
@@ -45,6 +45,8 @@ class Caller:
             if asyncio.current_task().cancelling():
                 raise
             end = {"outcome": "foreign", "error": traceback.format_exc()}
+        if end.pop("is_no_op", False):
+            end = {"outcome": "no-op", "view": end["view"]}
         if position := end.get("position"):
             self.written = max(self.written or position, position)
             end["position"] = position.sequence

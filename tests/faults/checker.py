@@ -1,7 +1,7 @@
 """The rules that every history must keep. Nothing here comes from natsoc.
 
-Each payload names the call that wrote it and what that call had seen, so the rules need only two
-headers of the stored format: `Natsoc-Commit` and `Natsoc-Version`.
+Each payload names the call that wrote it and what that call had seen, so the rules need only three
+headers of the stored format: `Natsoc-Commit`, `Natsoc-Version` and the guard's filter.
 """
 
 import re
@@ -15,8 +15,9 @@ Found = Iterator[str]
 SLACK = 0.5
 """Seconds by which a call may pass its timeout."""
 _CONNECT_STEPS = 4
-_STORED_NOTHING = ("refused", "Conflict", "Unavailable", "Rejected", "InvalidInput", "Unsupported")
-_EXPECTED = ("ok", "refused", "cancelled", "open", "Conflict", "OutcomeUnknown", "Unavailable")
+_DECLINED = ("refused", "no-op", "Conflict")
+_STORED_NOTHING = (*_DECLINED, "Unavailable", "Rejected", "InvalidInput", "Unsupported")
+_EXPECTED = ("ok", *_DECLINED, "cancelled", "open", "OutcomeUnknown", "Unavailable")
 
 
 def replicas_agree(history: History) -> Found:
@@ -83,16 +84,25 @@ def refused_means_absent(history: History) -> Found:
 
 
 def a_repeat_settles(history: History) -> Found:
-    """A repeat that is refused says that no call under its key was stored, or will be."""
+    """A repeat that is refused says that no earlier call under its key was stored, or will be."""
     for calls in history.ops.values():
-        for call in calls[1:]:
-            copies = _copies(history, calls) if call.outcome in ("refused", "Conflict") else []
-            if copies and not _read_a_deposed_leader(history, call, copies[0]):
-                yield f"the repeat {call} hides that {copies[0]} is stored"
+        stored = next((call for call in calls if call.start["id"] in history.commits), None)
+        for call in (call for call in calls if call.outcome in _DECLINED) if stored else ():
+            id, view = stored.start["id"], call.end.get("view")
+            first = history.commits[id][0]
+            seen = view and history.groups[view["group"]].sequences[: view["count"] + 1][-1]
+            if not (view and seen >= first.sequence):
+                if stored.end["at"] > call.start["at"] or _read_a_deposed_leader(history, call, id):
+                    continue
+                # The other exception in docs/guarantees.md: a chain that was still on its way.
+                rested_on = view and first.body.get("saw", {}).get(view["group"], 0)
+                if view and stored.outcome != "ok" and rested_on > view["count"]:
+                    continue
+            yield f"the repeat {call} hides that {id} is stored"
 
 
 def _read_a_deposed_leader(history: History, repeat: Call, stored: str) -> bool:
-    """The one exception in docs/guarantees.md: its read was allowed to lack the stored commit."""
+    """An exception in docs/guarantees.md: its read was allowed to lack the stored commit."""
     end = history.commits[stored][-1].sequence
     if repeat.written >= end or not history.met_isolation(repeat):
         return False
@@ -107,6 +117,16 @@ def versions_count_up(history: History) -> Found:
             if message.version != str(count):
                 yield f"event {count} of {name} has version {message.version}"
                 break
+
+
+def every_commit_is_guarded(history: History) -> Found:
+    """Also in a chain: a cluster stops refusing rivals once the last such guard is stored."""
+    for call, messages in history.commits.items():
+        for name in {m.group for m in messages if m.group.startswith("account.")}:
+            last = max(message.sequence for message in messages if message.group == name)
+            carriers = history.stream[last - 1 : messages[-1].sequence]
+            if f"{name}.>" not in [message["guard"] for message in carriers]:
+                yield f"{call} has no guard on {name} from its last event there on"
 
 
 def no_update_is_lost(history: History) -> Found:
@@ -137,7 +157,7 @@ def money_is_conserved(history: History) -> Found:
 
 
 def views(history: History) -> list[Call]:
-    """Loads and replays, and the states that commands returned or were refused on."""
+    """Loads and replays, and the states that commands returned, refused on or left alone."""
     return [call for call in history.calls if "view" in call.end]
 
 
@@ -161,6 +181,17 @@ def reads_are_prefixes(history: History) -> Found:
             for following in group.messages[count : count + 1]
         ):
             yield f"{call} ends inside a commit, at sequence {group.sequences[count]}"
+
+
+def a_refused_unit_saw_one_moment(history: History) -> Found:
+    for call in (call for call in history.calls if call.end.get("saw")):
+        spans = [history.groups[name].sequences[n : n + 2] for name, n in call.end["saw"].items()]
+        if not all(spans):
+            yield f"{call} saw {call.end['saw']}, which was never stored"
+        elif not history.met_isolation(call):
+            newest = max(span[0] for span in spans)
+            if any(following < newest for _, *rest in spans for following in rest):
+                yield f"{call} saw {call.end['saw']}, which never held together"
 
 
 def reads_are_fresh(history: History) -> Found:
@@ -250,9 +281,11 @@ RULES = [
     refused_means_absent,
     a_repeat_settles,
     versions_count_up,
+    every_commit_is_guarded,
     no_update_is_lost,
     money_is_conserved,
     reads_are_prefixes,
+    a_refused_unit_saw_one_moment,
     reads_are_fresh,
     followers_see_each_message_once,
     the_read_model_equals_a_replay,

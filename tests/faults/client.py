@@ -15,6 +15,7 @@ from pathlib import Path
 from random import Random
 from zlib import crc32
 
+import natsoc
 from natsoc import Log, Position, Unavailable
 from tests.faults.bank import SUBJECTS, Bank
 from tests.faults.caller import Caller
@@ -22,11 +23,11 @@ from tests.faults.journal import Journal, read_lines
 from tests.faults.plants import PLANTS
 from tests.faults.reads import READS
 from tests.faults.settings import STREAM, Settings
-from tests.faults.writes import MIX, WRITES, pick, plan
+from tests.faults.writes import MIX, WRITES, pick, pick_hot, plan
 
 _FILTERS = [">", "account.>", "pair.*.left"]
 _OPEN = ("OutcomeUnknown", "cancelled")
-_SETTLED = ("ok", "refused", "Conflict")
+_SETTLED = ("ok", "no-op", "refused", "Conflict")
 
 
 class Client:
@@ -45,6 +46,7 @@ class Client:
             from tests.faults.model import Model  # SQLAlchemy is slow to import
 
             self.model = Model(self.bank, folder / "model.db")
+        self.journal.write("code", package=natsoc.__file__)
         self.working = True
         self.commits = 0
 
@@ -106,13 +108,20 @@ class Client:
                 ids = [pick(random, self.settings.width) for _ in range(3)]
             else:
                 ids = random.sample(own, 3)
+            if random.random() < self.settings.heat:
+                ids[random.randrange(4) // 3] = pick_hot(random, self.settings.width, self.number)
             try:
                 spec = await plan(self.bank, random, kind, ids)
             except Unavailable:
                 continue
             op = self.caller.new_id()
             key = f"key-{op}" if random.random() < 0.4 else None
-            end = await self.attempt(random, op, op, kind, spec, key)
+            first = self.attempt(random, op, op, kind, spec, key)
+            if key and random.random() < 0.1:  # as from a user who clicks twice
+                again = self.attempt(random, self.caller.new_id(), op, kind, spec, key)
+                end, _ = await asyncio.gather(first, again)
+            else:
+                end = await first
             key = end.get("key", key)
             # A few open outcomes are left so, and a few acknowledged writes are repeated anyway.
             chance = 0.9 if end["outcome"] in _OPEN else 0.05 if end["outcome"] == "ok" else 0
@@ -187,7 +196,7 @@ def unsettled(past: list[dict]) -> list[dict]:
         elif line["type"] == "end":
             op = calls.pop(line["id"], None)
             if op and (line["outcome"] in _SETTLED or line["id"] == op):
-                del open[op]
+                open.pop(op, None)
     return [call for call in open.values() if call["key"]]
 
 

@@ -95,5 +95,6 @@ def _plain(message) -> dict:
         "data": message.data.decode(),
         "commit": headers.get("Natsoc-Commit"),
         "version": headers.get("Natsoc-Version"),
+        "guard": headers.get("Nats-Expected-Last-Subject-Sequence-Subject"),
         "batch": headers.get("Nats-Batch-Id"),
     }

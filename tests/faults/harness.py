@@ -16,6 +16,7 @@ from tests.faults.bank import SUBJECTS
 from tests.faults.journal import Journal
 from tests.faults.process import ClientProcess
 from tests.faults.settings import STREAM, Settings
+from tests.promises.support import RELEASED, unpack
 
 _PATIENCE = 90
 _SCHEMA = """
@@ -130,13 +131,18 @@ async def _start_servers(world: World, stack: AsyncExitStack) -> None:
 
 async def _start_clients(world: World, stack: AsyncExitStack) -> None:
     world.clients, servers = [], world.servers
+    release = world.folder / "release"
+    if world.settings.released:
+        unpack(RELEASED[-1], release, "natsoc")
     for number in range(world.settings.clients):
+        is_released = number >= world.settings.clients - world.settings.released
         first = number % len(servers)
         proxies = [
             await stack.enter_async_context(FaultProxy(server.url))
             for server in servers[first:] + servers[:first]
         ]
-        world.clients.append(client := ClientProcess(world.folder, number, proxies))
+        client = ClientProcess(world.folder, number, proxies, release if is_released else None)
+        world.clients.append(client)
         stack.push_async_callback(client.kill)
         await client.start()
 

@@ -98,6 +98,18 @@ class History:
         self._ack_times = [time for time, _ in acks]
         self._acked = list(accumulate((position for _, position in acks), max))
 
+    @property
+    def chained(self) -> set[str]:
+        """The calls whose commit follows another on the same account in one batch."""
+        return {
+            later.body["call"]
+            for name, group in self.groups.items()
+            for earlier, later in pairwise(group.messages if name.startswith("account.") else ())
+            if earlier.body["call"] != later.body["call"]
+            and (batch := self.stream[later.sequence - 1].get("batch"))
+            and batch == self.stream[earlier.sequence - 1].get("batch")
+        }
+
     def met_isolation(self, call: Call) -> bool:
         """Whether a node was isolated during the call, or in the second before."""
         return any(

@@ -45,8 +45,15 @@ def unguarded_any() -> None:
 
 def no_overlap_check() -> None:
     """Commits share a batch even if one writes what another guards."""
+    from natsoc._log.write import batch
     from natsoc._log.write.sharing import Footprint
 
+    place = batch._place_transaction
+
+    def see_no_rival(pending, groups, moving, max_messages):
+        return place(pending, groups, set(), max_messages)
+
+    patch.object(batch, "_place_transaction", see_no_rival).start()
     patch.object(Footprint, "admits", lambda *_: True).start()
 
 
@@ -77,7 +84,64 @@ def trusted_none() -> None:
     patch.object(absence, "_has_match", never).start()
 
 
+def pending_refusal() -> None:
+    """A refusal or a no-op on a pending state is reported at once."""
+    from natsoc._domain import submit
+
+    check = submit.check
+
+    async def skip_if_pending(session, aggregates, *args):
+        if not any(each.base and not each.first_use for each in aggregates):
+            await check(session, aggregates, *args)
+
+    patch.object(submit, "check", skip_if_pending).start()
+
+
+def no_base() -> None:
+    """A commit is sent although the one that it was decided on is absent."""
+    from natsoc._domain.chain import Step
+    from natsoc._log.write.pending import ABSENT, Pending
+
+    sequence = Pending.sequence
+
+    def stored_tip(step):
+        is_stored = isinstance(step.before, Step) and step.before.sequence
+        return step.before.tip if is_stored else step.chain.stored[step.states].tip
+
+    def guard_as_stored(self, filter):
+        if (base := (self.bases or {}).get(filter)) and base.fate is ABSENT:
+            tips = (stored_tip(step) for step in getattr(self, "steps", ()))
+            return next(tips).sequence if self.commit.messages else 1
+        return sequence(self, filter)
+
+    patch.object(Pending, "falls_with_it", lambda _: ()).start()
+    patch.object(Pending, "sequence", guard_as_stored).start()
+    patch.object(Step, "tip_before", property(stored_tip)).start()
+
+
+def first_guard_only() -> None:
+    """Of a chain's commits in one batch, only the first carries the guard."""
+    from natsoc._log.write.commit import Commit
+
+    def without_guards(self, _):
+        return [
+            (subject, data, {k: v for k, v in headers.items() if "-Expected-" not in k})
+            for subject, data, headers in self.messages
+        ]
+
+    after_writes_to = Commit.after_writes_to
+
+    def guard_once(self, filters):
+        follows = any(filter in filters for filter in self.guards)
+        return (without_guards if follows else after_writes_to)(self, filters)
+
+    patch.object(Commit, "after_writes_to", guard_once).start()
+
+
 PLANTS = {
     plant.__name__: plant
-    for plant in (no_read_back, unguarded_any, no_overlap_check, trusted_replica, trusted_none)
+    for plant in (
+        *(no_read_back, unguarded_any, no_overlap_check, trusted_replica, trusted_none),
+        *(pending_refusal, no_base, first_guard_only),
+    )
 }

@@ -7,19 +7,22 @@ from asyncio.subprocess import PIPE
 from pathlib import Path
 
 from natsoc.testing import FaultProxy
-
-_ROOT = Path(__file__).absolute().parents[2]
+from tests.promises.support import ROOT, importing_from
 
 
 class ClientProcess:
     """It reaches each node through a proxy of its own. After a kill it can start a new life."""
 
-    def __init__(self, folder: Path, number: int, proxies: list[FaultProxy]) -> None:
+    def __init__(
+        self, folder: Path, number: int, proxies: list[FaultProxy], release: Path | None = None
+    ) -> None:
+        """`release` is a folder with the natsoc package to run, if not today's."""
         self.number = number
         self.proxies = proxies
         self.commits = 0
         self.life = -1
         self._folder = folder
+        self._environment = importing_from(*filter(None, [release]), ROOT)
         self._process: asyncio.subprocess.Process | None = None
 
     async def start(self) -> None:
@@ -30,8 +33,8 @@ class ClientProcess:
         arguments = [self._folder, self.number, self.life, *(p.url for p in self.proxies)]
         with (self._folder / f"{name}.stderr").open("wb") as stderr:
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "tests.faults.client", *map(str, arguments)),
-                cwd=_ROOT,
+                *(sys.executable, "-P", "-m", "tests.faults.client", *map(str, arguments)),
+                env=self._environment,
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=stderr,

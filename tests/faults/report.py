@@ -33,6 +33,7 @@ def figures(history: History) -> str:
         "commits": _tally(c.start["kind"] for c in writes if c.start["id"] in commits),
         "messages": f"{len(history.stream):,}",
         "shared a batch": f"{sum(n for batch, n in batches.items() if batch and n > 1):,}",
+        "chained": f"{len(history.chained):,}",
         "faults": _tally(fault["name"] for fault in history.faults),
         "write calls": _tally(call.outcome for call in writes),
         "OutcomeUnknown": fate("OutcomeUnknown"),

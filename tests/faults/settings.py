@@ -17,6 +17,10 @@ class Settings:
     """The share of writes that go to ids which all tasks use. The rest go to a task's own."""
     width: int = 16
     """How many such ids are in use at a time: the fewer, the more conflicts."""
+    heat: float = 0.25
+    """The share of writes that begin on the one hot id, where they form chains."""
+    released: int = 0
+    """How many clients run the latest release, and not today's code."""
     timeout: float = 2.0
     cancel_rate: float = 0.1
     writes: tuple[str, ...] = ()

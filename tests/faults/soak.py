@@ -28,6 +28,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--replicas", type=int, default=3, choices=(1, 3, 5), help="nodes (%(default)s)")
     add("--clients", type=int, default=3, help="client processes (%(default)s)")
     add("--writers", type=int, default=24, help="writing tasks in each (%(default)s)")
+    add("--released", type=int, default=1, help="those that run the release (%(default)s)")
     add("--only", nargs="+", metavar="FAULT", help='the server faults, such as "kill leader"')
     add("--plant", choices=PLANTS, help="a bug to plant in the clients")
     add("--keep", action="store_true", help="keep the history of a run that passes, too")
@@ -38,9 +39,14 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         or not options.minutes > 0
     ):
         parser.error("--commits, --faults, --minutes, --clients and --writers must be above 0")
+    if not 0 <= options.released <= options.clients:
+        parser.error("--released must be from 0 to --clients")
     known = sorted(set(CLUSTER_FAULTS if options.replicas > 1 else SINGLE_FAULTS))
     if not set(options.only or ()) <= set(known):
         parser.error(f"--only takes some of: {', '.join(map(repr, known))}")
+    if options.released and not options.only:  # The release takes a starved server at its word.
+        faults = CLUSTER_FAULTS if options.replicas > 1 else SINGLE_FAULTS
+        options.only = [fault for fault in faults if not fault.startswith("starve")]
     if options.check and not (options.check / "stream-0.jsonl").exists():
         parser.error(f"{options.check} holds no finished run; give the folder that a run printed")
     return options
@@ -70,6 +76,7 @@ async def soak(options: argparse.Namespace, folder: Path) -> bool:
         clients=options.clients,
         writers=options.writers,
         contention=0.3,
+        released=options.released,
         plant=options.plant,
     )
     await harness.run(settings, folder, schedule)

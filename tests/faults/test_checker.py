@@ -22,6 +22,7 @@ def message(sequence, subject, call, part, of, version=None, **body):
         "data": data,
         "commit": stamp,
         "version": version,
+        "guard": f"{subject.rpartition('.')[0]}.>",
     }
 
 
@@ -101,6 +102,10 @@ class Sound:
     def see(self, id, count, **start):
         self.ends[id]["view"] = self.view(count)
         self.calls[id].update(start)
+
+    def refuse_unit(self, a, b):
+        saw = {"account.a": a, "account.b": b}
+        self.add(self.reader, "unit", {"kind": "transfer"}, outcome="refused", saw=saw)
 
     def fail_repeat(self, count=None, kind="write"):
         """Another process repeats the transfer, and is refused on `count` events or conflicts."""
@@ -213,6 +218,14 @@ DOCTORED = {
         "a false alarm": lambda h: h.ends["loser"].update(outcome="HistoryLost"),
         "a task's traceback": lambda h: h.stderr.update(reader="Task exception was never"),
     },
+    "every_commit_is_guarded": {
+        "no guard": lambda h: h.stream[2].update(guard=None),
+        "a guard before the last event": lambda h: h.stream[1].update(guard=None),
+    },
+    "a_refused_unit_saw_one_moment": {
+        "half a transfer": lambda h: h.refuse_unit(2, 1),
+        "a version that was never stored": lambda h: h.refuse_unit(3, 2),
+    },
     "work_resumes": {"stuck": lambda h: h.run.append({"type": "stuck", "why": "no commits"})},
 }
 ALLOWED = {
@@ -222,6 +235,7 @@ ALLOWED = {
     "a read is stale in a partition": lambda h: h.isolate().see("load", 2),
     "a repeat is refused on such a read": lambda h: h.isolate().fail_repeat(2),
     "an append conflicts on such a read": lambda h: h.isolate().fail_repeat(kind="append"),
+    "a unit is refused before the transfer": lambda h: h.refuse_unit(2, 0),
     "a frozen process is late": lambda h: h.ends["own load"].update(at=100, lag=90),
     "a replay makes slow progress": lambda h: h.replay(2, 2, 2),
     "a killed follower is behind": lambda h: (h.reader.pop(), h.reader.pop()),

@@ -7,6 +7,7 @@ import pytest
 
 from tests.faults import soak
 from tests.faults.checker import check
+from tests.faults.harness import Stuck
 from tests.faults.journal import read_lines
 from tests.faults.nemesis import ACK, WRITE, Nemesis
 from tests.faults.settings import Settings
@@ -64,6 +65,38 @@ async def test_a_batch_shared_without_the_overlap_check_is_caught(run):
 
     settings = planted("no_overlap_check", writers=24, writes=("transaction",))
     assert "no_update_is_lost" in check(await run(settings, release_together))
+
+
+async def test_a_refusal_from_a_pending_state_is_caught(run):
+    async def overtake_chains(world):
+        slow, fast = world.clients
+        for _ in range(10):
+            await slow.proxies[0].drop_request(WRITE)
+            slow.proxies[0].refuse()
+            await world.progress(5, fast)
+            slow.proxies[0].resume()
+            await world.progress(50, slow)
+
+    settings = planted("pending_refusal", clients=2, writers=16, writes=("command", "top up"))
+    assert "reads_are_prefixes" in check(await run(settings, overtake_chains))
+
+
+async def test_a_commit_sent_without_its_base_is_caught(run, folder):
+    def has_met_a_gap():
+        return "jumps from version" in (folder / "client-0.0.jsonl").read_text()
+
+    async def wait_for_a_gap(world):
+        await world.until("a gap", has_met_a_gap)
+        raise Stuck("no write to a history with a gap can be settled")
+
+    settings = planted("no_base", writers=24, writes=("command",), cancel_rate=0.3)
+    assert "versions_count_up" in check(await run(settings, wait_for_a_gap))
+
+
+async def test_a_guard_on_the_first_commit_of_a_chain_only_is_caught(run):
+    settings = planted("first_guard_only", writers=24, writes=("command",))
+    history = await run(settings, lambda world: world.progress(200))
+    assert history.chained and set(check(history)) == {"every_commit_is_guarded"}
 
 
 @pytest.mark.parametrize("replicas", [1, 3])

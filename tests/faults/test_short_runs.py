@@ -38,4 +38,4 @@ async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
     assert {fault["name"] for fault in history.faults} == {*faults, *CLIENT_FAULTS}
     stored = {call.start["kind"] for call in history.calls if call.start["id"] in history.commits}
     assert stored == set(MIX)
-    assert views(history) and history.evidence.applied
+    assert history.chained and views(history) and history.evidence.applied

@@ -7,7 +7,15 @@ from time import monotonic
 from natsoc import ANY, Guard, UnitOfWork, atomically
 from tests.faults.bank import Account, Bank, Moved, Overdrawn
 
-MIX = {"transfer": 25, "command": 25, "any": 12, "append": 8, "publish": 12, "transaction": 18}
+MIX = {
+    "transfer": 25,
+    "command": 25,
+    "top up": 6,
+    "any": 12,
+    "append": 8,
+    "publish": 12,
+    "transaction": 18,
+}
 _GENERATION_SECONDS = 5
 
 
@@ -16,6 +24,15 @@ def pick(random: Random, width: int) -> str:
     if width == 1 or random.random() < 0.01:
         return "old"
     return f"{int(monotonic() / _GENERATION_SECONDS - random.random())}-{random.randrange(width)}"
+
+
+def pick_hot(random: Random, width: int, client: int) -> str:
+    """Half are the client's own, so that chains are long, and half all clients', so that they fail."""
+    return (
+        "old"
+        if width == 1
+        else f"hot{random.choice([client, ''])}-{int(monotonic() / _GENERATION_SECONDS)}"
+    )
 
 
 async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
@@ -29,6 +46,8 @@ async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
         case "command":
             sign = random.choice([1, 1, -1])
             return {"id": ids[0], "amounts": [sign * amount for amount in amounts]}
+        case "top up":
+            return {"id": ids[0], "amounts": amounts, "below": random.choice([10, 100, 1000])}
         case "any":
             return {"id": ids[0], "amounts": amounts}
         case "append":
@@ -77,9 +96,9 @@ async def transfer(bank: Bank, stamp: dict, key, source, target, witness, amount
         states = {
             id: (await unit.load(bank.accounts, id)).state for id in [source, target, *witness]
         }
-        if states[source].balance < amount:
-            raise Overdrawn(source, states[source])
         saw = {f"account.{id}": state.count for id, state in states.items()}
+        if states[source].balance < amount:
+            raise Overdrawn(source, states[source], saw)
         debit, credit = _events(stamp, [-amount, amount], saw)
         await unit.execute(bank.accounts, source, lambda _: debit)
         await unit.execute(bank.accounts, target, lambda _: credit)
@@ -87,15 +106,17 @@ async def transfer(bank: Bank, stamp: dict, key, source, target, witness, amount
     return _told(await atomically(bank.log, work, key=key))
 
 
-async def command(bank: Bank, stamp: dict, key, id, amounts) -> dict:
+async def command(bank: Bank, stamp: dict, key, id, amounts, below=None) -> dict:
     def decide(state: Account) -> list[Moved]:
+        if below is not None and state.balance >= below:
+            return []
         if state.balance + sum(amounts) < 0:
             raise Overdrawn(id, state)
         return _events(stamp, amounts, {f"account.{id}": state.count})
 
     result = await bank.accounts.execute(id, decide, key=key)
     view = {"group": f"account.{id}", **result.state._asdict()}
-    return {**_told(result), "version": result.version, "view": view}
+    return {**_told(result), "version": result.version, "view": view, "is_no_op": not result.events}
 
 
 async def append(bank: Bank, stamp: dict, key, id, amounts, version=None) -> dict:
@@ -126,6 +147,7 @@ async def transaction(bank: Bank, stamp: dict, key, subjects, guards) -> dict:
 WRITES = {
     "transfer": transfer,
     "command": command,
+    "top up": command,
     "any": append,
     "append": append,
     "publish": publish,

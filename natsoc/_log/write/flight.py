@@ -22,6 +22,9 @@ from natsoc._telemetry import Telemetry, logger
 from natsoc._time import Deadline
 from natsoc._wire.acks import BEHIND_RIVAL, NOT_SENT, Ack, Verdict, Write, explain
 
+PROVED = Receipt(0, duplicate=False)
+"""The outcome of a check."""
+
 
 @dataclass(slots=True, eq=False)
 class Flight:
@@ -55,7 +58,25 @@ class Settler:
     resend: Callable[[Flight, float], Write]
 
     async def settle(self, flight: Flight, ack: Ack) -> dict[Pending, Outcome]:
-        """The commits that are left out of the result are to be queued again."""
+        """The members that are left out of the result are to be queued again."""
+        members = flight.batch.members
+        try:
+            return await (self._settle(flight, ack) if flight.batch.commits else self._read(flight))
+        except Exception as error:
+            if flight.may_be_stored and isinstance(error, Unavailable | Rejected):
+                return {each: self.out_of_time(each, flight, str(error)) for each in members}
+            return dict.fromkeys(members, error)
+
+    async def _read(self, flight: Flight) -> dict[Pending, Outcome]:
+        """For a batch of checks alone. No commit of this process can move their heads meanwhile."""
+        filters = flight.batch.expected
+        heads = await self.reader.heads(filters, flight.deadline)
+        found = {filter: head for filter, (_, head) in zip(filters, heads, strict=True)}
+        for pending in flight.batch.members:
+            pending.heads = found
+        return dict.fromkeys(flight.batch.members, PROVED)
+
+    async def _settle(self, flight: Flight, ack: Ack) -> dict[Pending, Outcome]:
         commit, deadline, key = flight.commit, flight.deadline, flight.commit.key
         stream, first = self.reader.stream, flight.batch.commits[0]
         lookups = Lookups(commit, self.reader, deadline, flight.before)
@@ -172,14 +193,6 @@ class Settler:
         report = logger.info if known.unanswered else logger.debug
         report("retrying %s: %s", self._describe(flight.commit), flight.answers[-1].reason)
         self.telemetry.count("retries")
-
-    def failed(self, flight: Flight, error: Exception) -> dict[Pending, Outcome]:
-        """An error must not say that nothing is stored, if something may be."""
-        if flight.may_be_stored and isinstance(error, Unavailable | Rejected):
-            return {
-                each: self.out_of_time(each, flight, str(error)) for each in flight.batch.members
-            }
-        return dict.fromkeys(flight.batch.members, error)
 
     def out_of_time(self, pending: Pending, flight: Flight | None, why: str = "") -> NatsocError:
         commit, connection = pending.commit, self.reader.connection

@@ -1,7 +1,7 @@
 """A commit from when the log takes it until its fate is known, and what rests on it meanwhile."""
 
 import asyncio
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -69,6 +69,12 @@ class Pending:
         if not self.bases or (base := self.bases.get(filter)) is None:
             return self.commit.guards[filter]
         return base.end - base.writes[filter] if base.writes and base.fate is STORED else None
+
+    def is_proved_by(self, held: Container[str]) -> bool:
+        """For a check: these guards held in its batch, which was first sent after its call began."""
+        left = self.unproved or self.commit.guards
+        self.unproved = {filter: left[filter] for filter in left if filter not in held}
+        return not self.unproved
 
     def rest_on_bases(self) -> None:
         for base in (self.bases or {}).values():
