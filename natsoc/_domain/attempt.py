@@ -18,7 +18,6 @@ from natsoc._domain.history.isolation import S
 from natsoc._domain.history.key_index import collect_keys
 from natsoc._domain.history.snapshots import Rehydrated
 from natsoc._domain.history.states import States
-from natsoc._domain.submit import wait_for_chain
 from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import read_stamp
@@ -118,6 +117,8 @@ class Attempt:
     ) -> Aggregate | None:
         """If that takes no I/O. `read` is a state that was read just now."""
         cached, known = states.cached(self.session, id), self._known(states, chain.filter)
+        if len(chain.steps) >= chain.most:
+            return None
         if chain.steps:
             if (state := chain.state_after(states, (read, cached, known))) is None:
                 return None
@@ -147,7 +148,9 @@ class Attempt:
         try:
             while not (loaded := self._at_hand(states, id, chain, read)):
                 if chain.steps:
-                    await wait_for_chain(session, chain, self.deadline)
+                    await chain.wait_for_a_step(self.deadline)
+                    read = None
+                    continue
                 newest = chain.last_stored
                 read = await self._read(states, id, chain, is_new)
                 if chain.last_stored is not newest:  # The read may lack that commit.

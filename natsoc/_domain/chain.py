@@ -3,6 +3,7 @@
 The next command decides on the state after them. Nothing here is ever shown by a `load`.
 """
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -13,17 +14,24 @@ from natsoc._domain.history.isolation import Isolated
 from natsoc._domain.history.snapshots import Rehydrated
 from natsoc._domain.history.states import States
 from natsoc._domain.history.tip import Tip
-from natsoc._domain.turns import Turn
+from natsoc._domain.turns import Turn, too_late
 from natsoc._format.commits import new_event_id
 from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import LINK_HEADERS, BatchLinks
 from natsoc._log.session import STORED, Pending, Session
+from natsoc._tasks import wait_at_most, wake
+from natsoc._time import Deadline
+
+MOST_STEPS = 2000
+"""Two full batches. Each step holds a state."""
 
 
 class Chain:
     """It exists only while a call uses the aggregate, or a commit to it is pending."""
 
-    __slots__ = ("filter", "keys", "last_stored", "session", "steps", "stored", "turn", "users")
+    __slots__ = (
+        "_waiters", "filter", "keys", "last_stored", "most", "session", "steps", "stored", "turn", "users"
+    )  # fmt: skip
 
     def __init__(self, session: Session, filter: str) -> None:
         self.session = session
@@ -31,6 +39,9 @@ class Chain:
         self.users = 0
         self.turn = Turn()
         self.steps: list[Step] = []
+        self.most = MOST_STEPS
+        """A conflict makes all steps decide again. So after one, it grows only as they are stored."""
+        self._waiters: tuple[asyncio.Future[None], ...] = ()
         self.last_stored: Step | None = None
         self.keys: dict[str, Step] = {}
         """The steps that have a key, by its id."""
@@ -47,6 +58,13 @@ class Chain:
         if not self.users:
             del self.session.chains[self.filter]
             self.last_stored = None  # It refers back, and a cycle would wait for the collector.
+
+    async def wait_for_a_step(self, deadline: Deadline) -> None:
+        """Until one has been stored, or has failed."""
+        if deadline.remaining <= deadline.margin:
+            raise too_late(self.filter, deadline)
+        self._waiters += (ended := asyncio.get_running_loop().create_future(),)
+        await wait_at_most(ended, deadline.remaining - deadline.margin)
 
     def state_after(
         self, states: States[Any, Any], at_hand: Iterable[Rehydrated[Any] | None]
@@ -74,6 +92,14 @@ class Chain:
             self.keys[key] = step
         self.steps.append(step)
         self.users += 1
+
+    def remove(self, step: "Step", message_id: str) -> None:
+        self.steps.remove(step)
+        if self.keys.get(message_id) is step:
+            del self.keys[message_id]
+        for waiter in self._waiters:
+            wake(waiter)
+        self._waiters = ()
 
 
 @dataclass(slots=True, eq=False)
@@ -114,10 +140,9 @@ class Step:
     def end(self) -> None:
         chain, pending = self.chain, self.pending
         steps, message_id = chain.steps, pending.commit.message_id
-        steps.remove(self)
-        if chain.keys.get(message_id) is self:
-            del chain.keys[message_id]
+        chain.remove(self, message_id)
         if pending.fate is STORED:
+            chain.most += chain.most < MOST_STEPS
             self.sequence, chain.last_stored = pending.end - self.behind, self
             self.written = KeyedCommit(self.version, len(self.drafts), pending.end)
             for each in chain.stored.values():

@@ -205,7 +205,9 @@ class Command(ABC, Generic[R]):
         """A process that keeps an aggregate busy pauses now and then. Returns if there is one."""
         attempt, fairness = self.attempt, self.attempt.session.fairness
         still, changes, since = fairness.pause / 3, 0, 0.0
-        give_up = monotonic() + min(fairness.longest_spell, attempt.deadline.remaining / 4)
+        # Against a rival that is merely active, the next attempt is quicker than any wait.
+        longest = min(fairness.pause * 4 ** min(self.fresh_attempts - 2, 3), fairness.longest_spell)
+        give_up = monotonic() + min(longest, attempt.deadline.remaining / 4)
         while (asked := monotonic()) < give_up:
             seen = moved.stored.tip
             moved.stored, _ = await moved.states.at_head(

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from natsoc._domain.aggregate import Aggregate
-from natsoc._domain.chain import Chain, Decided, Step
+from natsoc._domain.chain import Decided, Step
 from natsoc._domain.turns import Caller
 from natsoc._errors import Conflict
 from natsoc._format.events import VERSION
@@ -63,6 +63,7 @@ async def commit(
         try:
             receipt = await session.submit(pending)
         except Conflict as error:
+            aggregates[error.filter].chain.most = 1
             others = [aggregates[f] for f in pending.failed_guards if f in aggregates]
             raise Moved([aggregates[error.filter], *others], by_conflict=True) from None
     if receipt is None:
@@ -92,12 +93,6 @@ async def check(
         a for a in aggregates if a.filter in read and not a.stored.tip.is_at(heads[a.filter])
     ]:
         raise Moved(moved, by_conflict=False)
-
-
-async def wait_for_chain(session: Session, chain: Chain, deadline: Deadline) -> None:
-    """Until the commits that are pending now are stored, or have failed."""
-    guards, bases = {chain.filter: 1}, {chain.filter: chain.steps[-1].pending}
-    await session.submit(Pending(Commit("", "", guards, []), deadline, writes={}, bases=bases))
 
 
 def _find_overtaken(aggregates: Collection[Aggregate], writer: Caller | None) -> list[Aggregate]:

@@ -51,9 +51,7 @@ class Admission:
 
     def _admit(self) -> None:
         queue, pace, woken, now = self._queue, self._pace, 0, monotonic()
-        room, step = pace.limit - self.under_way, pace.slowest
-        if pace.rate:
-            step = max(step, self.under_way / pace.rate)
+        room, step = pace.limit - self.under_way, pace.time_for(self.under_way)
         while queue and woken < _PER_TURN:
             admitted, deadline = queue[0]
             needed = min(_STEPS * step, deadline.seconds / 2) if room > 0 else 0

@@ -31,3 +31,7 @@ class Pace:
         self._messages += messages
         if seconds > self._slowest_now:
             self._slowest_now, self.slowest = seconds, max(self.slowest, seconds)
+
+    def time_for(self, messages: float) -> float:
+        """How long the last of so many would wait for its reply."""
+        return max(self.slowest, messages / self.rate if self.rate else 0)

@@ -253,3 +253,18 @@ async def test_an_aggregates_guard_rides_on_its_last_message_of_the_batch(natsoc
         name = "Nats-Expected-Last-Subject-Sequence-Subject"
         *earlier, last = [r.stored_headers.get(name) async for r in natsoc_log.replay(filter)]
         assert (set(earlier), last) == ({None}, filter)
+
+
+@pytest.mark.parametrize("parts", [1, 2], ids=["at once", "resumed"])
+async def test_an_imported_history_is_read_by_its_links(natsoc, natsoc_url, other, tmp_path, parts):
+    messages = [
+        (f"order.{n % 3}.Paid", '{"cents":1}', {"Natsoc-Version": str(n // 3 + 1)})
+        for n in range(1500)
+    ]
+    for part in range(1, parts + 1):
+        file = write_export(tmp_path / "linked", messages[: 1500 * part // parts])
+        assert (await natsoc("import", other, file)).status == 0
+    async with FaultProxy(natsoc_url) as proxy, Log(other).connect(proxy.url) as log:
+        scanned = proxy.wait_for_request("next_by_subj")
+        assert (await repository(log)[1].load("1")).version == 500
+        assert not scanned.done()

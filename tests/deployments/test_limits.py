@@ -212,3 +212,19 @@ async def test_an_event_takes_the_room_that_the_page_says(nc):
         state = (await api(nc, f"STREAM.INFO.{stream}"))["state"]
         assert state["bytes"] / state["messages"] == pytest.approx(int(stated), abs=15)
         await api(nc, f"STREAM.DELETE.{stream}")
+
+
+async def test_the_whole_commits_before_the_cut_of_a_chain_stand():
+    async with Server(config=STORES["account"]) as server, client(server.url) as nc:
+        async with new_log().connect(nc) as log:
+            orders, metadata, results = Shop(log).orders, {"pad": "x" * (len(BLOCK) // 4)}, []
+            while not any(isinstance(result, Exception) for result in results):
+                calls = (orders.execute("a", pay(1, 1, 1), metadata=metadata) for _ in range(12))
+                results += await asyncio.gather(*calls, return_exceptions=True)
+            whole = [result for result in results if not isinstance(result, Exception)]
+            records = [record async for record in log.replay()]
+        assert results[: len(whole)] == whole and len(records) // 3 == len(whole)
+        assert [done.position for done in whole] == [r.position for r in records[2::3]]
+        cut, *later = results[len(whole) :]
+        assert isinstance(cut, HistoryLost if len(records) % 3 else Rejected)
+        assert all(isinstance(error, HistoryLost | Rejected) for error in later)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from natsoc._format.links import HistoryLinks, Run
+from natsoc._format.links import LINKS, STEPS, BatchLinks, HistoryLinks, Run
 
 
 def write(commits):
@@ -72,3 +72,49 @@ def test_any_header_is_refused_or_points_only_backwards(text, sequence, version)
             assert earlier.sequence <= later.sequence - later.length
             assert earlier.version <= later.version - later.length
         assert len(links.then(own).header(1000)) < 500
+
+
+def read(headers, sequence, version):
+    if LINKS in headers:
+        return HistoryLinks.parse(headers[LINKS].encode(), sequence, version)
+    return HistoryLinks.parse_steps(headers[STEPS].encode(), sequence, version)
+
+
+COMMITS = st.lists(st.tuples(st.sampled_from([0, 0, 1, 3]), st.integers(1, 3)), min_size=1)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.integers(0, 2**40), COMMITS, st.integers(1, 9)), min_size=1, max_size=4)
+)
+def test_links_written_before_a_batch_has_sequences_lead_to_every_event(batches):
+    links, sequence, headers, stored = HistoryLinks(), 0, {}, []
+    for gap, commits, repeats in batches:
+        placed, start, place, is_one_run = BatchLinks(links, sequence), sequence + gap, 0, True
+        for others, length in (commits * repeats)[:160]:
+            is_one_run &= not (others and place)
+            place += others + length
+            stored += range(start + place - length + 1, start + place + 1)
+            placed = placed.then(place, len(stored), [100] * length)
+            headers[stored[-1]] = placed.headers()
+            assert set(headers[stored[-1]]) == {LINKS if is_one_run else STEPS}
+        links, sequence = placed.stored_at(stored[-1]), stored[-1]
+
+    found, nodes = {}, [(sequence, len(stored), 0)]
+    for at, version, floor in nodes:
+        earlier, own = read(headers[at], at, version)
+        for run in (run for run in (*earlier.runs, own) if run.version > floor):
+            found |= {run.version - n: run.sequence - n for n in range(run.length)}
+            if run.version - run.length > floor:
+                nodes.append((run.sequence, run.version, floor))
+            floor = run.version
+    assert found == dict(enumerate(stored, 1))
+
+
+@given(st.text("0123f:,; ", max_size=30), st.integers(1, 10**6), st.integers(1, 10**3))
+def test_any_steps_are_refused_or_point_only_backwards(text, sequence, version):
+    for header in (text, f"10 40 1 a {text}"):
+        if parsed := HistoryLinks.parse_steps(header.encode(), sequence, version):
+            links, own = parsed
+            for earlier, later in pairwise([Run(0, 0, 0), *links.runs, own]):
+                assert earlier.sequence <= later.sequence - later.length

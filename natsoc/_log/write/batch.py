@@ -94,6 +94,17 @@ class Batch:
         parts = [pending.commit for pending in self.commits]
         return Commit(parts[0].id, parts[0].message_id, guards, messages, parts=parts)
 
+    def blame(self, failed_guards: Iterable[str], known_ids: Container[str]) -> None:
+        """It is absent for good. The commits that may be why go alone next, to hear for themselves."""
+        failed, blamed = set(failed_guards), []
+        for pending in self.commits:
+            pending.is_suspect = not failed.isdisjoint(pending.commit.guards)
+            failed.difference_update(pending.writes or ())  # The rest rest on this one.
+            if pending.is_suspect or pending.commit.message_id in known_ids:
+                blamed.append(pending)
+        for pending in blamed or self.commits:
+            pending.shares = False
+
 
 def form_batches(
     queue: Iterable[Pending],

@@ -150,21 +150,14 @@ class Settler:
     async def _divide(
         self, flight: Flight, step: Receipt | StaleGuard | str, known: Known, lookups: Lookups
     ) -> dict[Pending, Outcome]:
-        """For a shared batch that is stored, or absent for good. Those to blame go alone next."""
-        commits = flight.batch.commits
-        outcomes: dict[Pending, Outcome]
+        """For a shared batch that is stored, or absent for good."""
+        outcomes: dict[Pending, Outcome] = {}
         if isinstance(step, Receipt) and not step.duplicate:
             flight.may_be_stored = True
-            outcomes = dict(zip(commits, await lookups.stored_parts(step.sequence), strict=False))
+            parts = await lookups.stored_parts(step.sequence)
+            outcomes.update(zip(flight.batch.commits, parts, strict=False))
         else:
-            outcomes, failed, blamed = {}, set(known.failed_guards), False
-            for pending in commits:
-                pending.is_suspect = not failed.isdisjoint(pending.commit.guards)
-                failed.difference_update(pending.writes or ())  # The rest rest on this one.
-                if pending.is_suspect or pending.commit.message_id in lookups.known_ids:
-                    pending.shares, blamed = False, True
-            for pending in () if blamed else commits:
-                pending.shares = False
+            flight.batch.blame(known.failed_guards, lookups.known_ids)
         flight.may_be_stored = False
         return outcomes
 

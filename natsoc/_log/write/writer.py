@@ -25,6 +25,7 @@ from natsoc._wire.acks import BEHIND_RIVAL, Ack, Verdict, Write
 ROUNDS = 2
 """A round is the batches that are sent together. With two in flight, the server works on one while
 the callers prepare the next."""
+_QUEUE_SECONDS = 0.1
 
 
 class Writer:
@@ -101,8 +102,9 @@ class Writer:
 
     def _dispatch(self, just_answered: int = 0) -> None:
         now, room = monotonic(), self._pace.limit - self._messages
+        queued = sum(len(each.commit.messages) for each in self._queue if each.fate is OPEN)
         if room > 0:
-            self._refuse_late(now)
+            self._refuse_late(now, queued)
         if self._scheduled:
             self._scheduled.cancel()
             self._scheduled = None
@@ -111,8 +113,7 @@ class Writer:
         # preparing takes longer than a batch's fixed cost: about half of a full one's round trip.
         in_step = not self._rounds and len(self._queue) > 2 * just_answered
         if halved := in_step and now - self._first_queued > self._round_trip / 2:
-            waiting = (len(each.commit.messages) for each in self._queue if each.fate is OPEN)
-            room = min(room, sum(waiting) / 2 or 1)
+            room = min(room, queued / 2 or 1)
         queue, round = self._queue, set[Flight]()
         batches, self._queue = form_batches(
             queue, self._busy, self._moving, self.limit.messages, room
@@ -126,9 +127,12 @@ class Writer:
         if halved and batches:
             self._schedule()
 
-    def _refuse_late(self, now: float) -> None:
+    def _refuse_late(self, now: float, queued: int) -> None:
         """A write that leaves too late for its ack would only have an unknown outcome."""
-        needed = min(self._pace.slowest, self._connection.timeout / 2) if self._is_full else 0
+        sending = min(self._messages + queued, self._pace.limit)
+        needed = min(self._pace.time_for(sending), self._connection.timeout / 2)
+        if now - self._first_queued < _QUEUE_SECONDS:
+            needed = 0  # There is no overload, and the pace may be out of date.
         for pending in self._queue:
             is_late = now + needed >= pending.deadline.at - pending.deadline.margin
             if is_late and pending.fate is OPEN and pending.commit.messages:

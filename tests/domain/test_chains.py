@@ -1,0 +1,488 @@
+"""Commands on one aggregate decide on the commits that are still on their way."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from natsoc import (
+    ANY,
+    Conflict,
+    Guard,
+    InvalidInput,
+    OutcomeUnknown,
+    Repository,
+    Snapshots,
+    Unavailable,
+    atomically,
+)
+from natsoc._log.write import fairness
+from tests.domain.support import (
+    Account,
+    Counting,
+    Overdrawn,
+    accounts_on,
+    amounts,
+    deposit,
+    deposits,
+    evolve,
+    measure,
+    on_one_node_and_three,
+    on_three_nodes,
+    store_on,
+    versions,
+    withdraw,
+)
+from tests.support import cancel, soon, until
+
+COMMIT = "Nats-Batch-Commit"
+
+
+@pytest.fixture
+async def proxy(site):
+    return await site.proxy()
+
+
+@pytest.fixture
+async def hot(site, proxy):
+    """A repository behind the proxy, with one attempt, that has cached `a` at a balance of 1."""
+    return await warmed(await site.log(proxy.url), attempts=1)
+
+
+async def warmed(log, **options):
+    accounts = accounts_on(log, **options)
+    await accounts.execute("a", deposit(1))
+    return accounts
+
+
+async def turns(count=200):
+    """Enough turns of the loop for any call that waits for no server to get on."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+async def held(proxy, *calls):
+    """Start the calls while nothing reaches the server. The first goes alone, the rest together."""
+    proxy.stall(replies=False)
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    await turns()
+    assert not any(task.done() for task in tasks)
+    return tasks
+
+
+async def released(proxy, tasks):
+    proxy.resume()
+    return await soon(asyncio.gather(*tasks, return_exceptions=True))
+
+
+def counted(decide):
+    def counting(account):
+        counting.seen.append(account.balance)
+        return decide(account)
+
+    counting.seen = []
+    return counting
+
+
+def in_unit(accounts, id, decide, **options):
+    return atomically(accounts.store.log, lambda u: u.execute(accounts, id, decide), **options)
+
+
+async def batch_ids(accounts):
+    records = accounts.store.log.replay("account.>")
+    return [r.stored_headers.get("Nats-Batch-Id", r.sequence) async for r in records]
+
+
+async def stored(site, id="a"):
+    history = await (await site.store()).read(id)
+    assert versions(history) == list(range(1, history.version + 1))
+    return amounts(history)
+
+
+@on_one_node_and_three
+async def test_commands_that_gather_go_as_one_batch_and_each_keeps_its_own(site, proxy, hot):
+    calls = (hot.execute("a", deposit(n, n), key=f"{n}", metadata={"n": n}) for n in range(30))
+    results = await released(proxy, await held(proxy, *calls))
+
+    assert len(set(await batch_ids(hot))) <= 3
+    events = (await (await site.store()).read("a", after=1)).events
+    for n, (result, last) in enumerate(zip(results, events[1::2], strict=True)):
+        assert (result.version, result.position) == (last.version, last.position)
+        assert (result.state, result.events) == (Account(1 + n * (n + 1)), deposits(n, n))
+        assert (last.metadata, last.event_id[-2:]) == ({"n": n}, "-2")
+    again = await (await site.accounts()).execute("a", deposit(0), key="17")
+    assert (again.duplicate, again.position) == (True, results[17].position)
+
+
+@on_one_node_and_three
+@pytest.mark.parametrize("layout", ["{store}.{id}.{type}", "{store}.{id}", "{store}.{type}.{id}"])
+async def test_every_kind_of_call_chains_in_the_order_of_the_calls(site, proxy, layout):
+    store = store_on(await site.log(proxy.url), layout=layout)
+    accounts = Repository(store, initial=Account, evolve=evolve, attempts=1)
+    counts = Repository(store, initial=int, evolve=lambda count, _: count + 1, attempts=1)
+    await accounts.execute("a", deposit(0))
+    await counts.load("a")
+    kinds = [
+        lambda n: accounts.execute("a", lambda a: deposits(n + a.balance - sum(range(n)))),
+        lambda n: store.append("a", deposits(n), expect=ANY),
+        lambda n: counts.execute("a", deposits),
+        lambda n: store.append("a", deposits(n), expect=n),
+        lambda n: in_unit(accounts, "a", deposit(n), attempts=1),
+    ]
+    results = await released(
+        proxy, await held(proxy, *(kinds[(n - 1) % 5](n) for n in range(1, 21)))
+    )
+    assert [result.position.sequence for result in results] == list(range(2, 22))
+    assert amounts(await store_on(await site.log(), layout=layout).read("a")) == list(range(21))
+    assert len(set(await batch_ids(accounts))) <= 3
+
+
+@pytest.mark.parametrize("cache", [0, 10])
+async def test_a_burst_on_a_cold_aggregate_keeps_its_order(site, cache):
+    await (await site.accounts()).execute("a", deposit(0))
+    accounts = await site.accounts(attempts=1, cache=cache)
+    kinds = [
+        lambda n: accounts.store.append("a", deposits(n), expect=ANY),
+        lambda n: accounts.execute("a", deposit(n)),
+        lambda n: in_unit(accounts, "a", deposit(n), attempts=1),
+    ]
+    await asyncio.gather(*(kinds[n % 3](n) for n in range(1, 60)))
+    assert await stored(site) == list(range(60))
+
+
+@on_one_node_and_three
+async def test_no_answer_rests_on_a_state_that_is_never_stored(site, proxy, hot):
+    """On the pending balance of 0 the last four would refuse, do nothing, conflict and repeat."""
+    await (await site.accounts()).execute("a", withdraw(1))
+    await (await site.accounts()).execute("a", deposit(10))
+    empty = counted(lambda account: withdraw(1)(account) if account.balance == 1 else [])
+    tasks = await held(
+        proxy,
+        hot.execute("a", empty, key="k"),
+        hot.execute("a", withdraw(2)),
+        hot.execute("a", lambda account: deposits(3) if account.balance else []),
+        hot.store.append("a", deposits(4), expect=5),
+        hot.execute("a", deposit(5), key="k"),
+    )
+    first, *others = await released(proxy, tasks)
+    assert (first.events, empty.seen) == ([], [1, 10])
+    assert [(result.version, result.duplicate) for result in others] == [
+        (n, False) for n in (4, 5, 6, 7)
+    ]
+    assert await stored(site) == [1, 1, 10, 2, 3, 4, 5]
+
+
+async def test_a_load_shows_nothing_that_is_pending(site, proxy, hot):
+    lost = proxy.drop_request("account.a.Deposited", count=10**6)
+    tasks = [asyncio.create_task(hot.execute("a", deposit(1))) for _ in range(5)]
+    await turns()
+    assert (await hot.load("a")).state == Account(1)
+    lost.cancel()
+    await asyncio.gather(*tasks)
+    assert (await hot.load("a")).state == Account(6)
+
+
+@on_one_node_and_three
+async def test_a_chains_later_commits_do_not_make_a_refusal_stale(proxy, hot):
+    refuse, idle = counted(withdraw(99)), counted(deposit())
+    decisions = [deposit(1), refuse, deposit(1), idle, deposit(1), refuse]
+    tasks = await held(proxy, *(hot.execute("a", decide) for decide in decisions))
+    _, early, second, nothing, _, late = await released(proxy, tasks)
+    assert isinstance(early, Overdrawn) and isinstance(late, Overdrawn)
+    assert (refuse.seen, idle.seen) == ([2, 4], [3])
+    assert (nothing.state, nothing.version, nothing.position) == (Account(3), 3, second.position)
+
+
+@on_one_node_and_three
+async def test_a_guard_that_was_sent_before_a_call_began_does_not_make_it_fresh(site, proxy, hot):
+    rival = await site.accounts()
+    proxy.stall(requests=False)
+    first = asyncio.create_task(hot.execute("a", deposit(1)))
+
+    async def is_stored():
+        return (await rival.load("a")).version == 2
+
+    await until(is_stored)
+    await rival.execute("a", deposit(100))
+    second = asyncio.create_task(hot.execute("a", withdraw(50)))
+    await turns()
+    assert (await released(proxy, [first, second]))[1].state == Account(52)
+
+
+async def test_many_refusals_share_one_look_at_the_head(proxy, hot):
+    calls = [hot.execute("a", withdraw(99)) for _ in range(50)]
+    traffic = await measure(proxy, asyncio.gather(*calls, return_exceptions=True))
+    assert {type(error) for error in traffic.result} == {Overdrawn}
+    assert len(traffic.requests) == 1
+
+
+@on_one_node_and_three
+async def test_a_key_repeated_within_a_chain_is_a_duplicate_of_its_first_use(site, proxy, hot):
+    never = counted(deposit(9))
+    tasks = await held(
+        proxy,
+        hot.execute("a", deposit(2)),
+        hot.store.append("a", deposits(3), expect=ANY, key="k"),
+        in_unit(hot, "a", deposit(4), key="u"),
+        hot.execute("a", never, key="k"),
+        hot.store.append("a", deposits(9), expect=ANY, key="k"),
+        in_unit(hot, "a", deposit(9), key="u"),
+        in_unit(hot, "b", deposit(9), key="u"),
+        hot.execute("a", deposit(5)),
+    )
+    _, first, unit, *repeats, _ = await released(proxy, tasks)
+    assert [r.position for r in repeats] == [first.position] * 2 + [unit.position] * 2
+    assert all(repeat.duplicate for repeat in repeats)
+    assert (repeats[0].events, repeats[0].version, never.seen) == (deposits(3), 3, [])
+    assert (await stored(site), await stored(site, "b")) == ([1, 2, 3, 4, 5], [])
+
+
+@on_one_node_and_three
+async def test_one_callers_exception_cancellation_or_known_key_fails_no_other(site, proxy, hot):
+    known = await hot.store.append("a", deposits(0), expect=ANY, key="known")
+    await hot.load("a")
+    calls = [hot.execute("a", deposit(n)) for n in range(2, 10)]
+    calls[2:2] = [hot.execute("a", lambda _: 1 / 0)]
+    tasks = await held(proxy, *calls)
+    await cancel(tasks.pop(4))
+    await turns()
+    repeat = hot.store.append("a", deposits(99), expect=ANY, key="known")
+    tasks += await held(proxy, repeat, hot.execute("a", deposit(10)))
+    results = await released(proxy, tasks)
+    assert isinstance(results.pop(2), ZeroDivisionError)
+    assert results.pop(-2).position == known.position
+    assert [result.version for result in results] == list(range(3, 11))
+    assert await stored(site) == [1, 0, 2, 3, 4, 6, 7, 8, 9, 10]
+
+
+@on_one_node_and_three
+async def test_a_key_that_only_the_server_knows_fails_no_other(site, proxy):
+    store = store_on(await site.log(proxy.url))
+    known = await store.append("a", deposits(0), expect=0, key="known")
+    await store.log.guard(store.filter("a"))
+    keys = [None, "1", "2", "known", None, "5"]
+    calls = (store.append("a", deposits(n), expect=ANY, key=key) for n, key in enumerate(keys, 1))
+    results = await asyncio.gather(*calls)
+    assert (results[3].duplicate, results[3].position) == (True, known.position)
+    assert await stored(site) == [0, 1, 2, 3, 5, 6]
+
+
+@on_one_node_and_three
+async def test_after_a_rivals_write_the_chain_decides_again_in_order(site, proxy, hot):
+    tasks = await held(proxy, *(hot.execute("a", deposit(n)) for n in range(2, 12)))
+    await (await site.accounts()).execute("a", deposit(100))
+    results = await released(proxy, tasks)
+    assert results[-1].state == Account(166)
+    assert await stored(site) == [1, 100, *range(2, 12)]
+
+
+@on_one_node_and_three
+@pytest.mark.parametrize("key", [None, "k"])
+@pytest.mark.parametrize("lose", ["request", "reply", "reply, and a rival", "request, and a rival"])
+async def test_a_chain_that_is_not_answered_is_settled_as_one(site, proxy, hot, lose, key):
+    decide, rival = counted(deposit(2)), await site.accounts()
+    tasks = await held(proxy, *(hot.execute("a", decide, key=key and f"{n}") for n in range(10)))
+    is_stored = lose.startswith("reply")
+    lost = proxy.drop_reply('"batch":') if is_stored else proxy.drop_request(COMMIT)
+    proxy.resume()
+    await soon(lost)
+    proxy.refuse()
+    await cancel(tasks.pop(5))
+    if "rival" in lose:
+        await rival.execute("a", deposit(100))
+    results = await released(proxy, tasks)
+
+    assert not any(result.duplicate for result in results)
+    events = (await rival.store.read("a")).events
+    assert all(events[result.version - 1].position == result.position for result in results)
+    decided_again = lose == "request, and a rival"
+    assert (len(decide.seen) > 10) == decided_again
+    assert Counter(await stored(site))[2] == 10 - decided_again
+
+
+async def test_a_chain_that_cannot_be_settled_is_unknown_as_far_as_it_was_sent(site, proxy):
+    hasty = await warmed(await site.log(proxy.url, timeout=2))
+    first, *sent = await held(proxy, *(hasty.execute("a", deposit(n)) for n in range(2, 7)))
+    lost = proxy.drop_reply('"batch":')
+    proxy.resume()
+    await soon(lost)
+    proxy.stall()
+    unsent = [hasty.execute("a", deposit(99)), hasty.execute("a", withdraw(99))]
+    errors = await asyncio.gather(*sent, *unsent, return_exceptions=True)
+    assert [type(error) for error in errors] == [OutcomeUnknown] * 4 + [Unavailable] * 2
+    proxy.resume()
+    other = await site.accounts()
+    repeats = [await other.execute("a", deposit(99), key=error.key) for error in errors[:4]]
+    assert [repeat.events for repeat in repeats] == [deposits(n) for n in range(3, 7)]
+    assert ((await first).version, await stored(site)) == (2, [1, 2, 3, 4, 5, 6])
+
+
+@on_three_nodes
+async def test_no_rival_meets_a_state_in_the_middle_of_a_chain(site):
+    """The rival guards with whatever sequence the leader has just named in a refusal."""
+    log, accounts = await site.log(), await site.accounts()
+
+    async def guess(sequence):
+        while True:
+            try:
+                guard = Guard("account.a.>", sequence)
+                return await log.publish("account.a.Deposited", b'{"cents":0}', expect=guard)
+            except Conflict as error:
+                sequence = error.actual
+
+    async def rival(after):
+        await after
+        await guess(0)
+
+    for _ in range(8):
+        calls = [asyncio.create_task(accounts.execute("a", deposit(1))) for _ in range(300)]
+        await asyncio.gather(*calls, rival(after=calls[0]))
+    records = [record.stored_headers async for record in log.replay()]
+    for before, (sequence, headers) in zip(records, enumerate(records[1:], 1), strict=False):
+        if "Natsoc-Version" not in headers:
+            assert headers["Nats-Expected-Last-Subject-Sequence"] == str(sequence)
+            assert "Nats-Batch-Id" not in before or COMMIT in before
+    assert sum(await stored(site)) == 2400
+
+
+@on_one_node_and_three
+@pytest.mark.parametrize("product", ["first", "last"])
+async def test_units_on_one_product_chain_and_never_oversell(site, product):
+    accounts = await site.accounts()
+    await accounts.execute("stock", deposit(60))
+
+    def place(n):
+        async def work(unit):
+            steps = [(f"order{n}", deposit(1)), ("stock", withdraw(1))]
+            for id, decide in steps if product == "last" else steps[::-1]:
+                await unit.execute(accounts, id, decide)
+
+        return atomically(accounts.store.log, work, key=f"{n}", attempts=1)
+
+    results = await asyncio.gather(*map(place, range(80)), return_exceptions=True)
+    assert Counter(type(each).__name__ for each in results) == {"Committed": 60, "Overdrawn": 20}
+    assert len(set(await batch_ids(accounts))) < 50
+    assert (await (await site.accounts()).load("stock")).state == Account(0)
+    assert len([id async for id in accounts.store.ids()]) == 61
+
+
+@on_one_node_and_three
+async def test_units_that_cross_neither_deadlock_nor_see_two_moments(site):
+    accounts = accounts_on(await site.log(timeout=1000))
+    for id in "abc":
+        await accounts.execute(id, deposit(10))
+
+    def call(n):
+        async def work(unit):
+            total = 0
+            for id, cents in zip(("abc", "cba", "bca")[n % 3], (1, -1, 0), strict=True):
+                done = await unit.execute(accounts, id, deposit(cents) if n % 4 else deposit())
+                total += done.state.balance
+                await asyncio.sleep(0)
+            return total
+
+        return atomically(accounts.store.log, work, attempts=1)
+
+    assert {done.value for done in await soon(asyncio.gather(*map(call, range(60))))} == {30}
+
+
+async def test_a_slow_unit_holds_up_nobody_until_it_has_been_overtaken(site):
+    accounts = await warmed(await site.log(timeout=1000), attempts=1)
+    runs, proceed = asyncio.Queue(), asyncio.Queue()
+
+    async def work(unit):
+        await unit.execute(accounts, "a", deposit(100))
+        runs.put_nowait(None)
+        await proceed.get()
+
+    slow = asyncio.create_task(atomically(accounts.store.log, work, attempts=1))
+    await runs.get()
+    await soon(accounts.execute("a", deposit(2)))
+    proceed.put_nowait(None)
+    await runs.get()
+    later = asyncio.create_task(accounts.execute("a", deposit(3)))
+    await accounts.load("a")
+    proceed.put_nowait(None)
+    await soon(asyncio.gather(slow, later))
+    assert await stored(site) == [1, 2, 100, 3]
+
+
+async def test_a_unit_that_always_overtakes_itself_runs_out_of_attempts(site):
+    accounts = await warmed(await site.log(timeout=1000))
+
+    async def work(unit):
+        await unit.execute(accounts, "a", deposit(100))
+        await accounts.execute("a", deposit(1))
+
+    with pytest.raises(Conflict, match="3 attempts"):
+        await soon(atomically(accounts.store.log, work, attempts=3))
+    assert set(await stored(site)) == {1}
+
+
+@pytest.mark.parametrize("kind", ["execute", "atomically"])
+async def test_a_chained_history_loads_in_as_few_round_trips_as_any(site, proxy, accounts, kind):
+    def call(n):
+        if kind == "execute":
+            return accounts.execute("a", deposit(n))
+        return in_unit(accounts, "a", deposit(n), key=f"{n}")  # Markers lie between the events.
+
+    for start in range(0, 1000, 250):
+        await asyncio.gather(*map(call, range(start, start + 250)))
+    last = (await site.message(await site.count()))[2]
+    assert ("Natsoc-Links" in last, "Natsoc-Steps" in last) == (
+        kind == "execute",
+        kind != "execute",
+    )
+    traffic = await measure(proxy, accounts_on(await site.log(proxy.url)).load("a"))
+    assert traffic.result.state == Account(sum(range(1000)))
+    assert traffic.round_trips <= 4 and len(traffic.requests) <= 1001
+
+
+async def test_a_chain_saves_snapshots_of_stored_states(site):
+    snapshots = Snapshots(Account, every=50)
+    writer = await site.accounts(snapshots=snapshots)
+    await asyncio.gather(*(writer.execute("a", deposit(1), key=f"{n}") for n in range(200)))
+    reader = await site.accounts(snapshots=snapshots, evolve=(counting := Counting()))
+    assert (await reader.load("a")).state == Account(200) and counting.calls < 200
+    assert (await reader.execute("a", deposit(1), key="7")).version == 8
+
+
+async def test_closing_the_log_ends_a_chain_and_leaves_nothing(site, proxy):
+    log = type(await site.log())(site.stream, timeout=1000)
+    async with log.connect(proxy.url):
+        accounts, session = await warmed(log), log._session
+        lost = proxy.drop_request("account.a", count=10**6)
+        tasks = [asyncio.create_task(accounts.execute("a", deposit(1))) for _ in range(4)]
+        await turns()
+    errors = await soon(asyncio.gather(*tasks, return_exceptions=True))
+    assert [type(error) for error in errors] == [OutcomeUnknown] + [Unavailable] * 3
+    assert not lost.done() and not session.chains and not session.admission.under_way
+
+
+async def test_a_busy_aggregate_pauses_and_no_other_does(site, monkeypatch):
+    monkeypatch.setattr(fairness, "_SHORTEST_PAUSE", 100)
+    monkeypatch.setattr(fairness, "_PAUSES_PER_SPELL", 0)
+    accounts = await warmed(await site.log(timeout=1000))
+    paused = asyncio.create_task(accounts.execute("a", deposit(3)))
+    await accounts.execute("b", deposit(1))
+    await (await site.accounts()).execute("a", deposit(2))
+    await cancel(paused)
+    assert await stored(site) == [1, 2]
+
+
+async def test_without_copies_a_state_is_neither_copied_nor_inspected(site, store):
+    class Untouchable(dict):
+        def __deepcopy__(self, _):
+            raise AssertionError("copied")
+
+    def added(state, event):
+        return Untouchable(state, **{str(len(state)): event.cents})
+
+    shared = Repository(store, initial=Untouchable, evolve=added, copy=False)
+    results = await asyncio.gather(*(shared.execute("a", deposit(n)) for n in range(3)))
+    assert [len(result.state) for result in results] == [1, 2, 3]
+    assert (await shared.load("a")).state is results[-1].state
+    with pytest.raises(InvalidInput, match="deepcopy"):
+        await Repository(store, initial=Untouchable, evolve=added).load("a")
+    with pytest.raises(InvalidInput, match="True or False"):
+        Repository(store, initial=Untouchable, evolve=added, copy="no")
