@@ -1,4 +1,4 @@
-"""natsoc against PostgreSQL by hand. Both sync before they acknowledge, and every command has a key."""
+"""natsoc against PostgreSQL by hand. Both sync before each ack, and every command has a key."""
 
 import asyncio
 import os

@@ -30,8 +30,17 @@ class Chain:
     """It exists only while a call uses the aggregate, or a commit to it is pending."""
 
     __slots__ = (
-        "_waiters", "filter", "keys", "last_stored", "most", "session", "steps", "stored", "turn", "users"
-    )  # fmt: skip
+        "_waiters",
+        "filter",
+        "keys",
+        "last_stored",
+        "most",
+        "session",
+        "steps",
+        "stored",
+        "turn",
+        "users",
+    )
 
     def __init__(self, session: Session, filter: str) -> None:
         self.session = session
@@ -40,7 +49,7 @@ class Chain:
         self.turn = Turn()
         self.steps: list[Step] = []
         self.most = MOST_STEPS
-        """A conflict makes all steps decide again. So after one, it grows only as they are stored."""
+        """A conflict makes all steps decide again, so after one this grows as steps are stored."""
         self._waiters: tuple[asyncio.Future[None], ...] = ()
         self.last_stored: Step | None = None
         self.keys: dict[str, Step] = {}

@@ -25,9 +25,13 @@ def check_version(
 ) -> None:
     if expect is None or expect is ANY or (version > 0 if expect is EXISTS else version == expect):
         return
+    raise wrong_version(store, id, filter, expect, version)
+
+
+def wrong_version(store: str, id: str, filter: str, expect: int | Expect, version: int) -> Conflict:
     expected = expect if isinstance(expect, int) else None
     wanted = "to exist" if expected is None else f"at version {expected}"
-    raise Conflict(
+    return Conflict(
         f"{store} {id!r} was expected {wanted} but is at version {version}, so nothing was stored; "
         "load it and decide again",
         filter=filter,

@@ -1,16 +1,16 @@
 """Handing an attempt's answer to the log: its commit, or a check if it has nothing to store."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from natsoc._domain.aggregate import Aggregate
+from natsoc._domain.attempt import Attempt
 from natsoc._domain.chain import Decided, Step
 from natsoc._domain.turns import Caller
 from natsoc._errors import Conflict
 from natsoc._format.events import VERSION
-from natsoc._format.keys import STREAM_SCOPE, Key
+from natsoc._format.keys import STREAM_SCOPE
 from natsoc._format.record import Outgoing
-from natsoc._log.session import Commit, Pending, Receipt, Session
-from natsoc._time import Deadline
+from natsoc._log.session import Commit, Pending, Receipt
 
 _LINK_NAMES_BYTES = 128
 
@@ -30,17 +30,10 @@ class Moved(Exception):
         self.by_conflict = by_conflict
 
 
-async def commit(
-    session: Session,
-    aggregates: Mapping[str, Aggregate],
-    key: Key | None,
-    scope: str,
-    deadline: Deadline,
-    caller: Caller,
-    confirm_marker: bool,
-) -> Receipt:
+async def commit(attempt: Attempt, scope: str) -> Receipt:
     """Store the events, guarded by every aggregate that was loaded. `scope` is the key's."""
-    loaded = aggregates.values()
+    session, aggregates, deadline = attempt.session, attempt.aggregates, attempt.deadline
+    loaded, caller = aggregates.values(), attempt.caller
     guards, bases = _guards(loaded)
     messages: list[Outgoing] = []
     for each in loaded:
@@ -50,8 +43,9 @@ async def commit(
                 checked = session.stream.check_subject(subject)
             messages.append((subject, data, {VERSION: str(version), **headers}))
     with session.telemetry.span("commit", count=len(messages)) as trace:
-        built = session.build(messages, guards, key, scope, trace)
-        await session.get_ready(built.guards if confirm_marker else guards, deadline)
+        built = session.build(messages, guards, attempt.key, scope, trace)
+        # Confirming that a key has no marker would cost a cached unit a second round trip.
+        await session.get_ready(guards if attempt.used_cache else built.guards, deadline)
         if overtaken := _find_overtaken(loaded, caller):
             session.telemetry.count("conflicts")
             raise Overtaken(overtaken)
@@ -74,16 +68,15 @@ async def commit(
     return receipt
 
 
-async def check(
-    session: Session, aggregates: Collection[Aggregate], deadline: Deadline, caller: Caller
-) -> None:
+async def check(attempt: Attempt) -> None:
     """Return once the states are stored, and were all current at one moment of this call."""
+    aggregates = attempt.aggregates.values()
     if overtaken := _find_overtaken(aggregates, None):
         raise Overtaken(overtaken)
     guards, bases = _guards(aggregates)
-    pending = Pending(Commit("", "", guards, []), deadline, writes={}, bases=bases)
-    caller.leave_all()
-    if await session.submit(pending) is None:
+    pending = Pending(Commit("", "", guards, []), attempt.deadline, writes={}, bases=bases)
+    attempt.caller.leave_all()
+    if await attempt.session.submit(pending) is None:
         raise Overtaken([each for each in aggregates if each.base])
     heads = pending.heads or {}
     for each in aggregates:

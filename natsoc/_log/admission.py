@@ -52,10 +52,13 @@ class Admission:
     def _admit(self) -> None:
         queue, pace, woken, now = self._queue, self._pace, 0, monotonic()
         room, step = pace.limit - self.under_way, pace.time_for(self.under_way)
+        needed = min(_STEPS * step, queue[0][1].seconds / 2) if queue else 0
+        # A call that is probably too late is refused only to make way for one that is not.
+        if needed and now >= queue[-1][1].at - queue[-1][1].margin - needed:
+            needed = 0
         while queue and woken < _PER_TURN:
             admitted, deadline = queue[0]
-            needed = min(_STEPS * step, deadline.seconds / 2) if room > 0 else 0
-            in_time = now < deadline.at - deadline.margin - needed
+            in_time = now < deadline.at - deadline.margin - (needed if room > 0 else 0)
             if not admitted.done():
                 if in_time and room <= 0:
                     break

@@ -1,8 +1,9 @@
 """Requests and replies over a nats-py client, with an end to every wait.
 
-All sending is in order, and one task does any that has to wait. So the messages of a batch are never interleaved with another's,
-nothing is handed to a disconnected client (which would send it at some later time), and no caller
-awaits `publish`, which can block without limit and swallow a cancellation.
+All sending is in order, and one task does any that has to wait. So the messages of a batch are
+never interleaved with another's, nothing is handed to a disconnected client (which would send it at
+some later time), and no caller awaits `publish`, which can block without limit and swallow a
+cancellation.
 """
 
 import asyncio

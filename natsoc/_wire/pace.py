@@ -1,6 +1,7 @@
 """How fast the server has lately answered, and so how much may be under way."""
 
 import math
+from collections import deque
 
 _PERIOD = 0.05
 _SLOWEST_RATE, _FASTEST_RATE = 100, 10_000
@@ -13,25 +14,27 @@ class Pace:
         """The shortest round trip so far."""
         self.slowest = 0.0
         """The longest of late."""
-        self.rate = 0.0
-        """Messages a second, of late."""
         self.limit = self._floor = max(32.0, _SLOWEST_RATE * timeout / 2)
         """What even a slow server does in half the timeout, what this one does in a moment, and
         what a fast one needs only to make up for its distance."""
         self._began = self._slowest_now = 0.0
         self._messages = 0
+        self._periods: deque[tuple[float, float]] = deque(maxlen=2)
+        """Of each: the longest round trip, and the seconds for one message."""
 
     def note(self, sent: float, now: float, messages: int) -> None:
         if (seconds := now - sent) < self.quickest:
             self.quickest = seconds
         if (elapsed := now - self._began) > _PERIOD:
-            self.rate, self.slowest = self._messages / elapsed, self._slowest_now
-            self.limit = self._floor + 2 * _PERIOD * self.rate + _FASTEST_RATE * self.quickest
+            rate, self.slowest = self._messages / elapsed, self._slowest_now
+            self.limit = self._floor + 2 * _PERIOD * rate + _FASTEST_RATE * self.quickest
+            if rate:
+                self._periods.append((self.slowest, 1 / rate))
             self._began, self._messages, self._slowest_now = now, 0, 0.0
         self._messages += messages
         if seconds > self._slowest_now:
             self._slowest_now, self.slowest = seconds, max(self.slowest, seconds)
 
     def time_for(self, messages: float) -> float:
-        """How long the last of so many would wait for its reply."""
-        return max(self.slowest, messages / self.rate if self.rate else 0)
+        """How long the last of so many would wait for its reply. One bad moment is no guide."""
+        return min((max(slowest, messages * each) for slowest, each in self._periods), default=0)

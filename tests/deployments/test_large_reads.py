@@ -1,6 +1,7 @@
 """Reads cost what their own sizes ask, counted in requests and round trips."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 
@@ -69,8 +70,7 @@ async def test_cold_loads_at_once_share_one_read_and_let_other_tasks_run(proxy, 
             await asyncio.sleep(0)
     assert {loaded.state for loaded in await loads} == {Order(cents=20_000)}
     assert watched.folded == 20_000 and len(requests) < 20_100
-    steps = sorted(seen)
-    assert max(b - a for a, b in zip(steps, steps[1:], strict=False)) <= 500
+    assert max(b - a for a, b in pairwise(sorted(seen))) <= 500
 
 
 async def test_a_load_that_shares_a_read_outlives_its_cancellation(proxy, near, watched):

@@ -319,30 +319,26 @@ async def test_a_chain_that_cannot_be_settled_is_unknown_as_far_as_it_was_sent(s
 
 @on_three_nodes
 async def test_no_rival_meets_a_state_in_the_middle_of_a_chain(site):
-    """The rival guards with whatever sequence the leader has just named in a refusal."""
-    log, accounts = await site.log(), await site.accounts()
+    """A refusal names the sequence that the leader compared its guard with."""
+    log, accounts, met = await site.log(), await site.accounts(), set()
+    await accounts.execute("a", deposit(1))
 
-    async def guess(sequence):
-        while True:
-            try:
-                guard = Guard("account.a.>", sequence)
-                return await log.publish("account.a.Deposited", b'{"cents":0}', expect=guard)
-            except Conflict as error:
-                sequence = error.actual
+    async def probe(calls):
+        while not calls.done():
+            with pytest.raises(Conflict) as caught:
+                await log.publish("account.a.Deposited", b"{}", expect=Guard("account.a.>", 0))
+            met.add(caught.value.actual)
 
-    async def rival(after):
-        await after
-        await guess(0)
-
-    for _ in range(8):
-        calls = [asyncio.create_task(accounts.execute("a", deposit(1))) for _ in range(300)]
-        await asyncio.gather(*calls, rival(after=calls[0]))
-    records = [record.stored_headers async for record in log.replay()]
-    for before, (sequence, headers) in zip(records, enumerate(records[1:], 1), strict=False):
-        if "Natsoc-Version" not in headers:
-            assert headers["Nats-Expected-Last-Subject-Sequence"] == str(sequence)
-            assert "Nats-Batch-Id" not in before or COMMIT in before
-    assert sum(await stored(site)) == 2400
+    for _ in range(5):
+        calls = asyncio.gather(*(accounts.execute("a", deposit(1)) for _ in range(400)))
+        await asyncio.gather(calls, *(probe(calls) for _ in range(4)))
+    records = [record async for record in log.replay()]
+    inside = {
+        record.sequence
+        for record in records
+        if "Nats-Batch-Id" in record.stored_headers and COMMIT not in record.stored_headers
+    }
+    assert len(inside) > 1000 and met and not met & inside
 
 
 @on_one_node_and_three

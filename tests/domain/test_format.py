@@ -50,11 +50,11 @@ def test_key_vectors():
         assert keys.generated_key(vector["commit"], vector["scope"]) == vector["key"]
 
 
-def test_link_vectors():
-    for vector in VECTORS["links"]:
-        parsed = HistoryLinks.parse(
-            vector["header"].encode(), vector["sequence"], vector["version"]
-        )
+@pytest.mark.parametrize("kind", ["links", "steps"])
+def test_link_vectors(kind):
+    parse = HistoryLinks.parse if kind == "links" else HistoryLinks.parse_steps
+    for vector in VECTORS[kind]:
+        parsed = parse(vector["header"].encode(), vector["sequence"], vector["version"])
         runs = parsed and [list(run) for run in (*parsed[0].runs, parsed[1])]
         assert runs == vector["runs"], vector
 

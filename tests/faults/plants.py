@@ -90,9 +90,9 @@ def pending_refusal() -> None:
 
     check = submit.check
 
-    async def skip_if_pending(session, aggregates, *args):
-        if not any(each.base and not each.first_use for each in aggregates):
-            await check(session, aggregates, *args)
+    async def skip_if_pending(attempt):
+        if not any(each.base and not each.first_use for each in attempt.aggregates.values()):
+            await check(attempt)
 
     patch.object(submit, "check", skip_if_pending).start()
 

@@ -27,12 +27,10 @@ def pick(random: Random, width: int) -> str:
 
 
 def pick_hot(random: Random, width: int, client: int) -> str:
-    """Half are the client's own, so that chains are long, and half all clients', so that they fail."""
-    return (
-        "old"
-        if width == 1
-        else f"hot{random.choice([client, ''])}-{int(monotonic() / _GENERATION_SECONDS)}"
-    )
+    """The client's own, where chains grow long, or that of all clients, where they often fail."""
+    if width == 1:
+        return "old"
+    return f"hot{random.choice([client, ''])}-{int(monotonic() / _GENERATION_SECONDS)}"
 
 
 async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:

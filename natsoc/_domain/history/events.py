@@ -3,11 +3,12 @@
 A filtered read costs the server time that grows with the stream; a fetch by sequence does not.
 """
 
+import asyncio
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import islice, pairwise
+from itertools import islice
 from typing import NamedTuple
 
 from natsoc._domain.history.tip import (
@@ -20,7 +21,7 @@ from natsoc._domain.history.tip import (
     relink,
 )
 from natsoc._errors import HistoryLost
-from natsoc._format.commits import commit_end, count_until
+from natsoc._format.commits import commit_end, count_until, event_id
 from natsoc._format.events import next_version, stored_version
 from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import SMALL_SCALE
@@ -31,6 +32,7 @@ from natsoc._tasks import background_task
 from natsoc._time import Deadline
 
 _FETCH_MESSAGES, _FETCH_BYTES = 1000, 8 * 2**20
+_PART = 4000
 _ROUNDS = 16
 """Links that find few events in more round trips than this are slower than a scan."""
 _PROGRESS = 256
@@ -117,6 +119,25 @@ class AggregateHistory:
         last_known = await self.session.record_at(known.sequence, self.deadline, 0)
         return await self._scan(known) if known.is_at(last_known) else None
 
+    async def next_part(self, known: Tip) -> Events | None:
+        """The first records after `known`, if many more follow and their links hold.
+
+        Holding all of a long history at once makes the garbage collector stall the event loop.
+        """
+        top = read_links(self.head) if self.head else None
+        if not top or top.own.version - known.version < 2 * _PART:
+            return None
+        linked = await self._by_links(max(known.version - 1, 0), known.version + _PART)
+        if not linked or not all(stored_version(record) for _, record in linked.records):
+            return None
+        records, (version, last) = linked.records, linked.records[-1]
+        if known.version and not known.is_at(records.pop(0)[1]):
+            return None
+        self.deadline = self.session.deadline()
+        return Events(
+            Tip(version, last.sequence, event_id(last), top.links.without_runs()), records
+        )
+
     async def _check_head(self) -> None:
         """Only the head can be torn: natsoc writes nothing after a torn commit in an aggregate."""
         if self.head and not self._head_checked:
@@ -147,8 +168,7 @@ class AggregateHistory:
             except BadLinks:
                 return None
             if not gaps:
-                records = [(version, found[version]) for version in range(after + 1, until + 1)]
-                if not all(a.sequence < b.sequence for (_, a), (_, b) in pairwise(records)):
+                if (records := await _in_order(found, after, until)) is None:
                     return None
                 if top.links.large and len(records) == top.own.version:  # Now it can be counted.
                     large = sum(stored_size(record) >= 2**SMALL_SCALE for _, record in records)
@@ -216,3 +236,17 @@ class AggregateHistory:
                 f"sequence {record.sequence}: events were deleted, purged or have expired; restore "
                 "them from a backup"
             )
+
+
+async def _in_order(found: dict[int, Record], after: int, until: int) -> list[Numbered] | None:
+    """`None` if sequences do not rise with versions."""
+    records: list[Numbered] = []
+    sequence = 0
+    for version in range(after + 1, until + 1):
+        if (record := found[version]).sequence <= sequence:
+            return None
+        records.append((version, record))
+        sequence = record.sequence
+        if len(records) % _PART == 0:
+            await asyncio.sleep(0)
+    return records

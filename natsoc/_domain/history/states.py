@@ -8,7 +8,7 @@ from typing import Generic
 
 from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.event import E
-from natsoc._domain.history.events import AggregateHistory, open_history
+from natsoc._domain.history.events import AggregateHistory, Events, open_history
 from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.isolation import Isolated, S, Trusted
 from natsoc._domain.history.key_index import KeyIndex, collect_keys
@@ -90,15 +90,13 @@ class States(Generic[S, E]):
         reads, result = self._reads, None
         reads[id] = reading = asyncio.get_running_loop().create_future()
         try:
+            while part := await history.next_part(now.tip if now else Tip()):
+                now = await self._fold_on(session, now or self.empty(), part)
             new = await history.since(now.tip) if now else None
             if now is None or new is None:
                 self._cache.pop(id, None)
                 now, new = self.empty(), await history.between(0)
-            session.telemetry.received(record for _, record in new.records)
-            if new.records:
-                keys = now.to_write_on().keys
-                state = self.isolate(await self.replay(now.state, new.records, keys))
-                now = Rehydrated(new.tip, state, keys, now.saved)
+            now = await self._fold_on(session, now, new)
             if len(new.records) > _LONG_FOLD:
                 history.deadline = session.deadline()
             result = now
@@ -106,6 +104,14 @@ class States(Generic[S, E]):
         finally:
             del reads[id]
             reading.set_result(result)
+
+    async def _fold_on(self, session: Session, now: Rehydrated[S], new: Events) -> Rehydrated[S]:
+        session.telemetry.received(record for _, record in new.records)
+        if not new.records:
+            return now
+        keys = now.to_write_on().keys
+        state = self.isolate(await self.replay(now.state, new.records, keys))
+        return Rehydrated(new.tip, state, keys, now.saved)
 
     async def replay(
         self, start: Isolated[S], records: Sequence[Numbered], keys: KeyIndex | None = None

@@ -95,7 +95,7 @@ class Batch:
         return Commit(parts[0].id, parts[0].message_id, guards, messages, parts=parts)
 
     def blame(self, failed_guards: Iterable[str], known_ids: Container[str]) -> None:
-        """It is absent for good. The commits that may be why go alone next, to hear for themselves."""
+        """It is absent for good. The commits that may be why go alone next, to find out."""
         failed, blamed = set(failed_guards), []
         for pending in self.commits:
             pending.is_suspect = not failed.isdisjoint(pending.commit.guards)

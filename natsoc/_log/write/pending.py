@@ -71,7 +71,7 @@ class Pending:
         return base.end - base.writes[filter] if base.writes and base.fate is STORED else None
 
     def is_proved_by(self, held: Container[str]) -> bool:
-        """For a check: these guards held in its batch, which was first sent after its call began."""
+        """For a check: these guards held in its batch, first sent after its call began."""
         left = self.unproved or self.commit.guards
         self.unproved = {filter: left[filter] for filter in left if filter not in held}
         return not self.unproved

@@ -12,7 +12,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from natsoc._format.record import Outgoing
-from natsoc._format.subjects import matches, prefix_filters
+from natsoc._format.subjects import MARKERS, matches, prefix_filters
 
 
 class Placement(NamedTuple):
@@ -34,6 +34,8 @@ def place_guards(
         if len(messages) == 1 or only.endswith(".>"):  # as for every command
             return Placement(0, {len(messages) - 1: only})
     subjects = [subject for subject, _, _ in messages]
+    if len(filters) == len(subjects) and (own := _one_each(subjects, filters)):
+        return Placement(0, own)
     first_write = {subject: n for n, subject in reversed(list(enumerate(subjects)))}
     last_covered = _last_covered(subjects, filters)
 
@@ -65,6 +67,13 @@ def place_on_own_writes(subjects: Sequence[str], filters: Sequence[str | None]) 
         if filter and (filter != subject or filter not in places):
             places[filter] = n
     return {n: filter for filter, n in places.items()}
+
+
+def _one_each(subjects: Sequence[str], filters: Collection[str]) -> dict[int, str] | None:
+    """For the usual unit, whose aggregates and key each have one message, under no other filter."""
+    own = [s if s.startswith(MARKERS) else f"{s.rpartition('.')[0]}.>" for s in subjects]
+    depths = {filter.count(".") for filter in own if filter[-1] == ">"}
+    return dict(enumerate(own)) if len(depths) == 1 and set(own) == set(filters) else None
 
 
 def _last_covered(subjects: Sequence[str], filters: Collection[str]) -> dict[str, int]:
