@@ -86,11 +86,14 @@ class Attempt:
 
     async def load_stored(self, old: Aggregate) -> Aggregate:
         """Read an aggregate again, and leave out what is pending."""
-        stored, deadline = await old.states.at_head(
-            self.session, old.id, self.deadline, old.stored, 0
-        )
+        await self.refresh(old)
+        return await self._add(Aggregate.at(old.states, old.id, old.chain, old.stored, True))
+
+    async def refresh(self, old: Aggregate) -> None:
+        """For the next attempt, which goes on from its `stored` state."""
+        read = old.states.at_head(self.session, old.id, self.deadline, old.stored, 0)
+        old.stored, deadline = await read
         self.deadline = max(self.deadline, deadline)
-        return await self._add(Aggregate.at(old.states, old.id, old.chain, stored, is_fresh=True))
 
     async def find_stale(self) -> set[str]:
         heads = await self.session.heads(self.aggregates, self.deadline)
@@ -142,11 +145,17 @@ class Attempt:
     ) -> Aggregate:
         """A unit has the turn only while it loads."""
         session, caller, turn = self.session, self.caller, chain.turn
-        if borrows := turn.holder is not caller and not caller.insists:
+        borrows, read = turn.holder is not caller, None
+        if borrows and not caller.insists:
             await turn.take(caller, chain.filter, self.deadline)
-        session.admission.under_way, read = session.admission.under_way + 1, None
+        session.admission.under_way += 1
         try:
             while not (loaded := self._at_hand(states, id, chain, read)):
+                # Without the turn, it could wait for ever for a chain that others keep adding to.
+                if not turn.try_take(caller) and not caller.insists:
+                    await turn.take(caller, chain.filter, self.deadline)
+                    read = None
+                    continue
                 if chain.steps:
                     await chain.wait_for_a_step(self.deadline)
                     read = None

@@ -18,7 +18,7 @@ from natsoc._domain.turns import Turn, too_late
 from natsoc._format.commits import new_event_id
 from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import LINK_HEADERS, BatchLinks
-from natsoc._log.session import STORED, Pending, Session
+from natsoc._log.session import OPEN, STORED, Pending, Session
 from natsoc._tasks import wait_at_most, wake
 from natsoc._time import Deadline
 
@@ -49,7 +49,7 @@ class Chain:
         self.turn = Turn()
         self.steps: list[Step] = []
         self.most = MOST_STEPS
-        """A conflict makes all steps decide again, so after one this grows as steps are stored."""
+        """A failure makes all later steps decide again, so it halves this. A stored one adds 1."""
         self._waiters: tuple[asyncio.Future[None], ...] = ()
         self.last_stored: Step | None = None
         self.keys: dict[str, Step] = {}
@@ -95,7 +95,9 @@ class Chain:
         return states.apply_others(state, [d for step in reversed(others) for d in step.drafts])
 
     def add(self, step: "Step", stored: Rehydrated[Any], key: str | None) -> None:
-        if not self.steps:
+        if isinstance(step.before, Step):  # That may have been stored meanwhile, with its key.
+            self.stored.setdefault(step.states, stored)
+        else:
             self.stored = {step.states: stored.to_write_on()}
         if key:
             self.keys[key] = step
@@ -161,6 +163,8 @@ class Step:
                 self.now = Rehydrated(self.tip, self.state, earlier.keys, earlier.saved)
                 chain.stored[self.states] = self.now
                 self.states.remember(chain.session, self.id, self.now)
+        elif not isinstance(self.before, Step) or self.before.pending.fate in (OPEN, STORED):
+            chain.most = min(chain.most, len(steps) + 1) // 2 or 1
         self.before = _NO_TIP  # Else the newest step would keep all earlier ones alive.
         chain.release()
 

@@ -4,7 +4,8 @@ import asyncio
 import math
 import random
 from collections.abc import Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from time import monotonic
 
 from natsoc._domain.aggregate import Aggregate
@@ -13,6 +14,9 @@ from natsoc._domain.submit import Moved, Overtaken
 from natsoc._errors import Conflict, NatsocError, Unavailable
 from natsoc._telemetry import logger
 from natsoc._time import Backoff
+
+_FREE_RERUNS = 10
+"""After so many attempts that are not counted, the time of the caller's own code is."""
 
 
 @dataclass(slots=True)
@@ -24,7 +28,9 @@ class Retries:
     counted: int = 0
     """Neither the cache nor this process's other commands change an answer, so an attempt that
     fails because of them is not counted."""
+    _uncounted: int = 0
     _overtaken_on: frozenset[str] = frozenset()
+    _began: float = field(default_factory=monotonic)
 
     def allow(self, attempt: Attempt, failure: Overtaken | Moved) -> bool:
         is_rerun = attempt.earlier is not None
@@ -35,7 +41,9 @@ class Retries:
         attempt.caller.was_passed = False
         if counts:
             self.counted += 1
-        elif is_rerun:  # Something must bound the attempts that are not counted.
+        elif (uncounted := self._uncounted + 1) <= _FREE_RERUNS:
+            self._uncounted = uncounted
+        else:
             attempt.deadline = attempt.deadline.later(-attempt.stopped)
         if not counts and isinstance(failure, Moved) and not failure.by_conflict:
             return True  # A refusal on a stale cache must never stand.
@@ -72,26 +80,32 @@ class Retries:
                 if self.counted < 2 or not await self._wait_for_lull(attempt, moved):
                     await self.backoff.pause(self.counted, attempt.deadline.remaining / 4)
                 stale = await attempt.find_stale() if len(loaded) > 1 else stale
-        if self.is_unit:
-            attempt.caller.insist(attempt.deadline.seconds / 5)
-        return attempt.next(unmoved={f for f in loaded if f not in stale and not loaded[f].base})
+        unmoved = {f for f in loaded if f not in stale and not loaded[f].base}
+        if self.is_unit:  # Its `work` may be slow, and so runs without the turn.
+            if moved.filter not in unmoved and not moved.chain.steps:
+                with suppress(Exception):  # If `work` loads it again, it gets the error itself.
+                    await attempt.refresh(moved)
+                    unmoved.add(moved.filter)
+            attempt.caller.leave_all()
+        return attempt.next(unmoved=unmoved)
 
     async def _wait_for_lull(self, attempt: Attempt, moved: Aggregate) -> bool:
         """A process that keeps an aggregate busy pauses now and then. Returns if there is one."""
         session, deadline = attempt.session, attempt.deadline
         pause, spell = session.fairness.pause, session.fairness.longest_spell
-        still, changes, since = pause / 3, 0, 0.0
+        changes, since = 0, 0.0
         # Against a rival that is merely active, the next attempt is quicker than a long wait.
         longest = min(pause * 4 ** min(self.counted - 2, 3), spell, deadline.remaining / 4)
         give_up = monotonic() + longest
         while (asked := monotonic()) < give_up:
             seen = moved.stored
-            moved.stored, _ = await moved.states.at_head(session, moved.id, deadline, seen, 0)
+            await attempt.refresh(moved)
             if moved.stored.tip.sequence != seen.tip.sequence or not changes:
                 changes, since = changes + 1, asked
-            elif asked - since >= still:
+            # Of several rivals, one that has waited for some spells goes first.
+            elif asked - since >= pause * (0.3 if asked - self._began > 10 * pause else 0.6):
                 break
-            await asyncio.sleep(still * random.uniform(0.1, 0.5))
+            await asyncio.sleep(pause * random.uniform(0.03, 0.15))
         return changes > 1
 
 

@@ -24,7 +24,7 @@ from natsoc._log.read.scan import Scan
 from natsoc._log.read.tail import Tail
 from natsoc._log.write.commit import Commit, Guards, build, measure
 from natsoc._log.write.lookup import ask_window, failed_guards
-from natsoc._log.write.pending import STORED, Pending
+from natsoc._log.write.pending import OPEN, STORED, Pending
 from natsoc._log.write.settle import Receipt
 from natsoc._log.write.writer import Writer
 from natsoc._telemetry import Telemetry, logger
@@ -35,6 +35,7 @@ from natsoc._wire.denials import Denied
 from natsoc._wire.stream import Stream
 
 __all__ = [
+    "OPEN",
     "STORED",
     "Bucket",
     "Commit",

@@ -14,7 +14,8 @@ from contextlib import contextmanager
 from time import monotonic
 
 LIMIT = 32 * 2**20
-LEAST_GUESS = LIMIT // 64
+LEAST_GUESS = LIMIT // 42
+"""With the default `max_payload`, even so many of the largest replies stay under 64 MiB."""
 _BURST_GAP_SECONDS = 1.0
 _MEMORY_SECONDS = 5.0
 

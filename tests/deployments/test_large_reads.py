@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from natsoc import ANY, Message, atomically
+from natsoc import ANY, Message, Unavailable, atomically
 from natsoc.testing import FaultProxy, Server
 from tests.deployments.support import Order, Paid, Shop, new_log, pay
 from tests.domain.support import measure
@@ -129,3 +129,30 @@ async def test_an_idle_feed_does_not_have_the_server_search_its_subjects(proxy, 
         assert not searched.done()
         await log.publish("order.a.2", b"", expect=None)
         assert (await soon(reading)).sequence == 3
+
+
+async def test_a_load_that_shares_a_later_calls_read_ends_in_its_own_time(proxy, near):
+    await near.store.append("a", [Paid(cents=1)] * 10, expect=0)
+    async with new_log(timeout=3).connect(proxy.url) as log:
+        orders = Shop(log).orders
+        proxy.drop_request("DIRECT.GET", count=10**6)
+        proxy.drop_request('{"seq":', count=10**6)
+        reading = proxy.wait_for_request("DIRECT.GET")
+        early = asyncio.create_task(orders.load("a", at_least=log._session.position(11)))
+        for _ in range(8):
+            await soon(proxy.wait_for_request('"last_by_subj":">"'))
+        late = asyncio.create_task(orders.load("a"))
+        await soon(reading)
+        await near.log.publish("order.raw", b"", expect=None)
+        errors = await asyncio.gather(early, late, return_exceptions=True)
+    assert [type(error) for error in errors] == [Unavailable] * 2
+    assert "not read in time" in str(errors[0])
+
+
+async def test_large_replies_right_after_small_ones_do_not_close_the_connection(nc, near):
+    log = near.log
+    await log.publish("order.small", b"", expect=None)
+    await log.publish("order.large", b"x" * 1_000_000, expect=None)
+    subjects = ["order.small"] * 200 + ["order.large"] * 150
+    await asyncio.gather(*map(log.guard, subjects))
+    assert nc.stats["reconnects"] == 0

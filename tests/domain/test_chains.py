@@ -11,6 +11,7 @@ from natsoc import (
     Guard,
     InvalidInput,
     OutcomeUnknown,
+    Rejected,
     Repository,
     Snapshots,
     Unavailable,
@@ -482,3 +483,71 @@ async def test_without_copies_a_state_is_neither_copied_nor_inspected(site, stor
         await Repository(store, initial=Untouchable, evolve=added).load("a")
     with pytest.raises(InvalidInput, match="True or False"):
         Repository(store, initial=Untouchable, evolve=added, copy="no")
+
+
+async def test_a_new_aggregates_first_key_is_kept_while_a_slow_command_rests_on_it(site, proxy):
+    accounts = accounts_on(await site.log(proxy.url))
+    await accounts.load("a")
+
+    async def slow(account):
+        await first
+        return deposits(2)
+
+    (first,) = await held(proxy, accounts.execute("a", deposit(1), key="k"))
+    await released(proxy, await held(proxy, accounts.execute("a", slow)))
+    assert (await accounts.execute("a", withdraw(99), key="k")).duplicate
+
+
+async def test_a_rerun_gets_to_load_an_aggregate_that_others_keep_busy(site):
+    accounts, runs = await warmed(await site.log()), []
+
+    async def append_until_done():
+        while not unit.done():
+            await accounts.store.append("b", deposits(1), expect=ANY)
+
+    async def work(unit):
+        runs.append(await unit.execute(accounts, "a", deposit(1)))
+        if len(runs) == 1:
+            await asyncio.gather(
+                *(accounts.store.append(id, deposits(1), expect=ANY) for id in "ab")
+            )
+        else:
+            await unit.load(accounts, "b")
+
+    unit = asyncio.create_task(atomically(accounts.store.log, work))
+    await asyncio.gather(unit, *(append_until_done() for _ in range(300)))
+    assert await stored(site) == [1, 1, 1]
+
+
+async def test_a_full_stream_does_not_make_a_burst_decide_again_and_again(site):
+    accounts, decide = await warmed(await site.log(config={"max_msgs": 1})), counted(deposit(1))
+    calls = (accounts.execute("a", decide) for _ in range(300))
+    errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert {type(error) for error in errors} == {Rejected} and len(decide.seen) < 1500
+
+
+async def test_a_slow_unit_that_a_rival_overtook_holds_up_nobody(site):
+    accounts, runs = await warmed(await site.log(timeout=1000)), asyncio.Queue()
+    await (await site.accounts()).execute("a", deposit(2))
+
+    async def work(unit):
+        if (await unit.execute(accounts, "a", deposit(100))).version == 3:
+            runs.put_nowait(None)
+            await asyncio.Event().wait()
+
+    slow = asyncio.create_task(atomically(accounts.store.log, work))
+    await runs.get()
+    assert (await soon(accounts.execute("a", deposit(3)))).version == 3
+    await cancel(slow)
+
+
+async def test_a_rerun_that_outlasts_its_turn_costs_neither_an_attempt_nor_time(site):
+    accounts, runs = await warmed(await site.log(timeout=2)), []
+
+    async def work(unit):
+        runs.append(await unit.execute(accounts, "a", deposit(100)))
+        if len(runs) < 8:  # Each rerun waits here for a fifth of the timeout.
+            await asyncio.create_task(accounts.execute("a", deposit(1)))
+
+    await atomically(accounts.store.log, work, attempts=1)
+    assert await stored(site) == [1] * 8 + [100]

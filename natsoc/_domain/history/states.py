@@ -14,7 +14,7 @@ from natsoc._domain.history.isolation import Isolated, S, Trusted
 from natsoc._domain.history.key_index import KeyIndex, collect_keys
 from natsoc._domain.history.snapshots import Rehydrated, SnapshotStore
 from natsoc._domain.history.tip import Numbered, Tip
-from natsoc._errors import InvalidInput
+from natsoc._errors import InvalidInput, Unavailable
 from natsoc._log.session import Session
 from natsoc._time import Deadline
 
@@ -22,6 +22,26 @@ _SLICE = 500
 """So many events are folded before other tasks may run."""
 _LONG_FOLD = 1000
 """Folding more events than this is progress, and leaves a command its whole time for the write."""
+
+
+@dataclass(slots=True)
+class _Read(Generic[S]):
+    """One that is under way. Other loads of that aggregate go on from its result."""
+
+    history: AggregateHistory
+    result: "asyncio.Future[Rehydrated[S] | None]"
+    is_folding: bool = False
+
+    async def wait(self, session: Session, own: AggregateHistory) -> Rehydrated[S] | None:
+        """Its progress counts as the waiter's own."""
+        while not self.result.done():
+            before = self.history.deadline
+            await asyncio.wait([self.result], timeout=own.deadline.remaining)
+            if self.history.deadline is not before or (self.is_folding and own.deadline.passed):
+                own.deadline = session.deadline()
+            elif own.deadline.passed:
+                raise Unavailable(f"{own.filter} was not read in time; try later")
+        return self.result.result()
 
 
 @dataclass(slots=True, eq=False)
@@ -37,8 +57,7 @@ class States(Generic[S, E]):
     """How many of the latest aggregates that commands had to read were new."""
     _cache: OrderedDict[str, Rehydrated[S]] = field(default_factory=OrderedDict)
     _session: Session | None = None
-    _reads: "dict[str, asyncio.Future[Rehydrated[S] | None]]" = field(default_factory=dict)
-    """Those under way, by id. Another load of that aggregate goes on from the result."""
+    _reads: dict[str, _Read[S]] = field(default_factory=dict)  # by id
 
     @property
     def are_mostly_new(self) -> bool:
@@ -68,10 +87,7 @@ class States(Generic[S, E]):
             while reading := self._reads.get(id):
                 if now and now.tip.is_at(history.head):
                     break
-                await asyncio.wait([reading])
-                if read := reading.result():
-                    if read.tip.version - (now.tip.version if now else 0) > _LONG_FOLD:
-                        history.deadline = session.deadline()
+                if read := await reading.wait(session, history):
                     if history.head and read.tip.sequence >= history.head.sequence:
                         return read, history.deadline
                     now = read
@@ -88,7 +104,7 @@ class States(Generic[S, E]):
         self, session: Session, id: str, now: Rehydrated[S] | None, history: AggregateHistory
     ) -> Rehydrated[S]:
         reads, result = self._reads, None
-        reads[id] = reading = asyncio.get_running_loop().create_future()
+        reads[id] = reading = _Read(history, asyncio.get_running_loop().create_future())
         try:
             while part := await history.next_part(now.tip if now else Tip()):
                 now = await self._fold_on(session, now or self.empty(), part)
@@ -96,6 +112,7 @@ class States(Generic[S, E]):
             if now is None or new is None:
                 self._cache.pop(id, None)
                 now, new = self.empty(), await history.between(0)
+            reading.is_folding = True
             now = await self._fold_on(session, now, new)
             if len(new.records) > _LONG_FOLD:
                 history.deadline = session.deadline()
@@ -103,7 +120,7 @@ class States(Generic[S, E]):
             return now
         finally:
             del reads[id]
-            reading.set_result(result)
+            reading.result.set_result(result)
 
     async def _fold_on(self, session: Session, now: Rehydrated[S], new: Events) -> Rehydrated[S]:
         session.telemetry.received(record for _, record in new.records)
