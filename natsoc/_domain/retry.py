@@ -51,6 +51,11 @@ class Retries:
 
     def exhausted(self, moved: Aggregate, version: int) -> NatsocError:
         store, id, made = moved.states.codec.store, moved.id, self.counted
+        if not made:  # The change may be this process's own, whose outcome was unknown.
+            return Unavailable(
+                f"the cached state of {store} {id!r} was out of date, with no time left to decide "
+                "again, so nothing was stored; try later"
+            )
         during = f"each of {made} attempts" if made > 1 else "the 1 attempt"
         limit = "attempts" if made >= self.most else "the log's timeout"
         text = f"another writer changed {store} {id!r} during {during}, so nothing was stored"

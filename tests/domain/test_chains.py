@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from time import monotonic
 
 import pytest
 
@@ -18,6 +19,7 @@ from natsoc import (
     atomically,
 )
 from natsoc._log.write import fairness
+from natsoc._time import Deadline
 from tests.domain.support import (
     Account,
     Counting,
@@ -551,3 +553,15 @@ async def test_a_rerun_that_outlasts_its_turn_costs_neither_an_attempt_nor_time(
 
     await atomically(accounts.store.log, work, attempts=1)
     assert await stored(site) == [1] * 8 + [100]
+
+
+async def test_a_stale_cache_with_no_time_for_another_attempt_is_no_conflict(site, monkeypatch):
+    """Under overload it is stale with no rival: after a write whose outcome was unknown."""
+    accounts = await warmed(await site.log())
+    await accounts_on(await site.log()).execute("a", deposit(2))
+    with monkeypatch.context() as patch:
+        # A margin of half the timeout leaves time for one attempt.
+        patch.setattr(Deadline, "after", lambda s: Deadline(monotonic() + s, s, s / 2))
+        with pytest.raises(Unavailable, match="nothing was stored"):
+            await accounts.execute("a", deposit(4))
+    assert (await accounts.load("a")).version == 2
