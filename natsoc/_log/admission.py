@@ -1,6 +1,7 @@
 """Overload: calls wait here, before they cost the server anything, while too many are under way."""
 
 import asyncio
+import math
 from collections import deque
 from time import monotonic
 
@@ -12,6 +13,9 @@ _STEPS = 3
 """The loads and writes of a usual call, one after another."""
 _PER_TURN = 256
 """Waking more calls in one turn of the event loop would keep replies waiting past deadlines."""
+_LONG_QUEUE = 5000
+"""Past this, a call that would wait long is refused at once: more waiting tasks would only keep
+the garbage collector busy. A shorter queue may be waiting out an election."""
 
 
 class Admission:
@@ -27,22 +31,25 @@ class Admission:
         self._queue: deque[tuple[asyncio.Future[bool], Deadline]] = deque()
         self._next: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._since, self._admitted = 0.0, 0  # of the present queue
+        self._longest = math.inf
 
     @property
     def must_wait(self) -> bool:
         return self._has_queue or self.under_way >= self._pace.limit
 
     async def wait(self, deadline: Deadline) -> None:
-        admitted: asyncio.Future[bool] = self._loop.create_future()
-        self._queue.append((admitted, deadline))
-        self._has_queue = True
-        self._next = self._next or self._loop.call_soon(self._admit)
-        if not await admitted:
-            raise Unavailable(
-                f"stream {self._stream} is overloaded: the calls queued in this process left too "
-                f"little of the {deadline.seconds:g} s timeout, so this one stored nothing; try "
-                "later"
-            )
+        if len(self._queue) < self._longest:
+            admitted: asyncio.Future[bool] = self._loop.create_future()
+            self._queue.append((admitted, deadline))
+            self._has_queue = True
+            self._next = self._next or self._loop.call_soon(self._admit)
+            if await admitted:
+                return
+        raise Unavailable(
+            f"stream {self._stream} is overloaded: the calls queued in this process left too "
+            f"little of the {deadline.seconds:g} s timeout, so this one stored nothing; try later"
+        )
 
     def end(self) -> None:
         self.under_way -= 1
@@ -64,13 +71,24 @@ class Admission:
                     break
                 admitted.set_result(in_time)
                 room, woken = room - in_time, woken + 1
+                self._admitted += in_time
             queue.popleft()
+        self._measure(now)
         # This runs again after the woken calls have, and so have counted themselves in.
         self._next = self._loop.call_soon(self._admit) if woken else None
         self._has_queue = bool(queue or woken)
         if queue and not woken and not self._timer:
             deadline = queue[0][1]
             self._timer = self._loop.call_later(deadline.at - deadline.margin - now, self._expire)
+
+    def _measure(self, now: float) -> None:
+        """How long a queue is served in half the timeout, at the rate of the present one."""
+        if not self._queue:
+            self._since, self._admitted, self._longest = 0.0, 0, math.inf
+        elif not self._since:
+            self._since = now
+        elif (share := (now - self._since) / self._queue[0][1].seconds) > 0.1:
+            self._longest = max(self._admitted / share / 2, _LONG_QUEUE)
 
     def _expire(self) -> None:
         self._timer = None

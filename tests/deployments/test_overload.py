@@ -11,6 +11,7 @@ import pytest
 from benchmarks.link import slow_link
 from benchmarks.overload import offer
 from natsoc import ANY, Message, OutcomeUnknown, Unavailable, atomically
+from natsoc._log import admission
 from natsoc.testing import FaultProxy, Server
 from tests.deployments.support import STREAM, Order, Paid, Shop, new_log, pay
 from tests.promises.support import ROOT
@@ -217,3 +218,25 @@ async def test_a_forbidden_subject_fails_no_other_command_in_its_batch():
                 forbidden.cancel()
                 await asyncio.wait([forbidden])
             assert [(await orders.load(id)).version for id in ("a", "b", "no")] == [8, 4, 0]
+
+
+async def test_a_call_behind_a_hopeless_queue_is_refused_without_waiting(server, monkeypatch):
+    monkeypatch.setattr(admission, "_LONG_QUEUE", 100)
+    far = slow_link(server.url, bytes_per_second=BYTES_PER_SECOND)
+    async with far as link, new_log(timeout=10).connect(link.url) as log:
+        store = Shop(log).store
+        calls = [
+            asyncio.create_task(store.append(n, [Paid(cents=1)], expect=0)) for n in range(9000)
+        ]
+
+        async def has_measured():
+            return log._session.admission._longest < 5000
+
+        await until(has_measured)
+        newcomer = store.append("late", [Paid(cents=1)], expect=0)
+        with pytest.raises(Unavailable, match="overloaded"):
+            newcomer.send(None)
+        for call in calls:
+            call.cancel()
+        await asyncio.wait(calls)
+        await store.append("late", [Paid(cents=1)], expect=0)
