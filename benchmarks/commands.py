@@ -74,7 +74,7 @@ def _natsoc(store: EventStore[Added], events: int) -> Writer:
 async def _by_hand(
     client: Client, store: str, events: int, encode: bool, id: str, until: float
 ) -> int:
-    """The state and the sequence stay in variables: no load, no retry, no lost ack."""
+    """The state and the sequence stay in variables: no load, no conflict, no lost ack."""
     order, sequence, count = Order(), 0, 0
     subject, filter = f"{store}.{id}.Added", f"{store}.{id}.>"
     while perf_counter() < until:
@@ -84,13 +84,20 @@ async def _by_hand(
         messages[0][2]["Nats-Expected-Last-Subject-Sequence"] = str(sequence)
         messages[0][2]["Nats-Expected-Last-Subject-Sequence-Subject"] = filter
         messages[-1][2]["Nats-Msg-Id"] = os.urandom(12).hex()
-        if events == 1 and client.publish:
-            sequence = await client.publish(*messages[0])
-        elif client.commit:
-            sequence = await client.commit(messages)
-        for line in lines:
-            order = evolve(order, line)
-        count += 1
+        stored = 0  # which is also what the reply to a refused batch says
+        try:
+            if events == 1 and client.publish:
+                stored = await client.publish(*messages[0])
+            elif client.commit:
+                stored = await client.commit(messages)
+        except Exception as error:
+            # Now and then a cluster takes the writer's own last write for one still in flight.
+            if "wrong last sequence" not in str(error):
+                raise
+        if stored:
+            sequence, count = stored, count + 1
+            for line in lines:
+                order = evolve(order, line)
     return count
 
 
