@@ -14,8 +14,9 @@ from contextlib import contextmanager
 from time import monotonic
 
 LIMIT = 32 * 2**20
-LEAST_GUESS = LIMIT // 42
-"""With the default `max_payload`, even so many of the largest replies stay under 64 MiB."""
+LEAST_GUESS = LIMIT // 32
+"""With the default `max_payload`, so many of the largest replies take 43 MiB in base64. The server
+counts them as pending until it has written them all, and by then 16 MiB more may be asked for."""
 _BURST_GAP_SECONDS = 1.0
 _MEMORY_SECONDS = 5.0
 
