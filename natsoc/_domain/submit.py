@@ -5,7 +5,7 @@ from collections.abc import Collection
 from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.chain import Decided, Step
-from natsoc._domain.turns import Caller
+from natsoc._domain.turns import Caller, too_late
 from natsoc._errors import Conflict
 from natsoc._format.events import VERSION
 from natsoc._format.keys import STREAM_SCOPE
@@ -37,6 +37,8 @@ async def commit(attempt: Attempt, scope: str) -> Receipt:
     guards, bases = _guards(loaded)
     messages: list[Outgoing] = []
     for each in loaded:
+        if each.chain.users > 1 and not session.admission.may_join_a_chain(deadline):
+            raise too_late(each.filter, deadline)
         checked = None
         for version, (subject, data, headers, _, _) in enumerate(each.drafts, each.version + 1):
             if subject != checked:

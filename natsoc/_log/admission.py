@@ -33,6 +33,9 @@ class Admission:
         self._timer: asyncio.TimerHandle | None = None
         self._since, self._admitted = 0.0, 0  # of the present queue
         self._longest = math.inf
+        self.overloaded_until = 0.0
+        """A timeout after a call last waited here, or was refused for want of time. Only until then
+        is the pace sure to be up to date."""
 
     @property
     def must_wait(self) -> bool:
@@ -42,7 +45,7 @@ class Admission:
         if len(self._queue) < self._longest:
             admitted: asyncio.Future[bool] = self._loop.create_future()
             self._queue.append((admitted, deadline))
-            self._has_queue = True
+            self._has_queue, self.overloaded_until = True, deadline.at
             self._next = self._next or self._loop.call_soon(self._admit)
             if await admitted:
                 return
@@ -56,10 +59,23 @@ class Admission:
         if self._has_queue and not self._next:
             self._next = self._loop.call_soon(self._admit)
 
+    def may_join_a_chain(self, deadline: Deadline) -> bool:
+        """A commit that is refused later makes all behind it decide again, so this asks for more
+        time than sending does. It asks for less than admission, which the call has just passed."""
+        if (now := monotonic()) >= self.overloaded_until:
+            return True
+        if now + 0.75 * self._time_needed(deadline) < deadline.at - deadline.margin:
+            return True
+        self.overloaded_until = now + deadline.seconds
+        return False
+
+    def _time_needed(self, deadline: Deadline) -> float:
+        return min(_STEPS * self._pace.time_for(self.under_way), deadline.seconds / 2)
+
     def _admit(self) -> None:
-        queue, pace, woken, now = self._queue, self._pace, 0, monotonic()
-        room, step = pace.limit - self.under_way, pace.time_for(self.under_way)
-        needed = min(_STEPS * step, queue[0][1].seconds / 2) if queue else 0
+        queue, woken, now = self._queue, 0, monotonic()
+        room = self._pace.limit - self.under_way
+        needed = self._time_needed(queue[0][1]) if queue else 0
         # A call that is probably too late is refused only to make way for one that is not.
         if needed and now >= queue[-1][1].at - queue[-1][1].margin - needed:
             needed = 0

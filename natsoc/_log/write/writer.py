@@ -31,6 +31,7 @@ _QUEUE_SECONDS = 0.1
 class Writer:
     def __init__(self, reader: Reader, admission: Admission, telemetry: Telemetry) -> None:
         self._reader = reader
+        self._admission = admission
         self._connection = connection = reader.connection
         self._pace = connection.pace
         self._loop = asyncio.get_running_loop()
@@ -81,10 +82,11 @@ class Writer:
 
     def _goes_at_once(self, pending: Pending, now: float) -> bool:
         deadline, commit = pending.deadline, pending.commit
+        needed = self._time_for(1) if now < self._admission.overloaded_until else 0
         if (
             self._is_full
             or self._messages >= self._pace.limit
-            or now >= deadline.at - deadline.margin
+            or now + needed >= deadline.at - deadline.margin
         ):
             return False
         if pending.writes is None:
@@ -129,14 +131,18 @@ class Writer:
 
     def _refuse_late(self, now: float, queued: int) -> None:
         """A write that leaves too late for its ack would only have an unknown outcome."""
-        sending = min(self._messages + queued, self._pace.limit)
-        needed = min(self._pace.time_for(sending), self._connection.timeout / 2)
-        if now - self._first_queued < _QUEUE_SECONDS:
+        needed = self._time_for(queued)
+        if now - self._first_queued < _QUEUE_SECONDS and now >= self._admission.overloaded_until:
             needed = 0  # There is no overload, and the pace may be out of date.
         for pending in self._queue:
             is_late = now + needed >= pending.deadline.at - pending.deadline.margin
             if is_late and pending.fate is OPEN and pending.commit.messages:
+                self._admission.overloaded_until = now + pending.deadline.seconds
                 self._outstanding.give_up(pending)
+
+    def _time_for(self, more: int) -> float:
+        sending = min(self._messages + more, self._pace.limit)
+        return min(self._pace.time_for(sending), self._connection.timeout / 2)
 
     def _launch(self, batch: Batch, now: float, round: set[Flight] | None = None) -> None:
         first = batch.members[0]
