@@ -12,6 +12,7 @@ from benchmarks.link import slow_link
 from benchmarks.overload import offer
 from natsoc import ANY, Message, OutcomeUnknown, Unavailable, atomically
 from natsoc._log import admission
+from natsoc._wire.pace import Pace
 from natsoc.testing import FaultProxy, Server
 from tests.deployments.support import STREAM, Order, Paid, Shop, new_log, pay
 from tests.promises.support import ROOT
@@ -68,6 +69,22 @@ async def test_a_burst_beyond_the_timeout_is_stored_or_refused_unsent(server, nc
         assert not log._session.chains or outcomes[OutcomeUnknown]
     assert outcomes[None] and outcomes[Unavailable] and outcomes[OutcomeUnknown] < 50
     assert 0 < (await stored(nc))["messages"] - outcomes[None] <= outcomes[OutcomeUnknown] + 1
+
+
+@pytest.mark.parametrize(
+    ("round_trips", "expected"),
+    [
+        ([0.1, 0.8, 0.1, 0.1], 0.1),
+        ([0.8, 0.8, 0.1, 0.1], 0.8),
+        ([0.8, 0.8, *[0.1] * 25], 0.1),
+    ],
+    ids=["one bad moment", "a slow spell", "a slow spell long ago"],
+)
+def test_the_pace_remembers_a_slow_spell_for_a_while(round_trips, expected):
+    pace = Pace(timeout=4)
+    for tenth, seconds in enumerate([*round_trips, 0.1], 10):
+        pace.note(tenth / 10 - seconds, tenth / 10, messages=100)
+    assert pace.time_for(1) == pytest.approx(expected)
 
 
 async def test_a_burst_far_from_the_server_is_not_cut_into_round_trips(server):
