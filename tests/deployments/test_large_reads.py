@@ -40,7 +40,9 @@ async def test_a_unit_rereads_only_what_is_stale(proxy, near, watched, writes):
     await asyncio.gather(*(watched.orders.execute(id, pay(1)) for id in range(100)))
     await near.orders.execute(50, pay(1))
     traffic = await measure(proxy, atomically(watched.log, work, attempts=1))
-    assert traffic.result.value == 101 and traffic.round_trips <= 9
+    # Asking for 100 heads takes four, and the stale aggregate two. Two writes, of which the
+    # first is refused, take one each. A unit that writes nothing asks for the heads again instead.
+    assert (traffic.result.value, traffic.round_trips) == (101, 8 if writes else 10)
 
 
 async def test_one_large_event_does_not_slow_the_small_ones(proxy, near, watched):

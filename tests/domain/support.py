@@ -3,8 +3,9 @@
 import asyncio
 import json
 from base64 import b64decode
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 
@@ -151,24 +152,43 @@ class Traffic:
     requests: list[str]
 
 
+@contextmanager
+def _unanswered(proxy):
+    """The reply subjects of the requests that have reached the proxy and got no reply yet."""
+    inboxes, judge = set(), proxy._judge
+
+    def watch(direction, subject, frame):
+        if direction == "replies":
+            inboxes.discard(subject)
+        else:
+            after_subject = frame[: frame.index(b"\r\n")].decode().split()[2:]
+            inboxes.update(word for word in after_subject if not word.isdigit())
+        return judge(direction, subject, frame)
+
+    with patch.object(proxy, "_judge", watch):
+        yield inboxes
+
+
 async def measure(proxy, call):
     """Await `call`, letting its requests through one flight at a time.
 
-    The client and the proxy share this event loop, so a flight is complete when some turns of the
-    loop bring no more requests, however slow the machine is.
+    The client and the proxy share this event loop. So a flight is complete when the one before is
+    answered and some turns of the loop bring no more requests, however slow the machine is.
     """
     proxy.stall(replies=False)
-    task, released, round_trips = asyncio.ensure_future(call), 0, 0
-    with proxy.record() as seen:
+    task, released, round_trips, flight = asyncio.ensure_future(call), 0, 0, set()
+    with proxy.record() as seen, _unanswered(proxy) as unanswered:
         while not task.done():
             await asyncio.wait([task], timeout=0.001)
+            if flight & unanswered:
+                continue
             held = released
             while held < len(seen):
                 held = len(seen)
                 for _ in range(50):
                     await asyncio.sleep(0)
             if held > released:
-                released, round_trips = held, round_trips + 1
+                released, round_trips, flight = held, round_trips + 1, set(unanswered)
                 proxy.resume()
                 proxy.stall(replies=False)
     proxy.resume()
