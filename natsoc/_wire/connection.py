@@ -304,6 +304,7 @@ class Connection:
                 _logger.debug("could not send: %r", error)
                 self.finish(exchange)
             self._is_sending = False
+            del exchange  # Else its whole batch would stay in memory while this task waits.
             if unflushed >= _FRAMES_PER_FLUSH or not self._outbox:
                 await outlet.flush()
             if unflushed >= _FRAMES_PER_FLUSH:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import sys
+import weakref
 from collections import Counter
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -217,3 +218,35 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(
         assert allocations() - before < 160, "an object is kept for each round"
     await returns_to(unconnected)
     assert "_process_msg" not in vars(nc)
+
+
+async def test_an_idle_log_does_not_keep_its_last_large_write(nc):
+    data = b"x" * 500_000
+    async with new_log().connect(nc) as log:
+        before = sys.getrefcount(data)
+        await log.publish("order.large", data, expect=None)
+
+        async def is_let_go():
+            gc.collect()
+            return sys.getrefcount(data) == before
+
+        await until(is_let_go, 10)
+
+
+async def test_a_write_stuck_in_the_socket_does_not_keep_its_failed_caller(server):
+    async def call(callers_own):
+        async with log.transaction() as transaction:
+            for _ in range(30):
+                transaction.publish("order.large", b"x" * 1_000_000)
+
+    async def is_let_go():
+        gc.collect()
+        return not watched
+
+    async with FaultProxy(server.url) as proxy, new_log(timeout=2).connect(proxy.url) as log:
+        proxy.stall()
+        watched = weakref.WeakSet([callers_own := asyncio.Event()])
+        assert await outcome_of(call(callers_own)) != "stored"
+        del callers_own
+        await until(is_let_go, 10)
+        proxy.resume()

@@ -75,6 +75,9 @@ class Writer:
             self._outstanding.withdraw(pending)
             raise
         if isinstance(outcome, Exception):
+            # Its batch may outlive the call, and the error will refer to all the caller's frames.
+            pending.answer = self._loop.create_future()
+            pending.answer.set_result(None)
             raise outcome
         if outcome and outcome.sequence:
             self._reader.note_write(outcome.sequence)
