@@ -188,6 +188,12 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(
             for start in range(0, len(rounds), 20):
                 await asyncio.gather(*map(mixed, rounds[start : start + 20]))
             await view.stop()
+        await until(forgets_who_was_busy)
+
+    async def forgets_who_was_busy():
+        """The aggregates of the last moment are noted until a later write sweeps them out."""
+        await log.publish("order.raw.sweep", b"", expect=None)
+        return not log._session.fairness._spells
 
     async def census():
         consumers = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]["consumer_count"]
