@@ -105,10 +105,13 @@ class Attempt:
         if key := self.key:
             keys = loaded.stored.keys
             found = keys.latest
-            if key.id not in found and keys.has_older and keys.may_be_older(key):
+            if key.id not in found and (ranges := keys.where_older(key)):
                 with self._loading():
                     history = await open_history(self.session, loaded.filter, self.deadline)
-                    collect_keys(found := {}, (await history.between(0)).records)
+                    for after, until in ranges:
+                        collect_keys(found := {}, (await history.between(after, until)).records)
+                        if key.id in found:
+                            break
                     self.deadline = max(self.deadline, history.deadline)
             loaded.first_write = found.get(key.id)
             if loaded.first_write or loaded.first_use:

@@ -1,0 +1,103 @@
+"""A busy aggregate outgrows its latest keys in under a second, so most repeats have an old key."""
+
+import asyncio
+
+import pytest
+
+from natsoc import atomically
+from natsoc._domain.history import key_index
+from natsoc._format.keys import generated_key, make_key
+from tests.domain.support import (
+    Account,
+    accounts_on,
+    deposit,
+    deposits,
+    measure,
+    on_one_node_and_three,
+)
+
+LATER = 2000
+FEW_REQUESTS = 50
+
+
+@pytest.fixture
+async def proxy(site):
+    return await site.proxy()
+
+
+@pytest.fixture
+async def accounts(site, proxy):
+    """The duplicate window is too short to recognise anything here."""
+    return accounts_on(await site.log(proxy.url, config={"duplicate_window": 100_000_000}))
+
+
+async def add_later_commits(accounts):
+    for first in range(0, LATER, 100):
+        keys = [f"later-{n}" for n in range(first, first + 100)]
+        await asyncio.gather(*(accounts.execute("a", deposit(1), key=key) for key in keys))
+
+
+async def key_of_first_commit(site):
+    commit_id = (await site.message(1))[2]["Natsoc-Commit"].split()[0]
+    return generated_key(commit_id, "account.a.>")
+
+
+@on_one_node_and_three
+@pytest.mark.parametrize("reloaded", [False, True], ids=["written here", "loaded"])
+async def test_an_old_key_costs_a_read_of_its_own_commit(site, proxy, accounts, reloaded):
+    unkeyed = await accounts.execute("a", deposit(5, 6))
+    keyed = await accounts.execute("a", deposit(7, 8, 9), key="old")
+    await add_later_commits(accounts)
+    if reloaded:
+        accounts = accounts_on(await site.log(proxy.url))
+        await accounts.load("a")
+
+    for key, first in (await key_of_first_commit(site), unkeyed), ("old", keyed):
+        traffic = await measure(proxy, accounts.execute("a", pytest.fail, key=key))
+        repeat = traffic.result
+        assert repeat.duplicate and repeat.state == Account(35 + LATER)
+        assert (repeat.version, repeat.position) == (first.version, first.position)
+        assert repeat.events == first.events
+        assert len(traffic.requests) < FEW_REQUESTS
+
+
+async def test_so_does_the_old_key_of_a_unit(proxy, accounts):
+    async def work(unit):
+        await unit.execute(accounts, "a", deposit(1, 2))
+        await unit.execute(accounts, "b", deposit(3))
+
+    first = await atomically(accounts.store.log, work, key="old")
+    await add_later_commits(accounts)
+    traffic = await measure(proxy, atomically(accounts.store.log, work, key="old"))
+    assert (traffic.result.duplicate, traffic.result.position) == (True, first.position)
+    assert len(traffic.requests) < FEW_REQUESTS
+
+
+async def test_the_generated_key_of_a_lost_commit_costs_no_read(proxy, accounts):
+    await add_later_commits(accounts)
+    key = generated_key("0" * 24, "account.a.>")
+    traffic = await measure(proxy, accounts.execute("a", deposit(1), key=key))
+    assert (traffic.result.duplicate, traffic.requests) == (False, ["account.a.Deposited"])
+
+
+async def test_keys_with_one_hash_are_told_apart(accounts, monkeypatch):
+    firsts = [await accounts.execute("a", deposit(n), key=f"old-{n}") for n in (1, 2, 3)]
+    twins = {make_key(f"old-{n}", "account.a.>").id for n in (1, 2, 3, 4)}
+    monkeypatch.setattr(key_index, "hash", lambda id: hash(id in twins or id), raising=False)
+    await add_later_commits(accounts)
+    for n, first in enumerate(firsts, 1):
+        repeat = await accounts.execute("a", pytest.fail, key=f"old-{n}")
+        assert (repeat.duplicate, repeat.position) == (True, first.position)
+    assert not (await accounts.execute("a", deposit(4), key="old-4")).duplicate
+
+
+async def test_a_key_whose_place_is_forgotten_is_still_found(site, accounts, monkeypatch):
+    monkeypatch.setattr(key_index, "_MOST_PLACES", 10)
+    await accounts.execute("a", deposit(5))
+    await accounts.execute("a", deposit(7, 8), key="old")
+    await add_later_commits(accounts)
+    assert len(accounts._states._cache["a"].keys._places) == 10 * key_index._PLACE.size
+
+    for key, events in (await key_of_first_commit(site), deposits(5)), ("old", deposits(7, 8)):
+        repeat = await accounts.execute("a", pytest.fail, key=key)
+        assert (repeat.duplicate, repeat.events) == (True, events)
