@@ -26,6 +26,11 @@ async def site(urls, replicas, natsoc_stream):
 
 
 @pytest.fixture
+async def proxy(site):
+    return await site.proxy()
+
+
+@pytest.fixture
 async def log(site):
     return await site.log()
 

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 
 from natsoc import Event, EventStore, Log, Repository
+from natsoc._format.keys import generated_key
 from natsoc.testing import FaultProxy
 from tests.support import ask, routed
 
@@ -193,3 +194,9 @@ async def measure(proxy, call):
                 proxy.stall(replies=False)
     proxy.resume()
     return Traffic(task.result(), round_trips, list(seen))
+
+
+async def key_of_first_commit(site):
+    """The key that `OutcomeUnknown` would give for it, if it is account a's and has no key."""
+    commit_id = (await site.message(1))[2]["Natsoc-Commit"].split()[0]
+    return generated_key(commit_id, "account.a.>")

@@ -12,7 +12,6 @@ import pytest
 from pydantic import BaseModel, ConfigDict
 
 from natsoc import Conflict, Event, EventStore, InvalidInput, Log, Repository, atomically
-from natsoc._format.keys import generated_key
 from tests.domain.support import (
     Account,
     Counting,
@@ -20,6 +19,7 @@ from tests.domain.support import (
     accounts_on,
     deposit,
     deposits,
+    key_of_first_commit,
     on_one_node_and_three,
     withdraw,
 )
@@ -262,10 +262,10 @@ async def test_keys_take_little_memory_and_old_ones_are_still_known(site):
         return held_by(accounts._states._cache)
 
     await accounts.execute("a", deposit(1))
-    commit_id = (await site.message(1))[2]["Natsoc-Commit"].split()[0]
+    generated = await key_of_first_commit(site)
     before = await add(range(1500))
     assert await add(range(1500, 4500)) - before < 3000 * 20
-    for key, version in ("request-0", 2), (generated_key(commit_id, "account.a.>"), 1):
+    for key, version in ("request-0", 2), (generated, 1):
         repeat = await accounts.execute("a", pytest.fail, key=key)
         assert (repeat.duplicate, repeat.version, repeat.state) == (True, version, Account(4501))
     assert not (await accounts.execute("a", deposit(1), key="new")).duplicate

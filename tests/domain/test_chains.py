@@ -42,11 +42,6 @@ COMMIT = "Nats-Batch-Commit"
 
 
 @pytest.fixture
-async def proxy(site):
-    return await site.proxy()
-
-
-@pytest.fixture
 async def hot(site, proxy):
     """A repository behind the proxy, with one attempt, that has cached `a` at a balance of 1."""
     return await warmed(await site.log(proxy.url), attempts=1)

@@ -96,11 +96,6 @@ async def site(site):
 
 
 @pytest.fixture
-async def proxy(site):
-    return await site.proxy()
-
-
-@pytest.fixture
 async def old(site, proxy):
     """Today's natsoc, on the stream that the first release wrote."""
     await shop.restore(site, STORED["streams"])

@@ -12,17 +12,13 @@ from tests.domain.support import (
     accounts_on,
     deposit,
     deposits,
+    key_of_first_commit,
     measure,
     on_one_node_and_three,
 )
 
 LATER = 2000
 FEW_REQUESTS = 50
-
-
-@pytest.fixture
-async def proxy(site):
-    return await site.proxy()
 
 
 @pytest.fixture
@@ -35,11 +31,6 @@ async def add_later_commits(accounts):
     for first in range(0, LATER, 100):
         keys = [f"later-{n}" for n in range(first, first + 100)]
         await asyncio.gather(*(accounts.execute("a", deposit(1), key=key) for key in keys))
-
-
-async def key_of_first_commit(site):
-    commit_id = (await site.message(1))[2]["Natsoc-Commit"].split()[0]
-    return generated_key(commit_id, "account.a.>")
 
 
 @on_one_node_and_three

@@ -12,11 +12,6 @@ from tests.domain.support import (
 
 
 @pytest.fixture
-async def proxy(site):
-    return await site.proxy()
-
-
-@pytest.fixture
 async def watched(site, proxy):
     return accounts_on(await site.log(proxy.url))
 
