@@ -32,6 +32,11 @@ _COUNTERS: dict[Counter, tuple[str, str]] = {
     "retries": ("{retry}", "Writes sent again, and commands decided again"),
     "unknown_outcomes": ("{write}", "Writes that ended in OutcomeUnknown"),
 }
+_GAUGES = {
+    "lag": ("{message}", "Messages in the stream that a projection has not passed"),
+    "lag_time": ("s", "The age of the oldest event that a projection has read and not finished"),
+    "parked": ("{event}", "Events that a projection has parked"),
+}
 _PROJECTION = "messaging.consumer.group.name"
 _COUNT = "messaging.batch.message_count"
 _MESSAGE_ID = "messaging.message.id"
@@ -62,19 +67,24 @@ def for_stream(stream: str, client: Client) -> Telemetry:
 @lru_cache(maxsize=1)
 def _instruments(
     provider: metrics.MeterProvider,
-) -> "tuple[dict[Counter, metrics.Counter], metrics._Gauge]":
+) -> "tuple[dict[Counter, metrics.Counter], list[metrics._Gauge]]":
     """Cached, because the API's stand-in for a provider keeps every meter that it has given."""
     meter = provider.get_meter("natsoc")
     counters = {
         name: meter.create_counter(f"natsoc.{name}", unit, description)
         for name, (unit, description) in _COUNTERS.items()
     }
-    description = "Messages in the stream that a projection has not passed"
-    return counters, meter.create_gauge("natsoc.projection.lag", "{message}", description)
+    gauges = [
+        meter.create_gauge(f"natsoc.projection.{name}", unit, description)
+        for name, (unit, description) in _GAUGES.items()
+    ]
+    return counters, gauges
 
 
 class Measured(Telemetry):
-    """Metrics alone. A write that goes well and a handled event call neither method."""
+    """Metrics alone. A write that goes well calls neither method."""
+
+    has_metrics = True
 
     def __init__(self, stream: str) -> None:
         self._stream = stream
@@ -82,13 +92,15 @@ class Measured(Telemetry):
             "messaging.system": "nats",
             "messaging.destination.name": stream,
         }
-        self._counters, self._lag = _instruments(metrics.get_meter_provider())
+        self._counters, self._gauges = _instruments(metrics.get_meter_provider())
 
     def count(self, counter: Counter) -> None:
         self._counters[counter].add(1, self._common)
 
-    def lag(self, projection: str, messages: int) -> None:
-        self._lag.set(messages, {**self._common, _PROJECTION: projection})
+    def backlog(self, projection: str, messages: int, seconds: float, parked: int) -> None:
+        attributes = {**self._common, _PROJECTION: projection}
+        for gauge, value in zip(self._gauges, (messages, seconds, parked), strict=True):
+            gauge.set(value, attributes)
 
 
 class Traced(Measured):

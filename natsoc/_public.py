@@ -4,6 +4,7 @@ from natsoc._domain.append import Appended
 from natsoc._domain.attempt import Decide
 from natsoc._domain.event import Event, Recorded
 from natsoc._domain.expect import ANY, EXISTS, Expect
+from natsoc._domain.feed import EventFeed
 from natsoc._domain.history.snapshots import Snapshots
 from natsoc._domain.repository import Executed, Loaded, Repository
 from natsoc._domain.store import EventStore, History
@@ -27,6 +28,7 @@ from natsoc._log.log import Log
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.replay import Replay
 from natsoc._log.transaction import Transaction
+from natsoc._projections.parked import Parked
 from natsoc._projections.projection import Projection, Status
 from natsoc._projections.sink import KvCheckpoint
 
@@ -40,6 +42,7 @@ __all__ = [
     "Decide",
     "DecodeError",
     "Event",
+    "EventFeed",
     "EventStore",
     "Executed",
     "Expect",
@@ -54,6 +57,7 @@ __all__ = [
     "Message",
     "NatsocError",
     "OutcomeUnknown",
+    "Parked",
     "Position",
     "Projection",
     "Record",

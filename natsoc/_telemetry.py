@@ -28,6 +28,8 @@ class Warnings:
 
 
 class Telemetry:
+    has_metrics = False
+
     def span(
         self,
         operation: Operation,
@@ -54,5 +56,5 @@ class Telemetry:
     def count(self, counter: Counter) -> None:
         return
 
-    def lag(self, projection: str, messages: int) -> None:
-        return
+    def backlog(self, projection: str, messages: int, seconds: float, parked: int) -> None:
+        """How far a projection is behind, in messages and in time, and what it has parked."""

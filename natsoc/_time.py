@@ -13,9 +13,11 @@ class Backoff(NamedTuple):
     first: float
     longest: float
 
+    def seconds(self, attempt: int) -> float:
+        return min(self.longest, self.first * 2.0 ** min(attempt, 30)) * random.uniform(0.3, 1)
+
     async def pause(self, attempt: int, at_most: float = math.inf) -> None:
-        seconds = min(self.longest, self.first * 2.0 ** min(attempt, 30)) * random.uniform(0.3, 1)
-        await asyncio.sleep(min(seconds, at_most))
+        await asyncio.sleep(min(self.seconds(attempt), at_most))
 
 
 AFTER_REQUEST = Backoff(0.001, 0.1)

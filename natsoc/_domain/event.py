@@ -95,7 +95,7 @@ class Recorded(Generic[E_co]):
         self.store = store
         self.aggregate_id = aggregate_id
         self.version = version
-        """`None` only in a projection, for an event whose writer stored no version."""
+        """`None` only in a projection or a feed, for an event whose writer stored no version."""
 
     @property
     def data(self) -> E_co:

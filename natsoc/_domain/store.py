@@ -15,6 +15,7 @@ from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Codec
 from natsoc._domain.event import E, Recorded, as_list
 from natsoc._domain.expect import Expect
+from natsoc._domain.feed import EventFeed
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.states import Tips
@@ -22,7 +23,7 @@ from natsoc._domain.history.tip import Numbered
 from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
-from natsoc._format.ids import Id, id_text
+from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.layout import Layout
 from natsoc._format.subjects import MARKERS, check_name
@@ -115,6 +116,19 @@ class EventStore(Generic[E]):
             if (event := codec.decode(record)) is not None
         ]
         return History(events=events, version=version)
+
+    def follow(self, id: Id | None = None, *, after: Position | int | None = None) -> EventFeed[E]:
+        """One aggregate's events, or all: history, then new ones, without end.
+
+        `after` is a position or a stream sequence. The feeds of a store share one consumer.
+        """
+        session, layout = self._log._connected(), self._layout
+        text = None if id is None else id_text(id)
+        filter = layout.every if text is None else layout.filter(text)
+        session.stream.check_guard_filter(filter)
+        part = None if text is None else escape(text)
+        feed = session.follow_part(layout.every, layout.id_token, part, filter, after)
+        return EventFeed(feed, self._codec)
 
     async def append(
         self,

@@ -1,14 +1,13 @@
-"""What is kept in key-value buckets: their names and keys, snapshots and checkpoints."""
+"""What is kept in key-value buckets: their names and keys, and snapshots."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Literal, Self
+from urllib.parse import unquote
 from zlib import crc32
 
 from pydantic import BaseModel
-from pydantic_core import from_json
 
-from natsoc._errors import InvalidInput, Unsupported
+from natsoc._errors import InvalidInput
 from natsoc._format.keys import KeyedCommit
 from natsoc._format.tokens import Position
 
@@ -16,6 +15,11 @@ from natsoc._format.tokens import Position
 def key_token(text: str) -> str:
     """Any text as one token of a key."""
     return re.sub(rb"[^A-Za-z0-9_-]", lambda odd: b"=%02X" % odd[0][0], text.encode()).decode()
+
+
+def token_text(token: str) -> str:
+    """What `key_token` was given."""
+    return unquote(token.replace("=", "%"))
 
 
 def default_bucket(purpose: str, stream: str) -> str:
@@ -61,56 +65,3 @@ def add_checksum(members: bytes) -> bytes:
 
 def snapshot_key(store: str, id: str, state_type: str, revision: int) -> str:
     return f"{key_token(store)}.{key_token(id)}.{key_token(state_type)}.{revision}"
-
-
-class StoredCheckpoint(NamedTuple):
-    """A key's value in a bucket, or a row in SQL."""
-
-    position: str
-    """The token of the last message that is dealt with."""
-    time: int = 0
-    """That message's timestamp in nanoseconds, or 0 if unknown."""
-    epoch: int = 0
-    """Grows with each change of `owner`, and each reset."""
-    beat: int = 0
-    """Grows with each write; in a bucket it is the key's revision."""
-    owner: str = ""
-    state: str = ""
-    """Empty, `clearing`, `failing`, `lost` (a gap lies ahead) or `replaced` (another history)."""
-    error: str = ""
-    """The exception's type, a colon and a space, and its text."""
-
-    @property
-    def error_text(self) -> str:
-        return self.error.partition(": ")[2]
-
-    def to_bytes(self) -> bytes:
-        return _CheckpointJson(**self._asdict()).model_dump_json().encode()
-
-    @classmethod
-    def read(cls, name: str, stored: bytes | Mapping[str, Any], beat: int) -> Self:
-        try:
-            given = from_json(stored) if isinstance(stored, bytes) else stored
-            fields = _CheckpointJson.model_validate(given)
-            Position.parse(fields.position)
-        except ValueError as error:
-            raise Unsupported(
-                f"checkpoint {name} is damaged, or from a later natsoc; upgrade, or delete it and "
-                "clear the read model to start again"
-            ) from error
-        return cls(beat=beat, **fields.model_dump(exclude={"format"}))
-
-
-class _CheckpointJson(BaseModel):
-    format: Literal[1] = 1
-    position: str
-    time: int
-    epoch: int
-    owner: str
-    state: str
-    error: str
-
-
-def describe_error(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {error}"[:1000]
-    return text.replace("\0", "").encode(errors="replace").decode()

@@ -111,12 +111,15 @@ class Layout:
                 ) from None
         return ".".join(tokens)
 
+    def id_token(self, subject: str) -> str:
+        return subject.split(".")[self._id_at]
+
     def id_in(self, subject: str) -> str:
         return ids.unescape(subject.split(".")[self._id_at])
 
     def can_reach(self, subject: str) -> bool:
         """Whether some id leads here. Another writer may have escaped its ids differently."""
-        token = subject.split(".")[self._id_at]
+        token = self.id_token(subject)
         id = ids.unescape(token)
         return ids.escape(id) == token and len(id.encode()) <= ids.MAX_BYTES
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from natsoc._format import headers as blocks
 from natsoc._format import times
@@ -79,6 +80,11 @@ class Record:
         return f"<Record {self.sequence} {self.subject} {self.data!r:.60}>"
 
 
+def blank_record(origin: Origin, sequence: int) -> Record:
+    """Stands for a message that cannot be read."""
+    return Record(origin, "", b"", sequence, b"", 0)
+
+
 def find_header(record: Record, needle: bytes) -> bytes | None:
     return blocks.find(record._block, needle)
 
@@ -104,8 +110,27 @@ def check_headers(record: Record) -> None:
 
 def stored_time(record: Record) -> int:
     """The server's timestamp in nanoseconds, which tells a message from one stored in its place."""
-    time = record._time
+    return _nanoseconds(record._time)
+
+
+def _nanoseconds(time: bytes | int) -> int:
     return time if isinstance(time, int) else times.parse_time(time.decode()) or 0
+
+
+class Mark(NamedTuple):
+    """Where a message is and when it was stored, without the message."""
+
+    sequence: int
+    timestamp: bytes | int = 0
+    """As the server sent it, since few are ever parsed. 0 if it is unknown."""
+
+    @property
+    def time(self) -> int:
+        return _nanoseconds(self.timestamp)
+
+
+def mark_of(record: Record) -> Mark:
+    return Mark(record.sequence, record._time)
 
 
 def original_time(record: Record) -> int:

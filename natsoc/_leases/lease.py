@@ -5,16 +5,24 @@ No clocks are compared: a standby takes over when it has itself seen no write fo
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Any
 
-from natsoc._format.buckets import StoredCheckpoint
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._tasks import clean_up, wake
 from natsoc._telemetry import logger
 
 _BEATS_PER_LEASE = 5
+_BLOCKED = (
+    "projection %s could not renew its lease: the event loop was blocked for about %.1f s, and "
+    "the lease is %g s, so another worker may repeat the events in hand; move blocking work to a "
+    "thread, or raise lease"
+)
+
+Changes = Callable[[], Mapping[str, Any]]
+"""Gives the fields to store. It is called when the write's turn has come, so they are current."""
 
 
 class Deposed(Exception):
@@ -33,14 +41,22 @@ class LeaseStore(ABC):
         """Store `new`, with a higher beat, if `old` is what is stored; else raise `Deposed`."""
 
     async def stand_by(
-        self, owner: str, on_wait: Callable[[StoredCheckpoint], None]
+        self, owner: str, on_wait: Callable[[StoredCheckpoint], None], patience: float
     ) -> StoredCheckpoint | None:
-        """Return the checkpoint once it is free to be taken, or `None` if there is none yet."""
-        seen, since = None, 0.0
+        """Return the checkpoint once it is free to be taken, or `None` if there is none yet.
+
+        A silence of up to `patience` is borne, until the holder has kept to the lease for as long.
+        """
+        seen, since, regular_since = None, 0.0, monotonic()
         while (stored := await self.load()) and stored.owner not in ("", owner):
+            now = monotonic()
+            if seen and now - since >= self.lease:
+                regular_since = now
+            elif now - regular_since > patience:
+                patience = 0
             if stored != seen:
-                seen, since = stored, monotonic()
-            elif monotonic() - since >= self.lease:
+                seen, since = stored, now
+            elif now - since >= max(self.lease, patience):
                 break
             on_wait(stored)
             await asyncio.sleep(min(self.lease / _BEATS_PER_LEASE, 0.25))
@@ -55,6 +71,8 @@ class Lease:
         on_write: Callable[[StoredCheckpoint], None],
     ) -> None:
         self.writing = asyncio.Lock()
+        self.blocked = 0.0
+        """The seconds for which the event loop was last blocked, if that risked the lease."""
         self._store = store
         self._interval = store.lease / _BEATS_PER_LEASE
         self._on_write = on_write
@@ -70,15 +88,30 @@ class Lease:
         self._on_write(stored)
 
     async def write(self, **changes: Any) -> None:
+        await self.update(lambda: changes)
+
+    async def update(self, changes: Changes, *, only_if_new: bool = False) -> None:
         async with self.writing:
-            self.note_write(await self._store.swap(self.stored, self.stored._replace(**changes)))
+            new = self.stored._replace(**changes())
+            if not only_if_new or new != self.stored or self.overdue:
+                self.note_write(await self._store.swap(self.stored, new))
 
     @asynccontextmanager
     async def kept(
         self, name: str, on_loss: Callable[[], Awaitable[None]] | None = None
     ) -> AsyncIterator[None]:
         """Renew the lease for as long as the block runs."""
-        ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        ended: asyncio.Future[None] = loop.create_future()
+
+        watching: asyncio.TimerHandle
+
+        def watch_loop(before: float) -> None:
+            nonlocal watching
+            if (gap := monotonic() - before) > self._store.lease:
+                self.blocked = gap
+                logger.warning(_BLOCKED, name, gap, self._store.lease)
+            watching = loop.call_later(self._interval, watch_loop, monotonic())
 
         async def renew() -> None:
             while not ended.done():
@@ -94,8 +127,10 @@ class Lease:
                     await asyncio.wait([ended], timeout=self._interval)
 
         renewing = asyncio.create_task(renew(), name="natsoc lease")
+        watching = loop.call_later(self._interval, watch_loop, monotonic())
         try:
             yield
         finally:
+            watching.cancel()
             wake(ended)  # It is not cancelled at once, since that costs a database connection.
             await clean_up(renewing)

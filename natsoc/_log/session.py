@@ -1,7 +1,7 @@
 """The one interface to the log. The layers above read and write through a `Session` alone."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -16,6 +16,7 @@ from natsoc._format.tokens import Position
 from natsoc._log.admission import Admission
 from natsoc._log.read.commits import check_not_torn, ends_torn
 from natsoc._log.read.feed import Feed
+from natsoc._log.read.hub import Hub, SharedTail
 from natsoc._log.read.identity import Replaced
 from natsoc._log.read.listing import subjects_under
 from natsoc._log.read.reader import Reader, watch_writes
@@ -65,6 +66,7 @@ class Session:
         self.fairness = self._writer.fairness
         self._largest_readable = stream.route.largest_readable
         self._buckets: dict[str, Bucket] = {}
+        self._hubs: dict[str, Hub] = {}
         self.chains: dict[str, Any] = {}
         """The upper layers' record of their pending commits, which ends with the connection."""
 
@@ -80,6 +82,7 @@ class Session:
         self.next_match = reader.next_match
         self.note_write = reader.note_write
         self.check_not_torn = partial(check_not_torn, reader)
+        self.check_not_replaced = reader.check_not_replaced
         self.failed_guards = partial(failed_guards, reader)
 
         # Many messages, from any replica.
@@ -97,6 +100,7 @@ class Session:
         self.notify = connection.notify
         self.subscribe = connection.subscribe
         self.ask_everyone = connection.ask_everyone
+        self.ask_anyone = connection.ask_anyone
         self.drained = connection.drained
         self.on_close = connection.on_close
 
@@ -107,6 +111,10 @@ class Session:
     @property
     def max_silence(self) -> float:
         return self._connection.max_silence
+
+    @property
+    def max_payload(self) -> int:
+        return self._connection.client.max_payload
 
     @property
     def max_message(self) -> int:
@@ -217,6 +225,22 @@ class Session:
         except Denied:
             return None  # Each call that needs the permission will say so.
         return newest if newest and await ends_torn(self._reader, newest, deadline) else None
+
+    def follow_part(
+        self,
+        whole: str,
+        part_of: Callable[[str], str],
+        part: str | None,
+        filter: str,
+        after: Position | int | None,
+    ) -> Feed:
+        """A feed of `filter`, which shares one consumer with all others under the filter `whole`.
+
+        `filter` matches subjects that `part_of` turns into `part`; or all, if that is `None`.
+        """
+        if whole not in self._hubs:
+            self._hubs[whole] = Hub(self._reader, whole, part_of)
+        return self.follow(filter, after, partial(SharedTail, self._hubs[whole], part))
 
     def bucket(self, purpose: str, name: str | None) -> Bucket:
         """A key-value bucket beside the stream, created at its first write."""

@@ -1,50 +1,123 @@
 """A projection's arguments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal
 
+from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
-from natsoc._domain.event import Recorded
-from natsoc._errors import InvalidInput
-from natsoc._format.buckets import StoredCheckpoint
+from natsoc._errors import InvalidInput, NatsocError
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
-from natsoc._projections.sink import T
+from natsoc._projections.jobs import Rules
+from natsoc._projections.parking import AggregateKey, ParkingLimits
+from natsoc._projections.sink import CheckpointStore, T
 
 Start = Literal["beginning", "now"] | Position
 Answer = Literal["retry", "skip", "stop"]
 OnError = Callable[[Exception, Record, int], Awaitable[Answer | None]]
 
+LOOK_AHEAD = 10_000
+"""Events. It also bounds `concurrency` and `batch_size`, which could never be reached above it."""
 
-@dataclass(frozen=True, slots=True)
+
+class Stopped(Exception):
+    """The run ends, over the error that is the cause."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Definition(Generic[T]):
     name: str
-    codecs: Sequence[Codec[Any]]
-    handle: Callable[[Recorded[Any], T], Awaitable[object]]
+    codecs: Mapping[str, Codec[Any]]  # by the store's name
+    handle: Callable[[Any, T], Awaitable[object]]
     start: Start
     on_error: OnError | None
     clear: Callable[[T], Awaitable[object]] | None
     allow_gaps: bool
+    concurrency: int
+    batch_size: int | None
+    park_after: int | None
+    on_term: Callable[[StoredCheckpoint], None]
+    """Told where the handler goes on from, each time that this process takes the lease."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, Position) and self.start not in ("beginning", "now"):
             raise InvalidInput(
                 f'start must be "beginning", "now" or a Position, not {self.start!r:.60}'
             )
-        _check_function("handle", self.handle, "event", "target")
+        _check_size("concurrency", self.concurrency)
+        if self.batch_size is not None:
+            _check_size("batch_size", self.batch_size)
+            if self.concurrency > 1:
+                raise InvalidInput(
+                    "batch_size cannot go with concurrency, since batches are in stream order; "
+                    "give one of the two"
+                )
+        if self.park_after is not None:
+            check_count("park_after", self.park_after, least=1)
+        check_function("handle", self.handle, "events" if self.batch_size else "event", "target")
         if self.on_error is not None:
-            _check_function("on_error", self.on_error, "error", "record", "attempt")
+            check_function("on_error", self.on_error, "error", "record", "attempt")
         if self.clear is not None:
-            _check_function("clear", self.clear, "target")
+            check_function("clear", self.clear, "target")
 
-    async def run_clear(self, target: T) -> None:
-        if self.clear:
-            if not inspect.isawaitable(clearing := self.clear(target)):
-                raise InvalidInput("clear must be an async function; write `async def`")
-            await clearing
+    @property
+    def clears_first(self) -> bool:
+        """Whether a model that has outlived its checkpoint can be built again in full."""
+        return self.clear is not None and self.start == "beginning"
+
+    def rules(self, session: Session, store: CheckpointStore[T]) -> Rules:
+        # The checkpoint lists unfinished and parked events, and has to fit into one message.
+        return Rules(
+            self.concurrency,
+            self.batch_size or 1,
+            self.park_after,
+            one_round=store.durable and not store.transactional,
+            look_ahead=min(LOOK_AHEAD, max(1, session.max_payload // 64)),
+            parking=ParkingLimits(size=session.max_payload * 2 // 3),
+        )
+
+    def events_in(self, records: list[Record]) -> Iterator[tuple[Record, AggregateKey]]:
+        for record in records:
+            for store, codec in self.codecs.items():
+                if codec.layout.matches(record.subject):
+                    yield record, (store, codec.layout.id_in(record.subject))
+                    break
+
+    def codec_of(self, store: str) -> Codec[Any]:
+        if store not in self.codecs:
+            raise NatsocError(
+                f"projection {self.name} has a parked event of store {store}, which it no longer "
+                "reads; add that store again, or skip the event"
+            )
+        return self.codecs[store]
+
+    async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> Answer:
+        try:
+            answer = (self.on_error and await self.on_error(error, record, attempt)) or "retry"
+            if answer not in ("retry", "skip", "stop"):
+                raise InvalidInput(
+                    f'on_error must answer "retry", "skip" or "stop", not {answer!r}'
+                )
+        except Exception as broken:
+            raise Stopped from broken
+        if answer == "stop":
+            raise Stopped from error
+        return answer
+
+    async def run_clear(self, target: T, failures: list[Exception]) -> None:
+        """What it raises is also added to `failures`, to be told from the checkpoint's errors."""
+        try:
+            if self.clear:
+                if not inspect.isawaitable(clearing := self.clear(target)):
+                    raise InvalidInput("clear must be an async function; write `async def`")
+                await clearing
+        except Exception as error:
+            failures.append(error)
+            raise
 
     async def first_checkpoint(self, session: Session) -> StoredCheckpoint:
         record, start = None, self.start if isinstance(self.start, Position) else None
@@ -55,7 +128,14 @@ class Definition(Generic[T]):
         return StoredCheckpoint(str(session.position(sequence)), time)
 
 
-def _check_function(name: str, function: Callable[..., object], *parameters: str) -> None:
+def _check_size(name: str, value: int) -> None:
+    if check_count(name, value, least=1) > LOOK_AHEAD:
+        raise InvalidInput(f"{name} can be at most {LOOK_AHEAD:,}, not {value:,}")
+
+
+def check_function(
+    name: str, function: Callable[..., object], *parameters: str, kind: str = "an async"
+) -> None:
     """Left to the run, such a mistake would be a failure that is retried for ever."""
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters)
@@ -63,4 +143,4 @@ def _check_function(name: str, function: Callable[..., object], *parameters: str
         return  # Some built-in functions have no signature.
     except TypeError as error:
         wanted = ", ".join(parameters)
-        raise InvalidInput(f"{name} must be an async function of ({wanted}): {error}") from None
+        raise InvalidInput(f"{name} must be {kind} function of ({wanted}): {error}") from None

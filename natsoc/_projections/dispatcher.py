@@ -1,199 +1,149 @@
-"""The dispatcher: hands events to the handler in order, and decides what follows a failure."""
+"""The dispatcher: reads commits into the schedule, and starts the jobs that it gives."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from inspect import isawaitable
-from time import monotonic
-from typing import Generic, NamedTuple
+from collections.abc import Coroutine
+from contextlib import suppress
+from time import monotonic, time_ns
+from typing import Any
 
-from natsoc._domain.event import Recorded
-from natsoc._errors import InvalidInput, NatsocError
-from natsoc._format.buckets import describe_error
+from natsoc._errors import HistoryLost, NatsocError
 from natsoc._format.commits import is_marker
-from natsoc._format.events import stored_version
-from natsoc._format.record import Record, stored_time
-from natsoc._leases.lease import Deposed, Lease
-from natsoc._log.session import Tail
-from natsoc._projections.definition import Answer, Definition
-from natsoc._projections.sink import T
-from natsoc._projections.source import WholeCommit
-from natsoc._projections.state import ProjectionState, Run
-from natsoc._tasks import is_cancelled
+from natsoc._format.record import Mark, mark_of, stored_time
+from natsoc._log.session import Replaced
+from natsoc._projections.delivery import Delivery
+from natsoc._projections.recorder import Recorder
+from natsoc._projections.source import CommitSource
 from natsoc._telemetry import logger
-from natsoc._time import AFTER_HANDLER_FAILURE, Deadline
+from natsoc._time import Deadline
 
-_TRANSACTION_SECONDS = 0.25
-_STEP_SECONDS = 0.02
-"""A handler that never awaits holds the event loop for a step."""
+_TICK_SECONDS = 1.0
 
 
-class Stopped(Exception):
-    """The run ends, over the error that is the cause."""
+class Dispatcher:
+    def __init__(self, recorder: Recorder, source: CommitSource) -> None:
+        self._recorder = recorder
+        self._schedule = recorder.schedule
+        self._state = recorder.state
+        self._source = source
+        self._concurrent = recorder.schedule.rules.concurrency > 1
+        self._jobs: set[asyncio.Task[None]] = set()
+        self._helpers: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+        self._may_read = asyncio.Event()
+        self._error: BaseException | None = None
+        """What ends the term, once the jobs in hand are over."""
+        self._gap: HistoryLost | None = None
+        """What ends it once all that came before is finished."""
+        self._has_read = False
+        self._head = 0
 
-
-class _Failure(NamedTuple):
-    error: Exception
-    commit: int
-    """The index of the commit that cannot be passed."""
-    record: Record
-    skippable: Sequence[Record]
-    """What "skip" leaves out: nothing, if the fault lies with the checkpoint store alone."""
-
-
-@dataclass(slots=True)
-class Dispatcher(Generic[T]):
-    definition: Definition[T]
-    state: ProjectionState
-    run: Run
-    lease: Lease
-    tail: Tail
-    _passed: set[int] = field(default_factory=set)
-    """Events that must not reach the handler again: skipped, or done and not to be rolled back."""
-    _reached: int = 0
-    """The index of the last commit that this step has begun."""
-    _tried: bool = False
-    """Whether this step has met an event for the handler."""
-    _in_hand: Record | None = None
-    _given: list[Record] = field(default_factory=list)
-    """The events that this step has given to the handler."""
-
-    async def dispatch(self, commits: list[WholeCommit]) -> None:
-        """Return once the checkpoint has passed all of `commits`, or a stop is asked for."""
-        self._passed.clear()
-        done, limit, failing, attempt = 0, len(commits), 0, 0
-        failure: _Failure | None = None
-        while done < len(commits) and not self.run.stopping:
-            if done == limit:  # The commits before a failure have now been stored.
-                if failure:
-                    attempt = attempt + 1 if failure.record.sequence == failing else 1
-                    failing = failure.record.sequence
-                    await self._recover(failure, attempt)
-                failure, limit = None, len(commits)
-                continue
-            try:
-                async with self.state.step_lock:
-                    done = await self._step(commits, done, limit)
-                self.run.failure = None
-                self.report_lag(self.tail.head)
-            except (Deposed, Stopped):
-                raise
-            except Exception as error:
-                failure = self._blame(error, commits, done)
-                limit = failure.commit if failure else (done + self._reached + 1) // 2
-            if done < len(commits):
-                await asyncio.sleep(0)
-
-    def report_lag(self, head: int) -> None:
-        self.state.session.telemetry.lag(self.state.name, max(0, head - max(self.state.shown, 0)))
-
-    async def _step(self, commits: list[WholeCommit], start: int, limit: int) -> int:
-        """Handle some commits from `start` and move the checkpoint. Returns where it got to."""
-        session, store, passed = self.state.session, self.state.store, self._passed
-        # Effects that cannot be rolled back are recorded commit by commit, to repeat the fewest.
-        singly = store.durable and not store.transactional
-        self._reached, self._tried, self._in_hand = start, False, None
-        with self._span():
-            async with store.step(self.lease) as (target, changes):
-                cut = monotonic() + (_TRANSACTION_SECONDS if store.transactional else _STEP_SECONDS)
-                for index in range(start, limit):
-                    self._reached = index
-                    for record in commits[index].records:
-                        if record.sequence not in passed:
-                            await self._handle(record, target)
-                            if not store.transactional:
-                                passed.add(record.sequence)
-                    if (singly and self._tried) or self.run.stopping or monotonic() > cut:
-                        break
-                records, end = commits[index]
-                time = stored_time(records[-1]) if records else 0
-                changes.update(position=str(session.position(end)), time=time, state="", error="")
-        return index + 1
-
-    @contextmanager
-    def _span(self) -> Iterator[None]:
-        """Only as a step ends is it known which events were in its batch."""
-        telemetry = self.state.session.telemetry
-        with telemetry.span("project", self.state.name):
-            try:
-                yield
-            finally:
-                telemetry.received(self._given)
-                self._given.clear()
-
-    async def _handle(self, record: Record, target: T) -> None:
-        for codec in self.definition.codecs:
-            if codec.layout.matches(record.subject) and not is_marker(record):
-                break
-        else:
-            return
-        self._in_hand, self._tried = record, True
-        if (data := codec.decode(record)) is not None:
-            id = codec.layout.id_in(record.subject)
-            event = Recorded(record, data, codec.store, id, stored_version(record))
-            self._given.append(record)
-            with self.state.session.telemetry.handling(self.state.name, record):
-                if not isawaitable(handling := self.definition.handle(event, target)):
-                    # A plain function has had its effects by now, and a retry would repeat them.
-                    raise Stopped from InvalidInput(
-                        "handle must be an async function; write `async def`"
-                    )
-                try:
-                    await handling
-                except asyncio.CancelledError as error:
-                    if self.run.stopping or is_cancelled():
-                        raise
-                    raise RuntimeError("the handler awaited something cancelled") from error
-        self._in_hand = None
-
-    def _blame(self, error: Exception, commits: list[WholeCommit], start: int) -> _Failure | None:
-        """`None` if any of several commits may be the cause: half of them are tried next."""
-        if self._in_hand:
-            return _Failure(error, self._reached, self._in_hand, [self._in_hand])
-        refused = self._tried and self.state.store.transactional  # by a deferred constraint, say
-        if refused and self._reached > start:
-            logger.warning("projection %s will retry a batch in halves: %r", self.state.name, error)
-            return None
-        index = self._reached if self._tried else start
-        records = [record for record in commits[index].records if not is_marker(record)]
-        if not records:
-            raise error
-        return _Failure(error, start, records[-1], records if refused else [])
-
-    async def _recover(self, failure: _Failure, attempt: int) -> None:
-        """Report a failure, and then skip, pause or stop, as `on_error` says."""
-        state, (error, _, record, skippable) = self.state, failure
-        state.check_connected()  # The closing may be the cause, and not the event.
-        self.run.failure, trace = error, error if attempt == 1 else None
-        where = f"projection {state.name} failed at sequence {record.sequence} ({record.subject})"
-        logger.error("%s, attempt %d: %r", where, attempt, error, exc_info=trace)
+    async def run(self) -> None:
+        """Until a stop is asked for, or something fails that a retry of one job cannot cure."""
+        recorder = self._recorder
         try:
-            await self.lease.write(state="failing", error=describe_error(error))
-        except Deposed:
+            self._start(self._read(), self._helpers)
+            self._start(recorder.keep_saving(self._changed), self._helpers)
+            if self._state.session.telemetry.has_metrics:
+                self._start(self._watch_head(), self._helpers)
+            while self._jobs or not (self._error or recorder.run.stopping):
+                self._changed.clear()
+                if self._gap and not (self._schedule.oldest or self._jobs):
+                    await recorder.save()
+                    raise self._gap
+                await self._wait(self._start_jobs())
+            if self._error:
+                raise self._error
+        finally:
+            await self._end_tasks()
+
+    def drop(self, sequence: int) -> None:
+        """Leave out a parked event for good."""
+        if self._schedule.drop(sequence, monotonic()):
+            name = self._state.name
+            logger.warning("projection %s skips parked sequence %d, as asked", name, sequence)
+            self._recorder.run.parked_errors.pop(sequence, None)
+            self._changed.set()
+
+    def _start_jobs(self) -> float:
+        """Returns the seconds until it should be called again, if nothing happens."""
+        recorder, schedule, now = self._recorder, self._schedule, monotonic()
+        if not self._has_read:  # Only a read shows that the checkpoint is of this history.
+            return _TICK_SECONDS
+        # A step makes sure of the lease by itself. Without steps, the next write does.
+        in_doubt = self._concurrent and recorder.lease.overdue
+        may_start = not (self._error or recorder.run.stopping or in_doubt)
+        while may_start and (job := schedule.take(now, time_ns())):
+            self._start(Delivery(recorder, job).run(), self._jobs)
+        if self._concurrent or not self._jobs:
+            recorder.wanted.set()
+        if not (schedule.is_full if self._concurrent else schedule.oldest):
+            self._may_read.set()
+        recorder.show()
+        self._report()
+        return min(schedule.next_due(now) - now, _TICK_SECONDS) if may_start else _TICK_SECONDS
+
+    async def _wait(self, seconds: float) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            timer.cancel()
+
+    async def _read(self) -> None:
+        schedule, source, recorder = self._schedule, self._source, self._recorder
+        try:
+            while True:
+                for records, end in await source.next():
+                    while schedule.is_full:
+                        await self._let_jobs_run()
+                    mark = mark_of(records[-1]) if records else Mark(end)
+                    if records := [record for record in records if not is_marker(record)]:
+                        recorder.last_read = records[-1]
+                    schedule.add(recorder.definition.events_in(records), mark)
+                await source.check()
+                await self._let_jobs_run()
+        except Replaced:
             raise
-        except Exception as unwritten:
-            logger.debug("could not store that failure: %r", unwritten)
-        if await self._ask_on_error(error, record, attempt) == "skip" and skippable:
-            for record in skippable:
-                logger.warning("projection %s skips sequence %d", state.name, record.sequence)
-                self._passed.add(record.sequence)
-            return
-        with suppress(NatsocError):  # A tail that is not being read hears of no new head.
-            head, _ = await state.session.head(">", Deadline.after(state.session.max_silence))
-            self.report_lag(head)
-        await AFTER_HANDLER_FAILURE.pause(attempt)
+        except HistoryLost as gap:
+            self._gap, self._has_read = gap, True
 
-    async def _ask_on_error(self, error: Exception, record: Record, attempt: int) -> Answer:
-        on_error = self.definition.on_error
-        try:
-            answer = (on_error and await on_error(error, record, attempt)) or "retry"
-            if answer not in ("retry", "skip", "stop"):
-                raise InvalidInput(
-                    f'on_error must answer "retry", "skip" or "stop", not {answer!r}'
-                )
-        except Exception as broken:
-            raise Stopped from broken
-        if answer == "stop":
-            raise Stopped from error
-        return answer
+    async def _let_jobs_run(self) -> None:
+        """Returns when there is room. Without concurrency, that is when all is finished."""
+        self._has_read = True
+        self._changed.set()
+        self._may_read.clear()
+        await self._may_read.wait()
+
+    async def _watch_head(self) -> None:
+        """A source that is not being read hears of no new head."""
+        session = self._state.session
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            if self._schedule.oldest:
+                with suppress(NatsocError):
+                    self._head, _ = await session.head(">", Deadline.after(session.max_silence))
+
+    def _report(self) -> None:
+        state, schedule = self._state, self._schedule
+        if state.session.telemetry.has_metrics:
+            lag = max(self._head, self._source.tail.head) - max(state.reached, 0)
+            age = time_ns() - stored_time(oldest.record) if (oldest := schedule.oldest) else 0
+            parked = schedule.parking.count
+            state.session.telemetry.backlog(state.name, max(lag, 0), max(age, 0) / 1e9, parked)
+
+    def _start(self, work: Coroutine[Any, Any, None], group: set["asyncio.Task[None]"]) -> None:
+        def ended(task: "asyncio.Task[None]") -> None:
+            group.discard(task)
+            error = RuntimeError("a task was cancelled") if task.cancelled() else task.exception()
+            self._error = error if self._error is None else self._error
+            self._changed.set()
+
+        group.add(task := asyncio.create_task(work, name=f"natsoc {self._state.name}"))
+        task.add_done_callback(ended)
+
+    async def _end_tasks(self) -> None:
+        for task in (*self._jobs, *self._helpers):
+            task.cancel()
+        while self._jobs or self._helpers:
+            with suppress(asyncio.CancelledError):  # The term is already ending.
+                await asyncio.wait([*self._jobs, *self._helpers])

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, overload
 
 import anyio
@@ -12,15 +13,18 @@ from natsoc._checks import check_seconds
 from natsoc._domain.event import Recorded
 from natsoc._domain.store import EventStore, check_store
 from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unavailable
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.subjects import check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._projections.definition import Definition, OnError, Start
+from natsoc._projections.parked import Parked, list_parked, skip_parked
 from natsoc._projections.sink import Checkpoint, MemoryStore, T
 from natsoc._projections.state import ProjectionState, Run, State
 from natsoc._projections.waiting import Waiters
 from natsoc._projections.worker import Worker
 from natsoc._tasks import background_task, run_in_own_task, wake
+from natsoc._time import Deadline
 
 _RETRY_AFTER = 1.0
 
@@ -36,6 +40,8 @@ class Status:
     """How many sequences the checkpoint is behind the head."""
     error: Exception | None
     """What the projection is failing on, here or in the process that works it."""
+    parked: int = 0
+    """How many events are parked."""
 
 
 class Projection(Generic[T]):
@@ -43,6 +49,10 @@ class Projection(Generic[T]):
 
     The checkpoint decides `target` and the guarantee. `None`: in memory, rebuilt at each run.
     `KvCheckpoint()`: at least once. `SqlCheckpoint(engine)`: exactly once, with a connection.
+
+    Up to `concurrency` aggregates are handled at once, each in its own order. With `batch_size`
+    the handler gets a list of up to so many events. An event that has failed `park_after` times is
+    parked, with its aggregate's later ones, while all others go on.
     """
 
     @overload
@@ -57,6 +67,9 @@ class Projection(Generic[T]):
         on_error: OnError | None = None,
         clear: Callable[[None], Awaitable[object]] | None = None,
         allow_gaps: bool = False,
+        concurrency: int = 1,
+        batch_size: None = None,
+        park_after: int | None = None,
     ) -> None: ...
 
     @overload
@@ -71,19 +84,59 @@ class Projection(Generic[T]):
         on_error: OnError | None = None,
         clear: Callable[[T], Awaitable[object]] | None = None,
         allow_gaps: bool = False,
+        concurrency: int = 1,
+        batch_size: None = None,
+        park_after: int | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "Projection[None]",
+        name: str,
+        stores: Sequence[EventStore[Any]],
+        handle: Callable[[list[Recorded[Any]], None], Awaitable[object]],
+        *,
+        checkpoint: None = None,
+        start: Start = "beginning",
+        on_error: OnError | None = None,
+        clear: Callable[[None], Awaitable[object]] | None = None,
+        allow_gaps: bool = False,
+        concurrency: int = 1,
+        batch_size: int,
+        park_after: int | None = None,
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        name: str,
+        stores: Sequence[EventStore[Any]],
+        handle: Callable[[list[Recorded[Any]], T], Awaitable[object]],
+        *,
+        checkpoint: Checkpoint[T],
+        start: Start = "beginning",
+        on_error: OnError | None = None,
+        clear: Callable[[T], Awaitable[object]] | None = None,
+        allow_gaps: bool = False,
+        concurrency: int = 1,
+        batch_size: int,
+        park_after: int | None = None,
     ) -> None: ...
 
     def __init__(
         self,
         name: str,
         stores: Sequence[EventStore[Any]],
-        handle: Callable[[Recorded[Any], Any], Awaitable[object]],
+        handle: Callable[[Any, Any], Awaitable[object]],
         *,
         checkpoint: Checkpoint[Any] | None = None,
         start: Start = "beginning",
         on_error: OnError | None = None,
         clear: Callable[[Any], Awaitable[object]] | None = None,
         allow_gaps: bool = False,
+        concurrency: int = 1,
+        batch_size: int | None = None,
+        park_after: int | None = None,
     ) -> None:
         name = check_name("projection", name)
         codecs = [check_store(s)._codec for s in stores] if isinstance(stores, Sequence) else []
@@ -92,7 +145,24 @@ class Projection(Generic[T]):
         if not isinstance(checkpoint, Checkpoint | None):
             raise InvalidInput("checkpoint must be None, KvCheckpoint() or SqlCheckpoint(engine)")
         self._log = stores[0].log
-        self._definition = Definition(name, codecs, handle, start, on_error, clear, allow_gaps)
+        self._definition = Definition(
+            name=name,
+            codecs={codec.store: codec for codec in codecs},
+            handle=handle,
+            start=start,
+            on_error=on_error,
+            clear=clear,
+            allow_gaps=allow_gaps,
+            concurrency=concurrency,
+            batch_size=batch_size,
+            park_after=park_after,
+            on_term=self._begin_term,
+        )
+        if concurrency > 1 and checkpoint and checkpoint._transactional:
+            raise InvalidInput(
+                "concurrency cannot go with SqlCheckpoint, whose handler has one transaction at a "
+                "time; use batch_size for speed, or KvCheckpoint"
+            )
         self._checkpoint = checkpoint
         self._bound: tuple[ProjectionState, Waiters] | None = None
         self._worker: Worker[T] | None = None
@@ -150,11 +220,14 @@ class Projection(Generic[T]):
             return
         if state.run.working and sequence <= state.shown:
             return
-        cause = state.error(state.checkpoint)
-        cause = waiters.read_error if cause is None else cause
+        where = f"is at sequence {max(state.shown, 0)} and has not reached {sequence}"
+        if state.shown >= 0 and (cause := state.parked_error(sequence)) is not None:
+            where += ", as an event up to there is parked"
+        elif (cause := state.error(state.checkpoint)) is None:
+            cause = waiters.read_error
         raise Behind(
-            f"projection {self.name} is at sequence {max(state.shown, 0)} and has not reached "
-            f"{sequence}{'' if cause is None else f' ({cause!r})'}; retry, or accept stale data",
+            f"projection {self.name} {where}{'' if cause is None else f' ({cause!r})'}; retry, or "
+            "accept stale data",
             retry_after=_RETRY_AFTER,
         ) from cause
 
@@ -173,16 +246,9 @@ class Projection(Generic[T]):
                     raise
 
     async def status(self) -> Status:
-        state, waiters = self._bind()
+        state, _ = self._bind()
         deadline, head = state.session.deadline(), await self._log.head()
-        try:
-            stored = await waiters.read(deadline.remaining)
-        except NatsocError:
-            raise
-        except Exception as error:
-            raise Unavailable(
-                f"projection {self.name} cannot read its checkpoint: {error!r}"
-            ) from error
+        stored = await self._read_checkpoint(deadline)
         position, failure = Position.parse(stored.position) if stored else None, state.error(stored)
         idle: State = "lost" if isinstance(failure, HistoryLost) else "stopped"
         return Status(
@@ -191,36 +257,55 @@ class Projection(Generic[T]):
             head=head,
             lag=max(0, head.sequence - (position.sequence if position else 0)),
             error=failure,
+            parked=stored.parked_count if stored else 0,
         )
 
+    async def parked(self) -> list[Parked]:
+        """One for each aggregate that has parked events, in stream order."""
+        session = self._bind()[0].session
+        return list_parked(session, await self._read_checkpoint(session.deadline()))
+
+    async def skip(self, position: Position) -> None:
+        """Have the worker drop the event at `position` for good, if it is still parked."""
+        if position is None:
+            raise InvalidInput("skip takes the position of a parked event, not None")
+        session = self._bind()[0].session
+        sequence = session.stream.check_position(position)
+
+        async def is_parked() -> bool:
+            stored = await self._read_checkpoint(session.deadline())
+            return stored is not None and stored.is_parked(sequence)
+
+        def drop_here(sequence: int) -> bool:
+            return self._worker is not None and self._worker.drop(sequence)
+
+        # The checkpoint may not be written until the handler that calls this has returned.
+        if not (self._worker and self._worker.is_calling and drop_here(sequence)):
+            await skip_parked(session, self.name, sequence, is_parked, drop_here)
+
     async def stop(self) -> None:
-        """Finish the commit in hand, hand over to any standby, and let `run` return."""
+        """Finish the events in hand, hand over to any standby, and let `run` return."""
         if self._worker is None:
             await asyncio.sleep(0)  # A task that was just created for `run` begins.
         if worker := self._worker:
             worker.state.session.deadline()  # which refuses a call from another event loop
             worker.state.run.stopping = True
             if not worker.is_calling:
-                async with worker.state.step_lock:
+                async with worker.state.step_lock.alone():
                     worker.interrupt()
                 await asyncio.shield(worker.ended)
 
     async def reset(self) -> None:
         """Run `clear` and move the checkpoint back to `start`; whoever works it then rebuilds."""
-        (state, waiters), from_clear = self._bind(), []
+        state, waiters = self._bind()
         if state.store.durable and self._definition.clear is None:
             raise InvalidInput(f"projection {self.name} is durable, so reset needs its clear=")
         if self._worker and self._worker.is_calling:
             raise InvalidInput("a projection cannot be reset by its own handler")
 
-        async def clear(target: T) -> None:
-            try:
-                await self._definition.run_clear(target)
-            except Exception as error:
-                from_clear.append(error)
-                raise
-
-        async with state.step_lock:
+        from_clear: list[Exception] = []
+        clear = partial(self._definition.run_clear, failures=from_clear)
+        async with state.step_lock.alone():
             if self._worker:
                 self._worker.interrupt()
             first = await self._definition.first_checkpoint(state.session)
@@ -234,6 +319,19 @@ class Projection(Generic[T]):
                     f"projection {self.name} cannot reach its checkpoint: {error!r}; reset it again"
                 ) from error
             state.note_fatal(None)
+
+    def _begin_term(self, stored: StoredCheckpoint) -> None:
+        """For a subclass whose handler remembers something from one event to the next."""
+
+    async def _read_checkpoint(self, deadline: Deadline) -> StoredCheckpoint | None:
+        try:
+            return await self._bind()[1].read(deadline.remaining)
+        except NatsocError:
+            raise
+        except Exception as error:
+            raise Unavailable(
+                f"projection {self.name} cannot read its checkpoint: {error!r}"
+            ) from error
 
     def _bind(self) -> tuple[ProjectionState, Waiters]:
         session, checkpoint = self._log._connected(), self._checkpoint

@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from natsoc._checks import check_seconds
-from natsoc._format.buckets import StoredCheckpoint, check_bucket_name, key_token
-from natsoc._leases.lease import Deposed, Lease, LeaseStore
+from natsoc._format.buckets import check_bucket_name, key_token
+from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._leases.lease import Changes, Deposed, Lease, LeaseStore
 from natsoc._log.session import Bucket, Session
 from natsoc._tasks import clean_up
 
@@ -25,13 +26,23 @@ class CheckpointStore(LeaseStore, Generic[T]):
     transactional = False
 
     @asynccontextmanager
-    async def step(self, lease: Lease) -> AsyncIterator[tuple[T, dict[str, Any]]]:
-        """Gives the handler's argument, and a dict for the fields to store as the block ends."""
+    async def step(self, lease: Lease, changes: Changes) -> AsyncIterator[T]:
+        """Gives the handler's argument, and stores `changes()` as the block ends."""
         if lease.overdue:
             await lease.write()  # Learn of a takeover before causing any effect.
-        changes: dict[str, Any] = {}
-        yield cast(T, None), changes
-        await lease.write(**changes)
+        yield cast(T, None)
+        await lease.update(changes)
+
+    async def prepare_for_parking(self) -> None:
+        return
+
+    async def is_gone(self) -> bool:
+        """Whether writes fail because the place that held the checkpoint has been removed."""
+        return False
+
+    def is_own_failure(self, error: Exception) -> bool:
+        """Whether an error that came out of a handler says that this store is out of order."""
+        return False
 
     async def reset(
         self,
@@ -61,6 +72,8 @@ class CheckpointStore(LeaseStore, Generic[T]):
 class Checkpoint(ABC, Generic[T]):
     """Where a durable projection keeps its place: `KvCheckpoint` or `natsoc.sql.SqlCheckpoint`."""
 
+    _transactional = False
+
     @abstractmethod
     def _open(self, session: Session, name: str) -> CheckpointStore[T]: ...
 
@@ -83,7 +96,7 @@ class MemoryStore(CheckpointStore[None]):
 class KvCheckpoint(Checkpoint[None]):
     """Each event is handled at least once. A standby takes over after `lease` seconds of silence.
 
-    It cannot fence effects: a deposed worker may still finish the commit that it has in hand.
+    It cannot fence effects: a deposed worker may still finish the events that it has in hand.
     """
 
     def __init__(self, *, bucket: str | None = None, lease: float = 5.0) -> None:
@@ -106,7 +119,7 @@ class _KvStore(CheckpointStore[None]):
     async def load(self) -> StoredCheckpoint | None:
         entry = await self.bucket.get(self.key, self.session.deadline())
         if entry and entry.data:
-            return StoredCheckpoint.read(self.key, entry.data, entry.sequence)
+            return StoredCheckpoint.from_bytes(self.key, entry.data, entry.sequence)
         self._deleted_at = entry.sequence if entry else 0
         return None
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from natsoc._errors import HistoryLost
-from natsoc._format.buckets import StoredCheckpoint
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.record import Record, was_sourced
 from natsoc._format.tokens import Position
 from natsoc._log.read.commits import Grouper, describe_tear, is_torn
@@ -23,6 +23,7 @@ class CommitSource:
         self._session, self._name = state.session, state.name
         self._seen = Position.parse(after.position).sequence
         self.tail = state.session.tail(">", self._seen, after.time)
+        self._ahead = after.ahead
         self._allow_gaps = allow_gaps
         self._mirrors_part = mirrors_part
         self._grouper = Grouper()
@@ -31,7 +32,11 @@ class CommitSource:
         """Why nothing after the commits that were last returned can be trusted."""
 
     async def next(self) -> list[WholeCommit]:
-        """Handle these, and then call `check`."""
+        """Call `check` next. These commits are sound even if it raises."""
+        if ahead := self._ahead:  # After a restore, new events could pass for the finished ones.
+            deadline = self._session.deadline()
+            await self._session.check_not_replaced(ahead.sequence, ahead.time, deadline)
+            self._ahead = None
         records, commits, grouper = await self.tail.next(), [], self._grouper
         self._idle_reads = 0 if records else self._idle_reads + 1
         strict = not (self._allow_gaps or self._mirrors_part)

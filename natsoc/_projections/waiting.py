@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from natsoc._errors import Unavailable
-from natsoc._format.buckets import StoredCheckpoint
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._projections import live
 from natsoc._projections.state import ProjectionState
 from natsoc._tasks import clean_up, run_with_timeout, wait_at_most, wake

@@ -7,13 +7,17 @@ from contextvars import ContextVar
 from typing import Any, Generic
 
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
-from natsoc._format.buckets import StoredCheckpoint, describe_error
+from natsoc._format.checkpoints import StoredCheckpoint, describe_error
 from natsoc._format.tokens import Position
 from natsoc._leases.lease import Deposed, Lease
 from natsoc._log.session import Replaced, Stream
 from natsoc._projections import live
-from natsoc._projections.definition import Definition
-from natsoc._projections.dispatcher import Dispatcher, Stopped
+from natsoc._projections.clearing import clear_if_due
+from natsoc._projections.definition import Definition, Stopped
+from natsoc._projections.dispatcher import Dispatcher
+from natsoc._projections.late_stores import describe_late, note_stores
+from natsoc._projections.recorder import Recorder
+from natsoc._projections.schedule import Schedule
 from natsoc._projections.sink import T
 from natsoc._projections.source import CommitSource
 from natsoc._projections.state import ProjectionState
@@ -37,6 +41,10 @@ class Worker(Generic[T]):
         self._owner = os.urandom(8).hex()
         self._term_task: asyncio.Task[None] | None = None
         """A term is standing by, and then working for as long as the lease is held."""
+        self._dispatcher: Dispatcher | None = None
+        self._unsaved: tuple[int, dict[str, Any]] | None = None
+        """The epoch of the last term, and its progress, which its last write may have missed."""
+        self._patience = 0.0
 
     @property
     def is_calling(self) -> bool:
@@ -50,9 +58,15 @@ class Worker(Generic[T]):
             self._run.working = False
         self._term_task = None
 
+    def drop(self, sequence: int) -> bool:
+        """Leave out a parked event for good. `False` if this is not the worker that can."""
+        if self._dispatcher:
+            self._dispatcher.drop(sequence)
+        return self._dispatcher is not None
+
     async def run(self) -> None:
         _inside.set(self)
-        unsubscribe = await live.answer_surveys(self.state, self._owner)
+        unsubscribe = await live.answer_requests(self.state, self._owner, self.drop)
         last_write: dict[str, Any] = {"owner": ""}
         try:
             await self._run_terms()
@@ -67,8 +81,7 @@ class Worker(Generic[T]):
         finally:
             self._run.stopping = True
             await clean_up(self._hand_over(last_write), 2)
-            if unsubscribe:
-                await clean_up(unsubscribe())
+            await clean_up(unsubscribe())
 
     async def _run_terms(self) -> None:
         state, starting, failures = self.state, self.state.session.deadline(), 0
@@ -78,7 +91,7 @@ class Worker(Generic[T]):
             except (Deposed, asyncio.CancelledError):
                 if is_cancelled():
                     raise
-                failures, self._run.failure = 0, None
+                failures, self._run.failure, self._run.stuck = 0, None, None
             except (Stopped, HistoryLost, InvalidInput, Unsupported):
                 raise
             except Exception as error:
@@ -90,11 +103,12 @@ class Worker(Generic[T]):
                         f"projection {state.name} cannot reach its checkpoint: {cause!r}"
                     ) from cause
                 failures, self._run.failure = failures + 1 if self._run.failure else 1, error
+                self._run.stuck = None
                 logger.warning("projection %s will try again: %r", state.name, error)
 
     async def _term(self, failures: int, starting: Deadline) -> None:
         state, patience = self.state, None if self.started.done() else starting.remaining
-        async with state.step_lock:  # A reset in this process is over first, however long it takes.
+        async with state.step_lock.alone():  # A reset in this process is over first.
             self._term_task = term = asyncio.current_task()
         if self._run.stopping:
             return
@@ -104,7 +118,7 @@ class Worker(Generic[T]):
             lease, stream = await self._take_lease(startup)
 
         async def step_down() -> None:
-            async with state.step_lock:
+            async with state.step_lock.alone():
                 if self._run.working and self._term_task is term:
                     logger.warning(_DEPOSED, state.name)
                     self.interrupt()
@@ -119,9 +133,14 @@ class Worker(Generic[T]):
                 raise
             finally:
                 self._run.working = False
+                # The next worker's handler will block as well. Were it deposed in turn, the two
+                # would take turns at one event for ever. The bound is for a frozen process.
+                most = 8 * max(self._patience, state.store.lease)
+                self._patience = min(2 * lease.blocked, most)
 
     async def _take_lease(self, startup: asyncio.Timeout) -> tuple[Lease, Stream]:
         state, store, session = self.state, self.state.store, self.state.session
+        definition = self._definition
 
         def standing_by(stored: StoredCheckpoint) -> None:
             if self._run.stopping:  # A `stop` from the handler's own task interrupts no term.
@@ -133,43 +152,51 @@ class Worker(Generic[T]):
             startup.reschedule(None)
             wake(self.started)
 
-        old = await store.stand_by(self._owner, standing_by)
+        old = await store.stand_by(self._owner, standing_by, self._patience)
         state.note_checkpoint(old)
-        new = old or await self._definition.first_checkpoint(session)
+        new = self._with_unsaved(old) if old else await definition.first_checkpoint(session)
         # The checkpoint of another stream's projection of this name is left as it is.
         self._check_stream(new, session.stream.origin.same_name, "another stream than")
         # This also keeps a process that reaches its database, but not NATS, from holding the lease.
         stream = await session.describe(session.deadline())
-        if old is None and not store.durable:
-            new = new._replace(state="clearing")
+        if old is None and (definition.clears_first or not store.durable):
+            new = new._replace(state="new" if store.durable else "clearing")
+        if definition.park_after:
+            await store.prepare_for_parking()
+        new = await note_stores(definition, session, new)
         new = await store.swap(old, new._replace(epoch=new.epoch + 1, owner=self._owner))
         if old and old.owner not in ("", self._owner):
             logger.warning("projection %s takes over from silent worker %s", state.name, old.owner)
         elif store.durable:
             logger.info("projection %s is worked by %s", state.name, self._owner)
+        if new.late_stores:
+            logger.warning("%s", describe_late(state.name, new.late_stores))
         return Lease(store, new, self._announce), stream
 
     async def _work(self, lease: Lease, stream: Stream) -> None:
         """Pass commits from the source to the dispatcher, which writes to the sink."""
         definition, state, session = self._definition, self.state, self.state.session
-        if lease.stored.state == "clearing":
-            async with state.step_lock, state.store.step(lease) as (target, changes):
-                await definition.run_clear(target)
-                changes["state"] = ""
-        self._check_stream(lease.stored, session.stream.origin.owns, "an earlier stream named")
-        source = CommitSource(state, lease.stored, definition.allow_gaps, stream.mirrors_part)
-        dispatcher = Dispatcher(definition, state, self._run, lease, source.tail)
+        await clear_if_due(definition, state, lease)
+        stored = lease.stored
+        self._check_stream(stored, session.stream.origin.owns, "an earlier stream named")
+        definition.on_term(stored)
+        source = CommitSource(state, stored, definition.allow_gaps, stream.mirrors_part)
+        schedule = Schedule(definition.rules(session, state.store), stored)
+        recorder = Recorder(definition, state, self._run, lease, schedule)
+        self._run.parked_errors.clear()
+        self._dispatcher = Dispatcher(recorder, source)
         try:
-            while not self._run.stopping:
-                await dispatcher.dispatch(await source.next())
-                await source.check()
-                if not self._run.stopping:
-                    self._run.failure = None
-                    if lease.stored.state:
-                        await lease.write(state="", error="")
-                dispatcher.report_lag(source.tail.head)
+            await self._dispatcher.run()
         finally:
+            self._dispatcher = None
+            if definition.concurrency > 1:
+                self._unsaved = stored.epoch, recorder.progress()
             await source.tail.close()
+
+    def _with_unsaved(self, stored: StoredCheckpoint) -> StoredCheckpoint:
+        if self._unsaved and (stored.owner, stored.epoch) == (self._owner, self._unsaved[0]):
+            return stored._replace(**self._unsaved[1])
+        return stored
 
     def _check_stream(
         self, stored: StoredCheckpoint, fits: Callable[[Position], bool], otherwise: str
@@ -181,13 +208,13 @@ class Worker(Generic[T]):
             )
 
     def _announce(self, stored: StoredCheckpoint) -> None:
-        before = self.state.checkpoint
+        before = self.state.shown
         self._waiters.note_write(stored)
-        if self.state.store.durable and (before is None or stored.position != before.position):
+        if self.state.store.durable and self.state.shown != before:
             live.announce(self.state)
 
     async def _hand_over(self, changes: dict[str, Any]) -> None:
         stored = await self.state.store.load()
         if stored and stored.owner == self._owner:
-            stored = await self.state.store.swap(stored, stored._replace(**changes))
-            self._waiters.note_write(stored)
+            new = self._with_unsaved(stored)._replace(**changes)
+            self._announce(await self.state.store.swap(stored, new))

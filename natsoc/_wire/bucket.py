@@ -36,6 +36,13 @@ class Bucket:
         self._exists = True
         return entry
 
+    async def keys(self, deadline: Deadline) -> list[str]:
+        """Deleted ones too. A bucket that does not exist has none."""
+        if await self._api.find_stream(self._stream, deadline) is None:
+            return []
+        start = f"$KV.{self._name}."
+        return [key.removeprefix(start) async for key in self._stream_api.subjects(f"{start}>")]
+
     async def put(
         self, key: str, value: bytes, deadline: Deadline, *, revision: int | None = None
     ) -> int | None:

@@ -23,7 +23,7 @@ from natsoc._time import Deadline
 from natsoc._wire import tap
 from natsoc._wire.budget import Budget
 from natsoc._wire.denials import Denials, Denied
-from natsoc._wire.exchange import Exchange, Survey
+from natsoc._wire.exchange import Exchange, Survey, Wait
 from natsoc._wire.pace import Pace
 
 TICK = 0.02
@@ -180,6 +180,14 @@ class Connection:
         await self.submit(survey)
         self.check_permitted(subject)
         return [data for data, _ in survey.replies]
+
+    async def ask_anyone(self, subject: str, data: bytes, seconds: float) -> bytes:
+        """The first reply that comes within `seconds`; empty if there is none."""
+        request = Wait([(subject, data, None)], monotonic() + seconds, seconds)
+        await self.submit(request)
+        if not request.replies:
+            self.check_permitted(subject)
+        return request.replies[0][0] if request.replies else b""
 
     def finish(self, exchange: Exchange) -> None:
         was_open = self._open.pop(exchange.reply_subject, None)

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import assert_never, assert_type
 
+from sqlalchemy import Table
+from sqlalchemy.ext.asyncio import AsyncConnection
+
 from natsoc import (
     ANY,
     EXISTS,
@@ -10,15 +13,18 @@ from natsoc import (
     Event,
     EventStore,
     Expect,
+    KvCheckpoint,
     Log,
     Position,
+    Projection,
     Recorded,
     Repository,
     Snapshots,
     UnitOfWork,
     atomically,
 )
-from natsoc.testing import given
+from natsoc.sql import SqlCheckpoint, StateTable
+from natsoc.testing import given, recorded
 
 
 class Placed(Event):
@@ -105,22 +111,22 @@ def given_has_the_users_types() -> None:
     given(initial=Order, evolve=evolve).when(place).then(Placed(sku="a"))
 
 
-def a_complete_match(recorded: Recorded[OrderEvent]) -> str:
-    match recorded.data:
+def a_complete_match(event: Recorded[OrderEvent]) -> str:
+    match event.data:
         case Placed(sku=sku):
             return sku
         case Paid(cents=cents):
             return str(cents)
         case _:
-            assert_never(recorded.data)
+            assert_never(event.data)
 
 
-def a_match_that_misses_an_event(recorded: Recorded[OrderEvent]) -> str:
-    match recorded.data:
+def a_match_that_misses_an_event(event: Recorded[OrderEvent]) -> str:
+    match event.data:
         case Placed(sku=sku):
             return sku
         case _:
-            assert_never(recorded.data)  # type: ignore[arg-type]
+            assert_never(event.data)  # type: ignore[arg-type]
 
 
 async def mistakes() -> None:
@@ -131,3 +137,29 @@ async def mistakes() -> None:
     await orders.execute("42", of_another_state)  # type: ignore[arg-type]
     Repository(store, initial=Order, evolve=evolve_paid)  # type: ignore[arg-type]
     Paid(cents="1")  # type: ignore[arg-type]
+
+
+async def projections(sql: SqlCheckpoint, table: Table) -> None:
+    async def one(event: Recorded[OrderEvent], _: None) -> None: ...
+
+    async def many(events: list[Recorded[OrderEvent]], _: None) -> None: ...
+
+    async def many_in_sql(events: list[Recorded[OrderEvent]], db: AsyncConnection) -> None: ...
+
+    def row(order: Order, event: Recorded[OrderEvent]) -> dict[str, int] | None:
+        return {"paid": order.paid}
+
+    def row_of_another_state(text: str, event: Recorded[OrderEvent]) -> None: ...
+
+    Projection("p", [store], one, checkpoint=KvCheckpoint(), concurrency=8, park_after=3)
+    Projection("p", [store], many, batch_size=5)
+    Projection("p", [store], many_in_sql, checkpoint=sql, batch_size=5)
+    StateTable("p", orders, table, row, checkpoint=sql)
+    await one(recorded(Paid(cents=1)), None)
+    async with store.follow("42") as feed:
+        assert_type(await anext(feed), Recorded[OrderEvent])
+
+    Projection("p", [store], one, batch_size=5)  # type: ignore[arg-type]
+    Projection("p", [store], many)  # type: ignore[arg-type]
+    Projection("p", [store], many, checkpoint=sql, batch_size=5)  # type: ignore[arg-type]
+    StateTable("p", orders, table, row_of_another_state, checkpoint=sql)  # type: ignore[arg-type]

@@ -1,3 +1,4 @@
+import asyncio
 import logging
 
 import pytest
@@ -72,3 +73,24 @@ async def test_lag_grows_while_a_handler_fails(log, measured):
         await until(lambda: lag_is(2))
         failing = False
         await until(lambda: lag_is(0))
+
+
+async def test_the_lag_in_time_and_the_parked_count_are_gauges(log, measured):
+    def value(name):
+        point = measured().get(f"natsoc.projection.{name}")
+        return point and point.value
+
+    async def handle(event, _):
+        if event.aggregate_id == "1":
+            raise RuntimeError
+        await release.wait()
+
+    release, (store, orders) = asyncio.Event(), orders_on(log)
+    view = Projection("totals", [store], handle, park_after=1, concurrency=2)
+    async with running(view):
+        parked = await orders.execute("1", place)
+        await orders.execute("2", place)
+        await until(lambda: value("parked") == 1 and value("lag") == 1 and value("lag_time") > 0.5)
+        release.set()
+        await view.skip(parked.position)
+        await until(lambda: [value(name) for name in ("parked", "lag", "lag_time")] == [0, 0, 0])

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import Log
+from natsoc._projections import retries
 from natsoc.testing import FaultProxy
 from tests.projections.support import POSTGRES_URL, Model, numbers_table
 from tests.support import PATIENCE, api
@@ -21,6 +22,20 @@ def natsoc_subjects():
 def kind():
     """The checkpoint of a test that names none with `on`."""
     return "memory"
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Parked events are retried many times a second."""
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 0.02)
+    monkeypatch.setattr(retries, "LONGEST_PAUSE", 0.05)
+
+
+@pytest.fixture
+def no_retries(monkeypatch):
+    """Parked events are retried only when a worker starts."""
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 3600)
+    monkeypatch.setattr(retries, "LONGEST_PAUSE", 3600)
 
 
 @pytest.fixture

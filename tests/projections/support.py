@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sa
 
-from natsoc import ANY, Event, EventStore, KvCheckpoint, Projection
+from natsoc import ANY, Event, EventStore, KvCheckpoint, Message, Projection
 from natsoc.sql import SqlCheckpoint
-from tests.support import PATIENCE, in_state
+from tests.support import PATIENCE, in_state, until
 
 POSTGRES_URL = os.environ.get("NATSOC_POSTGRES_URL")
 SQL = ["sqlite", "postgres"] if POSTGRES_URL else ["sqlite"]
@@ -61,6 +61,17 @@ class Poison:
             raise Boom(n)
 
 
+async def parked_counts(view):
+    return {each.aggregate_id: each.count for each in await view.parked()}
+
+
+async def until_parked(view, counts):
+    async def check():
+        return await parked_counts(view) == counts
+
+    await until(check)
+
+
 def answering(answer, asked=None):
     async def on_error(error, record, attempt):
         if asked is not None:
@@ -77,6 +88,7 @@ class Model:
         self.table = numbers_table(schema)
         self.calls = []
         """Every number that reached a handler, whatever became of it."""
+        self.batches = []
         self._stores = {log: self.store}
         self._numbers = []
         self._runs = []
@@ -98,10 +110,20 @@ class Model:
             else:
                 self._numbers.append(event.data.n)
 
+        async def handle_many(events, db):
+            self.batches.append([event.data.n for event in events])
+            for event in events if hook else ():
+                await hook(event.data.n, db)
+            if self.engine:
+                await db.execute(self.table.insert(), [{"n": event.data.n} for event in events])
+            else:
+                self._numbers += self.batches[-1]
+
         if log and log not in self._stores:
             self._stores[log] = EventStore(log, "test", Counted)
         options = {"checkpoint": self.checkpoint(lease), "clear": self.clear, **options}
-        return Projection(name, [self._stores[log or self.log]], handle, **options)
+        handler = handle_many if options.get("batch_size") else handle
+        return Projection(name, [self._stores[log or self.log]], handler, **options)
 
     async def clear(self, db):
         if self.engine:
@@ -122,6 +144,14 @@ class Model:
     async def write(self, *numbers):
         """A commit for each number."""
         return [await self.commit(n) for n in numbers][-1]
+
+    async def spread(self, *numbers):
+        """A commit for each number, in the aggregate named by its hundreds. Their positions."""
+        await self.log.ingest(
+            Message(f"test.{n // 100}.Counted", b'{"n": %d}' % n) for n in numbers
+        )
+        records = [record async for record in self.log.replay()][-len(numbers) :]
+        return {n: record.position for n, record in zip(numbers, records, strict=True)}
 
     async def start(self, view):
         """The task of a run, once it has started or ended."""

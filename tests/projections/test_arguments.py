@@ -10,6 +10,7 @@ from tests.projections.support import Counted, on
 from tests.support import PATIENCE, api
 
 STORE = EventStore(Log("ONE"), "test", Counted)
+FILE = create_async_engine("sqlite+aiosqlite:///never-opened.db")
 FOREIGN = Position.parse("00000001-0000000000000001-00000000")
 
 
@@ -37,6 +38,16 @@ async def takes_one(event):
         ({"clear": handle}, r"clear.*\(target\)"),
         *[({"start": start}, "start") for start in ("end", 0, None, str(FOREIGN))],
         *[({"checkpoint": bad}, "checkpoint") for bad in ("kv", KvCheckpoint)],
+        *[
+            ({name: bad}, name)
+            for name in ("concurrency", "batch_size", "park_after")
+            for bad in (0, -1, 1.5, True, "2")
+        ],
+        ({"concurrency": None}, "concurrency"),
+        *[({name: 10_001}, f"{name} can be at most") for name in ("concurrency", "batch_size")],
+        ({"concurrency": 2, "batch_size": 1}, "batch_size cannot go with concurrency"),
+        ({"concurrency": 2, "checkpoint": SqlCheckpoint(FILE)}, "cannot go with SqlCheckpoint"),
+        ({"handle": takes_one, "batch_size": 5}, r"handle.*\(events, target\)"),
     ],
 )
 def test_a_bad_argument_is_refused_when_the_projection_is_made(arguments, message):
@@ -50,9 +61,6 @@ def test_a_bad_argument_is_refused_when_the_projection_is_made(arguments, messag
 def test_a_bad_key_value_checkpoint_is_refused(arguments):
     with pytest.raises(InvalidInput, match=next(iter(arguments))):
         KvCheckpoint(**arguments)
-
-
-FILE = create_async_engine("sqlite+aiosqlite:///never-opened.db")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from natsoc import Event, EventStore, Guard, Message, Projection
+from natsoc import Event, EventStore, Guard, Message, Projection, Repository, atomically
 from tests.projections.support import DURABLE, EVERY, Counted, Gate, on
 from tests.support import PATIENCE, until
 
@@ -219,3 +219,24 @@ async def test_a_handler_that_never_yields_lets_other_tasks_run(model):
     await until(lambda: model.calls)
     assert len(model.calls) < 200
     await model_run
+
+
+async def test_process_managers_with_their_names_in_their_keys_each_store_their_commands(model):
+    totals = Repository(
+        EventStore(model.log, "other", Counted), initial=int, evolve=lambda n, event: n + event.n
+    )
+
+    def manager(name):
+        async def handle(event, _):
+            async def work(unit):
+                await unit.execute(totals, name, lambda _: [event.data])
+
+            await atomically(model.log, work, key=f"{name}:{event.event_id}")
+
+        return Projection(name, [model.store], handle)
+
+    position = await model.write(5)
+    for name in ("billing", "shipping", "billing"):  # In memory, each run repeats every event.
+        await model.start(view := manager(name))
+        await view.wait(position, PATIENCE)
+    assert [(await totals.load(name)).state for name in ("billing", "shipping")] == [5, 5]

@@ -84,6 +84,12 @@ class Service:
         before, cold = self.folded, self.repository(snapshots=Snapshots(Tally, every=10**6))
         return {"count": (await cold.load(id)).state.count, "folded": self.folded - before}
 
+    async def refusal(self, database, token):
+        try:
+            await self.project(database, token)
+        except ExceptionGroup as errors:
+            return repr(errors.exceptions[0])
+
     async def project(self, database, token):
         """Run a projection up to `token`. Returns the versions that its handler was given."""
         engine, versions = database and create_async_engine(database), []

@@ -1,6 +1,7 @@
 """Following a log: history, then new messages, without end."""
 
 import asyncio
+from collections.abc import Callable
 from itertools import count
 from typing import Self
 
@@ -21,12 +22,17 @@ class Feed:
     """From `Log.follow`: an async context manager, and inside it an async iterator of records."""
 
     def __init__(
-        self, _reader: Reader, filter: str | None, after: Position | int | None, /
+        self,
+        _reader: Reader,
+        filter: str | None,
+        after: Position | int | None,
+        _tail: Callable[[Reader, str, int, int | None], Tail] = Tail,
+        /,
     ) -> None:
         self._reader = _reader
         self._filter = ">" if filter is None else check_filter(filter)
         start = _reader.stream.check_place("after", after)
-        self._tail = Tail(_reader, self._filter, start, 0 if isinstance(after, Position) else None)
+        self._tail = _tail(_reader, self._filter, start, 0 if isinstance(after, Position) else None)
         self._pending: list[Record] = []
         self._handed = self._finished = start
         self._task: asyncio.Task[object] | None = None

@@ -43,10 +43,7 @@ class Tail:
 
     async def next(self) -> list[Record]:
         """The next records, markers included; none when the cursor is at the leader's head."""
-        records = await self._listen() if self._consumer else []
-        if not records:
-            records = await self._catch_up()
-        if records:
+        if records := await self._read():
             self.cursor = records[-1].sequence
             self._last_read = self.cursor, records[-1]
             self.head = max(self.head, self.cursor)
@@ -56,6 +53,9 @@ class Tail:
         if self._consumer:
             consumer, self._consumer = self._consumer, None
             await clean_up(consumer.delete())
+
+    async def _read(self) -> list[Record]:
+        return (await self._listen() if self._consumer else []) or await self._catch_up()
 
     async def _listen(self) -> list[Record]:
         while self._consumer and (records := await self._consumer.take()):
@@ -81,12 +81,15 @@ class Tail:
             self._scan = scan
             return records
         self.cursor = max(self.cursor, scan.last)
+        await self._prepare_to_listen()
+        return []
+
+    async def _prepare_to_listen(self) -> None:
         if self._consumer is None:
-            if reader.api.gets_one_reply or monotonic() < self._next_consumer_at:
+            if self._reader.api.gets_one_reply or monotonic() < self._next_consumer_at:
                 self._polling = True
             else:
                 await self._start_consumer()
-        return []
 
     async def _find_head(self, deadline: Deadline) -> Head:
         """The server looks through every subject under a filter, so an idle feed avoids asking."""

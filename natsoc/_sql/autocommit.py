@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from natsoc._errors import InvalidInput
-from natsoc._format.buckets import StoredCheckpoint
+from natsoc._format.checkpoints import StoredCheckpoint
 
 _Begin = Callable[[AsyncConnection], AbstractAsyncContextManager[object]]
 
@@ -50,9 +50,11 @@ async def _choose_begin(db: AsyncConnection, table: sa.Table) -> _Begin:
 
 async def _rolls_back(db: AsyncConnection, table: sa.Table, begin: _Begin) -> bool:
     name = f"trial.{os.urandom(8).hex()}"  # No projection's name has a dot.
+    row = StoredCheckpoint("").to_row()
+    del row["details"]  # which the table may lack
     with suppress(_Undo):
         async with begin(db):
-            await db.execute(table.insert(), {"name": name, **StoredCheckpoint("")._asdict()})
+            await db.execute(table.insert(), {"name": name, **row})
             raise _Undo
     async with db.begin():
         if kept := await db.scalar(sa.select(table.c.name).where(table.c.name == name)):

@@ -1,0 +1,155 @@
+"""A projection's checkpoint, as a value in a bucket and as a row in SQL."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, Field
+
+from natsoc._errors import Unsupported
+from natsoc._format.tokens import Position
+
+PARKED_PREFIX = "parked:"
+"""Before a row's position while anything is parked. A reader that does not know it must stop."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ahead:
+    """Every event up to `sequence` is finished, but for those in `unfinished`."""
+
+    sequence: int
+    time: int
+    unfinished: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ParkedEvents:
+    """One aggregate's. `error` and `attempts` are those of the first."""
+
+    store: str
+    id: str
+    sequences: Annotated[tuple[int, ...], Field(min_length=1)]
+    error: str
+    attempts: int
+    since: int  # in nanoseconds, like every time here
+
+
+@dataclass(frozen=True, slots=True)
+class Stuck:
+    """The message that a projection is failing on."""
+
+    sequence: int
+    subject: str
+    since: int
+
+
+class StoredCheckpoint(NamedTuple):
+    position: str
+    """The token of the last message that is dealt with."""
+    time: int = 0
+    """That message's timestamp in nanoseconds, or 0 if unknown."""
+    epoch: int = 0
+    """Grows with each change of `owner`, and each reset."""
+    beat: int = 0
+    """Grows with each write; in a bucket it is the key's revision."""
+    owner: str = ""
+    state: str = ""
+    """Empty, `new`, `clearing`, `failing`, `lost` (a gap ahead) or `replaced` (another history)."""
+    error: str = ""
+    """The exception's type, a colon and a space, and its text."""
+    stuck: Stuck | None = None
+    ahead: Ahead | None = None
+    parked: tuple[ParkedEvents, ...] = ()
+    stores: tuple[str, ...] = ()
+    """The names of those that the last worker read. Empty if it did not say."""
+    late_stores: tuple[str, ...] = ()
+    """Those of them that were added when the checkpoint had passed some of their events."""
+
+    @property
+    def error_text(self) -> str:
+        return self.error.partition(": ")[2]
+
+    @property
+    def parked_count(self) -> int:
+        return sum(len(each.sequences) for each in self.parked)
+
+    @property
+    def shown(self) -> int:
+        """The sequence up to which nothing is left to do: short of any parked event."""
+        before_parked = (each.sequences[0] - 1 for each in self.parked)
+        return min([Position.parse(self.position).sequence, *before_parked])
+
+    def is_parked(self, sequence: int) -> bool:
+        return any(sequence in each.sequences for each in self.parked)
+
+    def to_bytes(self) -> bytes:
+        document = _Document(format=2 if self.parked else 1, **self._asdict())
+        text = document.model_dump_json(exclude={"format"}, exclude_defaults=True)
+        return f'{{"format":{document.format},{text[1:]}'.encode()
+
+    @classmethod
+    def from_bytes(cls, name: str, value: bytes, beat: int) -> Self:
+        with _reading(name):
+            fields = dict(_Document.model_validate_json(value))
+            Position.parse(fields["position"])
+        del fields["format"]
+        return cls(beat=beat, **fields)
+
+    def to_row(self) -> dict[str, Any]:
+        fields = self._asdict()
+        details = _Details(**fields).model_dump_json(exclude_defaults=True)
+        row = {name: fields[name] for name in fields if name not in _Details.model_fields}
+        position = PARKED_PREFIX + self.position if self.parked else self.position
+        return row | {"position": position, "details": details}
+
+    @classmethod
+    def from_row(cls, name: str, row: Mapping[str, Any]) -> Self:
+        """A process that does not know of `details` leaves that column as it was."""
+        with _reading(name):
+            fields = dict(_Details.model_validate_json(row.get("details") or "{}"))
+            position = str(row["position"]).removeprefix(PARKED_PREFIX)
+            if position == row["position"]:
+                fields["parked"] = ()
+            elif not fields["parked"]:
+                raise ValueError("the list of what is parked is missing")
+            if row["state"] != "failing":
+                fields["stuck"] = None
+            fields = dict(_Document.model_validate({**row, **fields, "position": position}))
+            Position.parse(position)
+        del fields["format"]
+        return cls(beat=row["beat"], **fields)
+
+
+class _Details(BaseModel):
+    stuck: Stuck | None = None
+    ahead: Ahead | None = None
+    parked: tuple[ParkedEvents, ...] = ()
+    stores: tuple[str, ...] = ()
+    late_stores: tuple[str, ...] = ()
+
+
+class _Document(_Details):
+    format: Literal[1, 2] = 1
+    position: str
+    time: int
+    epoch: int
+    owner: str
+    state: str
+    error: str
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise Unsupported(
+            f"checkpoint {name} is damaged, or from a later natsoc; upgrade, or delete it and "
+            "clear the read model to start again"
+        ) from error
+
+
+def describe_error(error: BaseException) -> str:
+    text = f"{type(error).__name__}: {error}"[:1000]
+    return text.replace("\0", "").encode(errors="replace").decode()

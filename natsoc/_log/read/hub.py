@@ -1,0 +1,132 @@
+"""Many feeds on one consumer.
+
+Each feed reads its history by itself. New messages come from a hub, which follows a filter that
+covers them all. A feed that falls too far behind leaves the hub, and catches up by reading again.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextvars import Context
+
+import anyio
+
+from natsoc._format.record import Record, stored_size, stored_time
+from natsoc._log.read.feed import Feed
+from natsoc._log.read.reader import Reader
+from natsoc._log.read.tail import Tail
+
+_BUFFER_BYTES = 512 * 1024
+_RECORD_BYTES = 200
+
+
+class Hub:
+    """It follows `filter` while it has members. `part_of` tells whose each subject is."""
+
+    def __init__(self, reader: Reader, filter: str, part_of: Callable[[str], str]) -> None:
+        self._reader = reader
+        self._filter = filter
+        self._part_of = part_of
+        self._members: dict[str | None, set[SharedTail]] = {}  # by part; `None` wants all
+        self._task: asyncio.Task[None] | None = None
+        self._begun = asyncio.Event()
+
+    async def join(self, member: "SharedTail") -> None:
+        """It is then given every record of its part that a read from now on would miss."""
+        self._members.setdefault(member.part, set()).add(member)
+        if self._task is None:
+            self._begun = asyncio.Event()
+            self._task = asyncio.create_task(self._run(), name="natsoc feeds", context=Context())
+        await self._begun.wait()
+
+    async def leave(self, member: "SharedTail") -> None:
+        members = self._members.get(member.part, set())
+        members.discard(member)
+        if not members:
+            self._members.pop(member.part, None)
+        if not self._members and (task := self._task):
+            self._task = None
+            self._begun.set()
+            task.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([task])
+
+    async def _run(self) -> None:
+        reader, begun = self._reader, self._begun
+        try:
+            head, newest = await reader.head(self._filter, reader.deadline())
+            tail = Tail(reader, self._filter, head, stored_time(newest) if newest else None)
+            begun.set()
+            async with Feed(reader, self._filter, head, lambda *_: tail) as feed:
+                async for record in feed:
+                    reader.note_seen(record.sequence)  # Whoever joins later must read up to here.
+                    for part in (self._part_of(record.subject), None):
+                        for member in self._members.get(part, ()):
+                            member.offer(record)
+        except Exception as error:
+            if self._task is asyncio.current_task():
+                members, self._members, self._task = self._members, {}, None
+                for member in (each for part in members.values() for each in part):
+                    member.fail(error)
+        finally:
+            begun.set()
+
+
+class SharedTail(Tail):
+    """A tail with no consumer of its own."""
+
+    def __init__(
+        self, hub: Hub, part: str | None, reader: Reader, filter: str, after: int, time: int | None
+    ) -> None:
+        super().__init__(reader, filter, after, time)
+        self.part = part
+        self._hub = hub
+        self._buffer: list[Record] | None = None
+        """`None` if records may have been missed."""
+        self._bytes = 0
+        self._is_live = False
+        """Whether it has read all that came before the buffer."""
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    def offer(self, record: Record) -> None:
+        if self._buffer is not None:
+            self._buffer.append(record)
+            self._bytes += stored_size(record) + _RECORD_BYTES
+            if self._bytes > _BUFFER_BYTES and len(self._buffer) > 1:
+                self._buffer = None
+            self._changed.set()
+
+    def fail(self, error: Exception) -> None:
+        self._buffer, self._error = None, error
+        self._changed.set()
+
+    async def close(self) -> None:
+        self._buffer = None
+        self._changed.set()
+        await self._hub.leave(self)
+
+    async def _read(self) -> list[Record]:
+        if error := self._error:
+            self._error = None
+            raise error
+        if self._buffer is None:
+            self._buffer, self._bytes, self._is_live, self._scan = [], 0, False, None
+            try:
+                await self._hub.join(self)
+            except BaseException:
+                self._buffer = None
+                raise
+            return []
+        if not self._is_live:
+            records = await self._catch_up()
+            self._is_live = not records
+            return records
+        if not self._buffer:
+            self._changed.clear()
+            await self._changed.wait()
+            return []
+        records, self._buffer, self._bytes = self._buffer, [], 0
+        return [record for record in records if record.sequence > self.cursor]
+
+    async def _prepare_to_listen(self) -> None:
+        return

@@ -1,0 +1,90 @@
+"""What is parked, as an immutable value, and how much may be."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from pydantic_core import to_json
+
+from natsoc._format.checkpoints import ParkedEvents
+
+AggregateKey = tuple[str, str]
+"""A store's name, and an id in it."""
+
+_ERROR_BYTES = 300
+_AGGREGATE_BYTES = _ERROR_BYTES + 110
+_SEQUENCE_BYTES = 12
+
+
+class ParkingLimits(NamedTuple):
+    size: int
+    """In bytes. The list is part of the checkpoint, which has to fit into one message."""
+    aggregates: int = 1000
+    events: int = 10_000
+
+
+class Reason(NamedTuple):
+    """Why an event is parked. One that only waits behind another has none yet."""
+
+    error: str = ""
+    attempts: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Parking:
+    by_aggregate: Mapping[AggregateKey, ParkedEvents] = field(default_factory=dict)
+    count: int = 0
+    _size: int = 0
+
+    @classmethod
+    def of(cls, stored: Iterable[ParkedEvents]) -> "Parking":
+        parking = cls()
+        for each in stored:
+            parking = parking._put((each.store, each.id), each)
+        return parking
+
+    def fits(self, limits: ParkingLimits) -> bool:
+        return (
+            len(self.by_aggregate) <= limits.aggregates
+            and self.count <= limits.events
+            and self._size + self.count * _SEQUENCE_BYTES <= limits.size
+        )
+
+    def holder_of(self, sequence: int) -> AggregateKey | None:
+        holders = (key for key, each in self.by_aggregate.items() if sequence in each.sequences)
+        return next(holders, None)
+
+    def add(self, key: AggregateKey, sequence: int, reason: Reason, time: int) -> "Parking":
+        if old := self.by_aggregate.get(key):
+            return self._put(key, replace(old, sequences=(*old.sequences, sequence)))
+        error = _shorten(reason.error)
+        return self._put(key, ParkedEvents(*key, (sequence,), error, reason.attempts, time))
+
+    def remove(self, key: AggregateKey, sequence: int) -> "Parking":
+        old = self.by_aggregate[key]
+        at = old.sequences.index(sequence)
+        new = replace(old, sequences=old.sequences[:at] + old.sequences[at + 1 :])
+        if at == 0:
+            new = replace(new, error="", attempts=0)
+        return self._put(key, new if new.sequences else None)
+
+    def with_reason(self, key: AggregateKey, reason: Reason) -> "Parking":
+        old = self.by_aggregate[key]
+        return self._put(key, replace(old, error=_shorten(reason.error), attempts=reason.attempts))
+
+    def _put(self, key: AggregateKey, new: ParkedEvents | None) -> "Parking":
+        entries, old = dict(self.by_aggregate), self.by_aggregate.get(key)
+        if new:
+            entries[key] = new
+        else:
+            del entries[key]
+        count = self.count + len(new.sequences if new else ()) - len(old.sequences if old else ())
+        added = len(entries) - len(self.by_aggregate)
+        return Parking(entries, count, self._size + added * (_AGGREGATE_BYTES + len(to_json(key))))
+
+
+def _shorten(error: str) -> str:
+    error = error[: _ERROR_BYTES - 2]
+    while len(to_json(error)) > _ERROR_BYTES:
+        error = error[:-10]
+    return error

@@ -1,0 +1,106 @@
+"""Writing what the schedule knows to the checkpoint, and showing it in this process."""
+
+import asyncio
+from dataclasses import dataclass, field
+from time import time_ns
+from typing import Any
+
+from natsoc._format.checkpoints import Stuck, describe_error
+from natsoc._format.record import Record
+from natsoc._leases.lease import Deposed, Lease
+from natsoc._projections.definition import Definition
+from natsoc._projections.jobs import Job
+from natsoc._projections.schedule import Schedule
+from natsoc._projections.state import ProjectionState, Run
+from natsoc._telemetry import logger
+from natsoc._time import AFTER_HANDLER_FAILURE
+
+_PAUSE_SECONDS = 0.005
+"""Between two writes of a checkpoint that lists unfinished events, which can be many."""
+
+
+@dataclass(slots=True)
+class Recorder:
+    definition: Definition[Any]
+    state: ProjectionState
+    run: Run
+    lease: Lease
+    schedule: Schedule
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)
+    """Asks `keep_saving` for a write."""
+    last_read: Record | None = None
+    """What `on_error` is shown for a write that fails outside a job."""
+    _own_failure: tuple[Exception, Stuck] | None = None
+
+    def progress(self, job: Job | None = None) -> dict[str, Any]:
+        position, ahead, parked = self.schedule.progress(time_ns(), job)
+        token = str(self.state.session.position(position.sequence))
+        return {"position": token, "time": position.time, "ahead": ahead, "parked": parked}
+
+    def changes(self, job: Job | None = None) -> dict[str, Any]:
+        """The checkpoint's fields as they are now, or will be if `job` succeeds."""
+        for lane, error in self.schedule.failing.items():
+            if not job or lane is not job.lane:
+                trouble = {"state": "failing", "error": describe_error(error), "stuck": lane.stuck}
+                return self.progress(job) | trouble
+        return self.progress(job) | {"state": "", "error": "", "stuck": None}
+
+    def show(self) -> None:
+        """Bring this process's status up to date."""
+        failing = ((error, lane.stuck) for lane, error in self.schedule.failing.items())
+        self.run.failure, self.run.stuck = next(failing, self._own_failure or (None, None))
+
+    async def save(self) -> None:
+        """Does nothing if all is stored, and the lease is not in doubt."""
+        await self.lease.update(self.changes, only_if_new=True)
+        self._own_failure = None
+
+    async def try_to_save(self) -> bool:
+        try:
+            await self.save()
+        except Deposed:
+            raise
+        except Exception as error:
+            logger.debug("projection %s could not store its failure: %r", self.state.name, error)
+            if self.definition.clears_first and await self.state.store.is_gone():
+                raise Deposed from error  # The next term rebuilds the model.
+            return False
+        return True
+
+    async def keep_saving(self, on_save: asyncio.Event) -> None:
+        """For all that no job's own write stores. With concurrency, that is everything."""
+        attempt = 0
+        while await self.wanted.wait():
+            self.wanted.clear()
+            before = self.lease.stored
+            try:
+                async with self.state.step_lock.shared():
+                    await self.save()
+            except Deposed:
+                raise
+            except Exception as error:
+                await self._recover(error, attempt := attempt + 1)
+                continue
+            attempt = 0
+            if self.lease.stored is not before:
+                on_save.set()
+                if self.lease.stored.ahead:
+                    await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _recover(self, error: Exception, attempt: int) -> None:
+        if (record := self.last_read) is None:
+            raise error
+        self.state.check_connected()
+        stuck = Stuck(record.sequence, record.subject, time_ns())
+        self._own_failure = error, self._own_failure[1] if self._own_failure else stuck
+        self.show()
+        log_failure(self.state.name, error, record, attempt)
+        await self.definition.ask_on_error(error, record, attempt)
+        await AFTER_HANDLER_FAILURE.pause(attempt)
+        self.wanted.set()
+
+
+def log_failure(name: str, error: Exception, record: Record, attempt: int) -> None:
+    where = f"projection {name} failed at sequence {record.sequence} ({record.subject})"
+    trace = error if attempt == 1 else None
+    logger.error("%s, attempt %d: %r", where, attempt, error, exc_info=trace)

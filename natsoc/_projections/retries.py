@@ -1,0 +1,52 @@
+"""When each parked aggregate is tried again. Like the schedule, it reads no clock."""
+
+import math
+from collections.abc import Iterable
+
+from natsoc._projections.parking import AggregateKey
+from natsoc._projections.timetable import Timetable
+
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
+
+
+class Retries:
+    """Retries that fail slowly must not starve the other events. So at most `slots` run at once,
+    and after a failed one the others come first for as long as it took."""
+
+    def __init__(self, parked: Iterable[AggregateKey], slots: int) -> None:
+        self.running: set[AggregateKey] = set()
+        self._slots = slots
+        self._due: Timetable[AggregateKey] = Timetable()
+        self._pauses: dict[AggregateKey, float] = {}
+        self._yields_until = -math.inf
+        for key in parked:
+            self._due.set(key, -math.inf)
+
+    @property
+    def next_due(self) -> float:
+        return self._due.next_due if len(self.running) < self._slots else math.inf
+
+    def add(self, key: AggregateKey, now: float, *, failed: bool) -> None:
+        """Does nothing if it has its turn already."""
+        if key in self._due or key in self.running:
+            return
+        if failed:
+            self._pauses[key] = min(LONGEST_PAUSE, 2 * self._pauses.get(key, FIRST_PAUSE / 2))
+        self._due.set(key, now + self._pauses.get(key, 0))
+
+    def discard(self, key: AggregateKey) -> None:
+        self._due.discard(key)
+        self._pauses.pop(key, None)
+
+    def take(self, now: float, others_wait: bool) -> AggregateKey | None:
+        if self.next_due > now or (others_wait and now < self._yields_until):
+            return None
+        self.running.add(key := self._due.pop())
+        return key
+
+    def end(self, key: AggregateKey, began: float, now: float, failed: bool) -> None:
+        self.running.remove(key)
+        if failed:
+            self._yields_until = now + (now - began)
+        else:
+            self._pauses.pop(key, None)

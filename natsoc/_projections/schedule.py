@@ -1,0 +1,288 @@
+"""The dispatcher's decisions: what runs next, what follows a failure, what may be checkpointed.
+
+Nothing here does I/O or reads a clock. `now` is in seconds on a steady clock, and `time` in
+nanoseconds since 1970.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from natsoc._format.checkpoints import Ahead, ParkedEvents, StoredCheckpoint, Stuck, describe_error
+from natsoc._format.record import Mark, Record, mark_of, stored_size
+from natsoc._format.tokens import Position
+from natsoc._projections import jobs
+from natsoc._projections.jobs import Failure, Item, Job, Lane, Rules
+from natsoc._projections.parking import AggregateKey, Parking, Reason
+from natsoc._projections.retries import Retries
+from natsoc._projections.timetable import Timetable
+
+LOOK_AHEAD_BYTES = 16 * 2**20
+
+Outcome = Literal["skipped", "parked", "paused", "full"]
+"""`full`: paused, where it would have been parked if there were room."""
+
+
+class Verdict(NamedTuple):
+    skip: bool
+    counts: bool
+    """Whether the failure is the event's own, and so a step towards parking it."""
+    pause: float = 0
+    """Before the next attempt. Parked events have pauses of their own."""
+
+
+class Progress(NamedTuple):
+    position: Mark
+    """The end of a commit. Every event up to there is handled, skipped or in `parked`."""
+    ahead: Ahead | None
+    parked: tuple[ParkedEvents, ...]
+
+
+class Schedule:
+    """Each job from `take` is given back by `finish`, or by `blame` and then perhaps `settle`."""
+
+    def __init__(self, rules: Rules, stored: StoredCheckpoint) -> None:
+        self.rules = rules
+        self.running = 0
+        self.parking = Parking.of(stored.parked)
+        self.failing: dict[Lane, Exception] = {}
+        """The one that has been failing longest comes first."""
+        self._read = Mark(Position.parse(stored.position).sequence, stored.time)
+        self._unfinished: OrderedDict[int, Item] = OrderedDict()
+        self._bytes = 0
+        self._lanes: dict[AggregateKey | None, Lane] = {}
+        self._ready: Timetable[Lane] = Timetable()  # by their first sequences, not by time
+        self._paused: Timetable[Lane] = Timetable()
+        self._retries = Retries(self.parking.by_aggregate, max(1, rules.concurrency // 2))
+        self._dropping: set[int] = set()
+        """Parked events that were to be dropped while they were being retried."""
+        ahead = stored.ahead or Ahead(0, 0, ())
+        self._furthest = Mark(ahead.sequence, ahead.time)  # of all finished events
+        self._left_over = set(ahead.unfinished)
+        """What an earlier worker left unfinished before `_furthest`."""
+        self._stuck_before = stored.stuck
+
+    @property
+    def oldest(self) -> Item | None:
+        """The first unfinished event."""
+        return next(iter(self._unfinished.values()), None)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._unfinished) >= self.rules.look_ahead or self._bytes >= LOOK_AHEAD_BYTES
+
+    def add(self, events: Iterable[tuple[Record, AggregateKey]], end: Mark) -> None:
+        """The next commit of the stream, with those of its events that the projection reads."""
+        for record, aggregate in events:
+            sequence = record.sequence
+            if sequence <= self._furthest.sequence and sequence not in self._left_over:
+                continue
+            key = aggregate if self.rules.concurrency > 1 else None
+            if (lane := self._lanes.get(key)) is None:
+                lane = self._lanes[key] = Lane(key)
+                self._ready.set(lane, sequence)
+            self._unfinished[sequence] = item = Item(record, aggregate, self._read)
+            self._bytes += stored_size(record)
+            lane.items.append(item)
+        self._read = end
+
+    def take(self, now: float, time: int) -> Job | None:
+        """A job to start now."""
+        while self._paused.next_due <= now:
+            self._requeue(self._paused.pop())
+        while self.running < self.rules.concurrency:
+            others_wait = self._ready.next_due < math.inf
+            if key := self._retries.take(now, others_wait):
+                self.running += 1
+                return Job(Lane(key), [], self.parking.by_aggregate[key], now)
+            if not others_wait:
+                break
+            self.running += 1
+            lane = self._ready.pop()
+            if lane.unreported and lane.unreported.items[0].before == lane.items[0].before:
+                return Job(lane, [], failure=lane.unreported)
+            job = Job(lane, jobs.plan(lane, self.parking, self.rules))
+            if not job.rounds:
+                job.failure = jobs.no_room(lane)
+            if job.failure or self.rules.concurrency == 1 or not lane.items[0].parks:
+                return job
+            self._park_at_once(lane, now, time)
+        return None
+
+    def next_due(self, now: float) -> float:
+        """When `take`, which has just given nothing, will give a job if nothing else happens."""
+        if self.running >= self.rules.concurrency:
+            return math.inf
+        return max(now, min(self._paused.next_due, self._retries.next_due))
+
+    def progress(self, time: int, job: Job | None = None) -> Progress:
+        """What to store: now, or together with the effects of the rounds that `job` has done."""
+        done = job.items_done() if job and not job.retries else []
+        parking = self._parking_after(job, done, time) if job else self.parking
+        furthest = max(self._furthest, mark_of(done[-1].record)) if done else self._furthest
+        leaving, position, unfinished = set(done), None, []
+        for item in self._unfinished.values():
+            if item not in leaving:
+                position = position or item.before
+                if item.record.sequence > furthest.sequence:
+                    break
+                unfinished.append(item.record.sequence)
+        position, ahead = position or self._read, None
+        if furthest.sequence > position.sequence:
+            unfinished += sorted(each for each in self._left_over if each > self._read.sequence)
+            ahead = Ahead(furthest.sequence, furthest.time, tuple(unfinished))
+        return Progress(position, ahead, tuple(parking.by_aggregate.values()))
+
+    def finish(self, job: Job, now: float, time: int) -> None:
+        """The rounds that `job` has done have taken effect for good."""
+        self.running -= 1
+        done = [] if job.retries else job.items_done()
+        self.parking = self._parking_after(job, done, time)
+        if job.retries:
+            return self._end_retry(job, now, failed=False)
+        lane = job.lane
+        for item in done:
+            lane.items.popleft()
+            del self._unfinished[item.record.sequence]
+            self._bytes -= stored_size(item.record)
+            if item.parks:
+                self._retries.add(item.aggregate, now, failed=bool(item.parks.attempts))
+        if done and done[-1].record.sequence > self._furthest.sequence:
+            self._furthest = mark_of(done[-1].record)
+        self.failing.pop(lane, None)
+        self._requeue(lane)
+
+    def blame(
+        self, job: Job, error: Exception, suspects: Sequence[Item], *, by_commit: bool = False
+    ) -> Failure | None:
+        """`job` has failed over one of `suspects`; with `by_commit`, over one of their commits.
+
+        `None` if its lane is first tried again: in halves, or up to the commit that fails.
+        """
+        lane, failure = job.lane, Failure(error, suspects[-1].record, suspects)
+        if job.retries:
+            return failure
+        lane.unreported = None
+        if by_commit and suspects[0].before != suspects[-1].before:
+            commits = {item.before for item in suspects}
+            firsts = (commit[0] for commit in jobs.commits_of(lane, self.rules))
+            jobs.halve(lane, [item for item in firsts if item.before in commits])
+        elif len(suspects) > 1 and not by_commit:
+            jobs.halve(lane, suspects)
+        elif (first := jobs.first_of_commit(lane, suspects[0])) is not lane.items[0]:
+            first.cut, lane.unreported = True, failure
+        else:
+            return failure
+        self.running -= 1
+        self._requeue(lane)
+        return None
+
+    def count(self, job: Job, failure: Failure, time: int) -> int:
+        """Note a failure that is about to be settled. Returns the number of the attempt."""
+        if job.retries:
+            return job.retries.attempts + 1
+        lane, record = job.lane, failure.record
+        if not lane.stuck or lane.stuck.sequence != record.sequence:
+            lane.stuck, lane.attempt = Stuck(record.sequence, record.subject, time), 0
+            if self._stuck_before and self._stuck_before.sequence == record.sequence:
+                lane.stuck = self._stuck_before
+        lane.attempt, lane.unreported = lane.attempt + 1, None
+        self.failing[lane] = failure.error
+        return lane.attempt
+
+    def settle(
+        self, job: Job, failure: Failure, now: float, time: int, verdict: Verdict
+    ) -> Outcome:
+        lane, (skip, counts, pause) = job.lane, verdict
+        if job.retries:
+            self.running -= 1
+            return self._settle_retry(job, failure, now, skip, counts)
+        outcome: Outcome = "paused"
+        if skip and failure.items:
+            for item in failure.items:
+                item.passed = True
+            outcome = "skipped"
+        elif counts and failure.items and self.rules.park_after:
+            failure.items[-1].failures += 1
+            if (failures := failure.items[-1].failures) >= self.rules.park_after:
+                reason = Reason(describe_error(failure.error), failures)
+                outcome = self._park(lane, failure.items, reason)
+        if outcome == "parked" and self.rules.concurrency > 1:
+            self._park_at_once(lane, now, time)
+            return outcome
+        self.running -= 1
+        if outcome in ("skipped", "parked"):
+            self.failing.pop(lane, None)
+            self._requeue(lane)
+        else:
+            self._paused.set(lane, now + pause)
+        return outcome
+
+    def drop(self, sequence: int, now: float) -> bool:
+        """Leave out a parked event for good. If it is being retried, only once that has failed."""
+        if (key := self.parking.holder_of(sequence)) is None:
+            return False
+        is_first = self.parking.by_aggregate[key].sequences[0] == sequence
+        if is_first and key in self._retries.running:
+            self._dropping.add(sequence)
+            return False
+        self.parking = self.parking.remove(key, sequence)
+        if is_first:
+            self._retries.discard(key)
+            if key in self.parking.by_aggregate:
+                self._retries.add(key, now, failed=False)
+        return True
+
+    def _requeue(self, lane: Lane) -> None:
+        if lane.items:
+            self._ready.set(lane, lane.items[0].record.sequence)
+        else:
+            del self._lanes[lane.key]
+
+    def _park_at_once(self, lane: Lane, now: float, time: int) -> None:
+        """With concurrency, another lane could else take the room that was found."""
+        self.finish(Job(lane, [[lane.items[0]]], done=1), now, time)
+
+    def _parking_after(self, job: Job, done: list[Item], time: int) -> Parking:
+        parking = self.parking
+        if job.retries:
+            return parking.remove((job.retries.store, job.retries.id), job.retries.sequences[0])
+        for item in done:
+            if item.parks:
+                parking = parking.add(item.aggregate, item.record.sequence, item.parks, time)
+        return parking
+
+    def _park(self, lane: Lane, items: Sequence[Item], reason: Reason) -> Outcome:
+        """They count as parked only when their commit is finished, and so stored with it."""
+        for item in items:
+            item.parks = reason
+        if jobs.hold_back(
+            next(jobs.commits_of(lane, self.rules)), self.parking, self.rules.parking
+        ):
+            return "parked"
+        for item in items:
+            item.parks = None
+        return "full"
+
+    def _settle_retry(
+        self, job: Job, failure: Failure, now: float, skip: bool, counts: bool
+    ) -> Outcome:
+        assert job.retries
+        key, sequence = (job.retries.store, job.retries.id), job.retries.sequences[0]
+        skip = (skip and bool(failure.items)) or sequence in self._dropping
+        if skip:
+            self.parking = self.parking.remove(key, sequence)
+        elif counts and failure.items:
+            reason = Reason(describe_error(failure.error), job.retries.attempts + 1)
+            self.parking = self.parking.with_reason(key, reason)
+        self._end_retry(job, now, failed=not skip)
+        return "skipped" if skip else "paused"
+
+    def _end_retry(self, job: Job, now: float, failed: bool) -> None:
+        assert job.retries
+        key = job.retries.store, job.retries.id
+        self._dropping.discard(job.retries.sequences[0])
+        self._retries.end(key, job.began, now, failed)
+        if key in self.parking.by_aggregate:
+            self._retries.add(key, now, failed=failed)

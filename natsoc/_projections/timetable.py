@@ -1,0 +1,41 @@
+"""Things that are each due at one time."""
+
+import math
+from collections.abc import Hashable
+from heapq import heappop, heappush
+from itertools import count
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Timetable(Generic[K]):
+    def __init__(self) -> None:
+        self._numbers: dict[K, int] = {}
+        """Which entry of the heap counts for each key. The others are dropped as they come up."""
+        self._heap: list[tuple[float, int, K]] = []
+        self._counter = count()
+
+    def __contains__(self, key: K) -> bool:
+        return key in self._numbers
+
+    def set(self, key: K, due: float) -> None:
+        self._numbers[key] = number = next(self._counter)
+        heappush(self._heap, (due, number, key))
+
+    def discard(self, key: K) -> None:
+        self._numbers.pop(key, None)
+
+    @property
+    def next_due(self) -> float:
+        heap = self._heap
+        while heap and self._numbers.get(heap[0][2]) != heap[0][1]:
+            heappop(heap)
+        return heap[0][0] if heap else math.inf
+
+    def pop(self) -> K:
+        """The key that is due first."""
+        assert self.next_due < math.inf
+        _, _, key = heappop(self._heap)
+        del self._numbers[key]
+        return key

@@ -1,0 +1,1 @@
+"""Checkpoints and read models in SQL. `natsoc.sql` has the public names."""

@@ -1,0 +1,203 @@
+"""A projection's checkpoint in the database of its read model."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+
+from natsoc._checks import check_seconds
+from natsoc._errors import InvalidInput, Unsupported
+from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._leases.lease import Changes, Deposed, Lease
+from natsoc._log.session import Session
+from natsoc._projections.sink import Checkpoint, CheckpointStore
+from natsoc._sql.autocommit import transaction
+from natsoc._sql.sqlite import file_lock
+from natsoc._sql.table import ADD_DETAILS, CheckpointRow, define_table
+
+
+class SqlCheckpoint(Checkpoint[AsyncConnection]):
+    """Effects made through the handler's connection happen exactly once.
+
+    The checkpoint is a row of `table`, created if missing, and moves in the handler's transaction.
+    A standby takes over after `lease` seconds of silence. The table is also added to `metadata`,
+    so that a tool for migrations does not drop it.
+    """
+
+    _transactional = True
+
+    def __init__(
+        self,
+        engine: AsyncEngine,
+        *,
+        table: str = "natsoc_checkpoints",
+        schema: str | None = None,
+        lease: float = 5.0,
+        metadata: sa.MetaData | None = None,
+    ) -> None:
+        _check_engine(engine)
+        for kind, name in (("table", table), ("schema", "default" if schema is None else schema)):
+            if not name or not isinstance(name, str):
+                raise InvalidInput(f"{kind} must be a name, not {name!r:.60}")
+        if not isinstance(metadata, sa.MetaData | None):
+            raise InvalidInput(f"metadata must be a SQLAlchemy MetaData, not {metadata!r:.60}")
+        self._engine = engine
+        self._lease = check_seconds("lease", lease)
+        self._table = define_table(table, schema or (metadata.schema if metadata else None))
+        if metadata and self._table.key not in metadata.tables:
+            self._table.to_metadata(metadata)
+
+    def _open(self, session: Session, name: str) -> CheckpointStore[AsyncConnection]:
+        return _SqlStore(self._engine, self._table, name, self._lease)
+
+
+def _check_engine(engine: AsyncEngine) -> None:
+    if not isinstance(engine, AsyncEngine):
+        raise InvalidInput("SqlCheckpoint takes an engine from create_async_engine")
+    if isinstance(engine.pool, sa.StaticPool):
+        raise InvalidInput(
+            "this engine shares one connection among all its users (as in-memory SQLite does), so "
+            "any of them could end the projection's transaction; use a database file"
+        )
+
+
+class _SqlStore(CheckpointStore[AsyncConnection]):
+    transactional = True
+
+    def __init__(self, engine: AsyncEngine, table: sa.Table, name: str, lease: float) -> None:
+        self.lease = lease
+        self._engine = engine
+        self._table = table
+        self._row = CheckpointRow(table, name)
+        loop = asyncio.get_running_loop()
+        self._file_lock = file_lock(loop, engine.url.database) if engine.name == "sqlite" else None
+
+    async def load(self) -> StoredCheckpoint | None:
+        async with self._engine.connect() as db:
+            return await self._row.read(db)
+
+    async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
+        if old:
+            async with self._begin() as db:
+                return await self._compare_and_set(db, old, new)
+        try:
+            async with self._turn(), self._engine.begin() as db:
+                if not await self._row.table_exists(db, look_again=True):
+                    await db.execute(sa.schema.CreateTable(self._table, if_not_exists=True))
+                    await self._row.table_exists(db)
+            async with self._begin() as db:
+                await self._row.insert(db, new)
+        except sa.exc.IntegrityError:
+            raise Deposed from None
+        return new
+
+    @asynccontextmanager
+    async def step(self, lease: Lease, changes: Changes) -> AsyncIterator[AsyncConnection]:
+        # The open transaction locks the row, which keeps rivals out better than a beat would.
+        async with lease.writing:
+            async with self._begin() as db:
+                locked = await self._compare_and_set(db, lease.stored, lease.stored)
+                with _commit_refused(db):
+                    yield db
+                stored = await self._finish(db, locked, locked._replace(**changes()))
+            lease.note_write(stored)
+
+    async def prepare_for_parking(self) -> None:
+        if not await self._lacks_details():
+            return
+        try:
+            async with self._turn(), self._engine.begin() as db:
+                await self._row.add_details(db)
+        except sa.exc.DBAPIError as error:
+            if await self._lacks_details():  # Else another process has just added it.
+                if not isinstance(error, sa.exc.ProgrammingError):  # which is PostgreSQL's refusal
+                    raise
+                cure = ADD_DETAILS % {"fullname": self._table.fullname}
+                raise Unsupported(
+                    f"park_after needs a column that natsoc cannot add ({error.orig}); have the "
+                    f"table's owner run: {cure}"
+                ) from error
+        await self._lacks_details()
+
+    async def is_gone(self) -> bool:
+        with suppress(sa.exc.DBAPIError, OSError):
+            async with self._engine.connect() as db:
+                return not await self._row.table_exists(db, look_again=True)
+        return False
+
+    def is_own_failure(self, error: Exception) -> bool:
+        return isinstance(error, sa.exc.DBAPIError) and error.connection_invalidated
+
+    async def reset(
+        self,
+        name: str,
+        first: StoredCheckpoint,
+        clear: Callable[[AsyncConnection], Awaitable[None]],
+        on_write: Callable[[StoredCheckpoint], None],
+    ) -> None:
+        if await self.load() is None:
+            with suppress(Deposed):
+                await self.swap(None, first._replace(state="clearing"))
+        async with self._begin() as db:
+            await self._row.lock(db)
+            if (locked := await self._row.read(db)) is None:
+                raise LookupError("its row has just been deleted")
+            with _commit_refused(db):
+                await clear(db)
+            stored = await self._finish(db, locked, first._replace(epoch=locked.epoch + 1))
+        on_write(stored)
+
+    async def _finish(
+        self, db: AsyncConnection, locked: StoredCheckpoint, new: StoredCheckpoint
+    ) -> StoredCheckpoint:
+        """This also fails if the handler hid an error, or rolled back: COMMIT would not say so."""
+        try:
+            return await self._compare_and_set(db, locked, new)
+        except Deposed:
+            raise InvalidInput(
+                "a handler must not roll back, nor write the checkpoint; raise an error instead"
+            ) from None
+
+    @asynccontextmanager
+    async def _begin(self) -> AsyncIterator[AsyncConnection]:
+        async with self._turn(), transaction(self._engine, self._table) as db:
+            yield db
+
+    def _turn(self) -> AbstractAsyncContextManager[None]:
+        return self._file_lock.hold() if self._file_lock else nullcontext()
+
+    async def _compare_and_set(
+        self, db: AsyncConnection, old: StoredCheckpoint, new: StoredCheckpoint
+    ) -> StoredCheckpoint:
+        new = new._replace(beat=old.beat + 1)
+        if not await self._row.replace(db, old, new):
+            raise Deposed
+        return new
+
+    async def _lacks_details(self) -> bool:
+        async with self._engine.connect() as db:
+            return await self._row.table_exists(db, look_again=True) and not self._row.has_details
+
+
+@contextmanager
+def _commit_refused(db: AsyncConnection) -> Iterator[None]:
+    connection = db.sync_connection
+    sa.event.listen(connection, "commit", _refuse_commit)
+    try:
+        yield
+    finally:
+        sa.event.remove(connection, "commit", _refuse_commit)
+
+
+def _refuse_commit(connection: sa.Connection) -> None:
+    # SQLAlchemy would take the transaction as ended, and leave it open in the driver.
+    connection.invalidate()
+    raise InvalidInput("a handler must not commit; natsoc commits its effects with the checkpoint")

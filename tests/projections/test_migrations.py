@@ -1,0 +1,227 @@
+"""What a deployment changes under a checkpoint: its table, its schema, and the stores."""
+
+import os
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from natsoc import ANY, EventStore, InvalidInput, Projection, Unsupported
+from natsoc.sql import SqlCheckpoint
+from tests.projections.support import (
+    DURABLE,
+    SQL,
+    Boom,
+    Counted,
+    Poison,
+    numbers_table,
+    on,
+    until_parked,
+)
+from tests.support import PATIENCE, api, soon, warnings_in
+
+
+def checkpoints(model):
+    return ".".join(filter(None, [model.schema, "natsoc_checkpoints"]))
+
+
+async def execute(engine, *statements):
+    async with engine.begin() as db:
+        for statement in statements:
+            await db.execute(sa.text(statement))
+
+
+async def drop_checkpoints(model, nc):
+    if model.engine:
+        await execute(model.engine, f"DROP TABLE {checkpoints(model)}")
+    else:
+        await api(nc, f"STREAM.DELETE.KV_natsoc-checkpoints-{model.log.stream}")
+
+
+async def column_names(model):
+    def names(connection):
+        found = sa.inspect(connection).get_columns("natsoc_checkpoints", model.schema)
+        return [column["name"] for column in found]
+
+    async with model.engine.connect() as db:
+        return await db.run_sync(names)
+
+
+@on(*DURABLE)
+@pytest.mark.parametrize("while_running", [False, True])
+async def test_a_model_that_has_lost_its_checkpoint_is_cleared_first(model, nc, while_running):
+    view = await model.running()
+    await view.wait(await model.write(1, 2), PATIENCE)
+    if not while_running:
+        await view.stop()
+    await drop_checkpoints(model, nc)
+    if not while_running:
+        view = await model.running()
+    await view.wait(await model.write(3), PATIENCE)
+    assert await model.shown() == [1, 2, 3]
+
+
+@on("kv", "sqlite")
+async def test_a_model_that_could_not_be_built_again_is_not_cleared(model, nc):
+    view = await model.running(start="now")
+    await view.wait(await model.write(1), PATIENCE)
+    await view.stop()
+    await drop_checkpoints(model, nc)
+    await (await model.running(start="now")).wait(await model.write(2), PATIENCE)
+    assert await model.shown() == [1, 2]
+
+
+@on("kv", "sqlite")
+@pytest.mark.parametrize(("failures", "warns"), [(2, False), (100, True)])
+async def test_a_first_clear_that_fails_is_retried_and_then_left_out_with_a_warning(
+    model, caplog, failures, warns
+):
+    calls = []
+
+    async def clear(db):
+        calls.append(db)
+        if len(calls) <= failures:
+            raise Boom
+
+    await (await model.running(clear=clear)).wait(await model.write(1), PATIENCE)
+    assert len(calls) == (4 if warns else 3) and ("without clearing" in caplog.text) == warns
+
+
+@on(*SQL)
+async def test_metadata_gets_the_table_as_natsoc_would_create_it(model):
+    metadata = sa.MetaData(schema=model.schema)
+    checkpoint, _ = (SqlCheckpoint(model.engine, metadata=metadata) for _ in range(2))
+    await (await model.running(checkpoint=checkpoint)).wait(await model.write(1), PATIENCE)
+    assert metadata.tables[checkpoints(model)].c.keys() == await column_names(model)
+
+    async with model.engine.begin() as db:
+        await db.run_sync(metadata.create_all)
+    assert (await model.projection().status()).position.sequence == 1
+    with pytest.raises(InvalidInput, match="metadata"):
+        SqlCheckpoint(model.engine, metadata={})
+
+
+@pytest.fixture
+async def tenants(model, tmp_path):
+    """Two engines on one pool, each of which puts tables with no schema into its own."""
+    schemas, engine = [f"tenant_{os.urandom(4).hex()}" for _ in range(2)], model.engine
+    if model.kind == "sqlite":
+        await engine.dispose()
+
+        @sa.event.listens_for(engine.sync_engine, "connect")
+        def attach(connection, _):
+            for schema in schemas:
+                connection.cursor().execute(f"ATTACH '{tmp_path}/{schema}.db' AS {schema}")
+    else:
+        await execute(engine, *(f"CREATE SCHEMA {schema}" for schema in schemas))
+    yield {s: engine.execution_options(schema_translate_map={None: s}) for s in schemas}
+    await model.close()
+    if model.kind == "postgres":
+        await execute(engine, *(f"DROP SCHEMA {schema} CASCADE" for schema in schemas))
+
+
+@on(*SQL)
+async def test_each_schema_of_a_translate_map_has_its_own_checkpoint(model, tenants):
+    table, last = numbers_table(None), await model.write(1, 2)
+
+    async def handle(event, db):
+        await db.execute(table.insert(), {"n": event.data.n})
+
+    for schema, engine in tenants.items():
+        async with engine.begin() as db:
+            await db.run_sync(table.create)
+        for park_after in (None, 1):
+            checkpoint = SqlCheckpoint(engine)
+            view = Projection(
+                "view", [model.store], handle, checkpoint=checkpoint, park_after=park_after
+            )
+            await model.start(view)
+            await view.wait(last, PATIENCE)
+            await view.stop()
+            await execute(engine, f"ALTER TABLE {schema}.natsoc_checkpoints DROP COLUMN details")
+        async with engine.connect() as db:
+            assert list(await db.scalars(sa.select(table.c.n))) == [1, 2]
+
+
+async def without_details(model):
+    """Leave a checkpoint at sequence 1, in a table as the first release created it."""
+    view = await model.running()
+    await view.wait(await model.write(1), PATIENCE)
+    await view.stop()
+    await execute(model.engine, f"ALTER TABLE {checkpoints(model)} DROP COLUMN details")
+
+
+@on(*SQL)
+async def test_only_park_after_adds_the_column_that_an_older_table_lacks(model, no_retries):
+    await without_details(model)
+    plain = await model.running()
+    await plain.wait(await model.write(2), PATIENCE)
+    await plain.reset()
+    await plain.stop()
+    assert "details" not in await column_names(model)
+    await model.running(Poison(2), park_after=1)
+    await until_parked(plain, {"a": 1})
+
+
+if "postgres" in SQL:
+
+    @on("postgres")
+    async def test_a_role_that_may_only_use_the_table_works_or_is_told_what_to_add(model):
+        await without_details(model)
+        role = model.schema
+        await execute(
+            model.engine,
+            f"CREATE ROLE {role} LOGIN",
+            f"GRANT USAGE ON SCHEMA {role} TO {role}",
+            f"GRANT ALL ON ALL TABLES IN SCHEMA {role} TO {role}",
+            f"GRANT ALL ON ALL SEQUENCES IN SCHEMA {role} TO {role}",
+        )
+        engine = create_async_engine(model.engine.url.set(username=role))
+        checkpoint = SqlCheckpoint(engine, schema=model.schema)
+        try:
+            view = await model.running(checkpoint=checkpoint)
+            await view.wait(await model.write(2), PATIENCE)
+            await view.stop()
+            with pytest.raises(Unsupported, match="run: ALTER") as refusal:
+                await soon(await model.start(model.projection(checkpoint=checkpoint, park_after=1)))
+            await execute(model.engine, str(refusal.value).partition("run: ")[2])
+            await model.running(Poison(3), checkpoint=checkpoint, park_after=1)
+            await model.write(3)
+            await until_parked(view, {"a": 1})
+        finally:
+            await model.close()
+            await engine.dispose()
+            await execute(model.engine, f"DROP OWNED BY {role}", f"DROP ROLE {role}")
+
+
+@on(*DURABLE)
+@pytest.mark.parametrize("has_history", [True, False])
+async def test_a_store_that_is_added_too_late_is_warned_of_until_a_reset(
+    model, caplog, has_history
+):
+    async def ignore(*_):
+        pass
+
+    async def warnings_of_a_run(*stores):
+        caplog.clear()
+        await model.start(view := projection(*stores))
+        await view.caught_up(PATIENCE)
+        await view.stop()
+        return warnings_in(caplog)
+
+    def projection(*stores):
+        return Projection("view", stores, ignore, checkpoint=model.checkpoint(60), clear=ignore)
+
+    other = EventStore(model.log, "other", Counted)
+    if has_history:
+        await other.append("1", [Counted(n=1)], expect=ANY)
+    await model.write(1)
+    assert await warnings_of_a_run(model.store) == []
+    await other.append("1", [Counted(n=2)], expect=ANY)
+    for _ in range(2):
+        found = await warnings_of_a_run(model.store, other)
+        assert ["events of other" in text and "reset it" in text for text in found] == [
+            True
+        ] * has_history
+    await projection(model.store, other).reset()
+    assert await warnings_of_a_run(model.store, other) == []
