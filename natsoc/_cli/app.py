@@ -16,6 +16,7 @@ from natsoc._cli.check import check
 from natsoc._cli.connection import ServerOptions
 from natsoc._cli.export import export
 from natsoc._cli.importing import import_
+from natsoc._cli.parked import parked, skip
 from natsoc._cli.projections import projections
 from natsoc._cli.read import read
 from natsoc._cli.signals import Interrupted
@@ -60,7 +61,7 @@ def _add(name: str, command: Command) -> None:
     app.command(name, help=inspect.getdoc(command))(bind)
 
 
-for _command in (check, read, export, import_, projections):
+for _command in (check, read, export, import_, projections, parked, skip):
     _add(_command.__name__.rstrip("_"), _command)
 
 

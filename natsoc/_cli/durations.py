@@ -1,6 +1,7 @@
 """Lengths of time, as the `nats` command takes them: `500ms`, `1.5s`, `1h30m`."""
 
 import re
+from itertools import pairwise
 
 import typer
 
@@ -23,6 +24,15 @@ def parse_duration(text: str) -> float | None:
     if not re.fullmatch(rf"\+?(?:{_PART})+", text):
         return None
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
+
+
+def format_duration(seconds: float) -> str:
+    """In its two largest units."""
+    if seconds < 60:
+        return f"{seconds:.1f}s" if 0 < seconds < 10 else f"{int(seconds)}s"
+    large, small = next(pair for pair in pairwise("dhms") if seconds >= _SECONDS[pair[0]])
+    whole, rest = divmod(seconds, _SECONDS[large])
+    return f"{int(whole)}{large}{int(rest / _SECONDS[small])}{small}"
 
 
 def parse_seconds(value: str | float) -> float:

@@ -1,53 +1,100 @@
 """`natsoc projections`."""
 
+from time import time_ns
 from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len
 
 from natsoc._checks import check_seconds
 from natsoc._cli.connection import ServerOptions, StreamName
-from natsoc._cli.durations import parse_seconds
+from natsoc._cli.durations import format_duration, parse_seconds
 from natsoc._cli.lines import dump
-from natsoc._cli.terminal import printable, say
+from natsoc._cli.table import print_table
+from natsoc._cli.terminal import say
+from natsoc._errors import Unsupported
+from natsoc._format.buckets import check_bucket_name, token_text
+from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._format.record import stored_time
+from natsoc._format.times import to_datetime
+from natsoc._format.tokens import Position
+from natsoc._log.session import Session
 from natsoc._projections.live import Report, survey
+from natsoc._projections.sink import KvCheckpoint
 
-_COLUMNS = ("name", "worker", "state", "sequence", "lag", "error")
-_TITLES = ("NAME", "WORKER", "STATE", "POSITION", "LAG", "LAST ERROR")
+Wait = Annotated[
+    float,
+    typer.Option(help="How long to wait for answers.", parser=parse_seconds, metavar="DURATION"),
+]
+BucketName = Annotated[
+    str | None, typer.Option(help="The checkpoints' bucket, if it is not the default one.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")]
+
+_TITLES = ("NAME", "WORKER", "STATE", "POSITION", "LAG", "BEHIND", "PARKED", "LAST ERROR")
 
 
 async def projections(
     options: ServerOptions,
     stream: StreamName,
-    wait: Annotated[
-        float,
-        typer.Option(help="How long to collect answers.", parser=parse_seconds, metavar="DURATION"),
-    ] = 1.0,
-    json: Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")] = False,
+    wait: Wait = 1.0,
+    all: Annotated[
+        bool, typer.Option("--all", help="Also list those in the bucket that nobody runs.")
+    ] = False,
+    bucket: BucketName = None,
+    json: Json = False,
 ) -> None:
     """List the projections that are running on a stream."""
     check_seconds("--wait", wait)
+    if check_bucket_name(bucket) and not all:
+        raise typer.BadParameter("--bucket needs --all")
     async with options.reading(stream) as session:
         # The head comes first, or what is written during the wait would count as lag.
         head, _ = await session.head(">", session.deadline())
+        asked_at = time_ns()
         reports = await survey(session, wait)
-    reports.sort(key=lambda report: (report.name, report.state == "standby", report.worker))
-    rows = [_row(report, head) for report in reports]
+        if all:
+            reports += await _not_running(session, bucket, {report.name for report in reports})
+        reports.sort(key=lambda r: (r.name, r.state == "standby", r.worker or ""))
+        rows = [await _row(session, report, head, asked_at) for report in reports]
     if json:
         for row in rows:
             print(dump(row))
     elif rows:
-        cells = [["-" if r[c] is None else printable(str(r[c])) for c in _COLUMNS] for r in rows]
-        widths = [max(map(cell_len, column)) for column in zip(_TITLES, *cells, strict=True)]
-        for line in (_TITLES, *cells):
-            padded = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True))
-            print("  ".join(padded).rstrip())
+        _print(rows, reports)
     else:
-        say(f"No projection on {stream} answered within {wait:g} s.")
+        stored = ", and none has a checkpoint in the bucket" if all else ""
+        say(f"No projection on {stream} answered within {wait:g} s{stored}.")
 
 
-def _row(report: Report, head: int) -> dict[str, Any]:
-    position = report.position
+async def stored_checkpoint(
+    session: Session, bucket: str | None, name: str
+) -> StoredCheckpoint | None:
+    """`None` also for another stream's, since streams can share a bucket."""
+    stored = await KvCheckpoint(bucket=bucket)._open(session, name).load()
+    is_ours = stored and session.stream.origin.same_name(Position.parse(stored.position))
+    return stored if is_ours else None
+
+
+async def _not_running(session: Session, bucket: str | None, running: set[str]) -> list[Report]:
+    reports = []
+    for key in await session.bucket("checkpoints", bucket).keys(session.deadline()):
+        if (name := token_text(key)) not in running:
+            try:
+                if stored := await stored_checkpoint(session, bucket, name):
+                    reports.append(Report.of_checkpoint(name, stored))
+            except Unsupported as damaged:
+                report = Report.of_checkpoint(name, None)
+                reports.append(report.model_copy(update={"error": str(damaged)}))
+    return reports
+
+
+async def _row(session: Session, report: Report, head: int, now: int) -> dict[str, Any]:
+    position, stuck, seconds = report.position, report.stuck, None
+    if position:
+        seconds = 0.0
+        if position.sequence < head:
+            following = await session.next_match(">", position.sequence, session.deadline(), head)
+            seconds = round(max(0, now - stored_time(following)) / 1e9, 3) if following else None
     return {
         "name": report.name,
         "worker": report.worker,
@@ -56,4 +103,28 @@ def _row(report: Report, head: int) -> dict[str, Any]:
         "sequence": position.sequence if position else None,
         "lag": max(0, head - position.sequence) if position else None,
         "error": report.error,
+        "lag_seconds": seconds,
+        "parked": report.parked,
+        "stuck_subject": stuck and stuck.subject,
+        "stuck_sequence": stuck and stuck.sequence,
+        "stuck_since": stuck and to_datetime(stuck.since).isoformat(),
+        "warning": report.warning,
     }
+
+
+def _print(rows: list[dict[str, Any]], reports: list[Report]) -> None:
+    lines = []
+    for row in rows:
+        released = [row[field] for field in ("name", "worker", "state", "sequence", "lag")]
+        behind = None if row["lag_seconds"] is None else format_duration(row["lag_seconds"])
+        lines.append([*released, behind, row["parked"], row["error"]])
+    print_table(_TITLES, lines)
+    for report in reports:
+        if stuck := report.stuck:
+            since, age = to_datetime(stuck.since), max(0, time_ns() - stuck.since) / 1e9
+            say(
+                f"{report.name} is stuck on {stuck.subject} at sequence {stuck.sequence}, since "
+                f"{since:%Y-%m-%d %H:%M:%S} UTC ({format_duration(age)})."
+            )
+    for warning in dict.fromkeys(report.warning for report in reports if report.warning):
+        say(warning, "warning: ", "yellow")

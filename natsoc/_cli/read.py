@@ -4,9 +4,10 @@ import asyncio
 import logging
 import re
 import select
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Annotated, TypeVar
@@ -18,13 +19,13 @@ from natsoc._cli.durations import parse_duration
 from natsoc._cli.lines import format_line
 from natsoc._cli.table import Table
 from natsoc._cli.terminal import tell
-from natsoc._errors import InvalidInput, Unsupported
+from natsoc._errors import InvalidInput, NatsocError, Unsupported
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
-from natsoc._log.session import Feed
+from natsoc._log.session import Feed, Session
 from natsoc._telemetry import logger
 
-_A_PLACE = "a sequence or a position token"
+A_PLACE = "a sequence or a position token"
 _A_TIME = "a time with its zone, like 2026-01-31T12:00Z, or an age, like 90s, 15m, 2h or 7d"
 
 T = TypeVar("T")
@@ -37,7 +38,7 @@ async def read(
     filter: Annotated[
         str | None, typer.Argument(metavar="[FILTER]", help="A subject, with any wildcards.")
     ] = None,
-    after: Annotated[str | None, typer.Option(help=f"Start after {_A_PLACE}.")] = None,
+    after: Annotated[str | None, typer.Option(help=f"Start after {A_PLACE}.")] = None,
     since: Annotated[str | None, typer.Option(help=f"Start at {_A_TIME}.")] = None,
     until: Annotated[
         str | None, typer.Option(help="Stop at, and include, what --after or --since takes.")
@@ -46,17 +47,20 @@ async def read(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on to show new messages.")
     ] = False,
+    metadata: Annotated[
+        bool, typer.Option("--metadata", help="Add a column with each event's metadata.")
+    ] = False,
     json: Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")] = False,
 ) -> None:
     """Show a stream's messages, grouped by commit."""
     if follow and until is not None:
         raise typer.BadParameter("--follow and --until cannot go together")
-    start = None if after is None else _need("--after", _place(after), _A_PLACE)
+    start = None if after is None else _need("--after", parse_place(after), A_PLACE)
     earliest = None if since is None else _need("--since", _time(since), _A_TIME)
     stop: Position | int | datetime | None = None
-    if until is not None and (stop := _place(until)) is None:
-        stop = _need("--until", _time(until), f"{_A_PLACE}, or {_A_TIME}")
-    output = _Output(partial(map, format_line) if json else Table().lines, limit)
+    if until is not None and (stop := parse_place(until)) is None:
+        stop = _need("--until", _time(until), f"{A_PLACE}, or {_A_TIME}")
+    output = _Output(partial(map, format_line) if json else Table(metadata).lines, limit)
     try:
         async with options.reading(stream) as session:
             if follow and (retention := session.stream.retention) != "limits":
@@ -70,6 +74,8 @@ async def read(
                     output.add(record)
             finally:
                 output.flush()
+            if filter and output.is_empty:
+                await _suggest_wildcard(session, filter)
             if follow and output.wanted != 0:
                 reached = max(replay.guard.sequence, session.stream.check_place("after", start))
                 await _follow(session.follow(filter, reached), earliest, output)
@@ -77,15 +83,27 @@ async def read(
         pass
 
 
+async def _suggest_wildcard(session: Session, filter: str) -> None:
+    """An aggregate's name is the start of its subjects, and so matches none of them."""
+    if not filter.endswith(">"):
+        with suppress(NatsocError):
+            wider = f"{filter}.>"
+            (_, own), (_, below) = await session.heads([filter, wider], session.deadline())
+            if below and not own:
+                tell(f"nothing matches {filter}; try {shlex.quote(wider)}")
+
+
 class _Output:
     def __init__(self, render: Render, wanted: int | None) -> None:
         self.wanted = wanted
+        self.is_empty = True
         self._render = render
         self._held: list[Record] = []
         self._size = 0
 
     def add(self, record: Record) -> None:
         self._held.append(record)
+        self.is_empty = False
         self._size += len(record.data) + 200
         if self.wanted:
             self.wanted -= 1
@@ -150,7 +168,7 @@ def _need(option: str, value: T | None, what: str) -> T:
     return value
 
 
-def _place(text: str) -> Position | int | None:
+def parse_place(text: str) -> Position | int | None:
     try:
         return int(text) if re.fullmatch("[0-9]{1,19}", text) else Position.parse(text)
     except InvalidInput:

@@ -1,30 +1,42 @@
-"""Records as a table that is written as they come."""
+"""Tables. That of records is written as they come."""
 
+import json
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
 from natsoc._cli.terminal import printable
 from natsoc._format.commits import read_stamp, same_commit
-from natsoc._format.events import VERSION
+from natsoc._format.events import METADATA, VERSION
 from natsoc._format.headers import needle
 from natsoc._format.record import Record, find_header
 
-_TITLES = ("COMMIT", "SEQUENCE", "TIME (UTC)", "SUBJECT", "VERSION", "DATA")
+_TITLES = ("COMMIT", "SEQUENCE", "TIME (UTC)", "SUBJECT", "VERSION")
 _WIDEST = 60
-_VERSION = needle(VERSION)
+_VERSION, _METADATA = needle(VERSION), needle(METADATA)
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A small table, all of which is at hand."""
+    cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(titles, *cells, strict=True)]
+    for line in (titles, *cells):
+        padded = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True))
+        print("  ".join(padded).rstrip())
 
 
 class Table:
-    def __init__(self) -> None:
+    def __init__(self, shows_metadata: bool) -> None:
+        self._shows_metadata = shows_metadata
         self._columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        self._widths = [0] * (len(_TITLES) - 1)
+        self._titles = (*_TITLES, "METADATA", "DATA") if shows_metadata else (*_TITLES, "DATA")
+        self._widths = [0] * (len(self._titles) - 1)
         self._previous: Record | None = None
 
     def lines(self, records: Sequence[Record]) -> Iterator[str]:
-        rows: list[Sequence[str]] = [_TITLES] if records and not self._previous else []
+        rows: list[Sequence[str]] = [self._titles] if records and not self._previous else []
         for record in records:
             rows.append(self._cells(record))
             self._previous = record
@@ -52,5 +64,16 @@ class Table:
             data = f"<{len(record.data):,} bytes: {record.data[:16].hex(' ')}>"
         time = record.time.isoformat(" ", "milliseconds")[:23]
         version = (find_header(record, _VERSION) or b"-").decode(errors="replace")[:20]
-        cells = (commit, str(record.sequence), time, record.subject, version, data)
-        return [printable(cell) for cell in cells]
+        cells = [commit, str(record.sequence), time, record.subject, version]
+        if self._shows_metadata:
+            cells.append(_metadata(record))
+        return [printable(cell) for cell in (*cells, data)]
+
+
+def _metadata(record: Record) -> str:
+    """It is stored in ASCII, and shown with its own letters, like the data."""
+    stored = (find_header(record, _METADATA) or b"-").decode(errors="replace")
+    try:
+        return json.dumps(json.loads(stored), ensure_ascii=False, separators=(",", ":"))
+    except (ValueError, RecursionError):
+        return stored

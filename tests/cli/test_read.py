@@ -101,3 +101,17 @@ async def test_stored_text_is_neither_an_escape_nor_markup(natsoc, nc, natsoc_lo
     ran = await natsoc(command[0], natsoc_log.stream, *command[1:])
     assert ran.err == "" and "[red]x[/bold]:smile:" in ran.out
     assert ran.out.replace("\n", "").isprintable() and "\nforged" not in ran.out
+
+
+async def test_metadata_has_a_column_if_it_is_asked_for(natsoc, filled):
+    titles, *rows = (await natsoc("read", filled.stream, "--metadata")).ok().splitlines()
+    assert titles.split()[-2:] == ["METADATA", "DATA"]
+    assert [row.split()[-2] for row in rows[:3]] == ['{"by":"ann"}', '{"by":"ann"}', "-"]
+
+
+async def test_an_aggregates_name_alone_gets_a_suggestion(natsoc, filled):
+    for options in ([], ["--json"]):
+        ran = await natsoc("read", filled.stream, "order.1", *options)
+        assert ran == (0, "", "natsoc: nothing matches order.1; try 'order.1.>'\n")
+    for arguments in (["order.9"], ["order.1.Paid", "--limit", 0], ["order.9.>"]):
+        assert (await natsoc("read", filled.stream, *arguments)).ok() == ""

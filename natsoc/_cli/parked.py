@@ -1,0 +1,119 @@
+"""`natsoc parked` and `natsoc skip`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from natsoc._checks import check_seconds
+from natsoc._cli.connection import ServerOptions, StreamName
+from natsoc._cli.lines import dump
+from natsoc._cli.projections import BucketName, Json, Wait, stored_checkpoint
+from natsoc._cli.read import A_PLACE, parse_place
+from natsoc._cli.table import print_table
+from natsoc._cli.terminal import printable, say
+from natsoc._errors import InvalidInput, Unavailable
+from natsoc._format.buckets import check_bucket_name
+from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._format.subjects import check_name
+from natsoc._log.session import Session
+from natsoc._projections.live import ask_for_checkpoint
+from natsoc._projections.parked import list_parked, skip_parked
+
+ProjectionName = Annotated[str, typer.Argument(metavar="NAME", help="The projection's name.")]
+
+_TITLES = ("STORE", "AGGREGATE", "POSITION", "EVENTS", "ATTEMPTS", "SINCE (UTC)", "ERROR")
+
+
+async def parked(
+    options: ServerOptions,
+    stream: StreamName,
+    name: ProjectionName,
+    wait: Wait = 1.0,
+    bucket: BucketName = None,
+    json: Json = False,
+) -> None:
+    """List the aggregates of which a projection has parked events."""
+    check_name("projection", name)
+    check_seconds("--wait", wait)
+    check_bucket_name(bucket)
+    async with options.reading(stream) as session:
+        stored = await ask_for_checkpoint(session, name, wait)
+        if (stored := stored or await stored_checkpoint(session, bucket, name)) is None:
+            raise Unavailable(
+                f"no worker of projection {name} answered within {wait:g} s, and it has no "
+                "checkpoint in the bucket; check the name with `natsoc projections`, or start one"
+            )
+        found = list_parked(session, stored)
+    if json:
+        for each in found:
+            fields = {"store": each.store, "aggregate_id": each.aggregate_id}
+            place = {"position": str(each.position), "sequence": each.position.sequence}
+            why = {"error": each.error, "attempts": each.attempts, "since": each.since.isoformat()}
+            print(dump({**fields, **place, **why, "count": each.count}))
+    elif found:
+        rows = [
+            [
+                *(each.store, each.aggregate_id, each.position.sequence, each.count, each.attempts),
+                *(f"{each.since:%Y-%m-%d %H:%M:%S}", each.error or None),
+            ]
+            for each in found
+        ]
+        print_table(_TITLES, rows)
+    else:
+        say(f"Projection {name} has nothing parked.")
+
+
+async def skip(
+    options: ServerOptions,
+    stream: StreamName,
+    name: ProjectionName,
+    position: Annotated[str, typer.Argument(metavar="POSITION", help=f"The event: {A_PLACE}.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    json: Json = False,
+) -> None:
+    """Have a projection's worker drop one parked event for good."""
+    check_name("projection", name)
+    if (place := parse_place(position)) is None:
+        raise typer.BadParameter(f"POSITION takes {A_PLACE}")
+    async with options.reading(stream) as session:
+        sequence = session.stream.check_place("POSITION", place)
+        if (stored := await _ask(session, name)) is None:
+            raise Unavailable(
+                f"no worker of projection {name} answers; check the name with "
+                "`natsoc projections`, or start one"
+            )
+        if not stored.is_parked(sequence):
+            raise InvalidInput(
+                f"projection {name} has not parked sequence {sequence}, so nothing was skipped; "
+                "`natsoc parked` lists what it has"
+            )
+        record = await session.record_at(sequence, session.deadline(), 0)
+    what = f"sequence {sequence} ({record.subject if record else 'deleted from the stream'})"
+    if not yes:  # No connection is held, as a person may take long to answer.
+        _confirm(f"Projection {name} will never handle {what}. Skip it? [y/N] ")
+    async with options.reading(stream) as session:
+
+        async def is_parked() -> bool:
+            stored = await _ask(session, name)
+            return stored is None or stored.is_parked(sequence)
+
+        await skip_parked(session, name, sequence, is_parked)
+    if json:
+        place_fields = {"position": str(session.position(sequence)), "sequence": sequence}
+        print(dump({"name": name, **place_fields, "subject": record and record.subject}))
+    else:
+        say(f"Projection {name} no longer has {what} parked.")
+
+
+async def _ask(session: Session, name: str) -> StoredCheckpoint | None:
+    return await ask_for_checkpoint(session, name, session.max_silence)
+
+
+def _confirm(question: str) -> None:
+    print(printable(question), end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InvalidInput("nothing was skipped; answer y, or give --yes")
