@@ -17,8 +17,10 @@ from benchmarks.ingest import ingest
 from benchmarks.load import load, scale
 from benchmarks.memory import memory
 from benchmarks.overload import overload
+from benchmarks.parallel import parallel
 from benchmarks.publish import publish
 from benchmarks.race import Result
+from benchmarks.read_models import read_models
 from benchmarks.replay import filtered, replay
 from benchmarks.setting import TINY, Setting, Sizes
 from benchmarks.versus_postgres import postgres
@@ -38,7 +40,17 @@ WRITES: list[Benchmark] = [
     publish,
     ingest,
 ]
-READS: list[Benchmark] = [wait, replay, filtered, catch_up, load, scale, memory]
+READS: list[Benchmark] = [
+    wait,
+    replay,
+    filtered,
+    catch_up,
+    read_models,
+    parallel,
+    load,
+    scale,
+    memory,
+]
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in WRITES + READS}
 DOCS = Path(__file__).parent.parent / "docs"
 

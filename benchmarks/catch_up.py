@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-import anyio
 import nats
 from nats.aio.msg import Msg
 from sqlalchemy import text
@@ -15,7 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 
 from benchmarks.orders import Added
 from benchmarks.race import BASELINE, NATSOC, Contender, Result, check, race
-from benchmarks.setting import Setting
+from benchmarks.setting import Setting, run_to_the_head
 from natsoc import EventStore, Projection, Recorded
 from natsoc.sql import SqlCheckpoint
 
@@ -43,11 +42,7 @@ async def _natsoc(store: EventStore[Added], engine: AsyncEngine) -> None:
         line = event.data
         await db.execute(_INSERT, {"id": event.aggregate_id, "sku": line.sku, "cents": line.cents})
 
-    view = Projection("lines", [store], handle, checkpoint=SqlCheckpoint(engine))
-    async with anyio.create_task_group() as tasks:
-        await tasks.start(view.run)
-        await view.wait(await store.log.head(), timeout=600)
-        await view.stop()
+    await run_to_the_head(Projection("lines", [store], handle, checkpoint=SqlCheckpoint(engine)))
 
 
 async def _by_hand(

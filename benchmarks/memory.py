@@ -12,10 +12,15 @@ import anyio
 
 from benchmarks.orders import PAYLOAD, Added
 from benchmarks.race import Contender, Result, check, race
-from benchmarks.setting import Setting, new_store
-from natsoc import EventStore, Log, Message, Projection, Recorded
+from benchmarks.setting import HISTORY, Setting, new_store, run_to_the_head
+from natsoc import EventStore, KvCheckpoint, Log, Message, Projection, Recorded
 
-JOBS = {"replay": "`replay`", "ingest": "`ingest`", "project": "a projection"}
+JOBS = {
+    "replay": "`replay`",
+    "ingest": "`ingest`",
+    "project": "a projection",
+    "stuck": "a projection with one aggregate stuck",
+}
 
 
 async def memory(setting: Setting) -> AsyncIterator[Result]:
@@ -41,20 +46,30 @@ async def _run(job: str, url: str, stream: str, events: int) -> None:
         nonlocal count
         count += 1
 
+    async def handle_but_one(event: Recorded[Added], _: None) -> None:
+        if event.aggregate_id == "0":
+            await others_are_done.wait()
+        await handle(event, None)
+        if count == events - HISTORY:
+            others_are_done.set()
+
+    others_are_done = asyncio.Event()
     if job == "ingest":
         async with new_store(url) as store:
             subjects = (f"{store.name}.{n % 1000}.Added" for n in range(events))
             await store.log.ingest(Message(subject, PAYLOAD) for subject in subjects)
             return check((await store.log.head()).sequence, events)
-    async with Log(stream).connect(url) as log, anyio.create_task_group() as tasks:
+    async with Log(stream).connect(url) as log:
         if job == "replay":
             async for _ in log.replay():
                 count += 1
+        elif job == "project":
+            await run_to_the_head(Projection("count", [EventStore(log, stream, Added)], handle))
         else:
-            view = Projection("count", [EventStore(log, stream, Added)], handle)
-            await tasks.start(view.run)
-            await view.wait(await log.head(), timeout=600)
-            await view.stop()
+            stores, checkpoint = [EventStore(log, stream, Added)], KvCheckpoint()
+            await run_to_the_head(
+                Projection("stuck", stores, handle_but_one, checkpoint=checkpoint, concurrency=64)
+            )
     check(count, events)
 
 

@@ -6,11 +6,13 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import anyio
 import nats
 
 from benchmarks.orders import Added, Order, evolve, next_line
-from natsoc import EventStore, Log, Repository
+from natsoc import EventStore, Log, Projection, Repository
 
 HISTORY = 20
 WRITERS = 48
@@ -30,6 +32,7 @@ class Sizes:
     waits: int = 1000
     subjects: int = 600_000
     overload_seconds: float = 12
+    provider_calls: int = 3200
 
 
 TINY = Sizes(
@@ -43,6 +46,7 @@ TINY = Sizes(
     waits=20,
     subjects=2000,
     overload_seconds=0.1,
+    provider_calls=20,
 )
 
 
@@ -69,6 +73,13 @@ class Setting:
                 await asyncio.gather(*[write() for _ in range(WRITERS)])
             self._filled[events] = store
         return self._filled[events]
+
+
+async def run_to_the_head(view: Projection[Any]) -> None:
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(view.run)
+        await view.caught_up(timeout=600)
+        await view.stop()
 
 
 @asynccontextmanager

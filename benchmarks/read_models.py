@@ -1,0 +1,118 @@
+"""Catching up into SQL: event by event, in batches, and as a table of states."""
+
+import math
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from benchmarks.clients import postgres
+from benchmarks.orders import Added, Order, evolve, next_line
+from benchmarks.race import NATSOC, Contender, Result, check, race
+from benchmarks.setting import HISTORY, Setting, new_store, run_to_the_head
+from natsoc import EventStore, Projection, Recorded, Repository
+from natsoc.sql import SqlCheckpoint, StateTable
+
+_TABLES = sa.MetaData()
+_LINES = sa.Table(
+    "lines",
+    _TABLES,
+    sa.Column("id", sa.Text),
+    sa.Column("sku", sa.Text),
+    sa.Column("cents", sa.Integer),
+)
+_ORDERS = sa.Table(
+    "orders",
+    _TABLES,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("lines", sa.Integer),
+    sa.Column("cents", sa.BigInteger),
+)
+
+Make = Callable[[str, EventStore[Added], SqlCheckpoint], Projection[AsyncConnection]]
+
+
+async def read_models(setting: Setting) -> AsyncIterator[Result]:
+    events, rounds = setting.sizes.small, setting.sizes.long_rounds
+    async with postgres.start() as url, AsyncExitStack() as stack:
+        sqlite = create_async_engine(f"sqlite+aiosqlite:///{setting.folder}/read-models.db")
+        server = create_async_engine(url.replace("postgresql", "postgresql+asyncpg"))
+        for engine in (sqlite, server):
+            stack.push_async_callback(engine.dispose)
+        async with sqlite.begin() as db:
+            await db.execute(sa.text("PRAGMA journal_mode = WAL"))
+        many, few = await setting.filled(events), await setting.filled(events // 10)
+        long, shorter = [await _one_history(setting, stack, n) for n in (events, events // 10)]
+
+        async def compare(engine: AsyncEngine, ours: Any, name: str, other: Any) -> Any:
+            contenders: dict[str, Contender] = {
+                NATSOC: partial(_time, engine, *ours),
+                name: partial(_time, engine, *other),
+            }
+            return await race(contenders, rounds, warm_up=False)
+
+        for name, engine in (("SQLite", sqlite), ("PostgreSQL", server)):
+            costs = await compare(engine, (_batched, many), "single events", (_single, few))
+            yield Result(f"Catching up into {name} with `batch_size=500`", costs, at_least=8)
+            for store, shape in ((many, f"histories of {HISTORY}"), (long, "one history")):
+                costs = await compare(engine, (_states, store), "batches", (_batched, store))
+                yield Result(
+                    f"`StateTable` on {name}: {events:,} events, {shape}", costs, at_most=3
+                )
+        for store, tenth, shape in ((many, few, "many histories"), (long, shorter, "one history")):
+            name = f"natsoc at {events // 10:,}"
+            costs = await compare(sqlite, (_states, store), name, (_states, tenth))
+            yield Result(f"`StateTable`'s cost for each event, {shape}", costs, at_most=math.inf)
+
+
+async def _one_history(setting: Setting, stack: AsyncExitStack, events: int) -> EventStore[Added]:
+    store = await stack.enter_async_context(new_store(setting.url))
+    for version in range(0, events, HISTORY):
+        await store.append("1", [next_line(Order())] * HISTORY, expect=version)
+    return store
+
+
+def _line(event: Recorded[Added]) -> dict[str, Any]:
+    return {"id": event.aggregate_id, "sku": event.data.sku, "cents": event.data.cents}
+
+
+def _single(name: str, store: EventStore[Added], checkpoint: SqlCheckpoint) -> Projection[Any]:
+    async def handle(event: Recorded[Added], db: AsyncConnection) -> None:
+        await db.execute(insert, _line(event))
+
+    insert = _LINES.insert()
+    return Projection(name, [store], handle, checkpoint=checkpoint)
+
+
+def _batched(name: str, store: EventStore[Added], checkpoint: SqlCheckpoint) -> Projection[Any]:
+    async def handle(events: list[Recorded[Added]], db: AsyncConnection) -> None:
+        await db.execute(insert, [_line(event) for event in events])
+
+    insert = _LINES.insert()
+    return Projection(name, [store], handle, checkpoint=checkpoint, batch_size=500)
+
+
+def _states(name: str, store: EventStore[Added], checkpoint: SqlCheckpoint) -> Projection[Any]:
+    def row(order: Order, _: Recorded[Added]) -> dict[str, int]:
+        return {"lines": order.lines, "cents": order.cents}
+
+    orders = Repository(store, initial=Order, evolve=evolve)
+    return StateTable(name, orders, _ORDERS, row, checkpoint=checkpoint)
+
+
+async def _time(engine: AsyncEngine, make: Make, store: EventStore[Added]) -> float:
+    async with engine.begin() as db:
+        await db.run_sync(_TABLES.drop_all)
+        await db.run_sync(_TABLES.create_all)
+    events, began = (await store.log.head()).sequence, perf_counter()
+    await run_to_the_head(make(os.urandom(4).hex(), store, SqlCheckpoint(engine)))
+    elapsed = perf_counter() - began
+    async with engine.connect() as db:
+        inserted = await db.scalar(sa.select(sa.func.count()).select_from(_LINES))
+        check(inserted or await db.scalar(sa.select(sa.func.sum(_ORDERS.c.lines))), events)
+    return elapsed / events
