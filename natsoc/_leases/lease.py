@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from time import monotonic
 from typing import Any
 
+from natsoc._errors import Unavailable
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._tasks import clean_up, wake
 from natsoc._telemetry import logger
@@ -69,7 +70,12 @@ class Lease:
         store: LeaseStore,
         taken: StoredCheckpoint,
         on_write: Callable[[StoredCheckpoint], None],
+        *,
+        resumes: bool = False,
     ) -> None:
+        """If it `resumes`, a write that landed without an answer does not cost it the lease."""
+        self._resumes = resumes
+        self._unanswered: set[StoredCheckpoint] = set()
         self.writing = asyncio.Lock()
         self.blocked = 0.0
         """The seconds for which the event loop was last blocked, if that risked the lease."""
@@ -93,8 +99,24 @@ class Lease:
     async def update(self, changes: Changes, *, only_if_new: bool = False) -> None:
         async with self.writing:
             new = self.stored._replace(**changes())
-            if not only_if_new or new != self.stored or self.overdue:
-                self.note_write(await self._store.swap(self.stored, new))
+            if only_if_new and new == self.stored and not self.overdue:
+                return
+            try:
+                await self._swap(self.stored, new)
+            except Deposed:
+                found = await self._store.load() if self._unanswered else None
+                if not found or found._replace(beat=0) not in self._unanswered:
+                    raise
+                await self._swap(found, found._replace(**changes()))
+
+    async def _swap(self, old: StoredCheckpoint, new: StoredCheckpoint) -> None:
+        try:
+            self.note_write(await self._store.swap(old, new))
+        except Unavailable:
+            if self._resumes:
+                self._unanswered.add(new._replace(beat=0))
+            raise
+        self._unanswered.clear()
 
     @asynccontextmanager
     async def kept(

@@ -12,6 +12,7 @@ from typing import Any
 from natsoc._domain.event import Recorded
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError
 from natsoc._format.checkpoints import ParkedEvents
+from natsoc._format.commits import commit_end
 from natsoc._format.events import stored_version
 from natsoc._format.record import Mark, Record, blank_record
 from natsoc._leases.lease import Deposed
@@ -41,7 +42,11 @@ class Delivery:
         job = self.job
         if job.retries and not await self._read_parked(job.retries):
             return
-        if failure := job.failure or await self._attempt():
+        failure = job.failure or await self._attempt()
+        if failure and job.retries and job.done and await self._widen(job.retries):
+            self._given = []
+            failure = await self._attempt() and failure
+        if failure:
             await self._recover(failure)
 
     async def _attempt(self) -> Failure | None:
@@ -59,8 +64,9 @@ class Delivery:
         except Exception as error:
             return self._blame(error)
         recorder.show()
-        if job.retries:
-            recorder.run.parked_errors.pop(job.retries.sequences[0], None)
+        recorder.last_passed = job.rounds[job.done - 1][-1].record
+        for item in job.items_done() if job.retries else ():
+            recorder.run.parked_errors.pop(item.record.sequence, None)
         return None
 
     def _step(self) -> AbstractAsyncContextManager[Any]:
@@ -187,4 +193,23 @@ class Delivery:
             self._settle(Failure(lost, blank, [item(blank)]), Verdict(skip, counts=True))
             return False
         self.job.rounds = [[item(record)]]
+        return True
+
+    async def _widen(self, parked: ParkedEvents) -> bool:
+        """For a parked event whose transaction was refused as it ended: add its aggregate's other
+        events of that commit to the job, since a deferred constraint may need them together."""
+        state, ((first,),) = self.recorder.state, self.job.rounds
+        rest = [n for n in parked.sequences[1:] if n <= commit_end(first.record)]
+        if not (rest and state.store.transactional):
+            return False
+        session, items = state.session, [first]
+        for sequence in rest:
+            try:
+                record = await session.record_at(sequence, session.deadline(), sequence)
+            except NatsocError:
+                record = None
+            if record is None:
+                return False
+            items.append(Item(record, first.aggregate, first.before))
+        self.job.rounds, self.job.done = [items], 0
         return True

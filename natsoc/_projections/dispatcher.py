@@ -6,7 +6,7 @@ from contextlib import suppress
 from time import monotonic, time_ns
 from typing import Any
 
-from natsoc._errors import HistoryLost, NatsocError
+from natsoc._errors import HistoryLost, NatsocError, Unavailable
 from natsoc._format.commits import is_marker
 from natsoc._format.record import Mark, mark_of, stored_time
 from natsoc._log.session import Replaced
@@ -14,7 +14,7 @@ from natsoc._projections.delivery import Delivery
 from natsoc._projections.recorder import Recorder
 from natsoc._projections.source import CommitSource
 from natsoc._telemetry import logger
-from natsoc._time import Deadline
+from natsoc._time import AFTER_OUTAGE, Deadline
 
 _TICK_SECONDS = 1.0
 
@@ -47,7 +47,7 @@ class Dispatcher:
                 self._start(self._watch_head(), self._helpers)
             while self._jobs or not (self._error or recorder.run.stopping):
                 self._changed.clear()
-                if self._gap and not (self._schedule.oldest or self._jobs):
+                if self._gap and self._schedule.is_idle and not self._jobs:
                     await recorder.save()
                     raise self._gap
                 await self._wait(self._start_jobs())
@@ -58,15 +58,16 @@ class Dispatcher:
 
     def drop(self, sequence: int) -> None:
         """Leave out a parked event for good."""
-        if self._schedule.drop(sequence, monotonic()):
-            name = self._state.name
-            logger.warning("projection %s skips parked sequence %d, as asked", name, sequence)
-            self._recorder.run.parked_errors.pop(sequence, None)
-            self._changed.set()
+        self._schedule.drop(sequence, monotonic())
+        self._changed.set()
 
     def _start_jobs(self) -> float:
         """Returns the seconds until it should be called again, if nothing happens."""
         recorder, schedule, now = self._recorder, self._schedule, monotonic()
+        while schedule.dropped:
+            recorder.run.parked_errors.pop(sequence := schedule.dropped.pop(0), None)
+            name = self._state.name
+            logger.warning("projection %s skips parked sequence %d, as asked", name, sequence)
         if not self._has_read:  # Only a read shows that the checkpoint is of this history.
             return _TICK_SECONDS
         # A step makes sure of the lease by itself. Without steps, the next write does.
@@ -76,7 +77,7 @@ class Dispatcher:
             self._start(Delivery(recorder, job).run(), self._jobs)
         if self._concurrent or not self._jobs:
             recorder.wanted.set()
-        if not (schedule.is_full if self._concurrent else schedule.oldest):
+        if not schedule.is_full if self._concurrent else schedule.is_idle:
             self._may_read.set()
         recorder.show()
         self._report()
@@ -90,22 +91,37 @@ class Dispatcher:
             timer.cancel()
 
     async def _read(self) -> None:
-        schedule, source, recorder = self._schedule, self._source, self._recorder
-        try:
-            while True:
-                for records, end in await source.next():
-                    while schedule.is_full:
-                        await self._let_jobs_run()
-                    mark = mark_of(records[-1]) if records else Mark(end)
-                    if records := [record for record in records if not is_marker(record)]:
-                        recorder.last_read = records[-1]
-                    schedule.add(recorder.definition.events_in(records), mark)
-                await source.check()
+        recorder, failures = self._recorder, 0
+        while not self._gap:
+            try:
+                await self._read_page()
+                failures, recorder.read_failure = 0, None
+            except Replaced:
+                raise
+            except HistoryLost as gap:
+                self._gap = gap
+            except Unavailable as error:
+                # A new term would first wait for the slowest handler, and hold up all the others.
+                if not self._concurrent or self._state.session.closed:
+                    raise
+                logger.warning("projection %s will try again: %r", self._state.name, error)
+                failures, recorder.read_failure = failures + 1, error
+                recorder.show()
+                await AFTER_OUTAGE.pause(failures)
+                continue
+            await self._let_jobs_run()
+
+    async def _read_page(self) -> None:
+        schedule, recorder = self._schedule, self._recorder
+        for records, end in await self._source.next():
+            while schedule.is_full:
                 await self._let_jobs_run()
-        except Replaced:
-            raise
-        except HistoryLost as gap:
-            self._gap, self._has_read = gap, True
+            mark = mark_of(records[-1]) if records else Mark(end)
+            records = [record for record in records if not is_marker(record)]
+            schedule.add(recorder.definition.events_in(records), mark)
+            if records and schedule.is_idle:
+                recorder.last_passed = records[-1]
+        await self._source.check()
 
     async def _let_jobs_run(self) -> None:
         """Returns when there is room. Without concurrency, that is when all is finished."""
@@ -119,7 +135,7 @@ class Dispatcher:
         session = self._state.session
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            if self._schedule.oldest:
+            if not self._schedule.is_idle:
                 with suppress(NatsocError):
                     self._head, _ = await session.head(">", Deadline.after(session.max_silence))
 

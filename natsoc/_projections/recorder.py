@@ -1,6 +1,7 @@
 """Writing what the schedule knows to the checkpoint, and showing it in this process."""
 
 import asyncio
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from time import time_ns
 from typing import Any
@@ -28,8 +29,9 @@ class Recorder:
     schedule: Schedule
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
     """Asks `keep_saving` for a write."""
-    last_read: Record | None = None
+    last_passed: Record | None = None
     """What `on_error` is shown for a write that fails outside a job."""
+    read_failure: Exception | None = None
     _own_failure: tuple[Exception, Stuck] | None = None
 
     def progress(self, job: Job | None = None) -> dict[str, Any]:
@@ -48,7 +50,9 @@ class Recorder:
     def show(self) -> None:
         """Bring this process's status up to date."""
         failing = ((error, lane.stuck) for lane, error in self.schedule.failing.items())
-        self.run.failure, self.run.stuck = next(failing, self._own_failure or (None, None))
+        self.run.failure, self.run.stuck = next(
+            failing, self._own_failure or (self.read_failure, None)
+        )
 
     async def save(self) -> None:
         """Does nothing if all is stored, and the lease is not in doubt."""
@@ -74,7 +78,9 @@ class Recorder:
             self.wanted.clear()
             before = self.lease.stored
             try:
-                async with self.state.step_lock.shared():
+                # A write to a bucket may be cancelled, and must go on while `stop` waits.
+                is_in_sql = self.state.store.transactional
+                async with self.state.step_lock.shared() if is_in_sql else nullcontext():
                     await self.save()
             except Deposed:
                 raise
@@ -88,14 +94,15 @@ class Recorder:
                     await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _recover(self, error: Exception, attempt: int) -> None:
-        if (record := self.last_read) is None:
-            raise error
         self.state.check_connected()
-        stuck = Stuck(record.sequence, record.subject, time_ns())
-        self._own_failure = error, self._own_failure[1] if self._own_failure else stuck
-        self.show()
-        log_failure(self.state.name, error, record, attempt)
-        await self.definition.ask_on_error(error, record, attempt)
+        stored, record = self.lease.stored, self.last_passed
+        # A renewal that fails with no progress to store is no event's failure. The lease logs it.
+        if record and stored._replace(**self.progress()) != stored:
+            stuck = Stuck(record.sequence, record.subject, time_ns())
+            self._own_failure = error, self._own_failure[1] if self._own_failure else stuck
+            self.show()
+            log_failure(self.state.name, error, record, attempt)
+            await self.definition.ask_on_error(error, record, attempt)
         await AFTER_HANDLER_FAILURE.pause(attempt)
         self.wanted.set()
 

@@ -19,6 +19,7 @@ from natsoc._projections.retries import Retries
 from natsoc._projections.timetable import Timetable
 
 LOOK_AHEAD_BYTES = 16 * 2**20
+_ATTEMPTS_IN_PLACE = 2
 
 Outcome = Literal["skipped", "parked", "paused", "full"]
 """`full`: paused, where it would have been parked if there were room."""
@@ -48,6 +49,8 @@ class Schedule:
         self.parking = Parking.of(stored.parked)
         self.failing: dict[Lane, Exception] = {}
         """The one that has been failing longest comes first."""
+        self.dropped: list[int] = []
+        """The parked events that `drop` has left out, for the caller to take."""
         self._read = Mark(Position.parse(stored.position).sequence, stored.time)
         self._unfinished: OrderedDict[int, Item] = OrderedDict()
         self._bytes = 0
@@ -56,7 +59,7 @@ class Schedule:
         self._paused: Timetable[Lane] = Timetable()
         self._retries = Retries(self.parking.by_aggregate, max(1, rules.concurrency // 2))
         self._dropping: set[int] = set()
-        """Parked events that were to be dropped while they were being retried."""
+        """Parked events that were to be dropped while their aggregate was being retried."""
         ahead = stored.ahead or Ahead(0, 0, ())
         self._furthest = Mark(ahead.sequence, ahead.time)  # of all finished events
         self._left_over = set(ahead.unfinished)
@@ -67,6 +70,10 @@ class Schedule:
     def oldest(self) -> Item | None:
         """The first unfinished event."""
         return next(iter(self._unfinished.values()), None)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
 
     @property
     def is_full(self) -> bool:
@@ -90,7 +97,10 @@ class Schedule:
     def take(self, now: float, time: int) -> Job | None:
         """A job to start now."""
         while self._paused.next_due <= now:
-            self._requeue(self._paused.pop())
+            lane = self._paused.pop()
+            # Else a few lanes that keep failing slowly would take every slot, being the oldest.
+            goes_last = lane.attempt > _ATTEMPTS_IN_PLACE
+            self._ready.set(lane, self._read.sequence) if goes_last else self._requeue(lane)
         while self.running < self.rules.concurrency:
             others_wait = self._ready.next_due < math.inf
             if key := self._retries.take(now, others_wait):
@@ -119,7 +129,7 @@ class Schedule:
     def progress(self, time: int, job: Job | None = None) -> Progress:
         """What to store: now, or together with the effects of the rounds that `job` has done."""
         done = job.items_done() if job and not job.retries else []
-        parking = self._parking_after(job, done, time) if job else self.parking
+        parking = self._parking_after(job, time) if job else self.parking
         furthest = max(self._furthest, mark_of(done[-1].record)) if done else self._furthest
         leaving, position, unfinished = set(done), None, []
         for item in self._unfinished.values():
@@ -138,7 +148,7 @@ class Schedule:
         """The rounds that `job` has done have taken effect for good."""
         self.running -= 1
         done = [] if job.retries else job.items_done()
-        self.parking = self._parking_after(job, done, time)
+        self.parking = self._parking_after(job, time)
         if job.retries:
             return self._end_retry(job, now, failed=False)
         lane = job.lane
@@ -219,20 +229,20 @@ class Schedule:
             self._paused.set(lane, now + pause)
         return outcome
 
-    def drop(self, sequence: int, now: float) -> bool:
-        """Leave out a parked event for good. If it is being retried, only once that has failed."""
+    def drop(self, sequence: int, now: float) -> None:
+        """Leave out a parked event for good; but a retry of its aggregate ends first."""
         if (key := self.parking.holder_of(sequence)) is None:
-            return False
-        is_first = self.parking.by_aggregate[key].sequences[0] == sequence
-        if is_first and key in self._retries.running:
+            return
+        if key in self._retries.running:
             self._dropping.add(sequence)
-            return False
+            return
+        is_first = self.parking.by_aggregate[key].sequences[0] == sequence
         self.parking = self.parking.remove(key, sequence)
+        self.dropped.append(sequence)
         if is_first:
             self._retries.discard(key)
             if key in self.parking.by_aggregate:
                 self._retries.add(key, now, failed=False)
-        return True
 
     def _requeue(self, lane: Lane) -> None:
         if lane.items:
@@ -244,12 +254,12 @@ class Schedule:
         """With concurrency, another lane could else take the room that was found."""
         self.finish(Job(lane, [[lane.items[0]]], done=1), now, time)
 
-    def _parking_after(self, job: Job, done: list[Item], time: int) -> Parking:
+    def _parking_after(self, job: Job, time: int) -> Parking:
         parking = self.parking
-        if job.retries:
-            return parking.remove((job.retries.store, job.retries.id), job.retries.sequences[0])
-        for item in done:
-            if item.parks:
+        for item in job.items_done():
+            if job.retries:
+                parking = parking.remove(item.aggregate, item.record.sequence)
+            elif item.parks:
                 parking = parking.add(item.aggregate, item.record.sequence, item.parks, time)
         return parking
 
@@ -270,7 +280,7 @@ class Schedule:
     ) -> Outcome:
         assert job.retries
         key, sequence = (job.retries.store, job.retries.id), job.retries.sequences[0]
-        skip = (skip and bool(failure.items)) or sequence in self._dropping
+        skip = skip and bool(failure.items)
         if skip:
             self.parking = self.parking.remove(key, sequence)
         elif counts and failure.items:
@@ -282,7 +292,9 @@ class Schedule:
     def _end_retry(self, job: Job, now: float, failed: bool) -> None:
         assert job.retries
         key = job.retries.store, job.retries.id
-        self._dropping.discard(job.retries.sequences[0])
         self._retries.end(key, job.began, now, failed)
         if key in self.parking.by_aggregate:
             self._retries.add(key, now, failed=failed)
+        dropping, self._dropping = self._dropping, set()
+        for sequence in sorted(dropping):
+            self.drop(sequence, now)

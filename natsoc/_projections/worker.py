@@ -154,6 +154,7 @@ class Worker(Generic[T]):
 
         old = await store.stand_by(self._owner, standing_by, self._patience)
         state.note_checkpoint(old)
+        self._unsaved = self._unsaved if old else None  # A new checkpoint reuses the epochs.
         new = self._with_unsaved(old) if old else await definition.first_checkpoint(session)
         # The checkpoint of another stream's projection of this name is left as it is.
         self._check_stream(new, session.stream.origin.same_name, "another stream than")
@@ -161,17 +162,18 @@ class Worker(Generic[T]):
         stream = await session.describe(session.deadline())
         if old is None and (definition.clears_first or not store.durable):
             new = new._replace(state="new" if store.durable else "clearing")
-        if definition.park_after:
-            await store.prepare_for_parking()
         new = await note_stores(definition, session, new)
         new = await store.swap(old, new._replace(epoch=new.epoch + 1, owner=self._owner))
+        self._unsaved = None
+        if definition.park_after:
+            await store.prepare_for_parking()
         if old and old.owner not in ("", self._owner):
             logger.warning("projection %s takes over from silent worker %s", state.name, old.owner)
         elif store.durable:
             logger.info("projection %s is worked by %s", state.name, self._owner)
         if new.late_stores:
             logger.warning("%s", describe_late(state.name, new.late_stores))
-        return Lease(store, new, self._announce), stream
+        return Lease(store, new, self._announce, resumes=definition.concurrency > 1), stream
 
     async def _work(self, lease: Lease, stream: Stream) -> None:
         """Pass commits from the source to the dispatcher, which writes to the sink."""

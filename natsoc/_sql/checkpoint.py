@@ -51,9 +51,9 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
             raise InvalidInput(f"metadata must be a SQLAlchemy MetaData, not {metadata!r:.60}")
         self._engine = engine
         self._lease = check_seconds("lease", lease)
-        self._table = define_table(table, schema or (metadata.schema if metadata else None))
+        self._table = define_table(table, schema, sa.MetaData())
         if metadata and self._table.key not in metadata.tables:
-            self._table.to_metadata(metadata)
+            define_table(table, schema, metadata)
 
     def _open(self, session: Session, name: str) -> CheckpointStore[AsyncConnection]:
         return _SqlStore(self._engine, self._table, name, self._lease)

@@ -12,15 +12,17 @@ ADD_DETAILS = "ALTER TABLE %(fullname)s ADD COLUMN details TEXT"
 _FENCE = ("epoch", "position", "beat")
 
 
-def define_table(name: str, schema: str | None) -> sa.Table:
+def define_table(name: str, schema: str | None, metadata: sa.MetaData) -> sa.Table:
     return sa.Table(
         name,
-        sa.MetaData(schema=schema),
+        metadata,
         sa.Column("name", sa.String(200), primary_key=True),
         sa.Column("position", sa.String(100), nullable=False),
         *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("time", "epoch", "beat")),
         *(sa.Column(name, sa.Text, nullable=False) for name in ("owner", "state", "error")),
         sa.Column("details", sa.Text),
+        # The default schema of `metadata` must not move the table away from its checkpoints.
+        schema=schema or sa.BLANK_SCHEMA,
     )
 
 

@@ -151,18 +151,57 @@ async def test_handlers_do_not_wait_for_the_checkpoint_and_a_lost_ack_repeats_no
 
 
 @on("kv")
+@pytest.mark.parametrize("fault", ["outage", "lost ack"])
+async def test_after_a_fault_the_others_go_on_beside_a_slow_aggregate(
+    model, proxied, caplog, fault
+):
+    await model.spread(100)
+    async with proxied(timeout=1) as (proxy, log):
+        await model.running(gate := Gate(100), log=log, concurrency=2)
+        await gate.reached.wait()
+        if fault == "outage":
+            proxy.stall()
+            await until(lambda: "will try again" in caplog.text)
+            proxy.resume()
+        else:
+            proxy.drop_reply(b'{"stream":"KV_')
+            await model.spread(200)
+            await until(lambda: "failed at sequence 2" in caplog.text)
+        for n in (300, 400, 500):
+            await model.spread(n)
+            await until(lambda: n in model.calls)  # noqa: B023
+        gate.open.set()
+        await model.projection().caught_up(PATIENCE)
+    assert len(model.calls) == len(set(model.calls))
+
+
+@on("kv")
+async def test_what_finishes_is_recorded_while_stop_waits_for_a_slower_event(model):
+    quick, slow = Gate(100), Gate(200)
+    at = await model.spread(100, 200)
+    view = await model.running(lambda n, db: (quick if n == 100 else slow)(n, db), concurrency=2)
+    await slow.reached.wait()
+    stopping = asyncio.create_task(view.stop())
+    await view.status()
+    quick.open.set()
+    await model.projection().wait(at[100], PATIENCE)
+    slow.open.set()
+    await soon(stopping)
+
+
+@on("kv")
 async def test_a_worker_that_cannot_renew_its_lease_starts_no_more_events(model, proxied):
     gate, asked = Gate(100), []
     await model.spread(100, 101)
     async with proxied(timeout=1) as (proxy, log):
-        view = await model.running(
+        await model.running(
             gate, log=log, concurrency=2, lease=0.5, on_error=answering("skip", asked)
         )
         await gate.reached.wait()
         proxy.stall()
         await model.outlast(lease=0.5)
         gate.open.set()
-        await until(lambda: asked or view._worker._dispatcher is None)
+        await until(lambda: asked)
         assert model.calls == [100]
         proxy.resume()
         await model.projection().caught_up(PATIENCE)

@@ -250,3 +250,19 @@ async def test_an_exception_that_is_false_is_reported_like_any_other(model):
         await view.wait(position, 0)
     with pytest.raises(Problems):
         await model.projection(fail, on_error=answering("stop")).run()
+
+
+@on("sqlite")
+async def test_a_renewal_that_fails_while_it_is_idle_is_no_events_failure(model, caplog):
+    async def rename(old, new):
+        async with model.engine.begin() as db:
+            await db.exec_driver_sql(f"ALTER TABLE {old} RENAME TO {new}")
+
+    asked = []
+    view = await model.running(lease=2, on_error=answering("stop", asked))
+    await view.wait(await model.write(1), PATIENCE)
+    await rename("natsoc_checkpoints", "away")
+    await until(lambda: caplog.text.count("cannot renew") >= 6 or asked)
+    await rename("away", "natsoc_checkpoints")
+    await view.wait(await model.write(2), PATIENCE)
+    assert asked == []

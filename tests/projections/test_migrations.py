@@ -1,5 +1,6 @@
 """What a deployment changes under a checkpoint: its table, its schema, and the stores."""
 
+import asyncio
 import os
 
 import pytest
@@ -18,7 +19,7 @@ from tests.projections.support import (
     on,
     until_parked,
 )
-from tests.support import PATIENCE, api, soon, warnings_in
+from tests.support import PATIENCE, api, cancel, soon, warnings_in
 
 
 def checkpoints(model):
@@ -61,6 +62,23 @@ async def test_a_model_that_has_lost_its_checkpoint_is_cleared_first(model, nc, 
     assert await model.shown() == [1, 2, 3]
 
 
+@on("kv")
+async def test_progress_under_a_deleted_checkpoint_is_not_handed_over_with_the_new_one(model, nc):
+    async def clear(db):
+        if model.calls:
+            clearing.set()
+            await asyncio.Event().wait()
+
+    clearing, view = asyncio.Event(), model.projection(concurrency=4, clear=clear, lease=1)
+    run = await model.start(view)
+    await view.wait(await model.write(1, 2), PATIENCE)
+    await (await nc.jetstream().key_value(f"natsoc-checkpoints-{model.log.stream}")).delete("view")
+    await soon(clearing.wait())
+    await cancel(run)
+    await (await model.running()).caught_up(PATIENCE)
+    assert await model.shown() == [1, 2]
+
+
 @on("kv", "sqlite")
 async def test_a_model_that_could_not_be_built_again_is_not_cleared(model, nc):
     view = await model.running(start="now")
@@ -89,8 +107,10 @@ async def test_a_first_clear_that_fails_is_retried_and_then_left_out_with_a_warn
 
 @on(*SQL)
 async def test_metadata_gets_the_table_as_natsoc_would_create_it(model):
-    metadata = sa.MetaData(schema=model.schema)
-    checkpoint, _ = (SqlCheckpoint(model.engine, metadata=metadata) for _ in range(2))
+    metadata = sa.MetaData(schema="elsewhere")
+    checkpoint, _ = (
+        SqlCheckpoint(model.engine, schema=model.schema, metadata=metadata) for _ in range(2)
+    )
     await (await model.running(checkpoint=checkpoint)).wait(await model.write(1), PATIENCE)
     assert metadata.tables[checkpoints(model)].c.keys() == await column_names(model)
 

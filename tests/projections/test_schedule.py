@@ -39,9 +39,11 @@ class World:
         self.poison = {n for n in self.owner if random.random() < 0.2}
         self.effects, self.skipped, self.has_crashed = [], set(), False
         self.stored, self.now, self.is_healed = checkpoint(), 0.0, False
+        self.schedule = None
         self.start()
 
     def start(self):
+        self.skipped |= set(self.schedule.dropped if self.schedule else ())
         self.schedule, self.jobs = Schedule(self.rules, self.stored), []
         position = Position.parse(self.stored.position).sequence
         self.unread = [commit for commit in self.commits if commit[-1][0] > position]
@@ -77,8 +79,6 @@ class World:
                 outcome = self.schedule.settle(job, failure, self.now, 0, verdict)
                 if outcome == "skipped":
                     self.skipped |= {item.record.sequence for item in failure.items}
-                if outcome == "skipped" and job.retries:
-                    self.skipped.add(job.retries.sequences[0])
 
     def save(self):
         if not (self.jobs and self.transactional):  # whose transaction locks the checkpoint
@@ -86,9 +86,7 @@ class World:
 
     def drop(self):
         if parked := [n for each in self.stored.parked for n in each.sequences]:
-            sequence = self.random.choice(parked)
-            if self.schedule.drop(sequence, self.now):
-                self.skipped.add(sequence)
+            self.schedule.drop(self.random.choice(parked), self.now)
 
     def wait(self):
         self.now += self.random.choice([0.5, 2, 100])
@@ -136,7 +134,7 @@ class World:
     # What must hold.
 
     def is_settled(self, sequence):
-        return sequence in self.effects or sequence in self.skipped
+        return sequence in self.effects or sequence in self.skipped | set(self.schedule.dropped)
 
     def take_effect(self, sequence):
         id, in_full_order = self.owner[sequence], self.rules[:3:2] == (1, None)
@@ -242,6 +240,17 @@ def test_only_unfinished_events_fill_the_look_ahead_by_their_number_or_size():
     assert (position.sequence, ahead.sequence, ahead.unfinished) == (0, 999, (1,))
     assert not schedule.is_full and schedule_of("a" * 100).is_full
     assert schedule_of("a" * 16, data=bytes(2**20)).is_full
+
+
+def test_aggregates_that_keep_failing_slowly_let_the_others_have_a_turn():
+    schedule, tried = schedule_of("abcdefgh", concurrency=2), set()
+    for now in range(0, 200, 10):
+        for job in [schedule.take(now, 0), schedule.take(now, 0)]:
+            failure = schedule.blame(job, ValueError(), job.rounds[0])
+            tried.add(failure.record.sequence)
+            schedule.count(job, failure, 0)
+            schedule.settle(job, failure, now, 0, Verdict(skip=False, counts=True, pause=5))
+    assert tried == set(range(1, 9))
 
 
 def test_the_pauses_of_a_parked_aggregate_grow_to_a_minute():
