@@ -15,7 +15,7 @@ from benchmarks.commands import commands, replicated, singles
 from benchmarks.contention import contention
 from benchmarks.ingest import ingest
 from benchmarks.load import load, scale
-from benchmarks.memory import memory
+from benchmarks.memory import memory, stuck
 from benchmarks.overload import overload
 from benchmarks.parallel import parallel
 from benchmarks.publish import publish
@@ -40,61 +40,61 @@ WRITES: list[Benchmark] = [
     publish,
     ingest,
 ]
-READS: list[Benchmark] = [
-    wait,
-    replay,
-    filtered,
-    catch_up,
-    read_models,
-    parallel,
-    load,
-    scale,
-    memory,
-]
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in WRITES + READS}
+READS: list[Benchmark] = [wait, replay, filtered, catch_up, load, scale, memory]
+GROUPS = {"core": WRITES + READS, "projections": [parallel, read_models, stuck]}
+"""Each has its own table in the docs."""
+BENCHMARKS = {benchmark.__name__: benchmark for group in GROUPS.values() for benchmark in group}
 DOCS = Path(__file__).parent.parent / "docs"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(BENCHMARKS)}")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help=f"groups ({', '.join(GROUPS)}), or some of {', '.join(BENCHMARKS)}; default: all",
+    )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--tiny", action="store_true", help="only show that they still run")
     mode.add_argument("--save", action="store_true", help="rewrite the docs' table and chart")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
+    if unknown := set(arguments.names) - set(BENCHMARKS) - set(GROUPS):
         parser.error(f"no benchmark is named {', '.join(unknown)}; see --help")
-    if arguments.save and arguments.names:
-        parser.error("--save needs all the benchmarks")
+    groups = {name: GROUPS[name] for name in arguments.names or GROUPS if name in GROUPS}
+    if chosen := [BENCHMARKS[name] for name in arguments.names if name in BENCHMARKS]:
+        groups[""] = chosen
+    if arguments.save and chosen:
+        parser.error(f"--save needs whole groups: {', '.join(GROUPS)}")
     with tempfile.TemporaryDirectory(prefix="natsoc-bench-") as name:
         folder = Path(name).resolve()
         if not arguments.tiny and report.file_system(folder) in ("tmpfs", "ramfs"):
             parser.error(f"{folder.parent} is in memory; set TMPDIR to a folder on a disk")
         sizes = TINY if arguments.tiny else Sizes()
-        results, version = asyncio.run(run(arguments.names or list(BENCHMARKS), folder, sizes))
-        text = f"{report.tables(results)}\n\n{report.machine(folder, version)}"
-        print(text)
-        if arguments.save:
-            save(text)
-        if not arguments.names:
-            chart.draw(results, (DOCS if arguments.save else folder) / "performance.svg")
+        for group, benchmarks in groups.items():
+            results, version = asyncio.run(run(benchmarks, folder, sizes))
+            text = f"{report.tables(results)}\n\n{report.machine(folder, version)}"
+            print(text)
+            if arguments.save:
+                save(group, text)
+            if group == "core":
+                chart.draw(results, (DOCS if arguments.save else folder) / "performance.svg")
 
 
-async def run(names: list[str], folder: Path, sizes: Sizes) -> tuple[list[Result], str]:
+async def run(benchmarks: list[Benchmark], folder: Path, sizes: Sizes) -> tuple[list[Result], str]:
     results = []
     async with Server(store=folder / "store") as server, AsyncExitStack() as resources:
         setting = Setting(server.url, folder, sizes, resources)
-        for name in names:
-            print(f"running {name}", file=sys.stderr)
-            async for result in BENCHMARKS[name](setting):
+        for benchmark in benchmarks:
+            print(f"running {benchmark.__name__}", file=sys.stderr)
+            async for result in benchmark(setting):
                 print(report.row(result), *report.others(result), sep="\n", file=sys.stderr)
                 results.append(result)
     return results, server.version
 
 
-def save(text: str) -> None:
+def save(group: str, text: str) -> None:
     page = DOCS / "performance.md"
-    between = re.compile(r"(?<=<!-- results -->\n).*(?=\n<!-- end of results -->)", re.DOTALL)
+    between = re.compile(rf"(?<=<!-- {group} -->\n).*(?=\n<!-- end of {group} -->)", re.DOTALL)
     page.write_text(between.sub(lambda _: text, page.read_text()))
 
 

@@ -15,28 +15,30 @@ from benchmarks.race import Contender, Result, check, race
 from benchmarks.setting import HISTORY, Setting, new_store, run_to_the_head
 from natsoc import EventStore, KvCheckpoint, Log, Message, Projection, Recorded
 
-JOBS = {
-    "replay": "`replay`",
-    "ingest": "`ingest`",
-    "project": "a projection",
-    "stuck": "a projection with one aggregate stuck",
-}
+JOBS = {"replay": "`replay`", "ingest": "`ingest`", "project": "a projection"}
 
 
 async def memory(setting: Setting) -> AsyncIterator[Result]:
-    async def measure(job: str, events: int) -> float:
+    for job, name in JOBS.items():
+        yield await _compare(setting, job, name)
+
+
+async def stuck(setting: Setting) -> AsyncIterator[Result]:
+    yield await _compare(setting, "stuck", "a projection with one aggregate stuck")
+
+
+async def _compare(setting: Setting, job: str, name: str) -> Result:
+    async def measure(events: int) -> float:
         stream = (await setting.filled(events)).log.stream
         command = [sys.executable, "-m", __name__, job, setting.url, stream, str(events)]
         return float((await anyio.run_process(command, stderr=None)).stdout)
 
     sizes = setting.sizes
-    for job, name in JOBS.items():
-        contenders: dict[str, Contender] = {
-            f"natsoc at {events:,}": partial(measure, job, events)
-            for events in (sizes.large, sizes.small)
-        }
-        costs = await race(contenders, 1, warm_up=False)
-        yield Result(f"Peak memory of {name} at {sizes.large:,}", costs, "MiB", at_most=1.2)
+    contenders: dict[str, Contender] = {
+        f"natsoc at {events:,}": partial(measure, events) for events in (sizes.large, sizes.small)
+    }
+    costs = await race(contenders, 1, warm_up=False)
+    return Result(f"Peak memory of {name} at {sizes.large:,}", costs, "MiB", at_most=1.2)
 
 
 async def _run(job: str, url: str, stream: str, events: int) -> None:

@@ -35,6 +35,7 @@ _ORDERS = sa.Table(
 )
 
 Make = Callable[[str, EventStore[Added], SqlCheckpoint], Projection[AsyncConnection]]
+Way = tuple[Make, EventStore[Added]]
 
 
 async def read_models(setting: Setting) -> AsyncIterator[Result]:
@@ -49,7 +50,9 @@ async def read_models(setting: Setting) -> AsyncIterator[Result]:
         many, few = await setting.filled(events), await setting.filled(events // 10)
         long, shorter = [await _one_history(setting, stack, n) for n in (events, events // 10)]
 
-        async def compare(engine: AsyncEngine, ours: Any, name: str, other: Any) -> Any:
+        async def compare(
+            engine: AsyncEngine, ours: Way, name: str, other: Way
+        ) -> dict[str, list[float]]:
             contenders: dict[str, Contender] = {
                 NATSOC: partial(_time, engine, *ours),
                 name: partial(_time, engine, *other),

@@ -130,7 +130,7 @@ class Mark(NamedTuple):
 
 
 def mark_of(record: Record) -> Mark:
-    return Mark(record.sequence, record._time)
+    return tuple.__new__(Mark, (record.sequence, record._time))  # half the cost of Mark(...)
 
 
 def original_time(record: Record) -> int:

@@ -1,7 +1,7 @@
 """A projection's arguments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal
 
@@ -9,6 +9,7 @@ from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
 from natsoc._errors import InvalidInput, NatsocError
 from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._format.commits import is_marker
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
@@ -80,12 +81,14 @@ class Definition(Generic[T]):
             parking=ParkingLimits(size=session.max_payload * 2 // 3),
         )
 
-    def events_in(self, records: list[Record]) -> Iterator[tuple[Record, AggregateKey]]:
+    def events_in(self, records: list[Record]) -> list[tuple[Record, AggregateKey]]:
+        events = []
         for record in records:
             for store, codec in self.codecs.items():
-                if codec.layout.matches(record.subject):
-                    yield record, (store, codec.layout.id_in(record.subject))
+                if codec.layout.matches(record.subject) and not is_marker(record):
+                    events.append((record, (store, codec.layout.id_in(record.subject))))
                     break
+        return events
 
     def codec_of(self, store: str) -> Codec[Any]:
         if store not in self.codecs:

@@ -8,7 +8,7 @@ from typing import Any
 
 from natsoc._errors import HistoryLost, NatsocError, Unavailable
 from natsoc._format.commits import is_marker
-from natsoc._format.record import Mark, mark_of, stored_time
+from natsoc._format.record import stored_time
 from natsoc._log.session import Replaced
 from natsoc._projections.delivery import Delivery
 from natsoc._projections.recorder import Recorder
@@ -114,12 +114,10 @@ class Dispatcher:
     async def _read_page(self) -> None:
         schedule, recorder = self._schedule, self._recorder
         for records, end in await self._source.next():
-            while schedule.is_full:
+            while self._concurrent and schedule.is_full:  # Else it holds only this page.
                 await self._let_jobs_run()
-            mark = mark_of(records[-1]) if records else Mark(end)
-            records = [record for record in records if not is_marker(record)]
-            schedule.add(recorder.definition.events_in(records), mark)
-            if records and schedule.is_idle:
+            schedule.add(events := recorder.definition.events_in(records), end)
+            if not events and schedule.is_idle and records and not is_marker(records[-1]):
                 recorder.last_passed = records[-1]
         await self._source.check()
 

@@ -127,6 +127,8 @@ def hold_back(commit: list[Item], parking: Parking, limits: ParkingLimits) -> Pa
     """Mark the events that go behind parked ones. Returns what is parked then, if it fits."""
     after = parking
     for item in commit:
+        if not (after.count or item.parks):
+            continue
         if not (item.parks and item.parks.attempts):
             behind = not item.passed and item.aggregate in after.by_aggregate
             item.parks = Reason() if behind else None

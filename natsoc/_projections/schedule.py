@@ -53,7 +53,7 @@ class Schedule:
         """The parked events that `drop` has left out, for the caller to take."""
         self._read = Mark(Position.parse(stored.position).sequence, stored.time)
         self._unfinished: OrderedDict[int, Item] = OrderedDict()
-        self._bytes = 0
+        self._bytes = 0  # counted only with concurrency, as nothing else reads past a page
         self._lanes: dict[AggregateKey | None, Lane] = {}
         self._ready: Timetable[Lane] = Timetable()  # by their first sequences, not by time
         self._paused: Timetable[Lane] = Timetable()
@@ -90,7 +90,7 @@ class Schedule:
                 lane = self._lanes[key] = Lane(key)
                 self._ready.set(lane, sequence)
             self._unfinished[sequence] = item = Item(record, aggregate, self._read)
-            self._bytes += stored_size(record)
+            self._bytes += stored_size(record) if key else 0
             lane.items.append(item)
         self._read = end
 
@@ -155,7 +155,7 @@ class Schedule:
         for item in done:
             lane.items.popleft()
             del self._unfinished[item.record.sequence]
-            self._bytes -= stored_size(item.record)
+            self._bytes -= stored_size(item.record) if lane.key else 0
             if item.parks:
                 self._retries.add(item.aggregate, now, failed=bool(item.parks.attempts))
         if done and done[-1].record.sequence > self._furthest.sequence:

@@ -1,19 +1,14 @@
 """The source: the whole stream as whole commits, for as long as nothing is missing from it."""
 
-from typing import NamedTuple
-
 from natsoc._errors import HistoryLost
 from natsoc._format.checkpoints import StoredCheckpoint
-from natsoc._format.record import Record, was_sourced
+from natsoc._format.record import Mark, Record, mark_of, was_sourced
 from natsoc._format.tokens import Position
 from natsoc._log.read.commits import Grouper, describe_tear, is_torn
 from natsoc._projections.state import ProjectionState
 
-
-class WholeCommit(NamedTuple):
-    records: list[Record]
-    """None, for a stretch at the stream's end that was deleted."""
-    end: int
+WholeCommit = tuple[list[Record], Mark]
+"""Its records, and its end. A stretch at the stream's end that was deleted has no records."""
 
 
 class CommitSource:
@@ -55,8 +50,8 @@ class CommitSource:
         idle = self._idle_reads > 1 and not self._lost
         if deleted or (idle and (self._mirrors_part or any(map(was_sourced, grouper.unfinished)))):
             commits += grouper.flush()
-        whole = [WholeCommit(commit, commit[-1].sequence) for commit in commits]
-        return [*whole, WholeCommit([], self._seen)] if deleted else whole
+        whole = [(commit, mark_of(commit[-1])) for commit in commits]
+        return [*whole, ([], Mark(self._seen))] if deleted else whole
 
     async def check(self) -> None:
         if self._lost:

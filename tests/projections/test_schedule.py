@@ -239,7 +239,7 @@ def test_only_unfinished_events_fill_the_look_ahead_by_their_number_or_size():
     position, ahead, _ = schedule.progress(0)
     assert (position.sequence, ahead.sequence, ahead.unfinished) == (0, 999, (1,))
     assert not schedule.is_full and schedule_of("a" * 100).is_full
-    assert schedule_of("a" * 16, data=bytes(2**20)).is_full
+    assert schedule_of("a" * 16, concurrency=2, data=bytes(2**20)).is_full
 
 
 def test_aggregates_that_keep_failing_slowly_let_the_others_have_a_turn():

@@ -25,6 +25,8 @@ class Grouper:
     def add(self, record: Record) -> list[list[Record]]:
         """The commits that have ended: one that `record` cuts short, and one that it completes."""
         stamp = read_stamp(record)
+        if not self.unfinished and (stamp is None or stamp.place == stamp.size):
+            return [[record]]
         ended = [] if stamp and stamp.continues(self._stamp) else self.flush()
         self.unfinished.append(record)
         self._stamp = stamp
