@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format import ids, keys, times
 from natsoc._format.buckets import add_checksum, key_token
 from natsoc._format.layout import Layout
@@ -179,3 +180,10 @@ async def test_the_same_calls_still_write_the_same_messages(site):
         (entry,), (earlier,) = ours["messages"], theirs["messages"]
         assert entry["subject"] == earlier["subject"]
         assert json.loads(entry["data"]).keys() - {"exact"} == json.loads(earlier["data"]).keys()
+
+
+@pytest.mark.parametrize("case", VECTORS["checkpoints"])
+def test_checkpoint_vectors(case):
+    stored = StoredCheckpoint.from_bytes("p", json.dumps(case["value"]).encode(), 9)
+    assert stored == StoredCheckpoint.from_row("p", case["row"]) and stored.shown == case["shown"]
+    assert (json.loads(stored.to_bytes()), stored.to_row()) == (case["value"], case["row"])
