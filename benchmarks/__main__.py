@@ -41,7 +41,10 @@ WRITES: list[Benchmark] = [
     ingest,
 ]
 READS: list[Benchmark] = [wait, replay, filtered, catch_up, load, scale, memory]
-GROUPS: dict[str, list[Benchmark]] = {"core": WRITES + READS, "projections": [parallel, read_models, stuck]}
+GROUPS: dict[str, list[Benchmark]] = {
+    "core": WRITES + READS,
+    "projections": [parallel, read_models, stuck],
+}
 """Each has its own table in the docs."""
 BENCHMARKS = {benchmark.__name__: benchmark for group in GROUPS.values() for benchmark in group}
 DOCS = Path(__file__).parent.parent / "docs"

@@ -77,7 +77,7 @@ class Dispatcher:
             self._start(Delivery(recorder, job).run(), self._jobs)
         if self._concurrent or not self._jobs:
             recorder.wanted.set()
-        if not schedule.is_full if self._concurrent else schedule.is_idle:
+        if self._has_room:
             self._may_read.set()
         recorder.show()
         self._report()
@@ -95,38 +95,49 @@ class Dispatcher:
         while not self._gap:
             try:
                 await self._read_page()
-                failures, recorder.read_failure = 0, None
             except Replaced:
                 raise
             except HistoryLost as gap:
                 self._gap = gap
             except Unavailable as error:
-                # A new term would first wait for the slowest handler, and hold up all the others.
-                if not self._concurrent or self._state.session.closed:
+                if self._state.session.closed:
                     raise
+                if not self._concurrent:
+                    await self._wait_for_room()
+                    raise
+                # A new term would first wait for the slowest handler, and hold up all the others.
                 logger.warning("projection %s will try again: %r", self._state.name, error)
                 failures, recorder.read_failure = failures + 1, error
                 recorder.show()
                 await AFTER_OUTAGE.pause(failures)
                 continue
-            await self._let_jobs_run()
+            failures, recorder.read_failure, self._has_read = 0, None, True
+            self._changed.set()
+            await asyncio.sleep(0)  # The handler starts, and the next page is read as it waits.
 
     async def _read_page(self) -> None:
         schedule, recorder = self._schedule, self._recorder
-        for records, end in await self._source.next():
-            while self._concurrent and schedule.is_full:  # Else it holds only this page.
-                await self._let_jobs_run()
+        commits = await self._source.next()
+        await self._wait_for_room()
+        for records, end in commits:
+            if self._concurrent and schedule.is_full:
+                await self._wait_for_room()
             schedule.add(events := recorder.definition.events_in(records), end)
             if not events and schedule.is_idle and records and not is_marker(records[-1]):
                 recorder.last_passed = records[-1]
         await self._source.check()
 
-    async def _let_jobs_run(self) -> None:
-        """Returns when there is room. Without concurrency, that is when all is finished."""
-        self._has_read = True
-        self._changed.set()
-        self._may_read.clear()
-        await self._may_read.wait()
+    @property
+    def _has_room(self) -> bool:
+        """Without concurrency, the schedule holds one page at a time."""
+        return not self._schedule.is_full if self._concurrent else self._schedule.is_idle
+
+    async def _wait_for_room(self) -> None:
+        if not self._has_room:
+            self._has_read = True
+            self._changed.set()
+            self._may_read.clear()
+            await self._may_read.wait()
 
     async def _watch_head(self) -> None:
         """A source that is not being read hears of no new head."""

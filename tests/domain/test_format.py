@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
-from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format import ids, keys, times
 from natsoc._format.buckets import add_checksum, key_token
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.layout import Layout
 from natsoc._format.links import HistoryLinks
 from natsoc._format.tokens import Origin
