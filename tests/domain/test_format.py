@@ -179,7 +179,10 @@ async def test_the_same_calls_still_write_the_same_messages(site):
     for ours, theirs in zip(now[1:], then[1:], strict=True):
         (entry,), (earlier,) = ours["messages"], theirs["messages"]
         assert entry["subject"] == earlier["subject"]
-        assert json.loads(entry["data"]).keys() - {"exact"} == json.loads(earlier["data"]).keys()
+        assert (
+            json.loads(entry["data"]).keys() - {"exact", "stores"}
+            == json.loads(earlier["data"]).keys()
+        )
 
 
 @pytest.mark.parametrize("case", VECTORS["checkpoints"])
