@@ -14,9 +14,7 @@ from natsoc._cli.table import print_table
 from natsoc._cli.terminal import printable, say
 from natsoc._errors import InvalidInput, Unavailable
 from natsoc._format.buckets import check_bucket_name
-from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.subjects import check_name
-from natsoc._log.session import Session
 from natsoc._projections.live import ask_for_checkpoint
 from natsoc._projections.parked import list_parked, skip_parked
 
@@ -78,7 +76,7 @@ async def skip(
         raise typer.BadParameter(f"POSITION takes {A_PLACE}")
     async with options.reading(stream) as session:
         sequence = session.stream.check_place("POSITION", place)
-        if (stored := await _ask(session, name)) is None:
+        if (stored := await ask_for_checkpoint(session, name, session.timeout)) is None:
             raise Unavailable(
                 f"no worker of projection {name} answers; check the name with "
                 "`natsoc projections`, or start one"
@@ -95,7 +93,7 @@ async def skip(
     async with options.reading(stream) as session:
 
         async def is_parked() -> bool:
-            stored = await _ask(session, name)
+            stored = await ask_for_checkpoint(session, name, session.max_silence)
             return stored is None or stored.is_parked(sequence)
 
         await skip_parked(session, name, sequence, is_parked)
@@ -104,10 +102,6 @@ async def skip(
         print(dump({"name": name, **place_fields, "subject": record and record.subject}))
     else:
         say(f"Projection {name} no longer has {what} parked.")
-
-
-async def _ask(session: Session, name: str) -> StoredCheckpoint | None:
-    return await ask_for_checkpoint(session, name, session.max_silence)
 
 
 def _confirm(question: str) -> None:

@@ -63,10 +63,7 @@ class Delivery:
             raise
         except Exception as error:
             return self._blame(error)
-        recorder.show()
-        recorder.last_passed = job.rounds[job.done - 1][-1].record
-        for item in job.items_done() if job.retries else ():
-            recorder.run.parked_errors.pop(item.record.sequence, None)
+        recorder.note_done(job)
         return None
 
     def _step(self) -> AbstractAsyncContextManager[Any]:

@@ -54,10 +54,19 @@ class Recorder:
             failing, self._own_failure or (self.read_failure, None)
         )
 
+    def note_done(self, job: Job) -> None:
+        self.last_passed = job.rounds[job.done - 1][-1].record
+        if self.schedule.rules.concurrency == 1:  # Its own write has gone through.
+            self._own_failure = None
+        for item in job.items_done() if job.retries else ():
+            self.run.parked_errors.pop(item.record.sequence, None)
+        self.show()
+
     async def save(self) -> None:
         """Does nothing if all is stored, and the lease is not in doubt."""
         await self.lease.update(self.changes, only_if_new=True)
         self._own_failure = None
+        self.show()
 
     async def try_to_save(self) -> bool:
         try:

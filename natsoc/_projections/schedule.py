@@ -98,9 +98,10 @@ class Schedule:
         """A job to start now."""
         while self._paused.next_due <= now:
             lane = self._paused.pop()
-            # Else a few lanes that keep failing slowly would take every slot, being the oldest.
-            goes_last = lane.attempt > _ATTEMPTS_IN_PLACE
-            self._ready.set(lane, self._read.sequence) if goes_last else self._requeue(lane)
+            if lane.attempt <= _ATTEMPTS_IN_PLACE:
+                self._requeue(lane)
+            else:  # It goes last, or a few old lanes that fail slowly would take every slot.
+                self._ready.set(lane, self._read.sequence)
         while self.running < self.rules.concurrency:
             others_wait = self._ready.next_due < math.inf
             if key := self._retries.take(now, others_wait):
@@ -267,9 +268,8 @@ class Schedule:
         """They count as parked only when their commit is finished, and so stored with it."""
         for item in items:
             item.parks = reason
-        if jobs.hold_back(
-            next(jobs.commits_of(lane, self.rules)), self.parking, self.rules.parking
-        ):
+        commit = next(jobs.commits_of(lane, self.rules))
+        if jobs.hold_back(commit, self.parking, self.rules.parking):
             return "parked"
         for item in items:
             item.parks = None

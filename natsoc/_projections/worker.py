@@ -192,7 +192,8 @@ class Worker(Generic[T]):
         finally:
             self._dispatcher = None
             if definition.concurrency > 1:
-                self._unsaved = stored.epoch, recorder.progress()
+                last = recorder.changes() if schedule.failing else recorder.progress()
+                self._unsaved = stored.epoch, last
             await source.tail.close()
 
     def _with_unsaved(self, stored: StoredCheckpoint) -> StoredCheckpoint:

@@ -9,6 +9,8 @@ from tests.cli.support import Paid, Placed, repository
 from tests.projections.support import parked_counts, until_parked
 from tests.support import PATIENCE, running, warnings_in
 
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+
 ODD = "a.\x1b[2J[red]"
 
 

@@ -6,6 +6,8 @@ from natsoc import DecodeError
 from tests.projections.support import EVERY, SQL, Boom, Gate, Poison, answering, on, until_parked
 from tests.support import PATIENCE, in_state, until
 
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+
 
 @on(*EVERY)
 async def test_a_backlog_comes_in_full_batches_and_a_new_event_waits_for_no_other(model):

@@ -11,6 +11,8 @@ from natsoc._projections import definition
 from tests.projections.support import Boom, Gate, Poison, answering, on
 from tests.support import PATIENCE, api, cancel, in_state, soon, until
 
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+
 PARALLEL = on("memory", "kv")
 
 

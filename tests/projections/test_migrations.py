@@ -21,6 +21,8 @@ from tests.projections.support import (
 )
 from tests.support import PATIENCE, api, cancel, soon, warnings_in
 
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+
 
 def checkpoints(model):
     return ".".join(filter(None, [model.schema, "natsoc_checkpoints"]))

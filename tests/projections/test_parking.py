@@ -24,6 +24,8 @@ from tests.projections.support import (
 )
 from tests.support import PATIENCE, api, in_state, soon, until, warnings_in
 
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+
 WAYS = pytest.mark.parametrize(
     ("kind", "concurrency"), [*((kind, 1) for kind in EVERY), ("memory", 4), ("kv", 4)]
 )

@@ -15,6 +15,8 @@ from natsoc._projections.live import survey
 from tests.projections.support import SQL, on
 from tests.support import PATIENCE, until
 
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+
 
 @asynccontextmanager
 async def workers(model, url, folder, blocks_for=0, **options):

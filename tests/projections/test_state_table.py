@@ -13,6 +13,8 @@ from natsoc.sql import StateTable
 from tests.projections.support import SQL, Boom, Counted, on
 from tests.support import PATIENCE, in_state, until
 
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+
 
 @dataclass
 class Tally:
