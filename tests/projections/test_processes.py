@@ -103,7 +103,8 @@ async def test_killed_workers_lose_nothing_and_keep_each_aggregates_order(
 async def test_workers_whose_handler_blocks_past_the_lease_make_progress_and_say_why(
     model, url, tmp_path
 ):
-    reader = model.projection()
+    # Workers that take turns get past an event now and then by luck, but not past six.
+    reader, numbers = model.projection(), [1, 2, 3, 4, 5, 6]
     async with workers(model, url, tmp_path, blocks_for=1) as (start, _):
         await start()
         await start()
@@ -112,7 +113,9 @@ async def test_workers_whose_handler_blocks_past_the_lease_make_progress_and_say
             return len(await survey(model.log._connected(), 0.2)) == 2
 
         await until(both_run, 2 * PATIENCE)
-        await reader.wait(await model.write(1, 2, 3), PATIENCE)
+        await reader.wait(await model.write(*numbers), PATIENCE)
         await until(lambda: "event loop was blocked" in (tmp_path / "log").read_text())
-    assert model.kind == "kv" or await model.shown() == [1, 2, 3]
+    handled = [n for _, n in effects(tmp_path)]
+    assert sorted(set(handled)) == numbers and len(handled) <= len(numbers) + 2
+    assert model.kind == "kv" or await model.shown() == numbers
     assert "thread, or raise lease" in (tmp_path / "log").read_text()
