@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -22,6 +23,16 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Keep the loaded suite out of garbage collections.
+
+    Walking it stops the event loop for up to two seconds on a busy machine. That is enough for
+    writes under way to miss their deadlines, in whichever test is running.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
