@@ -49,7 +49,7 @@ def test_no_signature_of_a_release_is_broken(release):
         ("_domain/repository.py", "attempts: int = 10", "attempts: int = 10, more: int = 0", False),
         ("_domain/repository.py", "    events: list[E]\n", "", True),
         ("_domain/unit.py", "async def load(", "async def fetch(", True),
-        ("sql.py", "schema: str | None = None,", "", True),
+        ("_sql/checkpoint.py", "schema: str | None = None,", "", True),
         ("testing/_given.py", "def then_raises(", "def raises(", True),
         ("testing/_proxy.py", "    def cut(", "    def more(self): ...\n    def cut(", False),
     ],
