@@ -3,7 +3,8 @@ import os
 import signal
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from natsoc._log.read import identity
 from natsoc._pytest_plugin import _run
@@ -31,6 +32,8 @@ def pytest_collection_finish():
     Walking it stops the event loop for up to two seconds on a busy machine. That is enough for
     writes under way to miss their deadlines, in whichever test is running.
     """
+    # Hypothesis checks at its first use what refers to its generator, and sees nothing frozen.
+    given(st.none())(lambda _: None)()
     gc.collect()
     gc.freeze()
 
