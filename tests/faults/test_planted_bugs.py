@@ -29,11 +29,17 @@ def has_seen_since(time, world, client, kinds):
 
 
 async def test_a_write_that_is_not_read_back_is_caught_and_reported(run, folder, capsys):
+    def has_refused_an_unkeyed_write():
+        lines = read_lines(folder / "client-0.0.jsonl")
+        unkeyed = {n["id"] for n in lines if n.get("kind") == "append" and not n["key"]}
+        return any(n.get("outcome") == "Conflict" and n["id"] in unkeyed for n in lines)
+
     async def lose_acks(world):
-        for _ in range(5):
+        """Not every lost ack shows the bug: the server may know a resend by its key or its id."""
+        while not has_refused_an_unkeyed_write():
             await world.clients[0].proxies[0].drop_reply(ACK, cut=True)
 
-    history = await run(planted("no_read_back", writes=("append",)), lose_acks)
+    history = await run(planted("no_read_back", writes=("append",), timeout=2), lose_acks)
     assert "refused_means_absent" in check(history)
     assert soak.main(["--check", str(folder)]) == 1
     assert f"The seed was 1, and the history is kept in {folder}" in capsys.readouterr().out
