@@ -38,4 +38,4 @@ def escape(text: str) -> str:
 
 
 def unescape(token: str) -> str:
-    return unquote(token) if "%" in token else token
+    return unquote(token)

@@ -204,7 +204,7 @@ class Delivery:
             try:
                 record = await session.record_at(sequence, session.deadline(), sequence)
             except NatsocError:
-                record = None
+                return False
             if record is None:
                 return False
             items.append(Item(record, first.aggregate, first.before))

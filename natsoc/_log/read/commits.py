@@ -25,12 +25,13 @@ class Grouper:
     def add(self, record: Record) -> list[list[Record]]:
         """The commits that have ended: one that `record` cuts short, and one that it completes."""
         stamp = read_stamp(record)
-        if not self.unfinished and (stamp is None or stamp.place == stamp.size):
+        is_last = stamp is None or stamp.place == stamp.size
+        if is_last and not self.unfinished:
             return [[record]]
         ended = [] if stamp and stamp.continues(self._stamp) else self.flush()
         self.unfinished.append(record)
         self._stamp = stamp
-        if stamp is None or stamp.place == stamp.size:
+        if is_last:
             ended += self.flush()
         return ended
 
