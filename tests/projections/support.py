@@ -38,6 +38,25 @@ def numbers_table(schema):
     )
 
 
+def named(model, table):
+    return f"{model.schema}.{table}" if model.schema else table
+
+
+async def execute(engine, *statements):
+    async with engine.begin() as db:
+        for statement in statements:
+            await db.exec_driver_sql(statement)
+
+
+async def enforce_foreign_keys(model):
+    if model.kind == "sqlite":
+        await model.engine.dispose()
+
+        @sa.event.listens_for(model.engine.sync_engine, "connect")
+        def enforce(connection, _):
+            connection.cursor().execute("PRAGMA foreign_keys=ON")
+
+
 class Gate:
     """A hook that holds the handler at one event."""
 

@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from natsoc import Behind, DecodeError, InvalidInput, NatsocError, Projection, Unavailable
-from tests.projections.support import DURABLE, EVERY, Boom, Poison, answering, on
+from tests.projections.support import DURABLE, EVERY, Boom, Poison, answering, execute, on
 from tests.support import PATIENCE, in_state, until
 
 
@@ -255,8 +255,7 @@ async def test_an_exception_that_is_false_is_reported_like_any_other(model):
 @on("sqlite")
 async def test_a_renewal_that_fails_while_it_is_idle_is_no_events_failure(model, caplog):
     async def rename(old, new):
-        async with model.engine.begin() as db:
-            await db.exec_driver_sql(f"ALTER TABLE {old} RENAME TO {new}")
+        await execute(model.engine, f"ALTER TABLE {old} RENAME TO {new}")
 
     asked = []
     view = await model.running(lease=2, on_error=answering("stop", asked))

@@ -15,6 +15,8 @@ from tests.projections.support import (
     Boom,
     Counted,
     Poison,
+    execute,
+    named,
     numbers_table,
     on,
     until_parked,
@@ -25,13 +27,7 @@ pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
 
 
 def checkpoints(model):
-    return ".".join(filter(None, [model.schema, "natsoc_checkpoints"]))
-
-
-async def execute(engine, *statements):
-    async with engine.begin() as db:
-        for statement in statements:
-            await db.execute(sa.text(statement))
+    return named(model, "natsoc_checkpoints")
 
 
 async def drop_checkpoints(model, nc):

@@ -18,6 +18,9 @@ from tests.projections.support import (
     Gate,
     Poison,
     answering,
+    enforce_foreign_keys,
+    execute,
+    named,
     on,
     parked_counts,
     until_parked,
@@ -312,22 +315,15 @@ async def test_what_is_parked_outlasts_changes_of_leader(model, natsoc_cluster, 
 async def test_parked_events_that_a_deferred_constraint_ties_are_retried_together(
     model, quick_retries
 ):
-    family = ".".join(filter(None, [model.schema, "family"]))
+    family = named(model, "family")
 
     async def hook(n, db):
         await poison(n, db)
         await db.execute(sa.text(f"INSERT INTO {family} VALUES ({n}, 2)"))
 
-    if model.kind == "sqlite":
-        await model.engine.dispose()
-        sa.event.listen(
-            model.engine.sync_engine,
-            "connect",
-            lambda connection, _: connection.cursor().execute("PRAGMA foreign_keys = ON"),
-        )
-    async with model.engine.begin() as db:
-        parent = f"parent INT REFERENCES {family} DEFERRABLE INITIALLY DEFERRED"
-        await db.execute(sa.text(f"CREATE TABLE {family} (n INT PRIMARY KEY, {parent})"))
+    await enforce_foreign_keys(model)
+    parent = f"parent INT REFERENCES {family} DEFERRABLE INITIALLY DEFERRED"
+    await execute(model.engine, f"CREATE TABLE {family} (n INT PRIMARY KEY, {parent})")
     await model.commit(1, 2)
     poison = Poison(1)
     view = await model.running(hook, park_after=1)

@@ -11,7 +11,18 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from natsoc import Behind, InvalidInput, Log, Message, Projection, Unavailable, Unsupported
 from natsoc.sql import SqlCheckpoint
-from tests.projections.support import POSTGRES_URL, SQL, Boom, Gate, Poison, answering, on
+from tests.projections.support import (
+    POSTGRES_URL,
+    SQL,
+    Boom,
+    Gate,
+    Poison,
+    answering,
+    enforce_foreign_keys,
+    execute,
+    named,
+    on,
+)
 from tests.support import PATIENCE, in_state, until
 
 
@@ -22,16 +33,6 @@ def test_postgresql_is_part_of_this_run():
         pytest.fail("NATSOC_REQUIRE_POSTGRES is set, but NATSOC_POSTGRES_URL is not")
     else:
         pytest.skip("PostgreSQL was left out; set NATSOC_POSTGRES_URL=postgresql+asyncpg://...")
-
-
-def named(model, table):
-    return f"{model.schema}.{table}" if model.schema else table
-
-
-async def execute(model, *statements):
-    async with model.engine.begin() as db:
-        for statement in statements:
-            await db.exec_driver_sql(statement)
 
 
 @on(*SQL)
@@ -142,15 +143,9 @@ async def test_a_handler_may_use_savepoints_and_an_orm_session(model):
 
 @on(*SQL)
 async def test_a_failure_at_commit_is_traced_to_its_transaction_in_few_rounds(model):
-    if model.kind == "sqlite":
-        await model.engine.dispose()
-
-        @sa.event.listens_for(model.engine.sync_engine, "connect")
-        def enforce(connection, _):
-            connection.cursor().execute("PRAGMA foreign_keys=ON")
-
+    await enforce_foreign_keys(model)
     await execute(
-        model,
+        model.engine,
         f"CREATE TABLE {named(model, 'child')} (parent INTEGER REFERENCES "
         f"{named(model, 'numbers')} (id) DEFERRABLE INITIALLY DEFERRED)",
     )
@@ -234,7 +229,7 @@ async def test_the_table_has_the_given_name_and_only_a_worker_creates_it(model):
 @on(*SQL)
 async def test_a_damaged_checkpoint_is_named_and_left_alone(model):
     await (await model.running()).stop()
-    await execute(model, f"UPDATE {named(model, 'natsoc_checkpoints')} SET position = '17'")
+    await execute(model.engine, f"UPDATE {named(model, 'natsoc_checkpoints')} SET position = '17'")
     with pytest.raises(Unsupported, match="checkpoint view is damaged"):
         await (await model.start(model.projection()))
 
