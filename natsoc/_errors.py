@@ -5,6 +5,7 @@ NatsocError
 ├── OutcomeUnknown    may or may not be stored             repeat with key=error.key
 ├── Unavailable       no answer; nothing stored            try later
 ├── InvalidInput      bad argument; nothing sent           fix the call
+│   └── KeyReused     the key is another request's         use a new key
 ├── Rejected          the server refused; nothing stored   read the reason
 ├── Unsupported       the guarantee cannot be given        change the named setting
 ├── DecodeError       a stored event is unreadable         repair, or add an upcast
@@ -63,6 +64,10 @@ class Unavailable(NatsocError):
 
 class InvalidInput(NatsocError, ValueError):
     """An argument is malformed or over a limit. Nothing was sent."""
+
+
+class KeyReused(InvalidInput):
+    """The key was first used with another fingerprint. Nothing was stored."""
 
 
 class Rejected(NatsocError):

@@ -2,6 +2,7 @@
 
 from natsoc._domain.append import Appended
 from natsoc._domain.attempt import Decide
+from natsoc._domain.context import context
 from natsoc._domain.event import Event, Recorded
 from natsoc._domain.expect import ANY, EXISTS, Expect
 from natsoc._domain.feed import EventFeed
@@ -15,6 +16,7 @@ from natsoc._errors import (
     DecodeError,
     HistoryLost,
     InvalidInput,
+    KeyReused,
     NatsocError,
     OutcomeUnknown,
     Rejected,
@@ -51,6 +53,7 @@ __all__ = [
     "History",
     "HistoryLost",
     "InvalidInput",
+    "KeyReused",
     "KvCheckpoint",
     "Loaded",
     "Log",
@@ -72,4 +75,5 @@ __all__ = [
     "UnitOfWork",
     "Unsupported",
     "atomically",
+    "context",
 ]

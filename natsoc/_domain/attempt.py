@@ -192,7 +192,7 @@ class Attempt:
         aggregate: Aggregate,
         decide: Decide[Any, E],
         expect: int | Expect | None,
-        metadata: str | None,
+        headers: Mapping[str, str],
     ) -> tuple[list[E], Any]:
         """Add the events of `decide(state)`. Returns them, and the caller's copy of the new state.
 
@@ -214,7 +214,7 @@ class Attempt:
             )
         events, drafts = as_list(decision), []
         for event in events:
-            drafts.append(codec.encode(id, event, metadata))
+            drafts.append(codec.encode(id, event, headers))
         after = aggregate.states.apply(before, drafts) if drafts else before
         lent = after.lend()
         aggregate.state = after

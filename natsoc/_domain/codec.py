@@ -9,7 +9,7 @@ from natsoc._domain.event import E, Event
 from natsoc._domain.values.payload import Payload
 from natsoc._errors import InvalidInput
 from natsoc._format import headers
-from natsoc._format.events import METADATA, REVISION, TYPE, stored_revision, undecodable
+from natsoc._format.events import REVISION, TYPE, stored_revision, undecodable
 from natsoc._format.layout import Layout
 from natsoc._format.record import Record, find_header_in_any_case
 from natsoc._telemetry import Warnings
@@ -81,13 +81,14 @@ class Codec(Generic[E]):
             if attribute not in cls.model_fields and not hasattr(cls, attribute):
                 raise InvalidInput(f"{cls.__name__} has no attribute {attribute} for the layout")
 
-    def encode(self, id: str, event: E, metadata: str | None) -> Draft:
+    def encode(self, id: str, event: E, given: Mapping[str, str]) -> Draft:
+        """`given` has the headers that come from the call, and not from the event."""
         cls = type(event)
         if (payload := self._payloads.get(cls)) is None:
             known = " | ".join(sorted(member.__name__ for member in self._payloads))
             raise InvalidInput(f"{cls.__name__} is not an event of store {self.store}: {known}")
         data, again = payload.write(event)
-        fields, size = {}, len(data) + len(metadata or "") + _HEADER_ALLOWANCE
+        fields, size = {}, len(data) + _HEADER_ALLOWANCE
         if self._own_headers:
             fields = self._check_own_headers(self._own_headers(event), cls.__event_name__)
             size += len(headers.render(fields))
@@ -95,8 +96,9 @@ class Codec(Generic[E]):
             fields[self._type_header] = cls.__event_name__
         if cls.__event_revision__ > 1:
             fields[REVISION] = str(cls.__event_revision__)
-        if metadata:
-            fields[METADATA] = metadata
+        if given:
+            fields.update(given)
+            size += sum(map(len, given.values()))
         return Draft(self.layout.subject(id, cls.__event_name__, event), data, fields, again, size)
 
     def read_again(self, draft: Draft) -> Draft:

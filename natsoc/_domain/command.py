@@ -11,7 +11,8 @@ from natsoc._domain.expect import Expect, wrong_version
 from natsoc._domain.retry import Retries
 from natsoc._domain.submit import Moved, Overtaken
 from natsoc._domain.turns import too_late
-from natsoc._errors import InvalidInput
+from natsoc._errors import InvalidInput, KeyReused
+from natsoc._format.keys import stored_digest
 from natsoc._time import AFTER_CONFLICT, Backoff
 
 R = TypeVar("R")
@@ -59,7 +60,7 @@ class Command(ABC, Generic[R]):
                     except InvalidInput as error:  # Too many events, say: a refusal like any other.
                         refusal = error
                     else:
-                        return await self.duplicate(end) if duplicate else self.result(end)
+                        return await self._end_as_repeat(end) if duplicate else self.result(end)
                 await self.check()
             except (Overtaken, Moved) as error:
                 failure = error.with_traceback(None)
@@ -99,10 +100,24 @@ class Command(ABC, Generic[R]):
         self.attempt.caller.leave_all()
         if end := await self.find_duplicate():
             self.attempt.session.note_write(end)
-            return await self.duplicate(end)
+            return await self._end_as_repeat(end)
         if error is not None:
             raise error
         return self.result(0)
+
+    async def _end_as_repeat(self, end: int) -> R:
+        """The key's first commit ends at `end`. If nothing is left of that, it still wins."""
+        session, key, deadline = self.attempt.session, self.attempt.key, self.attempt.deadline
+        if key and key.digest:
+            first = await session.record_at(end, deadline, end)
+            if first is None and key.permanent:
+                _, first = await session.head(session.stream.marker(f"key.{key.id}"), deadline)
+            if first and stored_digest(first) not in (key.digest, None):
+                raise KeyReused(
+                    f"key {key.text!r:.80} was first used with another fingerprint, so nothing was "
+                    "stored; give a new request a new key"
+                )
+        return await self.duplicate(end)
 
     @abstractmethod
     async def prepare(self) -> None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from natsoc._checks import check_count
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import event_id
+from natsoc._format.correlation import stored_causation, stored_correlation
 from natsoc._format.events import stored_metadata
 from natsoc._format.headers import plain
 from natsoc._format.record import Record
@@ -105,6 +106,16 @@ class Recorded(Generic[E_co]):
     def event_id(self) -> str:
         """Unique, and kept when the event is copied to another stream."""
         return event_id(self._record)
+
+    @property
+    def correlation_id(self) -> str | None:
+        """The request that it belongs to, if it was written in a `context`."""
+        return stored_correlation(self._record)
+
+    @property
+    def causation_id(self) -> str | None:
+        """The `event_id` of the event that caused it, if one did."""
+        return stored_causation(self._record)
 
     @property
     def position(self) -> Position:

@@ -12,6 +12,7 @@ from natsoc._checks import check_count
 from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt, Decide, check_command
 from natsoc._domain.command import Command
+from natsoc._domain.context import event_headers
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
@@ -22,7 +23,6 @@ from natsoc._domain.history.states import States
 from natsoc._domain.store import EventStore, check_store
 from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
-from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.tokens import Position
@@ -88,9 +88,13 @@ class Repository(Generic[S, E]):
         return self._store
 
     async def load(
-        self, id: Id, *, until: int | datetime | None = None, at_least: Position | None = None
+        self,
+        id: Id,
+        *,
+        until: int | datetime | Position | None = None,
+        at_least: Position | None = None,
     ) -> Loaded[S]:
-        """The state now, or as of the version or time `until`."""
+        """The state now, or as of the version, time or position `until`."""
         session, id = self._store.log._connected(), id_text(id)
         if until is not None:
             version, records = await self._store._select(id, 0, until, None, at_least)
@@ -109,16 +113,18 @@ class Repository(Generic[S, E]):
         decide: Decide[S, E],
         *,
         key: str | UUID | None = None,
+        fingerprint: str | bytes | None = None,
         expect: int | Expect | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Executed[S, E]:
         """Store the events that `decide(state)` returns; after a conflict, decide again.
 
         `decide` refuses by raising, and may run more than once. With a version as `expect`, any
-        other version is a `Conflict`. A repeat of `key` on this aggregate stores nothing.
+        other version is a `Conflict`. A repeat of `key` on this aggregate stores nothing, and
+        raises `KeyReused` if its `fingerprint` differs from the first call's.
         """
         session, id, codec = self._store._log._connected(), id_text(id), self._states.codec
-        (filter, scope), text = codec.layout.filter_and_scope(id), encode_metadata(metadata)
+        (filter, scope), headers = codec.layout.filter_and_scope(id), event_headers(metadata)
         check_command(decide, expect)
         deciding = (chain := session.chains.get(filter)) and chain.turn.deciding
         if deciding and deciding.task is asyncio.current_task():
@@ -126,9 +132,10 @@ class Repository(Generic[S, E]):
                 f"a decide for {filter} calls execute on that same aggregate, which would wait for "
                 "itself; return those events instead"
             )
-        attempt = Attempt(session, make_key(key, scope), session.deadline(), Caller(True))
+        parsed = make_key(key, scope, fingerprint)
+        attempt = Attempt(session, parsed, session.deadline(), Caller(True))
         command = _Execute(
-            attempt, scope, self._attempts, expect, filter, self._states, id, decide, text
+            attempt, scope, self._attempts, expect, filter, self._states, id, decide, headers
         )
         with session.telemetry.span("execute", codec.store, id):
             return await command.run()
@@ -139,14 +146,14 @@ class _Execute(Command[Executed[S, E]]):
     states: States[S, E]
     id: str
     decide: Decide[S, E]
-    metadata: str | None
+    headers: Mapping[str, str]
     _decided: tuple[Aggregate, list[E], S] = field(init=False)
 
     async def prepare(self) -> None:
         attempt, filter = self.attempt, self.filter
         loaded = await attempt.load(self.states, self.id, filter, self.expect)
         if not attempt.key_found_in:
-            decided = await attempt.run_decide(loaded, self.decide, self.expect, self.metadata)
+            decided = await attempt.run_decide(loaded, self.decide, self.expect, self.headers)
             self._decided = loaded, *decided
 
     def result(self, end: int) -> Executed[S, E]:

@@ -13,6 +13,7 @@ from natsoc._checks import check_count, check_time
 from natsoc._domain.append import Append, Appended
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Codec
+from natsoc._domain.context import event_headers
 from natsoc._domain.event import E, Recorded, as_list
 from natsoc._domain.expect import Expect
 from natsoc._domain.feed import EventFeed
@@ -22,7 +23,6 @@ from natsoc._domain.history.states import Tips
 from natsoc._domain.history.tip import Numbered
 from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
-from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.layout import Layout
@@ -103,11 +103,11 @@ class EventStore(Generic[E]):
         id: Id,
         *,
         after: int = 0,
-        until: int | datetime | None = None,
+        until: int | datetime | Position | None = None,
         last: int | None = None,
         at_least: Position | None = None,
     ) -> History[E]:
-        """The events above version `after` up to the version or time `until`, or the `last` n."""
+        """The events above version `after`, or the `last` n, up to a version, time or position."""
         id, codec = id_text(id), self._codec
         version, records = await self._select(id, after, until, last, at_least)
         events = [
@@ -137,15 +137,16 @@ class EventStore(Generic[E]):
         *,
         expect: int | Expect,
         key: str | UUID | None = None,
+        fingerprint: str | bytes | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Appended:
         """Store all of `events` or none, if the aggregate is at version `expect` (0: it is new)."""
-        session, id, text = self._log._connected(), id_text(id), encode_metadata(metadata)
+        session, id, headers = self._log._connected(), id_text(id), event_headers(metadata)
         if events is None:
             raise InvalidInput("expected a list of events, not None")
-        drafts = [self._codec.encode(id, event, text) for event in as_list(events)]
+        drafts = [self._codec.encode(id, event, headers) for event in as_list(events)]
         filter, scope = self._layout.filter_and_scope(id)
-        attempt = Attempt(session, make_key(key, scope), session.deadline(), Caller())
+        attempt = Attempt(session, make_key(key, scope, fingerprint), session.deadline(), Caller())
         if not isinstance(expect, Expect):
             expect = check_count("expect (a version, EXISTS or ANY)", expect)
         elif key is not None and not session.stream.duplicate_window:
@@ -157,20 +158,22 @@ class EventStore(Generic[E]):
         self,
         id: str,
         after: int,
-        until: int | datetime | None,
+        until: int | datetime | Position | None,
         last: int | None,
         at_least: Position | None,
     ) -> tuple[int, list[Numbered]]:
         session = self._log._connected()
         check_count("after", after)
         last = None if last is None else check_count("last", last)
+        floor = session.stream.check_position(at_least)
         if isinstance(until, datetime):
             check_time("until", until)
+        elif isinstance(until, Position):
+            floor = max(floor, session.stream.check_position(until))
         elif until is not None:
-            check_count("until", until)
+            check_count("until (a version, a datetime or a Position)", until)
         with session.telemetry.span("load", self.name, id):
-            filter, floor = self.filter(id), session.stream.check_position(at_least)
-            history = await open_history(session, filter, session.deadline(), floor)
+            history = await open_history(session, self.filter(id), session.deadline(), floor)
             version, records = await history.select(after, until, last)
             session.telemetry.received(record for _, record in records)
             return version, records

@@ -10,6 +10,7 @@ from natsoc._checks import check_count
 from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt, Decide, T, check_command
 from natsoc._domain.command import Command
+from natsoc._domain.context import event_headers
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
@@ -80,9 +81,9 @@ class UnitOfWork:
         """Add the events of `decide(state)` to the unit. Until it commits they have no position."""
         check_command(decide, expect)
         encode_metadata(metadata)
-        text = encode_metadata({**self._metadata, **(metadata or {})} or None)
+        headers = event_headers({**self._metadata, **(metadata or {})} or None)
         aggregate = await self._load(repository, id, expect)
-        events, state = await self._attempt.run_decide(aggregate, decide, expect, text)
+        events, state = await self._attempt.run_decide(aggregate, decide, expect, headers)
         version = aggregate.version + len(aggregate.drafts)
         return Executed(state=state, events=events, version=version, position=None, duplicate=False)
 
@@ -149,6 +150,7 @@ async def atomically(
     work: Callable[[UnitOfWork], Awaitable[T]],
     *,
     key: str | UUID | None = None,
+    fingerprint: str | bytes | None = None,
     metadata: Mapping[str, Any] | None = None,
     attempts: int = 10,
 ) -> Committed[T]:
@@ -158,7 +160,7 @@ async def atomically(
     """
     if not isinstance(log, Log) or not callable(work):
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
-    session, parsed = log._connected(), make_key(key, STREAM_SCOPE)
+    session, parsed = log._connected(), make_key(key, STREAM_SCOPE, fingerprint)
     check_count("attempts", attempts, least=1)
     encode_metadata(metadata)
     if parsed and parsed.permanent:

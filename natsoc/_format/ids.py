@@ -13,12 +13,12 @@ _ESCAPED = re.compile(rb"[^!-~]|[.*>%]")
 _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 
 
-def id_text(id: Id) -> str:
+def id_text(id: Id, what: str = "an id") -> str:
     if type(id) is not str:
         if isinstance(id, bool) or not isinstance(id, str | int | UUID):
-            raise InvalidInput(f"an id must be text, an int or a UUID, not {type(id).__name__}")
+            raise InvalidInput(f"{what} must be text, an int or a UUID, not {type(id).__name__}")
         if isinstance(id, int) and id.bit_length() > 4 * MAX_BYTES:
-            raise InvalidInput(f"an id must have 1 to {MAX_BYTES} bytes; this int has more digits")
+            raise InvalidInput(f"{what} must have 1 to {MAX_BYTES} bytes; this int has more digits")
         # Not str(), which gives the name of an enum's member.
         id = str.__str__(id) if isinstance(id, str) else str(int(id) if isinstance(id, int) else id)
     try:
@@ -26,7 +26,7 @@ def id_text(id: Id) -> str:
     except UnicodeEncodeError:
         raise InvalidInput(f"id {id!r:.60} is not valid Unicode") from None
     if not 0 < size <= MAX_BYTES:
-        raise InvalidInput(f"an id must have 1 to {MAX_BYTES} bytes; {id!r:.60} has {size}")
+        raise InvalidInput(f"{what} must have 1 to {MAX_BYTES} bytes; {id!r:.60} has {size}")
     return id
 
 

@@ -1,5 +1,6 @@
 """Idempotency keys. What is stored is a key's id, never its text."""
 
+import hmac
 import re
 from hashlib import sha256
 from typing import NamedTuple
@@ -12,11 +13,12 @@ from natsoc._format.headers import needle
 from natsoc._format.record import Record, find_header
 
 KEY = "Natsoc-Key"
+FINGERPRINT = "Natsoc-Fingerprint"
 PERMANENT = "permanent"
 STREAM_SCOPE = ">"
 """The scope of the key of a transaction or a unit of work. Any other is a subject or a filter."""
 
-_KEY = needle(KEY)
+_KEY, _FINGERPRINT = map(needle, (KEY, FINGERPRINT))
 _GENERATED = re.compile(r"natsoc:([0-9a-f]{24}):[0-9a-f]{8}")
 
 
@@ -27,6 +29,8 @@ class Key(NamedTuple):
     """Whether it came from `OutcomeUnknown`. Its id is then that of the commit in question."""
     permanent: bool
     """Whether a marker keeps it for good."""
+    digest: str | None = None
+    """Of the call's fingerprint, if it has one."""
 
 
 def generated_key(commit_id: str, scope: str) -> str:
@@ -34,17 +38,40 @@ def generated_key(commit_id: str, scope: str) -> str:
     return f"natsoc:{commit_id}:{crc32(scope.encode()):08x}"
 
 
-def make_key(key: str | UUID | None, scope: str) -> Key | None:
+def make_key(
+    key: str | UUID | None, scope: str, fingerprint: str | bytes | None = None
+) -> Key | None:
     """Message ids are stream-wide, so the scope (a subject, or a filter) is part of the id."""
     if key is None:
+        if fingerprint is not None:
+            raise InvalidInput("a fingerprint tells repeats of a key apart, so it needs key=")
         return None
     if not isinstance(key, str | UUID) or key == "":
         raise InvalidInput(f"a key must be non-empty text or a UUID, not {key!r:.60}")
     text = str.__str__(key) if isinstance(key, str) else str(key)
+    digest = None if fingerprint is None else _digest(fingerprint, text)
     if (match := _GENERATED.fullmatch(text)) and text == generated_key(match[1], scope):
-        return Key(text, match[1], generated=True, permanent=False)
-    digest = sha256(f"{scope}\n{text}".encode(errors="surrogatepass")).hexdigest()
-    return Key(text, digest[:32], generated=False, permanent=scope == STREAM_SCOPE)
+        return Key(text, match[1], generated=True, permanent=False, digest=digest)
+    id = sha256(f"{scope}\n{text}".encode(errors="surrogatepass")).hexdigest()[:32]
+    return Key(text, id, generated=False, permanent=scope == STREAM_SCOPE, digest=digest)
+
+
+def _digest(fingerprint: str | bytes, key: str) -> str:
+    """The key's text is the salt: it is not stored, so a reader cannot try out likely requests."""
+    if isinstance(fingerprint, str):
+        fingerprint = fingerprint.encode(errors="surrogatepass")
+    elif not isinstance(fingerprint, bytes | bytearray):
+        raise InvalidInput(
+            f"a fingerprint must be text or bytes, not {type(fingerprint).__name__}; pass the "
+            "request's body, or a model's JSON"
+        )
+    return hmac.digest(key.encode(errors="surrogatepass"), fingerprint, "sha256").hex()[:32]
+
+
+def stored_digest(record: Record) -> str | None:
+    """Of the fingerprint that it was written with."""
+    value = find_header(record, _FINGERPRINT)
+    return value.decode(errors="replace") if value else None
 
 
 def stored_key_id(record: Record, stamp: Stamp | None) -> str | None:

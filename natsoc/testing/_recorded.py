@@ -5,12 +5,13 @@ from datetime import UTC, datetime
 from typing import Any
 
 from natsoc._checks import check_count, check_time
+from natsoc._domain.context import event_headers
 from natsoc._domain.event import E, Event, Recorded
 from natsoc._domain.values.payload import Payload
 from natsoc._errors import InvalidInput
 from natsoc._format import headers
 from natsoc._format.commits import COMMIT, new_commit_id
-from natsoc._format.events import METADATA, VERSION, encode_metadata
+from natsoc._format.events import VERSION
 from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.record import Record
 from natsoc._format.times import to_nanoseconds
@@ -30,15 +31,13 @@ def recorded(
 ) -> Recorded[E]:
     """`event` as if read from a store named `test`, at the sequence `version`, with a new id.
 
-    It goes through JSON, as in a store. `time` defaults to now.
+    It goes through JSON, and takes the present `context`, as in a store. `time` defaults to now.
     """
     if not isinstance(event, Event):
         raise InvalidInput(f"recorded takes an Event, not {event!r:.60}")
     id, version = id_text(aggregate_id), check_count("version", version, least=1)
     stored_at = to_nanoseconds(datetime.now(UTC) if time is None else check_time("time", time))
-    fields = {COMMIT: f"{new_commit_id()} 1 1", VERSION: str(version)}
-    if text := encode_metadata(metadata):
-        fields[METADATA] = text
+    fields = {COMMIT: f"{new_commit_id()} 1 1", VERSION: str(version), **event_headers(metadata)}
     data, as_read = Payload(type(event), Warnings()).write(event)
     subject, block = f"{_NAME}.{escape(id)}.{event.__event_name__}", headers.render(fields)
     record = Record(Origin.of(_NAME, None), subject, data, version, block, stored_at)

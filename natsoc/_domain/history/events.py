@@ -27,6 +27,7 @@ from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import SMALL_SCALE
 from natsoc._format.record import Record, stored_size
 from natsoc._format.subjects import matches
+from natsoc._format.tokens import Position
 from natsoc._log.session import Session
 from natsoc._tasks import background_task
 from natsoc._time import Deadline
@@ -92,12 +93,17 @@ class AggregateHistory:
         return Events(tip, [numbered for numbered in records if after < numbered[0] <= last])
 
     async def select(
-        self, after: int, until: int | datetime | None, last: int | None
+        self, after: int, until: int | datetime | Position | None, last: int | None
     ) -> tuple[int, list[Numbered]]:
         """The version as of `until`, and the records up to there that `EventStore.read` gives."""
-        if isinstance(until, datetime):
+        if isinstance(until, Position) and (not self.head or self.head.sequence <= until.sequence):
+            until = None
+        if isinstance(until, datetime | Position):
             _, records = await self.between(0)
-            records = records[: count_until([record for _, record in records], until)]
+            if isinstance(until, Position):
+                records = [each for each in records if each[1].sequence <= until.sequence]
+            else:
+                records = records[: count_until([record for _, record in records], until)]
             version = records[-1][0] if records else 0
             after = after if last is None else max(after, version - last)
             return version, [numbered for numbered in records if numbered[0] > after]

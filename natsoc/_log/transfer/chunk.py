@@ -10,7 +10,7 @@ from natsoc._errors import Disallowed
 from natsoc._format import commits
 from natsoc._format.commits import COMMIT, ID, MAX_MESSAGES, new_commit_id, read_stamp
 from natsoc._format.headers import check_header
-from natsoc._format.keys import KEY, PERMANENT
+from natsoc._format.keys import FINGERPRINT, KEY, PERMANENT
 from natsoc._format.links import LINK_HEADERS
 from natsoc._format.record import TIME, Outgoing, Record, original_time
 from natsoc._format.times import format_time
@@ -92,8 +92,9 @@ def restamp(stream: Stream, records: Sequence[Record]) -> list[Outgoing]:
             if name not in (COMMIT, ID, *LINK_HEADERS) and not name.lower().startswith("nats-"):
                 kept.setdefault(name, value)
         messages.append((record.subject, record.data, kept))
-    if key := _PERMANENT_KEY.fullmatch(messages[0][2].get(KEY, "")):
-        messages.insert(0, (stream.marker(f"key.{key[1]}"), b"", {KEY: key[0]}))
+    if key := _PERMANENT_KEY.fullmatch((headers := messages[0][2]).get(KEY, "")):
+        kept = {name: headers[name] for name in (KEY, FINGERPRINT) if name in headers}
+        messages.insert(0, (stream.marker(f"key.{key[1]}"), b"", kept))
     messages = commits.add_stamps(messages, commit, len(records), {})
     for _, _, headers in messages:
         for name, value in headers.items():

@@ -7,7 +7,7 @@ from typing import Self
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import MAX_MESSAGES, add_stamps, new_commit_id
 from natsoc._format.headers import MAX_BLOCK, application_headers
-from natsoc._format.keys import KEY, PERMANENT, Key
+from natsoc._format.keys import FINGERPRINT, KEY, PERMANENT, Key
 from natsoc._format.record import Outgoing
 from natsoc._format.subjects import matches
 from natsoc._log.write.placement import place_guards
@@ -84,6 +84,8 @@ def build(
         marker = stream.marker(f"key.{key.id}")
         messages, guards = [(marker, b"", {}), *messages], {**guards, marker: 0}
         shared[KEY] = f"{key.id} {PERMANENT}"
+    if key and key.digest:
+        shared[FINGERPRINT] = key.digest
     markers, carried, trailing = place_guards(messages, guards, stream.replicas > 1)
     if markers:
         messages = [*[(stream.marker("guard"), b"", {})] * markers, *messages]

@@ -1,0 +1,79 @@
+"""What a request or a handler gives to every event that is written on its behalf."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import deepcopy
+from types import MappingProxyType
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from natsoc._domain.event import Recorded
+from natsoc._errors import InvalidInput
+from natsoc._format.commits import event_id
+from natsoc._format.correlation import CAUSATION, CORRELATION, correlation_of_effects, header_value
+from natsoc._format.events import METADATA, encode_metadata
+from natsoc._format.ids import id_text
+from natsoc._format.record import Record
+from natsoc._telemetry import logger
+
+
+class Context(NamedTuple):
+    """Most handlers write nothing, so the ids of `cause` are read only for a write."""
+
+    cause: Record | None = None
+    correlation_id: str | None = None
+    metadata: Mapping[str, Any] = MappingProxyType({})
+
+
+NO_CONTEXT = Context()
+current_context = ContextVar("natsoc context", default=NO_CONTEXT)
+
+
+@contextmanager
+def context(
+    *,
+    correlation_id: str | UUID | None = None,
+    caused_by: Recorded[Any] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> Iterator[None]:
+    """Applies to every event that is written inside the block, and in tasks started there.
+
+    `caused_by` makes that event the causation, and passes on its correlation id, or else its own
+    id. An inner context lies over an outer one, and a call's `metadata` over both.
+    """
+    inner = current_context.get()
+    if caused_by is not None:
+        if not isinstance(caused_by, Recorded):
+            raise InvalidInput(f"caused_by takes a Recorded event, not {type(caused_by).__name__}")
+        inner = inner._replace(cause=caused_by._record, correlation_id=None)
+    if correlation_id is not None:
+        inner = inner._replace(correlation_id=id_text(correlation_id, "a correlation_id"))
+    if encode_metadata(metadata) and metadata:
+        inner = inner._replace(metadata={**inner.metadata, **deepcopy(dict(metadata))})
+    token = current_context.set(inner)
+    try:
+        yield
+    finally:
+        try:
+            current_context.reset(token)
+        except ValueError:
+            logger.warning(
+                "a natsoc.context ended in another task or thread than it began in, so the events "
+                "in between may lack it; in FastAPI, make the dependency `async def`"
+            )
+
+
+def event_headers(metadata: Mapping[str, Any] | None) -> dict[str, str]:
+    """For the events of a call that is made now with this `metadata`."""
+    text = encode_metadata(metadata)
+    cause, correlation_id, shared = current_context.get()
+    if shared:
+        text = encode_metadata({**shared, **(metadata or {})})
+    headers = {METADATA: text} if text else {}
+    if cause:
+        headers[CAUSATION] = header_value(event_id(cause))
+        correlation_id = correlation_id or correlation_of_effects(cause)
+    if correlation_id:
+        headers[CORRELATION] = header_value(correlation_id)
+    return headers
