@@ -33,6 +33,8 @@ from natsoc._log.transaction import Transaction
 from natsoc._projections.parked import Parked
 from natsoc._projections.projection import Projection, Status
 from natsoc._projections.sink import KvCheckpoint
+from natsoc._workflows.saga import LogCheckpoint
+from natsoc._workflows.timer import Timer
 
 __all__ = [
     "ANY",
@@ -57,6 +59,7 @@ __all__ = [
     "KvCheckpoint",
     "Loaded",
     "Log",
+    "LogCheckpoint",
     "Message",
     "NatsocError",
     "OutcomeUnknown",
@@ -70,6 +73,7 @@ __all__ = [
     "Repository",
     "Snapshots",
     "Status",
+    "Timer",
     "Transaction",
     "Unavailable",
     "UnitOfWork",

@@ -18,8 +18,9 @@ INTRODUCTION = """\
 
 Every public name, with its signature. What is not here is private, and may change. A class shown
 without `__init__` or fields is made by natsoc, not by its users. The pages on [the log](log.md),
-[aggregates](aggregates.md), [projections](projections.md) and [testing](testing.md) say how the
-parts work together. `python -m tests.surface` writes this page from the source.
+[aggregates](aggregates.md), [projections](projections.md), [workflows](workflows.md) and
+[testing](testing.md) say how the parts work together. `python -m tests.surface` writes this
+page from the source.
 
 | in signatures | stands for |
 |---|---|
@@ -29,7 +30,7 @@ parts work together. `python -m tests.surface` writes this page from the source.
 | `Decide[S, E]` | A function, sync or async, from a state to an event, several events or `None` |
 | `Target` | A connected nats-py client, a URL or a list of URLs |
 | `Source` | An iterable, sync or async, of `Message` or `Record` |
-| `Checkpoint[T]` | `KvCheckpoint` or `SqlCheckpoint`; the handler's second argument is a `T` |
+| `Checkpoint[T]` | One of the three checkpoints; the handler's second argument is a `T` |
 | `Start` | `"beginning"`, `"now"` or a `Position` |
 | `OnError` | An async function from error, record and attempt to `"retry"`, `"skip"` or `"stop"` |
 """

@@ -12,7 +12,7 @@ from natsoc._cli.lines import dump
 from natsoc._cli.table import print_table
 from natsoc._cli.terminal import say
 from natsoc._errors import Unsupported
-from natsoc._format.buckets import check_bucket_name, token_text
+from natsoc._format.buckets import check_bucket_name, default_bucket, token_text
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.record import stored_time
 from natsoc._format.times import to_datetime
@@ -30,6 +30,7 @@ BucketName = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")]
 
+_PURPOSES = ("checkpoints", "timers")
 _TITLES = ("NAME", "WORKER", "STATE", "POSITION", "LAG", "BEHIND", "PARKED", "LAST ERROR")
 
 
@@ -53,7 +54,9 @@ async def projections(
         asked_at = time_ns()
         reports = await survey(session, wait)
         if all:
-            reports += await _not_running(session, bucket, {report.name for report in reports})
+            running = {report.name for report in reports}
+            for name in [bucket] if bucket else [default_bucket(p, stream) for p in _PURPOSES]:
+                reports += await _not_running(session, name, running)
         reports.sort(key=lambda r: (r.name, r.state == "standby", r.worker or ""))
         rows = [await _row(session, report, head, asked_at) for report in reports]
     if json:
@@ -75,7 +78,7 @@ async def stored_checkpoint(
     return stored if is_ours else None
 
 
-async def _not_running(session: Session, bucket: str | None, running: set[str]) -> list[Report]:
+async def _not_running(session: Session, bucket: str, running: set[str]) -> list[Report]:
     reports = []
     for key in await session.bucket("checkpoints", bucket).keys(session.deadline()):
         if (name := token_text(key)) not in running:
@@ -106,7 +109,7 @@ async def _row(session: Session, report: Report, head: int, now: int) -> dict[st
         "lag_seconds": seconds,
         "parked": report.parked,
         "stuck_subject": stuck and stuck.subject,
-        "stuck_sequence": stuck and stuck.sequence,
+        "stuck_sequence": (stuck and stuck.sequence) or None,
         "stuck_since": stuck and to_datetime(stuck.since).isoformat(),
         "warning": report.warning,
     }
@@ -122,8 +125,9 @@ def _print(rows: list[dict[str, Any]], reports: list[Report]) -> None:
     for report in reports:
         if stuck := report.stuck:
             since, age = to_datetime(stuck.since), max(0, time_ns() - stuck.since) / 1e9
+            place = f" at sequence {stuck.sequence}" if stuck.sequence else ""
             say(
-                f"{report.name} is stuck on {stuck.subject} at sequence {stuck.sequence}, since "
+                f"{report.name} is stuck on {stuck.subject}{place}, since "
                 f"{since:%Y-%m-%d %H:%M:%S} UTC ({format_duration(age)})."
             )
     for warning in dict.fromkeys(report.warning for report in reports if report.warning):

@@ -6,7 +6,7 @@ import re
 import select
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -19,7 +19,9 @@ from natsoc._cli.durations import parse_duration
 from natsoc._cli.lines import format_line
 from natsoc._cli.table import Table
 from natsoc._cli.terminal import tell
+from natsoc._cli.tree import as_tree
 from natsoc._errors import InvalidInput, NatsocError, Unsupported
+from natsoc._format.correlation import correlation_of_effects
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
 from natsoc._log.session import Feed, Session
@@ -50,11 +52,17 @@ async def read(
     metadata: Annotated[
         bool, typer.Option("--metadata", help="Add a column with each event's metadata.")
     ] = False,
+    correlation: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Show what one request caused, as a tree by causation."),
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")] = False,
 ) -> None:
     """Show a stream's messages, grouped by commit."""
     if follow and until is not None:
         raise typer.BadParameter("--follow and --until cannot go together")
+    if follow and correlation is not None:
+        raise typer.BadParameter("--follow and --correlation cannot go together")
     start = None if after is None else _need("--after", parse_place(after), A_PLACE)
     earliest = None if since is None else _need("--since", _time(since), _A_TIME)
     stop: Position | int | datetime | None = None
@@ -68,6 +76,10 @@ async def read(
                     f"stream {stream} has retention {retention}, so following it would delete "
                     "messages; read it without --follow"
                 )
+            if correlation is not None:
+                everything = session.replay(filter, start, earliest, stop, None, None)
+                records = await _correlated(everything, correlation, limit)
+                return _show_correlated(records, None if json else Table(metadata))
             replay = session.replay(filter, start, earliest, stop, limit, None)
             try:
                 async for record in replay:
@@ -81,6 +93,29 @@ async def read(
                 await _follow(session.follow(filter, reached), earliest, output)
     except BrokenPipeError:  # The reader has all that it wants, as with `| head`.
         pass
+
+
+async def _correlated(records: AsyncIterable[Record], id: str, limit: int | None) -> list[Record]:
+    """An event that was written with no correlation id is found by its own id."""
+    found: list[Record] = []
+    async for record in records:
+        if len(found) == limit:
+            break
+        if correlation_of_effects(record) == id:
+            found.append(record)
+    if not found and limit != 0:
+        tell(f"no event has the correlation id {id!r}")
+    return found
+
+
+def _show_correlated(records: list[Record], table: Table | None) -> None:
+    """Without a table they are JSON lines, which stay in stream order."""
+    lines: Iterable[str] = map(format_line, records)
+    if table:
+        tree = list(as_tree(records))
+        lines = table.lines([record for _, record in tree], [branch for branch, _ in tree])
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+    sys.stdout.flush()
 
 
 async def _suggest_wildcard(session: Session, filter: str) -> None:

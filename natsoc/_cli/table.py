@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, repeat
 
 from rich.cells import cell_len, set_cell_size
 
@@ -35,10 +36,11 @@ class Table:
         self._widths = [0] * (len(self._titles) - 1)
         self._previous: Record | None = None
 
-    def lines(self, records: Sequence[Record]) -> Iterator[str]:
+    def lines(self, records: Sequence[Record], branches: Iterable[str] = ()) -> Iterator[str]:
+        """`branches` has what to draw before each record's subject."""
         rows: list[Sequence[str]] = [self._titles] if records and not self._previous else []
-        for record in records:
-            rows.append(self._cells(record))
+        for record, branch in zip(records, chain(branches, repeat("")), strict=False):
+            rows.append(self._cells(record, branch))
             self._previous = record
         for at, width in enumerate(self._widths):
             self._widths[at] = min(max([width, *(cell_len(row[at]) for row in rows)]), _WIDEST)
@@ -53,7 +55,7 @@ class Table:
                 data = f"{set_cell_size(data, room - 3)}..."
             yield f"{start}{data}".rstrip()
 
-    def _cells(self, record: Record) -> Sequence[str]:
+    def _cells(self, record: Record, branch: str) -> Sequence[str]:
         if self._previous and same_commit(self._previous, record):
             commit = "  +"
         else:
@@ -64,7 +66,7 @@ class Table:
             data = f"<{len(record.data):,} bytes: {record.data[:16].hex(' ')}>"
         time = record.time.isoformat(" ", "milliseconds")[:23]
         version = (find_header(record, _VERSION) or b"-").decode(errors="replace")[:20]
-        cells = [commit, str(record.sequence), time, record.subject, version]
+        cells = [commit, str(record.sequence), time, branch + record.subject, version]
         if self._shows_metadata:
             cells.append(_metadata(record))
         return [printable(cell) for cell in (*cells, data)]

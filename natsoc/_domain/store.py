@@ -169,7 +169,7 @@ class EventStore(Generic[E]):
         if isinstance(until, datetime):
             check_time("until", until)
         elif isinstance(until, Position):
-            floor = max(floor, session.stream.check_position(until))
+            floor = max(floor, session.stream.check_position(until, "until"))
         elif until is not None:
             check_count("until (a version, a datetime or a Position)", until)
         with session.telemetry.span("load", self.name, id):

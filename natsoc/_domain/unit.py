@@ -21,9 +21,11 @@ from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
-from natsoc._format.keys import STREAM_SCOPE, make_key
+from natsoc._format.keys import STREAM_SCOPE, Key, make_key
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
+
+_ATTEMPTS = 10
 
 
 class Committed(Generic[T]):
@@ -105,16 +107,21 @@ class _Atomically(Command[Committed[T]]):
     log: Log
     work: Callable[[UnitOfWork], Awaitable[T]]
     metadata: Mapping[str, Any]
+    must_tell_repeats: bool = True
+    """Even of a `work` that loads nothing and returns, which takes a search for the key."""
     _value: T = field(init=False)
+    _is_idle: bool = False
     _key_end: int = 0
     last_answer_stands = False  # It may rest on states that never held at one moment.
 
     async def prepare(self) -> None:
         attempt, unit = self.attempt, UnitOfWork(self.log, self.attempt, self.metadata)
+        self._is_idle = False
         try:
             if not isawaitable(running := self.work(unit)):
                 raise InvalidInput("work must be an async function of the unit")
             self._value = await attempt.with_clock_stopped(running)
+            self._is_idle = not attempt.aggregates
         finally:
             attempt.may_be_stale = attempt.closed = True
 
@@ -123,6 +130,8 @@ class _Atomically(Command[Committed[T]]):
 
     async def check(self) -> None:
         """A repeat may load other aggregates than the first call, so the stream is asked too."""
+        if self._is_idle and not self.must_tell_repeats:
+            return
         attempt, moved = self.attempt, None
         try:
             await Command.check(self)
@@ -152,7 +161,7 @@ async def atomically(
     key: str | UUID | None = None,
     fingerprint: str | bytes | None = None,
     metadata: Mapping[str, Any] | None = None,
-    attempts: int = 10,
+    attempts: int = _ATTEMPTS,
 ) -> Committed[T]:
     """Run `work(unit)` and store all its events in one commit; after a conflict, run it again.
 
@@ -165,7 +174,28 @@ async def atomically(
     encode_metadata(metadata)
     if parsed and parsed.permanent:
         session.stream.marker("key")  # which refuses a stream without markers before `work` runs
-    attempt = Attempt(session, parsed, session.deadline(), Caller())
-    command = _Atomically(attempt, STREAM_SCOPE, attempts, None, "", log, work, metadata or {})
+    return await _run(log, work, parsed, metadata or {}, attempts, must_tell_repeats=True)
+
+
+async def run_once(
+    log: Log, work: Callable[[UnitOfWork], Awaitable[object]], key: Key
+) -> Position | None:
+    """`atomically` for a saga, most of whose events ask for no command."""
+    return (await _run(log, work, key, {}, _ATTEMPTS, must_tell_repeats=False)).position
+
+
+async def _run(
+    log: Log,
+    work: Callable[[UnitOfWork], Awaitable[T]],
+    key: Key | None,
+    metadata: Mapping[str, Any],
+    attempts: int,
+    must_tell_repeats: bool,
+) -> Committed[T]:
+    session = log._connected()
+    attempt = Attempt(session, key, session.deadline(), Caller())
+    command = _Atomically(
+        attempt, STREAM_SCOPE, attempts, None, "", log, work, metadata, must_tell_repeats
+    )
     with session.telemetry.span("atomically"):
         return await command.run()

@@ -37,11 +37,22 @@ class ParkedEvents:
 
 @dataclass(frozen=True, slots=True)
 class Stuck:
-    """The message that a projection is failing on."""
+    """The message that a projection is failing on; for a timer, 0 and an aggregate's filter."""
 
     sequence: int
     subject: str
     since: int
+
+
+@dataclass(frozen=True, slots=True)
+class LastStep:
+    """A saga's newest commit in the log that it writes to: its position's token, and its key id."""
+
+    position: str
+    key: str
+
+    def __post_init__(self) -> None:
+        Position.parse(self.position)
 
 
 class StoredCheckpoint(NamedTuple):
@@ -65,6 +76,7 @@ class StoredCheckpoint(NamedTuple):
     """The names of those that the last worker read. Empty if it did not say."""
     late_stores: tuple[str, ...] = ()
     """Those of them that were added when the checkpoint had passed some of their events."""
+    last_step: LastStep | None = None
 
     @property
     def error_text(self) -> str:
@@ -127,6 +139,7 @@ class _Details(BaseModel):
     parked: tuple[ParkedEvents, ...] = ()
     stores: tuple[str, ...] = ()
     late_stores: tuple[str, ...] = ()
+    last_step: LastStep | None = None
 
 
 class _Document(_Details):

@@ -38,6 +38,11 @@ def generated_key(commit_id: str, scope: str) -> str:
     return f"natsoc:{commit_id}:{crc32(scope.encode()):08x}"
 
 
+def step_key(projection: str, event_id: str) -> str:
+    """The key of the commit that a saga makes for an event."""
+    return f"{projection}:{event_id}"
+
+
 def make_key(
     key: str | UUID | None, scope: str, fingerprint: str | bytes | None = None
 ) -> Key | None:

@@ -1,13 +1,14 @@
 """The one interface to the log. The layers above read and write through a `Session` alone."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
+from natsoc._errors import Unavailable
 from natsoc._format.buckets import default_bucket
 from natsoc._format.commits import commit_end
 from natsoc._format.keys import Key
@@ -60,6 +61,7 @@ class Session:
         self._api = api
         self._connection = connection = api.connection
         self._reader = reader = Reader(api, stream)
+        reader.identity.watch()
         self.admission = Admission(stream.name, connection.pace)
         self._writer = Writer(reader, self.admission, self.telemetry)
         self.submit = self._writer.write
@@ -248,6 +250,18 @@ class Session:
         if name not in self._buckets:
             self._buckets[name] = Bucket(self._api, name, self.stream.replicas)
         return self._buckets[name]
+
+    async def read_bucket(
+        self, bucket: Bucket, stream: Stream, last: int
+    ) -> AsyncIterator[tuple[str, Record]]:
+        """Each key with its value, up to the revision `last`. `stream` describes the bucket."""
+        scan = Scan(Reader(self._api, stream), ">", 0, last)
+        try:
+            while records := await scan.page(self.deadline()):
+                for record in records:
+                    yield bucket.key_of(record), record
+        except Replaced:
+            raise Unavailable(f"bucket {bucket.name} was created anew as it was read") from None
 
 
 def _choose_telemetry(stream: str, api: Api) -> Telemetry:

@@ -1,21 +1,25 @@
 """A projection's arguments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, Protocol
 
 from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
+from natsoc._domain.event import Recorded
 from natsoc._errors import InvalidInput, NatsocError
-from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._format.checkpoints import StoredCheckpoint, Stuck
 from natsoc._format.commits import is_marker
+from natsoc._format.events import stored_version
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
+from natsoc._leases.lease import Lease
 from natsoc._log.session import Session
-from natsoc._projections.jobs import Rules
+from natsoc._projections.jobs import Item, Rules
 from natsoc._projections.parking import AggregateKey, ParkingLimits
 from natsoc._projections.sink import CheckpointStore, T
+from natsoc._projections.state import ProjectionState
 
 Start = Literal["beginning", "now"] | Position
 Answer = Literal["retry", "skip", "stop"]
@@ -27,6 +31,19 @@ LOOK_AHEAD = 10_000
 
 class Stopped(Exception):
     """The run ends, over the error that is the cause."""
+
+
+class TimedJobs(Protocol):
+    """Jobs that a time asks for, and not an event: the firings of a timer."""
+
+    @property
+    def seconds_to_next(self) -> float: ...
+
+    @property
+    def failure(self) -> tuple[Exception, Stuck] | None: ...
+
+    def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
+        """One to start now."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,17 +58,19 @@ class Definition(Generic[T]):
     concurrency: int
     batch_size: int | None
     park_after: int | None
-    on_term: Callable[[StoredCheckpoint], None]
-    """Told where the handler goes on from, each time that this process takes the lease."""
+    decodes: bool
+    """If not, the handler gets each event as an `Item`."""
+    on_term: Callable[[ProjectionState, Lease], Awaitable[TimedJobs | None]]
+    """Called each time that this process takes the lease."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, Position) and self.start not in ("beginning", "now"):
             raise InvalidInput(
                 f'start must be "beginning", "now" or a Position, not {self.start!r:.60}'
             )
-        _check_size("concurrency", self.concurrency)
+        check_size("concurrency", self.concurrency)
         if self.batch_size is not None:
-            _check_size("batch_size", self.batch_size)
+            check_size("batch_size", self.batch_size)
             if self.concurrency > 1:
                 raise InvalidInput(
                     "batch_size cannot go with concurrency, since batches are in stream order; "
@@ -76,7 +95,7 @@ class Definition(Generic[T]):
             self.concurrency,
             self.batch_size or 1,
             self.park_after,
-            one_round=store.durable and not store.transactional,
+            one_round=store.durable and not (store.transactional or store.idempotent),
             look_ahead=min(LOOK_AHEAD, max(1, session.max_payload // 64)),
             parking=ParkingLimits(size=session.max_payload * 2 // 3),
         )
@@ -90,13 +109,18 @@ class Definition(Generic[T]):
                     break
         return events
 
-    def codec_of(self, store: str) -> Codec[Any]:
+    def event_of(self, item: Item) -> object:
+        """What the handler gets of it: `None` if its name is ignored."""
+        if not self.decodes:
+            return item
+        record, (store, id) = item.record, item.aggregate
         if store not in self.codecs:
             raise NatsocError(
                 f"projection {self.name} has a parked event of store {store}, which it no longer "
                 "reads; add that store again, or skip the event"
             )
-        return self.codecs[store]
+        data = self.codecs[store].decode(record)
+        return None if data is None else Recorded(record, data, store, id, stored_version(record))
 
     async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> Answer:
         try:
@@ -131,9 +155,10 @@ class Definition(Generic[T]):
         return StoredCheckpoint(str(session.position(sequence)), time)
 
 
-def _check_size(name: str, value: int) -> None:
+def check_size(name: str, value: int) -> int:
     if check_count(name, value, least=1) > LOOK_AHEAD:
         raise InvalidInput(f"{name} can be at most {LOOK_AHEAD:,}, not {value:,}")
+    return value
 
 
 def check_function(

@@ -9,17 +9,17 @@ from inspect import isawaitable
 from time import monotonic, time_ns
 from typing import Any
 
-from natsoc._domain.event import Recorded
+from natsoc._domain.context import Context, current_context
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError
 from natsoc._format.checkpoints import ParkedEvents
 from natsoc._format.commits import commit_end
-from natsoc._format.events import stored_version
 from natsoc._format.record import Mark, Record, blank_record
 from natsoc._leases.lease import Deposed
 from natsoc._projections.definition import Stopped
 from natsoc._projections.jobs import Failure, Item, Job, ParkingFull, calls_of
 from natsoc._projections.recorder import Recorder, log_failure
 from natsoc._projections.schedule import Verdict
+from natsoc._projections.sink import TargetLost
 from natsoc._tasks import is_cancelled
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_HANDLER_FAILURE
@@ -59,7 +59,7 @@ class Delivery:
                     async with self._step() as target:
                         await self._handle_rounds(target)
                 recorder.schedule.finish(job, monotonic(), time_ns())
-        except (Deposed, Stopped):
+        except (Deposed, Stopped, TargetLost):
             raise
         except Exception as error:
             return self._blame(error)
@@ -96,31 +96,38 @@ class Delivery:
                 break
 
     async def _call(self, items: list[Item], target: Any) -> None:
-        definition, telemetry = self.recorder.definition, self.recorder.state.session.telemetry
+        definition, state = self.recorder.definition, self.recorder.state
         events, given = [], []
         for item in items:
-            self._in_hand, record, (store, id) = (item,), item.record, item.aggregate
-            if (data := definition.codec_of(store).decode(record)) is not None:
-                events.append(Recorded(record, data, store, id, stored_version(record)))
+            self._in_hand = (item,)
+            if (event := definition.event_of(item)) is not None:
+                events.append(event)
                 given.append(item)
         if events:
             self._in_hand = given
             self._given += given
-            single = definition.batch_size is None
-            with telemetry.handling(definition.name, record) if single else nullcontext():
-                handling = definition.handle(events[0] if single else events, target)
-                if not isawaitable(handling):
-                    # A plain function has had its effects by now, and a retry would repeat them.
-                    raise Stopped from InvalidInput(
-                        "handle must be an async function; write `async def`"
-                    )
+            record = given[-1].record
+            if definition.batch_size:
+                await state.store.call(partial(self._handle, events), target, record)
+            else:
+                token = current_context.set(Context(record))
                 try:
-                    await handling
-                except asyncio.CancelledError as error:
-                    if self.recorder.run.stopping or is_cancelled():
-                        raise
-                    raise RuntimeError("the handler awaited something cancelled") from error
+                    with state.session.telemetry.handling(definition.name, record):
+                        await state.store.call(partial(self._handle, events[0]), target, record)
+                finally:
+                    current_context.reset(token)
         self._in_hand = ()
+
+    async def _handle(self, given: object, target: Any) -> None:
+        if not isawaitable(handling := self.recorder.definition.handle(given, target)):
+            # A plain function has had its effects by now, and a retry would repeat them.
+            raise Stopped from InvalidInput("handle must be an async function; write `async def`")
+        try:
+            await handling
+        except asyncio.CancelledError as error:
+            if self.recorder.run.stopping or is_cancelled():
+                raise
+            raise RuntimeError("the handler awaited something cancelled") from error
 
     def _blame(self, error: Exception) -> Failure | None:
         state, schedule, job = self.recorder.state, self.recorder.schedule, self.job

@@ -1,7 +1,7 @@
 """The dispatcher: reads commits into the schedule, and starts the jobs that it gives."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from time import monotonic, time_ns
 from typing import Any
@@ -75,13 +75,24 @@ class Dispatcher:
         may_start = not (self._error or recorder.run.stopping or in_doubt)
         while may_start and (job := schedule.take(now, time_ns())):
             self._start(Delivery(recorder, job).run(), self._jobs)
-        if self._concurrent or not self._jobs:
+        seconds = min(schedule.next_due(now) - now, _TICK_SECONDS)
+        if may_start and (timed := recorder.timed):
+            while work := timed.take():
+                self._start(self._run_timed(work), self._jobs)
+            seconds = min(seconds, timed.seconds_to_next)
+        if self._concurrent or not schedule.running:
             recorder.wanted.set()
         if self._has_room:
             self._may_read.set()
         recorder.show()
         self._report()
-        return min(schedule.next_due(now) - now, _TICK_SECONDS) if may_start else _TICK_SECONDS
+        return seconds if may_start else _TICK_SECONDS
+
+    async def _run_timed(self, work: Callable[[], Awaitable[None]]) -> None:
+        run = self._recorder.run
+        async with self._state.step_lock.shared():
+            if run.working and not run.stopping:
+                await work()
 
     async def _wait(self, seconds: float) -> None:
         timer = asyncio.get_running_loop().call_later(seconds, self._changed.set)
@@ -102,7 +113,7 @@ class Dispatcher:
             except Unavailable as error:
                 if self._state.session.closed:
                     raise
-                if not self._concurrent:
+                if not (self._concurrent or recorder.timed):
                     await self._wait_for_room()
                     raise
                 # A new term would first wait for the slowest handler, and hold up all the others.

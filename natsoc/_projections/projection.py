@@ -16,8 +16,9 @@ from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unava
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.subjects import check_name
 from natsoc._format.tokens import Position
+from natsoc._leases.lease import Lease
 from natsoc._log.log import Log
-from natsoc._projections.definition import Definition, OnError, Start
+from natsoc._projections.definition import Definition, OnError, Start, TimedJobs
 from natsoc._projections.parked import Parked, list_parked, skip_parked
 from natsoc._projections.sink import Checkpoint, MemoryStore, T
 from natsoc._projections.state import ProjectionState, Run, State
@@ -49,11 +50,14 @@ class Projection(Generic[T]):
 
     The checkpoint decides `target` and the guarantee. `None`: in memory, rebuilt at each run.
     `KvCheckpoint()`: at least once. `SqlCheckpoint(engine)`: exactly once, with a connection.
+    `LogCheckpoint(log)`: exactly once, with a unit of work.
 
     Up to `concurrency` aggregates are handled at once, each in its own order. With `batch_size`
     the handler gets a list of up to so many events. An event that has failed `park_after` times is
     parked, with its aggregate's later ones, while all others go on.
     """
+
+    _decodes = True
 
     @overload
     def __init__(
@@ -143,7 +147,10 @@ class Projection(Generic[T]):
         if not codecs or any(store.log is not stores[0].log for store in stores):
             raise InvalidInput(f"projection {name} needs a list of one or more stores on one log")
         if not isinstance(checkpoint, Checkpoint | None):
-            raise InvalidInput("checkpoint must be None, KvCheckpoint() or SqlCheckpoint(engine)")
+            raise InvalidInput(
+                "checkpoint must be None, KvCheckpoint(), SqlCheckpoint(engine) or "
+                "LogCheckpoint(log)"
+            )
         self._log = stores[0].log
         self._definition = Definition(
             name=name,
@@ -156,13 +163,12 @@ class Projection(Generic[T]):
             concurrency=concurrency,
             batch_size=batch_size,
             park_after=park_after,
+            decodes=self._decodes,
             on_term=self._begin_term,
         )
-        if concurrency > 1 and checkpoint and checkpoint._transactional:
-            raise InvalidInput(
-                "concurrency cannot go with SqlCheckpoint, whose handler has one transaction at a "
-                "time; use batch_size for speed, or KvCheckpoint"
-            )
+        if checkpoint:
+            has_clear = clear is not None
+            checkpoint._check(concurrency=concurrency, batch_size=batch_size, has_clear=has_clear)
         self._checkpoint = checkpoint
         self._bound: tuple[ProjectionState, Waiters] | None = None
         self._worker: Worker[T] | None = None
@@ -281,7 +287,7 @@ class Projection(Generic[T]):
 
         # The checkpoint may not be written until the handler that calls this has returned.
         if not (self._worker and self._worker.is_calling and drop_here(sequence)):
-            await skip_parked(session, self.name, sequence, is_parked, drop_here)
+            await skip_parked(session, self._definition.name, sequence, is_parked, drop_here)
 
     async def stop(self) -> None:
         """Finish the events in hand, hand over to any standby, and let `run` return."""
@@ -298,7 +304,7 @@ class Projection(Generic[T]):
     async def reset(self) -> None:
         """Run `clear` and move the checkpoint back to `start`; whoever works it then rebuilds."""
         state, waiters = self._bind()
-        if state.store.durable and self._definition.clear is None:
+        if state.store.durable and not state.store.idempotent and self._definition.clear is None:
             raise InvalidInput(f"projection {self.name} is durable, so reset needs its clear=")
         if self._worker and self._worker.is_calling:
             raise InvalidInput("a projection cannot be reset by its own handler")
@@ -320,8 +326,9 @@ class Projection(Generic[T]):
                 ) from error
             state.note_fatal(None)
 
-    def _begin_term(self, stored: StoredCheckpoint) -> None:
-        """For a subclass whose handler remembers something from one event to the next."""
+    async def _begin_term(self, state: ProjectionState, lease: Lease) -> TimedJobs | None:
+        """For a subclass that remembers something from one event to the next."""
+        return None
 
     async def _read_checkpoint(self, deadline: Deadline) -> StoredCheckpoint | None:
         try:
@@ -337,7 +344,8 @@ class Projection(Generic[T]):
         session, checkpoint = self._log._connected(), self._checkpoint
         session.deadline()  # which refuses a call from another event loop
         if self._bound is None or self._bound[0].session is not session:
-            store = checkpoint._open(session, self.name) if checkpoint else MemoryStore()
-            state = ProjectionState(self.name, session, store)
+            name = self._definition.name
+            store = checkpoint._open(session, name) if checkpoint else MemoryStore()
+            state = ProjectionState(name, session, store)
             self._bound = state, Waiters(state)
         return self._bound

@@ -9,9 +9,10 @@ from typing import Any
 from natsoc._format.checkpoints import Stuck, describe_error
 from natsoc._format.record import Record
 from natsoc._leases.lease import Deposed, Lease
-from natsoc._projections.definition import Definition
+from natsoc._projections.definition import Definition, TimedJobs
 from natsoc._projections.jobs import Job
 from natsoc._projections.schedule import Schedule
+from natsoc._projections.sink import TargetLost
 from natsoc._projections.state import ProjectionState, Run
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_HANDLER_FAILURE
@@ -27,6 +28,7 @@ class Recorder:
     run: Run
     lease: Lease
     schedule: Schedule
+    timed: TimedJobs | None
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
     """Asks `keep_saving` for a write."""
     last_passed: Record | None = None
@@ -37,22 +39,26 @@ class Recorder:
     def progress(self, job: Job | None = None) -> dict[str, Any]:
         position, ahead, parked = self.schedule.progress(time_ns(), job)
         token = str(self.state.session.position(position.sequence))
-        return {"position": token, "time": position.time, "ahead": ahead, "parked": parked}
+        own = self.state.store.details()
+        return {"position": token, "time": position.time, "ahead": ahead, "parked": parked, **own}
 
     def changes(self, job: Job | None = None) -> dict[str, Any]:
         """The checkpoint's fields as they are now, or will be if `job` succeeds."""
-        for lane, error in self.schedule.failing.items():
-            if not job or lane is not job.lane:
-                trouble = {"state": "failing", "error": describe_error(error), "stuck": lane.stuck}
-                return self.progress(job) | trouble
+        if failure := self._oldest_failure(job):
+            trouble = {"state": "failing", "error": describe_error(failure[0]), "stuck": failure[1]}
+            return self.progress(job) | trouble
         return self.progress(job) | {"state": "", "error": "", "stuck": None}
 
     def show(self) -> None:
         """Bring this process's status up to date."""
-        failing = ((error, lane.stuck) for lane, error in self.schedule.failing.items())
-        self.run.failure, self.run.stuck = next(
-            failing, self._own_failure or (self.read_failure, None)
-        )
+        failure = self._oldest_failure(None) or self._own_failure
+        self.run.failure, self.run.stuck = failure or (self.read_failure, None)
+
+    def _oldest_failure(self, ending: Job | None) -> tuple[Exception, Stuck | None] | None:
+        for lane, error in self.schedule.failing.items():
+            if not ending or lane is not ending.lane:
+                return error, lane.stuck
+        return self.timed.failure if self.timed else None
 
     def note_done(self, job: Job) -> None:
         self.last_passed = job.rounds[job.done - 1][-1].record
@@ -71,7 +77,7 @@ class Recorder:
     async def try_to_save(self) -> bool:
         try:
             await self.save()
-        except Deposed:
+        except (Deposed, TargetLost):
             raise
         except Exception as error:
             logger.debug("projection %s could not store its failure: %r", self.state.name, error)
@@ -91,7 +97,7 @@ class Recorder:
                 is_in_sql = self.state.store.transactional
                 async with self.state.step_lock.shared() if is_in_sql else nullcontext():
                     await self.save()
-            except Deposed:
+            except (Deposed, TargetLost):
                 raise
             except Exception as error:
                 await self._recover(error, attempt := attempt + 1)

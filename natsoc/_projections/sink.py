@@ -4,16 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from typing import Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from natsoc._checks import check_seconds
 from natsoc._format.buckets import check_bucket_name, key_token
 from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._format.record import Record
 from natsoc._leases.lease import Changes, Deposed, Lease, LeaseStore
-from natsoc._log.session import Bucket, Session
+from natsoc._log.session import Bucket, Replaced, Session
 from natsoc._tasks import clean_up
 
 T = TypeVar("T")
+
+
+class TargetLost(Replaced):
+    """The log that holds the handler's effects has lost some. It ends the run."""
 
 
 class CheckpointStore(LeaseStore, Generic[T]):
@@ -24,6 +29,19 @@ class CheckpointStore(LeaseStore, Generic[T]):
 
     durable = True
     transactional = False
+    idempotent = False
+    """Whether handling an event again changes nothing, so that there is nothing to clear."""
+
+    async def begin_term(self, stored: StoredCheckpoint) -> None:
+        return
+
+    async def call(self, handle: Callable[[T], Awaitable[None]], target: T, record: Record) -> None:
+        """Run the handler, with `target` from `step`, for events that end with `record`."""
+        await handle(target)
+
+    def details(self) -> dict[str, Any]:
+        """Fields of its own, to be stored with the progress."""
+        return {}
 
     @asynccontextmanager
     async def step(self, lease: Lease, changes: Changes) -> AsyncIterator[T]:
@@ -70,9 +88,11 @@ class CheckpointStore(LeaseStore, Generic[T]):
 
 
 class Checkpoint(ABC, Generic[T]):
-    """Where a durable projection keeps its place: `KvCheckpoint` or `natsoc.sql.SqlCheckpoint`."""
+    """Where a durable projection keeps its place: in a bucket, or in SQL."""
 
-    _transactional = False
+    def _check(self, *, concurrency: int, batch_size: int | None, has_clear: bool) -> None:
+        """Refuse the arguments of a projection that it cannot go with."""
+        return
 
     @abstractmethod
     def _open(self, session: Session, name: str) -> CheckpointStore[T]: ...
@@ -105,16 +125,16 @@ class KvCheckpoint(Checkpoint[None]):
 
     def _open(self, session: Session, name: str) -> CheckpointStore[None]:
         bucket = session.bucket("checkpoints", self._bucket)
-        return _KvStore(session, bucket, key_token(name), self._lease)
+        return KvStore(session, bucket, key_token(name), self._lease)
 
 
 @dataclass
-class _KvStore(CheckpointStore[None]):
+class KvStore(CheckpointStore[T]):
     session: Session
     bucket: Bucket
     key: str
     lease: float
-    _deleted_at: int = 0
+    _deleted_at = 0
 
     async def load(self) -> StoredCheckpoint | None:
         entry = await self.bucket.get(self.key, self.session.deadline())

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -22,6 +22,9 @@ class Timetable(Generic[K]):
     def set(self, key: K, due: float) -> None:
         self._numbers[key] = number = next(self._counter)
         heappush(self._heap, (due, number, key))
+        if len(self._heap) > 2 * len(self._numbers) + 64:  # as when far times keep being put off
+            self._heap = [each for each in self._heap if self._numbers.get(each[2]) == each[1]]
+            heapify(self._heap)
 
     def discard(self, key: K) -> None:
         self._numbers.pop(key, None)

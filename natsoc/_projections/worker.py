@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Generic
 
+from natsoc._domain.context import NO_CONTEXT, current_context
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
 from natsoc._format.checkpoints import StoredCheckpoint, describe_error
 from natsoc._format.tokens import Position
@@ -66,6 +67,7 @@ class Worker(Generic[T]):
 
     async def run(self) -> None:
         _inside.set(self)
+        current_context.set(NO_CONTEXT)
         unsubscribe = await live.answer_requests(self.state, self._owner, self.drop)
         last_write: dict[str, Any] = {"owner": ""}
         try:
@@ -173,7 +175,8 @@ class Worker(Generic[T]):
             logger.info("projection %s is worked by %s", state.name, self._owner)
         if new.late_stores:
             logger.warning("%s", describe_late(state.name, new.late_stores))
-        return Lease(store, new, self._announce, resumes=definition.concurrency > 1), stream
+        resumes = definition.concurrency > 1 or store.idempotent
+        return Lease(store, new, self._announce, resumes=resumes), stream
 
     async def _work(self, lease: Lease, stream: Stream) -> None:
         """Pass commits from the source to the dispatcher, which writes to the sink."""
@@ -181,10 +184,11 @@ class Worker(Generic[T]):
         await clear_if_due(definition, state, lease)
         stored = lease.stored
         self._check_stream(stored, session.stream.origin.owns, "an earlier stream named")
-        definition.on_term(stored)
+        await state.store.begin_term(stored)
+        timed = await definition.on_term(state, lease)
         source = CommitSource(state, stored, definition.allow_gaps, stream.mirrors_part)
         schedule = Schedule(definition.rules(session, state.store), stored)
-        recorder = Recorder(definition, state, self._run, lease, schedule)
+        recorder = Recorder(definition, state, self._run, lease, schedule, timed)
         self._run.parked_errors.clear()
         self._dispatcher = Dispatcher(recorder, source)
         try:

@@ -32,8 +32,6 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
     so that a tool for migrations does not drop it.
     """
 
-    _transactional = True
-
     def __init__(
         self,
         engine: AsyncEngine,
@@ -54,6 +52,13 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
         self._table = define_table(table, schema, sa.MetaData())
         if metadata and self._table.key not in metadata.tables:
             define_table(table, schema, metadata)
+
+    def _check(self, *, concurrency: int, batch_size: int | None, has_clear: bool) -> None:
+        if concurrency > 1:
+            raise InvalidInput(
+                "concurrency cannot go with SqlCheckpoint, whose handler has one transaction at a "
+                "time; use batch_size for speed, or KvCheckpoint"
+            )
 
     def _open(self, session: Session, name: str) -> CheckpointStore[AsyncConnection]:
         return _SqlStore(self._engine, self._table, name, self._lease)

@@ -13,10 +13,11 @@ from natsoc._domain.event import E, Recorded
 from natsoc._domain.history.isolation import S
 from natsoc._domain.repository import Repository
 from natsoc._errors import InvalidInput
-from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._leases.lease import Lease
 from natsoc._projections.definition import check_function
 from natsoc._projections.folding import Folding
 from natsoc._projections.projection import Projection
+from natsoc._projections.state import ProjectionState
 from natsoc._sql.checkpoint import SqlCheckpoint
 
 _BATCH = 1000
@@ -60,8 +61,8 @@ class StateTable(Projection[AsyncConnection]):
             batch_size=_BATCH,
         )
 
-    def _begin_term(self, stored: StoredCheckpoint) -> None:
-        self._folding.begin_term(stored)
+    async def _begin_term(self, state: ProjectionState, lease: Lease) -> None:
+        self._folding.begin_term(lease.stored)
 
 
 class _Rows(Generic[S, E]):

@@ -8,28 +8,40 @@ from natsoc._wire import acks
 from natsoc._wire.absence import confirm_none
 from natsoc._wire.acks import Verdict
 from natsoc._wire.api import Api
+from natsoc._wire.stream import Stream
 from natsoc._wire.stream_api import StreamApi, last_match
 from natsoc._wire.tap import Frame
+
+DELETED_FOR = "5s"
+"""How long the mark of a deleted key stays, if the bucket lets messages expire."""
 
 
 class Bucket:
     def __init__(self, api: Api, name: str, replicas: int) -> None:
         self._api = api
-        self._name = name
+        self.name = name
+        self._prefix = f"$KV.{name}."
         self._replicas = replicas
         self._stream = f"KV_{name}"
         self._stream_api = StreamApi(api, self._stream, Origin.of(self._stream, None))
         self._exists = False
+        self._allows_ttl = False
+
+    async def describe(self, deadline: Deadline) -> Stream:
+        return await self._stream_api.describe(deadline)
+
+    def key_of(self, entry: Record) -> str:
+        return entry.subject.removeprefix(self._prefix)
 
     async def get(self, key: str, deadline: Deadline, *, confirm: bool = True) -> Record | None:
         """Its `data` is the value, empty for a deleted key, and its `sequence` the revision.
 
         Without `confirm`, `None` can also mean that the server could not read it.
         """
-        if not self._exists and await self._api.find_stream(self._stream, deadline) is None:
+        if not self._exists and not await self._find(deadline):
             return None
         self._exists = False  # until it has answered, in case it was deleted meanwhile
-        query = last_match(f"$KV.{self._name}.{key}")
+        query = last_match(self._prefix + key)
         (entry,) = await self._stream_api.ask_leader([query], deadline)
         if entry is None and confirm:
             entry = await confirm_none(self._stream_api, query, deadline)
@@ -37,23 +49,40 @@ class Bucket:
         return entry
 
     async def keys(self, deadline: Deadline) -> list[str]:
-        """Deleted ones too. A bucket that does not exist has none."""
-        if await self._api.find_stream(self._stream, deadline) is None:
+        """Those without dots, deleted ones too. A bucket that does not exist has none."""
+        if not await self._find(deadline):
             return []
-        start = f"$KV.{self._name}."
-        return [key.removeprefix(start) async for key in self._stream_api.subjects(f"{start}>")]
+        subjects = self._stream_api.subjects(f"{self._prefix}*")
+        return [subject.removeprefix(self._prefix) async for subject in subjects]
 
     async def put(
         self, key: str, value: bytes, deadline: Deadline, *, revision: int | None = None
     ) -> int | None:
         """The new revision; `None` if `revision` is stale. After an error it may be stored."""
-        connection, subject = self._api.connection, f"$KV.{self._name}.{key}"
+        return await self._write(key, value, {}, revision, deadline)
+
+    async def delete(self, key: str, deadline: Deadline, *, revision: int) -> bool:
+        """`False` if `revision` is stale."""
+        await self._ensure(deadline)
+        headers = {"KV-Operation": "DEL"} | ({"Nats-TTL": DELETED_FOR} if self._allows_ttl else {})
+        return await self._write(key, b"", headers, revision, deadline) is not None
+
+    async def _write(
+        self,
+        key: str,
+        value: bytes,
+        headers: dict[str, str],
+        revision: int | None,
+        deadline: Deadline,
+    ) -> int | None:
+        connection, subject = self._api.connection, self._prefix + key
         if len(value) + 128 > connection.client.max_payload:
             raise InvalidInput(f"{len(value):,} bytes for {subject} are over the server's limit")
         if self._api.domain:
             subject = f"{self._api.prefix}.{subject}"
-        guard = None if revision is None else acks.guard_headers(subject, revision, subject)
-        answers = await self._send((subject, value, guard), deadline)
+        if revision is not None:
+            headers = acks.guard_headers(subject, revision, subject) | headers
+        answers = await self._send((subject, value, headers or None), deadline)
         ack = answers[-1]
         if ack.verdict is Verdict.STORED:
             return ack.sequence
@@ -66,30 +95,40 @@ class Bucket:
         raise Unavailable(f"cannot write {subject}: {why}")
 
     async def _send(self, frame: Frame, deadline: Deadline) -> list[acks.Ack]:
-        """Resends only after "no responders": a cluster's nodes learn of a new bucket late."""
+        """Resends only what is known to be absent: a cluster's nodes learn of a new bucket late, and
+        its leader turns a write away while another to that key is in flight."""
         connection, answers = self._api.connection, []
         while True:
             await self._ensure(deadline)
             write = acks.Write([frame], deadline.at, connection.max_silence, stream=self._stream)
             await connection.submit(write)
             answers.append(write.ack)
-            if write.ack is not acks.NO_RESPONDERS or deadline.remaining <= deadline.margin:
+            is_busy = write.ack.verdict is Verdict.BUSY and write.ack is not acks.NOT_SENT
+            if not is_busy or deadline.remaining <= deadline.margin:
                 return answers
-            self._exists = False
+            if write.ack is acks.NO_RESPONDERS:
+                self._exists = False
             await AFTER_REQUEST.pause(len(answers), deadline.margin / 2)
 
+    async def _find(self, deadline: Deadline) -> bool:
+        info = await self._api.find_stream(self._stream, deadline)
+        self._allows_ttl = bool(info and info["config"].get("allow_msg_ttl"))
+        return info is not None
+
     async def _ensure(self, deadline: Deadline) -> None:
-        if not self._exists and await self._api.find_stream(self._stream, deadline) is None:
+        if not self._exists and not await self._find(deadline):
             config = {
                 "name": self._stream,
-                "subjects": [f"$KV.{self._name}.>"],
+                "subjects": [f"{self._prefix}>"],
                 "storage": "file",
                 "num_replicas": self._replicas,
                 "max_msgs_per_subject": 1,
                 "discard": "new",
                 "allow_rollup_hdrs": True,
                 "allow_direct": True,
+                "allow_msg_ttl": True,
                 "deny_delete": True,
             }
-            await self._api.ensure_stream(config, deadline)
+            info = await self._api.ensure_stream(config, deadline)
+            self._allows_ttl = bool(info["config"].get("allow_msg_ttl"))
         self._exists = True

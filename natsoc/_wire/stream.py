@@ -63,6 +63,9 @@ class Stream:
         """When the server described it. It can lie inside a batch that is being stored."""
         self.replicas: int = config.get("num_replicas", 1)
         self.retention: str = config.get("retention", "limits")
+        is_bounded = max(config.get("max_msgs", 0), config.get("max_bytes", 0)) > 0
+        makes_room = is_bounded and config.get("discard") == "old"
+        self.drops_old_messages = bool(config.get("max_age")) or makes_room
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
         self.is_mirror = bool(mirror)
@@ -156,7 +159,7 @@ class Stream:
             )
         return marker_subject(self.name, suffix)
 
-    def check_position(self, position: Position | None) -> int:
+    def check_position(self, position: Position | None, name: str = "position") -> int:
         """The sequence of a position that a caller gave; 0 for `None`."""
         if position is None:
             return 0
@@ -167,7 +170,7 @@ class Stream:
         if not self.origin.owns(position):
             namesake = self.origin.same_name(position)
             which = "an earlier or later stream of that name" if namesake else "another"
-            raise InvalidInput(f"position {position} is not of stream {self.name} but of {which}")
+            raise InvalidInput(f"{name} {position} is not of stream {self.name} but of {which}")
         return position.sequence
 
     def check_place(self, name: str, place: Position | int | None) -> int:

@@ -1,6 +1,7 @@
 """A user's module, for mypy to check. Each `type: ignore` marks a mistake that it must report."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from typing import assert_never, assert_type
 
 from sqlalchemy import Table
@@ -15,13 +16,16 @@ from natsoc import (
     Expect,
     KvCheckpoint,
     Log,
+    LogCheckpoint,
     Position,
     Projection,
     Recorded,
     Repository,
     Snapshots,
+    Timer,
     UnitOfWork,
     atomically,
+    context,
 )
 from natsoc.sql import SqlCheckpoint, StateTable
 from natsoc.testing import given, recorded
@@ -163,3 +167,36 @@ async def projections(sql: SqlCheckpoint, table: Table) -> None:
     Projection("p", [store], many)  # type: ignore[arg-type]
     Projection("p", [store], many, checkpoint=sql, batch_size=5)  # type: ignore[arg-type]
     StateTable("p", orders, table, row_of_another_state, checkpoint=sql)  # type: ignore[arg-type]
+
+
+async def workflows(sql: SqlCheckpoint, now: datetime) -> None:
+    async def step(event: Recorded[OrderEvent], unit: UnitOfWork) -> None:
+        assert_type(event.correlation_id, str | None)
+        with context(caused_by=event, correlation_id="a", metadata={"n": 1}):
+            assert_type((await orders.load("42", until=event.position)).state, Order)
+
+    async def plain(event: Recorded[OrderEvent], _: None) -> None: ...
+
+    async def in_sql(event: Recorded[OrderEvent], db: AsyncConnection) -> None: ...
+
+    async def work(unit: UnitOfWork, id: str, now: datetime) -> None: ...
+
+    async def work_on_the_state(unit: UnitOfWork, order: Order, now: datetime) -> None: ...
+
+    def due(text: str) -> None: ...
+
+    saga = LogCheckpoint(store.log)
+    assert_type(Projection("p", [store], step, checkpoint=saga), Projection[UnitOfWork])
+    timer = Timer("t", orders, due=lambda order: None if order.paid else now, work=work)
+    assert_type(await timer.fire_due(now=now), int)
+    await orders.execute("42", pay, key="k", fingerprint=b"body")
+
+    Projection("p", [store], plain, checkpoint=saga)  # type: ignore[arg-type]
+    Projection("p", [store], in_sql, checkpoint=saga)  # type: ignore[arg-type]
+    Projection("p", [store], step, checkpoint=KvCheckpoint())  # type: ignore[misc]
+    Projection("p", [store], step, checkpoint=sql)  # type: ignore[arg-type]
+    Projection("p", [store], step)  # type: ignore[arg-type]
+    Timer("t", orders, due=lambda order: None, work=work_on_the_state)  # type: ignore[arg-type]
+    Timer("t", orders, due=due, work=work)  # type: ignore[arg-type]
+    Timer("t", orders, due=lambda order: order.unpaid, work=work)  # type: ignore[attr-defined]
+    await orders.execute("42", pay, key="k", fingerprint={})  # type: ignore[arg-type]

@@ -34,8 +34,12 @@ class Identity:
         self._reached = reached
         self._replaced = False
         self._look: asyncio.Task[NatsocError | None] | None = None
+        self._poller: asyncio.Task[None] | None = None
+
+    def watch(self) -> None:
+        """Until the connection closes."""
         self._poller = asyncio.create_task(self._poll(), name="natsoc identity")
-        api.connection.on_close(self._stop)
+        self._connection.on_close(self._stop)
 
     async def check(self, deadline: Deadline) -> None:
         began, connection = monotonic(), self._connection

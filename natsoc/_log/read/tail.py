@@ -47,6 +47,7 @@ class Tail:
             self.cursor = records[-1].sequence
             self._last_read = self.cursor, records[-1]
             self.head = max(self.head, self.cursor)
+            self._reader.note_seen(self.cursor)  # A handler's loads then include its event.
         return records
 
     async def close(self) -> None:

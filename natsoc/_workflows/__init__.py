@@ -1,0 +1,1 @@
+"""Sagas and timers: projections that write to a log."""

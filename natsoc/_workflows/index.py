@@ -1,0 +1,81 @@
+"""A timer's due times, which share a bucket with its checkpoint, and so are lost only with it.
+
+A deposed worker must not erase a deadline. So each write is a compare-and-set, on a revision that
+the worker wrote itself, or saw before a write of its lease went through.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from natsoc._errors import Unsupported
+from natsoc._format.buckets import key_token
+from natsoc._format.timers import entry_key, entry_value, read_entry
+from natsoc._leases.lease import Lease
+from natsoc._log.session import Session
+from natsoc._projections.sink import KvCheckpoint, KvStore
+from natsoc._tasks import run_together
+from natsoc._time import Deadline
+
+
+class Entry(NamedTuple):
+    id: str
+    due: int
+    revision: int
+
+
+class TimerCheckpoint(KvCheckpoint):
+    def _open(self, session: Session, name: str) -> "TimerStore":
+        bucket = session.bucket("timers", self._bucket)
+        return TimerStore(session, bucket, key_token(name), self._lease)
+
+
+@dataclass
+class TimerStore(KvStore[None]):
+    idempotent = True
+
+    async def entries(self, beat: int) -> AsyncIterator[Entry]:
+        """Those from before the checkpoint's write `beat`. Any later one is for a later event."""
+        stream = await self.bucket.describe(self.session.deadline())
+        if stream.drops_old_messages:
+            raise Unsupported(
+                f"bucket {self.bucket.name} drops old values, so a timer would lose deadlines; use "
+                "one with no TTL (max_age) and with discard: new"
+            )
+        async for key, record in self.session.read_bucket(self.bucket, stream, beat):
+            if found := read_entry(self.key, key, record.data):
+                yield Entry(*found, record.sequence)
+
+
+class Index:
+    """As the holder of `lease` writes it."""
+
+    def __init__(self, store: TimerStore, lease: Lease) -> None:
+        self.revisions: dict[str, int] = {}  # by id
+        self._store = store
+        self._lease = lease
+
+    async def write(self, times: Mapping[str, int | None]) -> None:
+        """An unchanged time is written too, or a deposed worker's write could still replace it."""
+        ids = [id for id, due in times.items() if due is not None or id in self.revisions]
+        deadline, bucket = self._store.session.deadline(), self._store.bucket
+        while ids:
+            writes = (self.swap(id, times[id], self.revisions.get(id, 0), deadline) for id in ids)
+            stored = await run_together(writes)
+            if ids := [id for id, is_stored in zip(ids, stored, strict=True) if not is_stored]:
+                keys = (entry_key(self._store.key, id) for id in ids)
+                found = await run_together(bucket.get(key, deadline) for key in keys)
+                await self._lease.write()
+                for id, entry in zip(ids, found, strict=True):
+                    self.revisions[id] = entry.sequence if entry else 0
+
+    async def swap(self, id: str, due: int | None, revision: int, deadline: Deadline) -> bool:
+        """`False` if the entry is no longer at `revision`."""
+        key, bucket = entry_key(self._store.key, id), self._store.bucket
+        if due is None:
+            if is_gone := await bucket.delete(key, deadline, revision=revision):
+                self.revisions.pop(id, None)
+            return is_gone
+        if new := await bucket.put(key, entry_value(due), deadline, revision=revision):
+            self.revisions[id] = new
+        return new is not None

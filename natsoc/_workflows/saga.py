@@ -1,0 +1,121 @@
+"""The checkpoint of a projection whose effects are commands."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from natsoc._checks import check_seconds
+from natsoc._domain.unit import UnitOfWork, run_once
+from natsoc._errors import InvalidInput, OutcomeUnknown, Unavailable
+from natsoc._format.buckets import check_bucket_name, key_token
+from natsoc._format.checkpoints import LastStep, StoredCheckpoint
+from natsoc._format.commits import event_id, read_stamp
+from natsoc._format.keys import STREAM_SCOPE, make_key, step_key, stored_key_id
+from natsoc._format.record import Record
+from natsoc._format.tokens import Position
+from natsoc._log.log import Log
+from natsoc._log.session import Replaced, Session
+from natsoc._projections.sink import Checkpoint, KvStore, TargetLost
+
+
+class LogCheckpoint(Checkpoint[UnitOfWork]):
+    """The handler gets a unit of work on `log`, and each event's commands are stored exactly once.
+
+    The handler itself may run more than once, so it must have no other effects.
+    """
+
+    def __init__(self, log: Log, *, bucket: str | None = None, lease: float = 5.0) -> None:
+        if not isinstance(log, Log):
+            raise InvalidInput(f"LogCheckpoint takes the Log to write to, not {type(log).__name__}")
+        self._log = log
+        self._bucket = check_bucket_name(bucket)
+        self._lease = check_seconds("lease", lease)
+
+    def _check(self, *, concurrency: int, batch_size: int | None, has_clear: bool) -> None:
+        if batch_size is not None:
+            raise InvalidInput(
+                "batch_size cannot go with LogCheckpoint, which makes one commit for each event; "
+                "use concurrency for speed"
+            )
+        if has_clear:
+            raise InvalidInput(
+                "clear cannot go with LogCheckpoint: its commands stay stored, and a reset does "
+                "not repeat them; leave it out"
+            )
+
+    def _open(self, session: Session, name: str) -> "_SagaStore":
+        bucket = session.bucket("checkpoints", self._bucket)
+        return _SagaStore(session, bucket, key_token(name), self._lease, name, self._log)
+
+
+@dataclass
+class _SagaStore(KvStore[UnitOfWork]):
+    """The checkpoint names the newest step in the target log, so that its loss is noticed."""
+
+    name: str
+    target: Log
+    idempotent = True
+    _last_step: LastStep | None = None
+    _last_sequence = 0
+
+    async def begin_term(self, stored: StoredCheckpoint) -> None:
+        stream = self.target._connected().stream
+        if stream.read_only:
+            raise stream.read_only_error()
+        stream.marker("key")  # which refuses a stream that has no place for keys
+        await self._check_kept(step := stored.last_step)
+        self._last_step = step
+        self._last_sequence = Position.parse(step.position).sequence if step else 0
+
+    async def call(
+        self, handle: Callable[[UnitOfWork], Awaitable[None]], target: UnitOfWork, record: Record
+    ) -> None:
+        key = make_key(step_key(self.name, event_id(record)), STREAM_SCOPE)
+        assert key
+        try:
+            position = await run_once(self.target, handle, key)
+        except (Unavailable, Replaced):  # A restore makes every later read of a cluster fail.
+            with suppress(Unavailable):
+                await self._check_kept(self._last_step)
+            raise
+        if position and position.sequence > self._last_sequence:
+            self._last_step, self._last_sequence = (
+                LastStep(str(position), key.id),
+                position.sequence,
+            )
+        elif position:  # Mostly a repeat, but a restored log gives low sequences too.
+            await self._check_kept(self._last_step)
+
+    def details(self) -> dict[str, Any]:
+        return {"last_step": self._last_step}
+
+    def is_own_failure(self, error: Exception) -> bool:
+        return isinstance(error, Unavailable | OutcomeUnknown)
+
+    async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
+        if old and new.last_step != old.last_step:
+            if new.state == "replaced":  # The next worker has to notice it too.
+                new = new._replace(last_step=old.last_step)
+            else:  # A newer step vouches for this one only if the log still has it.
+                await self._check_kept(old.last_step)
+        return await super().swap(old, new)
+
+    async def _check_kept(self, step: LastStep | None) -> None:
+        if step is None:
+            return
+        session, position = self.target._connected(), Position.parse(step.position)
+        with suppress(Replaced):
+            if session.stream.origin.owns(position):
+                record = await session.record_at(position.sequence, session.deadline(), 0)
+                if record is None:  # That is no loss if it aged out, or was deleted.
+                    return await session.check_not_replaced(
+                        position.sequence, 0, session.deadline()
+                    )
+                if stored_key_id(record, read_stamp(record)) == step.key:
+                    return
+        raise TargetLost(
+            f"stream {self.target.stream} no longer has what projection {self.name} stored at "
+            f"sequence {position.sequence}: it was restored from a backup, or replaced; connect "
+            "again and reset the projection, which stores only the steps that are missing"
+        )
