@@ -22,7 +22,9 @@ from benchmarks.publish import publish
 from benchmarks.race import Result
 from benchmarks.read_models import read_models
 from benchmarks.replay import filtered, replay
+from benchmarks.sagas import sagas
 from benchmarks.setting import TINY, Setting, Sizes
+from benchmarks.timers import pending, timers
 from benchmarks.versus_postgres import postgres
 from benchmarks.wait import wait
 from natsoc.testing import Server
@@ -44,6 +46,7 @@ READS: list[Benchmark] = [wait, replay, filtered, catch_up, load, scale, memory]
 GROUPS: dict[str, list[Benchmark]] = {
     "core": WRITES + READS,
     "projections": [parallel, read_models, stuck],
+    "workflows": [timers, pending, sagas],
 }
 """Each has its own table in the docs."""
 BENCHMARKS = {benchmark.__name__: benchmark for group in GROUPS.values() for benchmark in group}

@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.race import Result
 
+_SCALES = {"ms": 1000, "MiB": 2**-20, "bytes": 1}
 _CLIENTS = ("nats-py", "nats-jetstream-extra", "natsio", "jetstreamext")
 
 
@@ -83,7 +84,7 @@ def _cost(result: Result, name: str) -> str:
     cost = result.cost(name)
     if result.unit == "rate":
         return f"{float(f'{1 / cost:.3g}'):,.0f}/s"
-    return f"{_number(cost * 1000 if result.unit == 'ms' else cost / 2**20)} {result.unit}"
+    return f"{_number(cost * _SCALES[result.unit])} {result.unit}"
 
 
 def _target(result: Result) -> str:

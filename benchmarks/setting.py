@@ -33,6 +33,8 @@ class Sizes:
     subjects: int = 600_000
     overload_seconds: float = 12
     provider_calls: int = 3200
+    firings: int = 10_000
+    """And steps of a saga."""
 
 
 TINY = Sizes(
@@ -47,6 +49,7 @@ TINY = Sizes(
     subjects=2000,
     overload_seconds=0.1,
     provider_calls=20,
+    firings=50,
 )
 
 
@@ -84,12 +87,12 @@ async def run_to_the_head(view: Projection[Any]) -> None:
 
 @asynccontextmanager
 async def new_store(
-    url: str, replicas: int = 1, timeout: float = 30
+    url: str, replicas: int = 1, timeout: float = 30, layout: str = "{store}.{id}.{type}"
 ) -> AsyncIterator[EventStore[Added]]:
     """A store on a stream of its own, both with the same random name."""
     name = f"o{os.urandom(2).hex()}"
     log = Log(name, subjects=[f"{name}.>"], replicas=replicas, timeout=timeout)
     async with await nats.connect(url) as nc:
         async with log.connect(nc):
-            yield EventStore(log, name, Added)
+            yield EventStore(log, name, Added, layout=layout)
         await nc.jetstream(timeout=30).delete_stream(name)

@@ -95,8 +95,8 @@ class Bucket:
         raise Unavailable(f"cannot write {subject}: {why}")
 
     async def _send(self, frame: Frame, deadline: Deadline) -> list[acks.Ack]:
-        """Resends only what is known to be absent: a cluster's nodes learn of a new bucket late, and
-        its leader turns a write away while another to that key is in flight."""
+        """Resends only what is known to be absent: a cluster's nodes learn of a new bucket late,
+        and its leader turns a write away while another to that key is in flight."""
         connection, answers = self._api.connection, []
         while True:
             await self._ensure(deadline)

@@ -115,8 +115,8 @@ async def test_payments_race_their_expiry_and_each_order_has_exactly_one_end(sho
             await shop.orders.execute(id, pay)
             paid.add(id)
 
-    async def has_ended(count):
-        return len(paid) + (await shop.stock.load("sku")).state >= count
+    async def have_ended():
+        return len(paid) + (await shop.stock.load("sku")).state >= len(ids)
 
     paid, ids = set(), []
     for fault in ("kill", "freeze", "kill", "freeze"):
@@ -133,7 +133,7 @@ async def test_payments_race_their_expiry_and_each_order_has_exactly_one_end(sho
         else:
             victim.send_signal(signal.SIGSTOP)
         await paying
-        await until(lambda: has_ended(len(ids)), 2 * PATIENCE)
+        await until(have_ended, 2 * PATIENCE)
         if fault == "freeze":
             victim.send_signal(signal.SIGCONT)
     await workers.start("timer", up_to=2)

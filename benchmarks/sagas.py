@@ -1,0 +1,72 @@
+"""A saga's steps, against the same keyed units of work with no projection round them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+from time import perf_counter
+
+from benchmarks.orders import PAYLOAD, Added, Order, evolve, next_line
+from benchmarks.race import NATSOC, Contender, Result, check, race
+from benchmarks.setting import Setting, new_store, run_to_the_head
+from natsoc import (
+    EventStore,
+    LogCheckpoint,
+    Message,
+    Projection,
+    Recorded,
+    Repository,
+    UnitOfWork,
+    atomically,
+)
+from natsoc.testing import Cluster
+
+_CUSTOMERS = 500
+
+
+async def sagas(setting: Setting) -> AsyncIterator[Result]:
+    async with Cluster(3) as cluster:
+        for url, replicas, where in (
+            (setting.url, 1, "one node"),
+            (cluster.url, 3, "three replicas"),
+        ):
+            for concurrency, steps in (
+                (16, setting.sizes.firings),
+                (1, setting.sizes.firings // 10),
+            ):
+                run = partial(_steps, url, replicas, concurrency, steps)
+                contenders: dict[str, Contender] = {
+                    NATSOC: partial(run, as_saga=True),
+                    "`atomically`": partial(run, as_saga=False),
+                }
+                costs = await race(contenders, setting.sizes.long_rounds, warm_up=False)
+                work = f"A saga's steps with `concurrency={concurrency}`, {where}"
+                yield Result(work, costs, at_least=0.7)
+
+
+async def _steps(url: str, replicas: int, concurrency: int, steps: int, as_saga: bool) -> float:
+    async def award(id: str, unit: UnitOfWork) -> None:
+        await unit.execute(customers, int(id) % _CUSTOMERS, next_line)
+
+    async def handle(event: Recorded[Added], unit: UnitOfWork) -> None:
+        await award(event.aggregate_id, unit)
+
+    async def call() -> None:
+        for id in ids:
+            await atomically(log, partial(award, id), key=f"loyalty:{id}")
+
+    async with new_store(url, replicas, layout="{store}.order.{id}.{type}") as orders:
+        log, name, ids = orders.log, orders.name, map(str, range(steps))
+        store = EventStore(log, "customer", Added, layout=name + ".{store}.{id}.{type}")
+        customers = Repository(store, initial=Order, evolve=evolve)
+        await log.ingest(Message(f"{name}.order.{n}.Added", PAYLOAD) for n in range(steps))
+        began = perf_counter()
+        if as_saga:
+            saga = LogCheckpoint(log)
+            await run_to_the_head(
+                Projection("loyalty", [orders], handle, checkpoint=saga, concurrency=concurrency)
+            )
+        else:
+            await asyncio.gather(*[call() for _ in range(concurrency)])
+        elapsed = perf_counter() - began
+        check(sum([(await customers.load(id)).version for id in range(_CUSTOMERS)]), steps)
+    return elapsed / steps
