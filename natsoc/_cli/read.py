@@ -21,7 +21,8 @@ from natsoc._cli.table import Table
 from natsoc._cli.terminal import tell
 from natsoc._cli.tree import as_tree
 from natsoc._errors import InvalidInput, NatsocError, Unsupported
-from natsoc._format.correlation import correlation_of_effects
+from natsoc._format.commits import event_id
+from natsoc._format.correlation import stored_correlation
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
 from natsoc._log.session import Feed, Session
@@ -101,7 +102,7 @@ async def _correlated(records: AsyncIterable[Record], id: str, limit: int | None
     async for record in records:
         if len(found) == limit:
             break
-        if correlation_of_effects(record) == id:
+        if (stored_correlation(record) or event_id(record)) == id:
             found.append(record)
     if not found and limit != 0:
         tell(f"no event has the correlation id {id!r}")

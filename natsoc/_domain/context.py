@@ -11,7 +11,7 @@ from uuid import UUID
 from natsoc._domain.event import Recorded
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import event_id
-from natsoc._format.correlation import CAUSATION, CORRELATION, correlation_of_effects, header_value
+from natsoc._format.correlation import CAUSATION, CORRELATION, header_value, stored_correlation
 from natsoc._format.events import METADATA, encode_metadata
 from natsoc._format.ids import id_text
 from natsoc._format.record import Record
@@ -72,8 +72,8 @@ def event_headers(metadata: Mapping[str, Any] | None) -> dict[str, str]:
         text = encode_metadata({**shared, **(metadata or {})})
     headers = {METADATA: text} if text else {}
     if cause:
-        headers[CAUSATION] = header_value(event_id(cause))
-        correlation_id = correlation_id or correlation_of_effects(cause)
+        headers[CAUSATION] = header_value(cause_id := event_id(cause))
+        correlation_id = correlation_id or stored_correlation(cause) or cause_id
     if correlation_id:
         headers[CORRELATION] = header_value(correlation_id)
     return headers

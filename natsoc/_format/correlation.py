@@ -3,7 +3,6 @@
 from string import punctuation
 from urllib.parse import quote, unquote
 
-from natsoc._format.commits import event_id
 from natsoc._format.headers import needle
 from natsoc._format.ids import MAX_BYTES
 from natsoc._format.record import Record, find_header
@@ -26,11 +25,6 @@ def stored_correlation(record: Record) -> str | None:
 
 def stored_causation(record: Record) -> str | None:
     return _text(find_header(record, _CAUSATION))
-
-
-def correlation_of_effects(cause: Record) -> str:
-    """The correlation id of the events that this one causes."""
-    return stored_correlation(cause) or event_id(cause)
 
 
 def _text(value: bytes | None) -> str | None:

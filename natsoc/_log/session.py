@@ -255,7 +255,8 @@ class Session:
         self, bucket: Bucket, stream: Stream, last: int
     ) -> AsyncIterator[tuple[str, Record]]:
         """Each key with its value, up to the revision `last`. `stream` describes the bucket."""
-        scan = Scan(Reader(self._api, stream), ">", 0, last)
+        # In a stream with gaps, the server walks a whole file for each page, to count what is left.
+        scan = Scan(Reader(self._api, stream), ">", 0, last, page_scale=4)
         try:
             while records := await scan.page(self.deadline()):
                 for record in records:

@@ -19,6 +19,8 @@ from natsoc._time import AFTER_HANDLER_FAILURE
 
 _PAUSE_SECONDS = 0.005
 """Between two writes of a checkpoint that lists unfinished events, which can be many."""
+_IDEMPOTENT_PAUSE_SECONDS = 0.05
+"""Between two writes while events are waiting, if a crash can repeat them at no cost."""
 
 
 @dataclass(slots=True)
@@ -105,7 +107,9 @@ class Recorder:
             attempt = 0
             if self.lease.stored is not before:
                 on_save.set()
-                if self.lease.stored.ahead:
+                if self.state.store.idempotent and not self.schedule.is_idle:
+                    await asyncio.sleep(_IDEMPOTENT_PAUSE_SECONDS)
+                elif self.lease.stored.ahead:
                     await asyncio.sleep(_PAUSE_SECONDS)
 
     async def _recover(self, error: Exception, attempt: int) -> None:

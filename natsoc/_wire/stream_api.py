@@ -176,12 +176,16 @@ class StreamApi:
             pass
         raise Unavailable(f"{self.api.prefix}.{self._get} got an unreadable answer")
 
-    def start_page(self, filter: str, first: int, count: int, deadline: Deadline) -> Page:
-        query: Json = {"seq": first, "batch": min(count, PAGE_MESSAGES), "max_bytes": PAGE_BYTES}
+    def start_page(
+        self, filter: str, first: int, count: int, deadline: Deadline, scale: int = 1
+    ) -> Page:
+        """A page that is up to `scale` times as large as usual."""
+        count, size = min(count, scale * PAGE_MESSAGES), scale * PAGE_BYTES
+        query: Json = {"seq": first, "batch": count, "max_bytes": size}
         if filter != ">":  # A filter makes the server visit every block between matches.
             query["next_by_subj"] = filter
         # The server stops only after the message that passes max_bytes.
-        costs = PAGE_BYTES, self.connection.client.max_payload
+        costs = size, self.connection.client.max_payload
         frame = self._direct, to_json(query), None
         page = Page([frame], deadline.at, self.connection.max_silence, *costs)
         self.connection.submit(page)

@@ -29,12 +29,14 @@ class Scan:
         newest: Record | None = None,
         *,
         is_narrow: bool = False,
+        page_scale: int = 1,
     ) -> None:
         self.cursor = after
         self.last = last
         self._reader = reader
         self._filter = filter
         self._newest = newest
+        self._page_scale = page_scale
         self._ahead: Page | None = None
         may_be_wide = filter != ">" and (filter[-1] == ">" or "*" in filter) and not is_narrow
         is_long = may_be_wide and last - after > _LONG
@@ -77,10 +79,10 @@ class Scan:
         return records
 
     def _start(self, after: int, deadline: Deadline, wanted: int | None) -> Page:
-        count = min(self.last - after, wanted or PAGE_MESSAGES)
+        count = min(self.last - after, wanted or self._page_scale * PAGE_MESSAGES)
         filter = ">" if self._is_dense else self._filter
         count = _SAMPLE if self._is_sampling else count
-        return self._reader.api.start_page(filter, after + 1, count, deadline)
+        return self._reader.api.start_page(filter, after + 1, count, deadline, self._page_scale)
 
     async def _from_replica(self, deadline: Deadline, wanted: int | None) -> list[Record]:
         if self._reader.api.gets_one_reply:
