@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
 import anyio
@@ -18,10 +19,12 @@ from natsoc import (
     Guard,
     KvCheckpoint,
     Log,
+    LogCheckpoint,
     Message,
     Projection,
     Repository,
     Snapshots,
+    Timer,
     atomically,
 )
 from tests.support import PATIENCE, api, running, until
@@ -152,9 +155,33 @@ async def use_checkpoints(shop):
     assert len(seen) == 2
 
 
+async def use_timers(shop):
+    async def work(unit, id, now):
+        await unit.execute(shop.orders, id, pay(1))
+
+    def due(order):
+        return datetime(2020, 1, 1, tzinfo=UTC) if order.cents == 999 else None
+
+    await shop.orders.execute("timed", pay(999))
+    assert await Timer("rounding", shop.orders, due=due, work=work).fire_due() == 1
+
+
+async def use_sagas(shop):
+    async def tip(event, unit):
+        if event.aggregate_id == "generous":
+            await unit.execute(shop.orders, "tips", pay(event.data.cents))
+
+    async with running(
+        saga := Projection("tips", [shop.store], tip, checkpoint=LogCheckpoint(shop.log))
+    ):
+        for _ in range(2):
+            await saga.wait((await shop.orders.execute("generous", pay(1))).position)
+    assert (await shop.orders.load("tips")).state.cents == 2
+
+
 async def use_everything(log):
     shop = Shop(log)
-    for use in (use_writes, use_follow, use_snapshots, use_checkpoints):
+    for use in (use_writes, use_follow, use_snapshots, use_checkpoints, use_timers, use_sagas):
         await use(shop)
     return shop
 

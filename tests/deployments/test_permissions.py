@@ -19,7 +19,9 @@ from tests.deployments.support import (
     use_checkpoints,
     use_everything,
     use_follow,
+    use_sagas,
     use_snapshots,
+    use_timers,
     use_writes,
 )
 from tests.support import api, client, running, until
@@ -122,6 +124,8 @@ async def use_memory_projection(shop):
         (["project"], use_memory_projection),
         (["write", "use Snapshots"], use_snapshots),
         (["write", "project", "use KvCheckpoint"], use_checkpoints),
+        (["write", "project", "use KvCheckpoint"], use_sagas),
+        (["write", "project", "use Timer"], use_timers),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
-from natsoc._format import ids, keys, times
+from natsoc._format import correlation, ids, keys, timers, times
 from natsoc._format.buckets import add_checksum, key_token
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.layout import Layout
@@ -49,6 +49,19 @@ def test_key_vectors():
         assert keys.make_key(vector["key"], vector["scope"]).id == vector["id"]
     for vector in VECTORS["generated_keys"]:
         assert keys.generated_key(vector["commit"], vector["scope"]) == vector["key"]
+
+
+def test_workflow_vectors():
+    for vector in VECTORS["fingerprints"]:
+        assert keys.make_key(vector["key"], ">", vector["fingerprint"]).digest == vector["digest"]
+    for vector in VECTORS["correlations"]:
+        assert correlation.header_value(vector["id"]) == vector["header"]
+    for vector in VECTORS["timers"]:
+        timer = key_token(timers.stored_name(vector["name"], vector["revision"]))
+        value = timers.entry_value(due := times.parse_time(vector["due"]))
+        assert timers.entry_key(timer, vector["id"]) == vector["key"]
+        assert json.loads(value) == vector["value"]
+        assert timers.read_entry(timer, vector["key"], value) == (vector["id"], due)
 
 
 @pytest.mark.parametrize("kind", ["links", "steps"])
