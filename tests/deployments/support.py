@@ -162,8 +162,9 @@ async def use_timers(shop):
     def due(order):
         return datetime(2020, 1, 1, tzinfo=UTC) if order.cents == 999 else None
 
-    await shop.orders.execute("timed", pay(999))
-    assert await Timer("rounding", shop.orders, due=due, work=work).fire_due() == 1
+    for id in ("timed-1", "timed-2"):  # The second run finds a bucket.
+        await shop.orders.execute(id, pay(999))
+        assert await Timer("rounding", shop.orders, due=due, work=work).fire_due() == 1
 
 
 async def use_sagas(shop):
@@ -181,7 +182,7 @@ async def use_sagas(shop):
 
 async def use_everything(log):
     shop = Shop(log)
-    for use in (use_writes, use_follow, use_snapshots, use_checkpoints, use_timers, use_sagas):
+    for use in (use_writes, use_follow, use_snapshots, use_timers, use_sagas, use_checkpoints):
         await use(shop)
     return shop
 
