@@ -49,7 +49,8 @@ def context(
         inner = inner._replace(cause=caused_by._record, correlation_id=None)
     if correlation_id is not None:
         inner = inner._replace(correlation_id=id_text(correlation_id, "a correlation_id"))
-    if encode_metadata(metadata) and metadata:
+    encode_metadata(metadata)  # which refuses what is not plain JSON
+    if metadata:
         inner = inner._replace(metadata={**inner.metadata, **deepcopy(dict(metadata))})
     token = current_context.set(inner)
     try:

@@ -107,8 +107,8 @@ class _Atomically(Command[Committed[T]]):
     log: Log
     work: Callable[[UnitOfWork], Awaitable[T]]
     metadata: Mapping[str, Any]
-    must_tell_repeats: bool = True
-    """Even of a `work` that loads nothing and returns, which takes a search for the key."""
+    always_finds_key: bool
+    """If not, the search for the key is spared when `work` loads nothing and raises nothing."""
     _value: T = field(init=False)
     _is_idle: bool = False
     _key_end: int = 0
@@ -130,7 +130,7 @@ class _Atomically(Command[Committed[T]]):
 
     async def check(self) -> None:
         """A repeat may load other aggregates than the first call, so the stream is asked too."""
-        if self._is_idle and not self.must_tell_repeats:
+        if self._is_idle and not self.always_finds_key:
             return
         attempt, moved = self.attempt, None
         try:
@@ -174,14 +174,14 @@ async def atomically(
     encode_metadata(metadata)
     if parsed and parsed.permanent:
         session.stream.marker("key")  # which refuses a stream without markers before `work` runs
-    return await _run(log, work, parsed, metadata or {}, attempts, must_tell_repeats=True)
+    return await _run(log, work, parsed, metadata or {}, attempts, always_finds_key=True)
 
 
 async def run_once(
     log: Log, work: Callable[[UnitOfWork], Awaitable[object]], key: Key
 ) -> Position | None:
     """`atomically` for a saga, most of whose events ask for no command."""
-    return (await _run(log, work, key, {}, _ATTEMPTS, must_tell_repeats=False)).position
+    return (await _run(log, work, key, {}, _ATTEMPTS, always_finds_key=False)).position
 
 
 async def _run(
@@ -190,12 +190,12 @@ async def _run(
     key: Key | None,
     metadata: Mapping[str, Any],
     attempts: int,
-    must_tell_repeats: bool,
+    always_finds_key: bool,
 ) -> Committed[T]:
     session = log._connected()
     attempt = Attempt(session, key, session.deadline(), Caller())
     command = _Atomically(
-        attempt, STREAM_SCOPE, attempts, None, "", log, work, metadata, must_tell_repeats
+        attempt, STREAM_SCOPE, attempts, None, "", log, work, metadata, always_finds_key
     )
     with session.telemetry.span("atomically"):
         return await command.run()

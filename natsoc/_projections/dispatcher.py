@@ -76,7 +76,8 @@ class Dispatcher:
         while may_start and (job := schedule.take(now, time_ns())):
             self._start(Delivery(recorder, job).run(), self._jobs)
         seconds = min(schedule.next_due(now) - now, _TICK_SECONDS)
-        if may_start and (timed := recorder.timed):
+        # During an outage they wait in their order, where each would else fail and lose its place.
+        if may_start and (timed := recorder.timed) and not recorder.lease.overdue:
             while work := timed.take():
                 self._start(self._run_timed(work), self._jobs)
             seconds = min(seconds, timed.seconds_to_next)

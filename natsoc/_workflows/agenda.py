@@ -1,7 +1,8 @@
 """Which of a timer's aggregates to look at next. It does no I/O, and reads no clock.
 
-Times are in nanoseconds since 1970. A look that comes too early is harmless, and finds the right
-time. So of two times for one aggregate, the earlier counts.
+To *look* is to load an aggregate, and fire if it is due. A look that comes too early is harmless,
+and finds the right time. So of two times for one aggregate, the earlier counts. Times are in
+nanoseconds since 1970.
 """
 
 import math
@@ -58,9 +59,8 @@ class Agenda:
         """The number of the one that is running, from 1."""
         return self.failing[id].attempts + 1 if id in self.failing else 1
 
-    def fail(self, id: str, error: Exception, now: int, pause: float) -> None:
-        """It goes behind all that is due by then, so failing aggregates cannot take every slot."""
+    def fail(self, id: str, error: Exception, now: int, retry_at: float) -> None:
         since = self.failing[id].since if id in self.failing else now
         self.failing[id] = Failing(error, self.attempt(id), since)
         del self._running[id]
-        self._due.set(id, now + pause * 1e9)
+        self._due.set(id, retry_at)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from functools import partial
 from time import time_ns
-from traceback import clear_frames
 from typing import Any
 
+from natsoc._errors import OutcomeUnknown, Unavailable
 from natsoc._format.checkpoints import Stuck
 from natsoc._format.times import to_nanoseconds
 from natsoc._leases.lease import Lease
@@ -15,7 +15,7 @@ from natsoc._projections.jobs import Item
 from natsoc._projections.state import ProjectionState
 from natsoc._tasks import run_together
 from natsoc._telemetry import logger
-from natsoc._time import Backoff
+from natsoc._time import AFTER_OUTAGE, Backoff
 from natsoc._workflows.agenda import Agenda
 from natsoc._workflows.index import Index, TimerStore
 from natsoc._workflows.rule import Rule
@@ -61,8 +61,9 @@ class Firings:
         return (self._agenda.next_due - time_ns()) / 1e9
 
     def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
-        id = self._agenda.take(time_ns()) if self.seconds_to_next <= 0 else None
-        return None if id is None else partial(self._look, id)
+        time = self._agenda.next_due
+        id = self._agenda.take(time) if self.seconds_to_next <= 0 else None
+        return None if id is None else partial(self._look, id, time)
 
     @property
     def failure(self) -> tuple[Exception, Stuck] | None:
@@ -70,7 +71,7 @@ class Firings:
             return error, Stuck(0, self._rule.repository.store.filter(id), since)
         return None
 
-    async def _look(self, id: str) -> None:
+    async def _look(self, id: str, time: float) -> None:
         revision = self._index.revisions.get(id)
         try:
             fired, due = await self._rule.look(id, datetime.now(UTC))
@@ -78,18 +79,22 @@ class Firings:
                 await self._index.swap(id, None, revision, self._state.session.deadline())
         except Exception as error:
             self._state.check_connected()
-            self._fail(id, error)
+            self._fail(id, error, time)
         else:
             self._agenda.finish(id, due)
 
-    def _fail(self, id: str, error: Exception) -> None:
+    def _fail(self, id: str, error: Exception, time: float) -> None:
+        """It goes behind all that is due after a pause, so failures cannot take every slot."""
         attempt, name = self._agenda.attempt(id), self._state.name
         trace = error if attempt == 1 else None
         logger.error(
             "timer %s failed on %r, attempt %d: %r", name, id, attempt, error, exc_info=trace
         )
-        clear_frames(error.__traceback__)  # Any number of aggregates can be failing.
-        self._agenda.fail(id, error, time_ns(), AFTER_FAILURE.seconds(attempt))
+        is_outage = isinstance(error, Unavailable | OutcomeUnknown)
+        if not (is_outage and self._lease.overdue):  # Then all wait, and this one keeps its place.
+            time = time_ns() + (AFTER_OUTAGE if is_outage else AFTER_FAILURE).seconds(attempt) * 1e9
+        # Any number of aggregates can be failing, and a traceback would keep its frames alive.
+        self._agenda.fail(id, error.with_traceback(None), time_ns(), time)
 
 
 async def fire_all(

@@ -1,15 +1,16 @@
 """A timer's due times, which share a bucket with its checkpoint, and so are lost only with it.
 
-A deposed worker must not erase a deadline. So each write is a compare-and-set, on a revision that
-the worker wrote itself, or saw before a write of its lease went through.
+A deposed worker must not erase a deadline. So each write is a compare-and-set, on a revision of the
+entry that the worker wrote itself, or saw before a write of its lease went through.
 """
 
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from natsoc._errors import Unsupported
+from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.buckets import key_token
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.timers import entry_key, entry_value, read_entry
 from natsoc._leases.lease import Lease
 from natsoc._log.session import Session
@@ -25,17 +26,36 @@ class Entry(NamedTuple):
 
 
 class TimerCheckpoint(KvCheckpoint):
+    def __init__(self, store: str, bucket: str | None, lease: float) -> None:
+        super().__init__(bucket=bucket, lease=lease)
+        self._store = store
+
     def _open(self, session: Session, name: str) -> "TimerStore":
         bucket = session.bucket("timers", self._bucket)
-        return TimerStore(session, bucket, key_token(name), self._lease)
+        return TimerStore(session, bucket, key_token(name), self._lease, name, self._store)
 
 
 @dataclass
 class TimerStore(KvStore[None]):
+    name: str
+    store: str
     idempotent = True
 
+    async def load(self) -> StoredCheckpoint | None:
+        stored = await super().load()
+        if stored and stored.stores and stored.stores != (self.store,):
+            raise InvalidInput(
+                f"timer {self.name} belongs to store {stored.stores[0]}, so it cannot be on "
+                f"{self.store} too; give this one another name"
+            )
+        return stored
+
     async def entries(self, beat: int) -> AsyncIterator[Entry]:
-        """Those from before the checkpoint's write `beat`. Any later one is for a later event."""
+        """Those that were written before the checkpoint's write `beat`.
+
+        An entry that has been replaced since is missed. That is safe: its aggregate is no longer
+        due, or has an event after the checkpoint, for which the entry is written again.
+        """
         stream = await self.bucket.describe(self.session.deadline())
         if stream.drops_old_messages:
             raise Unsupported(

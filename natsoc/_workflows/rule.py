@@ -21,7 +21,7 @@ from natsoc._workflows.agenda import AT_ONCE
 class Look(NamedTuple):
     fired: bool
     due: int | None
-    """Afterwards."""
+    """When the aggregate is due next."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Rule(Generic[S]):
     work: Callable[[UnitOfWork, str, datetime], Awaitable[object]]
 
     async def due_after(self, session: Session, id: str, sequence: int) -> int | None:
-        """By any state that includes the event at `sequence`."""
+        """The aggregate's time, from its state at the event at `sequence` or a later one."""
         states = self.repository._states
         try:
             now = states.cached(session, id)

@@ -59,9 +59,13 @@ class Timer(Projection[None]):
             raise InvalidInput("due must not be async; it only reads a time from the state")
         check_function("work", work, "unit", "id", "now")
         self._name = check_name("timer", name)
+        if "@" in name:
+            raise InvalidInput(
+                f"timer name {name!r} has an @, which marks a revision; leave it out"
+            )
         self._rule = Rule(repository, due, work)
         self._slots = check_size("concurrency", concurrency)
-        self._lease = lease
+        self._lease_seconds = lease
         self._firings: Firings | None = None
         self._make_another = partial(
             Timer,
@@ -77,7 +81,7 @@ class Timer(Projection[None]):
             stored_name(self._name, check_count("revision", revision, least=1)),
             [repository.store],
             self._update,
-            checkpoint=TimerCheckpoint(bucket=bucket, lease=lease),
+            checkpoint=TimerCheckpoint(repository.store.name, bucket, lease),
             allow_gaps=True,
             batch_size=_BATCH,
         )
@@ -92,8 +96,9 @@ class Timer(Projection[None]):
         It is for tests, and needs no `run`. A firing's failure is raised once the others are done.
         """
         now = datetime.now(UTC) if now is None else check_time("now", now)
+        # A second worker, which fires nothing, keeps the index; or stands by, if another does that.
         indexer = self._make_another()
-        indexer._slots = 0  # It keeps the index, unless a running timer does, and fires nothing.
+        indexer._slots = 0
         async with (
             background_task(indexer.run()) as running,
             background_task(self._fire_in_rounds(indexer, now)) as firing,
@@ -109,14 +114,13 @@ class Timer(Projection[None]):
         state, _ = indexer._bind()
         assert isinstance(state.store, TimerStore)
         with suppress(Behind):  # The lease of a worker that was killed has to run out.
-            await indexer.caught_up(2 * self._lease)
+            await indexer.caught_up(2 * self._lease_seconds)
         total, failures = 0, dict[str, Exception]()
         while True:
             await indexer.caught_up()
             agenda = Agenda(self._slots)
-            async for entry in state.store.entries(
-                state.checkpoint.beat if state.checkpoint else 0
-            ):
+            beat = state.checkpoint.beat if state.checkpoint else 0
+            async for entry in state.store.entries(beat):
                 agenda.set(entry.id, None if entry.id in failures else entry.due)
             if not (fired := await fire_all(self._rule, agenda, now, failures)):
                 break

@@ -161,6 +161,26 @@ async def test_a_position_stops_at_its_event_or_at_any_other_message(accounts, s
     assert (await accounts.load("new", until=later)).position is None
 
 
+async def test_the_state_as_of_an_early_event_does_not_read_the_later_ones(accounts, site, proxy):
+    for _ in range(30):
+        await accounts.execute("a", deposit(*[1] * 10))
+    (event,) = (await accounts.store.read("a", after=2, until=3)).events
+    far = accounts_on(await site.log(proxy.url))
+    with proxy.record() as requests:
+        assert (await far.load("a", until=event.position)).state.balance == 3
+    assert len(requests) < 20
+
+
+async def test_a_position_counts_by_the_stream_where_another_writer_repeats_a_version(
+    accounts, site
+):
+    await accounts.store.append("a", deposits(1, 2), expect=0)
+    await site.foreign_deposit("a", 4, {"Natsoc-Version": "1"})
+    await accounts.execute("a", deposit(8))
+    own = [record.position async for record in accounts.store.log.replay()]
+    assert [(await accounts.load("a", until=at)).state.balance for at in own] == [1, 3, 7, 15]
+
+
 async def test_a_position_that_the_stream_has_not_reached_is_not_answered_early(accounts, site):
     stream, sequence, incarnation = str((await execute(accounts, 1)).position).split("-")
     future = Position.parse(f"{stream}-{int(sequence, 16) + 5:016x}-{incarnation}")

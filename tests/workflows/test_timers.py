@@ -298,6 +298,7 @@ def test_arguments_that_cannot_work_are_refused():
         "lease": lambda: shop.timer(lease=-1),
         "bucket name": lambda: shop.timer(bucket="a b"),
         "timer name": lambda: shop.timer("a.b"),
+        "has an @": lambda: shop.timer("expiry@2"),
     }
     for message, make in cases.items():
         with pytest.raises(InvalidInput, match=message):
@@ -310,3 +311,48 @@ async def test_fire_due_refuses_a_time_with_no_zone_and_a_plain_work(shop):
     await shop.place("a", NOON)
     with pytest.raises(InvalidInput, match="async def"):
         await shop.timer(work=lambda unit, id, now: None).fire_due(now=NOON)
+
+
+async def test_a_failure_does_not_harm_a_task_that_shares_its_error(shop):
+    async def helper():
+        try:
+            raise Boom
+        except Boom as error:
+            shared.set_exception(error)
+        await go.wait()
+        return "alive"
+
+    shared, go = asyncio.Future(), asyncio.Event()
+    task = asyncio.create_task(helper())
+    await shop.place("a", LONG_AGO)
+    async with running(timer := shop.timer(work=lambda unit, id, now: shared)):
+        await in_state(timer, "failing")
+    go.set()
+    assert await soon(task) == "alive"
+
+
+async def test_what_falls_due_while_nats_is_away_fires_oldest_first_with_no_long_pause(
+    open_shop, shop, proxy, monkeypatch, caplog
+):
+    async def work(unit, id, now):
+        await far.expire(unit, id, now)
+        if len(far.calls) == 1:
+            proxy.refuse()
+
+    monkeypatch.setattr(firings, "AFTER_FAILURE", Backoff(3600, 3600))
+    far, ids = await open_shop(proxy.url, timeout=3), [str(n) for n in range(8)]
+    for id in ids:
+        await shop.place(id, LONG_AGO + int(id) * DAY)
+    async with running(timer := far.timer(work=work, concurrency=1, lease=2)):
+        await until(lambda: "timer expiry failed on '0'" in caplog.text)
+        proxy.resume()
+        await until(lambda: shop.has_expired(*ids))
+        await timer.stop()
+    assert await shop.expired() == ids
+
+
+async def test_a_name_that_a_timer_on_another_store_has_is_refused(shop):
+    await shop.timer().fire_due()
+    namesake = Timer("expiry", shop.stock, due=lambda _: None, work=shop.expire)
+    with pytest.raises(InvalidInput, match="timer expiry belongs to store order"):
+        await soon(namesake.run())

@@ -96,8 +96,8 @@ class AggregateHistory:
         self, after: int, until: int | datetime | Position | None, last: int | None
     ) -> tuple[int, list[Numbered]]:
         """The version as of `until`, and the records up to there that `EventStore.read` gives."""
-        if isinstance(until, Position) and (not self.head or self.head.sequence <= until.sequence):
-            until = None
+        if isinstance(until, Position):
+            until = await self._simplify(until)
         if isinstance(until, datetime | Position):
             _, records = await self.between(0)
             if isinstance(until, Position):
@@ -112,6 +112,17 @@ class AggregateHistory:
             after = max(after, (version if until is None else min(version, until)) - last)
         tip, records = await self.between(after, until)
         return (tip.version if until is None else min(tip.version, until)), records
+
+    async def _simplify(self, until: Position) -> int | Position | None:
+        """A version, or no limit, where that means the same: the later events need not be read."""
+        if self.head is None or self.head.sequence <= until.sequence:
+            return None
+        record = await self.session.record_at(until.sequence, self.deadline, 0)
+        if record and matches(self.filter, record.subject) and (version := stored_version(record)):
+            linked = await self._by_links(version - 1, version)  # which fails if a version repeats
+            if linked and linked.records == [(version, record)]:
+                return version
+        return until
 
     async def since(self, known: Tip) -> Events | None:
         """The records after `known`, or `None` if that is no longer part of this history."""
