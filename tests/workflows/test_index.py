@@ -98,18 +98,17 @@ async def test_gaps_are_passed_and_a_purged_id_can_be_used_again(shop, site, ope
 
 @on_one_node_and_three
 @pytest.mark.parametrize("loss", ["STREAM.DELETE", "STREAM.PURGE"])
-async def test_a_bucket_that_is_lost_under_a_worker_is_rebuilt(shop, site, loss):
-    async def is_rebuilt():
-        info = await site.api("STREAM.INFO", stream=bucket_of(site), check=False)
-        return info.get("state", {}).get("messages", 0) >= 3
-
+async def test_a_bucket_that_is_lost_under_a_worker_is_rebuilt(shop, site, loss, caplog):
     for id in ("a", "b", "paid"):
         await shop.place(id, NOON)
     await shop.orders.execute("paid", pay)
     async with running(timer := shop.timer(lease=1)):
         await timer.caught_up(PATIENCE)
+        caplog.clear()
         await site.api(loss, stream=bucket_of(site))
-        await until(is_rebuilt)
+        await until(lambda: "taken over or reset" in caplog.text)
+        await timer.caught_up(PATIENCE)  # A cluster ignores requests about a stream being created.
+        assert await keys_in(site) == ["expiry", "expiry.a", "expiry.b"]
         await shop.place("now", after(0))
         await until(lambda: shop.has_expired("now"))
     assert await shop.timer(lease=1).fire_due(now=NOON) == 2
@@ -163,6 +162,17 @@ async def test_a_new_revision_builds_its_own_index_beside_the_old_one(shop, open
                 await each.caught_up()
                 assert (each.name, (await in_state(each, "working")).error) == ("expiry", None)
     assert await shop.has_expired("old", *ids)
+
+
+@on_one_node_and_three
+async def test_of_writes_at_once_to_one_entry_one_wins_and_none_is_an_error(shop):
+    session = shop.log._connected()
+    entries, revision = session.bucket("timers", None), 0
+    await entries.put("other", b"x", session.deadline())
+    for _ in range(10):
+        puts = (entries.put("a", b"x", session.deadline(), revision=revision) for _ in range(8))
+        (revision,) = filter(None, await asyncio.gather(*puts))
+        assert (await entries.get("a", session.deadline())).sequence == revision
 
 
 async def take_lease(timer, owner):

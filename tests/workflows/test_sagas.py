@@ -117,7 +117,7 @@ async def test_a_step_that_raises_stores_nothing_and_can_be_parked(shop):
 
 
 @on_one_node_and_three
-async def test_a_step_whose_ack_is_lost_for_good_is_stored_once(open_shop, shop, proxy):
+async def test_a_step_whose_ack_is_lost_for_good_is_stored_once(open_shop, shop, site, proxy):
     async def handle(event, unit):
         await far.award(event, unit)
         if len(far.calls) == 1:
@@ -129,10 +129,8 @@ async def test_a_step_whose_ack_is_lost_for_good_is_stored_once(open_shop, shop,
         proxy.cut()
         proxy.resume()
 
-    errors, target = [], await open_shop(proxy.url, timeout=3)
+    errors, far = [], await open_shop(target=await site.log(proxy.url, subjects=None, timeout=3))
     await shop.pay_many([1])
-    far = await open_shop()
-    far.target, far.customers = target.log, target.customers
     await work_off(saga := far.saga(handle, on_error=on_error, park_after=1))
     assert errors[0] == "OutcomeUnknown" and await saga.parked() == []
     assert await shop.awarded() == [1]
@@ -153,9 +151,9 @@ def open_two(site):
     """A shop whose customers are in a stream of their own."""
     name = site.another_stream("T")
 
-    async def open():
+    async def open(**target_options):
         log = await site.log(subjects=["order.>", "stock.>"])
-        return Shop(log, await site.log(stream=name, subjects=["customer.>"]))
+        return Shop(log, await site.log(stream=name, subjects=["customer.>"], **target_options))
 
     return open
 
@@ -207,9 +205,7 @@ async def test_a_target_restored_under_a_running_saga_ends_it(site, open_two, gr
 
 @on_three_nodes
 async def test_a_clusters_target_restored_under_a_running_saga_ends_it(site, open_two):
-    shop = await open_two()
-    shop.target = await site.log(stream=shop.target.stream, subjects=["customer.>"], timeout=3)
-    shop = Shop(await site.log(subjects=["order.>", "stock.>"]), shop.target)
+    shop = await open_two(timeout=3)
     async with running(saga := shop.saga()) as run:
         await saga.wait(await shop.pay_many([1]))
         backup = await back_up(site.nc, shop.target.stream)
