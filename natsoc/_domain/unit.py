@@ -25,8 +25,6 @@ from natsoc._format.keys import STREAM_SCOPE, Key, make_key
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 
-_ATTEMPTS = 10
-
 
 class Committed(Generic[T]):
     """What `atomically` did. `position` is `None` if there was nothing to store."""
@@ -161,7 +159,7 @@ async def atomically(
     key: str | UUID | None = None,
     fingerprint: str | bytes | None = None,
     metadata: Mapping[str, Any] | None = None,
-    attempts: int = _ATTEMPTS,
+    attempts: int = 10,
 ) -> Committed[T]:
     """Run `work(unit)` and store all its events in one commit; after a conflict, run it again.
 
@@ -181,7 +179,7 @@ async def run_once(
     log: Log, work: Callable[[UnitOfWork], Awaitable[object]], key: Key
 ) -> Position | None:
     """`atomically` for a saga, most of whose events ask for no command."""
-    return (await _run(log, work, key, {}, _ATTEMPTS, always_finds_key=False)).position
+    return (await _run(log, work, key, {}, attempts=10, always_finds_key=False)).position
 
 
 async def _run(
