@@ -46,13 +46,10 @@ class Stuck:
 
 @dataclass(frozen=True, slots=True)
 class LastStep:
-    """A saga's newest commit in the log that it writes to: its position's token, and its key id."""
+    """A saga's newest commit in the log that it writes to, with its key's id."""
 
-    position: str
+    position: Position
     key: str
-
-    def __post_init__(self) -> None:
-        Position.parse(self.position)
 
 
 class StoredCheckpoint(NamedTuple):

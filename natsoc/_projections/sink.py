@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, TypeVar, cast
 
 from natsoc._checks import check_seconds
@@ -125,16 +126,20 @@ class KvCheckpoint(Checkpoint[None]):
 
     def _open(self, session: Session, name: str) -> CheckpointStore[None]:
         bucket = session.bucket("checkpoints", self._bucket)
-        return KvStore(session, bucket, key_token(name), self._lease)
+        return KvStore(session, bucket, name, self._lease)
 
 
 @dataclass
 class KvStore(CheckpointStore[T]):
     session: Session
     bucket: Bucket
-    key: str
+    name: str
     lease: float
     _deleted_at = 0
+
+    @cached_property
+    def key(self) -> str:
+        return key_token(self.name)
 
     async def load(self) -> StoredCheckpoint | None:
         entry = await self.bucket.get(self.key, self.session.deadline())

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from natsoc._errors import InvalidInput, Unsupported
-from natsoc._format.buckets import key_token
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.timers import entry_key, entry_value, read_entry
 from natsoc._leases.lease import Lease
@@ -32,12 +31,11 @@ class TimerCheckpoint(KvCheckpoint):
 
     def _open(self, session: Session, name: str) -> "TimerStore":
         bucket = session.bucket("timers", self._bucket)
-        return TimerStore(session, bucket, key_token(name), self._lease, name, self._store)
+        return TimerStore(session, bucket, name, self._lease, self._store)
 
 
 @dataclass
 class TimerStore(KvStore[None]):
-    name: str
     store: str
     idempotent = True
 

@@ -8,12 +8,11 @@ from typing import Any
 from natsoc._checks import check_seconds
 from natsoc._domain.unit import UnitOfWork, run_once
 from natsoc._errors import InvalidInput, OutcomeUnknown, Unavailable
-from natsoc._format.buckets import check_bucket_name, key_token
+from natsoc._format.buckets import check_bucket_name
 from natsoc._format.checkpoints import LastStep, StoredCheckpoint
 from natsoc._format.commits import event_id, read_stamp
 from natsoc._format.keys import STREAM_SCOPE, make_key, step_key, stored_key_id
 from natsoc._format.record import Record
-from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._log.session import Replaced, Session
 from natsoc._projections.sink import Checkpoint, KvStore, TargetLost
@@ -46,27 +45,24 @@ class LogCheckpoint(Checkpoint[UnitOfWork]):
 
     def _open(self, session: Session, name: str) -> "_SagaStore":
         bucket = session.bucket("checkpoints", self._bucket)
-        return _SagaStore(session, bucket, key_token(name), self._lease, name, self._log)
+        return _SagaStore(session, bucket, name, self._lease, self._log)
 
 
 @dataclass
 class _SagaStore(KvStore[UnitOfWork]):
     """The checkpoint names the newest step in the target log, so that its loss is noticed."""
 
-    name: str
     target: Log
     idempotent = True
     _last_step: LastStep | None = None
-    _last_sequence = 0
 
     async def begin_term(self, stored: StoredCheckpoint) -> None:
         stream = self.target._connected().stream
         if stream.read_only:
             raise stream.read_only_error()
         stream.marker("key")  # which refuses a stream that has no place for keys
-        await self._check_kept(step := stored.last_step)
-        self._last_step = step
-        self._last_sequence = Position.parse(step.position).sequence if step else 0
+        await self._check_kept(stored.last_step)
+        self._last_step = stored.last_step
 
     async def call(
         self, handle: Callable[[UnitOfWork], Awaitable[None]], target: UnitOfWork, record: Record
@@ -79,13 +75,11 @@ class _SagaStore(KvStore[UnitOfWork]):
             with suppress(Unavailable):
                 await self._check_kept(self._last_step)
             raise
-        if position and position.sequence > self._last_sequence:
-            self._last_step, self._last_sequence = (
-                LastStep(str(position), key.id),
-                position.sequence,
-            )
+        last = self._last_step
+        if position and (last is None or position.sequence > last.position.sequence):
+            self._last_step = LastStep(position, key.id)
         elif position:  # Mostly a repeat, but a restored log gives low sequences too.
-            await self._check_kept(self._last_step)
+            await self._check_kept(last)
 
     def details(self) -> dict[str, Any]:
         return {"last_step": self._last_step}
@@ -104,7 +98,7 @@ class _SagaStore(KvStore[UnitOfWork]):
     async def _check_kept(self, step: LastStep | None) -> None:
         if step is None:
             return
-        session, position = self.target._connected(), Position.parse(step.position)
+        session, position = self.target._connected(), step.position
         with suppress(Replaced):
             if session.stream.origin.owns(position):
                 record = await session.record_at(position.sequence, session.deadline(), 0)
