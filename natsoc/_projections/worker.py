@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, Generic
 
@@ -45,6 +46,8 @@ class Worker(Generic[T]):
         self._dispatcher: Dispatcher | None = None
         self._unsaved: tuple[int, dict[str, Any]] | None = None
         """The epoch of the last term, and its progress, which its last write may have missed."""
+        self._taking: tuple[StoredCheckpoint | None, StoredCheckpoint] | None = None
+        """The checkpoint before and after an unanswered write that takes the lease."""
         self._patience = 0.0
 
     @property
@@ -165,8 +168,9 @@ class Worker(Generic[T]):
         if old is None and (definition.clears_first or not store.durable):
             new = new._replace(state="new" if store.durable else "clearing")
         new = await note_stores(definition, session, new)
-        new = await store.swap(old, new._replace(epoch=new.epoch + 1, owner=self._owner))
-        self._unsaved = None
+        self._taking = old, new._replace(epoch=new.epoch + 1, owner=self._owner)
+        new = await store.swap(*self._taking)
+        self._taking = self._unsaved = None
         if definition.park_after:
             await store.prepare_for_parking()
         if old and old.owner not in ("", self._owner):
@@ -221,7 +225,15 @@ class Worker(Generic[T]):
             live.announce(self.state)
 
     async def _hand_over(self, changes: dict[str, Any]) -> None:
-        stored = await self.state.store.load()
-        if stored and stored.owner == self._owner:
-            new = self._with_unsaved(stored)._replace(**changes)
-            self._announce(await self.state.store.swap(stored, new))
+        """A write that was cancelled can land even after this has read the checkpoint."""
+        store = self.state.store
+        while True:
+            stored = await store.load()
+            if stored and stored.owner == self._owner:
+                new = self._with_unsaved(stored)
+            elif self._taking and stored == self._taking[0]:
+                new = self._taking[1]
+            else:
+                return
+            with suppress(Deposed):
+                return self._announce(await store.swap(stored, new._replace(**changes)))

@@ -1,6 +1,7 @@
 """Several processes on one durable projection."""
 
 import asyncio
+import itertools
 import json
 import logging
 import sys
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from natsoc._projections.sink import KvStore
 from tests.projections.support import DURABLE, SQL, Gate, on
-from tests.support import PATIENCE, in_state
+from tests.support import PATIENCE, cancel, in_state, until
 
 
 @on(*DURABLE)
@@ -160,3 +162,34 @@ async def test_changes_of_leader_lose_and_reorder_nothing(model, natsoc_cluster)
     shown = await model.shown()
     assert (list(dict.fromkeys(shown)) if model.kind == "kv" else shown) == written
     await in_state(view, "working")
+
+
+@on("kv")
+@pytest.mark.parametrize("passed", [0, 1], ids=["taking the lease", "storing progress"])
+async def test_a_cancelled_run_gives_up_the_lease_although_its_last_write_lands_late(
+    model, monkeypatch, passed
+):
+    """The server answers reads beside its queue of writes, so a read can overtake a write."""
+    swap, load, writes, late = KvStore.swap, KvStore.load, itertools.count(), []
+
+    async def slow_swap(*write):
+        if next(writes) == passed:
+            late.append(write)
+            await asyncio.Event().wait()
+        return await swap(*write)
+
+    async def overtaking_load(store):
+        stored = await load(store)
+        if late:
+            await swap(*late.pop())
+        return stored
+
+    position = await model.write(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(KvStore, "swap", slow_swap)
+        run = asyncio.create_task(model.projection(lease=3600).run())
+        await until(lambda: late)
+        patch.setattr(KvStore, "load", overtaking_load)
+        await cancel(run)
+    assert not late
+    await (await model.running(lease=3600)).wait(position, PATIENCE)
