@@ -18,6 +18,7 @@ from benchmarks.load import load, scale
 from benchmarks.memory import memory, stuck
 from benchmarks.overload import overload
 from benchmarks.parallel import parallel
+from benchmarks.privacy import marked_commands, marked_projections
 from benchmarks.publish import publish
 from benchmarks.race import Result
 from benchmarks.read_models import read_models
@@ -47,6 +48,7 @@ GROUPS: dict[str, list[Benchmark]] = {
     "core": WRITES + READS,
     "projections": [parallel, read_models, stuck],
     "workflows": [timers, pending, sagas],
+    "privacy": [marked_commands, marked_projections],
 }
 """Each has its own table in the docs."""
 BENCHMARKS = {benchmark.__name__: benchmark for group in GROUPS.values() for benchmark in group}

@@ -8,10 +8,12 @@ from urllib.parse import ParseResult
 
 from opentelemetry import metrics, trace
 from opentelemetry.context import Context
-from opentelemetry.trace import Link, SpanKind
+from opentelemetry.trace import Link, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from natsoc._exposure import Exposure
 from natsoc._format import headers
+from natsoc._format.checkpoints import describe_error
 from natsoc._format.commits import event_id, new_event_id
 from natsoc._format.record import Outgoing, Record, find_header
 from natsoc._telemetry import Counter, Operation, Telemetry, logger
@@ -170,7 +172,16 @@ class Traced(Measured):
             attributes["messaging.operation.type"] = type_
             attributes |= _describe_connection(self._client)
         name = f"{operation} {self._stream}"
-        with self._tracer.start_as_current_span(name, parent, kind, attributes, links) as span:
+        opened = self._tracer.start_as_current_span(
+            name,
+            parent,
+            kind,
+            attributes,
+            links,
+            record_exception=False,
+            set_status_on_exception=False,
+        )
+        with opened as span, Exposure() as exposure:
             carrier: dict[str, str] = {}
             if operation == "commit":
                 _PROPAGATOR.inject(carrier)
@@ -178,6 +189,9 @@ class Traced(Measured):
                 yield carrier
             except Exception as error:
                 span.set_attribute("error.type", type(error).__qualname__)
+                if (kept := exposure.safe(error)) is error:
+                    span.record_exception(error)
+                span.set_status(StatusCode.ERROR, describe_error(kept))
                 raise
 
 

@@ -10,7 +10,7 @@ from enum import Enum
 from importlib import import_module
 from pathlib import Path
 
-MODULES = ["natsoc", "natsoc.sql", "natsoc.asgi", "natsoc.testing"]
+MODULES = ["natsoc", "natsoc.sql", "natsoc.privacy", "natsoc.asgi", "natsoc.testing"]
 REFERENCE = Path(__file__).parent.parent / "docs" / "api.md"
 
 INTRODUCTION = """\

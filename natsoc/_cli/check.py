@@ -1,6 +1,7 @@
 """`natsoc check`."""
 
 from collections import Counter
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -13,7 +14,7 @@ from natsoc._cli.logged import collect_warnings
 from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say
-from natsoc._cli.trial import Trial
+from natsoc._cli.trial import Trial, unseal
 from natsoc._errors import InvalidInput
 from natsoc._log.jetstream import Finding
 from natsoc._log.read.commits import describe_tear
@@ -76,7 +77,7 @@ async def _check_messages(
         # No layout that comes to light changes a store's own, so a second pass needs no trials.
         for action, tried in (("Checking", trials), ("Checking by layout", [])):
             audit = Audit(aggregates, session.stream.is_mirror, tried)
-            await scan(session, action, audit.add)
+            await scan(session, action, audit.add, partial(unseal, session, tried))
             findings = list(audit.finish())
             if not audit.misjudged:
                 break

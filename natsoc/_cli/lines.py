@@ -12,6 +12,7 @@ from natsoc._errors import DecodeError, InvalidInput
 from natsoc._format import headers, times
 from natsoc._format.commits import COMMIT, ID, event_id, read_stamp
 from natsoc._format.events import stored_revision, stored_version
+from natsoc._format.personal import stored_parts
 from natsoc._format.record import TIME, Record, find_header, original_time
 from natsoc._format.subjects import check_subject
 from natsoc._format.tokens import Origin
@@ -89,7 +90,7 @@ def check_readable(record: Record) -> None:
         )
     try:
         stored_version(record)
-        stored_revision(record)
+        stored_revision(record, may_be_encrypted=stored_parts(record) is not None)
     except DecodeError as error:
         raise InvalidInput(str(error)) from None
 

@@ -11,9 +11,13 @@ from natsoc._errors import DecodeError
 from natsoc._format.commits import COMMIT, ID, event_id
 from natsoc._format.events import METADATA, REVISION, TYPE, VERSION, stored_metadata, stored_version
 from natsoc._format.keys import KEY, PERMANENT
+from natsoc._format.personal import PERSONAL
 from natsoc._format.record import TIME, Record
 
-_NAMES = {name.lower(): name for name in (COMMIT, ID, KEY, METADATA, REVISION, TIME, TYPE, VERSION)}
+_NAMES = {
+    name.lower(): name
+    for name in (COMMIT, ID, KEY, METADATA, PERSONAL, REVISION, TIME, TYPE, VERSION)
+}
 _KEY = re.compile(rf"[0-9a-f]{{24}}|[0-9a-f]{{32}}( {PERMANENT})?")
 _ROWS = "SELECT place, subject, version FROM messages ORDER BY place"
 _FIRST_REPEAT = """

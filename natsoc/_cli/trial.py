@@ -1,7 +1,7 @@
 """Trying the application's code on a store's whole history, for `check --deep --with`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from natsoc._cli.application import StoreCode
@@ -9,11 +9,15 @@ from natsoc._cli.causes import Cause, describe_raise, why_undecodable
 from natsoc._cli.terminal import plural
 from natsoc._domain.event import Event
 from natsoc._domain.history.states import States
+from natsoc._domain.personal.sealing import Secrets
+from natsoc._format.commits import is_marker
 from natsoc._format.record import Record
 from natsoc._log.jetstream import Finding
+from natsoc._log.session import Session
 
 MOST_GROUPS = 50
 """Of one store's failures. Under a wrong layout, each event can have a name of its own."""
+MOST_LISTED = 100
 
 _FAILURES = (Exception, SystemExit)  # An exit with status 0 would pass for a successful check.
 _RETURNS_NONE = Cause(
@@ -35,6 +39,13 @@ class Trial:
         self._counts: Counter[tuple[str, Cause]] = Counter()
         self._first: dict[tuple[str, Cause], int] = {}
         self._ungrouped = 0
+        self._secrets: dict[int, Secrets] = {}  # by sequence, until `add` takes them
+        self._in_the_clear: dict[str, list[int]] = {}  # sequences, by marked field
+
+    async def unseal(self, session: Session, page: list[Record]) -> None:
+        if (codec := self._codec).sealing:
+            own = [r for r in page if codec.layout.matches(r.subject) and not is_marker(r)]
+            self._secrets |= await codec.unseal(session, own, session.deadline())
 
     def add(self, record: Record, aggregate: str, lost: bool) -> None:
         """`lost` says that a load would stop at this event's version, before any decoding."""
@@ -45,17 +56,20 @@ class Trial:
         self._aggregates.add(aggregate)
         if lost:
             self._unreadable.add(aggregate)
+        secrets = self._secrets.pop(record.sequence, None)
         try:
-            event = codec.decode(record)
+            event = codec.decode(record, secrets)
         except _FAILURES as error:
             self._unreadable.add(aggregate)
-            cause = why_undecodable(codec, codec.name_of(record), error)
+            cause = why_undecodable(codec, record, secrets, error)
             return self._note(f"{self._store} cannot decode", record, cause)
+        for field in codec.in_the_clear(record) if codec.sealing else ():
+            self._in_the_clear.setdefault(field, []).append(record.sequence)
         if aggregate in self._unreadable:
             return
         for n, (target, folding) in enumerate(self._folds.items()):
             # A state may keep and change an event's lists, so repositories share no event.
-            if failure := folding.add(aggregate, codec.decode(record) if n else event):
+            if failure := folding.add(aggregate, codec.decode(record, secrets) if n else event):
                 self._note(f"{target} cannot fold", record, failure)
 
     def findings(self) -> Iterator[Finding]:
@@ -65,6 +79,16 @@ class Trial:
         if self._ungrouped:
             more = plural(self._ungrouped, "more failure")
             yield Finding(True, f"{self._store} has {more}", "mend those above, and check again")
+        for field, sequences in self._in_the_clear.items():
+            listed = ", ".join(map(str, sequences[:MOST_LISTED])) + ", ..." * (
+                len(sequences) > MOST_LISTED
+            )
+            yield Finding(
+                False,
+                f"{self._store} has {field} in the clear in {plural(len(sequences), 'event')}, "
+                f"at sequence {listed}",
+                "erase cannot reach them, so purge their aggregates, or repair them in an export",
+            )
 
     def summary(self) -> Iterator[str]:
         total = plural(len(self._aggregates), "aggregate")
@@ -82,6 +106,11 @@ class Trial:
             self._counts[group] += 1
         else:
             self._ungrouped += 1
+
+
+async def unseal(session: Session, trials: Sequence[Trial], page: list[Record]) -> None:
+    for trial in trials:
+        await trial.unseal(session, page)
 
 
 class _Folding:

@@ -8,6 +8,7 @@ from natsoc._domain.codec import Draft
 from natsoc._domain.history.isolation import Isolated
 from natsoc._domain.history.snapshots import Rehydrated
 from natsoc._domain.history.states import States
+from natsoc._domain.personal.generations import Generations
 from natsoc._format.keys import Key, KeyedCommit
 
 
@@ -53,6 +54,11 @@ class Aggregate:
         made = cls(states, id, chain.filter, chain, base, stored, base.version, state, state, [])
         made.base, made.first_use = base, key and chain.keys.get(key.id)
         return made
+
+    @property
+    def generations(self) -> Generations:
+        """Before `drafts`."""
+        return (self.base or self.stored.tip).generations
 
     def note_base_stored(self) -> None:
         if base := self.base:

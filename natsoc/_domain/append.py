@@ -8,7 +8,7 @@ from natsoc._domain.codec import Draft
 from natsoc._domain.command import Command
 from natsoc._domain.expect import check_version
 from natsoc._domain.history.events import open_history
-from natsoc._domain.history.states import Tips
+from natsoc._domain.history.tips import Tips
 from natsoc._format.commits import commit_end, read_stamp
 from natsoc._format.keys import stored_key_id
 from natsoc._format.tokens import Position

@@ -14,6 +14,7 @@ from natsoc._domain.history.isolation import Isolated
 from natsoc._domain.history.snapshots import Rehydrated
 from natsoc._domain.history.states import States
 from natsoc._domain.history.tip import Tip
+from natsoc._domain.personal.generations import Generations
 from natsoc._domain.turns import Turn, too_late
 from natsoc._format.commits import new_event_id
 from natsoc._format.keys import KeyedCommit
@@ -126,6 +127,7 @@ class Step:
     state: Isolated[Any]
     behind: int
     """How many messages of its commit follow its last event."""
+    generations: Generations
     pending: "Decided" = field(init=False)
     links: BatchLinks | None = None
     # The rest is set once it is stored.
@@ -145,7 +147,7 @@ class Step:
             assert self.links
             event_id = new_event_id(self.pending.commit.id, self.pending.events - self.behind)
             links = self.links.stored_at(self.sequence)
-            self._tip = Tip(self.version, self.sequence, event_id, links)
+            self._tip = Tip(self.version, self.sequence, event_id, links, self.generations)
         return self._tip
 
     def end(self) -> None:

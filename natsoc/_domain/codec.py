@@ -1,24 +1,30 @@
 """A store's events, to messages and back."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import iscoroutinefunction
 from typing import Any, Generic, NamedTuple
 
 from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E, Event
+from natsoc._domain.personal.marks import Erased, Mark, find_marks
+from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Sealing, Secrets, Unreadable
+from natsoc._domain.personal.split import Split, join, split
 from natsoc._domain.values.payload import Payload
-from natsoc._errors import InvalidInput
+from natsoc._errors import DecodeError, InvalidInput
+from natsoc._exposure import note_exposure
 from natsoc._format import headers
-from natsoc._format.events import REVISION, TYPE, stored_revision, undecodable
+from natsoc._format.events import ENCRYPTED, REVISION, TYPE, stored_revision, undecodable
 from natsoc._format.layout import Layout
 from natsoc._format.record import Record, find_header_in_any_case
+from natsoc._log.session import Session
 from natsoc._telemetry import Warnings
+from natsoc._time import Deadline
 
 _HEADER_ALLOWANCE = 800
 
 
 class Draft(NamedTuple):
-    """An event that is ready to be stored, but for its version."""
+    """An event that is ready to be stored, but for its version and its encrypted fields."""
 
     subject: str
     data: bytes
@@ -27,6 +33,8 @@ class Draft(NamedTuple):
     """As a later load will read it, and shared with no caller."""
     size: int
     """About how many bytes it will take, with its headers."""
+    split: Split | None
+    """If it has marked fields. `data` then has their replacements."""
 
 
 class Codec(Generic[E]):
@@ -38,6 +46,7 @@ class Codec(Generic[E]):
         type_header: str | None,
         ignore: Iterable[str],
         own_headers: Callable[[E], Mapping[str, str]] | None,
+        keys: Callable[[Session], Keys] | None,
     ) -> None:
         if isinstance(ignore, str) or not isinstance(ignore, Iterable):
             raise InvalidInput(f"ignore is a list of names; write ignore=[{ignore!r}]")
@@ -58,15 +67,24 @@ class Codec(Generic[E]):
         self._warnings = Warnings()
         self._payloads: dict[type, Payload[Any]] = {}
         self.by_name: dict[str, Payload[Any] | None] = dict.fromkeys(ignored)
+        self._marks: dict[type, Sequence[Mark]] = {}
+        self.sealing = Sealing(store, layout, keys, self.erasure_in) if keys else None
         for cls in union_members(events):
             self._add(cls)
+        if keys and Erased not in self._payloads:
+            raise InvalidInput(
+                f"store {store} has a keyring, so its events must include natsoc.privacy.Erased; "
+                "add `| Erased`, and let evolve return the state for it"
+            )
 
     def _add(self, cls: Any) -> None:
         if not isinstance(cls, type) or not issubclass(cls, Event):
             raise InvalidInput(
                 f"events must be an Event class or a union such as Placed | Paid, not {cls!r:.80}"
             )
-        payload = self._payloads.setdefault(cls, Payload(cls, self._warnings))
+        payload = self._payloads.setdefault(
+            cls, Payload(cls, self._warnings, quotes_values=not self.sealing)
+        )
         for name in (cls.__event_name__, *cls.__event_aliases__):
             if (other := self.by_name.setdefault(name, payload)) is not payload:
                 uses = f"{_full_name(cls)}, and {_full_name(other.cls) if other else 'ignore'}"
@@ -77,9 +95,24 @@ class Codec(Generic[E]):
                     f"store {self.store} has two uses for the event name {name}: {uses}; {cure}"
                 )
         self.layout.check_name(cls.__event_name__)
-        for attribute in self.layout.attributes.values():
+        for attribute in self.layout.attributes.values() if cls is not Erased else ():
             if attribute not in cls.model_fields and not hasattr(cls, attribute):
                 raise InvalidInput(f"{cls.__name__} has no attribute {attribute} for the layout")
+        if cls.__pydantic_complete__ or cls.model_rebuild(raise_errors=False):
+            self._marks_of(cls)  # Else its first use does, once its forward references are defined.
+
+    def _marks_of(self, cls: type[Event]) -> Sequence[Mark]:
+        if (marks := self._marks.get(cls)) is None:
+            for mark in (marks := find_marks(cls)):
+                field = f"{cls.__name__}.{mark.field} is Personal"
+                if not self.sealing:
+                    raise InvalidInput(f"{field}, so store {self.store} needs keyring=Keyring(...)")
+                if mark.field in self.layout.attributes.values():
+                    raise InvalidInput(
+                        f"{field}, and a subject is readable; take it out of the layout"
+                    )
+            self._marks[cls] = marks
+        return marks
 
     def encode(self, id: str, event: E, given: Mapping[str, str]) -> Draft:
         """`given` has the headers that come from the call, and not from the event."""
@@ -88,23 +121,31 @@ class Codec(Generic[E]):
             known = " | ".join(sorted(member.__name__ for member in self._payloads))
             raise InvalidInput(f"{cls.__name__} is not an event of store {self.store}: {known}")
         data, again = payload.write(event)
-        fields, size = {}, len(data) + _HEADER_ALLOWANCE
+        shown: Any = event
+        fields, size, personal = {}, len(data) + _HEADER_ALLOWANCE, None
+        if marks := self._marks_of(cls):
+            note_exposure()
+            data, shown, personal = split(payload, marks, id, again, data)
+            size += personal.size
         if self._own_headers:
-            fields = self._check_own_headers(self._own_headers(event), cls.__event_name__)
+            fields = self._check_own_headers(self._own_headers(shown), cls.__event_name__)
             size += len(headers.render(fields))
         if self._type_header:
             fields[self._type_header] = cls.__event_name__
-        if cls.__event_revision__ > 1:
+        if personal and personal.secrets:
+            fields[REVISION] = f"{cls.__event_revision__}{ENCRYPTED}"
+        elif cls.__event_revision__ > 1:
             fields[REVISION] = str(cls.__event_revision__)
         if given:
             fields.update(given)
             size += sum(map(len, given.values()))
-        return Draft(self.layout.subject(id, cls.__event_name__, event), data, fields, again, size)
+        subject = self.layout.subject(id, cls.__event_name__, None if cls is Erased else shown)
+        return Draft(subject, data, fields, again, size, personal)
 
     def read_again(self, draft: Draft) -> Draft:
         """With an event of its own, which no other repository's `evolve` has had."""
-        cls = type(draft.event)
-        return draft._replace(event=self._payloads[cls].read(draft.data, cls.__event_revision__))
+        cls, data = type(draft.event), draft.split.whole if draft.split else draft.data
+        return draft._replace(event=self._payloads[cls].read(data, cls.__event_revision__))
 
     def _check_own_headers(self, given: Mapping[str, str], name: str) -> dict[str, str]:
         fields = headers.application_headers(given)
@@ -130,7 +171,28 @@ class Codec(Generic[E]):
             )
         return name
 
-    def decode(self, record: Record) -> E | None:
+    async def unseal(
+        self,
+        session: Session,
+        records: Sequence[Record],
+        deadline: Deadline,
+        *,
+        to_head: bool = False,
+    ) -> Mapping[int, Secrets]:
+        """By sequence, what `decode` needs of the keyring. See `Sealing.unseal`."""
+        if not self.sealing:
+            return NO_SECRETS
+        return await self.sealing.unseal(session, records, deadline, to_head=to_head)
+
+    def erasure_in(self, record: Record) -> Erased | None:
+        """`None` also for a damaged one, which fails where it is read as an event."""
+        try:
+            event = self.decode(record) if self.name_of(record) == Erased.__event_name__ else None
+        except DecodeError:
+            return None
+        return event if isinstance(event, Erased) else None
+
+    def decode(self, record: Record, secrets: Secrets | None = None) -> E | None:
         """`None` for an event whose name is ignored."""
         if (name := self.name_of(record)) is None:
             raise undecodable(record, "nothing names its type; check layout and type_header")
@@ -139,18 +201,53 @@ class Codec(Generic[E]):
                 return None
             cure = f"add its class to store {self.store}, or its name to aliases or ignore"
             raise undecodable(record, f"its name {name!r:.80} is unknown; {cure}")
-        cls, revision = payload.cls, stored_revision(record)
+        cls, revision = payload.cls, stored_revision(record, may_be_encrypted=secrets is not None)
         if revision > cls.__event_revision__:
             known = f"{cls.__name__} is at {cls.__event_revision__}"
             raise undecodable(
                 record, f"it has revision {revision} and {known}; deploy the newer code"
             )
+        if isinstance(secrets, Unreadable):
+            raise undecodable(record, str(secrets))
+        data, sealed = record.data or b"{}", 0
         try:
-            event: E = payload.read(record.data or b"{}", revision)
+            if secrets:
+                data, sealed = join(data, secrets)
+            event: E = payload.read(data, revision)
         except Exception as error:
-            why = f"it is no {cls.__name__}; repair it, or add an upcast ({error})"
-            raise undecodable(record, why) from error
+            fault, cause = payload.explain(error)
+            why = f"it is no {cls.__name__}; repair it, or add an upcast ({fault})"
+            raise undecodable(record, why) from cause
+        if self.sealing and sealed < len(self._marks_of(cls)):
+            self._warn_if_in_the_clear(record)
         return event
+
+    def in_the_clear(self, record: Record) -> list[str]:
+        """Of an event that `decode` has read: the marked fields that its payload has values for."""
+        payload = self.by_name.get(self.name_of(record) or "")
+        if payload is None or not (marks := self._marks_of(payload.cls)):
+            return []
+        try:
+            event = payload.read(
+                record.data or b"{}", stored_revision(record, may_be_encrypted=True)
+            )
+        except Exception:  # An upcast may fail on a replacement. The erased event will say so.
+            return []
+        return [
+            f"{payload.cls.__name__}.{mark.field}"
+            for mark in marks
+            if mark.field in event.model_fields_set
+            and getattr(event, mark.field) != mark.replacement
+        ]
+
+    def _warn_if_in_the_clear(self, record: Record) -> None:
+        for field in self.in_the_clear(record):
+            self._warnings.once(
+                f"store {self.store} has events from before {field} was marked Personal, such as "
+                f"sequence {record.sequence}, which erase cannot reach; `natsoc check --deep "
+                "--with` lists them",
+                about=field,
+            )
 
 
 def _full_name(cls: type) -> str:

@@ -73,6 +73,11 @@ class Repository(Generic[S, E]):
             raise InvalidInput("initial and evolve must not be async; do any I/O in decide")
         if not isinstance(snapshots, Snapshots | None):
             raise InvalidInput(f"snapshots takes Snapshots(YourState), not {snapshots!r:.60}")
+        if snapshots and store._codec.sealing:
+            raise InvalidInput(
+                f"store {store.name} has a keyring, and a snapshot would keep what was erased; "
+                "leave snapshots out"
+            )
         if not isinstance(copy, bool):
             raise InvalidInput(f"copy takes True or False, not {copy!r:.60}")
         isolate: type[Isolated[S]] = Isolated if copy else Trusted
@@ -97,8 +102,10 @@ class Repository(Generic[S, E]):
         """The state now, or as of the version, time or position `until`."""
         session, id = self._store.log._connected(), id_text(id)
         if until is not None:
-            version, records = await self._store._select(id, 0, until, None, at_least)
-            state = await self._states.replay(self._states.empty().state, records)
+            version, records, deadline = await self._store._select(id, 0, until, None, at_least)
+            state = await self._states.replay(
+                session, self._states.empty().state, records, deadline
+            )
             sequence = records[-1][1].sequence if records else 0
         else:
             floor = session.stream.check_position(at_least)
@@ -169,9 +176,12 @@ class _Execute(Command[Executed[S, E]]):
             now = await self.restart_with(now)
         first = now.first_write or await self.attempt.read_commit(end)
         records = await read_whole_commit(session, self.filter, first, self.attempt.deadline)
+        codec = self.states.codec
+        secrets = await codec.unseal(session, records, self.attempt.deadline)
+        events = (codec.decode(record, secrets.get(record.sequence)) for record in records)
         return Executed(
             state=now.stored.state.lend(),
-            events=[event for event in map(self.states.codec.decode, records) if event is not None],
+            events=[event for event in events if event is not None],
             version=first.version,
             position=session.position(end),
             duplicate=True,

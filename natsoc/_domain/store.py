@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -18,9 +19,9 @@ from natsoc._domain.event import E, Recorded, as_list
 from natsoc._domain.expect import Expect
 from natsoc._domain.feed import EventFeed
 from natsoc._domain.history.events import open_history
-from natsoc._domain.history.fold import Fold
-from natsoc._domain.history.states import Tips
 from natsoc._domain.history.tip import Numbered
+from natsoc._domain.history.tips import Tips
+from natsoc._domain.personal.sealing import Keys
 from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import Id, escape, id_text
@@ -29,10 +30,24 @@ from natsoc._format.layout import Layout
 from natsoc._format.subjects import MARKERS, check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
+from natsoc._log.session import Session
 from natsoc._telemetry import logger
+from natsoc._time import Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
+
+    from natsoc.privacy import Keyring
+
+
+class KeyHolder(ABC):
+    """What the core knows of a `Keyring`."""
+
+    _log: Log
+    _stores: dict[str, EventStore[Any]]
+
+    @abstractmethod
+    def _keys(self, session: Session) -> Keys: ...
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -48,7 +63,7 @@ class EventStore(Generic[E]):
 
     `layout` and `type_header` adopt an existing stream. `guard_filter` and `headers` make writes
     like those of its other writers. Stored events whose names are in `ignore` are passed over, but
-    still count as versions.
+    still count as versions. `keyring` encrypts the fields that are marked `Personal`.
     """
 
     def __init__(
@@ -62,15 +77,23 @@ class EventStore(Generic[E]):
         ignore: Iterable[str] = (),
         guard_filter: str | None = None,
         headers: Callable[[E], Mapping[str, str]] | None = None,
+        keyring: Keyring | None = None,
     ) -> None:
         if not isinstance(log, Log):
             raise InvalidInput(f"an EventStore is built on a Log, not on {type(log).__name__}")
+        if keyring is not None and not (isinstance(keyring, KeyHolder) and keyring._log is log):
+            raise InvalidInput("keyring must be a natsoc.privacy.Keyring on the store's own Log")
         self._log = log
         name = check_name("store", name)
         self._layout = Layout(layout, name, log.stream, guard_filter)
-        self._codec: Codec[E] = Codec(name, self._layout, events, type_header, ignore, headers)
-        self._tips = Tips(self._codec, Fold(lambda: None, lambda *_: None))
+        keys = keyring._keys if keyring else None
+        self._codec: Codec[E] = Codec(
+            name, self._layout, events, type_header, ignore, headers, keys
+        )
+        self._tips = Tips(self._codec)
         log._claim(name, self._layout.every)
+        if keyring:
+            keyring._stores[name] = self
 
     @property
     def log(self) -> Log:
@@ -109,11 +132,17 @@ class EventStore(Generic[E]):
     ) -> History[E]:
         """The events above version `after`, or the `last` n, up to a version, time or position."""
         id, codec = id_text(id), self._codec
-        version, records = await self._select(id, after, until, last, at_least)
+        version, records, deadline = await self._select(id, after, until, last, at_least)
+        secrets = await codec.unseal(
+            self._log._connected(),
+            [record for _, record in records],
+            deadline,
+            to_head=until is None,
+        )
         events = [
             Recorded(record, event, codec.store, id, number)
             for number, record in records
-            if (event := codec.decode(record)) is not None
+            if (event := codec.decode(record, secrets.get(record.sequence))) is not None
         ]
         return History(events=events, version=version)
 
@@ -128,7 +157,7 @@ class EventStore(Generic[E]):
         session.stream.check_guard_filter(filter)
         part = None if text is None else escape(text)
         feed = session.follow_part(layout.every, layout.id_token, part, filter, after)
-        return EventFeed(feed, self._codec)
+        return EventFeed(feed, self._codec, session)
 
     async def append(
         self,
@@ -161,7 +190,7 @@ class EventStore(Generic[E]):
         until: int | datetime | Position | None,
         last: int | None,
         at_least: Position | None,
-    ) -> tuple[int, list[Numbered]]:
+    ) -> tuple[int, list[Numbered], Deadline]:
         session = self._log._connected()
         check_count("after", after)
         last = None if last is None else check_count("last", last)
@@ -176,7 +205,7 @@ class EventStore(Generic[E]):
             history = await open_history(session, self.filter(id), session.deadline(), floor)
             version, records = await history.select(after, until, last)
             session.telemetry.received(record for _, record in records)
-            return version, records
+            return version, records, history.deadline
 
 
 def check_store(store: EventStore[E]) -> EventStore[E]:

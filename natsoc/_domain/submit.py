@@ -1,16 +1,19 @@
 """Handing an attempt's answer to the log: its commit, or a check if it has nothing to store."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.chain import Decided, Step
+from natsoc._domain.personal.generations import NO_GENERATIONS, Generations
 from natsoc._domain.turns import Caller, too_late
 from natsoc._errors import Conflict
 from natsoc._format.events import VERSION
 from natsoc._format.keys import STREAM_SCOPE
+from natsoc._format.personal import PERSONAL
 from natsoc._format.record import Outgoing
 from natsoc._log.session import Commit, Pending, Receipt
+from natsoc._tasks import run_together
 
 _LINK_NAMES_BYTES = 128
 
@@ -36,14 +39,18 @@ async def commit(attempt: Attempt, scope: str) -> Receipt:
     loaded, caller = aggregates.values(), attempt.caller
     guards, bases = _guards(loaded)
     messages: list[Outgoing] = []
+    to_seal: list[tuple[Aggregate, list[Outgoing]]] = []
     for each in loaded:
         if each.chain.users > 1 and not session.admission.may_join_a_chain(deadline):
             raise too_late(each.filter, deadline)
         checked = None
-        for version, (subject, data, headers, _, _) in enumerate(each.drafts, each.version + 1):
+        for version, (subject, data, headers, _, _, _) in enumerate(each.drafts, each.version + 1):
             if subject != checked:
                 checked = session.stream.check_subject(subject)
             messages.append((subject, data, {VERSION: str(version), **headers}))
+        if each.states.codec.sealing and each.drafts:
+            to_seal.append((each, messages[-len(each.drafts) :]))
+    generations = await _seal_all(attempt, to_seal) if to_seal else {}
     with session.telemetry.span("commit", count=len(messages)) as trace:
         built = session.build(messages, guards, attempt.key, scope, trace)
         # Confirming that a key has no marker would cost a cached unit a second round trip.
@@ -54,7 +61,7 @@ async def commit(attempt: Attempt, scope: str) -> Receipt:
         # An aggregate's own key needs no search: the next attempt finds it in the history.
         pending = Decided(built, deadline, scope == STREAM_SCOPE, not built.trailers, bases=bases)
         pending.room = session.max_message - built.largest - _LINK_NAMES_BYTES
-        steps = _add_steps(pending, loaded, len(messages))
+        steps = _add_steps(pending, loaded, len(messages), generations)
         caller.leave_all()
         try:
             receipt = await session.submit(pending)
@@ -90,6 +97,33 @@ async def check(attempt: Attempt) -> None:
         raise Moved(moved, by_conflict=False)
 
 
+async def _seal_all(
+    attempt: Attempt, to_seal: list[tuple[Aggregate, list[Outgoing]]]
+) -> dict[str, Generations]:
+    """New keys are filed only now, so a command that is refused leaves none."""
+    attempt.session.admission.under_way += 1
+    try:
+        if len(to_seal) == 1:
+            return {to_seal[0][0].filter: await _seal(attempt, *to_seal[0])}
+        after = await run_together(_seal(attempt, *each) for each in to_seal)
+        return dict(zip([each.filter for each, _ in to_seal], after, strict=True))
+    finally:
+        attempt.session.admission.end()
+
+
+async def _seal(attempt: Attempt, aggregate: Aggregate, messages: list[Outgoing]) -> Generations:
+    """Add the encrypted fields to its drafts' messages. Returns the generations after them."""
+    sealing, events = aggregate.states.codec.sealing, [(d.event, d.split) for d in aggregate.drafts]
+    assert sealing
+    values, after = await sealing.seal(
+        attempt.session, aggregate.id, aggregate.generations, events, attempt.deadline
+    )
+    for (_, _, headers), value in zip(messages, values, strict=True):
+        if value:
+            headers[PERSONAL] = value
+    return after
+
+
 def _find_overtaken(aggregates: Collection[Aggregate], writer: Caller | None) -> list[Aggregate]:
     """A `writer` must also give way to a caller that has the turn for its rerun."""
     overtaken = []
@@ -111,14 +145,20 @@ def _guards(aggregates: Collection[Aggregate]) -> tuple[dict[str, int], dict[str
     return guards, bases
 
 
-def _add_steps(pending: Decided, aggregates: Collection[Aggregate], events: int) -> list[Step]:
+def _add_steps(
+    pending: Decided,
+    aggregates: Collection[Aggregate],
+    events: int,
+    generations: Mapping[str, Generations],
+) -> list[Step]:
     key, behind, steps, writes = pending.commit.key, events, [], {}
     for each in aggregates:
         if drafts := each.drafts:
             writes[each.filter] = behind = behind - len(drafts)
             before, version = each.base or each.stored.tip, each.version + len(drafts)
+            after = generations.get(each.filter, NO_GENERATIONS)
             step = Step(
-                each.chain, each.states, each.id, before, drafts, version, each.state, behind
+                each.chain, each.states, each.id, before, drafts, version, each.state, behind, after
             )
             step.pending = pending
             each.chain.add(step, each.stored, key and key.id)

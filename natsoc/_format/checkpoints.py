@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, Field
 
 from natsoc._errors import Unsupported
+from natsoc._exposure import Withheld
 from natsoc._format.tokens import Position
 
 PARKED_PREFIX = "parked:"
@@ -162,4 +163,5 @@ def _reading(name: str) -> Iterator[None]:
 
 def describe_error(error: BaseException) -> str:
     text = f"{type(error).__name__}: {error}"[:1000]
+    text = str(error) if isinstance(error, Withheld) else text
     return text.replace("\0", "").encode(errors="replace").decode()

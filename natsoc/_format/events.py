@@ -12,8 +12,13 @@ VERSION = "Natsoc-Version"
 REVISION = "Natsoc-Revision"
 METADATA = "Natsoc-Metadata"
 TYPE = "Natsoc-Type"
+ENCRYPTED = " personal"
+"""Ends the revision of an event with encrypted fields, so that a reader that would take their
+replacements for the values stops."""
+NO_KEYRING = "it has encrypted fields, but its store has no keyring, or their header is gone"
 
 _VERSION, _REVISION, _METADATA = map(needle, (VERSION, REVISION, METADATA))
+_ENCRYPTED = ENCRYPTED.encode()
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None) -> str | None:
@@ -41,7 +46,7 @@ def stored_metadata(record: Record) -> dict[str, Any]:
 
 
 def stored_version(record: Record) -> int | None:
-    return _number(record, _VERSION, VERSION)
+    return _number(record, find_header(record, _VERSION), VERSION)
 
 
 def next_version(record: Record, previous: int) -> int:
@@ -49,12 +54,19 @@ def next_version(record: Record, previous: int) -> int:
     return stored_version(record) or previous + 1
 
 
-def stored_revision(record: Record) -> int:
-    return _number(record, _REVISION, REVISION) or 1
+def stored_revision(record: Record, *, may_be_encrypted: bool = False) -> int:
+    if (value := find_header(record, _REVISION)) and value.endswith(_ENCRYPTED):
+        if not may_be_encrypted:
+            raise undecodable(record, NO_KEYRING)
+        value = value.removesuffix(_ENCRYPTED)
+    return _number(record, value, REVISION) or 1
 
 
-def _number(record: Record, needle: bytes, name: str) -> int | None:
-    value = find_header(record, needle)
+def is_encrypted(record: Record) -> bool:
+    return (find_header(record, _REVISION) or b"").endswith(_ENCRYPTED)
+
+
+def _number(record: Record, value: bytes | None, name: str) -> int | None:
     if value is None:
         return None
     if len(value) < 19 and value.isdigit() and (number := int(value)):

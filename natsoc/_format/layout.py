@@ -93,7 +93,7 @@ class Layout:
         return self.filter_and_scope(id)[0]
 
     def subject(self, id: str, type_name: str, event: object) -> str:
-        """`event` has the attributes that the layout names."""
+        """`event` has the attributes that the layout names. For `None`, each is `_`."""
         if self._is_usual:
             return f"{self._before}{ids.escape(id)}.{type_name}"
         tokens = self._tokens.copy()
@@ -101,7 +101,7 @@ class Layout:
         if self._type_at is not None:
             tokens[self._type_at] = type_name
         for index, name in self.attributes.items():
-            value = getattr(event, name)
+            value = "_" if event is None else getattr(event, name)
             value = value.value if isinstance(value, Enum) else value
             try:
                 tokens[index] = ids.escape(ids.id_text(value))

@@ -96,6 +96,7 @@ class Session:
 
         # The stream as a whole.
         self.describe = reader.api.describe
+        self.wait_for_leader = reader.wait_for_leader
         self.subjects = partial(subjects_under, reader)
 
         # Plain NATS messages, which are not stored, and the connection itself.
@@ -252,17 +253,22 @@ class Session:
         return self._buckets[name]
 
     async def read_bucket(
-        self, bucket: Bucket, stream: Stream, last: int
+        self, bucket: Bucket, stream: Stream, last: int, after: int = 0
     ) -> AsyncIterator[tuple[str, Record]]:
         """Each key with its value, up to the revision `last`. `stream` describes the bucket."""
         # In a stream with gaps, the server walks a whole file for each page, to count what is left.
-        scan = Scan(Reader(self._api, stream), ">", 0, last, page_scale=4)
+        scan = Scan(Reader(self._api, stream), ">", after, last, page_scale=4)
         try:
             while records := await scan.page(self.deadline()):
                 for record in records:
                     yield bucket.key_of(record), record
         except Replaced:
             raise Unavailable(f"bucket {bucket.name} was created anew as it was read") from None
+
+    async def list_bucket(self, bucket: Bucket, stream: Stream, filter: str) -> AsyncIterator[str]:
+        """Each key that matches `filter`, at least once. `stream` describes the bucket."""
+        async for subject in subjects_under(Reader(self._api, stream), bucket.prefix + filter):
+            yield subject.removeprefix(bucket.prefix)
 
 
 def _choose_telemetry(stream: str, api: Api) -> Telemetry:

@@ -1,14 +1,16 @@
 """A projection's arguments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, Protocol
 
 from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
 from natsoc._domain.event import Recorded
+from natsoc._domain.personal.sealing import Secrets
 from natsoc._errors import InvalidInput, NatsocError
+from natsoc._exposure import as_raised
 from natsoc._format.checkpoints import StoredCheckpoint, Stuck
 from natsoc._format.commits import is_marker
 from natsoc._format.events import stored_version
@@ -60,6 +62,8 @@ class Definition(Generic[T]):
     park_after: int | None
     decodes: bool
     """If not, the handler gets each event as an `Item`."""
+    is_personal: bool
+    """Whether one of its stores has a keyring."""
     on_term: Callable[[ProjectionState, Lease], Awaitable[TimedJobs | None]]
     """Called each time that this process takes the lease."""
 
@@ -109,6 +113,17 @@ class Definition(Generic[T]):
                     break
         return events
 
+    async def unseal(
+        self, session: Session, events: Sequence[tuple[Record, AggregateKey]]
+    ) -> dict[int, Secrets]:
+        """By sequence, with keys that exist now."""
+        secrets: dict[int, Secrets] = {}
+        for store, codec in self.codecs.items():
+            if codec.sealing and self.decodes:
+                own = [record for record, aggregate in events if aggregate[0] == store]
+                secrets |= await codec.unseal(session, own, session.deadline())
+        return secrets
+
     def event_of(self, item: Item) -> object:
         """What the handler gets of it: `None` if its name is ignored."""
         if not self.decodes:
@@ -119,10 +134,11 @@ class Definition(Generic[T]):
                 f"projection {self.name} has a parked event of store {store}, which it no longer "
                 "reads; add that store again, or skip the event"
             )
-        data = self.codecs[store].decode(record)
+        data = self.codecs[store].decode(record, item.secrets)
         return None if data is None else Recorded(record, data, store, id, stored_version(record))
 
     async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> Answer:
+        error = as_raised(error)
         try:
             answer = (self.on_error and await self.on_error(error, record, attempt)) or "retry"
             if answer not in ("retry", "skip", "stop"):

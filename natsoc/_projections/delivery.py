@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from inspect import isawaitable
@@ -11,6 +11,7 @@ from typing import Any
 
 from natsoc._domain.context import Context, current_context
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError
+from natsoc._exposure import as_raised, keepable
 from natsoc._format.checkpoints import ParkedEvents
 from natsoc._format.commits import commit_end
 from natsoc._format.record import Mark, Record, blank_record
@@ -42,12 +43,21 @@ class Delivery:
         job = self.job
         if job.retries and not await self._read_parked(job.retries):
             return
+        if job.lane.stuck and self.recorder.definition.is_personal:
+            with suppress(NatsocError):  # A key may have been restored or destroyed since.
+                await self._unseal([item for items in job.rounds for item in items])
         failure = job.failure or await self._attempt()
         if failure and job.retries and job.done and await self._widen(job.retries):
             self._given = []
             failure = await self._attempt() and failure
         if failure:
             await self._recover(failure)
+
+    async def _unseal(self, items: list[Item]) -> None:
+        events = [(item.record, item.aggregate) for item in items]
+        secrets = await self.recorder.definition.unseal(self.recorder.state.session, events)
+        for item in items:
+            item.secrets = secrets.get(item.record.sequence)
 
     async def _attempt(self) -> Failure | None:
         recorder, job = self.recorder, self.job
@@ -62,7 +72,7 @@ class Delivery:
         except (Deposed, Stopped, TargetLost):
             raise
         except Exception as error:
-            return self._blame(error)
+            return self._blame(keepable(error))
         recorder.note_done(job)
         return None
 
@@ -149,7 +159,7 @@ class Delivery:
         attempt = schedule.count(job, failure, time_ns())
         recorder.show()
         log_failure(state.name, error, record, attempt)
-        counts = not state.store.is_own_failure(error)
+        counts = not state.store.is_own_failure(as_raised(error))
         if schedule.rules.concurrency > 1:
             recorder.wanted.set()
         elif not await recorder.try_to_save() and state.store.transactional:
@@ -184,6 +194,7 @@ class Delivery:
 
         try:
             record = await session.record_at(sequence, session.deadline(), sequence)
+            await self._unseal(items := [item(record)] if record else [])
         except NatsocError as error:
             logger.warning("cannot read parked sequence %d for now: %s", sequence, error)
             self._settle(Failure(error, blank, ()), Verdict(skip=False, counts=False))
@@ -196,7 +207,7 @@ class Delivery:
             skip = self.recorder.definition.allow_gaps
             self._settle(Failure(lost, blank, [item(blank)]), Verdict(skip, counts=True))
             return False
-        self.job.rounds = [[item(record)]]
+        self.job.rounds = [items]
         return True
 
     async def _widen(self, parked: ParkedEvents) -> bool:
@@ -207,13 +218,14 @@ class Delivery:
         if not (rest and state.store.transactional):
             return False
         session, items = state.session, [first]
-        for sequence in rest:
-            try:
+        try:
+            for sequence in rest:
                 record = await session.record_at(sequence, session.deadline(), sequence)
-            except NatsocError:
-                return False
-            if record is None:
-                return False
-            items.append(Item(record, first.aggregate, first.before))
+                if record is None:
+                    return False
+                items.append(Item(record, first.aggregate, first.before))
+            await self._unseal(items)
+        except NatsocError:
+            return False
         self.job.rounds, self.job.done = [items], 0
         return True

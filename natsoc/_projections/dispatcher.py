@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from itertools import chain
 from time import monotonic, time_ns
 from typing import Any
 
@@ -12,7 +13,7 @@ from natsoc._format.record import stored_time
 from natsoc._log.session import Replaced
 from natsoc._projections.delivery import Delivery
 from natsoc._projections.recorder import Recorder
-from natsoc._projections.source import CommitSource
+from natsoc._projections.source import CommitSource, WholeCommit
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE, Deadline
 
@@ -34,6 +35,8 @@ class Dispatcher:
         """What ends the term, once the jobs in hand are over."""
         self._gap: HistoryLost | None = None
         """What ends it once all that came before is finished."""
+        self._page: list[WholeCommit] = []
+        """It is kept if its keys cannot be fetched, since the source has moved on."""
         self._has_read = False
         self._head = 0
 
@@ -129,12 +132,16 @@ class Dispatcher:
 
     async def _read_page(self) -> None:
         schedule, recorder = self._schedule, self._recorder
-        commits = await self._source.next()
+        commits = self._page = self._page or await self._source.next()
+        events_of = [recorder.definition.events_in(records) for records, _ in commits]
+        every = list(chain.from_iterable(events_of))
+        secrets = await recorder.definition.unseal(self._state.session, every)
+        self._page = []
         await self._wait_for_room()
-        for records, end in commits:
+        for (records, end), events in zip(commits, events_of, strict=True):
             if self._concurrent and schedule.is_full:
                 await self._wait_for_room()
-            schedule.add(events := recorder.definition.events_in(records), end)
+            schedule.add(events, end, secrets)
             if not events and schedule.is_idle and records and not is_marker(records[-1]):
                 recorder.last_passed = records[-1]
         await self._source.check()

@@ -8,6 +8,7 @@ from typing import Any, Generic
 from natsoc._domain.event import E, Recorded
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.isolation import S, Trusted
+from natsoc._domain.personal.marks import Erased
 from natsoc._domain.repository import Repository
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.tokens import Position
@@ -55,6 +56,10 @@ class Folding(Generic[S, E]):
         for event in events:
             by_id.setdefault(event.aggregate_id, []).append(event)
         found = {id: self._find(own[0]) for id, own in by_id.items()}
+        for event in events if self._states.codec.sealing else ():
+            if type(event.data) is Erased:  # What came before is folded anew, with replacements.
+                id = event.aggregate_id
+                by_id[id], found[id] = by_id[id][by_id[id].index(event) :], None
         missing = [by_id[id][0] for id, folded in found.items() if folded is None]
         for start in range(0, len(missing), _LOADS_AT_ONCE):
             firsts = missing[start : start + _LOADS_AT_ONCE]
@@ -83,12 +88,16 @@ class Folding(Generic[S, E]):
         filter = self._store.filter(event.aggregate_id)
         history = await open_history(session, filter, session.deadline(), sequence)
         folded, end = self._new(), event.version or (await history.tip()).version
-        for after in range(0, end, _PART):
-            _, records = await history.between(after, min(after + _PART, end))
-            earlier = [numbered for numbered in records if numbered[1].sequence < sequence]
-            folded.state = await self._states.replay(Trusted(folded.state), earlier)
-            folded.length += len(earlier)
-            history.deadline = session.deadline()
+        step = (
+            end + 1 if self._states.codec.sealing else _PART
+        )  # An `Erased` changes all before it.
+        for after in range(0, end, step):
+            _, records = await history.between(after, min(after + step, end))
+            start, history.deadline = Trusted(folded.state), session.deadline()
+            folded.state = await self._states.replay(
+                session, start, records, history.deadline, sequence
+            )
+            folded.length += len(records)
         return folded
 
     def _advance(self, folded: _Folded[S], events: list[Recorded[E]]) -> S:

@@ -7,6 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from natsoc._domain.personal.sealing import Secrets
 from natsoc._errors import NatsocError
 from natsoc._format.checkpoints import ParkedEvents, Stuck
 from natsoc._format.record import Mark, Record
@@ -32,6 +33,7 @@ class Item:
     aggregate: AggregateKey
     before: Mark
     """The end of the commit before its own. It also tells the events of one commit."""
+    secrets: Secrets | None = None
     passed: bool = False
     """It must not reach the handler again: it was skipped, or done and cannot be rolled back."""
     parks: Reason | None = None

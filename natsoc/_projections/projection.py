@@ -164,6 +164,7 @@ class Projection(Generic[T]):
             batch_size=batch_size,
             park_after=park_after,
             decodes=self._decodes,
+            is_personal=any(codec.sealing for codec in codecs),
             on_term=self._begin_term,
         )
         if checkpoint:
@@ -203,7 +204,7 @@ class Projection(Generic[T]):
                     run.stopping = True  # in case the handler hides its cancellation
             task.result()
         except Exception as error:
-            state.note_fatal(error)
+            state.note_fatal(worker.exposure.safe(error))
             raise
         finally:
             try:

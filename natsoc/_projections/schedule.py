@@ -6,9 +6,10 @@ nanoseconds since 1970.
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from natsoc._domain.personal.sealing import NO_SECRETS, Secrets
 from natsoc._format.checkpoints import Ahead, ParkedEvents, StoredCheckpoint, Stuck, describe_error
 from natsoc._format.record import Mark, Record, mark_of, stored_size
 from natsoc._format.tokens import Position
@@ -79,7 +80,12 @@ class Schedule:
     def is_full(self) -> bool:
         return len(self._unfinished) >= self.rules.look_ahead or self._bytes >= LOOK_AHEAD_BYTES
 
-    def add(self, events: Iterable[tuple[Record, AggregateKey]], end: Mark) -> None:
+    def add(
+        self,
+        events: Iterable[tuple[Record, AggregateKey]],
+        end: Mark,
+        secrets: Mapping[int, Secrets] = NO_SECRETS,
+    ) -> None:
         """The next commit of the stream, with those of its events that the projection reads."""
         for record, aggregate in events:
             sequence = record.sequence
@@ -89,7 +95,9 @@ class Schedule:
             if (lane := self._lanes.get(key)) is None:
                 lane = self._lanes[key] = Lane(key)
                 self._ready.set(lane, sequence)
-            self._unfinished[sequence] = item = Item(record, aggregate, self._read)
+            self._unfinished[sequence] = item = Item(
+                record, aggregate, self._read, secrets.get(sequence)
+            )
             self._bytes += stored_size(record) if key else 0
             lane.items.append(item)
         self._read = end

@@ -9,6 +9,7 @@ from typing import Any, Generic
 
 from natsoc._domain.context import NO_CONTEXT, current_context
 from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
+from natsoc._exposure import Exposure
 from natsoc._format.checkpoints import StoredCheckpoint, describe_error
 from natsoc._format.tokens import Position
 from natsoc._leases.lease import Deposed, Lease
@@ -38,6 +39,8 @@ class Worker(Generic[T]):
         self._run = state.run
         self.started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.exposure = Exposure(definition.is_personal, stands_alone=True)
+        """Of the whole run: a handler can keep what it has seen."""
         self._definition = definition
         self._waiters = waiters
         self._owner = os.urandom(8).hex()
@@ -74,7 +77,8 @@ class Worker(Generic[T]):
         unsubscribe = await live.answer_requests(self.state, self._owner, self.drop)
         last_write: dict[str, Any] = {"owner": ""}
         try:
-            await self._run_terms()
+            with self.exposure:
+                await self._run_terms()
         except HistoryLost as error:
             lost = "replaced" if isinstance(error, Replaced) else "lost"
             last_write.update(state=lost, error=describe_error(error))

@@ -106,7 +106,9 @@ class _Rows(Generic[S, E]):
             elif isinstance(columns, Mapping):
                 by_columns.setdefault(tuple(columns), []).append({**columns, self._key.key: id})
             else:
-                raise InvalidInput(f"row must return a mapping or None, not {columns!r:.60}")
+                raise InvalidInput(
+                    f"row must return a mapping or None, not {type(columns).__name__}"
+                )
         if gone:
             await db.execute(self._delete, gone)
         for names, rows in by_columns.items():

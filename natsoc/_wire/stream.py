@@ -66,6 +66,8 @@ class Stream:
         is_bounded = max(config.get("max_msgs", 0), config.get("max_bytes", 0)) > 0
         makes_room = is_bounded and config.get("discard") == "old"
         self.drops_old_messages = bool(config.get("max_age")) or makes_room
+        self.is_in_memory = config.get("storage") == "memory"
+        self.per_subject: int = config.get("max_msgs_per_subject", -1)
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
         self.is_mirror = bool(mirror)

@@ -130,6 +130,19 @@ class StreamApi:
         info = await self._info(deadline)
         return Stream(info, read_only=True, route=Route.of(self.api, info))
 
+    async def describe_at_quorum(self, deadline: Deadline) -> Stream:
+        """From a leader that a majority has just heard. A deposed one answers for some seconds."""
+        attempt = 0
+        while True:
+            stream = await self.describe(deadline)
+            try:
+                stream.check_quorum()
+                return stream
+            except Unavailable:
+                if deadline.remaining <= deadline.margin:
+                    raise
+            await deadline.back_off(attempt := attempt + 2)
+
     async def count_subjects(self, filter: str, deadline: Deadline) -> int:
         """How many under `filter` have a message. The offset keeps their names out of the reply."""
         # The cost also keeps a burst of these well within the server's queue of API requests.

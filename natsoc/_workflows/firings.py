@@ -8,6 +8,7 @@ from time import time_ns
 from typing import Any
 
 from natsoc._errors import OutcomeUnknown, Unavailable
+from natsoc._exposure import as_raised, keepable
 from natsoc._format.checkpoints import Stuck
 from natsoc._format.times import to_nanoseconds
 from natsoc._leases.lease import Lease
@@ -79,7 +80,7 @@ class Firings:
                 await self._index.swap(id, None, revision, self._state.session.deadline())
         except Exception as error:
             self._state.check_connected()
-            self._fail(id, error, time)
+            self._fail(id, keepable(error), time)
         else:
             self._agenda.finish(id, due)
 
@@ -94,7 +95,8 @@ class Firings:
         if not (is_outage and self._lease.overdue):  # Then all wait, and this one keeps its place.
             time = time_ns() + (AFTER_OUTAGE if is_outage else AFTER_FAILURE).seconds(attempt) * 1e9
         # Any number of aggregates can be failing, and a traceback would keep its frames alive.
-        self._agenda.fail(id, error.with_traceback(None), time_ns(), time)
+        as_raised(error).__traceback__ = None
+        self._agenda.fail(id, error, time_ns(), time)
 
 
 async def fire_all(

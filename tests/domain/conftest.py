@@ -19,7 +19,7 @@ async def site(urls, replicas, natsoc_stream):
     site = Site(urls, natsoc_stream, replicas, await nats.connect(urls[0]))
     async with site.exits:
         site.exits.push_async_callback(site.nc.close)
-        for bucket in ("snapshots", "checkpoints", "timers"):
+        for bucket in ("snapshots", "checkpoints", "timers", "keys"):
             stream = f"KV_natsoc-{bucket}-{natsoc_stream}"
             site.exits.push_async_callback(site.api, "STREAM.DELETE", stream=stream, check=False)
         yield site

@@ -1,8 +1,9 @@
 """The state at the head, with the cache and the snapshots that spare most of the work for it."""
 
 import asyncio
+import math
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -10,11 +11,14 @@ from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.event import E
 from natsoc._domain.history.events import AggregateHistory, Events, open_history
 from natsoc._domain.history.fold import Fold
-from natsoc._domain.history.isolation import Isolated, S, Trusted
+from natsoc._domain.history.isolation import Isolated, S
 from natsoc._domain.history.key_index import KeyIndex, collect_keys
 from natsoc._domain.history.snapshots import Rehydrated, SnapshotStore
 from natsoc._domain.history.tip import Numbered, Tip
+from natsoc._domain.personal.marks import Erased
+from natsoc._domain.personal.sealing import Secrets
 from natsoc._errors import InvalidInput, Unavailable
+from natsoc._exposure import note_exposure
 from natsoc._log.session import Session
 from natsoc._time import Deadline
 
@@ -70,6 +74,8 @@ class States(Generic[S, E]):
         """Possibly stale: only a guarded write or a look at the head can prove it current."""
         if session is not self._session:  # The stream may have been replaced in between.
             self._session, self._cache, self._reads = session, OrderedDict(), {}
+        if self.codec.sealing:
+            note_exposure()
         return self._cache.get(id)
 
     async def at_head(
@@ -107,13 +113,15 @@ class States(Generic[S, E]):
         reads[id] = reading = _Read(history, asyncio.get_running_loop().create_future())
         try:
             while part := await history.next_part(now.tip if now else Tip()):
-                now = await self._fold_on(session, now or self.empty(), part)
+                if self._has_erasure(part):
+                    break
+                now = await self._fold_on(now or self.empty(), part, history)
             new = await history.since(now.tip) if now else None
-            if now is None or new is None:
+            if now is None or new is None or self._has_erasure(new):
                 self._cache.pop(id, None)
                 now, new = self.empty(), await history.between(0)
             reading.is_folding = True
-            now = await self._fold_on(session, now, new)
+            now = await self._fold_on(now, new, history)
             if len(new.records) > _LONG_FOLD:
                 history.deadline = session.deadline()
             result = now
@@ -122,16 +130,51 @@ class States(Generic[S, E]):
             del reads[id]
             reading.result.set_result(result)
 
-    async def _fold_on(self, session: Session, now: Rehydrated[S], new: Events) -> Rehydrated[S]:
-        session.telemetry.received(record for _, record in new.records)
-        if not new.records:
+    def _has_erasure(self, new: Events) -> bool:
+        """If so, no state from before them may be folded on: it can hold what was erased."""
+        codec = self.codec
+        return bool(codec.sealing) and any(codec.erasure_in(record) for _, record in new.records)
+
+    async def _fold_on(
+        self, now: Rehydrated[S], new: Events, history: AggregateHistory
+    ) -> Rehydrated[S]:
+        session, records = history.session, [record for _, record in new.records]
+        session.telemetry.received(records)
+        if not records:
             return now
         keys = now.to_write_on().keys
-        state = self.isolate(await self.replay(now.state, new.records, keys))
-        return Rehydrated(new.tip, state, keys, now.saved)
+        secrets = await self.codec.unseal(session, records, history.deadline, to_head=True)
+        state = self.isolate(await self._evolve(now.state, new.records, secrets, keys))
+        return Rehydrated(self._tip_after(now.tip, new), state, keys, now.saved)
+
+    def _tip_after(self, before: Tip, new: Events) -> Tip:
+        if not (sealing := self.codec.sealing):
+            return new.tip
+        records = (record for _, record in new.records)
+        return new.tip._replace(generations=sealing.generations_after(before.generations, records))
 
     async def replay(
-        self, start: Isolated[S], records: Sequence[Numbered], keys: KeyIndex | None = None
+        self,
+        session: Session,
+        start: Isolated[S],
+        records: Sequence[Numbered],
+        deadline: Deadline,
+        before: float = math.inf,
+    ) -> S:
+        """For a part of a history that may stop short of its head.
+
+        Records from the sequence `before` on are not folded, but an `Erased` among them counts.
+        """
+        secrets = await self.codec.unseal(session, [record for _, record in records], deadline)
+        earlier = [numbered for numbered in records if numbered[1].sequence < before]
+        return await self._evolve(start, earlier, secrets, None)
+
+    async def _evolve(
+        self,
+        start: Isolated[S],
+        records: Sequence[Numbered],
+        secrets: Mapping[int, Secrets],
+        keys: KeyIndex | None,
     ) -> S:
         state = start.lend()
         decode, evolve = self.codec.decode, self.fold.evolve
@@ -139,7 +182,7 @@ class States(Generic[S, E]):
             if first:
                 await asyncio.sleep(0)
             for _, record in (some := records[first : first + _SLICE]):
-                if (event := decode(record)) is not None:
+                if (event := decode(record, secrets.get(record.sequence))) is not None:
                     try:
                         if (state := evolve(state, event)) is None:
                             self.fold.check_none(event)
@@ -165,13 +208,16 @@ class States(Generic[S, E]):
 
     def apply(self, start: Isolated[S], drafts: Sequence[Draft]) -> Isolated[S]:
         """The state after new events. One that `evolve` raises on would break every later load."""
-        state = start.lend()
+        state, sealing = start.lend(), self.codec.sealing
         for draft in drafts:
+            if sealing and type(draft.event) is Erased:  # Only a new fold gives the state after it.
+                raise InvalidInput("a command cannot decide on Erased; call keyring.erase(owner)")
             try:
                 state = self.fold.evolve(state, draft.event)
             except Exception as error:
+                what, cause = (type(error).__name__, None) if sealing else (repr(error), error)
                 name = type(draft.event).__name__
-                raise InvalidInput(f"{name} was not stored, as evolve raises {error!r}") from error
+                raise InvalidInput(f"{name} was not stored, as evolve raises {what}") from cause
             if state is None:
                 self.fold.check_none(draft.event)
         return self.isolate(state)
@@ -195,22 +241,3 @@ class States(Generic[S, E]):
             if (present := self.cached(session, id)) and present.tip.sequence > now.tip.sequence:
                 return
             await snapshots.save(session, id, now, deadline)
-
-
-class Tips(States[None, E]):
-    """For `append`, which needs no state, and so reads only where the history ends."""
-
-    def empty(self, tip: Tip = Tip()) -> Rehydrated[None]:  # noqa: B008
-        return Rehydrated(tip, Trusted(None), KeyIndex(keeps_older=False))
-
-    async def at_head(
-        self, session: Session, id: str, deadline: Deadline, known: object, floor: int
-    ) -> tuple[Rehydrated[None], Deadline]:
-        history = await open_history(session, self.codec.layout.filter(id), deadline, floor)
-        return self.empty(await history.tip()), history.deadline
-
-    def find(self, tip: Tip, at_hand: Iterable[Rehydrated[None] | None]) -> Rehydrated[None]:
-        return self.empty(tip)
-
-    def apply_others(self, start: Isolated[None], drafts: Sequence[Draft]) -> Isolated[None]:
-        return start

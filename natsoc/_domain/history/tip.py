@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from natsoc._domain.personal.generations import NO_GENERATIONS, Generations
 from natsoc._format.commits import event_id, read_stamp, same_commit
 from natsoc._format.events import stored_version
 from natsoc._format.headers import needle
@@ -23,6 +24,8 @@ class Tip(NamedTuple):
     sequence: int = 0
     event_id: str = ""
     links: HistoryLinks = HistoryLinks()
+    generations: Generations = NO_GENERATIONS
+    """Of a store with a keyring. Only a fold fills them in."""
 
     def is_at(self, record: Record | None) -> bool:
         """Whether `record` is the last event. After a restore, another may have its sequence."""

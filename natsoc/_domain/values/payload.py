@@ -9,6 +9,7 @@ from pydantic_core import from_json, to_json
 
 from natsoc._domain.event import E
 from natsoc._domain.values import digits, schema
+from natsoc._domain.values.faults import Changed, describe_fault
 from natsoc._domain.values.losses import find_losses
 from natsoc._errors import InvalidInput
 from natsoc._telemetry import Warnings
@@ -17,17 +18,16 @@ from natsoc._telemetry import Warnings
 class Payload(Generic[E]):
     """The class's schema is looked at on first use, when its forward references are defined."""
 
-    def __init__(self, cls: type[E], warnings: Warnings) -> None:
+    def __init__(self, cls: type[E], warnings: Warnings, *, quotes_values: bool = True) -> None:
         self.cls = cls
+        self._quotes_values = quotes_values
         self._warn = warnings.once
 
     def write(self, event: E) -> tuple[bytes, E]:
         """Its JSON, and the event that a read of that will give."""
         cls = self.cls
         try:
-            data = cls.__pydantic_serializer__.to_json(
-                event, by_alias=True, round_trip=True, warnings="error"
-            )
+            data = self.to_json(event)
             again: E = (
                 self.read(data, cls.__event_revision__)
                 if "decimal" in self._types  # which a serializer may have written as a number
@@ -43,8 +43,19 @@ class Payload(Generic[E]):
                         vars(event)[name], vars(again)[name], f"{cls.__name__}.{name}"
                     )
         except Exception as error:
-            raise InvalidInput(f"{cls.__name__} would not read back as it is: {error}") from error
+            why, cause = self.explain(error)
+            raise InvalidInput(f"{cls.__name__} would not read back as it is: {why}") from cause
         return data, again
+
+    def to_json(self, event: E) -> bytes:
+        serializer = self.cls.__pydantic_serializer__
+        return serializer.to_json(event, by_alias=True, round_trip=True, warnings="error")
+
+    def explain(self, error: Exception) -> tuple[str, Exception | None]:
+        """What natsoc's error may say of a failure, and may name as its cause."""
+        return (
+            (str(error), error) if self._quotes_values else (describe_fault(error, self.cls), None)
+        )
 
     def read(self, data: bytes, revision: int) -> E:
         cls, parsed = self.cls, None
@@ -120,7 +131,7 @@ def _refuse_changes(event: E, again: E) -> None:
         if after != before and not _same_instants(before, after):
             changed.append(name)
     if changed and again != event:
-        raise ValueError(f"JSON changes {', '.join(changed)}")
+        raise Changed(f"JSON changes {', '.join(changed)}")
 
 
 def _same_instants(before: Any, after: Any) -> bool:

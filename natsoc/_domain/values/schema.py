@@ -38,7 +38,7 @@ def doubtful_fields(cls: type[BaseModel]) -> tuple[str, ...]:
     """The fields of a validated model that can lose something although they come back equal."""
     return tuple(
         name
-        for name, field in _own_fields(cls).items()
+        for name, field in own_fields(cls).items()
         if not all(node["type"] in _NORMALISED and not _hides(node) for node in nodes(field))
     )
 
@@ -60,7 +60,7 @@ def types_in(cls: type[BaseModel]) -> frozenset[str]:
 
 def factory_defaults(cls: type[BaseModel]) -> Iterator[FactoryDefault]:
     """The fields, at any depth, whose `default_factory` may not always give the same value."""
-    own = _own_fields(cls)
+    own = own_fields(cls)
     for node in nodes(cls.__pydantic_core_schema__):
         fields = node.get("fields")
         if node["type"] == "dataclass-args":
@@ -73,9 +73,12 @@ def factory_defaults(cls: type[BaseModel]) -> Iterator[FactoryDefault]:
                 yield FactoryDefault(name, factory, () if fields is own else tuple(keys))
 
 
-def _own_fields(cls: type[BaseModel]) -> Mapping[str, Node]:
-    model = next(node for node in nodes(cls.__pydantic_core_schema__) if node.get("cls") is cls)
-    fields: Mapping[str, Node] = next(n["fields"] for n in nodes(model) if "fields" in n)
+def model_node(cls: type[BaseModel]) -> Node:
+    return next(node for node in nodes(cls.__pydantic_core_schema__) if node.get("cls") is cls)
+
+
+def own_fields(cls: type[BaseModel]) -> Mapping[str, Node]:
+    fields: Mapping[str, Node] = next(n["fields"] for n in nodes(model_node(cls)) if "fields" in n)
     return fields
 
 

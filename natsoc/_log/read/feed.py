@@ -1,7 +1,7 @@
 """Following a log: history, then new messages, without end."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from itertools import count
 from typing import Self
 
@@ -33,6 +33,9 @@ class Feed:
         self._filter = ">" if filter is None else check_filter(filter)
         start = _reader.stream.check_place("after", after)
         self._tail = _tail(_reader, self._filter, start, 0 if isinstance(after, Position) else None)
+        self._on_page: Callable[[list[Record]], Awaitable[None]] | None = None
+        """It must succeed before the page's first record is handed out."""
+        self._page: list[Record] = []  # which waits for that
         self._pending: list[Record] = []
         self._handed = self._finished = start
         self._task: asyncio.Task[object] | None = None
@@ -63,11 +66,11 @@ class Feed:
         self._task = asyncio.current_task()
         self._finish()
         while self._phase == "open" and not self._pending:
-            self._handed = self._tail.cursor
+            self._handed = self._handed if self._page else self._tail.cursor
             self._finish()
             self._phase = "reading"
             try:
-                self._pending = [r for r in reversed(await self._read()) if not is_marker(r)]
+                self._pending = (await self._read())[::-1]
             finally:
                 if self._phase == "reading":
                     self._phase = "open"
@@ -105,7 +108,11 @@ class Feed:
         self._reader.deadline()  # which refuses a call from another event loop
         for attempt in count():
             try:
-                return await self._tail.next()
+                self._page = self._page or [r for r in await self._tail.next() if not is_marker(r)]
+                if self._on_page and self._page:
+                    await self._on_page(self._page)
+                page, self._page = self._page, []
+                return page
             except Unavailable as error:
                 if isinstance(error, Denied) or self._reader.connection.closed:
                     raise

@@ -75,6 +75,10 @@ class Reader:
         now.check_quorum()
         self.note_seen(now.last_sequence)
 
+    async def wait_for_leader(self, deadline: Deadline) -> None:
+        """The same, but it waits if there is none."""
+        self.note_seen((await self.api.describe_at_quorum(deadline)).last_sequence)
+
     async def head(self, filter: str, deadline: Deadline, at_least: int = 0) -> Head:
         (record,) = await self.ask([last_match(filter)], deadline, max(at_least, self.floor))
         return (record.sequence, record) if record else await self._empty_head(filter, deadline)

@@ -1,0 +1,212 @@
+"""Encrypting a store's marked values for a commit, and decrypting them for a read."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from natsoc._domain.personal.generations import FIRST, Generation, Generations, after_erasure
+from natsoc._domain.personal.marks import Erased
+from natsoc._domain.personal.split import Split
+from natsoc._errors import DecodeError
+from natsoc._exposure import note_exposure
+from natsoc._format.layout import Layout
+from natsoc._format.personal import KeyName, header_value, stored_parts
+from natsoc._format.record import Record
+from natsoc._log.session import Session
+from natsoc._tasks import run_together
+from natsoc._time import Deadline
+
+_SLICE = 2000
+"""So many records are decrypted before other tasks may run."""
+
+
+class Unreadable(NamedTuple):
+    problem: str
+    cure: str
+    detail: str = ""
+    """What differs from one event to the next."""
+
+    def __str__(self) -> str:
+        return f"{self.problem}{self.detail and f' ({self.detail})'}; {self.cure}"
+
+
+_CHANGED = Unreadable(
+    "its encrypted fields were changed, or their key was replaced", "restore them from a backup"
+)
+
+
+Key = bytes | Unreadable | None
+"""`None` if it has been destroyed."""
+
+Secrets = list[bytes] | Unreadable
+"""Of one event, for each owner who is not erased: a JSON object of the marked members."""
+
+NO_SECRETS: Mapping[int, Secrets] = MappingProxyType({})
+
+
+class Keys(ABC):
+    """What a store needs of its keyring. The core does not import `cryptography`."""
+
+    @abstractmethod
+    async def to_read(
+        self, names: Collection[str], deadline: Deadline, *, confirm: bool
+    ) -> Mapping[str, Key]:
+        """Without `confirm`, a cached key is given although it may have been destroyed since."""
+
+    @abstractmethod
+    async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> Key:
+        """It is stored when this returns. It is made, unless an event has used it already."""
+
+    @staticmethod
+    @abstractmethod
+    def encrypt(key: bytes, name: str, secret: bytes) -> bytes: ...
+
+    @staticmethod
+    @abstractmethod
+    def decrypt(key: bytes, name: str, part: bytes) -> bytes | None:
+        """`None` unless `encrypt` gave exactly that, for this key and name."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sealing:
+    store: str
+    layout: Layout
+    keys: Callable[[Session], Keys]
+    erasure_in: Callable[[Record], Erased | None]
+
+    async def seal(
+        self,
+        session: Session,
+        id: str,
+        generations: Generations,
+        events: Sequence[tuple[Any, Split | None]],
+        deadline: Deadline,
+    ) -> tuple[list[str], Generations]:
+        """The header of each new event, or an empty text; and the generations after them.
+
+        A key is destroyed only once `Erased` is stored. So if the commit's guard holds, the keys
+        that were chosen by `generations` still exist.
+        """
+        keys, headers, changed = self.keys(session), [], dict[str, Generation]()
+        owners = list({owner for _, split in events if split for owner in split.secrets})
+        chosen = {}
+        if len(owners) > 1:
+            each = (
+                self._choose_key(keys, id, o, generations.get(o, FIRST), deadline) for o in owners
+            )
+            chosen = dict(zip(owners, await run_together(each), strict=True))
+        for event, split in events:
+            parts = []
+            if type(event) is Erased:
+                chosen.pop(event.owner, None)
+                before = changed.get(event.owner) or generations.get(event.owner, FIRST)
+                changed[event.owner] = after_erasure(before)
+            for owner, secret in split.secrets.items() if split else ():
+                before = changed.get(owner) or generations.get(owner, FIRST)
+                if owner not in chosen:
+                    chosen[owner] = await self._choose_key(keys, id, owner, before, deadline)
+                number, name, key = chosen[owner]
+                parts.append((name, keys.encrypt(key, name, secret)))
+                if before != (number, True):
+                    changed[owner] = Generation(number, is_used=True)
+            headers.append(header_value(parts))
+        return headers, {**generations, **changed} if changed else generations
+
+    async def _choose_key(
+        self, keys: Keys, id: str, owner: str, generation: Generation, deadline: Deadline
+    ) -> tuple[int, str, bytes]:
+        """A tombstone is passed over: the history is stale, or was restored from a backup."""
+        number, is_used = generation
+        while True:
+            name = _name_text(owner, self.store, id, number)
+            key = await keys.to_write(name, deadline, is_used)
+            if isinstance(key, bytes):
+                return number, name, key
+            if key:
+                text = f"cannot write to {self.store} {id!r}: {key}"
+                raise DecodeError(text, subject=self.layout.filter(id), sequence=0)
+            number, is_used = number + 1, False
+
+    def generations_after(self, before: Generations, records: Iterable[Record]) -> Generations:
+        """Damage is passed over, so that it cannot keep an aggregate from being erased."""
+        after = dict(before)
+        for record in records:
+            if parts := stored_parts(record):
+                for text, _ in parts:
+                    if isinstance(name := self._own_name(text, record), KeyName):
+                        after[name.owner] = Generation(name.generation, is_used=True)
+            elif (erased := self.erasure_in(record)) and erased.owner in after:
+                after[erased.owner] = after_erasure(after[erased.owner])
+        return after
+
+    async def unseal(
+        self, session: Session, records: Sequence[Record], deadline: Deadline, *, to_head: bool
+    ) -> dict[int, Secrets]:
+        """By sequence, for those of `records` that have encrypted fields.
+
+        What an `Erased` among them ends needs no key. If they reach `to_head` of their aggregate,
+        there is no other, and so a cached key is as good as a fresh one.
+        """
+        note_exposure()
+        keys = self.keys(session)
+        found: dict[int, Secrets] = {}
+        erased: set[tuple[str, str]] = set()
+        for end in range(len(records), 0, -_SLICE):
+            if end < len(records):
+                await asyncio.sleep(0)
+                deadline = session.deadline()
+            wanted = self._sift(records[max(0, end - _SLICE) : end], erased, found)
+            names = {name for _, name, _ in wanted}
+            by_name = await keys.to_read(names, deadline, confirm=not to_head)
+            for sequence, name, part in wanted:
+                key, secrets = by_name[name], found[sequence]
+                if key is None or isinstance(secrets, Unreadable):
+                    continue
+                if isinstance(key, Unreadable):
+                    found[sequence] = key
+                elif secret := keys.decrypt(key, name, part):
+                    secrets.append(secret)
+                else:
+                    found[sequence] = _CHANGED
+        return found
+
+    def _sift(
+        self, records: Sequence[Record], erased: set[tuple[str, str]], found: dict[int, Secrets]
+    ) -> list[tuple[int, str, bytes]]:
+        """The parts to decrypt. It goes backwards, and adds to `erased` and `found`."""
+        wanted = []
+        for record in reversed(records):
+            if (parts := stored_parts(record)) is None:
+                if erasure := self.erasure_in(record):
+                    erased.add((erasure.owner, self.layout.id_in(record.subject)))
+                continue
+            found[record.sequence] = []
+            for text, part in parts:
+                if isinstance(name := self._own_name(text, record), Unreadable):
+                    found[record.sequence] = name
+                elif not erased or (name.owner, name.id) not in erased:
+                    wanted.append((record.sequence, text, part))
+        return wanted
+
+    def _own_name(self, text: str, record: Record) -> KeyName | Unreadable:
+        if (name := _parse_name(text)) is None:
+            return _CHANGED
+        if name.store != self.store or name.id != self.layout.id_in(record.subject):
+            return Unreadable(
+                "its encrypted fields were moved from another aggregate",
+                "keep a store's name and its ids when you copy events",
+                f"{name.store} {name.id!r}",
+            )
+        return name
+
+
+_parse_name = lru_cache(maxsize=4096)(KeyName.parse)
+
+
+@lru_cache(maxsize=4096)
+def _name_text(owner: str, store: str, id: str, generation: int) -> str:
+    return str(KeyName(owner, store, id, generation))

@@ -1,0 +1,34 @@
+"""What is wrong with an event's data, in words that hold none of its values."""
+
+from functools import cache
+
+from pydantic import BaseModel, ValidationError
+
+from natsoc._domain.values.schema import nodes
+
+_FIELDS_SHOWN = 5
+
+
+class Changed(ValueError):
+    """JSON would change an event. The text names only fields."""
+
+
+def describe_fault(error: BaseException, cls: type[BaseModel]) -> str:
+    """A `*` stands for whatever the class does not declare, such as an index or a dict's key."""
+    if not isinstance(error, ValidationError):
+        return str(error) if isinstance(error, Changed) else type(error).__name__
+    declared, faults = _field_names(cls), set()
+    for each in error.errors():
+        path = ".".join(str(part) if part in declared else "*" for part in each["loc"])
+        faults.add(f"{path}: {each['type']}" if path else each["type"])
+    more = ", ..." if len(faults) > _FIELDS_SHOWN else ""
+    return ", ".join(sorted(faults)[:_FIELDS_SHOWN]) + more
+
+
+@cache
+def _field_names(cls: type[BaseModel]) -> set[str]:
+    """At any depth, with their aliases."""
+    names = []
+    for node in nodes(cls.__pydantic_core_schema__):
+        names += [node.get("name"), node.get("validation_alias"), *node.get("fields", ())]
+    return {name for name in names if isinstance(name, str)}

@@ -1,0 +1,84 @@
+"""Keeping personal data out of the errors that natsoc stores, logs and traces.
+
+An application's exception can quote any value that its code has seen: a database's errors list
+their parameters. So once code has used a store with a keyring, only the exception's type is kept.
+"""
+
+from contextvars import ContextVar
+from traceback import walk_tb
+from typing import Self
+
+from natsoc._errors import NatsocError
+
+
+class Withheld(NatsocError):
+    """Stands for an exception whose text may be personal. Its own text is that one's type."""
+
+    def __init__(self, original: Exception) -> None:
+        super().__init__(type(original).__name__)
+        self._original = original
+        places = [f"{module}:{line}" for module, line in _places(original)]
+        self.add_note(f"its text may be personal; it passed through {', '.join(places)}")
+
+    def __reduce__(self) -> tuple[type[NatsocError], tuple[str]]:
+        return NatsocError, (str(self),)
+
+
+def withhold(error: Exception) -> Exception:
+    """What may be kept of it. natsoc's own errors quote no marked value, but their causes can."""
+    if isinstance(error, NatsocError):
+        places = _places(error)
+        if not places or places[-1][0].startswith("natsoc."):
+            error.__cause__ = None
+            return error
+    return Withheld(error)
+
+
+def as_raised(error: Exception) -> Exception:
+    """For the application's own code, and for decisions that go by the type."""
+    return error._original if isinstance(error, Withheld) else error
+
+
+def _places(error: Exception) -> list[tuple[str, int]]:
+    frames = walk_tb(error.__traceback__)
+    return [(str(frame.f_globals.get("__name__")), line) for frame, line in frames]
+
+
+class Exposure:
+    """A block of code, which notes whether it, or a task that it starts, uses personal data."""
+
+    __slots__ = ("_is_exposed", "_outer", "_token")
+
+    def __init__(self, is_exposed: bool = False, *, stands_alone: bool = False) -> None:
+        """Unless it `stands_alone`, it is also exposed by the blocks round it, and exposes them."""
+        self._is_exposed = is_exposed
+        self._outer = None if stands_alone else _current.get()
+
+    def __enter__(self) -> Self:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _current.reset(self._token)
+
+    def safe(self, error: Exception) -> Exception:
+        """The error, or what may be kept of it."""
+        return withhold(error) if any(each._is_exposed for each in self._nest()) else error
+
+    def _nest(self) -> "list[Exposure]":
+        return [self, *self._outer._nest()] if self._outer else [self]
+
+
+_current: ContextVar[Exposure | None] = ContextVar("natsoc exposure", default=None)
+
+
+def note_exposure() -> None:
+    """The running code is about to have personal data."""
+    if (current := _current.get()) and not current._is_exposed:
+        for each in current._nest():
+            each._is_exposed = True
+
+
+def keepable(error: Exception) -> Exception:
+    """`safe`, by the block that the running code is in."""
+    return current.safe(error) if (current := _current.get()) else error

@@ -1,0 +1,85 @@
+"""Encrypted fields: the header that holds them, and the names and entries of their keys."""
+
+import re
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, Self
+
+from pydantic import BaseModel
+
+from natsoc._format.buckets import key_token, token_text
+from natsoc._format.headers import needle
+from natsoc._format.record import Record, find_header
+
+PERSONAL = "Natsoc-Personal"
+NONCE_BYTES = 12
+TAG_BYTES = 16
+MOST_HEADER_BYTES = 60_000
+"""The server takes 65,535 bytes for all of a message's headers."""
+
+_PERSONAL = needle(PERSONAL)
+_NAME = re.compile(r"([\w=-]{1,768})\.([\w=-]{1,768})\.([\w=-]{1,768})\.(0|[1-9]\d{0,17})", re.A)
+
+
+class KeyName(NamedTuple):
+    """One owner's key in one aggregate."""
+
+    owner: str
+    store: str
+    id: str
+    generation: int
+
+    def __str__(self) -> str:
+        return ".".join([*map(key_token, self[:3]), str(self.generation)])
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        if not (match := _NAME.fullmatch(text)):
+            return None
+        owner, store, id = (
+            map(token_text, match.groups()[:3]) if "=" in text else match.groups()[:3]
+        )
+        return cls(owner, store, id, int(match[4]))
+
+
+def keys_of(owner: str) -> str:
+    """The filter for the names of an owner's keys."""
+    return f"{key_token(owner)}.>"
+
+
+def header_value(parts: Iterable[tuple[str, bytes]]) -> str:
+    """Of each key's name, with the nonce, the ciphertext and the tag."""
+    return ",".join([f"{name} {b2a_base64(part, newline=False).decode()}" for name, part in parts])
+
+
+def stored_parts(record: Record) -> list[tuple[str, bytes]] | None:
+    """What `header_value` was given. A part that is not base64 is empty."""
+    if (value := find_header(record, _PERSONAL)) is None:
+        return None
+    parts = []
+    for part in value.split(b","):
+        name, _, text = part.partition(b" ")
+        try:
+            data = a2b_base64(text, strict_mode=True)
+        except ValueError:
+            data = b""
+        parts.append((name.decode(errors="replace"), data))
+    return parts
+
+
+class KeyEntry(BaseModel):
+    """A value in the bucket. With no `wrapped` key it is a tombstone."""
+
+    format: Literal[1]
+    wrapped: str | None
+
+    @classmethod
+    def of(cls, wrapped: bytes | None) -> bytes:
+        text = None if wrapped is None else b2a_base64(wrapped, newline=False).decode()
+        return cls(format=1, wrapped=text).model_dump_json().encode()
+
+
+def wrapped_key(value: bytes) -> bytes | None:
+    """`None` for a tombstone. Raises a `ValueError` for what is neither."""
+    wrapped = KeyEntry.model_validate_json(value).wrapped
+    return None if wrapped is None else a2b_base64(wrapped, strict_mode=True)

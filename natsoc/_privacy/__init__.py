@@ -1,0 +1,1 @@
+"""The keys of personal data, and erasing by their destruction. Needs `cryptography`."""

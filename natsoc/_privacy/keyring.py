@@ -1,0 +1,62 @@
+"""The keyring's public face."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from natsoc._domain.store import EventStore, KeyHolder
+from natsoc._errors import InvalidInput, NatsocError
+from natsoc._format.buckets import check_bucket_name
+from natsoc._format.ids import Id, id_text
+from natsoc._format.tokens import Position
+from natsoc._log.log import Log
+from natsoc._log.session import Session
+from natsoc._privacy.cipher import MasterKeys
+from natsoc._privacy.erasure import Erasure
+from natsoc._privacy.vault import Vault
+
+
+class Keyring(KeyHolder):
+    """A random key for each owner in each aggregate of the stores that are given this keyring.
+
+    The keys are in a key-value bucket, wrapped by the first of `master_keys`, each of which is 32
+    random bytes. The others only unwrap.
+    """
+
+    def __init__(
+        self, log: Log, master_keys: Sequence[bytes], *, bucket: str | None = None
+    ) -> None:
+        if not isinstance(log, Log):
+            raise InvalidInput(f"a Keyring is built on a Log, not on {type(log).__name__}")
+        self._log = log
+        self._masters = MasterKeys(master_keys)
+        self._bucket = check_bucket_name(bucket)
+        self._stores: dict[str, EventStore[Any]] = {}
+        self._vault: Vault | None = None
+
+    async def erase(self, owner: Id) -> Position | None:
+        """Append `Erased` to each aggregate that has data of `owner`, and destroy its keys.
+
+        Returns a position that includes all those events, or `None` if nothing was left to do.
+        After an error or a crash, call it again.
+        """
+        erasure = Erasure(self._writable(), self._stores, id_text(owner, "an owner"))
+        try:
+            return await erasure.run()
+        except NatsocError as error:
+            error.add_note(f"the erasure of {erasure.owner!r} is unfinished; call erase again")
+            raise
+
+    async def rotate(self) -> int:
+        """Wrap every key with the first master key. Returns how many had another."""
+        return await self._writable().rotate()
+
+    def _keys(self, session: Session) -> Vault:
+        if self._vault is None or self._vault.session is not session:
+            self._vault = Vault(session, session.bucket("keys", self._bucket), self._masters)
+        return self._vault
+
+    def _writable(self) -> Vault:
+        session = self._log._connected()
+        if session.stream.read_only:
+            raise session.stream.read_only_error()
+        return self._keys(session)

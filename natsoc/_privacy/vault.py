@@ -1,0 +1,205 @@
+"""The bucket of keys, and the cache in front of it.
+
+An entry is absent, then a key, and at last a tombstone. Each step is a compare-and-set, so nothing
+can bring a destroyed key back, or replace one that a writer may have.
+"""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from natsoc._domain.personal.sealing import Key, Keys, Unreadable
+from natsoc._errors import DecodeError, Unavailable, Unsupported
+from natsoc._format.personal import KeyEntry, wrapped_key
+from natsoc._format.record import Record
+from natsoc._log.session import Bucket, Session, Stream
+from natsoc._privacy import cipher
+from natsoc._tasks import run_together
+from natsoc._time import Deadline
+
+CACHED_KEYS = 100_000
+_FEW = 32
+"""So many cached keys are quicker to read again than to confirm by the bucket's changes."""
+_AT_ONCE = 256
+_TOMBSTONE = KeyEntry.of(None)
+
+
+@dataclass(slots=True, eq=False)
+class Vault(Keys):
+    """A keyring's keys, during one connection of its log."""
+
+    session: Session
+    bucket: Bucket
+    masters: cipher.MasterKeys
+    _cache: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
+    _confirmed: tuple[str, int] = ("", 0)
+    """When the bucket was created, and a revision. No cached key was destroyed up to there."""
+    _is_fit: bool = False
+
+    encrypt = staticmethod(cipher.encrypt)
+    decrypt = staticmethod(cipher.decrypt)
+
+    async def to_read(
+        self, names: Collection[str], deadline: Deadline, *, confirm: bool
+    ) -> dict[str, Key]:
+        cache = self._cache
+        if confirm and sum(name in cache for name in names) > _FEW:
+            await self._drop_destroyed(deadline)
+            confirm = False
+        found: dict[str, Key] = {}
+        for name in () if confirm else names:
+            if key := cache.get(name):
+                found[name] = key
+                cache.move_to_end(name)
+        if len(found) < len(names):
+            found |= await self._fetch([name for name in names if name not in found], deadline)
+        return found
+
+    async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> Key:
+        """Only a key that the history uses is vouched for by the guard, and so may be cached."""
+        if is_used:
+            return (await self.to_read([name], deadline, confirm=False))[name]
+        if self.session.stream.read_only:
+            raise self.session.stream.read_only_error()
+        await self._check_fit(deadline)
+        # A server that cannot open its files would let a revision of 0 pass, but it counts right.
+        exists, attempt = await self.bucket.has(name, deadline), 0
+        while True:
+            confirmed = self._confirmed
+            entry = (await self.bucket.get_many([name], deadline))[0] if exists else None
+            if entry and entry.data:
+                return self._keep(name, self._open(name, entry), confirmed)
+            key, revision = cipher.new_key(), entry.sequence if entry else 0
+            value = KeyEntry.of(self.masters.wrap(key))
+            if await self.bucket.put(name, value, deadline, revision=revision):
+                return self._keep(name, key, confirmed)
+            exists = True
+            await self._pause(name, attempt := attempt + 1, deadline)
+
+    async def destroy(self, name: str, entry: Record | None, deadline: Deadline) -> bool:
+        """`entry` is as it was last read. Returns whether it was no tombstone yet."""
+        self._cache.pop(name, None)
+        was_alive, attempt = not is_tombstone(entry), 0
+        while not is_tombstone(entry):
+            revision = entry.sequence if entry else 0
+            if await self.bucket.put(name, _TOMBSTONE, deadline, revision=revision):
+                break
+            await self._pause(name, attempt := attempt + 1, deadline)
+            (entry,) = await self.bucket.get_many([name], deadline)
+        return was_alive
+
+    async def rotate(self) -> int:
+        """An entry that is written meanwhile is a tombstone, or has the present master key."""
+        if (stream := await self.describe(self.session.deadline())) is None:
+            return 0
+        outcomes: list[bool | DecodeError] = []
+        some: list[Record] = []
+        async for _, entry in self.session.read_bucket(self.bucket, stream, stream.last_sequence):
+            some.append(entry)
+            if len(some) == _AT_ONCE:
+                outcomes += filter(None, await run_together(map(self._wrap_anew, some)))
+                some.clear()
+        outcomes += await run_together(map(self._wrap_anew, some)) if some else ()
+        for outcome in outcomes:
+            if isinstance(outcome, DecodeError):
+                raise outcome
+        return outcomes.count(True)
+
+    async def describe(self, deadline: Deadline) -> Stream | None:
+        """For an erasure or a rotation, which must miss no key and leave no old value."""
+        if stream := await self.bucket.describe_at_quorum(deadline):
+            self._refuse_unfit(stream)
+        return stream
+
+    async def _wrap_anew(self, first: Record) -> bool | DecodeError:
+        name, deadline, attempt = self.bucket.key_of(first), self.session.deadline(), 0
+        entry: Record | None = first
+        while entry and entry.data and (key := self._open(name, entry)):
+            if isinstance(key, Unreadable):
+                text = f"all other keys were rotated, but {key}"
+                return DecodeError(text, subject=entry.subject, sequence=entry.sequence)
+            if (wrapped := self.masters.wrap(key)) == wrapped_key(entry.data):
+                break
+            if await self.bucket.put(name, KeyEntry.of(wrapped), deadline, revision=entry.sequence):
+                return True
+            await self._pause(name, attempt := attempt + 1, deadline)
+            (entry,) = await self.bucket.get_many([name], deadline)
+        return False
+
+    async def _fetch(self, names: list[str], deadline: Deadline) -> dict[str, Key]:
+        confirmed, entries = self._confirmed, await self.bucket.get_many(names, deadline)
+        if None in entries and await self.bucket.describe_at_quorum(deadline):
+            entries = await self.bucket.get_many(
+                names, deadline
+            )  # A deposed leader lacks new keys.
+        return {
+            name: self._keep(name, self._open(name, entry), confirmed)
+            for name, entry in zip(names, entries, strict=True)
+        }
+
+    def _open(self, name: str, entry: Record | None) -> Key:
+        if entry is None or not entry.data:
+            problem, cure = (
+                "is missing, and was not erased",
+                "restore the bucket, or name the right one",
+            )
+        else:
+            try:
+                if (wrapped := wrapped_key(entry.data)) is None:
+                    return None
+                if key := self.masters.unwrap(wrapped):
+                    return key
+                problem, cure = "was wrapped by another master key", "add that one to master_keys"
+            except ValueError:
+                problem, cure = "is damaged, or from a later natsoc", "restore it, or upgrade"
+        return Unreadable(f"a key in bucket {self.bucket.name} {problem}", cure, name)
+
+    def _keep(self, name: str, key: Key, confirmed: tuple[str, int]) -> Key:
+        """`confirmed` is from before it was read. A later look may have passed its tombstone."""
+        if not isinstance(key, bytes):
+            self._cache.pop(name, None)
+        elif confirmed == self._confirmed:
+            self._cache[name] = key
+            if len(self._cache) > CACHED_KEYS:
+                self._cache.popitem(last=False)
+        return key
+
+    async def _drop_destroyed(self, deadline: Deadline) -> None:
+        """Read the bucket's changes since the last look, unless starting afresh is quicker."""
+        stream, destroyed = await self.bucket.find(deadline), []
+        (created, after), last = self._confirmed, stream.last_sequence if stream else 0
+        if stream and created in (stream.created, "") and 0 <= last - after <= 4 * len(self._cache):
+            async for name, entry in self.session.read_bucket(self.bucket, stream, last, after):
+                if not entry.data or is_tombstone(entry):
+                    destroyed.append(name)
+        else:
+            self._cache.clear()
+        for name in destroyed:
+            self._cache.pop(name, None)
+        self._confirmed = stream.created if stream else "", last
+
+    async def _check_fit(self, deadline: Deadline) -> None:
+        if not self._is_fit and (stream := await self.bucket.find(deadline)):
+            self._refuse_unfit(stream)
+            self._is_fit = True
+
+    def _refuse_unfit(self, stream: Stream) -> None:
+        if stream.drops_old_messages or stream.is_in_memory or stream.per_subject != 1:
+            raise Unsupported(
+                f"bucket {self.bucket.name} could lose a key, or keep a destroyed one; use one "
+                "with file storage, a history of 1, no TTL (max_age) and discard: new"
+            )
+
+    async def _pause(self, name: str, attempt: int, deadline: Deadline) -> None:
+        if deadline.remaining <= deadline.margin:
+            raise Unavailable(f"cannot write the key {name} to {self.bucket.name}; try later")
+        await deadline.back_off(attempt - 1)
+
+
+def is_tombstone(entry: Record | None) -> bool:
+    if entry is None or b"null" not in entry.data:
+        return False
+    try:
+        return wrapped_key(entry.data) is None
+    except ValueError:
+        return False

@@ -1,0 +1,14 @@
+"""Personal data that can be erased from a log that keeps everything. Needs the `privacy` extra."""
+
+try:
+    import cryptography  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'natsoc.privacy needs cryptography; install natsoc with its "privacy" extra, as in '
+        '`pip install "natsoc[privacy]"`'
+    ) from error
+
+from natsoc._domain.personal.marks import Erased, Personal
+from natsoc._privacy.keyring import Keyring
+
+__all__ = ["Erased", "Keyring", "Personal"]
