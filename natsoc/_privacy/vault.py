@@ -19,7 +19,9 @@ from natsoc._time import Deadline
 
 CACHED_KEYS = 100_000
 _FEW = 32
-"""So many cached keys are quicker to read again than to confirm by the bucket's changes."""
+"""So many keys are quicker to read one by one than by the bucket's changes."""
+_READ_AHEAD = 100
+"""Entries for each key that is wanted. In pages they cost far less, and later events need them."""
 _AT_ONCE = 256
 _TOMBSTONE = KeyEntry.of(None)
 
@@ -43,8 +45,8 @@ class Vault(Keys):
         self, names: Collection[str], deadline: Deadline, *, confirm: bool
     ) -> dict[str, Key]:
         cache = self._cache
-        if confirm and sum(name in cache for name in names) > _FEW:
-            await self._drop_destroyed(deadline)
+        if confirm and len(names) > _FEW:
+            await self._catch_up(len(names), deadline)
             confirm = False
         found: dict[str, Key] = {}
         for name in () if confirm else names:
@@ -158,25 +160,31 @@ class Vault(Keys):
         """`confirmed` is from before it was read. A later look may have passed its tombstone."""
         if not isinstance(key, bytes):
             self._cache.pop(name, None)
-        elif confirmed == self._confirmed:
+        elif confirmed is self._confirmed:
             self._cache[name] = key
             if len(self._cache) > CACHED_KEYS:
                 self._cache.popitem(last=False)
         return key
 
-    async def _drop_destroyed(self, deadline: Deadline) -> None:
-        """Read the bucket's changes since the last look, unless starting afresh is quicker."""
-        stream, destroyed = await self.bucket.find(deadline), []
-        (created, after), last = self._confirmed, stream.last_sequence if stream else 0
-        if stream and created in (stream.created, "") and 0 <= last - after <= 4 * len(self._cache):
-            async for name, entry in self.session.read_bucket(self.bucket, stream, last, after):
-                if not entry.data or is_tombstone(entry):
-                    destroyed.append(name)
+    async def _catch_up(self, wanted: int, deadline: Deadline) -> None:
+        """Read what the bucket has stored since the last look: its tombstones and its new keys.
+
+        Where that is too much for `wanted` keys, the cache starts afresh instead.
+        """
+        stream = await self.bucket.find(deadline)
+        created, after = confirmed = self._confirmed
+        now = (stream.created, stream.last_sequence) if stream else ("", 0)
+        most = min(CACHED_KEYS, _READ_AHEAD * wanted + len(self._cache))
+        if stream and created in (stream.created, "") and 0 <= stream.last_sequence - after <= most:
+            entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence, after)
+            # They are kept only at the end: a lagging replica shows a key before its tombstone.
+            keys = {name: self._open(name, entry) async for name, entry in entries}
+            for name, key in keys.items():
+                self._keep(name, key, confirmed)
         else:
             self._cache.clear()
-        for name in destroyed:
-            self._cache.pop(name, None)
-        self._confirmed = stream.created if stream else "", last
+        if now != self._confirmed:
+            self._confirmed = now
 
     async def _check_fit(self, deadline: Deadline) -> None:
         if not self._is_fit and (stream := await self.bucket.find(deadline)):

@@ -38,6 +38,7 @@ class Bucket:
     async def find(self, deadline: Deadline) -> Stream | None:
         """Its description, if it exists."""
         info = await self._api.find_stream(self._stream, deadline)
+        self._exists = info is not None
         self._allows_ttl = bool(info and info["config"].get("allow_msg_ttl"))
         return Stream(info, read_only=True, route=Route.of(self._api, info)) if info else None
 
@@ -90,8 +91,6 @@ class Bucket:
             if error.code != NO_STREAM:
                 raise
             self._exists = False
-        else:
-            self._exists = True
 
     async def keys(self, deadline: Deadline) -> list[str]:
         """Those without dots, deleted ones too. A bucket that does not exist has none."""

@@ -1,6 +1,6 @@
 """The mark on a personal field, and finding where an event class has it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from natsoc._domain.event import Event
 from natsoc._domain.values.schema import Node, model_node, nodes, own_fields
 from natsoc._errors import InvalidInput
 
+_TRACES = "natsoc_personal"
 _HOW = "mark a whole field of the event itself, as in `name: Annotated[str | None, Personal(None)]`"
 
 
@@ -28,16 +29,26 @@ class Personal:
         self._replacement = replacement
         self._owner = owner
 
+    def __repr__(self) -> str:
+        owner = "" if self._owner is None else f", owner={self._owner!r}"
+        return f"Personal({self._replacement!r}{owner})"
+
     def __get_pydantic_core_schema__(
         self, source: Any, handler: GetCoreSchemaHandler
     ) -> CoreSchema:
         """Leaves a trace in the schema, where a mark can be found however deep it lies."""
-        return core_schema.no_info_after_validator_function(_Trace().keep, handler(source))
+        schema: Any = handler(source)
+        # pydantic shares or rebuilds these. Others are not wrapped, which would hide them from
+        # a constraint that follows the mark.
+        if "ref" in schema or schema["type"] in ("definition-ref", "union"):
+            schema = core_schema.no_info_after_validator_function(_unchanged, schema)
+        traces = (*_traces([schema]), object())
+        marked: CoreSchema = schema | {"metadata": {**schema.get("metadata", {}), _TRACES: traces}}
+        return marked
 
 
-class _Trace:
-    def keep(self, value: object) -> object:
-        return value
+def _unchanged(value: object) -> object:
+    return value
 
 
 class Erased(Event):
@@ -66,37 +77,37 @@ class _Field:
 def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
     """Raises for a mark that could not be honoured, which would leave its data in the clear."""
     everywhere, marks = list(nodes(cls.__pydantic_core_schema__)), []
-    traces = set(_traces(everywhere))
+    unclaimed = _traces(everywhere)
     for name, info in cls.model_fields.items():
-        found = [each for each in info.metadata if isinstance(each, Personal)]
+        field, found = _Field(cls, name), [m for m in info.metadata if isinstance(m, Personal)]
         if isinstance(info.default, Personal):
-            raise _Field(cls, name).refuse(f"has Personal as its default; {_HOW}")
-        if traces and len(set(_traces(nodes(own_fields(cls)[name])))) > len(found[:1]):
-            raise _Field(cls, name).refuse(f"has Personal inside its type, or twice; {_HOW}")
+            raise field.refuse(f"has Personal as its default; {_HOW}")
+        traces = _traces(nodes(own_fields(cls)[name])) if unclaimed else set()
+        if len(traces) > len(found) or len(found) > 1:
+            raise field.refuse(f"has Personal inside its type, or twice; {_HOW}")
         if found:
-            marks.append(_check(_Field(cls, name), found[0]))
-    own = model_node(cls) if marks or traces else {}
-    uses = sum(node.get("schema_ref", "") == own.get("ref") for node in everywhere)
-    if len(traces) > len(marks) or (marks and uses > 1):
+            marks.append(_check(field, found[0]))
+            unclaimed -= traces
+    own_name = model_node(cls).get("ref", "") if marks else ""
+    holds_itself = sum(node.get("schema_ref") == own_name for node in everywhere) > 1
+    if unclaimed or holds_itself:
         raise InvalidInput(f"{cls.__name__} has Personal inside a nested type; {_HOW}")
     if marks and cls.__pydantic_decorators__.model_serializers:
         raise InvalidInput(
             f"{cls.__name__} has a model_serializer, which could write a Personal field anywhere; "
             "use field_serializer"
         )
-    if marked_owners := [m.owner for m in marks if any(m.owner == each.field for each in marks)]:
-        raise _Field(cls, str(marked_owners[0])).refuse(
-            "is Personal, so it cannot be an owner, whose id stays readable; give people random ids"
-        )
+    for mark in marks:
+        if any(mark.field == other.owner for other in marks):
+            raise _Field(cls, mark.field).refuse(
+                "is Personal, so it cannot be an owner, whose id stays readable; use random ids"
+            )
     return tuple(marks)
 
 
-def _traces(among: Any) -> Iterator[_Trace]:
-    for node in among:
-        function = node.get("function")
-        method = function.get("function") if isinstance(function, dict) else None
-        if isinstance(trace := getattr(method, "__self__", None), _Trace):
-            yield trace
+def _traces(among: Iterable[Node]) -> set[object]:
+    """One for each use of a mark. A schema can hold several copies of its parts."""
+    return {trace for node in among for trace in (node.get("metadata") or {}).get(_TRACES, ())}
 
 
 def _check(field: _Field, mark: Personal) -> Mark:
