@@ -9,7 +9,7 @@ ARGS ?=
 WORKERS ?= $(if $(NATS_URL),0,3)
 
 # The tests that use the server at NATS_URL.
-INTEGRATION ?= $(wildcard tests/log tests/domain tests/projections tests/workflows)
+INTEGRATION ?= $(wildcard tests/log tests/domain tests/projections tests/workflows tests/privacy)
 
 # Older servers that tests/releases.py offers.
 RELEASES := 2.10.26 2.11.11 2.12.8 2.14.4

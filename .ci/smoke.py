@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import natsoc
@@ -14,6 +15,12 @@ async def main() -> None:
     assert (package / "py.typed").exists()
     for name in natsoc.__all__:
         getattr(natsoc, name)
+    try:
+        import_module("natsoc.privacy")
+    except ImportError as error:
+        assert "natsoc[privacy]" in str(error), error
+    else:
+        raise AssertionError("the core has brought cryptography with it")
 
     log = natsoc.Log("SMOKE", subjects=["smoke.>"])
     async with Server() as server, log.connect(server.url):

@@ -6,6 +6,7 @@ import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 import pytest
@@ -27,6 +28,7 @@ from natsoc import (
     Timer,
     atomically,
 )
+from natsoc.privacy import Erased, Keyring, Personal
 from tests.support import PATIENCE, api, running, until
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
@@ -180,9 +182,34 @@ async def use_sagas(shop):
     assert (await shop.orders.load("tips")).state.cents == 2
 
 
+class Named(Event):
+    name: Annotated[str, Personal("")]
+
+
+async def use_keyring(shop):
+    old, new = bytes(32), bytes(range(32))
+    keyring = Keyring(shop.log, [old])
+    layout = "order.people.{id}.{type}"
+    people = EventStore(shop.log, "person", Named | Erased, layout=layout, keyring=keyring)
+    for id in ("p1", "p2"):
+        await people.append(id, [Named(name="Zoë")], expect=0)
+    assert await keyring.erase("p1")
+    assert await Keyring(shop.log, [new, old]).rotate() == 1
+    assert [(await people.read(id)).events[0].data.name for id in ("p1", "p2")] == ["", "Zoë"]
+
+
 async def use_everything(log):
     shop = Shop(log)
-    for use in (use_writes, use_follow, use_snapshots, use_timers, use_sagas, use_checkpoints):
+    uses = (
+        use_writes,
+        use_follow,
+        use_keyring,
+        use_snapshots,
+        use_timers,
+        use_sagas,
+        use_checkpoints,
+    )
+    for use in uses:
         await use(shop)
     return shop
 

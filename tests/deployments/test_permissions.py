@@ -19,6 +19,7 @@ from tests.deployments.support import (
     use_checkpoints,
     use_everything,
     use_follow,
+    use_keyring,
     use_sagas,
     use_snapshots,
     use_timers,
@@ -126,6 +127,7 @@ async def use_memory_projection(shop):
         (["write", "project", "use KvCheckpoint"], use_checkpoints),
         (["write", "project", "use KvCheckpoint"], use_sagas),
         (["write", "project", "use Timer"], use_timers),
+        (["write", "use Keyring"], use_keyring),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

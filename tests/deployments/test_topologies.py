@@ -48,6 +48,7 @@ async def test_everything_works_in_a_domain_behind_a_leaf_node(hub, leaf):
         f"KV_natsoc-snapshots-{STREAM}",
         f"KV_natsoc-checkpoints-{STREAM}",
         f"KV_natsoc-timers-{STREAM}",
+        f"KV_natsoc-keys-{STREAM}",
     }
 
 

@@ -84,6 +84,12 @@ class Service:
         before, cold = self.folded, self.repository(snapshots=Snapshots(Tally, every=10**6))
         return {"count": (await cold.load(id)).state.count, "folded": self.folded - before}
 
+    async def undecodable(self, id):
+        try:
+            await self.tallies.load(id)
+        except natsoc.DecodeError as error:
+            return str(error)
+
     async def refusal(self, database, token):
         try:
             await self.project(database, token)

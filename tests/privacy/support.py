@@ -1,0 +1,115 @@
+"""Customers with an e-mail address, and orders with the addresses of one or more of them."""
+
+import json
+from base64 import b64decode
+from typing import Annotated
+
+from pydantic import BaseModel
+
+from natsoc import Event, EventStore, Projection, Repository
+from natsoc.privacy import Erased, Keyring, Personal
+from tests.support import PATIENCE, running
+
+MASTER_KEY, NEW_MASTER_KEY = bytes(range(32)), bytes(range(32, 64))
+SUBJECTS = ["customer.>", "order.>", "other.>"]
+
+
+class Address(BaseModel, frozen=True):
+    street: str
+
+
+class Registered(Event):
+    email: Annotated[str, Personal("")]
+    plan: str = "free"
+
+
+class Placed(Event):
+    customer: str
+    address: Annotated[Address | None, Personal(None, owner="customer")]
+
+
+class Paid(Event):
+    pass
+
+
+def placed(customer, street):
+    return Placed(customer=customer, address=Address(street=street))
+
+
+def value_of(event):
+    """What a state keeps of it: its personal value, or else its name."""
+    if isinstance(event, Placed):
+        return event.address and event.address.street
+    return event.email if isinstance(event, Registered) else type(event).__name__
+
+
+def evolve(values, event):
+    return (*values, value_of(event))
+
+
+def values(history):
+    return tuple(value_of(event.data) for event in history.events)
+
+
+class Shop:
+    def __init__(self, log, masters=(MASTER_KEY,), bucket=None):
+        self.log = log
+        self.keyring = keyring = Keyring(log, list(masters), bucket=bucket)
+        customers = EventStore(log, "customer", Registered | Erased, keyring=keyring)
+        orders = EventStore(log, "order", Placed | Paid | Erased, keyring=keyring)
+        self.customers = Repository(customers, initial=tuple, evolve=evolve)
+        self.orders = Repository(orders, initial=tuple, evolve=evolve)
+
+    async def register(self, id, email, **options):
+        return await self.customers.execute(id, lambda _: Registered(email=email), **options)
+
+    async def place(self, id, customer, street):
+        return await self.orders.execute(id, lambda _: placed(customer, street))
+
+    async def customer(self, id, **options):
+        return (await self.customers.load(id, **options)).state
+
+    async def order(self, id, **options):
+        return (await self.orders.load(id, **options)).state
+
+    def view(self, hook=None, **options):
+        """A projection, and the values that it has handled."""
+        seen = []
+
+        async def handle(event, _):
+            if hook:
+                await hook(event)
+            seen.append(value_of(event.data))
+
+        stores = [self.customers.store, self.orders.store]
+        return Projection("view", stores, handle, **options), seen
+
+    async def project(self, **options):
+        view, seen = self.view(**options)
+        async with running(view):
+            await view.caught_up(PATIENCE)
+        return seen
+
+    async def follow(self, count, id=None):
+        async with self.orders.store.follow(id) as feed:
+            return [value_of((await anext(feed)).data) for _ in range(count)]
+
+
+def bucket_of(site):
+    return f"natsoc-keys-{site.stream}"
+
+
+async def entries(site):
+    """The bucket, as any NATS client reads it: each wrapped key, or `None` for a tombstone."""
+    stream, found = f"KV_{bucket_of(site)}", {}
+    info = await site.api("STREAM.INFO", {"subjects_filter": ">"}, stream=stream)
+    for subject in info["state"].get("subjects", ()):
+        answer = await site.api("STREAM.MSG.GET", {"last_by_subj": subject}, stream=stream)
+        found[subject.split(".", 2)[2]] = json.loads(b64decode(answer["message"]["data"]))[
+            "wrapped"
+        ]
+    return found
+
+
+async def live_keys(site):
+    return {name for name, wrapped in (await entries(site)).items() if wrapped}
