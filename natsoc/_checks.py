@@ -26,5 +26,7 @@ def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
 
 def check_time(name: str, time: datetime) -> datetime:
     if not isinstance(time, datetime) or time.utcoffset() is None:
-        raise InvalidInput(f"{name} must be a datetime with a time zone, not {time!r:.60}")
+        # The value is not quoted: a timer's comes from a state, and may be personal.
+        found = "one without" if isinstance(time, datetime) else type(time).__name__
+        raise InvalidInput(f"{name} must be a datetime with a time zone, not {found}")
     return time

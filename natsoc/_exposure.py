@@ -5,10 +5,13 @@ their parameters. So once code has used a store with a keyring, only the excepti
 """
 
 from contextvars import ContextVar
+from copy import copy
 from traceback import walk_tb
 from typing import Self
 
 from natsoc._errors import NatsocError
+
+_ORIGINAL = "_natsoc_original"
 
 
 class Withheld(NatsocError):
@@ -16,7 +19,7 @@ class Withheld(NatsocError):
 
     def __init__(self, original: Exception) -> None:
         super().__init__(type(original).__name__)
-        self._original = original
+        vars(self)[_ORIGINAL] = original
         places = [f"{module}:{line}" for module, line in _places(original)]
         self.add_note(f"its text may be personal; it passed through {', '.join(places)}")
 
@@ -26,17 +29,17 @@ class Withheld(NatsocError):
 
 def withhold(error: Exception) -> Exception:
     """What may be kept of it. natsoc's own errors quote no marked value, but their causes can."""
-    if isinstance(error, NatsocError):
-        places = _places(error)
-        if not places or places[-1][0].startswith("natsoc."):
-            error.__cause__ = None
-            return error
-    return Withheld(error)
+    places = _places(error)
+    if not isinstance(error, NatsocError) or (places and not places[-1][0].startswith("natsoc.")):
+        return Withheld(error)
+    vars(alone := copy(error))[_ORIGINAL] = error
+    return alone
 
 
 def as_raised(error: Exception) -> Exception:
     """For the application's own code, and for decisions that go by the type."""
-    return error._original if isinstance(error, Withheld) else error
+    original: Exception = vars(error).get(_ORIGINAL, error)
+    return original
 
 
 def _places(error: Exception) -> list[tuple[str, int]]:

@@ -11,7 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Link, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from natsoc._exposure import Exposure
+from natsoc._exposure import Exposure, Withheld
 from natsoc._format import headers
 from natsoc._format.checkpoints import describe_error
 from natsoc._format.commits import event_id, new_event_id
@@ -189,8 +189,8 @@ class Traced(Measured):
                 yield carrier
             except Exception as error:
                 span.set_attribute("error.type", type(error).__qualname__)
-                if (kept := exposure.safe(error)) is error:
-                    span.record_exception(error)
+                if not isinstance(kept := exposure.safe(error), Withheld):
+                    span.record_exception(kept)
                 span.set_status(StatusCode.ERROR, describe_error(kept))
                 raise
 

@@ -39,10 +39,13 @@ class Append(Command[Appended]):
         if attempt.key and self.drafts:  # `find_duplicate` sends to this subject.
             attempt.session.stream.check_subject(self.drafts[-1].subject)
         chain = attempt.chain(filter)
-        if self.expect == 0 and self.drafts and attempt.earlier is None and not chain.newest:
+        is_new = self.expect == 0 and self.drafts and attempt.earlier is None and not chain.newest
+        if is_new and not self.tips.codec.sealing:  # A new key needs the true history.
             new = self.tips.empty()  # The write checks this, which saves a round trip.
             attempt.aggregates[filter] = Aggregate.at(self.tips, self.id, chain, new, is_fresh=True)
-        aggregate = attempt.aggregates.get(filter) or await attempt.load(self.tips, self.id, filter)
+        aggregate = attempt.aggregates.get(filter) or await attempt.load(
+            self.tips, self.id, filter, self.expect
+        )
         store, version = self.tips.codec.store, aggregate.version
         check_version(store, self.id, filter, self.expect, version)
         aggregate.drafts, attempt.event_count = self.drafts, len(self.drafts)

@@ -65,7 +65,7 @@ class Codec(Generic[E]):
         self._type_header = type_header or (None if layout.has_type else TYPE)
         self._type_needle = headers.needle(self._type_header) if self._type_header else None
         self._warnings = Warnings()
-        self._payloads: dict[type, Payload[Any]] = {}
+        self._payloads: dict[type[Event], Payload[Any]] = {}
         self.by_name: dict[str, Payload[Any] | None] = dict.fromkeys(ignored)
         self._marks: dict[type, Sequence[Mark]] = {}
         self.sealing = Sealing(store, layout, keys, self.erasure_in) if keys else None
@@ -113,6 +113,11 @@ class Codec(Generic[E]):
                     )
             self._marks[cls] = marks
         return marks
+
+    def marked_filters(self) -> list[str]:
+        """Where the events with marked fields are."""
+        marked = [cls for cls in self._payloads if self._marks_of(cls)]
+        return [self.layout.filter_of_type(cls.__event_name__) for cls in marked]
 
     def encode(self, id: str, event: E, given: Mapping[str, str]) -> Draft:
         """`given` has the headers that come from the call, and not from the event."""

@@ -6,6 +6,7 @@ from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.chain import Decided, Step
 from natsoc._domain.personal.generations import NO_GENERATIONS, Generations
+from natsoc._domain.personal.sealing import needs_new_key
 from natsoc._domain.turns import Caller, too_late
 from natsoc._errors import Conflict
 from natsoc._format.events import VERSION
@@ -115,6 +116,13 @@ async def _seal(attempt: Attempt, aggregate: Aggregate, messages: list[Outgoing]
     """Add the encrypted fields to its drafts' messages. Returns the generations after them."""
     sealing, events = aggregate.states.codec.sealing, [(d.event, d.split) for d in aggregate.drafts]
     assert sealing
+    # If the bucket was lost, a stale state could file a new key under the name of one in use.
+    if not (aggregate.is_fresh or aggregate.base) and needs_new_key(aggregate.generations, events):
+        _, head = await attempt.session.head(aggregate.filter, attempt.deadline)
+        if overtaken := _find_overtaken([aggregate], attempt.caller):
+            raise Overtaken(overtaken)
+        if not aggregate.stored.tip.is_at(head):
+            raise Moved([aggregate], by_conflict=True)
     values, after = await sealing.seal(
         attempt.session, aggregate.id, aggregate.generations, events, attempt.deadline
     )

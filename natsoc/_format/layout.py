@@ -111,6 +111,21 @@ class Layout:
                 ) from None
         return ".".join(tokens)
 
+    def with_attributes_of(self, subject: str, other: str) -> str:
+        """`subject`, whose event's name has no dots, with the attributes that `other` has."""
+        tokens, theirs = subject.split("."), other.split(".")
+        for index in self.attributes if len(theirs) >= len(tokens) else ():
+            follows_type = self._type_at is not None and index > self._type_at
+            tokens[index] = theirs[index - len(tokens) if follows_type else index]
+        return ".".join(tokens)
+
+    def filter_of_type(self, name: str) -> str:
+        """For the events of that name in all aggregates; for all events, if subjects do not say."""
+        tokens = ["*" if _PLACEHOLDER.fullmatch(token) else token for token in self._tokens]
+        if self._type_at is not None:
+            tokens[self._type_at] = name
+        return ".".join(tokens)
+
     def id_token(self, subject: str) -> str:
         return subject.split(".")[self._id_at]
 

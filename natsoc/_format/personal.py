@@ -67,19 +67,19 @@ def stored_parts(record: Record) -> list[tuple[str, bytes]] | None:
     return parts
 
 
-class KeyEntry(BaseModel):
+class _KeyEntry(BaseModel):
     """A value in the bucket. With no `wrapped` key it is a tombstone."""
 
     format: Literal[1]
     wrapped: str | None
 
-    @classmethod
-    def of(cls, wrapped: bytes | None) -> bytes:
-        text = None if wrapped is None else b2a_base64(wrapped, newline=False).decode()
-        return cls(format=1, wrapped=text).model_dump_json().encode()
+
+def key_entry(wrapped: bytes | None) -> bytes:
+    text = None if wrapped is None else b2a_base64(wrapped, newline=False).decode()
+    return _KeyEntry(format=1, wrapped=text).model_dump_json().encode()
 
 
 def wrapped_key(value: bytes) -> bytes | None:
     """`None` for a tombstone. Raises a `ValueError` for what is neither."""
-    wrapped = KeyEntry.model_validate_json(value).wrapped
+    wrapped = _KeyEntry.model_validate_json(value).wrapped
     return None if wrapped is None else a2b_base64(wrapped, strict_mode=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from natsoc._domain.append import Append
 from natsoc._domain.attempt import Attempt
+from natsoc._domain.codec import Draft
 from natsoc._domain.context import event_headers
 from natsoc._domain.expect import ANY
 from natsoc._domain.personal.generations import FIRST, after_erasure
@@ -21,6 +22,7 @@ from natsoc._errors import DecodeError, HistoryLost, InvalidInput
 from natsoc._format.personal import KeyName, keys_of
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
+from natsoc._log.session import Stream
 from natsoc._privacy.vault import Vault, is_tombstone
 from natsoc._tasks import run_together
 
@@ -46,11 +48,21 @@ class _EndGeneration(Append):
         aggregate = await self.attempt.load(self.tips, self.id, self.filter)
         generation, self.drafts = aggregate.generations.get(self.owner, FIRST), []
         if generation.is_used and generation.number in self.listed:
-            event = Erased(owner=self.owner)
-            self.drafts = [self.tips.codec.encode(self.id, event, event_headers(None))]
-            generation = after_erasure(generation)
+            self.drafts, generation = [await self._draft()], after_erasure(generation)
         self.ended = generation.number
         await Append.prepare(self)
+
+    async def _draft(self) -> Draft:
+        """`Erased` lacks the layout's attributes, and the stream may take only certain values."""
+        codec, attempt = self.tips.codec, self.attempt
+        draft = codec.encode(self.id, Erased(owner=self.owner), event_headers(None))
+        if codec.layout.attributes:
+            _, newest = await attempt.session.head(self.filter, attempt.deadline)
+            subject = codec.layout.with_attributes_of(
+                draft.subject, newest.subject if newest else ""
+            )
+            return draft._replace(subject=subject)
+        return draft
 
 
 @dataclass(slots=True)
@@ -63,8 +75,9 @@ class Erasure:
     _has_written: bool = False
     _damage: DecodeError | HistoryLost | None = None
 
-    async def run(self) -> Position | None:
-        session, found = self.vault.session, list((await self._find()).items())
+    async def run(self, stream: Stream) -> Position | None:
+        """`stream` describes the bucket."""
+        session, found = self.vault.session, list((await self._find(stream)).items())
         if found:
             await session.wait_for_leader(session.deadline())
         for start in range(0, len(found), _AT_ONCE):
@@ -74,21 +87,15 @@ class Erasure:
             raise self._damage
         return session.position(self._newest) if self._has_written else None
 
-    async def _find(self) -> dict[tuple[str, str], _Entries]:
+    async def _find(self, stream: Stream) -> dict[tuple[str, str], _Entries]:
         """A key is filed before its first use, so this has all data that is stored by now."""
-        session, bucket = self.vault.session, self.vault.bucket
-        if (stream := await self.vault.describe(session.deadline())) is None:
-            return {}
-        names = sorted(
-            {name async for name in session.list_bucket(bucket, stream, keys_of(self.owner))}
-        )
+        session, bucket, filter = self.vault.session, self.vault.bucket, keys_of(self.owner)
+        names = sorted({name async for name in session.list_bucket(bucket, stream, filter)})
         found: dict[tuple[str, str], _Entries] = {}
         unknown = set()
         for start in range(0, len(names), 1000):
-            some = names[start : start + 1000]
-            for text, entry in zip(
-                some, await bucket.get_many(some, session.deadline()), strict=True
-            ):
+            entries = await bucket.get_many(some := names[start : start + 1000], session.deadline())
+            for text, entry in zip(some, entries, strict=True):
                 if (name := KeyName.parse(text)) and name.store in self.stores:
                     found.setdefault((name.store, name.id), {})[name.generation] = entry
                 elif name and entry and entry.data and not is_tombstone(entry):

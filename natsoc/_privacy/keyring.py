@@ -6,12 +6,14 @@ from typing import Any
 from natsoc._domain.store import EventStore, KeyHolder
 from natsoc._errors import InvalidInput, NatsocError
 from natsoc._format.buckets import check_bucket_name
+from natsoc._format.events import is_encrypted, undecodable
 from natsoc._format.ids import Id, id_text
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
-from natsoc._log.session import Session
+from natsoc._log.session import Session, Stream
 from natsoc._privacy.cipher import MasterKeys
 from natsoc._privacy.erasure import Erasure
+from natsoc._privacy.rotation import Rotation
 from natsoc._privacy.vault import Vault
 
 
@@ -39,16 +41,35 @@ class Keyring(KeyHolder):
         Returns a position that includes all those events, or `None` if nothing was left to do.
         After an error or a crash, call it again.
         """
-        erasure = Erasure(self._writable(), self._stores, id_text(owner, "an owner"))
+        erasure = Erasure(vault := self._writable(), self._stores, id_text(owner, "an owner"))
         try:
-            return await erasure.run()
+            stream = await self._find_bucket(vault)
+            return await erasure.run(stream) if stream else None
         except NatsocError as error:
             error.add_note(f"the erasure of {erasure.owner!r} is unfinished; call erase again")
             raise
 
     async def rotate(self) -> int:
         """Wrap every key with the first master key. Returns how many had another."""
-        return await self._writable().rotate()
+        stream = await self._find_bucket(vault := self._writable())
+        return await Rotation(vault).run(stream) if stream else 0
+
+    async def _find_bucket(self, vault: Vault) -> Stream | None:
+        """`None` if no key was ever made. A bucket that is lost must not pass for that."""
+        session = vault.session
+        if stream := await vault.describe(session.deadline()):
+            return stream
+        filters = [f for store in self._stores.values() for f in store._codec.marked_filters()]
+        for _, newest in await session.heads(filters, session.deadline()) if filters else ():
+            if newest and is_encrypted(newest):
+                if stream := await vault.describe(session.deadline()):  # It is the very first.
+                    return stream
+                raise undecodable(
+                    newest,
+                    f"its key is missing, as bucket {vault.bucket.name} does not exist; restore "
+                    "the bucket, or name the right one",
+                )
+        return None
 
     def _keys(self, session: Session) -> Vault:
         if self._vault is None or self._vault.session is not session:

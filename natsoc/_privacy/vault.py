@@ -5,16 +5,16 @@ can bring a destroyed key back, or replace one that a writer may have.
 """
 
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from natsoc._domain.personal.sealing import Key, Keys, Unreadable
-from natsoc._errors import DecodeError, Unavailable, Unsupported
-from natsoc._format.personal import KeyEntry, wrapped_key
+from natsoc._errors import Unavailable, Unsupported
+from natsoc._format.personal import key_entry, wrapped_key
 from natsoc._format.record import Record
 from natsoc._log.session import Bucket, Session, Stream
 from natsoc._privacy import cipher
-from natsoc._tasks import run_together
+from natsoc._telemetry import logger
 from natsoc._time import Deadline
 
 CACHED_KEYS = 100_000
@@ -22,8 +22,7 @@ _FEW = 32
 """So many keys are quicker to read one by one than by the bucket's changes."""
 _READ_AHEAD = 100
 """Entries for each key that is wanted. In pages they cost far less, and later events need them."""
-_AT_ONCE = 256
-_TOMBSTONE = KeyEntry.of(None)
+_TOMBSTONE = key_entry(None)
 
 
 @dataclass(slots=True, eq=False)
@@ -64,48 +63,48 @@ class Vault(Keys):
         if self.session.stream.read_only:
             raise self.session.stream.read_only_error()
         await self._check_fit(deadline)
+        confirmed, made = self._confirmed, cipher.new_key()
+        key: Key = made
+
+        def unless_present(entry: Record | None) -> bytes | None:
+            nonlocal key
+            key = self.open(name, entry) if entry and entry.data else made
+            return key_entry(self.masters.wrap(made)) if key is made else None
+
         # A server that cannot open its files would let a revision of 0 pass, but it counts right.
-        exists, attempt = await self.bucket.has(name, deadline), 0
-        while True:
-            confirmed = self._confirmed
-            entry = (await self.bucket.get_many([name], deadline))[0] if exists else None
-            if entry and entry.data:
-                return self._keep(name, self._open(name, entry), confirmed)
-            key, revision = cipher.new_key(), entry.sequence if entry else 0
-            value = KeyEntry.of(self.masters.wrap(key))
-            if await self.bucket.put(name, value, deadline, revision=revision):
-                return self._keep(name, key, confirmed)
-            exists = True
-            await self._pause(name, attempt := attempt + 1, deadline)
+        exists = await self.bucket.has(name, deadline)
+        entry = await self.bucket.get(name, deadline) if exists else None
+        await self.update(name, entry, unless_present, deadline)
+        return self._keep(name, key, confirmed)
 
     async def destroy(self, name: str, entry: Record | None, deadline: Deadline) -> bool:
-        """`entry` is as it was last read. Returns whether it was no tombstone yet."""
+        """Returns whether it was no tombstone yet."""
         self._cache.pop(name, None)
-        was_alive, attempt = not is_tombstone(entry), 0
-        while not is_tombstone(entry):
-            revision = entry.sequence if entry else 0
-            if await self.bucket.put(name, _TOMBSTONE, deadline, revision=revision):
-                break
-            await self._pause(name, attempt := attempt + 1, deadline)
-            (entry,) = await self.bucket.get_many([name], deadline)
-        return was_alive
+        await self.update(name, entry, lambda e: None if is_tombstone(e) else _TOMBSTONE, deadline)
+        return not is_tombstone(entry)
 
-    async def rotate(self) -> int:
-        """An entry that is written meanwhile is a tombstone, or has the present master key."""
-        if (stream := await self.describe(self.session.deadline())) is None:
-            return 0
-        outcomes: list[bool | DecodeError] = []
-        some: list[Record] = []
-        async for _, entry in self.session.read_bucket(self.bucket, stream, stream.last_sequence):
-            some.append(entry)
-            if len(some) == _AT_ONCE:
-                outcomes += filter(None, await run_together(map(self._wrap_anew, some)))
-                some.clear()
-        outcomes += await run_together(map(self._wrap_anew, some)) if some else ()
-        for outcome in outcomes:
-            if isinstance(outcome, DecodeError):
-                raise outcome
-        return outcomes.count(True)
+    async def update(
+        self,
+        name: str,
+        entry: Record | None,
+        change: Callable[[Record | None], bytes | None],
+        deadline: Deadline,
+    ) -> bool:
+        """The one write to the bucket: a compare-and-set, from `entry` as it was last read.
+
+        `change` gives the new value, or `None` to leave it. Returns whether one was stored.
+        """
+        attempt = 0
+        while value := change(entry):
+            if await self.bucket.put(
+                name, value, deadline, revision=entry.sequence if entry else 0
+            ):
+                return True
+            if deadline.remaining <= deadline.margin:
+                raise Unavailable(f"cannot write the key {name} to {self.bucket.name}; try later")
+            await deadline.back_off(attempt := attempt + 1)
+            entry = await self.bucket.get(name, deadline)
+        return False
 
     async def describe(self, deadline: Deadline) -> Stream | None:
         """For an erasure or a rotation, which must miss no key and leave no old value."""
@@ -113,33 +112,17 @@ class Vault(Keys):
             self._refuse_unfit(stream)
         return stream
 
-    async def _wrap_anew(self, first: Record) -> bool | DecodeError:
-        name, deadline, attempt = self.bucket.key_of(first), self.session.deadline(), 0
-        entry: Record | None = first
-        while entry and entry.data and (key := self._open(name, entry)):
-            if isinstance(key, Unreadable):
-                text = f"all other keys were rotated, but {key}"
-                return DecodeError(text, subject=entry.subject, sequence=entry.sequence)
-            if (wrapped := self.masters.wrap(key)) == wrapped_key(entry.data):
-                break
-            if await self.bucket.put(name, KeyEntry.of(wrapped), deadline, revision=entry.sequence):
-                return True
-            await self._pause(name, attempt := attempt + 1, deadline)
-            (entry,) = await self.bucket.get_many([name], deadline)
-        return False
-
     async def _fetch(self, names: list[str], deadline: Deadline) -> dict[str, Key]:
         confirmed, entries = self._confirmed, await self.bucket.get_many(names, deadline)
+        # A deposed leader lacks the newest keys.
         if None in entries and await self.bucket.describe_at_quorum(deadline):
-            entries = await self.bucket.get_many(
-                names, deadline
-            )  # A deposed leader lacks new keys.
+            entries = await self.bucket.get_many(names, deadline)
         return {
-            name: self._keep(name, self._open(name, entry), confirmed)
+            name: self._keep(name, self.open(name, entry), confirmed)
             for name, entry in zip(names, entries, strict=True)
         }
 
-    def _open(self, name: str, entry: Record | None) -> Key:
+    def open(self, name: str, entry: Record | None) -> Key:
         if entry is None or not entry.data:
             problem, cure = (
                 "is missing, and was not erased",
@@ -151,7 +134,10 @@ class Vault(Keys):
                     return None
                 if key := self.masters.unwrap(wrapped):
                     return key
-                problem, cure = "was wrapped by another master key", "add that one to master_keys"
+                problem, cure = (
+                    "was wrapped by another master key, or is damaged",
+                    "add that key to master_keys",
+                )
             except ValueError:
                 problem, cure = "is damaged, or from a later natsoc", "restore it, or upgrade"
         return Unreadable(f"a key in bucket {self.bucket.name} {problem}", cure, name)
@@ -178,7 +164,7 @@ class Vault(Keys):
         if stream and created in (stream.created, "") and 0 <= stream.last_sequence - after <= most:
             entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence, after)
             # They are kept only at the end: a lagging replica shows a key before its tombstone.
-            keys = {name: self._open(name, entry) async for name, entry in entries}
+            keys = {name: self.open(name, entry) async for name, entry in entries}
             for name, key in keys.items():
                 self._keep(name, key, confirmed)
         else:
@@ -187,9 +173,16 @@ class Vault(Keys):
             self._confirmed = now
 
     async def _check_fit(self, deadline: Deadline) -> None:
-        if not self._is_fit and (stream := await self.bucket.find(deadline)):
-            self._refuse_unfit(stream)
-            self._is_fit = True
+        """Before the first new key. Only the keys that exist can show a wrong master key."""
+        stream = None if self._is_fit else await self.bucket.find(deadline)
+        if not stream or self._is_fit:  # Another call may have looked meanwhile.
+            return
+        self._refuse_unfit(stream)
+        self._is_fit = True
+        newest = await self.bucket.get(">", deadline, confirm=False)
+        key = newest and newest.data and self.open(self.bucket.key_of(newest), newest)
+        if isinstance(key, Unreadable):
+            logger.warning("other processes may be unable to read what this one writes: %s", key)
 
     def _refuse_unfit(self, stream: Stream) -> None:
         if stream.drops_old_messages or stream.is_in_memory or stream.per_subject != 1:
@@ -197,11 +190,6 @@ class Vault(Keys):
                 f"bucket {self.bucket.name} could lose a key, or keep a destroyed one; use one "
                 "with file storage, a history of 1, no TTL (max_age) and discard: new"
             )
-
-    async def _pause(self, name: str, attempt: int, deadline: Deadline) -> None:
-        if deadline.remaining <= deadline.margin:
-            raise Unavailable(f"cannot write the key {name} to {self.bucket.name}; try later")
-        await deadline.back_off(attempt - 1)
 
 
 def is_tombstone(entry: Record | None) -> bool:

@@ -88,9 +88,8 @@ class Folding(Generic[S, E]):
         filter = self._store.filter(event.aggregate_id)
         history = await open_history(session, filter, session.deadline(), sequence)
         folded, end = self._new(), event.version or (await history.tip()).version
-        step = (
-            end + 1 if self._states.codec.sealing else _PART
-        )  # An `Erased` changes all before it.
+        # An `Erased` changes all that came before it, so with a keyring there is one part.
+        step = end + 1 if self._states.codec.sealing else _PART
         for after in range(0, end, step):
             _, records = await history.between(after, min(after + step, end))
             start, history.deadline = Trusted(folded.state), session.deadline()

@@ -269,21 +269,28 @@ async def test_erase_refuses_first_if_it_was_not_given_one_of_the_stores(shop, s
     assert await keyring.erase("c9") is None
 
 
-async def test_a_write_that_was_refused_leaves_nothing_to_erase(shop, site):
+async def test_a_write_that_was_refused_leaves_no_key(shop, site):
     await shop.place("o1", "c7", "Oak St")
     with pytest.raises(Conflict):
         await shop.orders.store.append("o1", [placed("c9", "Elm St")], expect=0)
-    assert "c9.order.o1.0" in await live_keys(site)
-    assert await shop.keyring.erase("c9") is None
-    await shop.place("o1", "c9", "Elm St")
-    assert await shop.order("o1") == ("Oak St", "Elm St")
+    assert await live_keys(site) == {"c7.order.o1.0"}
+
+
+@pytest.mark.parametrize("lost", [1, 2])
+async def test_what_is_left_of_a_history_with_a_gap_is_erased(shop, other, site, lost):
+    for _ in range(3):
+        await shop.place("o1", "c9", "Elm St")
+    await site.delete(lost)
+    await other.keyring.erase("c9")
+    assert await other.project(allow_gaps=True) == [None, None, "Erased"]
+    assert not await live_keys(site)
 
 
 async def test_a_damaged_aggregate_does_not_keep_the_others_from_being_erased(shop, other, site):
     for _ in range(3):
         await shop.place("o1", "c9", "Elm St")
     await asyncio.gather(*(shop.place(f"p{n}", "c9", "Elm St") for n in range(100)))
-    await site.delete(2)
+    await site.foreign("order.o1.Paid", {}, {"Natsoc-Version": "9"})
     with pytest.raises(HistoryLost) as failure:
         await other.keyring.erase("c9")
     assert "call erase again" in failure.value.__notes__[0]

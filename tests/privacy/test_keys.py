@@ -10,7 +10,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.keywrap import aes_key_unwrap
 
-from natsoc import ANY, DecodeError, Event, EventStore, Log, Unavailable, Unsupported
+from natsoc import ANY, Conflict, DecodeError, Event, EventStore, Log, Unavailable, Unsupported
 from natsoc._format.personal import KeyName
 from natsoc.privacy import Erased, Keyring, Personal
 from natsoc.testing import Server
@@ -30,7 +30,7 @@ from tests.privacy.support import (
     placed,
     value_of,
 )
-from tests.support import PATIENCE, api, client, in_state, running, soon, until
+from tests.support import PATIENCE, api, client, in_state, running, soon, until, warnings_in
 
 VECTORS = json.loads((Path(__file__).parents[2] / "docs" / "format-vectors.json").read_bytes())
 
@@ -67,6 +67,21 @@ async def test_a_lost_bucket_is_an_error_and_no_write_makes_a_new_key_in_its_pla
         await other.customers.store.append("c9", [Registered(email="new")], expect=1)
     with pytest.raises(DecodeError, match="is missing"):
         await shop.customer("c9", until=1)
+    for call in (lambda: other.keyring.erase("c9"), other.keyring.rotate):
+        with pytest.raises(DecodeError, match="does not exist; restore the bucket"):
+            await call()
+
+
+async def test_a_stale_writer_makes_no_key_in_place_of_a_lost_one(shop, other, site):
+    await other.place("o1", "c7", "Oak St")
+    await shop.place("o1", "c9", "Elm St")
+    await site.api("STREAM.DELETE", stream=f"KV_{bucket_of(site)}")
+    await shop.register("new", "mail")
+    with pytest.raises(Conflict):
+        await other.orders.store.append("o1", [placed("c9", "Ash St")], expect=0)
+    with pytest.raises(DecodeError, match="is missing"):
+        await other.place("o1", "c9", "Ash St")
+    assert await live_keys(site) == {"new.customer.new.0"}
 
 
 @pytest.mark.parametrize(
@@ -85,6 +100,15 @@ async def test_a_wrong_master_key_is_an_error_and_can_still_erase(shop, open_sho
     await fails_everywhere(wrong := await open_shop(masters=[NEW_MASTER_KEY]), "another master key")
     await wrong.keyring.erase("c9")
     assert await shop.customer("c9") == ("", "Erased")
+
+
+async def test_a_writer_with_a_wrong_master_key_is_warned(shop, open_shop, caplog):
+    await shop.register("c9", "zoe")
+    await (await open_shop()).register("c8", "ann")
+    assert not warnings_in(caplog)
+    await (await open_shop(masters=[NEW_MASTER_KEY])).register("c7", "bob")
+    (warning,) = warnings_in(caplog)
+    assert "another master key" in warning
 
 
 def flip(header):
@@ -184,7 +208,7 @@ async def test_a_rotation_does_what_it_can_and_names_a_key_that_it_cannot_unwrap
     await (await open_shop(masters=[bytes(32)])).register("c7", "lost")
     await shop.register("c9", "zoe")
     both = await open_shop(masters=[NEW_MASTER_KEY, MASTER_KEY])
-    with pytest.raises(DecodeError, match=r"another master key \(c7.customer.c7.0\)"):
+    with pytest.raises(DecodeError, match=r"another master key.*\(c7.customer.c7.0\)"):
         await both.keyring.rotate()
     assert await (await open_shop(masters=[NEW_MASTER_KEY])).customer("c9") == ("zoe",)
 

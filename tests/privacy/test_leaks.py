@@ -155,8 +155,12 @@ async def fail_by_every_path(shop, engine, url):
         shown.append(in_full((await in_state(timer, "failing")).error))
     with pytest.raises(Rude):
         await shop.customers.execute("c9", refuse)
+    timer = Timer("wrong", shop.customers, due=lambda state: state[0], work=rude_work)
+    async with running(timer):
+        wrong = in_full((await in_state(timer, "failing")).error)
+    assert "must be a datetime with a time zone, not str" in wrong
     assert all("Rude" in t or "ExceptionGroup" in t or "IntegrityError" in t for t in shown)
-    return shown
+    return [*shown, wrong]
 
 
 async def test_a_marked_value_is_in_nothing_that_natsoc_leaves(spans, caplog, tmp_path, capsys):
@@ -195,6 +199,25 @@ async def test_on_error_and_run_get_the_real_exception_and_status_does_not(shop)
     with pytest.raises(Rude, match=SECRET):
         await view.run()
     assert str((await view.status()).error) == "Rude"
+
+
+async def test_one_of_natsocs_errors_keeps_its_cause_only_for_on_error(shop):
+    async def write_badly(event):
+        await plain.execute("1", lambda _: Paid())
+
+    def evolve(state, event):
+        raise KeyError("the cause")
+
+    async def on_error(error, record, attempt):
+        causes.append(error.__cause__)
+
+    causes, plain = [], Repository(EventStore(shop.log, "other", Paid), initial=int, evolve=evolve)
+    await shop.register("c9", SECRET)
+    view, _ = shop.view(write_badly, on_error=on_error)
+    async with running(view):
+        error = (await in_state(view, "failing")).error
+        await until(lambda: causes)
+    assert (type(error), error.__cause__, type(causes[0])) == (InvalidInput, None, KeyError)
 
 
 async def test_a_projection_that_uses_no_personal_data_keeps_its_errors(shop):

@@ -12,6 +12,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
     create_model,
     field_validator,
@@ -79,6 +80,7 @@ class Chain(Event):
     [
         *map(event_with, (Inner, InnerData, InnerDict, list[Secret], dict[str, Secret])),
         event_with(Secret | None),
+        event_with(Annotated[Inner, PlainValidator(lambda v: v), PlainSerializer(vars)]),
         event_with(Annotated[Address, Personal(None)] | None, other=(Address, ...)),
         event_with(list[Annotated[Secret, Field(max_length=5)]]),
         event_with(list[Annotated[Secret, PlainValidator(str)]]),
@@ -131,6 +133,7 @@ class Reshaped(Event):
         (event_with(Annotated[str, Personal("", owner="who")], who=(Secret, ...)), "an owner"),
         (event_with(Annotated[str, Personal(""), Field(exclude=True)]), "exclude"),
         (Reshaped, "model_serializer"),
+        (create_model("Again", __base__=Registered, email=(str, "")), "in a base class"),
     ],
 )
 def test_a_mark_that_cannot_work_is_refused(event, why):
@@ -244,7 +247,7 @@ async def test_the_layout_and_the_headers_see_only_replacements(shop, site):
     )
     (subject, _, headers), (erased, _, _) = await site.message(1), await site.message(2)
     assert (subject, headers["To"]) == ("other.1.eu.gone.Joined", "nobody@gone")
-    assert erased == "other.1._._.Erased"
+    assert erased == "other.1.eu.gone.Erased"
 
 
 @pytest.mark.parametrize("owner", ["a.b >*", "Zoë,=41 x", "é" * 128, 7], ids=lambda o: str(o)[:8])
@@ -253,6 +256,21 @@ async def test_any_id_can_be_an_owner_and_reaches_no_other(shop, owner):
     await shop.register("a", "stays")
     before, after = await round_trip(shop, kind(value="v", who=owner), owner)
     assert (before.value, after.value, await shop.customer("a")) == ("v", "", ("stays",))
+
+
+async def test_erased_goes_to_a_subject_that_the_stream_takes(site):
+    class Moved(Event, name="was.moved"):
+        region: str
+        floor: int
+        street: Secret
+
+    keyring = Keyring(log := await site.log(subjects=["shop.eu.>", "shop.us.>"]), [MASTER_KEY])
+    layout = "shop.{region}.{id}.{type}.{floor}"
+    store = EventStore(log, "shop", Moved | Erased, layout=layout, keyring=keyring)
+    await store.append("1", [Moved(region="us", floor=3, street="Elm St")], expect=0)
+    await keyring.erase("1")
+    first, erased = (await store.read("1")).events
+    assert (first.data.street, erased.subject) == ("", "shop.us.1.Erased.3")
 
 
 async def test_a_value_needs_an_owner(shop):

@@ -155,6 +155,20 @@ class AggregateHistory:
             Tip(version, last.sequence, event_id(last), top.links.without_runs()), records
         )
 
+    async def what_is_left(self) -> Events:
+        """Every record, although versions may be missing. Their numbers are all 0."""
+        if self.head is None or (linked := read_links(self.head)) is None:
+            return await self._scan_all()
+        await self.session.check_not_torn(self.head, self.deadline)
+        scan, records = (
+            self.session.scan(self.filter, 0, self.head.sequence, self.head, is_narrow=True),
+            [],
+        )
+        while page := await scan.page(self.deadline):
+            records += [(0, record) for record in page]
+            self.deadline = self.session.deadline()
+        return Events(linked.tip(self.head), records)
+
     async def _check_head(self) -> None:
         """Only the head can be torn: natsoc writes nothing after a torn commit in an aggregate."""
         if self.head and not self._head_checked:

@@ -12,6 +12,7 @@ from natsoc._domain.history.key_index import KeyIndex
 from natsoc._domain.history.snapshots import Rehydrated
 from natsoc._domain.history.states import States
 from natsoc._domain.history.tip import Tip
+from natsoc._errors import HistoryLost
 from natsoc._log.session import Session
 from natsoc._time import Deadline
 
@@ -39,10 +40,15 @@ class Tips(States[None, E]):
 
     async def _read_on(self, id: str, history: AggregateHistory) -> Tip:
         tip = self._seen.get(id, Tip())
-        while part := await history.next_part(tip):
-            tip = self._tip_after(tip, part)
-        if (new := await history.since(tip)) is None:
-            tip, new = Tip(), await history.between(0)
+        try:
+            while part := await history.next_part(tip):
+                tip = self._tip_after(tip, part)
+            if (new := await history.since(tip)) is None:
+                tip, new = Tip(), await history.between(0)
+        except (
+            HistoryLost
+        ):  # What is left of a history with a gap can be read, so must be erasable.
+            tip, new = Tip(), await history.what_is_left()
         return self._tip_after(tip, new)
 
     def remember(self, session: Session, id: str, now: Rehydrated[None]) -> None:

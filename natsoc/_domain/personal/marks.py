@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
-from pydantic import GetCoreSchemaHandler, ValidationError
+from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import CoreSchema, SchemaValidator, core_schema
 
 from natsoc._domain.event import Event
@@ -79,15 +80,17 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
     everywhere, marks = list(nodes(cls.__pydantic_core_schema__)), []
     unclaimed = _traces(everywhere)
     for name, info in cls.model_fields.items():
-        field, found = _Field(cls, name), [m for m in info.metadata if isinstance(m, Personal)]
+        field, found = _Field(cls, name), _marks_on(info)
         if isinstance(info.default, Personal):
             raise field.refuse(f"has Personal as its default; {_HOW}")
         traces = _traces(nodes(own_fields(cls)[name])) if unclaimed else set()
-        if len(traces) > len(found) or len(found) > 1:
+        if len(traces) > len(found) or len(found) > 1 or _holds_mark(info.annotation, set()):
             raise field.refuse(f"has Personal inside its type, or twice; {_HOW}")
         if found:
             marks.append(_check(field, found[0]))
             unclaimed -= traces
+        elif any(_marks_on(_fields(base).get(name)) for base in cls.__mro__[1:]):
+            raise field.refuse("is Personal in a base class, and has lost that; mark it again")
     own_name = model_node(cls).get("ref", "") if marks else ""
     holds_itself = sum(node.get("schema_ref") == own_name for node in everywhere) > 1
     if unclaimed or holds_itself:
@@ -103,6 +106,26 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
                 "is Personal, so it cannot be an owner, whose id stays readable; use random ids"
             )
     return tuple(marks)
+
+
+def _fields(kind: Any) -> dict[str, FieldInfo]:
+    is_model = isinstance(kind, type) and not get_args(kind) and issubclass(kind, BaseModel)
+    return kind.model_fields if is_model else {}
+
+
+def _marks_on(info: FieldInfo | None) -> list[Personal]:
+    return [each for each in info.metadata if isinstance(each, Personal)] if info else []
+
+
+def _holds_mark(annotation: Any, seen: set[int]) -> bool:
+    """A plain validator takes the types under it out of the schema, and their traces with them."""
+    if isinstance(annotation, Personal):
+        return True
+    parts = list(get_args(annotation))
+    if (fields := _fields(annotation)) and id(annotation) not in seen:
+        seen.add(id(annotation))
+        parts += [part for info in fields.values() for part in (info.annotation, *info.metadata)]
+    return any(_holds_mark(part, seen) for part in parts)
 
 
 def _traces(among: Iterable[Node]) -> set[object]:

@@ -204,6 +204,14 @@ class Sealing:
         return name
 
 
+def needs_new_key(generations: Generations, events: Sequence[tuple[Any, Split | None]]) -> bool:
+    for _, split in events:
+        for owner in split.secrets if split else ():
+            if not generations.get(owner, FIRST).is_used:
+                return True
+    return False
+
+
 _parse_name = lru_cache(maxsize=4096)(KeyName.parse)
 
 

@@ -26,6 +26,7 @@ def split(
 ) -> tuple[bytes, Event, Split]:
     """The payload with the replacements in it, the event that this reads as, and the rest."""
     members, by_owner = from_json(whole), dict[str, list[Mark]]()
+    marks = [mark for mark in marks if mark.member in members]  # pydantic's MISSING is left out.
     for mark in marks:
         if (owner := _owner(mark, id, event)) is not None:
             by_owner.setdefault(owner, []).append(mark)

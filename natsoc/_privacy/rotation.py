@@ -1,0 +1,50 @@
+"""Wrapping every key anew, with the first master key."""
+
+from dataclasses import dataclass
+
+from natsoc._domain.personal.sealing import Unreadable
+from natsoc._errors import DecodeError
+from natsoc._format.personal import key_entry
+from natsoc._format.record import Record
+from natsoc._log.session import Stream
+from natsoc._privacy.vault import Vault
+from natsoc._tasks import run_together
+
+_AT_ONCE = 256
+
+
+@dataclass(slots=True)
+class Rotation:
+    vault: Vault
+    _count: int = 0
+    _damage: DecodeError | None = None
+
+    async def run(self, stream: Stream) -> int:
+        """An entry that is written meanwhile is a tombstone, or has the present master key."""
+        session, bucket, some = self.vault.session, self.vault.bucket, list[Record]()
+        async for _, entry in session.read_bucket(bucket, stream, stream.last_sequence):
+            if len(some) == _AT_ONCE:
+                await run_together(map(self._wrap_anew, some))
+                some.clear()
+            some.append(entry)
+        if some:
+            await run_together(map(self._wrap_anew, some))
+        if self._damage:
+            raise self._damage
+        return self._count
+
+    async def _wrap_anew(self, entry: Record) -> None:
+        vault, name = self.vault, self.vault.bucket.key_of(entry)
+
+        def wrapped_anew(entry: Record | None) -> bytes | None:
+            if not (entry and entry.data and (key := vault.open(name, entry))):
+                return None
+            if isinstance(key, Unreadable):
+                text = f"all other keys were rotated, but {key}"
+                self._damage = DecodeError(text, subject=entry.subject, sequence=entry.sequence)
+                return None
+            value = key_entry(vault.masters.wrap(key))
+            return None if value == entry.data else value
+
+        if await vault.update(name, entry, wrapped_anew, vault.session.deadline()):
+            self._count += 1
