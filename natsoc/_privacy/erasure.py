@@ -56,13 +56,11 @@ class _EndGeneration(Append):
         """`Erased` lacks the layout's attributes, and the stream may take only certain values."""
         codec, attempt = self.tips.codec, self.attempt
         draft = codec.encode(self.id, Erased(owner=self.owner), event_headers(None))
-        if codec.layout.attributes:
-            _, newest = await attempt.session.head(self.filter, attempt.deadline)
-            subject = codec.layout.with_attributes_of(
-                draft.subject, newest.subject if newest else ""
-            )
-            return draft._replace(subject=subject)
-        return draft
+        if not codec.layout.attributes:
+            return draft
+        _, newest = await attempt.session.head(self.filter, attempt.deadline)
+        other = newest.subject if newest else ""
+        return draft._replace(subject=codec.layout.with_attributes_of(draft.subject, other))
 
 
 @dataclass(slots=True)

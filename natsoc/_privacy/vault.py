@@ -96,9 +96,8 @@ class Vault(Keys):
         """
         attempt = 0
         while value := change(entry):
-            if await self.bucket.put(
-                name, value, deadline, revision=entry.sequence if entry else 0
-            ):
+            revision = entry.sequence if entry else 0
+            if await self.bucket.put(name, value, deadline, revision=revision):
                 return True
             if deadline.remaining <= deadline.margin:
                 raise Unavailable(f"cannot write the key {name} to {self.bucket.name}; try later")
