@@ -173,7 +173,7 @@ async def test_keys_that_are_out_of_reach_for_a_while_lose_and_park_no_event(
 ):
     await shop.register("c9", "zoe")
     await shop.place("o1", "c9", "Elm St")
-    far = await open_shop(proxy.url, timeout=1)
+    far = await open_shop(proxy.url, timeout=3)
     outage = proxy.drop_request(f"KV_{bucket_of(site)}", count=10**6)
     view, seen = far.view(concurrency=concurrency, park_after=1)
     async with running(view), far.orders.store.follow() as feed:

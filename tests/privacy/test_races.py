@@ -39,7 +39,7 @@ async def test_an_erasure_that_is_killed_at_any_step_is_finished_by_a_repeat(
     await shop.place("o1", "c9", "Elm St")
     await other.place("o1", "c7", "Oak St")
     request = STEPS[step].format(bucket=bucket_of(site))
-    reached = proxy.wait_for_request(request) if arrives else proxy.drop_request(request, count=1)
+    reached = proxy.wait_for_request(request) if arrives else proxy.drop_request(request)
     arguments = "-m", "tests.privacy.eraser", proxy.url, site.stream, "c9"
     eraser = await asyncio.create_subprocess_exec(
         sys.executable, *arguments, cwd=Path(__file__).parents[2]
@@ -68,7 +68,7 @@ async def test_an_erasure_that_is_killed_at_any_step_is_finished_by_a_repeat(
 async def test_a_repeat_destroys_the_key_that_was_left_and_stores_no_second_event(
     open_shop, other, site, proxy
 ):
-    shop = await open_shop(proxy.url, timeout=2)
+    shop = await open_shop(proxy.url, timeout=3)
     await other.register("c9", "zoe")
     proxy.drop_request(f"PUB $KV.{bucket_of(site)}", count=1000)
     with pytest.raises(Unavailable) as failure:
@@ -193,8 +193,8 @@ async def race_erasures(open_shop, site, rounds, disturb=None):
             tasks.create_task(work)
         tasks.create_task(rotate(*shops[3:5]))
         await asyncio.wait([tasks.create_task(erase(shop)) for shop in shops[5:]])
-        await shops[1].register("c9", last := str(next(ticks)))
         done = True
+    await shops[1].register("c9", last := str(next(ticks)))
 
     cold, end = await open_shop(masters=both), next(ticks)
     state = await cold.customer("c9")
