@@ -103,10 +103,12 @@ async def test_a_wrong_master_key_is_an_error_and_can_still_erase(shop, open_sho
 
 
 async def test_a_writer_with_a_wrong_master_key_is_warned(shop, open_shop, caplog):
+    right, wrong = await open_shop(), await open_shop(masters=[NEW_MASTER_KEY])
+    caplog.clear()  # Connecting to an older server warns.
     await shop.register("c9", "zoe")
-    await (await open_shop()).register("c8", "ann")
+    await right.register("c8", "ann")
     assert not warnings_in(caplog)
-    await (await open_shop(masters=[NEW_MASTER_KEY])).register("c7", "bob")
+    await wrong.register("c7", "bob")
     (warning,) = warnings_in(caplog)
     assert "another master key" in warning
 

@@ -324,6 +324,7 @@ async def test_an_upcast_sees_the_value_and_then_the_replacement(shop, open_shop
     await shop.register("c9", "zoe")
     log = await site.log(subjects=SUBJECTS)
     store = EventStore(log, "customer", Renamed | Erased, keyring=Keyring(log, [MASTER_KEY]))
+    caplog.clear()  # Connecting to an older server warns.
     await store.append("c9", [Renamed(contact="new")], expect=ANY)
     assert [event.data.contact for event in (await store.read("c9")).events] == ["ZOE", "new"]
     await shop.keyring.erase("c9")
