@@ -97,6 +97,24 @@ class Rush:
             await asyncio.sleep(int(response.headers["Retry-After"]))
         raise AssertionError(f"still told to retry: {response.text}")
 
+    def kill_under_a_request(self):
+        """Freeze the victim now, and kill it once another request has reached it.
+
+        These clients can lag so far that it has already answered all that they have sent.
+        """
+
+        async def trace(event, _):
+            if event == "http11.send_request_body.complete" and hooks:
+                hooks.clear()
+                self.victim.process.send_signal(signal.SIGKILL)
+
+        async def watch(request):
+            request.extensions["trace"] = trace
+
+        self.victim.process.send_signal(signal.SIGSTOP)
+        hooks = self.victim.event_hooks["request"]
+        hooks.append(watch)
+
     async def sees(self, copy, written):
         id, token = written.json()["id"], {"Natsoc-Position": written.headers["Natsoc-Position"]}
         seen = await self.insist(copy, lambda http: http.get(f"/orders/{id}", headers=token))
@@ -115,7 +133,8 @@ class Rush:
             return
         self.placed[placed.json()["id"]] = (name, items)
         if len(self.placed) == 20:
-            self.victim.process.send_signal(signal.SIGKILL)
+            self.kill_under_a_request()
+            there = self.victim
         await self.sees(there, placed)
 
         order, step = placed.headers["Location"], chance.choice([Client.pay] * 3 + [Client.cancel])
