@@ -123,22 +123,20 @@ class Vault(Keys):
 
     def open(self, name: str, entry: Record | None) -> Key:
         if entry is None or not entry.data:
-            problem, cure = (
-                "is missing, and was not erased",
-                "restore the bucket, or name the right one",
-            )
-        else:
-            try:
-                if (wrapped := wrapped_key(entry.data)) is None:
-                    return None
-                if key := self.masters.unwrap(wrapped):
-                    return key
-                problem, cure = (
-                    "was wrapped by another master key, or is damaged",
-                    "add that key to master_keys",
-                )
-            except ValueError:
-                problem, cure = "is damaged, or from a later natsoc", "restore it, or upgrade"
+            cure = "restore the bucket, or name the right one"
+            return self._unreadable(name, "is missing, and was not erased", cure)
+        try:
+            wrapped = wrapped_key(entry.data)
+        except ValueError:
+            cure = "restore it, or upgrade"
+            return self._unreadable(name, "is damaged, or from a later natsoc", cure)
+        if wrapped is None:
+            return None
+        return self.masters.unwrap(wrapped) or self._unreadable(
+            name, "was wrapped by another master key, or is damaged", "add that key to master_keys"
+        )
+
+    def _unreadable(self, name: str, problem: str, cure: str) -> Unreadable:
         return Unreadable(f"a key in bucket {self.bucket.name} {problem}", cure, name)
 
     def _keep(self, name: str, key: Key, confirmed: tuple[str, int]) -> Key:

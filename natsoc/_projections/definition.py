@@ -62,8 +62,6 @@ class Definition(Generic[T]):
     park_after: int | None
     decodes: bool
     """If not, the handler gets each event as an `Item`."""
-    is_personal: bool
-    """Whether one of its stores has a keyring."""
     on_term: Callable[[ProjectionState, Lease], Awaitable[TimedJobs | None]]
     """Called each time that this process takes the lease."""
 
@@ -92,6 +90,11 @@ class Definition(Generic[T]):
     def clears_first(self) -> bool:
         """Whether a model that has outlived its checkpoint can be built again in full."""
         return self.clear is not None and self.start == "beginning"
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether one of its stores has a keyring."""
+        return any(codec.sealing for codec in self.codecs.values())
 
     def rules(self, session: Session, store: CheckpointStore[T]) -> Rules:
         # The checkpoint lists unfinished and parked events, and has to fit into one message.

@@ -164,7 +164,6 @@ class Projection(Generic[T]):
             batch_size=batch_size,
             park_after=park_after,
             decodes=self._decodes,
-            is_personal=any(codec.sealing for codec in codecs),
             on_term=self._begin_term,
         )
         if checkpoint:

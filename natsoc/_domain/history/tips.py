@@ -45,9 +45,8 @@ class Tips(States[None, E]):
                 tip = self._tip_after(tip, part)
             if (new := await history.since(tip)) is None:
                 tip, new = Tip(), await history.between(0)
-        except (
-            HistoryLost
-        ):  # What is left of a history with a gap can be read, so must be erasable.
+        except HistoryLost:
+            # What is left of a history with a gap can still be read, so it must be erasable.
             tip, new = Tip(), await history.what_is_left()
         return self._tip_after(tip, new)
 
