@@ -4,9 +4,12 @@ PYTHON ?= python3
 VENV ?= .venv
 ARGS ?=
 
-# Tests wait as much as they work, so three workers fill two cores.
+# The tests start hundreds of Python processes, and each would have to compile natsoc anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Tests wait as much as they work, so four workers fill two cores.
 # Two streams cannot share subjects, so tests on one shared server run one at a time.
-WORKERS ?= $(if $(NATS_URL),0,3)
+WORKERS ?= $(if $(NATS_URL),0,4)
 
 # The tests that use the server at NATS_URL.
 INTEGRATION ?= $(wildcard tests/log tests/domain tests/projections tests/workflows tests/privacy)
@@ -22,7 +25,7 @@ INSTALL := $(UV) pip install --compile-bytecode --python $(BIN)/python
 COMPILE := $(UV) pip compile --python $(BIN)/python --python-version 3.11 --universal \
 	--generate-hashes --no-header --no-annotate
 
-.PHONY: help setup test test-integration test-promises test-node test-docker demo orders bench soak fuzz lint format lock clean
+.PHONY: help setup test test-long test-integration test-promises test-node test-docker demo orders bench soak fuzz lint format lock clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1:/p' Makefile | awk -F: '{printf "%-17s %s\n", $$1, $$2}'
@@ -30,7 +33,10 @@ help: ## List the targets
 setup: $(VENV)/.installed $(RELEASES:%=$(VENV)/releases/%/.installed) ## Install everything
 
 test: setup ## Run the tests; ARGS goes to pytest
-	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not long" $(ARGS)
+
+test-long: setup ## Run the tests of load, random work, killed processes and faults; ARGS goes to pytest
+	$(BIN)/python -m pytest -n 2 -m long $(ARGS)
 
 test-integration: setup ## Run only the integration tests; ARGS goes to pytest
 	$(BIN)/python -m pytest -n $(WORKERS) $(INTEGRATION) $(ARGS)

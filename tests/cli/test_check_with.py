@@ -293,6 +293,7 @@ async def test_stored_names_stay_text_and_make_only_so_many_groups(shop, check, 
     assert len(others) == 49 and rest == "store order has 10 more failures"
 
 
+@pytest.mark.long
 async def test_memory_does_not_grow_with_the_events(shop, check, natsoc_log):
     async def peak_after_adding(count):
         await natsoc_log.ingest(

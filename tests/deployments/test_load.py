@@ -87,6 +87,7 @@ async def stored_numbers(log):
     return [Order.model_validate_json(record.data).cents async for record in log.replay()]
 
 
+@pytest.mark.long
 async def test_ten_thousand_commands_at_once_are_all_stored_once(nc):
     """Nine in ten have an aggregate to themselves; the others queue for a few, with two events."""
     sizes = [1 if n % 10 else 2 for n in range(COMMANDS)]
@@ -101,6 +102,7 @@ async def test_ten_thousand_commands_at_once_are_all_stored_once(nc):
         assert Counter(await stored_numbers(log)) == dict(enumerate(sizes))
 
 
+@pytest.mark.long
 async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_little(server):
     metadata = {"note": "x" * 2000}
     async with FaultProxy(server.url) as proxy, client(proxy.url) as nc:
@@ -142,6 +144,7 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
             assert all(stored[n] == n % 3 for n in {*unknown[:100], *stored})
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("lasting_consumers")
 async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(
     server, nc, monkeypatch

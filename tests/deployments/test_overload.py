@@ -39,6 +39,7 @@ async def outcome_of(call):
 
 
 @pytest.mark.parametrize("ids", [1, 100], ids=["one aggregate", "many"])
+@pytest.mark.long
 async def test_twice_the_capacity_keeps_the_server_busy_and_outcomes_known(server, nc, ids):
     async with slow_link(server.url) as link, new_log(timeout=3).connect(link.url) as log:
         orders, numbers = Shop(log).orders, count()
@@ -196,6 +197,7 @@ asyncio.run(main(*sys.argv[1:]))
 """
 
 
+@pytest.mark.long
 async def test_each_of_four_processes_on_one_aggregate_gets_its_share(server, nc):
     """It runs until the writer has changed a hundred times."""
     pipes = {"stdin": asyncio.subprocess.PIPE, "stdout": asyncio.subprocess.PIPE, "cwd": ROOT}

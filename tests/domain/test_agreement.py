@@ -114,6 +114,7 @@ def described(value):
     return type(value).__name__, parts
 
 
+@pytest.mark.long
 def test_a_snapshot_the_cache_a_replay_and_given_agree(natsoc_url, natsoc_stream, site):
     log, numbers, outcomes = Log(natsoc_stream, subjects=["s.>"], timeout=30), count(), Counter()
 

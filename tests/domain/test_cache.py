@@ -252,6 +252,7 @@ async def test_a_cached_property_cannot_corrupt_the_cache(
     assert inner((await things.load("a")).state).listed == [1]
 
 
+@pytest.mark.long
 async def test_keys_take_little_memory_and_old_ones_are_still_known(site):
     log = await site.log(config={"duplicate_window": 100_000_000})
     accounts = accounts_on(log)

@@ -225,6 +225,7 @@ class Bank(RuleBasedStateMachine):
         assert caught.value.actual == aggregate.version
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("replicas", "examples"), [(1, 10), (3, 2)], ids=["R1", "R3"])
 def test_random_work_agrees_with_a_model_in_memory(urls, replicas, examples):
     with asyncio.Runner() as runner:

@@ -142,6 +142,7 @@ class Rush:
         await self.sees(there, done.raise_for_status())
 
 
+@pytest.mark.long
 @pytest.mark.timeout(300)
 async def test_scarce_stock_stays_right_when_one_of_two_copies_is_killed(sql_settings):
     settings = sql_settings.model_copy(update={"lease": 2})

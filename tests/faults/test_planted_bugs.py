@@ -12,7 +12,7 @@ from tests.faults.journal import read_lines
 from tests.faults.nemesis import ACK, WRITE, Nemesis
 from tests.faults.settings import Settings
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 
 def planted(plant, **changes):

@@ -21,7 +21,7 @@ CLUSTER = [
     "starve all",
 ]
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ STEPS = {
 }
 
 
+@pytest.mark.long
 @on_one_node_and_three
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("arrives", [False, True], ids=["before", "after"])
@@ -207,11 +208,13 @@ async def race_erasures(open_shop, site, rounds, disturb=None):
     assert await live_keys(site) == {f"c9.customer.c9.{state.count('Erased')}"}
 
 
+@pytest.mark.long
 @on_one_node_and_three
 async def test_erasures_race_writes_loads_rotations_and_each_other(open_shop, site):
     await race_erasures(open_shop, site, rounds=8)
 
 
+@pytest.mark.long
 @on_three_nodes
 async def test_erasures_race_changes_of_leader(open_shop, site):
     disturbed = set()

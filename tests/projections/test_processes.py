@@ -63,6 +63,7 @@ def by_aggregate(numbers):
     ],
     ids=str,
 )
+@pytest.mark.long
 async def test_killed_workers_lose_nothing_and_keep_each_aggregates_order(
     model, url, tmp_path, options
 ):
@@ -99,6 +100,7 @@ async def test_killed_workers_lose_nothing_and_keep_each_aggregates_order(
     assert "takes over" in (tmp_path / "log").read_text() and await reader.parked() == []
 
 
+@pytest.mark.long
 @on("kv", *SQL)
 async def test_workers_whose_handler_blocks_past_the_lease_make_progress_and_say_why(
     model, url, tmp_path

@@ -17,7 +17,7 @@ from tests.domain.support import on_three_nodes
 from tests.support import PATIENCE, running, until
 from tests.workflows.support import Shop, TooLate, after, pay
 
-pytestmark = [on_three_nodes, pytest.mark.timeout(10 * PATIENCE)]
+pytestmark = [on_three_nodes, pytest.mark.long, pytest.mark.timeout(10 * PATIENCE)]
 
 
 class Workers:
