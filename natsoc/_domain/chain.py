@@ -54,7 +54,7 @@ class Chain:
         self._waiters: tuple[asyncio.Future[None], ...] = ()
         self.last_stored: Step | None = None
         self.keys: dict[str, Step] = {}
-        """The steps that have a key, by its id."""
+        """The steps by key id. A generated key counts, as its call can end before its batch."""
         self.stored: dict[States[Any, Any], Rehydrated[Any]] = {}
         """The latest stored state of each repository that decides on these steps."""
 
@@ -95,13 +95,12 @@ class Chain:
             return state
         return states.apply_others(state, [d for step in reversed(others) for d in step.drafts])
 
-    def add(self, step: "Step", stored: Rehydrated[Any], key: str | None) -> None:
+    def add(self, step: "Step", stored: Rehydrated[Any], message_id: str) -> None:
         if isinstance(step.before, Step):  # That may have been stored meanwhile, with its key.
             self.stored.setdefault(step.states, stored)
         else:
             self.stored = {step.states: stored.to_write_on()}
-        if key:
-            self.keys[key] = step
+        self.keys[message_id] = step
         self.steps.append(step)
         self.users += 1
 

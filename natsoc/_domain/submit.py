@@ -159,7 +159,7 @@ def _add_steps(
     events: int,
     generations: Mapping[str, Generations],
 ) -> list[Step]:
-    key, behind, steps, writes = pending.commit.key, events, [], {}
+    behind, steps, writes = events, [], {}
     for each in aggregates:
         if drafts := each.drafts:
             writes[each.filter] = behind = behind - len(drafts)
@@ -169,7 +169,7 @@ def _add_steps(
                 each.chain, each.states, each.id, before, drafts, version, each.state, behind, after
             )
             step.pending = pending
-            each.chain.add(step, each.stored, key and key.id)
+            each.chain.add(step, each.stored, pending.commit.message_id)
             steps.append(step)
     pending.steps, pending.writes, pending.events = steps, writes, events
     return steps

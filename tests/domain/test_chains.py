@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from time import monotonic
+from unittest.mock import patch
 
 import pytest
 
@@ -296,6 +297,35 @@ async def test_a_chain_that_is_not_answered_is_settled_as_one(site, proxy, hot, 
     decided_again = lose == "request, and a rival"
     assert (len(decide.seen) > 10) == decided_again
     assert Counter(await stored(site))[2] == 10 - decided_again
+
+
+@on_one_node_and_three
+@pytest.mark.parametrize("kind", ["refusing", "repeating", "unit", "append"])
+async def test_a_generated_key_finds_its_commit_in_a_batch_that_outlives_the_call(
+    site, proxy, hot, kind
+):
+    def call(key=None):
+        if kind == "append":
+            return hot.store.append("a", deposits(5), expect=2, key=key)
+        if kind == "unit":
+            return in_unit(hot, "a", withdraw(3), key=key)
+        return hot.execute("a", withdraw(3) if kind == "refusing" else deposit(5), key=key)
+
+    (first,) = await held(proxy, hot.execute("a", deposit(2)))
+    with patch.object(hot.store.log._connected(), "deadline", lambda: Deadline.after(2)):
+        (hasty,) = await held(proxy, call())
+    (patient,) = await held(proxy, hot.execute("a", deposit(1)))
+    lost = proxy.drop_reply('"batch":')
+    proxy.resume()
+    await soon(lost)
+    proxy.stall()
+    with pytest.raises(OutcomeUnknown) as unknown:
+        await hasty
+
+    repeat = await held(proxy, call(unknown.value.key))
+    *_, again = await released(proxy, [first, patient, *repeat])
+    assert again.duplicate and again.position.sequence == 3
+    assert len(await stored(site)) == 4
 
 
 async def test_a_chain_that_cannot_be_settled_is_unknown_as_far_as_it_was_sent(site, proxy):
