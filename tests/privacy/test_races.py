@@ -226,3 +226,20 @@ async def test_erasures_race_changes_of_leader(open_shop, site):
             await site.api("STREAM.LEADER.STEPDOWN", stream=stream, check=False)
 
     await race_erasures(open_shop, site, rounds=4, disturb=step_down)
+
+
+async def test_a_load_that_joins_one_waiting_for_its_keys_keeps_its_own_timeout(
+    shop, open_shop, site, proxy
+):
+    await shop.register("c9", "zoe")
+    cold = await open_shop(proxy.url, timeout=3)
+    proxy.drop_request(f"MSG.GET.KV_{bucket_of(site)}", count=10**9)
+    resent = proxy.drop_request('"customer.c9.>"', count=2)
+    first = asyncio.create_task(cold.customer("c9"))
+    await soon(resent)
+    second = asyncio.create_task(cold.customer("c9"))
+    with pytest.raises(Unavailable):
+        await first
+    assert not second.done()
+    with pytest.raises(Unavailable):
+        await second

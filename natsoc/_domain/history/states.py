@@ -115,14 +115,18 @@ class States(Generic[S, E]):
             while part := await history.next_part(now.tip if now else Tip()):
                 if self._has_erasure(part):
                     break
-                now = await self._fold_on(now or self.empty(), part, history)
+                secrets = await self._unseal(part, history)
+                now = await self._fold_on(now or self.empty(), part, secrets)
             new = await history.since(now.tip) if now else None
             if now is None or new is None or self._has_erasure(new):
                 self._cache.pop(id, None)
                 now, new = self.empty(), await history.between(0)
+            is_long = len(new.records) > _LONG_FOLD
+            reading.is_folding = is_long  # Waiting for the keys of a few events is no progress.
+            secrets = await self._unseal(new, history)
             reading.is_folding = True
-            now = await self._fold_on(now, new, history)
-            if len(new.records) > _LONG_FOLD:
+            now = await self._fold_on(now, new, secrets)
+            if is_long:
                 history.deadline = session.deadline()
             result = now
             return now
@@ -135,15 +139,17 @@ class States(Generic[S, E]):
         codec = self.codec
         return bool(codec.sealing) and any(codec.erasure_in(record) for _, record in new.records)
 
-    async def _fold_on(
-        self, now: Rehydrated[S], new: Events, history: AggregateHistory
-    ) -> Rehydrated[S]:
+    async def _unseal(self, new: Events, history: AggregateHistory) -> Mapping[int, Secrets]:
         session, records = history.session, [record for _, record in new.records]
         session.telemetry.received(records)
-        if not records:
+        return await self.codec.unseal(session, records, history.deadline, to_head=True)
+
+    async def _fold_on(
+        self, now: Rehydrated[S], new: Events, secrets: Mapping[int, Secrets]
+    ) -> Rehydrated[S]:
+        if not new.records:
             return now
         keys = now.to_write_on().keys
-        secrets = await self.codec.unseal(session, records, history.deadline, to_head=True)
         state = self.isolate(await self._evolve(now.state, new.records, secrets, keys))
         return Rehydrated(self._tip_after(now.tip, new), state, keys, now.saved)
 
