@@ -266,8 +266,10 @@ class Session:
             raise Unavailable(f"bucket {bucket.name} was created anew as it was read") from None
 
     async def list_bucket(self, bucket: Bucket, stream: Stream, filter: str) -> AsyncIterator[str]:
-        """Each key that matches `filter`, at least once. `stream` describes the bucket."""
-        async for subject in subjects_under(Reader(self._api, stream), bucket.prefix + filter):
+        """Each key that matches `filter`, at least once: all that `stream` told of, or more."""
+        reader = Reader(self._api, stream)
+        reader.note_seen(stream.last_sequence)
+        async for subject in subjects_under(reader, bucket.prefix + filter):
             yield subject.removeprefix(bucket.prefix)
 
 

@@ -59,6 +59,7 @@ class Keyring(KeyHolder):
         session = vault.session
         if stream := await vault.describe(session.deadline()):
             return stream
+        await session.wait_for_leader(session.deadline())
         filters = [f for store in self._stores.values() for f in store._codec.marked_filters()]
         for _, newest in await session.heads(filters, session.deadline()) if filters else ():
             if newest and is_encrypted(newest):

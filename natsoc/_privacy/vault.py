@@ -154,7 +154,7 @@ class Vault(Keys):
 
         Where that is too much for `wanted` keys, the cache starts afresh instead.
         """
-        stream = await self.bucket.find(deadline)
+        stream = await self.bucket.describe_at_quorum(deadline)
         created, after = confirmed = self._confirmed
         now = (stream.created, stream.last_sequence) if stream else ("", 0)
         most = min(CACHED_KEYS, _READ_AHEAD * wanted + len(self._cache))

@@ -1,7 +1,7 @@
 """A key-value bucket, laid out as NATS clients expect, and read from its leader."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from natsoc._errors import InvalidInput, Rejected, Unavailable
 from natsoc._format.record import Record
@@ -44,7 +44,12 @@ class Bucket:
 
     async def describe_at_quorum(self, deadline: Deadline) -> Stream | None:
         """`None` if it does not exist."""
-        return await self.find(deadline) and await self._stream_api.describe_at_quorum(deadline)
+        if (stream := await self.find(deadline)) is None:
+            return None
+        with suppress(Unavailable):
+            stream.check_quorum()
+            return stream
+        return await self._stream_api.describe_at_quorum(deadline)
 
     def key_of(self, entry: Record) -> str:
         return entry.subject.removeprefix(self.prefix)

@@ -106,6 +106,9 @@ class Stream:
         """Raise unless a leader gave this description, and had just heard from a majority."""
         cluster = self._info.get("cluster") or {}
         peers = cluster.get("replicas") or []
+        # A node with no leader answers from its copy, and lists itself among the replicas.
+        if peers and not cluster.get("leader"):
+            raise Unavailable(f"stream {self.name} has no leader; try later")
         # The loser of a new stream's first election answers too for some seconds, from its copy.
         if any(peer.get("name") == cluster.get("leader") for peer in peers):
             raise Unavailable(

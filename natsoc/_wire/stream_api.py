@@ -56,6 +56,13 @@ def first_since(time: datetime) -> Query:
     return Query({"start_time": format_time(to_nanoseconds(time))})
 
 
+def short_of(stream: str, head: int, wanted: int) -> Unavailable:
+    return Unavailable(
+        f"stream {stream} is at sequence {head}, short of {wanted}; "
+        "try later, or connect again if it was restored from a backup"
+    )
+
+
 class Page(Exchange):
     """A batched direct get: messages, then a status."""
 
@@ -149,12 +156,22 @@ class StreamApi:
         info = await self._info(deadline, {"subjects_filter": filter, "offset": 2**31 - 1}, 2**16)
         return int(info.get("total", 0))
 
-    async def subjects(self, filter: str) -> AsyncIterator[str]:
-        """Every subject under `filter` that has a message. Each page has its own timeout."""
+    async def subjects(self, filter: str, at_least: int = 0) -> AsyncIterator[str]:
+        """Every subject under `filter` that has a message. Each page has its own timeout.
+
+        A node that is cut off answers too, so it must show that it has the sequence `at_least`.
+        """
         offset, total = 0, 1
         while offset < total:
             query = {"subjects_filter": filter, "offset": offset}
-            info = await self._info(Deadline.after(self.connection.timeout), query, cost=16 * 2**20)
+            deadline, attempt = self.connection.deadline(), 0
+            while True:
+                info = await self._info(deadline, query, cost=16 * 2**20)
+                if (last := info["state"].get("last_seq", 0)) >= at_least:
+                    break
+                await deadline.back_off(attempt := attempt + 2)
+                if deadline.remaining <= deadline.margin:
+                    raise short_of(self.stream, last, at_least)
             page = info["state"].get("subjects") or ()
             offset, total = offset + len(page), info.get("total", 0) if page else 0
             for subject in page:

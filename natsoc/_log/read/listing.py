@@ -26,7 +26,8 @@ async def subjects_under(reader: Reader, filter: str) -> AsyncIterator[str]:
     leaf_payload = stream.route.leaf_payload
     most = leaf_payload // _LONGEST_SUBJECT if leaf_payload else _MOST_LISTED
     if stream.subject_count <= most or await _are_few(reader, filter, most):
-        async for subject in reader.api.subjects(filter):
+        at_least = reader.floor if stream.replicas > 1 else 0
+        async for subject in reader.api.subjects(filter, at_least):
             yield subject
         return
     head, _ = await reader.head(">", reader.deadline())

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from natsoc._errors import Unavailable
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.read.identity import Identity, Replaced
@@ -12,7 +11,7 @@ from natsoc._time import Deadline
 from natsoc._wire.absence import Absences
 from natsoc._wire.api import Api
 from natsoc._wire.stream import Stream
-from natsoc._wire.stream_api import Query, StreamApi, at_sequence, last_match, next_match
+from natsoc._wire.stream_api import Query, StreamApi, at_sequence, last_match, next_match, short_of
 
 Head = tuple[int, Record | None]
 """The sequence that a guard on some filter must name now, and the record there, if any."""
@@ -138,10 +137,7 @@ class Reader:
             await deadline.back_off(attempt := attempt + 1)
             await self.identity.check(deadline)
             if deadline.remaining < deadline.margin:
-                raise Unavailable(
-                    f"stream {self.stream.name} is at sequence {head}, short of {reach}; "
-                    "try later, or connect again if it was restored from a backup"
-                )
+                raise short_of(self.stream.name, head, reach)
 
     async def _empty_head(self, filter: str, deadline: Deadline) -> Head:
         """For a filter with no newest match. The whole stream's may only have been deleted."""
