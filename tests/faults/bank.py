@@ -5,17 +5,20 @@ from zlib import crc32
 
 from natsoc import Event, EventStore, Log, Repository, Snapshots
 
-SUBJECTS = ["account.>", "cell.>", "pair.>"]
+SUBJECTS = ["account.>", "cell.>", "pair.>", "points.>", "ticket.>", "person.>"]
 
 
-class Moved(Event):
+class Stamped(Event):
     op: str
     call: str
     part: int
     of: int
-    amount: int
     saw: dict[str, int]
-    """The version of each account that the decision rested on."""
+    """The version of each aggregate that the decision rested on."""
+
+
+class Moved(Stamped):
+    amount: int
 
 
 class Account(NamedTuple):

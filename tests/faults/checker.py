@@ -8,13 +8,16 @@ import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from tests.faults import office_rules
 from tests.faults.history import Call, History, group_of
 
 Found = Iterator[str]
 
 SLACK = 0.5
 """Seconds by which a call may pass its timeout."""
-_CONNECT_STEPS = 4
+STEPS = {"connect": 4, "erase": 6}
+"""Each step of these calls has the whole timeout."""
+_STORES = ("account", "points", "ticket", "person")
 _DECLINED = ("refused", "no-op", "Conflict")
 _STORED_NOTHING = (*_DECLINED, "Unavailable", "Rejected", "InvalidInput", "Unsupported")
 _EXPECTED = ("ok", *_DECLINED, "cancelled", "open", "OutcomeUnknown", "Unavailable")
@@ -55,7 +58,8 @@ def nothing_is_stored_twice(history: History) -> Found:
             yield f"{op} is stored at {starts}: {', '.join(map(str, calls))}"
     made = {call.start["id"] for calls in history.ops.values() for call in calls}
     for call in history.commits.keys() - made:
-        yield f"the stream has a commit of {call}, a call that nobody made"
+        if "by" not in history.commits[call][0].body:  # The back office's have their own rules.
+            yield f"the stream has a commit of {call}, a call that nobody made"
 
 
 def acknowledged_means_stored(history: History) -> Found:
@@ -112,8 +116,8 @@ def _read_a_deposed_leader(history: History, repeat: Call, stored: str) -> bool:
 
 
 def versions_count_up(history: History) -> Found:
-    for name, group in history.groups.items():
-        for count, message in enumerate(group.messages if name.startswith("account.") else (), 1):
+    for name, group in history.groups_of(*_STORES).items():
+        for count, message in enumerate(group.messages, 1):
             if message.version != str(count):
                 yield f"event {count} of {name} has version {message.version}"
                 break
@@ -122,7 +126,7 @@ def versions_count_up(history: History) -> Found:
 def every_commit_is_guarded(history: History) -> Found:
     """Also in a chain: a cluster stops refusing rivals once the last such guard is stored."""
     for call, messages in history.commits.items():
-        for name in {m.group for m in messages if m.group.startswith("account.")}:
+        for name in {m.group for m in messages if m.group.startswith(_STORES)}:
             last = max(message.sequence for message in messages if message.group == name)
             carriers = history.stream[last - 1 : messages[-1].sequence]
             if f"{name}.>" not in [message["guard"] for message in carriers]:
@@ -142,7 +146,7 @@ def no_update_is_lost(history: History) -> Found:
 
 
 def money_is_conserved(history: History) -> Found:
-    accounts = {name: g for name, g in history.groups.items() if name.startswith("account.")}
+    accounts = history.groups_of("account")
     for name, group in accounts.items():
         if min(group.balances) < 0:
             yield f"{name} went down to {min(group.balances)}"
@@ -228,7 +232,7 @@ def followers_see_each_message_once(history: History) -> Found:
 def the_read_model_equals_a_replay(history: History) -> Found:
     if (applied := history.evidence.applied) is None:
         return
-    events = [message for message in history.messages if message.group.startswith("account.")]
+    events = history.messages_of("account")
     sequences = [event.sequence for event in events]
     due = sequences[: max(len(applied), sum(sequence <= history.head for sequence in sequences))]
     for got, wanted in zip_longest(applied, due):
@@ -251,7 +255,7 @@ def the_read_model_equals_a_replay(history: History) -> Found:
 
 def calls_end_in_time(history: History) -> Found:
     for call in history.calls:
-        steps = _CONNECT_STEPS if call.start["kind"] == "connect" else 1
+        steps = STEPS.get(call.start["kind"], 1)
         if call.seconds > steps * history.evidence.settings["timeout"] + SLACK:
             yield f"{call} took {call.seconds:.2f} s"
 
@@ -259,10 +263,8 @@ def calls_end_in_time(history: History) -> Found:
 def only_natsoc_errors_escape(history: History) -> Found:
     """And of those, none that blames the caller or the stream: nothing is wrong with either."""
     for call in history.calls:
-        if call.outcome not in _EXPECTED and (call.start["kind"], call.outcome) != (
-            "wait",
-            "Behind",
-        ):
+        is_late = call.start["kind"].startswith("wait") and call.outcome == "Behind"
+        if call.outcome not in _EXPECTED and not is_late:
             yield str(call)
     for name, text in history.evidence.stderr.items():
         if text:
@@ -289,6 +291,7 @@ RULES = [
     reads_are_fresh,
     followers_see_each_message_once,
     the_read_model_equals_a_replay,
+    *office_rules.RULES,
     calls_end_in_time,
     only_natsoc_errors_escape,
     work_resumes,

@@ -1,7 +1,8 @@
 """One client process: `python -m tests.faults.client FOLDER NAME LIFE URL...`.
 
 It writes, reads, follows and projects until it reads a line, and then settles its writes. At a
-second line it lets its feed and its projection catch up, and ends. It answers with a line too.
+second line it waits for the back office. At a third it lets its feed and its projection catch up,
+and ends. It answers the first two with a line too.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import json
 import logging
 import os
 import sys
+import traceback
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -23,7 +25,16 @@ from tests.faults.journal import Journal, read_lines
 from tests.faults.plants import PLANTS
 from tests.faults.reads import READS
 from tests.faults.settings import STREAM, Settings
-from tests.faults.writes import MIX, WRITES, pick, pick_hot, plan
+from tests.faults.writes import (
+    MIX,
+    OFFICE_WRITES,
+    WRITES,
+    pick,
+    pick_hot,
+    pick_owner,
+    pick_person,
+    plan,
+)
 
 _FILTERS = [">", "account.>", "pair.*.left"]
 _OPEN = ("OutcomeUnknown", "cancelled")
@@ -40,7 +51,14 @@ class Client:
         self.journal = Journal(folder / f"client-{self.name}.jsonl")
         self.caller = Caller(self.name, self.journal, settings.cancel_rate)
         log = Log(STREAM, subjects=SUBJECTS, replicas=settings.replicas, timeout=settings.timeout)
-        self.bank = Bank(log)
+        self.office = settings.office if hasattr(natsoc, "Timer") else ()  # A release may lack it.
+        if self.office:
+            from tests.faults.office import Office
+
+            self.bank = Office(log, self.journal, self.caller.new_id)
+            self.workers = {n: w for n, w in self.bank.workers.items() if n in self.office}
+        else:
+            self.bank, self.workers = Bank(log), {}
         self.model = None
         if settings.projection:
             from tests.faults.model import Model  # SQLAlchemy is slow to import
@@ -63,6 +81,7 @@ class Client:
             self.journal.write("follow", filter=filter, after=after)
             feed = await stack.enter_async_context(self.bank.log.follow(filter, after=after))
             chores += [tasks.create_task(self.follow(feed)), tasks.create_task(self.report())]
+            chores += [tasks.create_task(insist(w.run)) for w in self.workers.values()]
             if self.model:
                 stack.push_async_callback(self.model.engine.dispose)
                 projecting = tasks.create_task(insist(self.model.projection.run))
@@ -74,8 +93,18 @@ class Client:
                 workers.create_task(self.read(self.random("reader")))
                 if self.model:
                     workers.create_task(self.read_model())
+                if "mails" in self.office:
+                    workers.create_task(self.wait_for_mails())
+                if "erasure" in self.office:
+                    workers.create_task(self.erase(self.random("eraser")))
+                    workers.create_task(self.read_notes(self.random("notes")))
                 await finish
                 self.working = False
+            print("quiet", flush=True)
+            await next_order(orders)
+            for name in self.workers:
+                await self.bank.drain(name)
+                self.journal.write("drained", worker=name)
             print("quiet", flush=True)
             await next_order(orders)
             await insist(feed.caught_up)
@@ -101,7 +130,8 @@ class Client:
 
     async def write(self, number: int) -> None:
         random, own = self.random(f"writer {number}"), [f"{self.number}-{number}{c}" for c in "abc"]
-        mix = {kind: MIX[kind] for kind in self.settings.writes or MIX}
+        mix = MIX | {kind: 10 for kind, part in OFFICE_WRITES.items() if part in self.office}
+        mix = {kind: mix[kind] for kind in self.settings.writes or mix}
         while self.working:
             (kind,) = random.choices(list(mix), list(mix.values()))
             if random.random() < self.settings.contention:
@@ -161,6 +191,37 @@ class Client:
             self.journal.write("model", waited=waited, newest=await self.model.newest())
             await asyncio.sleep(0.2)
 
+    async def wait_for_mails(self) -> None:
+        while self.working:
+            position = self.caller.written
+            run = partial(self.bank.wait_for_mails, position, self.settings.timeout)
+            until = position.sequence if position else 0
+            await self.caller.call(
+                self.caller.new_id(), run, None, kind="wait for mails", until=until
+            )
+            await asyncio.sleep(0.2)
+
+    async def erase(self, random: Random) -> None:
+        """One that fails or is cancelled is mostly repeated, as the docs ask."""
+        owner = pick_owner(random)
+        while self.working:
+            run = partial(self.bank.erase, owner)
+            end = await self.caller.call(
+                self.caller.new_id(), run, random, kind="erase", owner=owner
+            )
+            if end["outcome"] == "ok" or random.random() < 0.2:
+                owner = pick_owner(random)
+            await asyncio.sleep(random.uniform(0, 1))
+
+    async def read_notes(self, random: Random) -> None:
+        while self.working:
+            id, until = pick_person(random), random.choice([None, random.randint(1, 8)])
+            run = partial(self.bank.read_notes, id, until)
+            await self.caller.call(
+                self.caller.new_id(), run, random, kind="notes", group=f"person.{id}"
+            )
+            await asyncio.sleep(random.uniform(0, 0.1))
+
     def heard(self) -> Position | None:
         """The newest position that any client has passed on, as a token."""
         tokens = [path.read_text() for path in self.folder.glob("*.token")]
@@ -175,6 +236,9 @@ class Client:
                 draft.replace(draft.with_suffix(".token"))
                 print(self.commits, flush=True)
                 self.commits = 0
+            if self.office and self.bank.steps:
+                print("step", flush=True)
+                self.bank.steps = 0
 
     def last_followed(self) -> int:
         places = (line for line in reversed(self.past) if line["type"] in ("fed", "follow"))
@@ -213,6 +277,15 @@ async def insist(call) -> None:
             await asyncio.sleep(0.1)
 
 
+def is_not_from_resubscribing(record: logging.LogRecord) -> bool:
+    """nats-py sends all its subscriptions again without a look at the new socket.
+
+    If that one has died too, asyncio warns of each from the fifth on, and nats-py reconnects.
+    """
+    callers = (frame.name for frame in traceback.extract_stack())
+    return record.msg != "socket.send() raised exception." or "_attempt_reconnect" not in callers
+
+
 async def main(folder: str, number: str, life: str, *urls: str) -> None:
     client = Client(Path(folder), int(number), int(life), list(urls))
     # natsoc's log is kept for diagnosis. Anything on stderr, asyncio's log too, is a violation.
@@ -220,6 +293,7 @@ async def main(folder: str, number: str, life: str, *urls: str) -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    logging.getLogger("asyncio").addFilter(is_not_from_resubscribing)
     if client.settings.plant:
         PLANTS[client.settings.plant]()
     await client.run()

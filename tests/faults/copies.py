@@ -50,6 +50,17 @@ async def wait_until_applied(url: str) -> None:
         await routed(nc, _FILLER)
 
 
+async def read(url: str) -> list[dict]:
+    """All that a single node has by now."""
+    await _read_on(url, copy := [], await head(url))
+    return copy
+
+
+async def delete_bucket(url: str, name: str) -> None:
+    async with _connect(url) as nc:
+        await nc.jetstream(timeout=30).delete_key_value(name)
+
+
 async def save(servers, cluster, folder: Path) -> None:
     """A node is cut off while it is read, so that no other can answer for it."""
     leader = await cluster.leader(STREAM) if cluster else servers[0]

@@ -148,13 +148,20 @@ async def _start_clients(world: World, stack: AsyncExitStack) -> None:
 
 
 async def _finish(world: World) -> None:
-    """With every fault over, all writes must settle, and all readers catch up."""
+    """With every fault over, all writes must settle, and all workers and readers catch up."""
     clients = world.clients
     for client in clients:
         await world.progress(1, client)
     for client in clients:
         client.tell()
     await world.until("every write settling", lambda: all(client.quiet for client in clients))
+    for client in clients:
+        client.tell()
+    await world.until(
+        "the back office catching up",
+        lambda: all(client.quiet for client in clients),
+        lambda: sum(client.steps for client in clients),
+    )
     world.journal.write("quiet", head=await copies.head((await world.leader()).url))
     for client in clients:
         client.tell()

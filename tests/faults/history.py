@@ -1,6 +1,7 @@
 """The evidence, indexed: what was stored, and what each call was told."""
 
 import json
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -49,7 +50,7 @@ class Call:
 
 @dataclass
 class Group:
-    """One account, pair or cell. Each list but `messages` starts with the empty history."""
+    """One aggregate, pair or cell. Each list but `messages` starts with the empty history."""
 
     messages: list[Stored] = field(default_factory=list)
     sequences: list[int] = field(default_factory=lambda: [0])
@@ -99,12 +100,31 @@ class History:
         self._acked = list(accumulate((position for _, position in acks), max))
 
     @property
+    def last_acknowledged(self) -> int:
+        return self._acked[-1] if self._acked else 0
+
+    def acknowledged_at(self, sequence: int) -> float:
+        """When a client was first told of that sequence, or of a later one."""
+        index = bisect_right(self._acked, sequence - 1)
+        return self._ack_times[index] if index < len(self._acked) else math.inf
+
+    def groups_of(self, *stores: str) -> dict[str, Group]:
+        return {name: g for name, g in self.groups.items() if name.partition(".")[0] in stores}
+
+    def messages_of(self, store: str) -> list[Stored]:
+        return [message for message in self.messages if message.group.startswith(f"{store}.")]
+
+    def lines(self, type: str) -> list[dict]:
+        journals = self.evidence.journals.values()
+        return [line for lines in journals for line in lines if line["type"] == type]
+
+    @property
     def chained(self) -> set[str]:
         """The calls whose commit follows another on the same account in one batch."""
         return {
             later.body["call"]
-            for name, group in self.groups.items()
-            for earlier, later in pairwise(group.messages if name.startswith("account.") else ())
+            for group in self.groups_of("account").values()
+            for earlier, later in pairwise(group.messages)
             if earlier.body["call"] != later.body["call"]
             and (batch := self.stream[later.sequence - 1].get("batch"))
             and batch == self.stream[earlier.sequence - 1].get("batch")
@@ -121,14 +141,15 @@ class History:
         """For how long the first message that a view lacks had been acknowledged when it began."""
         view = call.end["view"]
         missed = self.groups[view["group"]].sequences[view["count"] + 1 : view["count"] + 2]
-        index = bisect_right(self._acked, missed[0] - 1) if missed else len(self._acked)
-        return max(0, call.start["at"] - self._ack_times[index]) if index < len(self._acked) else 0
+        return max(0, call.start["at"] - self.acknowledged_at(missed[0])) if missed else 0
 
 
 def _stored(message: dict) -> Stored:
     subject, data = message["subject"], message["data"]
     digest = crc32((subject + data).encode())
     body, group = json.loads(data), group_of(subject)
+    if subject.endswith(".Erased"):  # natsoc's own event names no call.
+        body |= {"call": message["commit"].split()[0], "by": "erase", "part": 1, "of": 1}
     return Stored(message["sequence"], subject, body, message["version"], digest, group)
 
 

@@ -3,6 +3,7 @@
 `patch.object` raises if natsoc no longer has the attribute, so a plant cannot quietly do nothing.
 """
 
+import os
 from contextvars import ContextVar
 from unittest.mock import patch
 
@@ -138,10 +139,53 @@ def first_guard_only() -> None:
     patch.object(Commit, "after_writes_to", guard_once).start()
 
 
+def nothing_held_back() -> None:
+    """An aggregate's later events are not parked behind its parked one."""
+    from natsoc._projections import jobs
+
+    hold_back = jobs.hold_back
+
+    def only_the_failed(commit, parking, limits):
+        failed = [item for item in commit if item.parks and item.parks.attempts]
+        return hold_back(failed, parking, limits)
+
+    patch.object(jobs, "hold_back", only_the_failed).start()
+
+
+def forgetful_saga() -> None:
+    """A step's key differs from one process to the next."""
+    from natsoc._workflows import saga
+
+    patch.object(saga, "step_key", lambda name, id: f"{name}:{os.getpid()}:{id}").start()
+
+
+def trusted_index() -> None:
+    """A timer fires when its index says so, and does not ask the aggregate again."""
+    from natsoc import atomically
+    from natsoc._workflows.rule import Look, Rule
+
+    async def fire_at_once(self, id, now):
+        await atomically(self.repository.store.log, lambda unit: self.work(unit, id, now))
+        return Look(True, None)
+
+    patch.object(Rule, "look", fire_at_once).start()
+
+
+def kept_keys() -> None:
+    """An erasure appends `Erased`, and destroys no key."""
+    from natsoc._privacy.vault import Vault
+
+    async def keep(*_):
+        return False
+
+    patch.object(Vault, "destroy", keep).start()
+
+
 PLANTS = {
     plant.__name__: plant
     for plant in (
         *(no_read_back, unguarded_any, no_overlap_check, trusted_replica, trusted_none),
         *(pending_refusal, no_base, first_guard_only),
+        *(nothing_held_back, forgetful_saga, trusted_index, kept_keys),
     )
 }

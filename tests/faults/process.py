@@ -20,6 +20,8 @@ class ClientProcess:
         self.number = number
         self.proxies = proxies
         self.commits = 0
+        self.steps = 0
+        """It grows while the client works for the back office."""
         self.life = -1
         self._folder = folder
         self._environment = importing_from(*filter(None, [release]), ROOT)
@@ -51,6 +53,7 @@ class ClientProcess:
 
     def tell(self) -> None:
         """Move it on to its next phase."""
+        self.quiet = False
         self._process.stdin.write(b"\n")
 
     def signal(self, number: int) -> None:
@@ -67,6 +70,8 @@ class ClientProcess:
         async for line in process.stdout:
             if line.strip() == b"quiet":
                 self.quiet = True
+            elif line.strip() == b"step":
+                self.steps += 1
             elif line.strip():
                 self.commits += int(line)
         await process.wait()

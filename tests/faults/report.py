@@ -3,8 +3,11 @@
 from collections import Counter
 from pathlib import Path
 
-from tests.faults.checker import views
+from tests.faults.checker import STEPS, views
 from tests.faults.history import History
+
+# What the letters of `office.evolve_notes` stand for.
+NOTES = {"r": "readable", "e": "erased", "E": "marks of an erasure", "w": "wrong"}
 
 
 def _tally(names) -> str:
@@ -16,10 +19,12 @@ def figures(history: History) -> str:
     evidence, commits = history.evidence, history.commits
     writes = [call for calls in history.ops.values() for call in calls]
     reads = [call for call in history.calls if "op" not in call.start]
-    lines = [line for journal in evidence.journals.values() for line in journal]
+    kinds = {call.start["id"]: call.start["kind"] for call in writes}
+    mails, erasures = history.lines("mailed"), [c for c in reads if c.start["kind"] == "erase"]
     ages = [age for call in views(history) if (age := history.staleness(call))]
     batches = Counter(history.stream[m[0].sequence - 1]["batch"] for m in commits.values())
-    longest = max((c.seconds for c in history.calls if c.start["kind"] != "connect"), default=0)
+    single = (call for call in history.calls if call.start["kind"] not in STEPS)
+    longest = max((call.seconds for call in single), default=0)
     start, end = evidence.run[0], evidence.run[-1]
 
     def fate(outcome: str) -> str:
@@ -30,7 +35,7 @@ def figures(history: History) -> str:
         "seed": evidence.settings["seed"],
         "servers": f"{len(evidence.copies)} of nats-server {start['server']}",
         "seconds": f"{end['at'] - start['at']:.0f}",
-        "commits": _tally(c.start["kind"] for c in writes if c.start["id"] in commits),
+        "commits": _tally(kinds.get(id) or m[0].body.get("by") for id, m in commits.items()),
         "messages": f"{len(history.stream):,}",
         "shared a batch": f"{sum(n for batch, n in batches.items() if batch and n > 1):,}",
         "chained": f"{len(history.chained):,}",
@@ -43,8 +48,12 @@ def figures(history: History) -> str:
         "other calls": _tally(call.outcome for call in reads),
         "views checked": f"{len(views(history)):,}",
         "stale views": f"{len(ages):,}, by at most {max(ages, default=0):.1f} s",
-        "followed": f"{sum(line['type'] == 'fed' for line in lines):,}",
+        "followed": f"{len(history.lines('fed')):,}",
         "projected": f"{len(evidence.applied or ()):,}",
+        "mailed": _tally("after parking" if line["retried"] else "others" for line in mails),
+        "mailed again": f"{len(mails) - len({line['sequence'] for line in mails}):,}",
+        "erasures": _tally(call.outcome for call in erasures),
+        "notes read": _tally(NOTES[key] for call in reads for key in call.end.get("notes", "")),
         "longest call": f"{longest:.2f} s, with a timeout of {evidence.settings['timeout']:g} s",
     }
     return "\n".join(f"{name:<17}{value}" for name, value in rows.items())

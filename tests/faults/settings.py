@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 STREAM = "BANK"
+OFFICE = ("mails", "saga", "timer", "erasure")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,4 +27,6 @@ class Settings:
     writes: tuple[str, ...] = ()
     """The kinds of write, if not all."""
     projection: bool = True
+    office: tuple[str, ...] = OFFICE
+    """The parts of the back office that run."""
     plant: str | None = None

@@ -8,6 +8,7 @@ from zlib import crc32
 
 import pytest
 
+from tests.faults import office_rules
 from tests.faults.checker import RULES, check
 from tests.faults.evidence import Evidence
 from tests.faults.history import History
@@ -125,7 +126,71 @@ class Sound:
         )
 
 
+class Office(Sound):
+    """After those, each part of the back office does its work."""
+
+    def __init__(self):
+        super().__init__()
+        self.mailed = [
+            self.line(self.writer, "mailed", sequence=n, began=len(self.writer + self.reader))
+            for n in (1, 4, 2, 3)
+        ]
+        self.add(self.writer, "wait", {"kind": "wait for mails", "until": 5}, outcome="ok")
+        self.put("points.a.Awarded", by="saga", source=1)
+        self.put("ticket.t.Set", due=NOON)
+        self.put("ticket.t.Expired", by="timer", now=NOON)
+        self.put("person.p.Noted", owner="ann", secret="")
+        self.put("person.p.Noted", owner="bob", secret="")
+        self.add(self.writer, "erase", {"kind": "erase", "owner": "ann"}, outcome="ok")
+        self.put("person.p.Erased", by="erase", owner="ann")
+        self.put("person.p.Noted", owner="ann", secret="")
+        for id, notes in {"now": "erEr", "then": "er"}.items():
+            start = {"kind": "notes", "group": "person.p"}
+            self.add(self.writer, id, start, outcome="ok", notes=notes)
+        for worker in ("mails", "saga", "timer"):
+            self.line(self.writer, "drained", worker=worker)
+
+    def put(self, subject, **body):
+        sequence, group = len(self.stream) + 1, subject.rpartition(".")[0]
+        version = 1 + sum(stored["subject"].startswith(f"{group}.") for stored in self.stream)
+        self.stream.append(message(sequence, subject, f"c{sequence}", 1, 1, str(version), **body))
+        if "by" not in body:
+            self.write(f"c{sequence}", {}, "ok", position=sequence)
+
+    def read(self, id, notes):
+        self.ends[id]["notes"] = notes
+
+
+NOON = "2030-01-01T12:00:00Z"
 DOCTORED = {
+    "mail_is_sent_in_order": {
+        "out of order": lambda h: h.mailed[3].update(sequence=2) or h.mailed[2].update(sequence=3),
+        "two at once": lambda h: h.mailed[2].update(began=h.mailed[0]["began"] - 0.5),
+        "a wait returns early": lambda h: h.ends["wait"].update(at=h.mailed[2]["at"]),
+        "lost": lambda h: (h.writer.remove(h.mailed[1]), h.calls["wait"].update(until=3)),
+    },
+    "each_step_is_stored_once": {
+        "twice": lambda h: h.put("points.a.Awarded", by="saga", source=1),
+        "lost": lambda h: h.edit(6, by="timer"),
+        "for another event": lambda h: h.put("points.a.Awarded", by="saga", source=3),
+        "out of order": lambda h: h.put("points.a.Awarded", by="saga", source=0),
+    },
+    "deadlines_fire_once": {
+        "early": lambda h: h.edit(8, now="2030-01-01T11:59:59.999999Z"),
+        "after it was cleared": lambda h: h.edit(7, due=None),
+        "twice": lambda h: h.put("ticket.t.Expired", by="timer", now=NOON),
+        "never": lambda h: h.put("ticket.t.Set", due=NOON),
+    },
+    "erased_data_is_gone": {
+        "in the clear": lambda h: h.edit(9, secret="1 Elm St"),
+        "passed over": lambda h: h.calls["erase"].update(owner="bob"),
+        "readable in an old version": lambda h: h.read("then", "rr"),
+        "readable beside its Erased, in a partition": lambda h: h.isolate().read("now", "rrEr"),
+        "another owner's is erased": lambda h: h.read("now", "eeEr"),
+        "a later note is erased": lambda h: h.read("now", "erEe"),
+        "a wrong value": lambda h: h.read("now", "ewEr"),
+        "more than was stored": lambda h: h.read("now", "erErr"),
+    },
     "replicas_agree": {
         "a replica is short": lambda h: setattr(h, "replica", h.stream[:4]),
         "a replica differs": lambda h: setattr(
@@ -244,7 +309,7 @@ ALLOWED = {
 
 @pytest.mark.parametrize(("rule", "case"), [(r, case) for r in DOCTORED for case in DOCTORED[r]])
 def test_a_doctored_history_breaks_the_rule(rule, case):
-    history = Sound()
+    history = Office() if rule in {each.__name__ for each in office_rules.RULES} else Sound()
     DOCTORED[rule][case](history)
     assert rule in history.check()
 
@@ -254,6 +319,13 @@ def test_what_the_guarantees_allow_is_no_violation(case):
     history = Sound()
     ALLOWED[case](history)
     assert history.check() == {}
+
+
+def test_a_sound_back_office_is_no_violation_even_with_a_repeat_and_a_stale_read():
+    history = Office()
+    history.line(history.writer, "mailed", sequence=1, began=100)
+    history.isolate().read("then", "rr")
+    assert Office().check() == history.check() == {}
 
 
 def test_every_rule_is_shown_to_fail():

@@ -5,12 +5,13 @@ from time import monotonic
 
 import pytest
 
-from tests.faults import soak
+from tests.faults import copies, evidence, office_rules, soak
 from tests.faults.checker import check
 from tests.faults.harness import Stuck
+from tests.faults.history import History
 from tests.faults.journal import read_lines
 from tests.faults.nemesis import ACK, WRITE, Nemesis
-from tests.faults.settings import Settings
+from tests.faults.settings import STREAM, Settings
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
@@ -18,7 +19,7 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 def planted(plant, **changes):
     """Everything on one id, and nothing left to chance but the schedule's own faults."""
     plain = {"replicas": 1, "clients": 1, "writers": 1, "width": 1, "cancel_rate": 0, "timeout": 10}
-    return Settings(seed=1, plant=plant, projection=False, **plain | changes)
+    return Settings(seed=1, plant=plant, projection=False, **{"office": ()} | plain | changes)
 
 
 def has_seen_since(time, world, client, kinds):
@@ -26,6 +27,17 @@ def has_seen_since(time, world, client, kinds):
     lines = [n for n in read_lines(world.folder / f"client-{client}.0.jsonl") if n["at"] > time]
     asked = {line["id"] for line in lines if line.get("at_least") and line["kind"] in kinds}
     return any(line.get("id") in asked and "view" in line for line in lines)
+
+
+async def until_history(world, condition):
+    """The journals are read before the stream, so that it has all that they tell of."""
+    async with asyncio.timeout(120):
+        while True:
+            so_far = evidence.load(world.folder)
+            so_far.copies = [await copies.read(world.servers[0].url)]
+            if any(condition(History(so_far))):
+                return
+            await world.progress(50)
 
 
 async def test_a_write_that_is_not_read_back_is_caught_and_reported(run, folder, capsys):
@@ -139,3 +151,28 @@ async def test_a_read_that_trusts_a_replica_is_caught(run):
 
     settings = planted("trusted_replica", replicas=3, clients=3, writes=("any",), timeout=2)
     assert "reads_are_fresh" in check(await run(settings, strand_a_reader))
+
+
+@pytest.mark.parametrize(
+    ("plant", "part", "write", "rule"),
+    [
+        ("nothing_held_back", "mails", "any", "mail_is_sent_in_order"),
+        ("trusted_index", "timer", "ticket", "deadlines_fire_once"),
+        ("kept_keys", "erasure", "note", "erased_data_is_gone"),
+    ],
+)
+async def test_a_bug_in_the_back_office_is_caught(run, plant, part, write, rule):
+    settings = planted(plant, writes=(write,), office=(part,))
+    history = await run(settings, lambda world: until_history(world, getattr(office_rules, rule)))
+    assert set(check(history)) == {rule}
+
+
+async def test_a_saga_that_repeats_its_steps_in_a_new_process_is_caught(run):
+    async def lose_the_checkpoint(world):
+        await until_history(world, lambda history: history.messages_of("points"))
+        await world.clients[0].kill()
+        await copies.delete_bucket(world.servers[0].url, f"natsoc-checkpoints-{STREAM}")
+        await world.clients[0].start()
+
+    settings = planted("forgetful_saga", writes=("any",), office=("saga",))
+    assert set(check(await run(settings, lose_the_checkpoint))) == {"each_step_is_stored_once"}

@@ -9,7 +9,7 @@ from tests.faults.checker import check, views
 from tests.faults.nemesis import CLIENT_FAULTS, storm
 from tests.faults.report import figures, verdict
 from tests.faults.settings import Settings
-from tests.faults.writes import MIX
+from tests.faults.writes import MIX, OFFICE_WRITES
 
 SEED = int(os.environ.get("FAULTS_SEED", 1))
 CLUSTER = [
@@ -26,7 +26,10 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 @pytest.mark.parametrize(
     ("replicas", "faults"),
-    [(3, CLUSTER), (1, ["kill server", "pause server", "starve server"])],
+    [
+        (3, CLUSTER),
+        (1, ["kill server", "pause server", "starve server"]),
+    ],
     ids=["three", "one"],
 )
 async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
@@ -37,5 +40,7 @@ async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
     assert not violations, f"{figures(history)}\n{verdict(history, violations, folder)}"
     assert {fault["name"] for fault in history.faults} == {*faults, *CLIENT_FAULTS}
     stored = {call.start["kind"] for call in history.calls if call.start["id"] in history.commits}
-    assert stored == set(MIX)
+    assert stored == {*MIX, *OFFICE_WRITES}
+    assert {m.body.get("by") for m in history.messages} == {None, "saga", "timer", "erase"}
+    assert history.lines("mailed")
     assert history.chained and views(history) and history.evidence.applied

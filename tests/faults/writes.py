@@ -16,6 +16,8 @@ MIX = {
     "publish": 12,
     "transaction": 18,
 }
+OFFICE_WRITES = {"ticket": "timer", "note": "erasure"}
+"""Further kinds, each with the part of the back office that it is for."""
 _GENERATION_SECONDS = 5
 
 
@@ -31,6 +33,14 @@ def pick_hot(random: Random, width: int, client: int) -> str:
     if width == 1:
         return "old"
     return f"hot{random.choice([client, ''])}-{int(monotonic() / _GENERATION_SECONDS)}"
+
+
+def pick_owner(random: Random) -> str:
+    return f"owner{int(monotonic() / _GENERATION_SECONDS - random.random())}-{random.randrange(4)}"
+
+
+def pick_person(random: Random) -> str:
+    return f"{int(monotonic() / _GENERATION_SECONDS - random.random())}-{random.randrange(8)}"
 
 
 async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
@@ -51,6 +61,11 @@ async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
         case "append":
             version = (await bank.store.read(ids[0], last=1)).version
             return {"id": ids[0], "amounts": amounts, "version": version}
+        case "ticket":
+            seconds = random.choice([None, random.uniform(0, 0.2), random.uniform(0, 2)])
+            return {"id": ids[0], "seconds": seconds}
+        case "note":
+            return {"id": pick_person(random), "owner": pick_owner(random)}
         case "publish":
             subjects, filters = random.choice(
                 [
@@ -150,4 +165,6 @@ WRITES = {
     "append": append,
     "publish": publish,
     "transaction": transaction,
+    "ticket": lambda office, *call, **spec: office.set_ticket(*call, **spec),
+    "note": lambda office, *call, **spec: office.note(*call, **spec),
 }
