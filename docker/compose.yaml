@@ -24,6 +24,8 @@ x-orders: &orders
   environment:
     ORDERS_NATS_URL: nats://nats:4222
     ORDERS_DATABASE_URL: postgresql+asyncpg://orders:${POSTGRES_PASSWORD:-orders}@postgres/orders
+    ORDERS_PAY_WITHIN: ${ORDERS_PAY_WITHIN:-}
+    ORDERS_MASTER_KEY: ${ORDERS_MASTER_KEY:-}
   depends_on:
     nats: {condition: service_healthy}
     postgres: {condition: service_healthy}

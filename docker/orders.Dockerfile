@@ -7,7 +7,7 @@ COPY examples/orders/requirements.txt ./
 RUN python -m venv /venv && /venv/bin/pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY natsoc natsoc
-RUN /venv/bin/pip install --no-cache-dir ".[sql]"
+RUN /venv/bin/pip install --no-cache-dir ".[privacy,sql]"
 
 FROM python:3.13-slim
 COPY --from=build /venv /venv

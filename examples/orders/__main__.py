@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import logging
 import socket
 import sys
 from pathlib import Path
@@ -14,12 +15,15 @@ from .app import create_app
 from .settings import Settings
 
 
-async def serve(listener: socket.socket, data: Path | None, quiet: bool) -> None:
+async def serve(
+    settings: Settings, listener: socket.socket, data: Path | None, quiet: bool
+) -> None:
     async with Server(store=data, config="jetstream { sync_interval: always }") as nats:
         database_url = f"sqlite+aiosqlite:///{nats.store / 'orders.db'}"
-        app = create_app(Settings(nats_url=nats.url, database_url=database_url))
+        own = {"nats_url": nats.url, "database_url": database_url, "replicas": 1}
+        app = create_app(settings.model_copy(update=own))
         print(f"API docs: http://127.0.0.1:{listener.getsockname()[1]}/docs")
-        print(f"NATS:     {nats.url}, stream ORDERS")
+        print(f"NATS:     {nats.url}, stream {settings.stream}")
         print(f"Data:     {nats.store}{'' if data else ', until you stop'}")
         print("Press Ctrl-C to stop.", flush=True)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning" if quiet else "info"))
@@ -32,8 +36,10 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m examples.orders", description=__doc__)
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one (default: 8000)")
     parser.add_argument("--data", type=Path, help="keep the data in this folder")
-    parser.add_argument("--quiet", action="store_true", help="do not log requests")
+    parser.add_argument("--quiet", action="store_true", help="log only warnings")
     options = parser.parse_args()
+    logging.basicConfig(level=logging.WARNING if options.quiet else logging.INFO)
+    settings = Settings.from_environment()
     try:
         listener = socket.create_server(("127.0.0.1", options.port))
     except (OSError, OverflowError) as error:
@@ -41,7 +47,7 @@ def main() -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     try:
         with listener:
-            asyncio.run(serve(listener, options.data, options.quiet))
+            asyncio.run(serve(settings, listener, options.data, options.quiet))
     except KeyboardInterrupt:
         pass
 

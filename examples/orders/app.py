@@ -1,11 +1,15 @@
 """The ASGI application: `uvicorn --factory examples.orders.app:create_app`."""
 
-from fastapi import FastAPI
+import logging
+
+from fastapi import Depends, FastAPI
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from natsoc.asgi import ReadYourWrites
 
 from .api import commands, health, problems, queries
+from .api.dependencies import correlate
+from .notifier import LogNotifier, Notifier
 from .service import Service
 from .settings import Settings
 
@@ -18,15 +22,19 @@ Restock a product, then place an order for it.
 """
 
 
-def create_app(settings: Settings | None = None) -> FastAPI:
-    service = Service(settings or Settings.from_environment())
+def create_app(settings: Settings | None = None, notifier: Notifier | None = None) -> FastAPI:
+    logging.basicConfig(level=logging.INFO)  # It does nothing if logging is set up already.
+    notifier = LogNotifier() if notifier is None else notifier
+    service = Service(settings or Settings.from_environment(), notifier)
     app = FastAPI(title="Orders", description=_DESCRIPTION, lifespan=lambda _: service.running())
     app.state.service = service
     app.add_middleware(
         ReadYourWrites, service.read_model.projection, timeout=service.settings.timeout
     )
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=64 * 1024)
-    app.include_router(commands.router, responses=problems.RESPONSES)
+    app.include_router(
+        commands.router, dependencies=[Depends(correlate)], responses=problems.RESPONSES
+    )
     app.include_router(queries.router, responses=problems.RESPONSES)
     app.include_router(health.router)
     problems.install(app)

@@ -1,4 +1,8 @@
-"""The orders as a SQL table, for queries that a log cannot answer."""
+"""The orders as a SQL table, for queries that a log cannot answer.
+
+A `StateTable` would need no handler. But its rows come from a state and its last event, and the
+pages here go by the sequence of the first.
+"""
 
 from itertools import count
 from typing import assert_never
@@ -8,9 +12,11 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from natsoc import EventStore, Projection, Recorded
+from natsoc.privacy import Erased
 from natsoc.sql import SqlCheckpoint
 
-from .domain.order import Cancelled, OrderEvent, Paid, Placed, Shipped, Status
+from . import upgrade
+from .domain.order import Addressed, Cancelled, Expired, OrderEvent, Paid, Placed, Shipped, Status
 
 orders = sa.Table(
     "orders",
@@ -21,6 +27,8 @@ orders = sa.Table(
     sa.Column("customer", sa.Text, nullable=False),
     sa.Column("lines", sa.JSON, nullable=False),
     sa.Column("sequence", sa.BigInteger, nullable=False),  # Of its Placed event.
+    sa.Column("pay_by", sa.Text),
+    sa.Column("address", sa.Text),
     sa.Index("orders_by_sequence", "sequence"),
     sa.Index("orders_by_status", "status", "sequence"),
     sa.Index("orders_by_customer", "customer", "sequence"),
@@ -69,14 +77,14 @@ async def _apply(event: Recorded[OrderEvent], db: AsyncConnection) -> None:
     match event.data:
         case Placed():
             row = {"id": event.aggregate_id, "version": event.version, "status": "placed"}
-            details = event.data.model_dump(mode="json", include={"customer", "lines"})
+            details = event.data.model_dump(mode="json", include={"customer", "lines", "pay_by"})
             await db.execute(orders.insert(), row | details | {"sequence": event.position.sequence})
-        case Paid():
-            await db.execute(update.values(status="paid"))
-        case Shipped():
-            await db.execute(update.values(status="shipped"))
-        case Cancelled():
-            await db.execute(update.values(status="cancelled"))
+        case Paid() | Shipped() | Cancelled() | Expired():
+            await db.execute(update.values(status=type(event.data).__name__.lower()))
+        case Addressed():
+            await db.execute(update.values(address=event.data.address))
+        case Erased():
+            await db.execute(update.values(address=None))
         case _:
             assert_never(event.data)
 
@@ -89,5 +97,6 @@ async def _create_tables(db: AsyncConnection) -> None:
     if db.dialect.name == "sqlite":
         await db.exec_driver_sql("PRAGMA journal_mode=WAL")  # Readers never wait for the writer.
     await db.execute(sa.schema.CreateTable(orders, if_not_exists=True))
+    await db.run_sync(upgrade.add_columns)
     for index in orders.indexes:
         await db.execute(sa.schema.CreateIndex(index, if_not_exists=True))

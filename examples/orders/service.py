@@ -11,7 +11,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import HistoryLost, Log, Projection
 
-from .loyalty import loyalty
+from . import workflows
+from .notifier import Notifier
 from .read_model import ReadModel
 from .settings import Settings
 from .shop import SUBJECTS, Shop
@@ -22,16 +23,26 @@ _logger = logging.getLogger(__name__)
 class Service:
     """Copies share only the stream and the database. natsoc lets one work each projection."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, notifier: Notifier) -> None:
         self.settings = settings
         self.log = Log(
             settings.stream, subjects=SUBJECTS, replicas=settings.replicas, timeout=settings.timeout
         )
         self.engine = create_async_engine(settings.database_url, pool_pre_ping=True)
-        self.shop = Shop(self.log)
+        master_keys = [bytes.fromhex(key) for key in settings.master_key.split(",") if key]
+        self.shop = Shop(self.log, settings.pay_within, master_keys)
         self.read_model = ReadModel(self.engine, self.shop.orders.store, lease=settings.lease)
-        self.loyalty = loyalty(self.shop, lease=settings.lease)
-        self.projections: list[Projection[Any]] = [self.read_model.projection, self.loyalty]
+        self.expiry = workflows.expiry(self.shop, lease=settings.lease)
+        self.loyalty = workflows.loyalty(self.shop, lease=settings.lease)
+        self.confirmations = workflows.confirmations(
+            self.shop, notifier, lease=settings.lease, timeout=settings.timeout
+        )
+        self.projections: list[Projection[Any]] = [
+            self.read_model.projection,
+            self.expiry,
+            self.loyalty,
+            self.confirmations,
+        ]
         self.alive = False
 
     @asynccontextmanager
@@ -40,6 +51,7 @@ class Service:
             stack.push_async_callback(self.engine.dispose)
             await self.read_model.create_tables()
             await stack.enter_async_context(self.log.connect(self.settings.nats_url.split(",")))
+            await self.shop.check_master_key()
             tasks = await stack.enter_async_context(anyio.create_task_group())
             for projection in self.projections:
                 await tasks.start(_run, projection)

@@ -1,12 +1,24 @@
 """What differs between deployments."""
 
 import os
-from typing import Self
+import re
+from typing import Annotated, Self
 
-from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 
-class Settings(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
+def _variable(name: str) -> str:
+    return f"ORDERS_{name.upper()}"
+
+
+class Settings(
+    BaseModel,
+    frozen=True,
+    extra="forbid",
+    hide_input_in_errors=True,
+    alias_generator=_variable,
+    populate_by_name=True,
+):
     nats_url: str = "nats://127.0.0.1:4222"
     database_url: str = "sqlite+aiosqlite:///orders.db"
     stream: str = "ORDERS"
@@ -14,9 +26,17 @@ class Settings(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True
     timeout: PositiveFloat = 5.0
     lease: PositiveFloat = 5.0
     max_lag: NonNegativeInt = 10_000
+    pay_within: Annotated[float, Field(gt=0, le=366 * 86_400)] = 900.0
+    master_key: Annotated[str, Field(repr=False)] = ""
+
+    @field_validator("master_key")
+    @classmethod
+    def _check_master_key(cls, keys: str) -> str:
+        if keys and not all(re.fullmatch("[0-9a-fA-F]{64}", key) for key in keys.split(",")):
+            raise ValueError("a master key is 64 hex digits; make one with `openssl rand -hex 32`")
+        return keys
 
     @classmethod
     def from_environment(cls) -> Self:
-        """Read `ORDERS_NATS_URL`, `ORDERS_DATABASE_URL` and so on."""
-        found = {name: os.environ.get(f"ORDERS_{name.upper()}") for name in cls.model_fields}
-        return cls.model_validate({name: value for name, value in found.items() if value})
+        names = map(_variable, cls.model_fields)
+        return cls.model_validate({name: os.environ[name] for name in names if os.getenv(name)})

@@ -1,17 +1,31 @@
 """The commands: the domain's decisions, run against the log."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from uuid import UUID, uuid5
 
-from natsoc import Decide, Event, EventStore, Log, Repository, UnitOfWork, atomically
+from natsoc import (
+    Decide,
+    DecodeError,
+    Event,
+    EventStore,
+    KeyReused,
+    Log,
+    Position,
+    Repository,
+    UnitOfWork,
+    atomically,
+)
+from natsoc.privacy import Keyring
 
+from . import upgrade
 from .domain import customer, order, stock
-from .domain.order import Line, Order
+from .domain.order import Line, Order, OrderEvent
+from .domain.refusals import NoAddresses
 from .domain.stock import Reserved, Stock
-from .intent import Intent
 
 SUBJECTS = ["order.>", "stock.>", "customer.>"]
 
@@ -29,12 +43,17 @@ class Versioned(Generic[S]):
 
 
 class Shop:
-    """Each command returns the state that it led to, and a retry returns that same state."""
+    """Each command returns the state that it led to, and a repeat of its key returns that too."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, pay_within: float, master_keys: Sequence[bytes]) -> None:
         self.log = log
-        self.orders = Repository(
-            EventStore(log, "order", order.OrderEvent), initial=Order, evolve=order.evolve
+        self.pay_within = timedelta(seconds=pay_within)
+        self.keyring = Keyring(log, master_keys) if master_keys else None
+        events: Any = OrderEvent if self.keyring else order.PlainEvent
+        self.orders: Repository[Order, OrderEvent] = Repository(
+            EventStore(log, "order", events, keyring=self.keyring),
+            initial=Order,
+            evolve=order.evolve,
         )
         self.stock = Repository(
             EventStore(log, "stock", stock.StockEvent), initial=Stock, evolve=stock.evolve
@@ -46,72 +65,101 @@ class Shop:
         )
 
     async def place(
-        self, customer: str, items: Mapping[str, int], intent: Intent
+        self, buyer: str, items: Mapping[str, int], address: str | None, key: str, fingerprint: str
     ) -> Versioned[Order]:
         """Store the order and all its reservations, or nothing."""
+        if address and not self.keyring:
+            raise NoAddresses
         # The id follows from the key, so a retry names the same order on any copy of the service.
-        id = str(uuid5(_ORDER_IDS, intent.key))
+        id, pay_by = str(uuid5(_ORDER_IDS, key)), datetime.now(UTC) + self.pay_within
 
-        async def work(unit: UnitOfWork) -> Order:
+        async def work(unit: UnitOfWork) -> Versioned[Order]:
             lines = []
             for sku, quantity in items.items():
                 reserve = partial(stock.reserve, order_id=id, sku=sku, quantity=quantity)
                 for event in (await unit.execute(self.stock, sku, reserve)).events:
                     assert isinstance(event, Reserved)
                     lines.append(Line(sku, event.warehouse, event.quantity))
-            place = partial(order.place, customer=customer, lines=lines)
-            return (await unit.execute(self.orders, id, place)).state
+            place = partial(
+                order.place, customer=buyer, lines=lines, pay_by=pay_by, address=address
+            )
+            placed = await unit.execute(self.orders, id, place)
+            return Versioned(id, placed.version, placed.state)
 
-        done = await atomically(self.log, work, key=intent.key, metadata=intent.metadata)
-        if done.duplicate:
-            await intent.check_retry(self.orders, id, version=1)
-            return await load(self.orders, id, version=1)
-        return Versioned(id, 1, done.value)
+        done = await atomically(self.log, work, key=key, fingerprint=fingerprint)
+        if not done.duplicate:
+            return done.value
+        first = await _first_answer(self.orders, id, done.position, fingerprint)
+        if first.state.address not in (address, None):  # The fingerprint leaves the address out.
+            raise KeyReused("the key was first used with another address")
+        return first
 
-    async def cancel(self, id: str, intent: Intent) -> Versioned[Order]:
-        """Cancel the order and release its stock, in one commit."""
-        expect = await intent.expect(self.orders, id)
+    async def cancel(self, id: str, key: str, versions: frozenset[int]) -> Versioned[Order]:
+        expect = await _expected(self.orders, id, versions)
+        work = partial(self.close, id=id, decide=order.cancel, expect=expect)
+        done = await atomically(self.log, work, key=key)
+        return await load(self.orders, id, done.position) if done.duplicate else done.value
 
-        async def work(unit: UnitOfWork) -> Versioned[Order]:
-            cancelled = await unit.execute(self.orders, id, order.cancel, expect=expect)
-            for line in cancelled.state.lines:
-                release = partial(
-                    stock.release, order_id=id, warehouse=line.warehouse, quantity=line.quantity
-                )
-                await unit.execute(self.stock, line.sku, release)
-            return Versioned(id, cancelled.version, cancelled.state)
+    async def close(
+        self, unit: UnitOfWork, id: str, decide: Decide[Order, OrderEvent], expect: int | None
+    ) -> Versioned[Order]:
+        """Cancel or expire an order, and release its stock in the same commit."""
+        closed = await unit.execute(self.orders, id, decide, expect=expect)
+        for line in closed.state.lines:
+            release = partial(
+                stock.release, order_id=id, warehouse=line.warehouse, quantity=line.quantity
+            )
+            await unit.execute(self.stock, line.sku, release)
+        return Versioned(id, closed.version, closed.state)
 
-        done = await atomically(self.log, work, key=intent.key, metadata=intent.metadata)
-        # Nothing follows a cancellation, so the present state is still the first answer.
-        return await load(self.orders, id) if done.duplicate else done.value
+    async def erase(self, customer: str) -> None:
+        if not self.keyring:
+            raise NoAddresses
+        await self.keyring.erase(customer)
 
-    async def pay(self, id: str, reference: str, intent: Intent) -> Versioned[Order]:
-        return await _execute(self.orders, id, partial(order.pay, reference=reference), intent)
+    async def check_master_key(self) -> None:
+        """Read the newest address. A copy that cannot would stall any projection that it took."""
+        newest = await self.log.guard("order.*.Addressed")
+        try:
+            async for record in self.log.replay(newest.filter, after=max(0, newest.sequence - 1)):
+                await self.orders.load(record.subject.split(".")[1])
+        except DecodeError as error:
+            raise RuntimeError(
+                "cannot read the stored addresses; set ORDERS_MASTER_KEY to the key that they were "
+                "stored with"
+            ) from error
 
-    async def ship(self, id: str, tracking: str, intent: Intent) -> Versioned[Order]:
-        return await _execute(self.orders, id, partial(order.ship, tracking=tracking), intent)
 
-    async def restock(
-        self, sku: str, warehouse: str, quantity: int, intent: Intent
-    ) -> Versioned[Stock]:
-        restock = partial(stock.restock, warehouse=warehouse, quantity=quantity)
-        return await _execute(self.stock, sku, restock, intent)
+async def execute(
+    repository: Repository[S, E],
+    id: str,
+    decide: Decide[S, E],
+    key: str,
+    fingerprint: str,
+    versions: frozenset[int],
+) -> Versioned[S]:
+    """A command on one aggregate, which must be at one of `versions` if any are given."""
+    expect = await _expected(repository, id, versions)
+    done = await repository.execute(id, decide, key=key, fingerprint=fingerprint, expect=expect)
+    if done.duplicate:
+        return await _first_answer(repository, id, done.position, fingerprint)
+    return Versioned(id, done.version, done.state)
 
 
-async def load(repository: Repository[S, E], id: str, version: int | None = None) -> Versioned[S]:
-    """An aggregate as it is now, or as it was at `version`."""
-    loaded = await repository.load(id, until=version)
+async def load(repository: Repository[S, E], id: str, until: int | Position | None) -> Versioned[S]:
+    loaded = await repository.load(id, until=until)
     return Versioned(id, loaded.version, loaded.state)
 
 
-async def _execute(
-    repository: Repository[S, E], id: str, decide: Decide[S, E], intent: Intent
+async def _first_answer(
+    repository: Repository[S, E], id: str, position: Position | None, fingerprint: str
 ) -> Versioned[S]:
-    expect = await intent.expect(repository, id)
-    done = await repository.execute(
-        id, decide, key=intent.key, expect=expect, metadata=intent.metadata
-    )
-    if done.duplicate:
-        await intent.check_retry(repository, id, done.version)
-        return await load(repository, id, done.version)
-    return Versioned(id, done.version, done.state)
+    await upgrade.check_repeat(repository.store, id, position, fingerprint)
+    return await load(repository, id, position)
+
+
+async def _expected(repository: Repository[S, E], id: str, versions: frozenset[int]) -> int | None:
+    """The one version to expect. It is the write that enforces it, not this read."""
+    if len(versions) > 1 and (current := (await repository.load(id)).version) in versions:
+        return current
+    return max(versions, default=None)

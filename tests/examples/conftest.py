@@ -1,4 +1,5 @@
 import os
+from contextlib import suppress
 
 import nats
 import pytest
@@ -41,10 +42,9 @@ async def jetstream(natsoc_url):
 @pytest.fixture
 async def settings(natsoc_url, natsoc_stream, sqlite_url, jetstream):
     yield Settings(nats_url=natsoc_url, stream=natsoc_stream, database_url=sqlite_url, timeout=20)
-    try:
-        await jetstream.delete_key_value(f"natsoc-checkpoints-{natsoc_stream}")
-    except NotFoundError:
-        pass
+    for kind in ("checkpoints", "timers", "keys"):
+        with suppress(NotFoundError):
+            await jetstream.delete_key_value(f"natsoc-{kind}-{natsoc_stream}")
 
 
 @pytest.fixture

@@ -1,9 +1,17 @@
 import asyncio
+import os
+import socket
+import ssl
+import sys
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import httpx
 
 from examples.orders.app import create_app
+
+ROOT = Path(__file__).parents[2]
+MASTER_KEY = "ab" * 32
 
 
 class Client(httpx.AsyncClient):
@@ -18,9 +26,11 @@ class Client(httpx.AsyncClient):
         body = {"warehouse": warehouse, "quantity": quantity}
         return await self.command(f"/stock/{sku}/restock", body, **headers)
 
-    async def place(self, items=None, customer="c1", **headers):
+    async def place(self, items=None, customer="c1", address=None, **headers):
         items = [{"sku": sku, "quantity": n} for sku, n in (items or {"lamp": 2}).items()]
-        return await self.command("/orders", {"customer": customer, "items": items}, **headers)
+        body = {"customer": customer, "items": items}
+        body |= {} if address is None else {"address": address}
+        return await self.command("/orders", body, **headers)
 
     async def pay(self, order, reference="r1", **headers):
         return await self.command(f"{order}/pay", {"reference": reference}, **headers)
@@ -45,9 +55,9 @@ class Client(httpx.AsyncClient):
 
 
 @asynccontextmanager
-async def serving(settings):
+async def serving(settings, notifier=None):
     """A client of a copy of the service in this process, which is its `.service`."""
-    app, started, done = create_app(settings), asyncio.Event(), asyncio.Event()
+    app, started, done = create_app(settings, notifier), asyncio.Event(), asyncio.Event()
 
     async def live():  # A fixture starts and ends in different tasks, which a lifespan cannot.
         try:
@@ -69,6 +79,57 @@ async def serving(settings):
     finally:
         done.set()
         await lifespan
+
+
+@asynccontextmanager
+async def python(*arguments, cwd=ROOT, **options):
+    process = await asyncio.create_subprocess_exec(sys.executable, *arguments, cwd=cwd, **options)
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+class Unpooled(httpx.AsyncBaseTransport):
+    """A connection for each request. httpx's pool is slow with hundreds of them."""
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Unused, but costly to make each time.
+
+    async def handle_async_request(self, request):
+        async with httpx.AsyncHTTPTransport(verify=self.tls) as transport:
+            response = await transport.handle_async_request(request)
+            await response.aread()
+            return response
+
+
+def client(url):
+    return Client(base_url=url, timeout=100, transport=Unpooled())
+
+
+@asynccontextmanager
+async def copy_of_service(settings, cwd=ROOT, env=os.environ):
+    environment = {f"ORDERS_{name.upper()}": str(value) for name, value in settings}
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        async with (
+            python(
+                *("-m", "uvicorn", "--factory", "examples.orders.app:create_app"),
+                *("--fd", str(listener.fileno()), "--log-level", "warning"),
+                pass_fds=[listener.fileno()],
+                cwd=cwd,
+                env=env | environment,
+            ) as process,
+            client(f"http://127.0.0.1:{listener.getsockname()[1]}") as http,
+        ):
+            listener.close()
+            http.process = process
+            yield http
+
+
+def essence(response):
+    headers = [response.headers.get(name) for name in ("ETag", "Location", "Natsoc-Position")]
+    return response.status_code, headers, response.json()
 
 
 def problem(response):

@@ -144,7 +144,11 @@ async def test_the_api_docs_offer_the_headers(shop):
     def headers(operation):
         return {each["name"].lower() for each in operation["parameters"] if each["in"] == "header"}
 
-    assert headers(paths["/orders/{id}/pay"]["post"]) == {"idempotency-key", "if-match"}
+    assert headers(paths["/orders/{id}/pay"]["post"]) == {
+        "idempotency-key",
+        "if-match",
+        "x-request-id",
+    }
     assert headers(paths["/orders/{id}"]["get"]) == {"natsoc-position"}
 
 

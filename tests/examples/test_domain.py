@@ -1,3 +1,4 @@
+from datetime import UTC, datetime
 from functools import partial
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from examples.orders.domain import customer, order, stock
 from examples.orders.domain.customer import PointsAwarded
-from examples.orders.domain.order import Cancelled, Line, Paid, Placed, Shipped
+from examples.orders.domain.order import Addressed, Cancelled, Expired, Line, Paid, Placed, Shipped
 from examples.orders.domain.refusals import NoSuchOrder, OutOfStock, WrongStatus
 from examples.orders.domain.stock import Released, Reserved, Restocked
 from natsoc.testing import given
@@ -15,11 +16,12 @@ given_order = partial(given, initial=order.Order, evolve=order.evolve)
 given_stock = partial(given, initial=stock.Stock, evolve=stock.evolve)
 
 LINES = (Line("lamp", "berlin", 3), Line("lamp", "lyon", 2))
-PLACED = Placed(customer="c1", lines=LINES)
+PAY_BY = datetime(2040, 1, 1, tzinfo=UTC)
+PLACED = Placed(customer="c1", lines=LINES, pay_by=PAY_BY)
 PAID = Paid(reference="r1")
 SHIPPED = Shipped(tracking="t1")
 
-place = partial(order.place, customer="c1", lines=LINES)
+place = partial(order.place, customer="c1", lines=LINES, pay_by=PAY_BY, address=None)
 pay = partial(order.pay, reference="r1")
 ship = partial(order.ship, tracking="t1")
 
@@ -39,7 +41,20 @@ def restocked(**held):
 def test_an_order_is_placed_paid_and_shipped():
     given_order().when(place).then(PLACED)
     given_order(PLACED).when(pay).then(PAID)
-    assert given_order(PLACED, PAID).when(ship).then(SHIPPED) == order.Order("shipped", "c1", LINES)
+    shipped = given_order(PLACED, PAID).when(ship).then(SHIPPED)
+    assert shipped == order.Order("shipped", "c1", LINES, PAY_BY)
+
+
+def test_an_order_may_have_an_address_which_its_repr_hides():
+    addressed = Addressed(customer="c1", address="Elm")
+    placed = given_order().when(partial(place, address="Elm")).then(PLACED, addressed)
+    assert placed.address == "Elm" and "Elm" not in repr(placed)
+
+
+def test_only_an_unpaid_order_has_a_deadline():
+    assert order.expires_at(given_order().when(place).then(PLACED)) == PAY_BY
+    assert order.expires_at(given_order(PLACED).when(pay).then(PAID)) is None
+    assert order.expires_at(given_order(PLACED).when(order.expire).then(Expired())) is None
 
 
 def test_an_unpaid_order_can_be_cancelled():
@@ -55,11 +70,12 @@ def test_an_order_that_was_never_placed_takes_no_command(command):
     ("history", "commands"),
     [
         ([PLACED], [place, ship]),
-        ([PLACED, PAID], [place, pay, order.cancel]),
+        ([PLACED, PAID], [place, pay, order.cancel, order.expire]),
         ([PLACED, PAID, SHIPPED], [place, pay, ship, order.cancel]),
-        ([PLACED, Cancelled()], [place, pay, ship, order.cancel]),
+        ([PLACED, Cancelled()], [place, pay, ship, order.cancel, order.expire]),
+        ([PLACED, Expired()], [place, pay, ship, order.cancel, order.expire]),
     ],
-    ids=["placed", "paid", "shipped", "cancelled"],
+    ids=["placed", "paid", "shipped", "cancelled", "expired"],
 )
 def test_every_other_step_is_refused(history, commands):
     for command in commands:

@@ -1,9 +1,11 @@
 import asyncio
+from contextlib import asynccontextmanager
 
 import pytest
 import sqlalchemy as sa
 
 from examples.orders.domain.stock import Restocked
+from examples.orders.notifier import LogNotifier
 from examples.orders.service import Service
 from examples.orders.settings import Settings
 from natsoc import ANY, UnitOfWork, Unsupported
@@ -18,12 +20,18 @@ async def proxy(natsoc_url):
         yield proxy
 
 
-@pytest.fixture
-async def hasty(settings, proxy):
-    """A copy behind the proxy that soon gives up."""
+@asynccontextmanager
+async def behind(proxy, settings):
+    """A copy that soon gives up."""
     async with serving(settings.model_copy(update={"nats_url": proxy.url, "timeout": 2})) as hasty:
         yield hasty
         proxy.resume()
+
+
+@pytest.fixture
+async def hasty(settings, proxy):
+    async with behind(proxy, settings) as hasty:
+        yield hasty
 
 
 async def test_without_nats_commands_are_unavailable_and_lists_still_work(shop, hasty, proxy):
@@ -53,22 +61,27 @@ async def test_without_nats_commands_are_unavailable_and_lists_still_work(shop, 
     assert (await shop.read(f"{order}/history"))[-1]["type"] == "Placed"
 
 
-@pytest.mark.parametrize("key", ["mine", None])
-async def test_an_unknown_outcome_is_settled_by_repeating_with_its_key(shop, hasty, proxy, key):
-    await shop.restock()
-    sent = proxy.wait_for_request(b".Placed")
-    sent.add_done_callback(lambda _: proxy.stall(requests=False))
-    unknown = await hasty.place(key=key)
+async def test_an_unknown_outcome_is_settled_by_repeating_with_its_key(shop, settings):
+    async def lose_the_answer_and_repeat(sku, key):
+        await shop.restock(sku)
+        async with FaultProxy(settings.nats_url) as proxy, behind(proxy, settings) as hasty:
+            sent = proxy.wait_for_request(b".Placed")
+            sent.add_done_callback(lambda _: proxy.stall(requests=False))
+            unknown = await hasty.place({sku: 2}, customer=sku, key=key)
 
-    assert problem(unknown) == (504, "outcome-unknown")
-    told = unknown.json()["idempotency_key"]
-    assert told == (key or told)
-    assert await shop.available() == {"lyon": 8}  # In truth it was stored.
+        assert problem(unknown) == (504, "outcome-unknown")
+        told = unknown.json()["idempotency_key"]
+        assert told == (key or told)
+        assert await shop.available(sku) == {"lyon": 8}  # In truth it was stored.
 
-    placed = await shop.place(key=told)
-    assert placed.status_code == 201
-    assert await shop.available() == {"lyon": 8}
-    assert len((await shop.read("/orders", after=placed))["orders"]) == 1
+        placed = await shop.place({sku: 2}, customer=sku, key=told)
+        assert placed.status_code == 201
+        assert await shop.available(sku) == {"lyon": 8}
+        assert len((await shop.read(f"/orders?customer={sku}", after=placed))["orders"]) == 1
+
+    async with asyncio.TaskGroup() as tasks:  # Each has to wait out a timeout.
+        tasks.create_task(lose_the_answer_and_repeat("lamp", key="mine"))
+        tasks.create_task(lose_the_answer_and_repeat("desk", key=None))
 
 
 async def test_losing_every_race_for_stock_is_contention_even_with_if_match(shop, monkeypatch):
@@ -151,7 +164,7 @@ async def test_a_copy_whose_projection_has_crashed_asks_to_be_restarted(settings
 
 
 async def test_copies_can_create_the_tables_at_once(sql_settings):
-    copies = [Service(sql_settings) for _ in range(8)]
+    copies = [Service(sql_settings, LogNotifier()) for _ in range(8)]
     results = await asyncio.gather(
         *(copy.read_model.create_tables() for copy in copies), return_exceptions=True
     )
@@ -163,22 +176,17 @@ async def test_copies_can_create_the_tables_at_once(sql_settings):
             await copy.engine.dispose()
 
 
-async def test_a_payment_earns_its_points_once_even_if_it_is_delivered_again(shop, jetstream):
-    await shop.new_order()
-    for order in (await shop.new_order(), await shop.new_order()):
-        await shop.pay(order)
-    loyalty = shop.service.loyalty
-    await loyalty.caught_up()
-    assert await shop.read("/customers/c1") == {"id": "c1", "points": 4}
-
-    await loyalty.stop()
-    await jetstream.delete_key_value(f"natsoc-checkpoints-{shop.service.log.stream}")
-    async with serving(shop.service.settings) as other:
-        await other.service.loyalty.caught_up()
-        assert await other.read("/customers/c1") == {"id": "c1", "points": 4}
-
-
-def test_a_bad_setting_is_named(monkeypatch):
-    monkeypatch.setenv("ORDERS_REPLICAS", "three")
-    with pytest.raises(ValueError, match="replicas"):
-        Settings.from_environment()
+@pytest.mark.parametrize(
+    ("variable", "values"),
+    [
+        ("ORDERS_REPLICAS", ["three"]),
+        ("ORDERS_PAY_WITHIN", ["15m", "0", "-1", "nan", "inf", "1e30"]),
+        ("ORDERS_MASTER_KEY", ["abab", "abab" * 17, "abax" * 16, f"{'abab' * 16},"]),
+    ],
+)
+def test_a_bad_setting_is_named_and_not_quoted(monkeypatch, variable, values):
+    for value in values:
+        monkeypatch.setenv(variable, value)
+        with pytest.raises(ValueError, match=variable) as refusal:
+            Settings.from_environment()
+        assert "aba" not in str(refusal.value)

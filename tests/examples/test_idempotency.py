@@ -1,11 +1,6 @@
 import asyncio
 
-from tests.examples.support import problem, serving
-
-
-def essence(response):
-    headers = [response.headers.get(name) for name in ("ETag", "Location", "Natsoc-Position")]
-    return response.status_code, headers, response.json()
+from tests.examples.support import essence, problem, serving
 
 
 async def test_a_retry_on_another_copy_gets_the_first_answer_whatever_happened_since(settings):

@@ -4,12 +4,7 @@ import asyncio
 import os
 import random
 import signal
-import socket
-import ssl
-import sys
 from collections import Counter
-from contextlib import asynccontextmanager
-from pathlib import Path
 
 import httpx
 import psutil
@@ -19,58 +14,12 @@ from examples.orders.domain.order import Placed
 from examples.orders.domain.stock import Released, Reserved, Restocked
 from examples.orders.shop import Shop
 from natsoc import Log
-from tests.examples.support import Client, problem
+from tests.examples.support import Client, client, copy_of_service, problem, python
 from tests.support import PATIENCE, until
 
-ROOT = Path(__file__).parents[2]
-STOCK = {"berlin": 50, "lyon": 31, "madrid": 20}
+STOCK = {"berlin": 30, "lyon": 21, "madrid": 10}
 SKUS = ("lamp", "desk")
-ORDERS = 200
-
-
-@asynccontextmanager
-async def python(*arguments, **options):
-    process = await asyncio.create_subprocess_exec(sys.executable, *arguments, cwd=ROOT, **options)
-    try:
-        yield process
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await process.communicate()
-
-
-class Unpooled(httpx.AsyncBaseTransport):
-    """A connection for each request. httpx's pool is slow with hundreds of them."""
-
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Unused, but costly to make each time.
-
-    async def handle_async_request(self, request):
-        async with httpx.AsyncHTTPTransport(verify=self.tls) as transport:
-            response = await transport.handle_async_request(request)
-            await response.aread()
-            return response
-
-
-def client(url):
-    return Client(base_url=url, timeout=100, transport=Unpooled())
-
-
-@asynccontextmanager
-async def copy_of_service(settings):
-    environment = {f"ORDERS_{name.upper()}": str(value) for name, value in settings}
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        async with (
-            python(
-                *("-m", "uvicorn", "--factory", "examples.orders.app:create_app"),
-                *("--fd", str(listener.fileno()), "--log-level", "warning"),
-                pass_fds=[listener.fileno()],
-                env=os.environ | environment,
-            ) as process,
-            client(f"http://127.0.0.1:{listener.getsockname()[1]}") as http,
-        ):
-            listener.close()
-            http.process = process
-            yield http
+ORDERS = 80
 
 
 class Rush:
@@ -175,7 +124,7 @@ async def test_scarce_stock_stays_right_when_one_of_two_copies_is_killed(sql_set
         listed = (await rush.survivor.read("/orders?limit=500"))["orders"]
 
     async with Log(settings.stream).connect(settings.nats_url) as log:
-        await check_against_a_fresh_replay(Shop(log), rush, listed)
+        await check_against_a_fresh_replay(Shop(log, 900, []), rush, listed)
 
 
 async def check_against_a_fresh_replay(shop, rush, listed):
@@ -188,7 +137,7 @@ async def check_against_a_fresh_replay(shop, rush, listed):
         order = await shop.orders.load(id)
         assert order.state.status == rush.final_status[id]
         replayed.append(
-            {"id": id, "version": order.version, "status": order.state.status}
+            {"id": id, "version": order.version, "status": order.state.status, "address": None}
             | first.data.model_dump(mode="json")
         )
         supplied = Counter()

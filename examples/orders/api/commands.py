@@ -1,12 +1,12 @@
 """Endpoints that change something."""
 
 from collections import Counter
+from functools import partial
 
 from fastapi import APIRouter, Response
 
-from ..domain.order import Order
-from ..intent import Intent
-from ..shop import Versioned
+from ..domain import order, stock
+from ..shop import Versioned, execute
 from .dependencies import IfMatch, Key, Running, etag
 from .schemas import Delivery, Name, NewOrder, OrderView, Payment, Shipment, StockView
 
@@ -18,10 +18,10 @@ async def restock(
     sku: Name, body: Delivery, key: Key, versions: IfMatch, service: Running, response: Response
 ) -> StockView:
     """Add a delivery to a warehouse."""
-    intent = Intent(key, body, versions)
-    stock = await service.shop.restock(sku, body.warehouse, body.quantity, intent)
-    response.headers["ETag"] = etag(stock.version)
-    return StockView(sku=sku, version=stock.version, available=stock.state.available)
+    decide = partial(stock.restock, warehouse=body.warehouse, quantity=body.quantity)
+    done = await execute(service.shop.stock, sku, decide, key, body.fingerprint, versions)
+    response.headers["ETag"] = etag(done.version)
+    return StockView(sku=sku, version=done.version, available=done.state.available)
 
 
 @router.post("/orders", status_code=201)
@@ -30,9 +30,10 @@ async def place_order(body: NewOrder, key: Key, service: Running, response: Resp
     items: Counter[str] = Counter()
     for item in body.items:
         items[item.sku] += item.quantity
-    order = await service.shop.place(body.customer, items, Intent(key, body))
-    response.headers["Location"] = f"/orders/{order.id}"
-    return _answer(order, response)
+    address = body.address.get_secret_value() if body.address else None
+    done = await service.shop.place(body.customer, items, address, key, body.fingerprint)
+    response.headers["Location"] = f"/orders/{done.id}"
+    return _answer(done, response)
 
 
 @router.post("/orders/{id}/pay")
@@ -40,8 +41,9 @@ async def pay_order(
     id: Name, body: Payment, key: Key, versions: IfMatch, service: Running, response: Response
 ) -> OrderView:
     """Record the payment of a placed order. The customer's points follow shortly."""
-    order = await service.shop.pay(id, body.reference, Intent(key, body, versions))
-    return _answer(order, response)
+    decide = partial(order.pay, reference=body.reference)
+    done = await execute(service.shop.orders, id, decide, key, body.fingerprint, versions)
+    return _answer(done, response)
 
 
 @router.post("/orders/{id}/ship")
@@ -49,8 +51,9 @@ async def ship_order(
     id: Name, body: Shipment, key: Key, versions: IfMatch, service: Running, response: Response
 ) -> OrderView:
     """Record the shipment of a paid order."""
-    order = await service.shop.ship(id, body.tracking, Intent(key, body, versions))
-    return _answer(order, response)
+    decide = partial(order.ship, tracking=body.tracking)
+    done = await execute(service.shop.orders, id, decide, key, body.fingerprint, versions)
+    return _answer(done, response)
 
 
 @router.post("/orders/{id}/cancel")
@@ -58,10 +61,19 @@ async def cancel_order(
     id: Name, key: Key, versions: IfMatch, service: Running, response: Response
 ) -> OrderView:
     """Cancel an unpaid order and release its stock."""
-    order = await service.shop.cancel(id, Intent(key, versions=versions))
-    return _answer(order, response)
+    return _answer(await service.shop.cancel(id, key, versions), response)
 
 
-def _answer(order: Versioned[Order], response: Response) -> OrderView:
-    response.headers["ETag"] = etag(order.version)
-    return OrderView.of(order)
+@router.delete("/customers/{id}", status_code=204)
+async def erase_customer(id: Name, service: Running, response: Response) -> None:
+    """Erase a customer's addresses, from the log and the read model. Orders and points stay."""
+    await service.shop.erase(id)
+    # A repeat stores nothing, but the read model may still lack what the first call stored.
+    head = await service.log.head()
+    await service.read_model.projection.wait(head)
+    response.headers["Natsoc-Position"] = str(head)
+
+
+def _answer(done: Versioned[order.Order], response: Response) -> OrderView:
+    response.headers["ETag"] = etag(done.version)
+    return OrderView.of(done)

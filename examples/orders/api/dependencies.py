@@ -1,10 +1,13 @@
 """What the endpoints take from a request, besides its path and body."""
 
 import re
+from collections.abc import AsyncIterator
 from typing import Annotated
 from uuid import uuid4
 
-from fastapi import Depends, Header, HTTPException, Request
+from fastapi import Depends, Header, HTTPException, Request, Response
+
+from natsoc import context
 
 from ..service import Service
 
@@ -15,6 +18,16 @@ _VERSION = re.compile(r'"(0|[1-9][0-9]{0,17})"')
 
 def etag(version: int) -> str:
     return f'"{version}"'
+
+
+async def correlate(
+    response: Response, x_request_id: Annotated[str, Header()] = ""
+) -> AsyncIterator[None]:
+    """Gives the request's id to its events. An odd one is replaced: it must not cost an order."""
+    id = x_request_id if re.fullmatch("[ -~]{1,256}", x_request_id) else str(uuid4())
+    response.headers["X-Request-Id"] = id
+    with context(correlation_id=id):
+        yield
 
 
 async def _service(request: Request) -> Service:

@@ -12,6 +12,7 @@ class Progress(BaseModel):
     state: str
     lag: int
     error: str | None
+    parked: int
 
 
 class Readiness(BaseModel):
@@ -34,9 +35,11 @@ async def ready(service: Running, response: Response) -> Readiness:
         status = await projection.status()
         # An error's text can quote data, so it goes only to the logs.
         error = type(status.error).__name__ if status.error else None
-        projections[projection.name] = Progress(state=status.state, lag=status.lag, error=error)
+        projections[projection.name] = Progress(
+            state=status.state, lag=status.lag, error=error, parked=status.parked
+        )
 
-    # Late loyalty points are worth an alert, but are no reason to turn orders away.
+    # A late or parked workflow is worth an alert, but is no reason to turn orders away.
     orders = projections[service.read_model.projection.name]
     ready = orders.state not in ("stopped", "lost") and orders.lag <= service.settings.max_lag
     response.status_code = 200 if ready else 503

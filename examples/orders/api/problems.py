@@ -12,10 +12,9 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from natsoc import Conflict, OutcomeUnknown, Unavailable
+from natsoc import Behind, Conflict, KeyReused, OutcomeUnknown, Unavailable
 
-from ..domain.refusals import NoSuchOrder, OutOfStock, Refused, WrongStatus
-from ..intent import KeyReused
+from ..domain.refusals import NoAddresses, NoSuchOrder, OutOfStock, Refused, WrongStatus
 
 _logger = logging.getLogger(__name__)
 
@@ -40,9 +39,9 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def install(app: FastAPI) -> None:
-    expected = (Refused, KeyReused, Conflict, OutcomeUnknown, Unavailable, *_DATABASE_ERRORS)
+    expected = (Refused, KeyReused, Conflict, OutcomeUnknown, Unavailable, Behind)
     # Starlette treats `Exception` apart: it sends the answer, and then lets the server log it.
-    for kind in (*expected, RequestValidationError, HTTPException, Exception):
+    for kind in (*expected, *_DATABASE_ERRORS, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
 
 
@@ -54,16 +53,22 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
             return _problem(409, "wrong-status", str(error))
         case OutOfStock():
             return _problem(409, "out-of-stock", str(error))
+        case NoAddresses():
+            return _problem(409, "no-addresses", str(error))
         case Refused():
             return _problem(409, "refused", str(error))
         case KeyReused():
-            return _problem(422, "key-reused", str(error))
+            detail = "this key was used with another body; give each request its own key"
+            return _problem(422, "key-reused", detail)
         case Conflict() if _failed_precondition(request, error):
             detail = f"the resource is at version {error.actual}; read it again"
             return _problem(412, "precondition-failed", detail)
         case Conflict():
             detail = "other requests kept getting in first, and nothing was stored; try again"
             return _problem(409, "contention", detail, _RETRY)
+        case OutcomeUnknown() | Unavailable() | Behind() if request.method == "DELETE":
+            _logger.warning("%s is unfinished: %r", request.url.path, error)
+            return _problem(503, "unfinished", "the erasure is unfinished; repeat it", _RETRY)
         case OutcomeUnknown():
             _logger.warning("%s has an unknown outcome: %s", request.url.path, error)
             detail = "the command may or may not be stored; repeat it with this Idempotency-Key"

@@ -64,6 +64,7 @@ async def get_order_history(id: Name, service: Running) -> list[EventView]:
             time=event.time,
             type=type(event.data).__name__,
             data=event.data.model_dump(),
+            correlation_id=event.correlation_id,
         )
         for event in history.events
     ]

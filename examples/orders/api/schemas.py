@@ -4,19 +4,23 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, Secret
 
 from ..domain.order import Line, Order, Status
 from ..shop import Versioned
 
 # What gets past these limits is stored for good, and every read model has to cope with it.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=64)]
+Address = Annotated[str, Field(pattern=r"^[^\x00]*$", min_length=1, max_length=500)]
 Quantity = Annotated[int, Field(strict=True, ge=1, le=1_000_000)]
 Warehouse = Literal["berlin", "lyon", "madrid"]
 
 
 class Body(BaseModel, extra="forbid"):
-    pass
+    @property
+    def fingerprint(self) -> str:
+        """With no defaults, so that a new optional field leaves it as it was."""
+        return self.model_dump_json(exclude_defaults=True)
 
 
 class Item(Body):
@@ -28,6 +32,9 @@ class NewOrder(Body):
     customer: Name = Field(examples=["customer-1"])
     # Each item may come from every warehouse, and a transaction holds 1,000 messages.
     items: list[Item] = Field(min_length=1, max_length=100)
+    # A secret shows as stars in the fingerprint, whose digest outlives an erasure and would
+    # confirm a guess at the address.
+    address: Secret[Address] | None = Field(default=None, examples=[None])
 
 
 class Payment(Body):
@@ -49,6 +56,8 @@ class OrderView(BaseModel):
     status: Status
     customer: str
     lines: list[Line]
+    pay_by: datetime | None
+    address: str | None
 
     @classmethod
     def of(cls, order: Versioned[Order]) -> Self:
@@ -65,6 +74,7 @@ class EventView(BaseModel):
     time: datetime
     type: str
     data: dict[str, Any]
+    correlation_id: str | None
 
 
 class StockView(BaseModel):

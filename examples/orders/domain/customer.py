@@ -16,11 +16,14 @@ class PointsAwarded(Event):
 @dataclass(frozen=True)
 class Customer:
     points: int = 0
+    rewarded: frozenset[str] = frozenset()
 
 
 def evolve(customer: Customer, event: PointsAwarded) -> Customer:
-    return Customer(customer.points + event.points)
+    return Customer(customer.points + event.points, customer.rewarded | {event.order_id})
 
 
 def award_points(customer: Customer, order_id: str, lines: Iterable[Line]) -> list[PointsAwarded]:
+    if order_id in customer.rewarded:  # By the first release, whose keys the saga does not know.
+        return []
     return [PointsAwarded(order_id=order_id, points=sum(line.quantity for line in lines))]

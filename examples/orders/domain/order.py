@@ -1,14 +1,16 @@
-"""An order is placed, then either paid and shipped, or cancelled."""
+"""An order is placed, then either paid and shipped, or cancelled, or it expires."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, assert_never
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Annotated, Literal, assert_never
 
 from natsoc import Event
+from natsoc.privacy import Erased, Personal
 
 from .refusals import NoSuchOrder, WrongStatus
 
-Status = Literal["placed", "paid", "shipped", "cancelled"]
+Status = Literal["placed", "paid", "shipped", "cancelled", "expired"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,14 @@ class Line:
 class Placed(Event):
     customer: str
     lines: tuple[Line, ...]
+    pay_by: datetime | None = None  # Orders of the first release have no deadline.
+
+
+class Addressed(Event):
+    """An event of its own, so that an order with no address needs no encryption key."""
+
+    customer: str
+    address: Annotated[str | None, Personal(None, owner="customer")]
 
 
 class Paid(Event):
@@ -37,7 +47,13 @@ class Cancelled(Event):
     pass
 
 
-OrderEvent = Placed | Paid | Shipped | Cancelled
+class Expired(Event):
+    pass
+
+
+PlainEvent = Placed | Paid | Shipped | Cancelled | Expired
+"""All that a store with no keyring can take."""
+OrderEvent = PlainEvent | Addressed | Erased
 
 
 @dataclass(frozen=True)
@@ -45,26 +61,37 @@ class Order:
     status: Status | None = None
     customer: str = ""
     lines: tuple[Line, ...] = ()
+    pay_by: datetime | None = None
+    address: str | None = field(default=None, repr=False)
 
 
 def evolve(order: Order, event: OrderEvent) -> Order:
     match event:
         case Placed():
-            return Order("placed", event.customer, event.lines)
+            return Order("placed", event.customer, event.lines, event.pay_by)
+        case Addressed():
+            return replace(order, address=event.address)
         case Paid():
             return replace(order, status="paid")
         case Shipped():
             return replace(order, status="shipped")
         case Cancelled():
             return replace(order, status="cancelled")
+        case Expired():
+            return replace(order, status="expired")
+        case Erased():
+            return replace(order, address=None)
         case _:
             assert_never(event)
 
 
-def place(order: Order, customer: str, lines: Sequence[Line]) -> list[OrderEvent]:
+def place(
+    order: Order, customer: str, lines: Sequence[Line], pay_by: datetime, address: str | None
+) -> list[OrderEvent]:
     if order.status is not None:
         raise WrongStatus("the order has been placed already")
-    return [Placed(customer=customer, lines=tuple(lines))]
+    placed = Placed(customer=customer, lines=tuple(lines), pay_by=pay_by)
+    return [placed, Addressed(customer=customer, address=address)] if address else [placed]
 
 
 def pay(order: Order, reference: str) -> list[OrderEvent]:
@@ -80,6 +107,15 @@ def ship(order: Order, tracking: str) -> list[OrderEvent]:
 def cancel(order: Order) -> list[OrderEvent]:
     _require(order, "placed", to_be="cancelled")
     return [Cancelled()]
+
+
+def expire(order: Order) -> list[OrderEvent]:
+    _require(order, "placed", to_be="expired")
+    return [Expired()]
+
+
+def expires_at(order: Order) -> datetime | None:
+    return order.pay_by if order.status == "placed" else None
 
 
 def _require(order: Order, status: Status, *, to_be: Status) -> None:

@@ -16,3 +16,8 @@ class WrongStatus(Refused):
 
 class OutOfStock(Refused):
     pass
+
+
+class NoAddresses(Refused):
+    def __init__(self) -> None:
+        super().__init__("this service keeps no addresses, since ORDERS_MASTER_KEY is not set")

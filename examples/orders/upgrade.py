@@ -1,0 +1,24 @@
+"""For the data of the service's first release. A new service needs none of this."""
+
+from hashlib import sha256
+from typing import Any
+
+import sqlalchemy as sa
+
+from natsoc import EventStore, KeyReused, Position
+
+
+async def check_repeat(
+    store: EventStore[Any], id: str, position: Position | None, fingerprint: str
+) -> None:
+    """Its commands have no fingerprint, but a digest of the same text in their metadata."""
+    (event,) = (await store.read(id, until=position, last=1)).events
+    if event.metadata.get("request") not in (None, sha256(fingerprint.encode()).hexdigest()[:32]):
+        raise KeyReused("the key was first used with another body")
+
+
+def add_columns(db: sa.Connection) -> None:
+    present = {column["name"] for column in sa.inspect(db).get_columns("orders")}
+    for name in ("pay_by", "address"):
+        if name not in present:
+            db.exec_driver_sql(f"ALTER TABLE orders ADD COLUMN {name} TEXT")
