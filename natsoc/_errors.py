@@ -31,6 +31,7 @@ class Conflict(NatsocError):
     """A guard failed and nothing was stored.
 
     `expected` and `actual` are versions when `aggregate_id` is set, else stream sequences.
+    `expected` is `None` for `EXISTS`, and for the `where` of `Log.guard`.
     `actual` is for diagnosis: on a cluster it can lie inside a commit, so never guard with it.
     """
 
@@ -63,7 +64,7 @@ class Unavailable(NatsocError):
 
 
 class InvalidInput(NatsocError, ValueError):
-    """An argument is malformed or over a limit. Nothing was sent."""
+    """An argument is malformed or over a limit. Nothing was stored."""
 
 
 class KeyReused(InvalidInput):
@@ -79,7 +80,10 @@ class Rejected(NatsocError):
 
 
 class Unsupported(NatsocError):
-    """The server or the stream cannot give natsoc's guarantees."""
+    """The server or the stream cannot give natsoc's guarantees.
+
+    If the server itself refused because of a setting, the error is a `Rejected` too.
+    """
 
 
 class Disallowed(Rejected, Unsupported):

@@ -26,6 +26,8 @@ class ReadYourWrites:
 
     A GET or HEAD that brings that header waits until `projections` show it: for `timeout` seconds
     at most, and then it gets 503. Tokens of several streams are separated by commas.
+
+    With `timeout=0` it looks at each checkpoint once. Nested instances each see every write.
     """
 
     def __init__(

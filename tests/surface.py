@@ -3,6 +3,7 @@
 import ast
 import copy
 import inspect
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,8 @@ from pathlib import Path
 
 MODULES = ["natsoc", "natsoc.sql", "natsoc.privacy", "natsoc.asgi", "natsoc.testing"]
 REFERENCE = Path(__file__).parent.parent / "docs" / "api.md"
+
+PRIVATE_BASES = {"KeyHolder"}
 
 INTRODUCTION = """\
 # API reference
@@ -24,15 +27,18 @@ page from the source.
 
 | in signatures | stands for |
 |---|---|
-| `E`, `S`, `T` | A store's union of events; a repository's state; any type |
+| `E`, `E_co` | A store's union of events |
+| `S`, `T`, `X` | A repository's state; any type; an exception |
 | `Id` | `str`, `int` or `UUID` |
 | `Expect` | `ANY` or `EXISTS` |
 | `Decide[S, E]` | A function, sync or async, from a state to an event, several events or `None` |
 | `Target` | A connected nats-py client, a URL or a list of URLs |
 | `Source` | An iterable, sync or async, of `Message` or `Record` |
-| `Checkpoint[T]` | One of the three checkpoints; the handler's second argument is a `T` |
+| `Checkpoint[T]` | `KvCheckpoint`, `SqlCheckpoint` or `LogCheckpoint`; a handler gets its `T` |
 | `Start` | `"beginning"`, `"now"` or a `Position` |
 | `OnError` | An async function from error, record and attempt to `"retry"`, `"skip"` or `"stop"` |
+| `State` | `"stopped"`, `"standby"`, `"working"`, `"failing"` or `"lost"` |
+| `_Message`, `_Receive`, `_Send` | ASGI's scope or message, and its two functions |
 """
 
 
@@ -51,7 +57,8 @@ def stub(name, thing):
         return f"{name}: TypeAlias"
     (node,) = ast.parse(textwrap.dedent(inspect.getsource(thing))).body
     node = _class(node) if isinstance(node, ast.ClassDef) else _function(node)
-    return ast.unparse(node)
+    # `unparse` takes an attribute's docstring for a plain string.
+    return re.sub(r"""(?m)^    (['"])(?!\1)(.+)\1$""", r'    """\2"""', ast.unparse(node))
 
 
 def _is_public(name):
@@ -65,6 +72,16 @@ def _docstring(node):
     return node.body[:1] if ast.get_docstring(node) else []
 
 
+def _described(lines):
+    """Each statement, with a list of the docstring that follows it, if one does."""
+    for line, following in zip(lines, [*lines[1:], None], strict=True):
+        match following:
+            case ast.Expr(ast.Constant(str())):
+                yield line, [following]
+            case _:
+                yield line, []
+
+
 def _function(node):
     node = copy.copy(node)
     node.body = _docstring(node) or [ast.Expr(ast.Constant(...))]
@@ -73,9 +90,10 @@ def _function(node):
 
 def _class(node):
     body, overloaded = _docstring(node), set()
-    for member in node.body:
+    node.bases = [base for base in node.bases if ast.unparse(base) not in PRIVATE_BASES]
+    for member, description in _described(node.body):
         if isinstance(member, ast.AnnAssign) and _is_public(member.target.id):
-            body.append(member)
+            body += [member, *description]
         elif isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef) and _is_public(member.name):
             if member.name == "__init__":
                 body += _attributes(member, body)
@@ -90,12 +108,14 @@ def _class(node):
 
 
 def _attributes(init, known):
-    """`self.name = parameter`, with the parameter's type."""
+    """`self.name = parameter`, with the parameter's type. One that needs an annotation is `Any`."""
     arguments = (*init.args.posonlyargs, *init.args.args, *init.args.kwonlyargs)
     types = {argument.arg: argument.annotation for argument in arguments}
     declared = {member.target.id for member in known if isinstance(member, ast.AnnAssign)}
-    for line in init.body:
+    for line, description in _described(init.body):
         match line:
+            case ast.Assign([ast.Attribute(ast.Name("self"), name)], ast.Compare()):
+                annotation = ast.Name("bool")
             case ast.Assign([ast.Attribute(ast.Name("self"), name)], value):
                 annotation = types.get(ast.unparse(value)) or ast.Name("Any")
             case ast.AnnAssign(ast.Attribute(ast.Name("self"), name), annotation):
@@ -104,6 +124,7 @@ def _attributes(init, known):
                 continue
         if _is_public(name) and name not in declared:
             yield ast.AnnAssign(ast.Name(name), annotation, simple=1)
+            yield from description
 
 
 def reference():

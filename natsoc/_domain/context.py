@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from natsoc._domain.event import Recorded
+from natsoc._domain.event import Event, Recorded
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import event_id
 from natsoc._format.correlation import CAUSATION, CORRELATION, header_value, stored_correlation
@@ -34,7 +34,7 @@ current_context = ContextVar("natsoc context", default=NO_CONTEXT)
 def context(
     *,
     correlation_id: str | UUID | None = None,
-    caused_by: Recorded[Any] | None = None,
+    caused_by: Recorded[Event] | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Iterator[None]:
     """Applies to every event that is written inside the block, and in tasks started there.

@@ -22,6 +22,10 @@ class Event(BaseModel):
 
     Class arguments: `name` to store it under another, `aliases` for names that it had before, and
     `revision`, raised whenever `upcast` is needed to read older data.
+
+    An event that JSON would change is refused: one with a `SecretStr`, an excluded field, an
+    infinite float, a tuple in an `Any` field, or a validator that changes its value each time.
+    A `Decimal` keeps every digit, also of another writer's JSON number.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -84,7 +88,10 @@ def as_list(events: Iterable[E] | E | None) -> list[E]:
 
 
 class Recorded(Generic[E_co]):
-    """A stored event, `data`, with where and when it was stored."""
+    """A stored event, `data`, with where and when it was stored.
+
+    In a projection or a feed, `version` is `None` if the event's writer stored none.
+    """
 
     __slots__ = ("_data", "_record", "aggregate_id", "store", "version")
 
@@ -96,7 +103,6 @@ class Recorded(Generic[E_co]):
         self.store = store
         self.aggregate_id = aggregate_id
         self.version = version
-        """`None` only in a projection or a feed, for an event whose writer stored no version."""
 
     @property
     def data(self) -> E_co:
@@ -123,6 +129,7 @@ class Recorded(Generic[E_co]):
 
     @property
     def time(self) -> datetime:
+        """When it was first stored, by the server's clock, in UTC."""
         return self._record.time
 
     @property
@@ -131,6 +138,7 @@ class Recorded(Generic[E_co]):
 
     @property
     def headers(self) -> dict[str, str]:
+        """Those that are not reserved for the server or natsoc."""
         return self._record.headers
 
     @property

@@ -53,6 +53,10 @@ class Repository(Generic[S, E]):
 
     A command is tried up to `attempts` times. The latest `cache` aggregates are kept in memory.
     With `copy=False` no state is copied, so `evolve` must return a new one and nothing mutate one.
+
+    By default a state is copied at each use, unless it is frozen dataclasses and models, tuples,
+    frozensets and `MappingProxyType` of plain values throughout, with no `cached_property`.
+    `evolve` may return `None` only if `initial` or an annotation makes that a state.
     """
 
     def __init__(

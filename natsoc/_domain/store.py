@@ -108,7 +108,10 @@ class EventStore(Generic[E]):
         return self._layout.filter(id_text(id))
 
     async def ids(self) -> AsyncIterator[str]:
-        """The id of every aggregate, once each, in no set order."""
+        """The id of every aggregate, once each, in no set order. It holds them all in memory.
+
+        Past 100,000 subjects, or about 250 through a leaf node, it has to read the messages.
+        """
         session, layout = self._log._connected(), self._layout
         session.stream.check_guard_filter(layout.every)
         seen: set[str] = set()
@@ -149,7 +152,8 @@ class EventStore(Generic[E]):
     def follow(self, id: Id | None = None, *, after: Position | int | None = None) -> EventFeed[E]:
         """One aggregate's events, or all: history, then new ones, without end.
 
-        `after` is a position or a stream sequence. The feeds of a store share one consumer.
+        `after` is a position or a stream sequence, and not a version as in `read`. The feeds of a
+        store share one consumer.
         """
         session, layout = self._log._connected(), self._layout
         text = None if id is None else id_text(id)
@@ -169,7 +173,10 @@ class EventStore(Generic[E]):
         fingerprint: str | bytes | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Appended:
-        """Store all of `events` or none, if the aggregate is at version `expect` (0: it is new)."""
+        """Store all of `events` or none, if the aggregate is at version `expect` (0: it is new).
+
+        Unlike `Repository.execute`, it cannot check that an `evolve` accepts them.
+        """
         session, id, headers = self._log._connected(), id_text(id), event_headers(metadata)
         if events is None:
             raise InvalidInput("expected a list of events, not None")

@@ -61,7 +61,10 @@ class UnitOfWork:
         self._repositories: dict[str, Repository[Any, Any]] = {}
 
     async def load(self, repository: Repository[S, E], id: Id) -> Loaded[S]:
-        """The state with this unit's own events. The unit commits only if no other changes it."""
+        """The state with this unit's own events. The unit commits only if no other changes it.
+
+        Its `position` is that of the last stored event, since the unit's own have none yet.
+        """
         aggregate = await self._load(repository, id)
         tip, state = aggregate.stored.tip, aggregate.state.lend()
         position = self._attempt.session.position(tip.sequence) if tip.sequence else None
@@ -78,7 +81,10 @@ class UnitOfWork:
         expect: int | Expect | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Executed[S, E]:
-        """Add the events of `decide(state)` to the unit. Until it commits they have no position."""
+        """Add the events of `decide(state)` to the unit. Until it commits they have no position.
+
+        `metadata` is laid over that of `atomically`.
+        """
         check_command(decide, expect)
         encode_metadata(metadata)
         headers = event_headers({**self._metadata, **(metadata or {})} or None)

@@ -31,7 +31,8 @@ class Log:
     """One JetStream stream as a source of truth. Making one does no I/O.
 
     With `subjects`, a missing stream is created on connecting, with `replicas` and any overrides in
-    `config` (by the server's field names). `timeout` bounds the waiting of each call, in seconds.
+    `config` (by the server's field names, with times in nanoseconds). `timeout` bounds the waiting
+    of each call, in seconds. It starts anew for each page of a replay and each batch of an ingest.
     """
 
     def __init__(
@@ -68,7 +69,11 @@ class Log:
         """Check or create the stream, and keep the log usable until the block ends.
 
         `nc` is a connected nats-py client, which is borrowed and never closed, or one or more URLs,
-        for a connection of the log's own; `options` then go to `nats.connect`.
+        for a connection of the log's own; `options` then go to `nats.connect`. Several URLs are a
+        list, or joined by commas.
+
+        It holds no task group or cancel scope, so errors in the block come out unwrapped, and it
+        works in a lifespan or an async fixture. It can be entered again after it has ended.
         """
         if self._entered:
             raise InvalidInput(f"log {self._stream} is already connected; share that connection")
@@ -157,6 +162,9 @@ class Log:
 
         It is unguarded and not atomic: an error's `stored` says how many are known to be stored.
         `progress` is called with that number as it grows. Returns the last position, if any.
+
+        An exception from `messages` comes out as it is, with the count in a note. A copied commit
+        is never split across batches, and one that is given only in part becomes a whole commit.
         """
         return await Ingest(self._connected(), progress).run(messages)
 

@@ -21,7 +21,10 @@ class Keyring(KeyHolder):
     """A random key for each owner in each aggregate of the stores that are given this keyring.
 
     The keys are in a key-value bucket, wrapped by the first of `master_keys`, each of which is 32
-    random bytes. The others only unwrap.
+    random bytes. The others only unwrap. Up to 100,000 keys are cached.
+
+    An owner's first value in an aggregate costs a few more round trips, and a process's first
+    `append` to an aggregate reads its history.
     """
 
     def __init__(
@@ -39,7 +42,9 @@ class Keyring(KeyHolder):
         """Append `Erased` to each aggregate that has data of `owner`, and destroy its keys.
 
         Returns a position that includes all those events, or `None` if nothing was left to do.
-        After an error or a crash, call it again.
+        After an error or a crash, call it again. If it keeps naming a damaged aggregate, the
+        others are erased: repair or purge that one. It is a write of its own, so do not call it in
+        `decide` or `work`.
         """
         erasure = Erasure(vault := self._writable(), self._stores, id_text(owner, "an owner"))
         try:

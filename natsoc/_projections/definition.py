@@ -103,6 +103,7 @@ class Definition(Generic[T]):
             self.batch_size or 1,
             self.park_after,
             one_round=store.durable and not (store.transactional or store.idempotent),
+            # The checkpoint lists the unfinished events, and has to fit into one message.
             look_ahead=min(LOOK_AHEAD, max(1, session.max_payload // 64)),
             parking=ParkingLimits(size=session.max_payload * 2 // 3),
         )

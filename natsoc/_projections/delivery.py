@@ -26,6 +26,7 @@ from natsoc._telemetry import logger
 from natsoc._time import AFTER_HANDLER_FAILURE
 
 _TRANSACTION_SECONDS = 0.25
+"""While a projection is behind, one SQL transaction takes further commits for this long."""
 _STEP_SECONDS = 0.02
 """A handler that never awaits holds the event loop for a step."""
 

@@ -216,6 +216,7 @@ class Projection(Generic[T]):
         """Return once the read model shows `position`; else raise `Behind`.
 
         `timeout` defaults to the log's; 0 looks once. This works also where it is not running.
+        With no `position` it returns at once.
         """
         if position is None:
             return
@@ -252,6 +253,10 @@ class Projection(Generic[T]):
                     raise
 
     async def status(self) -> Status:
+        """Raises `Unavailable` if NATS or the checkpoint cannot be read.
+
+        A failure in another process comes as a `NatsocError` with its text.
+        """
         state, _ = self._bind()
         deadline, head = state.session.deadline(), await self._log.head()
         stored = await self._read_checkpoint(deadline)
@@ -272,7 +277,11 @@ class Projection(Generic[T]):
         return list_parked(session, await self._read_checkpoint(session.deadline()))
 
     async def skip(self, position: Position) -> None:
-        """Have the worker drop the event at `position` for good, if it is still parked."""
+        """Have the worker drop the event at `position` for good, if it is still parked.
+
+        It returns when that is done, or from a handler at once. `Unavailable` means that no worker
+        has done it in time, though a busy one still may.
+        """
         if position is None:
             raise InvalidInput("skip takes the position of a parked event, not None")
         session = self._bind()[0].session
@@ -290,7 +299,10 @@ class Projection(Generic[T]):
             await skip_parked(session, self._definition.name, sequence, is_parked, drop_here)
 
     async def stop(self) -> None:
-        """Finish the events in hand, hand over to any standby, and let `run` return."""
+        """Finish the events in hand, hand over to any standby, and let `run` return.
+
+        It returns when `run` has. From a handler, or a task started there, it returns at once.
+        """
         if self._worker is None:
             await asyncio.sleep(0)  # A task that was just created for `run` begins.
         if worker := self._worker:

@@ -118,6 +118,7 @@ class KvCheckpoint(Checkpoint[None]):
     """Each event is handled at least once. A standby takes over after `lease` seconds of silence.
 
     It cannot fence effects: a deposed worker may still finish the events that it has in hand.
+    The first run creates `bucket`, by default `natsoc-checkpoints-<stream>`.
     """
 
     def __init__(self, *, bucket: str | None = None, lease: float = 5.0) -> None:

@@ -46,7 +46,8 @@ class CommitSource:
                 break
             commits += ended
         deleted = not records and self.tail.cursor > self._seen and self._skip_to(self.tail.cursor)
-        # A copy of only some subjects can lack the rest of a commit for good.
+        # A copy of only some subjects can lack the rest of a commit for good, so its part is
+        # handled after two idle reads: about two seconds.
         idle = self._idle_reads > 1 and not self._lost
         if deleted or (idle and (self._mirrors_part or any(map(was_sourced, grouper.unfinished)))):
             commits += grouper.flush()

@@ -29,7 +29,10 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
 
     The checkpoint is a row of `table`, created if missing, and moves in the handler's transaction.
     A standby takes over after `lease` seconds of silence. The table is also added to `metadata`,
-    so that a tool for migrations does not drop it.
+    so that a tool for migrations does not drop it. The engine's `schema_translate_map` applies.
+
+    Each connection is tried once, with a passing row in `table`, and refused if it cannot roll
+    back. On one in autocommit, natsoc sends `BEGIN` itself.
     """
 
     def __init__(

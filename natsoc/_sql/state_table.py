@@ -31,7 +31,11 @@ class StateTable(Projection[AsyncConnection]):
     """Keeps one row of `table` for each aggregate of `repository`, with its id as the primary key.
 
     `row(state, event)` gets the state and the last event folded into it, and must change neither.
-    It returns the columns, or `None` for no row.
+    It returns the columns, or `None` for no row. A column that it leaves out gets its default. It
+    is called once for each aggregate in a batch. The key is text, an integer or a `Uuid`.
+
+    The latest 25,000 states stay in memory (or the repository's `cache`, if more), and 1,000 with
+    long histories. Any other aggregate's history is read again at its next event.
     """
 
     def __init__(

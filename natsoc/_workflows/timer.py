@@ -36,6 +36,10 @@ class Timer(Projection[None]):
 
     The unit guards the aggregate, and `work` must leave it due later or not at all. `due` is pure,
     and gives a time with a zone, or `None`. Raise `revision` when its answers change.
+
+    Up to `concurrency` aggregates fire at once. `work` has no time limit, and `stop` waits for it.
+    No two timers in a bucket may share a name. A timer passes gaps in the stream. Its `wait` and
+    `caught_up` are about the index of due times, not about firings.
     """
 
     _decodes = False  # An unreadable event must hold up only its own aggregate.

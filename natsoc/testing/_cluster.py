@@ -32,6 +32,10 @@ class Cluster:
     that only through `no_auth_user`. Nodes do not advertise each other to clients, so a client
     behind a `FaultProxy` stays behind it.
 
+    With auth and no `no_auth_user`, the first stream may be refused for a moment with "no suitable
+    peers". Any node answers "no responders" until it has heard of a new stream: natsoc then tries
+    again, and a plain client must do so too.
+
     Args:
         size: The number of nodes.
         binary: The executable, as for `Server`.

@@ -17,6 +17,8 @@ class Server:
     """A nats-server with JetStream on a loopback port, running inside `async with`.
 
     It belongs to no event loop. Leaving the block kills it and removes its files.
+    If it cannot start, it raises `RuntimeError` with the end of its log. Its waits, and those of
+    `Cluster`, raise `TimeoutError` after 60 s.
 
     Args:
         binary: The executable. By default `NATS_SERVER`, else a recent enough `nats-server` on

@@ -2,8 +2,9 @@
 
 The latest are kept exactly. Of older ones there are only hints, and the stored history decides:
 Bloom filters say quickly that a key is new, and a list of hashes says which commit to read if it
-may not be. Both stop growing at a million keys. A key that is older than the list is looked for in
-the whole history, and so are more and more new ones.
+may not be. They take about 16 bytes a key, and stop growing at a million keys. A key that is older
+than the list is looked for in the whole history, and so are more and more new ones. Other commands
+on the aggregate wait meanwhile.
 """
 
 from collections.abc import Iterable, Iterator

@@ -45,7 +45,8 @@ class Snapshots(Generic[S]):
     """Save a repository's states, of type `state`, every so many events, in a key-value bucket.
 
     Raise `revision` whenever `evolve` changes its answer. A snapshot that is missing, damaged,
-    outdated or from another history is ignored. A state that JSON would alter is not saved.
+    outdated or from another history is ignored. A state that JSON would alter is not saved:
+    it must keep its types, time zones, attributes, shared parts and settings such as `maxlen`.
     """
 
     def __init__(
