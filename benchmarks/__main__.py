@@ -50,7 +50,7 @@ GROUPS: dict[str, list[Benchmark]] = {
     "workflows": [timers, pending, sagas],
     "privacy": [marked_commands, marked_projections],
 }
-"""Each has its own table in the docs."""
+"""Each has its own tables in the docs."""
 BENCHMARKS = {benchmark.__name__: benchmark for group in GROUPS.values() for benchmark in group}
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -64,7 +64,7 @@ def main() -> None:
     )
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--tiny", action="store_true", help="only show that they still run")
-    mode.add_argument("--save", action="store_true", help="rewrite the docs' table and chart")
+    mode.add_argument("--save", action="store_true", help="rewrite the docs' tables and chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS) - set(GROUPS):
         parser.error(f"no benchmark is named {', '.join(unknown)}; see --help")
@@ -80,7 +80,7 @@ def main() -> None:
         sizes = TINY if arguments.tiny else Sizes()
         for group, benchmarks in groups.items():
             results, version = asyncio.run(run(benchmarks, folder, sizes))
-            text = f"{report.tables(results)}\n\n{report.machine(folder, version)}"
+            text = f"{report.tables(results)}\n\n{report.machine(folder, version, results)}"
             print(text)
             if arguments.save:
                 save(group, text)
@@ -95,7 +95,7 @@ async def run(benchmarks: list[Benchmark], folder: Path, sizes: Sizes) -> tuple[
         for benchmark in benchmarks:
             print(f"running {benchmark.__name__}", file=sys.stderr)
             async for result in benchmark(setting):
-                print(report.row(result), *report.others(result), sep="\n", file=sys.stderr)
+                print(report.progress(result), file=sys.stderr)
                 results.append(result)
     return results, server.version
 

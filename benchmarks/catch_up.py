@@ -1,4 +1,10 @@
-"""A SQL read model that starts from nothing."""
+"""A SQL read model that starts from nothing.
+
+The handler does one `INSERT` an event, through SQLAlchemy, to SQLite in WAL mode. The baseline does
+the same, and a checkpoint and a commit for each event. Its pace is steady, so it is timed on 5,000
+events, and the inserts alone on 20,000. An `INSERT` through aiosqlite is mostly spent in passing
+between threads, which bounds the ratio.
+"""
 
 import asyncio
 import os

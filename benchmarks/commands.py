@@ -1,4 +1,14 @@
-"""Many writers, each sending commands to an aggregate of its own."""
+"""Many writers, each sending commands to an aggregate of its own.
+
+natsoc calls `execute`. The baselines keep the state and the guard in variables, and pipeline a
+batch with a reply on its last message only. For 3-event commands on one node, their payloads are
+encoded beforehand. They wait for the disk there and natsoc for the interpreter, so a faster disk or
+a slower Python shrinks that ratio.
+
+natsoc does more than they do: it checks that each event reads back, keeps versions, links and keys,
+guards its cache, and is ready to settle a lost ack. A new aggregate also costs it a request, which
+confirms that it is new.
+"""
 
 import asyncio
 import os

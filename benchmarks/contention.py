@@ -1,4 +1,8 @@
-"""Shared batches at their worst: many writers moving money between few accounts."""
+"""Shared batches at their worst: many writers moving money between few accounts.
+
+Each guarded transaction is repeated after a conflict. The baseline is the same code with the
+sharing of batches patched out.
+"""
 
 import asyncio
 import random

@@ -1,4 +1,9 @@
-"""Bulk loading."""
+"""Bulk loading.
+
+natsoc keeps strict order, with no gap or repeat. It takes one ack for 1,000 messages, and fills the
+next chunk while the server stores. The baseline is `js.publish_async`, which keeps no order on a
+retry.
+"""
 
 from collections.abc import AsyncIterator
 from functools import partial

@@ -1,4 +1,8 @@
-"""Loading one aggregate that the process has not seen before."""
+"""Loading one aggregate that the process has not seen before.
+
+There is no cache and no snapshot, and the server's cache is warm. The baseline gets the newest
+message, and then reads with a filtered ordered consumer, which slows down as the stream grows.
+"""
 
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -34,7 +38,7 @@ async def scale(setting: Setting) -> AsyncIterator[Result]:
         f"natsoc at {events:,}": _natsoc(await setting.filled(events), events, 10 * sizes.loads)
         for events in (sizes.large, sizes.small)
     }
-    work = f"The same `load` among {sizes.large:,}"
+    work = f"Cold `load` among {sizes.large:,}"
     yield Result(work, await race(contenders, sizes.rounds), "ms", at_most=1.5)
 
 

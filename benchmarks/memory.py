@@ -1,4 +1,9 @@
-"""The peak memory of long jobs, each in a process of its own."""
+"""The peak memory of long jobs, each in a process of its own.
+
+The figure is the peak resident size, and the baseline is the same job at a tenth of the size. The
+stuck projection has `concurrency=64` and `KvCheckpoint`, and its first event's handler returns only
+when all other aggregates are done.
+"""
 
 import asyncio
 import re

@@ -1,4 +1,10 @@
-"""Commands that arrive at twice the capacity, whether or not earlier ones have ended."""
+"""Commands that arrive at twice the capacity, whether or not earlier ones have ended.
+
+They go to 1,000 aggregates for 12 s, with a timeout of 5 s, and those stored in that time count.
+The capacity is the rate of 48 writers that each wait for their last command. A link of 400 kB/s
+makes the server the limit. Where the client is the limit, the excess calls take CPU time from the
+others, much of it to collect garbage among the waiting tasks.
+"""
 
 import asyncio
 from collections import Counter

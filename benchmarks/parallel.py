@@ -1,4 +1,8 @@
-"""A projection that calls a slow provider for each event."""
+"""A projection that calls a slow provider for each event.
+
+It handles 3,200 events of 160 aggregates with `KvCheckpoint`, timed from start to stop. The
+baseline is not run: it is 64 calls in each 0.2 s.
+"""
 
 import asyncio
 import os

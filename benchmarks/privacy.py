@@ -1,4 +1,8 @@
-"""Events with a field that is marked `Personal`, against the same events without the mark."""
+"""Events with a field that is marked `Personal`, against the same events without the mark.
+
+The field has 64 characters, and the baseline has no keyring. The projection is in memory, and its
+handler only counts, so nothing hides the cost.
+"""
 
 import asyncio
 import os
@@ -53,14 +57,14 @@ async def _sides(url: str, replicas: int = 1) -> AsyncIterator[dict[str, _Side]]
 
 
 async def marked_commands(setting: Setting) -> AsyncIterator[Result]:
-    work = f"{WRITERS} writers, 1-event commands"
+    work = "1-event commands"
     costs = await _commands(setting.url, 1, setting.sizes, is_new=False)
     yield Result(f"{work}, warm keys, one node", costs, at_least=0.7)
     async with Cluster(3) as cluster:
         costs = await _commands(cluster.url, 3, setting.sizes, is_new=False)
     yield Result(f"{work}, warm keys, three replicas", costs, at_least=0.7)
     costs = await _commands(setting.url, 1, setting.sizes, is_new=True)
-    yield Result(f"{work}, each with a new aggregate and key, one node", costs)
+    yield Result(f"{work}, new aggregates and keys, one node", costs)
 
 
 async def _commands(url: str, replicas: int, sizes: Sizes, is_new: bool) -> dict[str, list[float]]:
@@ -90,7 +94,7 @@ async def marked_projections(setting: Setting) -> AsyncIterator[Result]:
     async with _sides(setting.url) as sides:
         for side in sides.values():
             await _fill(side, events, owners)
-        work = f"A projection catching up on {events:,} events of {owners:,} owners"
+        work = f"Projecting {events:,} events of {owners:,} owners"
         warm: dict[str, Contender] = {n: partial(_project, s, events) for n, s in sides.items()}
         yield Result(f"{work}, warm keys", await race(warm, rounds), at_least=0.5)
         cold: dict[str, Contender] = {

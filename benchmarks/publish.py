@@ -1,4 +1,7 @@
-"""One writer, one guarded message at a time."""
+"""One writer, one guarded message at a time.
+
+The baseline is `js.publish` with the same guard and a message id.
+"""
 
 import os
 from collections.abc import AsyncIterator

@@ -10,6 +10,8 @@ Contender = Callable[[], Awaitable[float]]
 
 NATSOC = "natsoc"
 BASELINE = "nats-py"
+LIMIT = "the limit"
+"""In place of a baseline, for a figure that is only held against a fixed target."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,10 @@
-"""Catching up into SQL: event by event, in batches, and as a table of states."""
+"""Catching up into SQL: event by event, in batches, and as a table of states.
+
+A batch is one `executemany` through SQLAlchemy, over 100,000 events. Its baseline is natsoc with
+one `INSERT` an event, over 10,000. `StateTable` folds each event and upserts a batch's rows. Its
+baseline is the batched inserts on the same stream, or itself on a tenth, where 1x is linear. A
+single `INSERT` to PostgreSQL on loopback is cheap, so a batch has less to save than on SQLite.
+"""
 
 import math
 import os

@@ -1,4 +1,9 @@
-"""Reading a whole stream, and what that does to the rest of the process."""
+"""Reading a whole stream, and what that does to the rest of the process.
+
+Each payload is decoded by pydantic. The baseline is an ordered consumer with a callback, on the
+same stream. The bare socket asks for natsoc's pages, and parses nothing. nats-py parses each
+event's headers, which natsoc leaves as bytes, so messages with no headers would narrow the gap.
+"""
 
 import asyncio
 import json
@@ -45,7 +50,7 @@ async def filtered(setting: Setting) -> AsyncIterator[Result]:
             "natsoc, unfiltered": partial(_natsoc, log, subjects),
         }
         costs = await race(contenders, setting.sizes.long_rounds, warm_up=False)
-    work = f"`replay` with a filter that matches nearly all of {subjects:,} subjects"
+    work = f"`replay` filtered to nearly all of {subjects:,} subjects"
     yield Result(work, costs, at_least=0.7)
 
 

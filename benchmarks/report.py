@@ -10,48 +10,39 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.race import Result
+from benchmarks.race import BASELINE, LIMIT, Result
 
 _SCALES = {"ms": 1000, "MiB": 2**-20, "bytes": 1}
-_CLIENTS = ("nats-py", "nats-jetstream-extra", "natsio", "jetstreamext")
+_PEERS = ("nats-jetstream-extra", "natsio", "jetstreamext")
 
 
-def row(result: Result) -> str:
-    ours, baseline, *_ = result.names
-    ratios = result.ratios(baseline)
-    spread = f" ({_number(min(ratios))} to {_number(max(ratios))})" if len(ratios) > 1 else ""
-    cells = [
-        result.work,
-        _cost(result, ours),
-        f"{baseline}: {_cost(result, baseline)}",
-        f"**{_number(result.ratio())}x**{spread}",
-        _target(result),
-    ]
-    return _line(cells)
-
-
-def others(result: Result) -> list[str]:
-    return [
-        _line([result.work, name, _cost(result, name), f"{_number(result.ratio(name))}x"])
-        for name in result.names[2:]
-    ]
+def progress(result: Result) -> str:
+    """For the console, which alone shows the target."""
+    return _line([*_cells(result), _target(result), *_others(result)])
 
 
 def tables(results: Sequence[Result]) -> str:
-    lines = [*_head("work", "natsoc", "baseline", "ratio (range)", "target"), *map(row, results)]
-    if rest := [line for result in results for line in others(result)]:
-        lines += [
-            "",
-            *_head("work", "other client, or limit", "its figure", "natsoc's ratio to it"),
-            *rest,
-        ]
-    return "\n".join(lines)
+    """For the docs. A ratio reads one way in each table, and a limit is no baseline."""
+    compared = [result for result in results if result.names[1] != LIMIT]
+    speeds = [_cells(result) for result in compared if not result.at_most]
+    costs = [_cells(result) for result in compared if result.at_most]
+    alone = [_cells(result)[:2] for result in results if result.names[1] == LIMIT]
+    others = [[result.work, "; ".join(_others(result))] for result in results if result.names[2:]]
+    parts = {
+        ("work", "natsoc", "baseline", "speed ratio"): speeds,
+        ("work", "natsoc", "baseline", "cost ratio"): costs,
+        ("work", "natsoc"): alone,
+        ("work", "other baselines, with natsoc's speed ratio"): others,
+    }
+    return "\n\n".join(_table(head, rows) for head, rows in parts.items() if rows)
 
 
-def machine(folder: Path, server: str) -> str:
+def machine(folder: Path, server: str, results: Sequence[Result]) -> str:
+    names = {name for result in results for name in result.names}
+    used = [BASELINE, *(peer for peer in _PEERS if peer in names)]
     cpus = Path("/proc/cpuinfo")
     models = re.findall(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else []
-    clients = ", ".join(f"{name} {found}" for name in _CLIENTS if (found := _version(name)))
+    clients = ", ".join(f"{name} {found}" for name in used if (found := _version(name)))
     return (
         f"Measured on {os.cpu_count()} cores ({models[0] if models else platform.machine()}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
@@ -72,8 +63,27 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _head(*names: str) -> list[str]:
-    return [_line(names), "|" + "---|" * len(names)]
+def _cells(result: Result) -> list[str]:
+    ours, baseline, *_ = result.names
+    ratios = result.ratios(baseline)
+    spread = f" ({_number(min(ratios))} to {_number(max(ratios))})" if len(ratios) > 1 else ""
+    return [
+        result.work,
+        _cost(result, ours),
+        f"{baseline}: {_cost(result, baseline)}",
+        f"**{_number(result.ratio())}x**{spread}",
+    ]
+
+
+def _others(result: Result) -> list[str]:
+    return [
+        f"{name}: {_cost(result, name)} ({_number(result.ratio(name))}x)"
+        for name in result.names[2:]
+    ]
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join([_line(head), "|" + "---|" * len(head), *map(_line, rows)])
 
 
 def _line(cells: Sequence[str]) -> str:
@@ -93,7 +103,7 @@ def _target(result: Result) -> str:
     elif result.at_most and math.isfinite(result.at_most):
         target = f"at most {result.at_most:g}x"
     else:
-        return "none"
+        return "no target"
     return f"{'aim: ' if result.is_aim else ''}{target}{'' if result.met else ', **missed**'}"
 
 

@@ -1,4 +1,9 @@
-"""A saga's steps, against the same keyed units of work with no projection round them."""
+"""A saga's steps, against the same keyed units of work with no projection round them.
+
+It is timed from start to stop. Each step is one event on one of 500 aggregates, in the stream that
+is read, so the saga also reads its own commits back. The baseline runs as many tasks as the saga's
+`concurrency`.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -39,7 +44,7 @@ async def sagas(setting: Setting) -> AsyncIterator[Result]:
                     "`atomically`": partial(run, as_saga=False),
                 }
                 costs = await race(contenders, setting.sizes.long_rounds, warm_up=False)
-                work = f"A saga's steps with `concurrency={concurrency}`, {where}"
+                work = f"Saga steps, `concurrency={concurrency}`, {where}"
                 yield Result(work, costs, at_least=0.7)
 
 

@@ -1,4 +1,15 @@
-"""Timers: how late they are, how fast many fire, and what many pending ones cost."""
+"""Timers: how late they are, how fast many fire, and what many pending ones cost.
+
+Lateness runs from the due time until the firing's event is stored, for 40 timers a tenth of a
+second apart.
+
+When many are due at once, each firing loads its aggregate and stores one event, 16 at a time. That
+counts from the start of `run` until the index has caught up with the firings. The baseline is the
+same `work` in 16 tasks.
+
+A takeover runs from `kill -9` of the worker, with a lease of 5 s, until the standby has stored an
+overdue firing. Memory is the growth of each process's resident size.
+"""
 
 import asyncio
 import sys
@@ -13,7 +24,7 @@ from uuid import UUID
 import anyio
 import psutil
 
-from benchmarks.race import NATSOC, Contender, Result, check, race
+from benchmarks.race import LIMIT, NATSOC, Contender, Result, check, race
 from benchmarks.setting import WRITERS, Setting, new_store
 from natsoc import Event, EventStore, Log, Repository, Timer, UnitOfWork, atomically
 
@@ -78,7 +89,7 @@ async def timers(setting: Setting) -> AsyncIterator[Result]:
 
 
 def _against_limit(work: str, costs: list[float], limit: float, unit: str) -> Result:
-    return Result(work, {NATSOC: costs, "the limit": [limit] * len(costs)}, unit, at_most=1)
+    return Result(work, {NATSOC: costs, LIMIT: [limit] * len(costs)}, unit, at_most=1)
 
 
 async def _lateness(url: str, count: int) -> float:

@@ -1,4 +1,10 @@
-"""natsoc against PostgreSQL by hand. Both sync before each ack, and every command has a key."""
+"""natsoc against PostgreSQL by hand. Both sync before each ack, and every command has a key.
+
+natsoc has one node with `sync_interval: always`, and an order is one `atomically`. PostgreSQL runs
+as it comes, through asyncpg, and its events are unique by version and by key. It locks a hot
+aggregate's row while Python decides, which allows one sync a command; otherwise a command is one
+`INSERT`. A disk that syncs quickly is therefore its best case.
+"""
 
 import asyncio
 import os

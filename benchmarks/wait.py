@@ -1,4 +1,8 @@
-"""Read-your-writes: from a write's return until a read model in memory shows it."""
+"""Read-your-writes: from a write's return until a read model in memory shows it.
+
+The projection runs in the writer's process. The baseline is one publish to a stream that nobody
+follows.
+"""
 
 from collections.abc import AsyncIterator
 from statistics import quantiles
@@ -40,7 +44,7 @@ async def wait(setting: Setting) -> AsyncIterator[Result]:
             await view.stop()
     for percent in (50, 99):
         costs = {name: [each[percent - 1] for each in found] for name, found in rounds.items()}
-        work = f"From a write's return to `wait` returning, p{percent}"
+        work = f"`wait` after a write, p{percent}"
         yield Result(work, costs, "ms", at_most=3 if percent == 50 else float("inf"), is_aim=True)
 
 
