@@ -8,6 +8,7 @@ import os
 import pkgutil
 import re
 import sys
+import sysconfig
 from pathlib import Path
 
 import anyio
@@ -49,11 +50,12 @@ def split(text):
 
 
 async def python(folder, *arguments):
+    path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])  # for `natsoc`
     async with Server() as server:
         done = await anyio.run_process(
             [sys.executable, *arguments],
             cwd=folder,
-            env={**os.environ, "NATS_URL": server.url},
+            env={**os.environ, "NATS_URL": server.url, "PATH": path},
             check=False,
         )
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
