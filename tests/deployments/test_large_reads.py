@@ -1,11 +1,12 @@
 """Reads cost what their own sizes ask, counted in requests and round trips."""
 
 import asyncio
+import time
 from itertools import pairwise
 
 import pytest
 
-from natsoc import ANY, Message, Unavailable, atomically
+from natsoc import ANY, Executed, Message, Repository, Unavailable, atomically
 from natsoc.testing import FaultProxy, Server
 from tests.deployments.support import Order, Paid, Shop, new_log, pay
 from tests.domain.support import measure
@@ -149,6 +150,46 @@ async def test_a_load_that_shares_a_later_calls_read_ends_in_its_own_time(proxy,
         errors = await asyncio.gather(early, late, return_exceptions=True)
     assert [type(error) for error in errors] == [Unavailable] * 2
     assert "not read in time" in str(errors[0])
+
+
+@pytest.mark.parametrize(("events", "is_long"), [(10, False), (900, False), (1001, True)])
+async def test_sharing_a_slow_fold_gives_a_command_more_time_only_if_it_is_long(
+    proxy, near, events, is_long
+):
+    def evolve(cents, event):
+        if not cents:
+            time.sleep(3)  # It outlasts the timeout of every call.
+        return cents + event.cents
+
+    await near.store.append("a", [Paid(cents=1)], expect=0)
+    await near.store.append("a", [Paid(cents=1)] * (events - 1), expect=1)
+    async with new_log(timeout=3).connect(proxy.url) as log:
+        orders = Repository(Shop(log).store, initial=int, evolve=evolve)
+        lost = proxy.drop_request("DIRECT.GET")
+        first = asyncio.create_task(orders.load("a"))
+        await soon(lost)
+        calls = first, orders.load("a"), orders.execute("a", pay(1))
+        *loads, command = await asyncio.gather(*calls, return_exceptions=True)
+    assert [loaded.state for loaded in loads] == [events] * 2
+    assert type(command) is (Executed if is_long else Unavailable)
+    assert (await near.orders.load("a")).version == events + is_long
+
+
+async def test_a_load_that_shares_a_read_counts_its_time_from_the_last_progress(proxy, near):
+    for _ in range(2):
+        await near.store.append("a", [Paid(cents=1)] * 501, expect=ANY)
+    async with new_log(timeout=3).connect(proxy.url) as log:
+        orders = Shop(log).orders
+        lost = proxy.drop_request('{"seq":1}')
+        stuck = proxy.drop_request('{"seq":1001}', count=10**6)  # It follows the first thousand.
+        first = asyncio.create_task(orders.load("a"))
+        await soon(lost)
+        second = asyncio.create_task(orders.load("a"))
+        with pytest.raises(Unavailable):
+            await first
+        stuck.cancel()
+        with pytest.raises(Unavailable):
+            await second
 
 
 async def test_large_replies_right_after_small_ones_do_not_close_the_connection(nc, near):

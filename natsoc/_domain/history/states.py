@@ -35,15 +35,16 @@ class _Read(Generic[S]):
     history: AggregateHistory
     result: "asyncio.Future[Rehydrated[S] | None]"
     is_folding: bool = False
+    """Whether all its events are at hand. It then ends in its own time, and is worth the wait."""
 
-    async def wait(self, session: Session, own: AggregateHistory) -> Rehydrated[S] | None:
-        """Its progress counts as the waiter's own."""
+    async def wait(self, own: AggregateHistory) -> Rehydrated[S] | None:
+        """A waiter gets more time only if the read earns it, and then the same deadline."""
         while not self.result.done():
-            before = self.history.deadline
-            await asyncio.wait([self.result], timeout=own.deadline.remaining)
-            if self.history.deadline is not before or (self.is_folding and own.deadline.passed):
-                own.deadline = session.deadline()
-            elif own.deadline.passed:
+            before, seconds = self.history.deadline, own.deadline.remaining
+            await asyncio.wait([self.result], timeout=None if self.is_folding else seconds)
+            if self.history.deadline is not before:
+                own.deadline = max(own.deadline, self.history.deadline)
+            elif own.deadline.passed and not self.is_folding:
                 raise Unavailable(f"{own.filter} was not read in time; try later")
         return self.result.result()
 
@@ -93,7 +94,7 @@ class States(Generic[S, E]):
             while reading := self._reads.get(id):
                 if now and now.tip.is_at(history.head):
                     break
-                if read := await reading.wait(session, history):
+                if read := await reading.wait(history):
                     if history.head and read.tip.sequence >= history.head.sequence:
                         return read, history.deadline
                     now = read
