@@ -26,11 +26,14 @@ class Absences:
         self._empty_until: OrderedDict[str, float] = OrderedDict()
         self._reconnects = 0
 
-    async def confirm(self, queries: Sequence[Query], deadline: Deadline) -> list[Record | None]:
+    async def confirm(
+        self, queries: Sequence[Query], deadline: Deadline, reach: int = 0
+    ) -> list[Record | None]:
+        """Only the counts of a node that has the sequence `reach` are believed."""
         empty, until = self._recently_empty(), monotonic() + RECENT_SECONDS
 
         async def confirm(query: Query) -> Record | None:
-            record = await confirm_none(self._api, query, deadline)
+            record = await confirm_none(self._api, query, deadline, reach)
             if record is None and (filter := query.get("last_by_subj")):
                 empty[filter] = until
                 empty.move_to_end(filter)
@@ -65,10 +68,12 @@ class Absences:
         return empty
 
 
-async def confirm_none(api: StreamApi, query: Query, deadline: Deadline) -> Record | None:
+async def confirm_none(
+    api: StreamApi, query: Query, deadline: Deadline, reach: int = 0
+) -> Record | None:
     """For a query that got "none": `None` if that is so, or a match that has been stored since."""
     grace, attempt = None, 0
-    while await _has_match(api, query, deadline):
+    while await _has_match(api, query, deadline, reach):
         if grace and grace.passed:
             raise Unavailable(
                 f"stream {api.stream} has messages that its server does not find, most likely "
@@ -84,10 +89,10 @@ async def confirm_none(api: StreamApi, query: Query, deadline: Deadline) -> Reco
     return None
 
 
-async def _has_match(api: StreamApi, query: Query, deadline: Deadline) -> bool:
+async def _has_match(api: StreamApi, query: Query, deadline: Deadline, reach: int) -> bool:
     async def ask(wider: Query) -> Record | None:
         (record,) = await api.ask_leader([wider], deadline)
-        return record or await confirm_none(api, wider, deadline)
+        return record or await confirm_none(api, wider, deadline, reach)
 
     match query:
         case {"last_by_subj": ">"}:
@@ -98,7 +103,7 @@ async def _has_match(api: StreamApi, query: Query, deadline: Deadline) -> bool:
             (first,) = await api.ask_leader([next_match(">", 0)], deadline)
             return first is None
         case {"last_by_subj": filter}:
-            return await api.count_subjects(filter, deadline) > 0
+            return await api.count_subjects(filter, deadline, reach) > 0
         case {"next_by_subj": filter, "seq": first_wanted}:
             newest = await ask(last_match(filter))
             return newest is not None and newest.sequence >= first_wanted

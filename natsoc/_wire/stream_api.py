@@ -150,32 +150,33 @@ class StreamApi:
                     raise
             await deadline.back_off(attempt := attempt + 2)
 
-    async def count_subjects(self, filter: str, deadline: Deadline) -> int:
+    async def count_subjects(self, filter: str, deadline: Deadline, at_least: int = 0) -> int:
         """How many under `filter` have a message. The offset keeps their names out of the reply."""
         # The cost also keeps a burst of these well within the server's queue of API requests.
-        info = await self._info(deadline, {"subjects_filter": filter, "offset": 2**31 - 1}, 2**16)
-        return int(info.get("total", 0))
+        query = {"subjects_filter": filter, "offset": 2**31 - 1}
+        return int((await self._info_as_of(at_least, deadline, query, 2**16)).get("total", 0))
 
     async def subjects(self, filter: str, at_least: int = 0) -> AsyncIterator[str]:
-        """Every subject under `filter` that has a message. Each page has its own timeout.
-
-        A node that is cut off answers too, so it must show that it has the sequence `at_least`.
-        """
+        """Every subject under `filter` that has a message. Each page has its own timeout."""
         offset, total = 0, 1
         while offset < total:
             query = {"subjects_filter": filter, "offset": offset}
-            deadline, attempt = self.connection.deadline(), 0
-            while True:
-                info = await self._info(deadline, query, cost=16 * 2**20)
-                if (last := info["state"].get("last_seq", 0)) >= at_least:
-                    break
-                await deadline.back_off(attempt := attempt + 2)
-                if deadline.remaining <= deadline.margin:
-                    raise short_of(self.stream, last, at_least)
+            info = await self._info_as_of(at_least, self.connection.deadline(), query, 16 * 2**20)
             page = info["state"].get("subjects") or ()
             offset, total = offset + len(page), info.get("total", 0) if page else 0
             for subject in page:
                 yield subject
+
+    async def _info_as_of(self, at_least: int, deadline: Deadline, query: Json, cost: int) -> Json:
+        """A node that is cut off answers too, so it must show the sequence `at_least`."""
+        attempt = 0
+        while True:
+            info = await self._info(deadline, query, cost)
+            if (last := info["state"].get("last_seq", 0)) >= at_least:
+                return info
+            await deadline.back_off(attempt := attempt + 2)
+            if deadline.remaining <= deadline.margin:
+                raise short_of(self.stream, last, at_least)
 
     async def _info(self, deadline: Deadline, query: Json | None = None, cost: int = 0) -> Json:
         started = self.api.start(f"STREAM.INFO.{self.stream}", query, deadline, cost=cost)

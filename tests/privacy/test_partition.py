@@ -1,8 +1,11 @@
 """A node that has lost its leader describes a stream from its own copy, however stale."""
 
+from unittest.mock import AsyncMock, patch
+
 import pytest
 
 from natsoc import Log, NatsocError, Unavailable
+from natsoc._log.read.reader import Reader
 from natsoc.testing import Cluster, FaultProxy
 from tests.privacy.support import SUBJECTS, Shop
 from tests.support import PATIENCE, ask, client, eventually, until
@@ -20,7 +23,7 @@ async def is_standing_for_election(nc, stream):
     return "leader" not in cluster and any(nanoseconds < 10**9 for nanoseconds in heard)
 
 
-async def test_no_erasure_or_listing_rests_on_a_node_that_is_cut_off():
+async def test_no_erasure_listing_or_absence_rests_on_a_node_that_is_cut_off():
     log, other = (
         Log("SHOP", subjects=SUBJECTS, replicas=3, timeout=PATIENCE),
         Log("SHOP", timeout=2),
@@ -47,3 +50,11 @@ async def test_no_erasure_or_listing_rests_on_a_node_that_is_cut_off():
             await until(lambda: is_standing_for_election(nc, "SHOP"), 2 * PATIENCE)
             with pytest.raises(Unavailable):
                 [id async for id in moved.customers.store.ids()]
+
+            # As a partition heals, a deposed leader's "none" can pass for its successor's.
+            await until(lambda: is_standing_for_election(nc, "SHOP"), 2 * PATIENCE)
+            with (
+                patch.object(Reader, "_ask_leader", AsyncMock(return_value=[None])),
+                pytest.raises(Unavailable),
+            ):
+                await moved.customer("c9")

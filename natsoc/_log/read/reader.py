@@ -108,7 +108,8 @@ class Reader:
         records = await self._ask_leader(queries, deadline, reach)
         if None in records:
             missing = [query for query, record in zip(queries, records, strict=True) if not record]
-            found = iter(await self.absences.confirm(missing, deadline))
+            reach = reach if self.stream.replicas > 1 else 0
+            found = iter(await self.absences.confirm(missing, deadline, reach))
             records = [record or next(found) for record in records]
             self.note_seen(max((record.sequence for record in records if record), default=0))
         return records
