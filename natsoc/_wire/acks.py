@@ -48,7 +48,7 @@ SILENCE = Ack(Verdict.SILENT, reason="no answer")
 NO_RESPONDERS = Ack(Verdict.BUSY, reason="no responders (the stream has no leader, or is gone)")
 NOT_SENT = Ack(Verdict.BUSY, reason="it could not be sent")
 BATCH_DROPPED = 10176
-WRONG_LAST_ID = 10070
+BAD_ROLLUP = 10111
 WRONG_SEQUENCE = 10071
 BEHIND_RIVAL = Ack(
     Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight"
@@ -173,14 +173,11 @@ def guard_headers(filter: str, sequence: int, subject: str) -> dict[str, str]:
     return {EXPECTED_SEQUENCE: str(sequence), "Nats-Expected-Last-Subject-Sequence-Subject": filter}
 
 
-def probe(subject: str, data: bytes, message_id: str, replicated: bool) -> Frame:
+def probe(subject: str, data: bytes, message_id: str) -> Frame:
     """A message that can never be stored, whose ack tells the sequence of `message_id`, if known.
 
-    Its impossible condition must be one that is checked after the id. A single node checks
-    guards, then the id, then the last id. A cluster checks the id, then guards; a message that
-    gets past those and fails on the last id would leave its own id blocked as "in flight".
+    Every server checks a rollup after the id, and a cluster does so before it replicates anything.
+    `Nats-Expected-Last-Msg-Id` must never be used for this: a cluster checks it only after it has
+    replicated the message, and since 2.14 a mismatch there stops the stream for good.
     """
-    fields = {MESSAGE_ID: message_id, "Nats-Expected-Last-Msg-Id": "natsoc-probe"}
-    if replicated:
-        fields["Nats-Expected-Last-Sequence"] = str(2**62)
-    return subject, data, fields
+    return subject, data, {MESSAGE_ID: message_id, "Nats-Rollup": "natsoc-probe"}

@@ -24,13 +24,17 @@ class _Node(Server):
     def _can_serve_streams(self) -> bool:
         return self.in_majority(self)
 
+    def _config_text(self) -> str:
+        return f'server_tags: ["{self.name}"]\n{super()._config_text()}'
+
 
 class Cluster:
     """A JetStream cluster on loopback ports, running inside `async with`.
 
     It is entered once it can create a stream with a replica on every node; with auth, it can try
     that only through `no_auth_user`. Nodes do not advertise each other to clients, so a client
-    behind a `FaultProxy` stays behind it.
+    behind a `FaultProxy` stays behind it. Each node has its name as a tag, so a stream's
+    `placement` can put it on that node, or move it there.
 
     With auth and no `no_auth_user`, the first stream may be refused for a moment with "no suitable
     peers". Any node answers "no responders" until it has heard of a new stream: natsoc then tries

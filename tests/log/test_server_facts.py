@@ -104,12 +104,12 @@ async def test_a_resent_write_is_refused_in_a_way_that_differs_by_its_kind(site)
 @one_and_three
 async def test_a_probe_finds_a_known_id_is_never_stored_and_blocks_no_id(site):
     async def ask(subject, id):
-        subject, _, headers = probe(subject, b"", id, replicated=bool(site.cluster))
+        subject, _, headers = probe(subject, b"", id)
         return await send(site, subject, headers, site.nc)
 
-    assert code(await ask("order.1", "single")) in (10070, 10071), "on an empty stream"
+    assert code(await ask("order.1", "single")) == 10111, "on an empty stream"
     assert (await send(site, "order.1", {ID: "single"}, site.nc))["seq"] == 1
-    assert code(await ask("order.1", "batch")) in (10070, 10071)
+    assert code(await ask("order.1", "batch")) == 10111
     assert (await batch(site, ("order.1", {}), ("order.1", {ID: "batch"})))["seq"] == 3
     await send(site, "order.1")
 
@@ -118,7 +118,7 @@ async def test_a_probe_finds_a_known_id_is_never_stored_and_blocks_no_id(site):
             for id, sequence in [("single", 1), ("batch", 3)]:
                 ack = await ask(subject, id)
                 assert (ack.get("duplicate"), ack["seq"]) == (True, sequence)
-            assert code(await ask(subject, "unknown")) in (10070, 10071)
+            assert code(await ask(subject, "unknown")) == 10111
 
     await eventually(answers)
     assert (await site.info())["state"]["last_seq"] == 4

@@ -145,17 +145,17 @@ async def failed_guards(
 
 async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadline: Deadline) -> int:
     """The sequence of the message with this id, or 0 if the duplicate window holds none."""
-    connection, stream, reach = reader.connection, reader.stream, reader.floor
-    probe, answers = acks.probe(subject, data, id, replicated=stream.replicas > 1), []
+    connection, stream = reader.connection, reader.stream
+    probe, answers = acks.probe(subject, data, id), []
+    if stream.replicas > 1:  # A deposed leader does not know the newest ids.
+        await reader.head(">", deadline)
     for attempt in count():
         write = Write([probe], deadline.at, connection.max_silence, stream=stream.name)
         await connection.submit(write)
         answers.append(ack := write.ack)
         if ack.verdict is Verdict.DUPLICATE:
             return ack.sequence
-        # A cluster's refusal names the last sequence, which shows whether the leader is deposed.
-        current = stream.replicas == 1 or ack.sequence >= reach
-        if ack.code == acks.WRONG_LAST_ID or (ack.code == acks.WRONG_SEQUENCE and current):
+        if ack.code == acks.BAD_ROLLUP:
             return 0
         if ack.verdict is Verdict.REFUSED or attempt == 3 or deadline.passed or connection.closed:
             break

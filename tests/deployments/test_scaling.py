@@ -1,0 +1,127 @@
+"""A stream that is scaled or moved under a connected log, and writes that a cluster must refuse."""
+
+import asyncio
+
+import pytest
+
+from natsoc import ANY, Conflict, Guard, Log, NatsocError, Rejected
+from natsoc.testing import Cluster
+from tests.changes import assert_healthy, change, critical_errors, move
+from tests.deployments.support import STREAM, Paid, Shop, new_log
+from tests.support import api, client, routed
+
+NEW = Guard("order.raw.1", 0)
+
+
+@pytest.fixture
+async def cluster():
+    """The test's own, since a failure leaves it broken for good."""
+    async with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+async def nc(cluster):
+    async with client(cluster.url) as nc:
+        yield nc
+
+
+async def conflict_under_keys(log, store, key):
+    """Each of these asks the stream whether it knows the key."""
+    with pytest.raises(Conflict):
+        await log.publish("order.raw.1", b"late", expect=NEW, key=key)
+    with pytest.raises(Conflict):
+        await store.append("a", [Paid(cents=1)], expect=0, key=key)
+
+
+async def fill(log):
+    store = Shop(log).store
+    await log.publish("order.raw.1", b"first", expect=NEW, key="first")
+    await store.append("a", [Paid(cents=1)], expect=0, key="first")
+    return store
+
+
+async def test_a_keyed_conflict_after_a_scale_up_leaves_the_stream_working(cluster, nc):
+    async with new_log(replicas=1, timeout=10).connect(cluster.url) as log:
+        store = await fill(log)
+        await change(nc, STREAM, num_replicas=3)
+        await conflict_under_keys(log, store, "second")
+        assert (await log.publish("order.raw.2", b"", expect=None)).sequence == 3
+    await assert_healthy(cluster)
+
+
+async def test_keyed_conflicts_during_a_move_leave_the_stream_working(cluster, nc):
+    async with new_log(replicas=1).connect(cluster.url) as log:
+        store = await fill(log)
+        moving, count = asyncio.create_task(move(nc, STREAM, cluster)), 0
+        while not moving.done():
+            await conflict_under_keys(log, store, f"key {count}")
+            assert not any(map(critical_errors, cluster.servers))
+            count += 1
+        await moving
+        assert (await log.publish("order.raw.2", b"", expect=None)).sequence == 3
+    await assert_healthy(cluster)
+
+
+async def test_a_key_is_recognised_after_a_scale_down(cluster, nc):
+    async with new_log(replicas=3).connect(cluster.url) as log:
+        store = await fill(log)
+        newer = await log.publish("order.raw.1", b"second", expect=Guard("order.raw.1", 1))
+        await log.publish("order.raw.1", b"third", expect=Guard("order.raw.1", newer.sequence))
+        await change(nc, STREAM, num_replicas=1)
+        stale = Guard("order.raw.1", newer.sequence)
+        assert (await log.publish("order.raw.1", b"", expect=stale, key="first")).sequence == 1
+        assert (await store.append("a", [Paid(cents=1)], expect=7, key="first")).duplicate
+        assert (await store.append("a", [Paid(cents=1)], expect=ANY, key="first")).duplicate
+
+
+async def transact(log, guard, size=2, data=b"", key=None):
+    async with log.transaction(key=key) as tx:
+        tx.expect(guard)
+        for _ in range(size):
+            tx.publish("order.raw.1", data)
+
+
+@pytest.mark.parametrize("rollups", [False, True], ids=["plain", "with rollups"])
+@pytest.mark.filterwarnings("ignore:.*allow_rollup_hdrs")
+async def test_no_write_that_a_cluster_refuses_harms_it(cluster, nc, rollups):
+    """The log has not seen the edits, so it is the server that has to refuse."""
+    config = {"allow_rollup_hdrs": rollups}
+    async with new_log(replicas=3, config=config).connect(cluster.url) as log:
+        store = await fill(log)
+        await conflict_under_keys(log, store, "second")
+        for guard in (NEW, Guard("order.raw.>", 99), Guard.stream(1), Guard.stream(2**62)):
+            for key in (None, "k"):
+                with pytest.raises(Conflict):
+                    await log.publish("order.raw.1", b"", expect=guard, key=key)
+                with pytest.raises(Conflict):
+                    await transact(log, guard, key=key)
+        holds = Guard("order.raw.1", 1)
+        for limit in ({"max_msg_size": 1000}, {"max_msg_size": -1, "max_msgs": 2}):
+            await change(nc, STREAM, **limit)
+            await conflict_under_keys(log, store, "third")
+            with pytest.raises(Rejected):
+                await log.publish("order.raw.1", b"x" * 2000, expect=holds, key="k")
+            with pytest.raises(Rejected):
+                await transact(log, holds, data=b"x" * 2000)
+        await change(nc, STREAM, max_msgs=-1, allow_atomic=False)
+        with pytest.raises(NatsocError, match="allow_atomic"):
+            await transact(log, holds)
+        assert (await log.publish("order.raw.1", b"", expect=holds, key="k")).sequence == 3
+    await assert_healthy(cluster)
+
+
+async def test_a_copy_does_not_pass_on_the_header_that_stops_a_cluster(cluster, nc, server):
+    """On one node another writer can use it, and it is stored with the message."""
+    async with client(server.url) as single:
+        settings = {"name": "OLD", "subjects": ["order.>"], "allow_direct": True}
+        await api(single, "STREAM.CREATE.OLD", settings)
+        await single.request("order.raw.1", b"1", headers={"Nats-Msg-Id": "one"})
+        await single.request("order.raw.1", b"2", headers={"Nats-Expected-Last-Msg-Id": "one"})
+    async with Log("OLD", read_only=True).connect(server.url) as old:
+        async with new_log(replicas=3).connect(cluster.url) as log:
+            await routed(nc, "order.raw.0")
+            await log.ingest(old.replay(after=1))
+            (copy,) = [record async for record in log.replay()]
+    assert copy.data == b"2" and "Nats-Expected-Last-Msg-Id" not in copy.stored_headers
+    await assert_healthy(cluster)
