@@ -86,6 +86,10 @@ class Unsupported(NatsocError):
     """
 
 
+class Unfit(Unsupported):
+    """The stream's settings were changed under a connected log. Calls work once they are cured."""
+
+
 class Disallowed(Rejected, Unsupported):
     """The server refused because of a setting. Callers catch it as either of its bases."""
 

@@ -1,14 +1,14 @@
 import gc
 import os
 import signal
+import time
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from natsoc._log.read import identity
 from natsoc._pytest_plugin import _run
-from natsoc._wire import absence, consumer
+from natsoc._wire import absence, consumer, look
 from tests.support import keep_folder
 
 # A shell starts background jobs with Ctrl-C ignored, which the tests' children would inherit.
@@ -57,9 +57,21 @@ def steady_traffic(monkeypatch):
 
     The tests of those requests override this, and other processes never have it.
     """
-    monkeypatch.setattr(identity, "POLL_SECONDS", 3600)
-    monkeypatch.setattr(identity, "TRUST_SECONDS", 3600)
+    monkeypatch.setattr(look, "TRUST_SECONDS", 3600)
     monkeypatch.setattr(absence, "RECENT_SECONDS", 3600)
+
+
+@pytest.fixture
+def pass_time(monkeypatch):
+    """Makes every look older, by a share of the time for which one is trusted."""
+    passed = 0.0
+
+    def pass_time(share=1.0):
+        nonlocal passed
+        passed += share * look.TRUST_SECONDS
+
+    monkeypatch.setattr(look, "monotonic", lambda: time.monotonic() + passed)
+    return pass_time
 
 
 @pytest.fixture

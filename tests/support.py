@@ -117,6 +117,23 @@ async def routed(nc, subject):
     await eventually(lambda: nc.request(subject, b"", 1, headers=impossible), unheard)
 
 
+def routes_of(cluster, server):
+    """The relay of each of a node's routes, with the direction that leads to that node."""
+    index = cluster.servers.index(server)
+    return [
+        (relay, "requests" if ends[1] == index else "replies")
+        for ends, relay in cluster._relays.items()
+        if index in ends
+    ]
+
+
+def hold_routes(cluster, server):
+    """A partition that closes no link, and delivers what it held at `cluster.heal()`."""
+    for relay, _ in routes_of(cluster, server):
+        relay.stalled.update(("requests", "replies"))
+    cluster._cut_off.add(server)
+
+
 @contextmanager
 def out_of_descriptors(*servers):
     """The servers keep their open files and sockets, and can open no more."""

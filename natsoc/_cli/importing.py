@@ -12,7 +12,7 @@ from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say, tell
 from natsoc._errors import Conflict, InvalidInput, Unavailable
 from natsoc._format.subjects import MARKERS, check_filter, check_name
-from natsoc._log.jetstream import JetStream
+from natsoc._log.jetstream import JetStream, Needs
 from natsoc._log.session import Session, Stream
 from natsoc._log.transfer.chunk import Chunk, restamp
 
@@ -32,7 +32,10 @@ async def import_(
         list[str] | None,
         typer.Option(help="For a new stream: a subject, in place of the file's. Repeatable."),
     ] = None,
-    replicas: Annotated[int, typer.Option(min=1, help="For a new stream: its replicas.")] = 1,
+    replicas: Annotated[
+        int | None,
+        typer.Option(min=1, help="For a new stream: its replicas. By default, three on a cluster."),
+    ] = None,
 ) -> None:
     """Add to a stream what it lacks of an exported file. A missing stream is created."""
     aggregates = Aggregates(layout, stream)
@@ -40,7 +43,7 @@ async def import_(
         plan = ImportPlan(archive, aggregates, as_is)
         async with options.open() as jetstream:
             exists = await jetstream.inspect(check_name("stream", stream))
-            session = await _open(jetstream, stream, [], 1) if exists else None
+            session = await _open(jetstream, stream, [], None) if exists else None
             archive.max_message = session.max_message if session else jetstream.max_payload
             opening = archive.opening()
             if session:
@@ -52,11 +55,14 @@ async def import_(
                         f"stream {stream} does not exist, and the exported one had no subjects of "
                         "its own; name them with --subject"
                     )
-                await plan.check_file(Stream.planned(stream, subjects, replicas))
-                if not dry_run:
+                await plan.check_file(Stream.planned(stream, subjects))
+                if dry_run:
+                    wanted = f" with {plural(replicas, 'replica')}" if replicas else ""
+                    say(f"Would create stream {stream}{wanted}.")
+                else:
                     session = await _open(jetstream, stream, subjects, replicas)
-                verb = "Would create" if dry_run else "Created"
-                say(f"{verb} stream {stream} with {plural(replicas, 'replica')}.")
+                    created = plural(session.stream.replicas, "replica")
+                    say(f"Created stream {stream} with {created}.")
             if session:
                 await plan.compare(session)
                 if not dry_run and plan.present < plan.messages:
@@ -68,8 +74,10 @@ async def import_(
     )
 
 
-async def _open(jetstream: JetStream, stream: str, subjects: list[str], replicas: int) -> Session:
-    session, risks = await jetstream.open(stream, subjects, replicas, {}, False)
+async def _open(
+    jetstream: JetStream, stream: str, subjects: list[str], replicas: int | None
+) -> Session:
+    session, risks = await jetstream.open(stream, Needs(subjects), replicas)
     for risk in risks:
         tell(f"warning: {risk}")
     return session

@@ -23,7 +23,7 @@ from natsoc._errors import InvalidInput
 from natsoc._format.commits import read_stamp
 from natsoc._format.events import stored_version
 from natsoc._format.keys import Key, KeyedCommit
-from natsoc._log.session import Session
+from natsoc._log.session import Era, Session
 from natsoc._time import Deadline
 
 T = TypeVar("T")
@@ -44,6 +44,8 @@ class Attempt:
     unmoved: Container[str] = ()
     """Those of them that have just been seen to be current."""
     may_use_cache: bool = True
+    era: Era | None = None
+    """The one in which it began. After a restore, its states may be of the lost history."""
     aggregates: dict[str, Aggregate] = field(default_factory=dict)  # by filter
     event_count: int = 0
     key_found_in: Aggregate | None = None  # one whose history has the key already
@@ -134,7 +136,9 @@ class Attempt:
             return Aggregate.at(states, id, chain, read, is_fresh=True)
         is_fresh = chain.filter in self.unmoved
         stored = known if is_fresh else (cached or known) if self.may_use_cache else None
-        if not stored or (chain.last_stored and chain.last_stored.sequence > stored.tip.sequence):
+        if not stored or stored.tip.sequence < self.session.era.newest(chain.filter):
+            return None
+        if chain.last_stored and chain.last_stored.sequence > stored.tip.sequence:
             return None
         self.used_cache, self.may_be_stale = self.used_cache or not is_fresh, True
         return Aggregate.at(states, id, chain, stored, is_fresh=is_fresh)
@@ -242,7 +246,9 @@ class Attempt:
 
     def next(self, *, may_use_cache: bool = False, unmoved: Container[str] = ()) -> "Attempt":
         call = self.session, self.key, self.deadline, self.caller, self.chains
-        return Attempt(*call, self.aggregates, unmoved, may_use_cache)
+        era = self.session.era
+        earlier = self.aggregates if era is self.era else {}
+        return Attempt(*call, earlier, unmoved, may_use_cache, era)
 
     async def read_commit(self, end: int) -> KeyedCommit:
         """For a key that only the server knows. If its commit has been erased, that is empty."""

@@ -163,6 +163,7 @@ class Step:
                 earlier = chain.stored[self.states]
                 self.now = Rehydrated(self.tip, self.state, earlier.keys, earlier.saved)
                 chain.stored[self.states] = self.now
+                chain.session.era.note_newest(chain.filter, self.sequence)
                 self.states.remember(chain.session, self.id, self.now)
         elif not isinstance(self.before, Step) or self.before.pending.fate in (OPEN, STORED):
             chain.most = min(chain.most, len(steps) + 1) // 2 or 1

@@ -33,6 +33,9 @@ class Command(ABC, Generic[R]):
 
     async def run(self) -> R:
         attempt, caller = self.attempt, self.attempt.caller
+        if not attempt.session.is_ready():
+            await attempt.session.ready(attempt.deadline)
+        attempt.era = attempt.session.era
         try:
             if attempt.session.admission.must_wait:
                 await attempt.session.admission.wait(attempt.deadline)

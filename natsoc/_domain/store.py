@@ -113,7 +113,7 @@ class EventStore(Generic[E]):
         Past 100,000 subjects, or about 250 through a leaf node, it has to read the messages.
         """
         session, layout = self._log._connected(), self._layout
-        session.stream.check_guard_filter(layout.every)
+        await session.check_filter(layout.every, session.deadline())
         seen: set[str] = set()
         async for subject in session.subjects(layout.every):
             if subject.startswith(MARKERS) or (id := layout.id_in(subject)) in seen:
@@ -158,6 +158,7 @@ class EventStore(Generic[E]):
         session, layout = self._log._connected(), self._layout
         text = None if id is None else id_text(id)
         filter = layout.every if text is None else layout.filter(text)
+        session.is_ready()  # An idle log starts to look at its stream, in case this refuses.
         session.stream.check_guard_filter(filter)
         part = None if text is None else escape(text)
         feed = session.follow_part(layout.every, layout.id_token, part, filter, after)
@@ -186,8 +187,13 @@ class EventStore(Generic[E]):
         if not isinstance(expect, Expect):
             expect = check_count("expect (a version, EXISTS or ANY)", expect)
         elif key is not None and not session.stream.duplicate_window:
-            # The write is guarded, but a repeat reads a new guard, and so would be stored too.
-            raise session.stream.no_duplicate_window(f"an append with {expect!r}, not a version")
+            await session.ready(
+                attempt.deadline
+            )  # The stream may have got one since its last look.
+            if not session.stream.duplicate_window:
+                # The write is guarded, but a repeat reads a new guard, and so would be stored too.
+                write = f"an append with {expect!r}, not a version"
+                raise session.stream.no_duplicate_window(write)
         return await Append(attempt, scope, math.inf, expect, filter, self._tips, id, drafts).run()
 
     async def _select(

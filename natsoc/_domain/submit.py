@@ -20,7 +20,10 @@ _LINK_NAMES_BYTES = 128
 
 
 class Overtaken(Exception):
-    """The states that were decided on will never be the stored ones, because of this process."""
+    """The states that were decided on will never be the stored ones.
+
+    Another command of this process came first, or the stream was restored from a backup.
+    """
 
     def __init__(self, aggregates: list[Aggregate]) -> None:
         self.aggregates = aggregates
@@ -56,7 +59,7 @@ async def commit(attempt: Attempt, scope: str) -> Receipt:
         built = session.build(messages, guards, attempt.key, scope, trace)
         # Confirming that a key has no marker would cost a cached unit a second round trip.
         await session.get_ready(guards if attempt.used_cache else built.guards, deadline)
-        if overtaken := _find_overtaken(loaded, caller):
+        if overtaken := _find_overtaken(attempt, loaded, caller):
             session.telemetry.count("conflicts")
             raise Overtaken(overtaken)
         # An aggregate's own key needs no search: the next attempt finds it in the history.
@@ -71,7 +74,7 @@ async def commit(attempt: Attempt, scope: str) -> Receipt:
             others = [aggregates[f] for f in pending.failed_guards if f in aggregates]
             raise Moved([aggregates[error.filter], *others], by_conflict=True) from None
     if receipt is None:
-        raise Overtaken([each for each in loaded if each.base])
+        raise Overtaken([each for each in loaded if each.base] or list(loaded))
     for step in steps:
         if step.now and step.states.snapshots:
             await step.states.save_if_due(session, step.id, step.now, deadline)
@@ -81,13 +84,13 @@ async def commit(attempt: Attempt, scope: str) -> Receipt:
 async def check(attempt: Attempt) -> None:
     """Return once the states are stored, and were all current at one moment of this call."""
     aggregates = attempt.aggregates.values()
-    if overtaken := _find_overtaken(aggregates, None):
+    if overtaken := _find_overtaken(attempt, aggregates, None):
         raise Overtaken(overtaken)
     guards, bases = _guards(aggregates)
     pending = Pending(Commit("", "", guards, []), attempt.deadline, writes={}, bases=bases)
     attempt.caller.leave_all()
     if await attempt.session.submit(pending) is None:
-        raise Overtaken([each for each in aggregates if each.base])
+        raise Overtaken([each for each in aggregates if each.base] or list(aggregates))
     heads = pending.heads or {}
     for each in aggregates:
         each.note_base_stored()
@@ -119,7 +122,7 @@ async def _seal(attempt: Attempt, aggregate: Aggregate, messages: list[Outgoing]
     # If the bucket was lost, a stale state could file a new key under the name of one in use.
     if not (aggregate.is_fresh or aggregate.base) and needs_new_key(aggregate.generations, events):
         _, head = await attempt.session.head(aggregate.filter, attempt.deadline)
-        if overtaken := _find_overtaken([aggregate], attempt.caller):
+        if overtaken := _find_overtaken(attempt, [aggregate], attempt.caller):
             raise Overtaken(overtaken)
         if not aggregate.stored.tip.is_at(head):
             raise Moved([aggregate], by_conflict=True)
@@ -132,8 +135,12 @@ async def _seal(attempt: Attempt, aggregate: Aggregate, messages: list[Outgoing]
     return after
 
 
-def _find_overtaken(aggregates: Collection[Aggregate], writer: Caller | None) -> list[Aggregate]:
+def _find_overtaken(
+    attempt: Attempt, aggregates: Collection[Aggregate], writer: Caller | None
+) -> list[Aggregate]:
     """A `writer` must also give way to a caller that has the turn for its rerun."""
+    if attempt.era is not attempt.session.era:
+        return list(aggregates)
     overtaken = []
     for each in aggregates:
         holder = each.chain.turn.holder

@@ -176,8 +176,8 @@ async def atomically(
     session, parsed = log._connected(), make_key(key, STREAM_SCOPE, fingerprint)
     check_count("attempts", attempts, least=1)
     encode_metadata(metadata)
-    if parsed and parsed.permanent:
-        session.stream.marker("key")  # which refuses a stream without markers before `work` runs
+    if parsed and parsed.permanent:  # A stream without markers is refused before `work` runs.
+        await session.checked(lambda stream: stream.marker("key"), session.deadline())
     return await _run(log, work, parsed, metadata or {}, attempts, always_finds_key=True)
 
 

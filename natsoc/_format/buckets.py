@@ -11,6 +11,8 @@ from natsoc._errors import InvalidInput
 from natsoc._format.keys import KeyedCommit
 from natsoc._format.tokens import Position
 
+PURPOSES = ("keys", "checkpoints", "timers", "snapshots")
+
 
 def key_token(text: str) -> str:
     """Any text as one token of a key."""

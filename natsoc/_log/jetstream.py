@@ -1,6 +1,6 @@
 """Connecting, and getting from a connection to the `Session` of a stream."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -9,10 +9,11 @@ from natsoc._log.read.commits import describe_tear
 from natsoc._log.session import Session
 from natsoc._wire.api import Api
 from natsoc._wire.dial import SEED, Target, open_connection
-from natsoc._wire.fitness import Finding
-from natsoc._wire.stream import Route, Stream, open_stream
+from natsoc._wire.fitness import Finding, Needs
+from natsoc._wire.opening import open_stream
+from natsoc._wire.stream import Route, Stream
 
-__all__ = ["SEED", "Finding", "JetStream", "connect"]
+__all__ = ["SEED", "Finding", "JetStream", "Needs", "connect"]
 
 
 class JetStream:
@@ -28,18 +29,16 @@ class JetStream:
         return Session(api, Stream(info, read_only=True, route=Route.of(api, info)))
 
     async def open(
-        self,
-        name: str,
-        subjects: Sequence[str],
-        replicas: int,
-        config: Mapping[str, Any],
-        read_only: bool,
+        self, name: str, needs: Needs, replicas: int | None = None
     ) -> tuple[Session, list[Finding]]:
         """Find or create a stream that is fit for use. Also returns what puts it at risk."""
-        stream, risks = await open_stream(self._api, name, subjects, replicas, config, read_only)
+        stream, risks = await open_stream(self._api, name, needs, replicas)
         session = Session(self._api, stream)
+        # A stream that has just been created on a cluster may not have heard its replicas yet.
+        await session.ready(session.deadline())
         # Later writes would bury a torn commit, which is easiest to repair at the stream's end.
-        if stream.last_sequence and not read_only and (torn := await session.find_torn_end()):
+        may_be_torn = stream.last_sequence and not needs.read_only
+        if may_be_torn and (torn := await session.find_torn_end()):
             raise HistoryLost(str(describe_tear(name, torn)))
         return session, risks
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any, Self
 from uuid import UUID
 
@@ -17,7 +18,7 @@ from natsoc._format.record import Record
 from natsoc._format.subjects import check_filter, check_name, overlap
 from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
-from natsoc._log.jetstream import connect
+from natsoc._log.jetstream import Needs, connect
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.replay import Replay
 from natsoc._log.session import Session
@@ -31,8 +32,9 @@ class Log:
     """One JetStream stream as a source of truth. Making one does no I/O.
 
     With `subjects`, a missing stream is created on connecting, with `replicas` and any overrides in
-    `config` (by the server's field names, with times in nanoseconds). `timeout` bounds the waiting
-    of each call, in seconds. It starts anew for each page of a replay and each batch of an ingest.
+    `config` (by the server's field names, with times in nanoseconds). By default it gets three
+    replicas on a cluster, and one elsewhere. `timeout` bounds the waiting of each call, in seconds.
+    It starts anew for each page of a replay and each batch of an ingest.
     """
 
     def __init__(
@@ -40,18 +42,17 @@ class Log:
         stream: str,
         *,
         subjects: Sequence[str] | None = None,
-        replicas: int = 1,
+        replicas: int | None = None,
         config: Mapping[str, Any] | None = None,
         domain: str | None = None,
         read_only: bool = False,
         timeout: float = 5.0,
     ) -> None:
         self._stream = check_name("stream", stream)
-        self._subjects = [] if subjects is None else _check_subjects(subjects)
-        self._replicas = check_count("replicas", replicas, least=1)
-        self._config = _check_config(config)
+        subjects = [] if subjects is None else _check_subjects(subjects)
+        self._replicas = None if replicas is None else check_count("replicas", replicas, least=1)
+        self._needs = Needs(subjects, read_only, _check_config(config))
         self._domain = None if domain is None else check_name("domain", domain)
-        self._read_only = read_only
         self._timeout = check_seconds("timeout", timeout)
         self._session: Session | None = None
         self._entered = False
@@ -80,9 +81,7 @@ class Log:
         self._entered = True
         try:
             async with connect(nc, self._domain, self._timeout, options) as jetstream:
-                session, risks = await jetstream.open(
-                    self._stream, self._subjects, self._replicas, self._config, self._read_only
-                )
+                session, risks = await jetstream.open(self._stream, self._needs, self._replicas)
                 for risk in risks:
                     warnings.warn(str(risk), stacklevel=3)
                 self._session = session
@@ -101,14 +100,16 @@ class Log:
     ) -> Position:
         """Store one message if `expect` holds. A repeat of `key` on this subject stores nothing."""
         session = self._connected()
-        message = check_message(session.stream, subject, data, headers)
+        deadline = session.deadline()
+        check = partial(check_message, subject=subject, data=data, headers=headers)
+        message = await session.checked(check, deadline)
         subject = message[0]
         if isinstance(expect, Guard):
-            session.stream.check_guard_filter(expect.filter)
+            await session.check_filter(expect.filter, deadline)
         elif expect is not None:
             raise InvalidInput(f"expect takes a Guard, or None for no guard, not {expect!r:.60}")
         guards, parsed = {expect.filter: expect.sequence} if expect else {}, make_key(key, subject)
-        _, receipt = await session.write([message], guards, parsed, subject, session.deadline())
+        _, receipt = await session.write([message], guards, parsed, subject, deadline)
         return session.position(receipt.sequence)
 
     def transaction(self, *, key: str | UUID | None = None) -> Transaction:
@@ -119,12 +120,13 @@ class Log:
         """The present guard. Raises `Conflict` unless the newest match has the headers `where`."""
         session = self._connected()
         filter = check_filter(filter)
-        session.stream.check_guard_filter(filter)
+        deadline = session.deadline()
+        await session.check_filter(filter, deadline)
         if not isinstance(where, Mapping | None):
             raise InvalidInput(f"where must be a mapping of headers, not {type(where).__name__}")
         for name, value in (where or {}).items():
             check_header(name, value)
-        sequence, record = await session.head(filter, session.deadline())
+        sequence, record = await session.head(filter, deadline)
         if where:
             _check_headers(filter, record, where)
         return Guard(filter, sequence)

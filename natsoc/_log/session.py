@@ -3,12 +3,11 @@
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
-from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from natsoc._errors import Unavailable
+from natsoc._errors import InvalidInput, Unavailable, Unsupported
 from natsoc._format.buckets import default_bucket
 from natsoc._format.commits import commit_end
 from natsoc._format.keys import Key
@@ -16,15 +15,16 @@ from natsoc._format.record import Outgoing, Record
 from natsoc._format.tokens import Position
 from natsoc._log.admission import Admission
 from natsoc._log.read.commits import check_not_torn, ends_torn
+from natsoc._log.read.continuity import Replaced
+from natsoc._log.read.era import Era
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.hub import Hub, SharedTail
-from natsoc._log.read.identity import Replaced
 from natsoc._log.read.listing import subjects_under
-from natsoc._log.read.reader import Reader, watch_writes
+from natsoc._log.read.reader import Head, Reader, watch_writes
 from natsoc._log.read.replay import Replay
 from natsoc._log.read.scan import Scan
 from natsoc._log.read.tail import Tail
-from natsoc._log.write.commit import Commit, Guards, build, measure
+from natsoc._log.write.commit import Commit, Guards, build
 from natsoc._log.write.lookup import ask_window, failed_guards
 from natsoc._log.write.pending import OPEN, STORED, Pending
 from natsoc._log.write.settle import Receipt
@@ -41,6 +41,7 @@ __all__ = [
     "STORED",
     "Bucket",
     "Commit",
+    "Era",
     "Feed",
     "Pending",
     "Receipt",
@@ -51,22 +52,23 @@ __all__ = [
     "watch_writes",
 ]
 
+T = TypeVar("T")
+
 
 class Session:
     """A log while it is connected."""
 
     def __init__(self, api: Api, stream: Stream) -> None:
-        self.stream = stream
         self.telemetry = _choose_telemetry(stream.name, api)
         self._api = api
         self._connection = connection = api.connection
         self._reader = reader = Reader(api, stream)
-        reader.identity.watch()
+        self._look = reader.look
         self.admission = Admission(stream.name, connection.pace)
         self._writer = Writer(reader, self.admission, self.telemetry)
         self.submit = self._writer.write
         self.fairness = self._writer.fairness
-        self._largest_readable = stream.route.largest_readable
+        self._has_warned_of_size = False
         self._buckets: dict[str, Bucket] = {}
         self._hubs: dict[str, Hub] = {}
         self.chains: dict[str, Any] = {}
@@ -77,7 +79,6 @@ class Session:
         self.position = partial(Position, stream.origin)
 
         # Single messages, from the leader.
-        self.head = reader.head
         self.heads = reader.heads
         self.is_empty = reader.absences.is_empty
         self.record_at = reader.record_at
@@ -95,8 +96,8 @@ class Session:
         self.follow = partial(Feed, reader)
 
         # The stream as a whole.
-        self.describe = reader.api.describe
-        self.wait_for_leader = reader.wait_for_leader
+        self.look_again = reader.look.wait_for_new
+        self.wait_for_leader = reader.confirm_leader
         self.subjects = partial(subjects_under, reader)
 
         # Plain NATS messages, which are not stored, and the connection itself.
@@ -106,6 +107,16 @@ class Session:
         self.ask_anyone = connection.ask_anyone
         self.drained = connection.drained
         self.on_close = connection.on_close
+        self.start_task = connection.start_task
+
+    @property
+    def stream(self) -> Stream:
+        """As of the latest look, which on an idle log can be long ago."""
+        return self._look.stream
+
+    @property
+    def era(self) -> Era:
+        return self._look.era
 
     @property
     def closed(self) -> bool:
@@ -121,12 +132,40 @@ class Session:
 
     @property
     def max_message(self) -> int:
-        return min(self._connection.client.max_payload, self.stream.max_message)
+        return min(self._connection.client.max_payload, self._look.stream.max_message)
 
     @property
     def max_batch(self) -> int:
         """The most messages that one write can have, as far as is known."""
         return self._writer.limit.messages
+
+    def is_ready(self) -> bool:
+        """Whether a write can do without `ready`. Asking keeps a busy log's look recent."""
+        return self._look.is_recent() and not self._look.stream.unfit
+
+    async def ready(self, deadline: Deadline) -> None:
+        """Wait for a recent look, and raise if it finds the stream unfit."""
+        await self._look.wait(deadline)
+        await self._reader.check_fit(deadline)
+
+    async def checked(self, check: Callable[[Stream], T], deadline: Deadline) -> T:
+        """Check a call against the stream's settings. It is never refused by an old look."""
+        try:
+            return check(self._look.stream)
+        except (InvalidInput, Unsupported):
+            if self._look.is_recent():
+                raise
+        await self._look.wait(deadline)
+        return check(self._look.stream)
+
+    async def check_filter(self, filter: str, deadline: Deadline) -> None:
+        await self.checked(lambda stream: stream.check_guard_filter(filter), deadline)
+
+    async def head(self, filter: str, deadline: Deadline, at_least: int = 0) -> Head:
+        """The first read of a call."""
+        head = await self._reader.head(filter, deadline, at_least)
+        await self._reader.check_fit(deadline)
+        return head
 
     async def write(
         self,
@@ -141,6 +180,8 @@ class Session:
         `scope` is the key's. A command takes these same steps itself, since it may be in a chain.
         """
         with self.telemetry.span("commit", count=len(messages)) as trace:
+            if not self.is_ready():
+                await self.ready(deadline)
             commit = self.build(messages, guards, key, scope, trace)
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
@@ -158,19 +199,19 @@ class Session:
         scope: str,
         trace: Mapping[str, str] | None,
     ) -> Commit:
-        stream = self.stream
+        stream = self._look.stream
         commit = build(stream, messages, guards, key, scope, self.max_message, trace)
         if trace:
             self.telemetry.sending(commit.id, messages)
         if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
             raise stream.no_duplicate_window("an unguarded write")
-        if commit.size > self._largest_readable:
-            self._warn_of_size(commit)
+        if commit.largest > stream.largest_readable and not self._has_warned_of_size:
+            self._warn_of_size()
         return commit
 
     async def get_ready(self, guards: Guards, deadline: Deadline) -> None:
         """What comes before any write. Usually nothing here has to wait."""
-        if self.stream.read_only:
+        if self._look.stream.read_only:
             raise self.stream.read_only_error()
         if 0 in guards.values():
             filters = [f for f, sequence in guards.items() if not sequence and f != ">"]
@@ -180,18 +221,15 @@ class Session:
             finally:
                 self.admission.end()
         await checkpoint_if_cancelled()
-        identity, reconnects = self._reader.identity, self._connection.stats["reconnects"]
-        if monotonic() >= identity.trusted_until or reconnects != identity.reconnects:
-            await identity.check(deadline)
+        if not self.is_ready():
+            await self.ready(deadline)
 
-    def _warn_of_size(self, commit: Commit) -> None:
-        if any(measure(each, sys.maxsize) > self._largest_readable for each in commit.messages):
-            self._largest_readable = sys.maxsize
-            logger.warning(
-                "%s, and one was just written; keep messages smaller, or raise max_payload on "
-                "the leaf",
-                self.stream.describe_leaf_limit(),
-            )
+    def _warn_of_size(self) -> None:
+        self._has_warned_of_size = True
+        logger.warning(
+            "%s, and one was just written; keep messages smaller, or raise max_payload on the leaf",
+            self.stream.describe_leaf_limit(),
+        )
 
     async def write_chunk(self, chunk: Commit) -> int:
         """Store a chunk of a bulk load, and return its last sequence."""
@@ -249,7 +287,7 @@ class Session:
         """A key-value bucket beside the stream, created at its first write."""
         name = name or default_bucket(purpose, self.stream.name)
         if name not in self._buckets:
-            self._buckets[name] = Bucket(self._api, name, self.stream.replicas)
+            self._buckets[name] = Bucket(self._api, name, lambda: self.stream.replicas)
         return self._buckets[name]
 
     async def read_bucket(

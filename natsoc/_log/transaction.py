@@ -17,7 +17,7 @@ from natsoc._time import Deadline
 
 
 class Transaction:
-    """From `Log.transaction`. It does no I/O until its block ends without an exception."""
+    """From `Log.transaction`. It sends no message until its block ends without an exception."""
 
     def __init__(self, _session: Session, _key: Key | None, /) -> None:
         self._session = _session
@@ -74,6 +74,7 @@ class Transaction:
         if self._phase != "new":
             raise InvalidInput("a transaction can be entered once; start another")
         self._phase = "open"
+        self._session.is_ready()  # An idle log starts to look at its stream meanwhile.
         return self
 
     async def __aexit__(
@@ -99,6 +100,7 @@ class Transaction:
 
     async def _check(self, deadline: Deadline) -> None:
         """With no message to carry them, the guards are checked by reading."""
+        await self._session.ready(deadline)
         failed = await self._session.failed_guards(self._guards, deadline)
         if self._key:
             self._end = await self._session.find_key(self._key, None, deadline)

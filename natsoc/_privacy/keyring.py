@@ -13,6 +13,7 @@ from natsoc._log.log import Log
 from natsoc._log.session import Session, Stream
 from natsoc._privacy.cipher import MasterKeys
 from natsoc._privacy.erasure import Erasure
+from natsoc._privacy.replicas import Replicas
 from natsoc._privacy.rotation import Rotation
 from natsoc._privacy.vault import Vault
 
@@ -78,8 +79,12 @@ class Keyring(KeyHolder):
         return None
 
     def _keys(self, session: Session) -> Vault:
-        if self._vault is None or self._vault.session is not session:
-            self._vault = Vault(session, session.bucket("keys", self._bucket), self._masters)
+        if self._vault is None or self._vault.era is not session.era:
+            bucket = session.bucket("keys", self._bucket)
+            self._vault = Vault(
+                session, session.era, bucket, self._masters, Replicas(session, bucket)
+            )
+        self._vault.replicas.keep_up()
         return self._vault
 
     def _writable(self) -> Vault:

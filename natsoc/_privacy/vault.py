@@ -12,8 +12,9 @@ from natsoc._domain.personal.sealing import Key, Keys, Unreadable
 from natsoc._errors import Unavailable, Unsupported
 from natsoc._format.personal import key_entry, wrapped_key
 from natsoc._format.record import Record
-from natsoc._log.session import Bucket, Session, Stream
+from natsoc._log.session import Bucket, Era, Session, Stream
 from natsoc._privacy import cipher
+from natsoc._privacy.replicas import Replicas
 from natsoc._telemetry import logger
 from natsoc._time import Deadline
 
@@ -27,11 +28,13 @@ _TOMBSTONE = key_entry(None)
 
 @dataclass(slots=True, eq=False)
 class Vault(Keys):
-    """A keyring's keys, during one connection of its log."""
+    """A keyring's keys, until its log connects again or its stream is restored."""
 
     session: Session
+    era: Era
     bucket: Bucket
     masters: cipher.MasterKeys
+    replicas: Replicas
     _cache: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
     _confirmed: tuple[str, int] = ("", 0)
     """When the bucket was created, and a revision. No cached key was destroyed up to there."""

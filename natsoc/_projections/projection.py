@@ -223,12 +223,14 @@ class Projection(Generic[T]):
         state, waiters = self._bind()
         sequence = state.session.stream.check_position(position)
         timeout = state.session.timeout if timeout is None else timeout
-        if await waiters.reaches(sequence, check_seconds("timeout", timeout, zero=True)):
+        outcome = await waiters.wait(sequence, check_seconds("timeout", timeout, zero=True))
+        if outcome is True:
             return
-        if state.run.working and sequence <= state.shown:
-            return
+        cause: Exception | None
         where = f"is at sequence {max(state.shown, 0)} and has not reached {sequence}"
-        if state.shown >= 0 and (cause := state.parked_error(sequence)) is not None:
+        if isinstance(outcome, NatsocError):
+            where, cause = "has a checkpoint that its stream does not confirm", outcome
+        elif state.shown >= 0 and (cause := state.parked_error(sequence)) is not None:
             where += ", as an event up to there is parked"
         elif (cause := state.error(state.checkpoint)) is None:
             cause = waiters.read_error

@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 
-from natsoc._errors import Unavailable
+from natsoc._errors import NatsocError, Unavailable
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._projections import live
+from natsoc._projections.confirming import Confirmer
 from natsoc._projections.state import ProjectionState
 from natsoc._tasks import clean_up, run_with_timeout, wait_at_most, wake
+from natsoc._time import Deadline
 
 _POLL_SECONDS = 0.1
 
@@ -19,6 +21,7 @@ class Waiters:
     def __init__(self, state: ProjectionState) -> None:
         self.read_error: Exception | None = None
         self._state = state
+        self._confirmer = Confirmer(state)
         self._waiting: dict[asyncio.Future[bool], int] = {}
         """Each with the sequence that it waits for."""
         self._looking_once: set[asyncio.Future[bool]] = set()
@@ -43,7 +46,26 @@ class Waiters:
             self._release(asking)
         return stored
 
-    async def reaches(self, sequence: int, timeout: float) -> bool:
+    async def wait(self, sequence: int, timeout: float) -> bool | NatsocError:
+        """Whether the read model shows `sequence` in time; or why that cannot be believed."""
+        state, deadline = self._state, Deadline.after(timeout)
+        # Even a wait with no time left has to hear from the stream.
+        least = state.session.deadline().margin if timeout else state.session.timeout
+        while await self._reaches(sequence, deadline.remaining) or self._shows_here(sequence):
+            if self._confirmer.is_confirmed():
+                return True
+            doubt = await self._confirmer.confirm(max(deadline.remaining, least))
+            if doubt is None and sequence <= state.shown:
+                return True
+            if deadline.passed:
+                return doubt or False
+            await asyncio.sleep(min(_POLL_SECONDS, deadline.remaining))  # A reset may cure it.
+        return False
+
+    def _shows_here(self, sequence: int) -> bool:
+        return self._state.run.working and sequence <= self._state.shown
+
+    async def _reaches(self, sequence: int, timeout: float) -> bool:
         state, loop = self._state, asyncio.get_running_loop()
         if not state.store.durable and (sequence <= state.shown or not timeout):
             return sequence <= state.shown

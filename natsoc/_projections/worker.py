@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, Generic
 
 from natsoc._domain.context import NO_CONTEXT, current_context
-from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unsupported
+from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unfit, Unsupported
 from natsoc._exposure import Exposure
 from natsoc._format.checkpoints import StoredCheckpoint, describe_error
 from natsoc._format.tokens import Position
@@ -31,6 +31,12 @@ from natsoc._time import AFTER_OUTAGE, Deadline
 
 _DEPOSED = "projection %s was taken over or reset"
 _inside: ContextVar[object] = ContextVar("natsoc worker", default=None)
+
+
+def _ends_the_run(error: Exception) -> bool:
+    """An edit that makes the stream unfit is waited out, like an outage."""
+    is_lasting = isinstance(error, Stopped | HistoryLost | InvalidInput | Unsupported)
+    return is_lasting and not isinstance(error, Unfit)
 
 
 class Worker(Generic[T]):
@@ -101,9 +107,9 @@ class Worker(Generic[T]):
                 if is_cancelled():
                     raise
                 failures, self._run.failure, self._run.stuck = 0, None, None
-            except (Stopped, HistoryLost, InvalidInput, Unsupported):
-                raise
             except Exception as error:
+                if _ends_the_run(error):
+                    raise
                 if state.session.closed or (not self.started.done() and starting.passed):
                     if isinstance(error, NatsocError):
                         raise
@@ -168,7 +174,7 @@ class Worker(Generic[T]):
         # The checkpoint of another stream's projection of this name is left as it is.
         self._check_stream(new, session.stream.origin.same_name, "another stream than")
         # This also keeps a process that reaches its database, but not NATS, from holding the lease.
-        stream = await session.describe(session.deadline())
+        stream = await session.look_again(session.deadline())
         if old is None and (definition.clears_first or not store.durable):
             new = new._replace(state="new" if store.durable else "clearing")
         new = await note_stores(definition, session, new)

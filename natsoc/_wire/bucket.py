@@ -1,7 +1,8 @@
 """A key-value bucket, laid out as NATS clients expect, and read from its leader."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from natsoc._errors import InvalidInput, Rejected, Unavailable
 from natsoc._format.record import Record
@@ -11,7 +12,8 @@ from natsoc._time import AFTER_REQUEST, Deadline
 from natsoc._wire import acks
 from natsoc._wire.absence import confirm_none
 from natsoc._wire.acks import Verdict
-from natsoc._wire.api import NO_STREAM, Api
+from natsoc._wire.api import NO_STREAM, Api, Json
+from natsoc._wire.look import Look
 from natsoc._wire.stream import Route, Stream
 from natsoc._wire.stream_api import StreamApi, last_match
 from natsoc._wire.tap import Frame
@@ -22,15 +24,16 @@ _AT_ONCE = 500
 
 
 class Bucket:
-    def __init__(self, api: Api, name: str, replicas: int) -> None:
+    def __init__(self, api: Api, name: str, replicas: Callable[[], int]) -> None:
+        """`replicas` says how many the log's stream has now. A new bucket gets as many."""
         self._api = api
         self.name = name
         self.prefix = f"$KV.{name}."
         self._replicas = replicas
         self._stream = f"KV_{name}"
         self._stream_api = StreamApi(api, self._stream, Origin.of(self._stream, None))
-        self._exists = False
-        self._allows_ttl = False
+        self._look: Look | None = None
+        """`None` unless the bucket is known to exist."""
 
     async def describe(self, deadline: Deadline) -> Stream:
         return await self._stream_api.describe(deadline)
@@ -38,18 +41,38 @@ class Bucket:
     async def find(self, deadline: Deadline) -> Stream | None:
         """Its description, if it exists."""
         info = await self._api.find_stream(self._stream, deadline)
-        self._exists = info is not None
-        self._allows_ttl = bool(info and info["config"].get("allow_msg_ttl"))
-        return Stream(info, read_only=True, route=Route.of(self._api, info)) if info else None
+        if info is None:
+            self._look = None
+            return None
+        return self._note_found(info)
 
     async def describe_at_quorum(self, deadline: Deadline) -> Stream | None:
-        """`None` if it does not exist."""
-        if (stream := await self.find(deadline)) is None:
-            return None
-        with suppress(Unavailable):
-            stream.check_quorum()
-            return stream
-        return await self._stream_api.describe_at_quorum(deadline)
+        """From a leader that holds its lease. `None` if it does not exist."""
+        if self._look is None:
+            stream = await self.find(deadline)
+            if stream is None or stream.leadership.has_quorum:
+                return stream
+        if look := self._look:
+            with self._noting_loss():
+                return await look.wait_for_new(deadline)
+        return None
+
+    async def raise_replicas(self, deadline: Deadline) -> None:
+        """Give it as many as the log's stream has, if it exists and has fewer."""
+        info, wanted = await self._api.find_stream(self._stream, deadline), self._replicas()
+        if info and info["config"]["num_replicas"] < wanted:
+            config = info["config"] | {"num_replicas": wanted}
+            await self._api.call(f"STREAM.UPDATE.{self._stream}", config, deadline)
+
+    def _note_found(self, info: Json) -> Stream:
+        stream = Stream(info, read_only=True, route=Route.of(self._api, info))
+        self._look = self._look or Look(self._stream_api, stream)
+        return stream
+
+    async def _find_look(self, deadline: Deadline) -> Look | None:
+        if self._look is None:
+            await self.find(deadline)
+        return self._look
 
     def key_of(self, entry: Record) -> str:
         return entry.subject.removeprefix(self.prefix)
@@ -57,7 +80,8 @@ class Bucket:
     async def get(self, key: str, deadline: Deadline, *, confirm: bool = True) -> Record | None:
         """Its `data` is the value, empty for a deleted key, and its `sequence` the revision.
 
-        Without `confirm`, `None` can also mean that the server could not read it.
+        Without `confirm` it is only a hint: the value can be a deposed leader's, and `None` can
+        also mean that the server could not read it.
         """
         return (await self.get_many([key], deadline, confirm=confirm))[0]
 
@@ -66,25 +90,28 @@ class Bucket:
     ) -> list[Record | None]:
         """The same for each, in few round trips."""
         api, queries = self._stream_api, [last_match(self.prefix + key) for key in keys]
-        if self._exists or await self.find(deadline):
+
+        async def ask() -> list[Record | None]:
+            entries: list[Record | None] = []
+            for start in range(0, len(keys), _AT_ONCE):
+                entries += await api.ask_leader(queries[start : start + _AT_ONCE], deadline)
+            if confirm and None in entries:
+                missing = [q for q, entry in zip(queries, entries, strict=True) if not entry]
+                found = iter(await run_together(confirm_none(api, q, deadline) for q in missing))
+                return [entry or next(found) for entry in entries]
+            return entries
+
+        if look := await self._find_look(deadline):
             with self._noting_loss():
-                entries: list[Record | None] = []
-                for start in range(0, len(keys), _AT_ONCE):
-                    entries += await api.ask_leader(queries[start : start + _AT_ONCE], deadline)
-                if confirm and None in entries:
-                    missing = [q for q, entry in zip(queries, entries, strict=True) if not entry]
-                    found = iter(
-                        await run_together(confirm_none(api, q, deadline) for q in missing)
-                    )
-                    return [entry or next(found) for entry in entries]
-                return entries
+                return await (look.read(ask, deadline) if confirm else ask())
         return [None] * len(keys)
 
     async def has(self, key: str, deadline: Deadline) -> bool:
         """By the leader's count, which is right even where it cannot read the value."""
-        if self._exists or await self.find(deadline):
+        count = partial(self._stream_api.count_subjects, self.prefix + key, deadline)
+        if look := await self._find_look(deadline):
             with self._noting_loss():
-                return await self._stream_api.count_subjects(self.prefix + key, deadline) > 0
+                return await look.read(count, deadline) > 0
         return False
 
     @contextmanager
@@ -95,11 +122,11 @@ class Bucket:
         except Rejected as error:
             if error.code != NO_STREAM:
                 raise
-            self._exists = False
+            self._look = None
 
     async def keys(self, deadline: Deadline) -> list[str]:
         """Those without dots, deleted ones too. A bucket that does not exist has none."""
-        if not await self.find(deadline):
+        if not await self.describe_at_quorum(deadline):
             return []
         subjects = self._stream_api.subjects(f"{self.prefix}*")
         return [subject.removeprefix(self.prefix) async for subject in subjects]
@@ -112,8 +139,8 @@ class Bucket:
 
     async def delete(self, key: str, deadline: Deadline, *, revision: int) -> bool:
         """`False` if `revision` is stale."""
-        await self._ensure(deadline)
-        headers = {"KV-Operation": "DEL"} | ({"Nats-TTL": DELETED_FOR} if self._allows_ttl else {})
+        allows_ttl = (await self._ensure(deadline)).stream.allows_ttl
+        headers = {"KV-Operation": "DEL"} | ({"Nats-TTL": DELETED_FOR} if allows_ttl else {})
         return await self._write(key, b"", headers, revision, deadline) is not None
 
     async def _write(
@@ -137,7 +164,7 @@ class Bucket:
             return ack.sequence
         if ack.verdict is Verdict.STALE:
             return None
-        self._exists = False
+        self._look = None
         if ack.verdict is Verdict.REFUSED:
             raise Rejected(f"the server refused {subject}: {ack.reason}", code=ack.code)
         why = acks.explain(answers) + connection.explain_silence([subject])
@@ -148,24 +175,26 @@ class Bucket:
         and its leader turns a write away while another to that key is in flight."""
         connection, answers = self._api.connection, []
         while True:
-            await self._ensure(deadline)
+            look = await self._ensure(deadline)
             write = acks.Write([frame], deadline.at, connection.max_silence, stream=self._stream)
             await connection.submit(write)
             answers.append(write.ack)
+            if write.ack.verdict is Verdict.STORED:
+                look.note_stored(write.sent_at)
             is_busy = write.ack.verdict is Verdict.BUSY and write.ack is not acks.NOT_SENT
             if not is_busy or deadline.remaining <= deadline.margin:
                 return answers
             if write.ack is acks.NO_RESPONDERS:
-                self._exists = False
+                self._look = None
             await AFTER_REQUEST.pause(len(answers), deadline.margin / 2)
 
-    async def _ensure(self, deadline: Deadline) -> None:
-        if not self._exists and not await self.find(deadline):
+    async def _ensure(self, deadline: Deadline) -> Look:
+        while (look := await self._find_look(deadline)) is None:
             config = {
                 "name": self._stream,
                 "subjects": [f"{self.prefix}>"],
                 "storage": "file",
-                "num_replicas": self._replicas,
+                "num_replicas": self._replicas(),
                 "max_msgs_per_subject": 1,
                 "discard": "new",
                 "allow_rollup_hdrs": True,
@@ -173,6 +202,5 @@ class Bucket:
                 "allow_msg_ttl": True,
                 "deny_delete": True,
             }
-            info = await self._api.ensure_stream(config, deadline)
-            self._allows_ttl = bool(info["config"].get("allow_msg_ttl"))
-        self._exists = True
+            self._note_found(await self._api.ensure_stream(config, deadline))
+        return look

@@ -11,9 +11,11 @@ import logging
 import math
 import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextvars import Context
 from functools import partial
 from time import monotonic
+from typing import Any, TypeVar
 
 from nats.aio.client import Client
 
@@ -25,6 +27,8 @@ from natsoc._wire.budget import Budget
 from natsoc._wire.denials import Denials, Denied
 from natsoc._wire.exchange import Exchange, Survey, Wait
 from natsoc._wire.pace import Pace
+
+T = TypeVar("T")
 
 TICK = 0.02
 _FRAMES_PER_FLUSH = 128
@@ -68,8 +72,8 @@ class Connection:
         self._ticker: asyncio.TimerHandle | None = None
         self._idle: asyncio.Future[None] | None = None
         self._is_sending = False
-        self._sender: asyncio.Task[None] | None = None
         self._at_close: set[Callable[[], Awaitable[None]]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._denials = Denials(client.last_error, memory=timeout)
         self._closed = False
 
@@ -99,7 +103,7 @@ class Connection:
 
     async def open(self) -> None:
         await self.subscribe(f"{self._inbox}.*", self._receive)
-        self._sender = asyncio.create_task(self._send_all(), name="natsoc sender")
+        self.start_task(self._send_all(), "natsoc sender")
 
     async def close(self) -> None:
         self._closed = True
@@ -108,17 +112,24 @@ class Connection:
         self._overdue.clear()
         if self._ticker:
             self._ticker.cancel()
-        if self._sender:
-            self._sender.cancel()
+        for task in self._tasks:
+            task.cancel()
         await clean_up(self._release())
 
     def on_close(self, finish: Callable[[], Awaitable[None]]) -> None:
         """Have `close` await `finish`, for a short time."""
         self._at_close.add(finish)
 
+    def start_task(self, work: Coroutine[Any, Any, T], name: str) -> "asyncio.Task[T]":
+        """Run `work` in the background, in no caller's context, until `close` at the latest."""
+        task = self._loop.create_task(work, name=name, context=Context())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
     async def _release(self) -> None:
         stops = [stop() for stop in self._at_close]
-        await asyncio.gather(*stops, *filter(None, [self._sender]), return_exceptions=True)
+        await asyncio.gather(*stops, *self._tasks, return_exceptions=True)
 
     async def subscribe(self, subject: str, sink: tap.Sink) -> Callable[[], Awaitable[None]]:
         """Listen until the returned function is called, or the connection is closed."""
@@ -203,10 +214,12 @@ class Connection:
 
     def explain_silence(self, subjects: Iterable[str]) -> str:
         """What is known about why messages to `subjects` got no answer, to end a sentence with."""
+        words = tap.last_words(self.client)
+        reason = f" ({words})" if words else ""
         if self.closed:
-            return "; the connection is closed"
+            return f"; the connection is closed{reason}"
         if not self.client.is_connected:
-            return "; the client is not connected to a server"
+            return f"; the client is not connected to a server{reason}"
         return self._denials.explain([*subjects, f"{self._inbox}.*"])
 
     def is_denied(self, subjects: Iterable[str]) -> bool:

@@ -9,12 +9,17 @@ from natsoc._errors import Disallowed, Rejected
 from natsoc._format.subjects import overlap
 
 BATCH_TOO_LARGE = 10199
+NO_CLUSTER = 10074
 ANEW = "that cannot be edited, so copy the messages into a new stream"
+LOWERED_SIZE = (
+    "if the stream already has a larger message, restoring its backups then takes one more step: "
+    'see "Backup and restore" in docs/operations.md'
+)
 
 _WINDOW = 120 * 10**9
 _ADVICE = {
     10065: "a subject belongs to one stream, so use that one ({nats} stream ls) or other subjects",
-    10074: "connect to a cluster, or leave replicas at 1",
+    NO_CLUSTER: "connect to a cluster, or leave replicas out",
 }
 _SETTINGS = {
     10027: "the account's max_streams is reached, and a bucket counts as a stream; raise it",
@@ -36,8 +41,16 @@ class Cures(NamedTuple):
     stream: str
     domain: str | None = None
 
+    def of_bucket(self, bucket: str) -> "Cures":
+        return Cures(f"KV_{bucket}", self.domain)
+
     def edit(self, *flags: str) -> str:
         return self._nats("stream", "edit", self.stream, *flags)
+
+    def scale(self, replicas: int, buckets: Sequence[str] = ()) -> str:
+        """`buckets` have to grow with it."""
+        cures = [self, *map(self.of_bucket, buckets)]
+        return " && ".join(each.edit("--replicas", str(replicas)) for each in cures)
 
     def add_subjects(self, present: Sequence[str], wanted: Sequence[str]) -> str:
         """The server refuses subjects that overlap, so those become one that covers them."""

@@ -16,7 +16,7 @@ from natsoc._errors import InvalidInput, Unavailable
 from natsoc._tasks import clean_up
 from natsoc._wire.budget import shared_budget
 from natsoc._wire.connection import Connection
-from natsoc._wire.tap import end_remains, tasks_of
+from natsoc._wire.tap import TirelessClient, end_remains, tasks_of
 
 Target = Client | str | Sequence[str]
 
@@ -49,7 +49,7 @@ async def open_connection(
                 )
             client = target
         else:
-            urls, client = _urls(target), Client()
+            urls, client = _urls(target), TirelessClient()
             _check_credentials(options.get("user_credentials"))
             stack.push_async_callback(lambda: clean_up(end_remains(client)))
             stack.push_async_callback(lambda: clean_up(client.close()))

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from natsoc._format.commits import marker_subject
 from natsoc._format.subjects import covers
 from natsoc._wire.api import Json
-from natsoc._wire.cures import ANEW, Cures, default_window
+from natsoc._wire.cures import ANEW, LOWERED_SIZE, Cures, default_window
 
 INCARNATION = "natsoc.incarnation"
 RELEASES = "2.12.14+, 2.14.4+ or any later line"
@@ -23,6 +24,24 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.problem}; {self.cure}"
+
+
+class Needs(NamedTuple):
+    """What one log asks of its stream."""
+
+    subjects: Sequence[str] = ()
+    read_only: bool = False
+    config: Mapping[str, Any] = MappingProxyType({})
+    """The log's own. A setting that loses history is allowed only if this names it too."""
+
+    def check(self, config: Json, cures: Cures) -> list[Finding]:
+        # An old server lacks the settings that the other findings would ask for.
+        return list(check_release(config)) or list(check_settings(config, self, cures))
+
+
+def refusal(findings: Iterable[Finding]) -> str:
+    """The text of the error for these; empty if none is fatal."""
+    return "\n".join(str(finding) for finding in findings if finding.fatal)
 
 
 def has_markers(config: Json) -> bool:
@@ -54,17 +73,29 @@ def new_config(
 
 def is_supported(version: str) -> bool:
     """Before these, a batch with an override guard can commit although the guard is stale."""
-    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)(-?)", version)
-    if not match:
-        return False
-    release = (int(match[1]), int(match[2]), int(match[3]) - bool(match[4]))
+    release = _parse_release(version)
     return release >= (2, 14, 4) or (2, 12, 14) <= release < (2, 13, -1)
 
 
+def dates_restores(config: Json) -> bool:
+    """Whether a restore gives the stream a new `created` time. 2.14 keeps the backup's."""
+    return _parse_release(_leaders_version(config)) >= (2, 15, 0)
+
+
+def _parse_release(version: str) -> tuple[int, int, int]:
+    """A pre-release counts as the patch before it."""
+    match = re.match(r"v?(\d+)\.(\d+)\.(\d+)(-?)", version)
+    return (int(match[1]), int(match[2]), int(match[3]) - bool(match[4])) if match else (0, 0, 0)
+
+
+def _leaders_version(config: Json) -> str:
+    """The connected server may be another, so this asks the stream: its leader fills this in."""
+    return (config.get("metadata") or {}).get("_nats.ver") or ""
+
+
 def check_release(config: Json) -> Iterator[Finding]:
-    # The connected server may be another, so this asks the stream: its leader fills this in.
-    version = (config.get("metadata") or {}).get("_nats.ver")
-    if not is_supported(version or ""):
+    version = _leaders_version(config)
+    if not is_supported(version):
         yield Finding(
             True,
             f"stream {config['name']} is led by nats-server {version or '2.10 or older'}, which "
@@ -74,8 +105,8 @@ def check_release(config: Json) -> Iterator[Finding]:
 
 
 def check_known_bugs(config: Json) -> Iterator[Finding]:
-    version = (config.get("metadata") or {}).get("_nats.ver")
-    if fixed := {"2.12.14": "2.12.15", "2.14.4": "2.14.5"}.get(version or ""):
+    version = _leaders_version(config)
+    if fixed := {"2.12.14": "2.12.15", "2.14.4": "2.14.5"}.get(version):
         yield Finding(
             False,
             f"stream {config['name']} is led by nats-server {version}, which can empty a stream "
@@ -84,28 +115,19 @@ def check_known_bugs(config: Json) -> Iterator[Finding]:
         )
 
 
-def check_requested(
-    config: Json, wanted: int, overrides: Mapping[str, Any], cures: Cures
-) -> Iterator[Finding]:
-    """What the caller asked for, and an existing stream does not have."""
+def check_requested(config: Json, overrides: Mapping[str, Any], cures: Cures) -> Iterator[Finding]:
+    """The limits that the caller asked for, and an existing stream does not have."""
     for name, value in overrides.items():
         protects = name.startswith(("max_", "deny_", "duplicate_"))
         # The server rewrites 0 and -1, and leaves out what is false.
         if protects and isinstance(value, int) and value > 0 and config.get(name) != value:
+            caution = f" ({LOWERED_SIZE})" if name == "max_msg_size" else ""
             yield Finding(
                 False,
                 f"stream {config['name']} has {name} {config.get(name, 'off')}, not the {value} in "
                 "config, which applies only when a stream is created",
-                f"change it with: {cures.edit(_flag(name, value))}",
+                f"change it{caution} with: {cures.edit(_flag(name, value))}",
             )
-    wanted = overrides.get("num_replicas", wanted)
-    if (replicas := config.get("num_replicas", 1)) < wanted:
-        yield Finding(
-            False,
-            f"stream {config['name']} has num_replicas {replicas}, not the {wanted} asked for, so "
-            "losing a server can lose history",
-            f"on a cluster, change it with: {cures.edit('--replicas', str(wanted))}",
-        )
 
 
 def _flag(setting: str, value: int) -> str:
@@ -115,10 +137,8 @@ def _flag(setting: str, value: int) -> str:
     return flag if value is True else f"{flag}={value}"
 
 
-def check_settings(
-    config: Json, subjects: Sequence[str], read_only: bool, cures: Cures
-) -> Iterator[Finding]:
-    name = config["name"]
+def check_settings(config: Json, needs: Needs, cures: Cures) -> Iterator[Finding]:
+    name, subjects, read_only = config["name"], needs.subjects, needs.read_only
 
     def finding(fatal: bool, has: str, so: str, flags: str = "", cure: str = "") -> Finding:
         cure = cure or f"change it with: {cures.edit(*flags.split())}"
@@ -171,17 +191,26 @@ def check_settings(
             cure = f"change it with: {cures.set_window(config)}"
             yield finding(False, "duplicate_window 0", so, cure=cure)
 
+    def loss(setting: str, has: str, so: str, flags: str = "", cure: str = "") -> Finding:
+        """An aggregate whose events are gone looks new, so a writer would start it again."""
+        found = finding(False, has, so, flags, cure)
+        if read_only or _loses_history(needs.config, setting):
+            return found
+        accept = f"to accept that loss, name {setting} in the Log's config"
+        return Finding(True, found.problem, f"{accept}; or else {found.cure}")
+
     lost = "history will be deleted"
     if limited("max_age"):
-        yield finding(False, "max_age set", f"old {lost}", "--max-age 0")
+        yield loss("max_age", "max_age set", f"old {lost}", "--max-age 0")
     if limited("max_msgs_per_subject") and not config.get("discard_new_per_subject"):
-        yield finding(False, "max_msgs_per_subject set", f"old {lost}", "--max-msgs-per-subject=-1")
+        setting = "max_msgs_per_subject"
+        yield loss(setting, f"{setting} set", f"old {lost}", _flag(setting, -1))
     for setting in filter(limited, ("max_msgs", "max_bytes")):
         if config.get("discard") != "new":
             flags = _flag(setting, -1) if scheduled else "--discard new"
-            yield finding(False, f"{setting} set with discard old", f"old {lost}", flags)
+            yield loss("discard", f"{setting} set with discard old", f"old {lost}", flags)
     if config.get("storage") == "memory":
-        yield finding(False, "storage memory", f"{lost} when its servers stop", cure=ANEW)
+        yield loss("storage", "storage memory", f"{lost} when its servers stop", cure=ANEW)
     if scheduled:
         so = "scheduled messages are stored with no guard, and leave gaps"
         yield finding(False, "allow_msg_schedules on", so, cure=ANEW)
@@ -194,12 +223,17 @@ def check_settings(
         )
 
 
+def _loses_history(config: Mapping[str, Any], setting: str) -> bool:
+    value = config.get(setting)
+    return value in ("old", "memory") or (isinstance(value, int) and value > 0)
+
+
 def check_health(info: Json, cures: Cures) -> Iterator[Finding]:
     """All that `natsoc check` can tell from a stream's description."""
     config, state, name = info["config"], info["state"], info["config"]["name"]
     read_only = bool(config.get("mirror") or config.get("sealed"))
     yield from check_known_bugs(config)
-    yield from check_settings(config, (), read_only, cures)
+    yield from check_settings(config, Needs(read_only=read_only), cures)
     if read_only:
         kind = "a mirror" if config.get("mirror") else "sealed"
         cure = "open it with Log(..., read_only=True)"

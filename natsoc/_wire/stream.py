@@ -1,18 +1,18 @@
 """A stream as the server describes it, and the checks that come before sending to it."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 from natsoc._checks import check_count
-from natsoc._errors import InvalidInput, Unavailable, Unsupported
+from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format import subjects
 from natsoc._format.commits import marker_subject
 from natsoc._format.tokens import Origin, Position
 from natsoc._wire import fitness, tap
 from natsoc._wire.api import Api, Json
-from natsoc._wire.cures import Cures
-from natsoc._wire.fitness import Finding
+from natsoc._wire.cures import LOWERED_SIZE, Cures
+from natsoc._wire.fitness import Finding, Needs
+from natsoc._wire.leadership import Leadership
 
 
 class Route(NamedTuple):
@@ -55,6 +55,7 @@ class Stream:
         self.first_time: str = state.get("first_ts", "")
         self.read_only = read_only
         self.route = route
+        self.largest_readable = route.largest_readable
         self.cures = Cures(self.name, route.domain)
         self.messages: int = state.get("messages", 0)
         self.subject_count: int = state.get("num_subjects", 0)
@@ -62,11 +63,20 @@ class Stream:
         self.last_sequence: int = state.get("last_seq", 0)
         """When the server described it. It can lie inside a batch that is being stored."""
         self.replicas: int = config.get("num_replicas", 1)
+        """As configured. No guarantee may rest on it: see `Leadership.is_clustered`."""
+        self.leadership = Leadership.of(info)
+        self.is_clustered = self.leadership.is_clustered
+        self.dates_restores = fitness.dates_restores(config)
+        self.needs: Needs | None = None
+        """Of the log that has opened it."""
+        self.unfit = ""
+        """Why it does not meet those, with the cures."""
         self.retention: str = config.get("retention", "limits")
         is_bounded = max(config.get("max_msgs", 0), config.get("max_bytes", 0)) > 0
         makes_room = is_bounded and config.get("discard") == "old"
         self.drops_old_messages = bool(config.get("max_age")) or makes_room
         self.is_in_memory = config.get("storage") == "memory"
+        self.allows_ttl = bool(config.get("allow_msg_ttl"))
         self.per_subject: int = config.get("max_msgs_per_subject", -1)
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
@@ -82,41 +92,38 @@ class Stream:
         self.has_markers = fitness.has_markers(config)
 
     @classmethod
-    def planned(cls, name: str, subjects: Sequence[str], replicas: int) -> Self:
+    def planned(cls, name: str, subjects: Sequence[str]) -> Self:
         """A stream as natsoc would create it."""
-        return cls({"config": fitness.new_config(name, subjects, replicas, {})}, read_only=False)
+        return cls({"config": fitness.new_config(name, subjects, 1, {})}, read_only=False)
+
+    def continue_from(self, earlier: "Stream") -> None:
+        """Make this description the successor of one that a log has used."""
+        self.read_only, self.needs = earlier.read_only, earlier.needs
+        # An edit can drop the metadata, and the log's tokens must not change with that.
+        self.incarnation = self.incarnation or earlier.incarnation
+        self.origin = earlier.origin
+        if self.needs:
+            self.unfit = fitness.refusal(self.needs.check(self._info["config"], self.cures))
 
     def release_findings(self) -> list[Finding]:
         return list(fitness.check_release(self._info["config"]))
 
     def health_findings(self) -> list[Finding]:
         findings = list(fitness.check_health(self._info, self.cures))
-        if self.max_message > (largest := self.route.largest_readable):
-            cure = f"refuse larger ones with: {self.cures.edit('--max-msg-size', str(largest))}"
+        if self.max_message > (largest := self.largest_readable):
+            edit = self.cures.edit("--max-msg-size", str(largest))
+            cure = f"refuse larger ones ({LOWERED_SIZE}) with: {edit}"
             findings.append(Finding(False, self.describe_leaf_limit(), cure))
         return findings
 
     def describe_leaf_limit(self) -> str:
         return (
             f"stream {self.name} is reached through a leaf node, whose link closes when a message "
-            f"of over {self.route.largest_readable:,} bytes (three quarters of max_payload) is read"
+            f"of over {self.largest_readable:,} bytes (three quarters of max_payload) is read"
         )
 
     def check_quorum(self) -> None:
-        """Raise unless a leader gave this description, and had just heard from a majority."""
-        cluster = self._info.get("cluster") or {}
-        peers = cluster.get("replicas") or []
-        # A node with no leader answers from its copy, and lists itself among the replicas.
-        if peers and not cluster.get("leader"):
-            raise Unavailable(f"stream {self.name} has no leader; try later")
-        # The loser of a new stream's first election answers too for some seconds, from its copy.
-        if any(peer.get("name") == cluster.get("leader") for peer in peers):
-            raise Unavailable(
-                f"a follower answered for the leader of stream {self.name}; try later"
-            )
-        heard = sum(bool(p.get("current")) and p.get("active", 0) < 2 * 10**9 for p in peers)
-        if heard + 1 <= self.replicas / 2:
-            raise Unavailable(f"the leader of stream {self.name} is cut off from its replicas")
+        self.leadership.check_quorum(self.name)
 
     def read_only_error(self) -> Unsupported:
         return Unsupported(f"log {self.name} is read_only; open it without that to write")
@@ -183,45 +190,3 @@ class Stream:
         if place is None or isinstance(place, Position):
             return self.check_position(place)
         return check_count(name, place)
-
-
-async def open_stream(
-    api: Api,
-    name: str,
-    wanted: Sequence[str],
-    replicas: int,
-    overrides: Mapping[str, Any],
-    read_only: bool,
-) -> tuple[Stream, list[Finding]]:
-    """Find or create the stream, and check it. Also returns what puts its history at risk."""
-    deadline, cures = api.connection.deadline(), Cures(name, api.domain)
-    info = await api.find_stream(name, deadline)
-    if info is None:
-        if not wanted or read_only:
-            raise Unsupported(
-                f"stream {name} does not exist; check the name and domain, or give Log(...) "
-                "subjects (without read_only) to create it"
-            )
-        config = fitness.new_config(name, wanted, replicas, overrides)
-        _refuse(list(fitness.check_settings(config, wanted, read_only, cures)))
-        info = await api.ensure_stream(config, deadline)
-        if "cluster" not in info:  # A single server does not say there where the stream is.
-            info |= await api.find_stream(name, deadline) or {}
-    config = info["config"]
-    if old := list(fitness.check_release(config)):
-        if info.get("did_create") and not info["state"]["messages"]:
-            # An old server drops allow_atomic, and the stream would still lack it after an upgrade.
-            await api.call(f"STREAM.DELETE.{name}", None, deadline)
-        _refuse(old)
-    findings = list(fitness.check_settings(config, wanted, read_only, cures))
-    if not info.get("did_create"):
-        findings += fitness.check_requested(config, replicas, overrides, cures)
-    _refuse(findings)
-    for finding in fitness.check_known_bugs(config):
-        logging.getLogger("natsoc").warning("%s", finding)
-    return Stream(info, read_only, Route.of(api, info)), findings
-
-
-def _refuse(findings: list[Finding]) -> None:
-    if fatal := [str(finding) for finding in findings if finding.fatal]:
-        raise Unsupported("\n".join(fatal))

@@ -59,7 +59,7 @@ def first_since(time: datetime) -> Query:
 def short_of(stream: str, head: int, wanted: int) -> Unavailable:
     return Unavailable(
         f"stream {stream} is at sequence {head}, short of {wanted}; "
-        "try later, or connect again if it was restored from a backup"
+        "try later; if it was restored from a backup, that write is lost"
     )
 
 
@@ -91,6 +91,7 @@ class StreamApi:
         """To end the sentence that says that the leader did not answer."""
         self._cut_pages = 0.0
         """How many stopped after their first message, for as long as none has had more."""
+        self._describe = f"STREAM.INFO.{stream}"
         self._get = f"STREAM.MSG.GET.{stream}"
         self._direct = f"{api.prefix}.DIRECT.GET.{stream}"
         # A mirror answers under its own name. It may be filtered, so its replies are never used.
@@ -134,21 +135,15 @@ class StreamApi:
                 exchange.done.cancel()
 
     async def describe(self, deadline: Deadline) -> Stream:
-        info = await self._info(deadline)
-        return Stream(info, read_only=True, route=Route.of(self.api, info))
+        """From whichever node answers. A `Look` has one that a call can rest on."""
+        return await self.described(self.start_describing(deadline), deadline)
 
-    async def describe_at_quorum(self, deadline: Deadline) -> Stream:
-        """From a leader that a majority has just heard. A deposed one answers for some seconds."""
-        attempt = 0
-        while True:
-            stream = await self.describe(deadline)
-            try:
-                stream.check_quorum()
-                return stream
-            except Unavailable:
-                if deadline.remaining <= deadline.margin:
-                    raise
-            await deadline.back_off(attempt := attempt + 2)
+    def start_describing(self, deadline: Deadline) -> Exchange:
+        return self.api.start(self._describe, None, deadline)
+
+    async def described(self, request: Exchange, deadline: Deadline) -> Stream:
+        info = await self._result(request, deadline)
+        return Stream(info, read_only=True, route=Route.of(self.api, info))
 
     async def count_subjects(self, filter: str, deadline: Deadline, at_least: int = 0) -> int:
         """How many under `filter` have a message. The offset keeps their names out of the reply."""
@@ -171,16 +166,13 @@ class StreamApi:
         """A node that is cut off answers too, so it must show the sequence `at_least`."""
         attempt = 0
         while True:
-            info = await self._info(deadline, query, cost)
+            request = self.api.start(self._describe, query, deadline, cost=cost)
+            info = await self._result(request, deadline)
             if (last := info["state"].get("last_seq", 0)) >= at_least:
                 return info
             await deadline.back_off(attempt := attempt + 2)
             if deadline.remaining <= deadline.margin:
                 raise short_of(self.stream, last, at_least)
-
-    async def _info(self, deadline: Deadline, query: Json | None = None, cost: int = 0) -> Json:
-        started = self.api.start(f"STREAM.INFO.{self.stream}", query, deadline, cost=cost)
-        return await self._result(started, deadline)
 
     async def _result(self, exchange: Exchange, deadline: Deadline) -> Json:
         # A server that is starting up may deny for a moment that the stream exists.

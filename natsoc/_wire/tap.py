@@ -12,13 +12,14 @@ straight into the client's buffer or socket, if the methods for that are as expe
 import asyncio
 import inspect
 import logging
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
 from typing import Any
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.errors import MaxPayloadError
+from nats.errors import Error, MaxPayloadError
 
 from natsoc._format import headers
 
@@ -61,6 +62,38 @@ def _takes(method: Any, parameters: list[str]) -> bool:
         inspect.iscoroutinefunction(method)
         and list(inspect.signature(method).parameters) == parameters
     )
+
+
+class TirelessClient(Client):
+    """For a connection that natsoc opens. nats-py closes for good on most of a server's `-ERR`s,
+    also those that pass, such as after a reload that changes a password or lowers a limit."""
+
+    refusal = ""
+    """What a server last said as it turned this client away."""
+
+    async def _process_err(self, err_msg: str) -> None:
+        if "permissions violation" in err_msg:  # The connection stays.
+            return await super()._process_err(err_msg)
+        error = Error(f"nats: {err_msg}")
+        self.refusal = err_msg.strip("'")
+        await self._error_cb(error)
+        await self._process_op_err(error)
+
+    async def _process_connect_init(self) -> None:
+        try:
+            await super()._process_connect_init()
+        except Error as error:
+            if quoted := re.fullmatch("nats: '(.*)'", str(error)):
+                self.refusal = quoted[1].lower()
+            raise
+        self.refusal = ""
+
+
+def last_words(client: Client) -> str:
+    """Why a server has turned the client away, if one has."""
+    if isinstance(client, TirelessClient):
+        return client.refusal
+    return str(client.last_error or "").removeprefix("nats: ") if client.is_closed else ""
 
 
 class Outlet:

@@ -7,7 +7,7 @@ from typing import Any
 
 from natsoc._checks import check_seconds
 from natsoc._domain.unit import UnitOfWork, run_once
-from natsoc._errors import InvalidInput, OutcomeUnknown, Unavailable
+from natsoc._errors import InvalidInput, OutcomeUnknown, Unavailable, Unfit
 from natsoc._format.buckets import check_bucket_name
 from natsoc._format.checkpoints import LastStep, StoredCheckpoint
 from natsoc._format.commits import event_id, read_stamp
@@ -71,7 +71,7 @@ class _SagaStore(KvStore[UnitOfWork]):
         assert key
         try:
             position = await run_once(self.target, handle, key)
-        except (Unavailable, Replaced):  # A restore makes every later read of a cluster fail.
+        except (Unavailable, Replaced):  # The target may have been restored, or made anew.
             with suppress(Unavailable):
                 await self._check_kept(self._last_step)
             raise
@@ -85,7 +85,7 @@ class _SagaStore(KvStore[UnitOfWork]):
         return {"last_step": self._last_step}
 
     def is_own_failure(self, error: Exception) -> bool:
-        return isinstance(error, Unavailable | OutcomeUnknown)
+        return isinstance(error, Unavailable | OutcomeUnknown | Unfit)
 
     async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
         if old and new.last_step != old.last_step:

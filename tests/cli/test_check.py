@@ -30,7 +30,7 @@ async def test_every_finding_comes_with_its_cure(natsoc, nc, natsoc_stream):
     await create(nc, natsoc_stream, subjects=["order.>"], max_age=10**12)
     ran = await natsoc("check", natsoc_stream)
     *findings, verdict = ran.out.splitlines()
-    assert ran.status == 1 and "not fit" in verdict and "2 errors, 2 warnings" in verdict
+    assert ran.status == 1 and "not fit" in verdict and "3 errors, 1 warning" in verdict
     for problem, cure, word in zip(
         findings[::2],
         findings[1::2],
@@ -48,8 +48,8 @@ async def test_a_stream_that_deletes_what_is_consumed_fails(natsoc, nc, natsoc_s
 
 
 async def test_a_mere_risk_fails_only_when_strict(natsoc, nc, natsoc_stream):
-    await create(nc, natsoc_stream, **FIT, storage="memory")
-    assert "storage memory" in (await natsoc("check", natsoc_stream)).ok()
+    await create(nc, natsoc_stream, **FIT, allow_rollup_hdrs=True)
+    assert "allow_rollup_hdrs" in (await natsoc("check", natsoc_stream)).ok()
     assert (await natsoc("check", natsoc_stream, "--strict")).status == 1
 
 

@@ -255,6 +255,11 @@ async def restore(nc, backup):
     assert "error" not in json.loads(answer.data), answer.data
 
 
+async def roll_back(nc, backup):
+    await api(nc, f"STREAM.DELETE.{backup[0]['config']['name']}")
+    await restore(nc, backup)
+
+
 async def repair(nc, stream):
     """Runs the page's own repair."""
     blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)

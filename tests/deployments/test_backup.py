@@ -16,6 +16,7 @@ from tests.deployments.support import (
     pay,
     repair,
     restore,
+    roll_back,
     use_everything,
     use_snapshots,
 )
@@ -23,11 +24,6 @@ from tests.support import PATIENCE, api, client, running
 
 CHECKPOINTS = f"KV_natsoc-checkpoints-{STREAM}"
 SNAPSHOTS = f"KV_natsoc-snapshots-{STREAM}"
-
-
-async def roll_back(nc, backup):
-    await api(nc, f"STREAM.DELETE.{backup[0]['config']['name']}")
-    await restore(nc, backup)
 
 
 async def test_a_restore_elsewhere_keeps_history_tokens_keys_snapshots_and_checkpoints(nc):
@@ -182,28 +178,3 @@ async def test_feeds_and_projections_that_run_through_a_restore_end_with_history
             with pytest.raises(HistoryLost):
                 await run
         assert seen == [("a", 1, 1), ("a", 2, 2)]
-
-
-async def test_a_repository_that_runs_through_a_restore_loads_the_restored_history(nc):
-    async with new_log().connect(nc) as log, new_log().connect(nc) as other:
-        shop = Shop(log)
-        await shop.orders.execute("a", pay(1))
-        backup = await back_up(nc, STREAM)
-        await shop.orders.execute("a", pay(2))
-        await roll_back(nc, backup)
-        await Shop(other).orders.execute("a", pay(30))
-        assert (await shop.orders.load("a")).state.cents == 31
-
-
-async def test_a_command_that_runs_through_a_restore_can_decide_on_the_lost_state(nc):
-    """Why the page says to stop writers: a guard is a sequence, and a restore reuses sequences."""
-    async with new_log().connect(nc) as log, new_log().connect(nc) as other:
-        shop = Shop(log)
-        await shop.orders.execute("a", pay(1))
-        backup = await back_up(nc, STREAM)
-        await shop.orders.execute("a", pay(2))
-        await roll_back(nc, backup)
-        await Shop(other).orders.execute("a", pay(30))
-        assert (await shop.orders.execute("a", pay(0))).state.cents == 3
-    async with log.connect(nc):
-        assert (await shop.orders.execute("a", pay(0))).state.cents == 31

@@ -67,13 +67,13 @@ async def findings(url, **options):
 async def test_each_command_is_accepted_and_cures(hub, config, options, left):
     async with client(hub.url) as nc:
         await api(nc, f"STREAM.CREATE.{STREAM}", {"name": STREAM, **FIT, **config})
-        found = await findings(hub.url, **options)
-        assert found
-        for finding in found:
-            if command := re.search("nats .*", finding):
-                words = shlex.split(command[0])
-                assert words[:6] == ["nats", "--js-domain", "hub", "stream", "edit", STREAM]
-                await edit_stream(nc, STREAM, **changes(words[6:]))
+        assert await findings(hub.url, **options)
+        for _ in ("what is refused", "what is then warned of"):
+            for finding in await findings(hub.url, **options):
+                if command := re.search("nats .*", finding):
+                    words = shlex.split(command[0])
+                    assert words[:6] == ["nats", "--js-domain", "hub", "stream", "edit", STREAM]
+                    await edit_stream(nc, STREAM, **changes(words[6:]))
     remaining = await findings(hub.url, **options)
     assert all("cannot be edited" in finding for finding in remaining), remaining
     assert left in "".join(remaining) and bool(left) == bool(remaining)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from natsoc import Guard, HistoryLost, NatsocError
-from natsoc._log.read import identity
+from natsoc._wire import look
 from natsoc.testing import FaultProxy
 from tests.deployments.support import STREAM, Shop, back_up, edit_stream, new_log, pay, restore
 from tests.support import api, client, routed, soon, until
@@ -34,8 +34,8 @@ async def reconnect(proxy, nc):
     await until(lambda: nc.stats["reconnects"] > reconnects and nc.is_connected)
 
 
-async def test_it_is_noticed_in_the_background_and_for_good(place, monkeypatch):
-    monkeypatch.setattr(identity, "POLL_SECONDS", 0.05)
+async def test_it_is_noticed_by_a_busy_log_and_for_good(place, monkeypatch):
+    monkeypatch.setattr(look, "TRUST_SECONDS", 0.1)
     url, options = place
     async with client(url) as nc, new_log(**options).connect(url) as log:
         shop = Shop(log)
@@ -61,7 +61,7 @@ async def test_it_is_noticed_in_the_background_and_for_good(place, monkeypatch):
 
 
 async def test_a_write_waits_for_a_look_once_the_last_is_too_old(server, nc, monkeypatch):
-    monkeypatch.setattr(identity, "TRUST_SECONDS", 0)
+    monkeypatch.setattr(look, "TRUST_SECONDS", 0)
     async with new_log().connect(server.url) as log:
         shop = Shop(log)
         await shop.orders.execute("a", pay(100))
@@ -91,7 +91,7 @@ async def test_it_is_noticed_at_a_reconnect(server, nc, old, new, seen_with_mess
 
 
 async def test_a_copy_of_the_old_configuration_does_not_hide_it(server, nc, monkeypatch):
-    monkeypatch.setattr(identity, "TRUST_SECONDS", 0)
+    monkeypatch.setattr(look, "TRUST_SECONDS", 0)
     async with new_log().connect(server.url) as log:
         shop = Shop(log)
         await shop.orders.execute("a", pay(100))
@@ -109,8 +109,6 @@ async def test_it_is_noticed_by_a_log_that_found_the_stream_empty_and_has_only_r
 ):
     if adopted:
         await api(nc, f"STREAM.CREATE.{STREAM}", ADOPTED | {"name": STREAM})
-    monkeypatch.setattr(identity, "POLL_SECONDS", 600)
-    monkeypatch.setattr(identity, "TRUST_SECONDS", 600)
     async with FaultProxy(server.url) as proxy, client(proxy.url) as far:
         async with new_log().connect(far) as log, new_log().connect(nc) as other:
             shop = Shop(log)
@@ -154,7 +152,7 @@ async def test_a_write_that_waits_for_the_link_is_not_sent_to_the_new_stream(
 async def test_an_edit_a_restart_a_purge_and_a_restore_are_not_taken_for_it(
     server, nc, monkeypatch
 ):
-    monkeypatch.setattr(identity, "TRUST_SECONDS", 0)
+    monkeypatch.setattr(look, "TRUST_SECONDS", 0)
 
     async def edit_and_restart(**changes):
         await edit_stream(nc, STREAM, **changes)
@@ -183,7 +181,7 @@ async def test_an_edit_a_restart_a_purge_and_a_restore_are_not_taken_for_it(
 
 
 async def test_a_deleted_stream_is_reported_as_before(server, nc, monkeypatch):
-    monkeypatch.setattr(identity, "TRUST_SECONDS", 0)
+    monkeypatch.setattr(look, "TRUST_SECONDS", 0)
     async with new_log().connect(server.url) as log:
         await api(nc, f"STREAM.DELETE.{STREAM}")
         with pytest.raises(NatsocError, match="stream not found"):

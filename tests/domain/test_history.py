@@ -133,11 +133,39 @@ async def test_the_events_after_a_purged_start_can_still_be_read(site, store):
         await store.read("a", after=2)
 
 
-async def test_the_loss_of_the_newest_events_looks_like_an_earlier_state(site, accounts):
+@pytest.mark.parametrize("knows_by", ["execute", "append", "load"])
+async def test_the_loss_of_the_newest_events_is_noticed_by_a_log_that_knew_them(
+    site, accounts, knows_by
+):
     await accounts.execute("a", deposit(1))
-    await site.delete((await accounts.execute("a", deposit(2, 4))).position.sequence)
-    assert (await accounts.execute("a", deposit(8))).state == Account(11)
-    assert amounts(await accounts.store.read("a")) == [1, 2, 8]
+    if knows_by == "execute":
+        await accounts.execute("a", deposit(2))
+    elif knows_by == "append":
+        await accounts.store.append("a", deposits(2), expect=1)
+    else:
+        await site.foreign_deposit("a", 2)
+        await accounts.load("a")
+    await site.delete(2)
+    for call in (
+        accounts.load("a"),
+        accounts.load("a", until=2),
+        accounts.execute("a", deposit(8)),
+        accounts.execute("a", lambda _: None),
+        accounts.store.read("a"),
+        accounts.store.append("a", deposits(8), expect=ANY),
+        accounts.store.append("a", deposits(8), expect=1),
+    ):
+        with pytest.raises(HistoryLost, match="events were deleted"):
+            await call
+
+
+async def test_to_another_log_the_loss_of_the_newest_events_looks_like_an_earlier_state(
+    site, accounts
+):
+    await accounts.execute("a", deposit(1))
+    await site.foreign_deposit("a", 2)
+    await site.delete(2)
+    assert (await accounts.execute("a", deposit(8))).state == Account(9)
 
 
 async def forge_torn_commit(site, commit, **headers):

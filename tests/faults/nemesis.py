@@ -9,7 +9,7 @@ from random import Random
 from tests.faults import copies
 from tests.faults.harness import World
 from tests.faults.settings import STREAM
-from tests.support import out_of_descriptors
+from tests.support import hold_routes, out_of_descriptors
 
 ACK = f'{{"stream":"{STREAM}","seq":'
 WRITE = "Natsoc-Commit"
@@ -73,12 +73,7 @@ class Nemesis:
         self.world.cluster.heal()
 
     async def delay(self, nodes, dice: Random) -> None:
-        """A partition that closes nothing, and delivers what it held when it ends."""
-        index = self.world.servers.index(nodes[0])
-        relays = [relay for ends, relay in self.world.cluster._relays.items() if index in ends]
-        for relay in relays:
-            relay.stalled.update(("requests", "replies"))
-        self.world.cluster._cut_off.add(nodes[0])
+        hold_routes(self.world.cluster, nodes[0])
         await self.outlast(dice)
         self.world.cluster.heal()
 

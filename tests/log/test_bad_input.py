@@ -221,7 +221,7 @@ async def test_a_refused_message_does_not_spoil_its_transaction(site, log):
     [
         *[{"stream": name} for name in ("", "A.B", "A B", "A*", ">", "a/b", "x" * 300, None, 7)],
         *[{"subjects": s} for s in ("order.>", [""], ["order.>.a"], [7], 7)],
-        *[{"replicas": n} for n in (0, -1, "3", 1.5, True, None)],
+        *[{"replicas": n} for n in (0, -1, "3", 1.5, True)],
         *[{"timeout": t} for t in (0, -1, float("nan"), float("inf"), "5", None)],
         *[{"domain": d} for d in ("", "a.b", "a b", 7)],
         *[{"config": c} for c in (7, "max_age", {"max_age": "1h"}, {"description": object()})],

@@ -18,7 +18,7 @@ from natsoc._time import Deadline
 from natsoc._wire.acks import EXPECTED_SEQUENCE, MESSAGE_ID
 from natsoc._wire.stream import Stream
 
-STREAM = Stream.planned("S", [">"], 1)
+STREAM = Stream.planned("S", [">"])
 SUBJECTS = {"a.>": "a.x", "b.>": "b.x", "c.>": "c.x", "literal": "literal"}
 FILTERS = st.sampled_from(list(SUBJECTS))
 USES = st.dictionaries(FILTERS, st.integers(0, 2), min_size=1, max_size=3)

@@ -151,19 +151,35 @@ async def test_every_setting_that_cannot_work_is_named_with_its_cure(site, setti
     assert (await site.info())["config"] == before
 
 
+LOSSES = [
+    {"max_age": 3600 * 10**9},
+    {"max_msgs": 1000, "discard": "old"},
+    {"max_bytes": 10**6, "discard": "old"},
+    {"max_msgs_per_subject": 10},
+    {"storage": "memory"},
+]
+
+
+@once
+@pytest.mark.parametrize("settings", LOSSES, ids="+".join)
+async def test_a_setting_that_loses_history_is_refused_unless_the_log_names_it_or_only_reads(
+    site, settings
+):
+    await site.create(**settings)
+    problem = f"{site.stream} has {next(iter(settings))}"
+    harmless = {"max_age": 0, "max_bytes": 10**6, "max_msgs_per_subject": -1, "storage": "file"}
+    for config in (None, harmless):
+        with pytest.raises(Unsupported, match=f"{problem}.* in the Log's config"):
+            await site.log(config=config)
+    with pytest.warns(UserWarning, match=problem):
+        await put(await site.log(config=settings), "order.1")
+    with pytest.warns(UserWarning, match=problem):
+        assert (await (await site.log(read_only=True)).head()).sequence == 1
+
+
 @once
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"max_age": 3600 * 10**9},
-        {"max_msgs": 1000},
-        {"max_bytes": 10**6},
-        {"max_msgs_per_subject": 10},
-        {"storage": "memory"},
-        {"allow_rollup_hdrs": True},
-        {"allow_msg_ttl": True},
-    ],
-    ids="+".join,
+    "settings", [{"allow_rollup_hdrs": True}, {"allow_msg_ttl": True}], ids="+".join
 )
 async def test_a_setting_that_only_risks_history_is_a_warning(site, settings):
     await site.create(**settings)
@@ -174,7 +190,7 @@ async def test_a_setting_that_only_risks_history_is_a_warning(site, settings):
 
 @once
 async def test_a_warning_points_at_the_callers_line(site):
-    await site.create(storage="memory")
+    await site.create(allow_rollup_hdrs=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         async with site.new_log().connect(site.nc):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from natsoc import Guard, InvalidInput, Unavailable
+from natsoc import Guard, InvalidInput
 from natsoc._format import keys, subjects
 from natsoc._format.commits import new_commit_id
 from natsoc._log.write import commit
@@ -25,8 +25,11 @@ GUARDS = st.lists(FILTERS | SUBJECTS, unique=True, max_size=5).map(
     lambda filters: [Guard(filter, n) for n, filter in enumerate(filters)]
 )
 UNIVERSE = [".".join(t) for n in range(1, 5) for t in product([*TOKENS, "other"], repeat=n)]
-STREAM = Stream.planned("S", [">"], 1)
-CLUSTERED = Stream.planned("S", [">"], 3)
+STREAM = Stream.planned("S", [">"])
+CLUSTERED = Stream(
+    {"config": fitness.new_config("S", [">"], 1, {}), "cluster": {"name": "C", "leader": "a"}},
+    read_only=False,
+)
 
 
 def model_matches(filter, subject):
@@ -192,14 +195,3 @@ def test_a_generated_key_names_its_commit_only_in_its_own_scope(here, there):
 )
 def test_only_releases_with_sound_guards_are_supported(supported, versions):
     assert [v for v in versions.split() if fitness.is_supported(v) != supported] == []
-
-
-def test_a_followers_description_of_a_stream_confirms_no_leader():
-    def info(*others):
-        replicas = [{"name": name, "current": True, "active": 70_000_000} for name in others]
-        config, cluster = {"name": "S", "num_replicas": 3}, {"leader": "a", "replicas": replicas}
-        return Stream({"config": config, "cluster": cluster}, read_only=True)
-
-    info("b", "c").check_quorum()
-    with pytest.raises(Unavailable, match="follower"):
-        info("a", "c").check_quorum()

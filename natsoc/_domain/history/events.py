@@ -28,7 +28,7 @@ from natsoc._format.links import SMALL_SCALE
 from natsoc._format.record import Record, stored_size
 from natsoc._format.subjects import matches
 from natsoc._format.tokens import Position
-from natsoc._log.session import Session
+from natsoc._log.session import Era, Session
 from natsoc._tasks import background_task
 from natsoc._time import Deadline
 
@@ -48,9 +48,21 @@ class Events(NamedTuple):
 async def open_history(
     session: Session, filter: str, deadline: Deadline, at_least: int = 0
 ) -> "AggregateHistory":
-    session.stream.check_guard_filter(filter)
+    await session.check_filter(filter, deadline)
+    era = session.era
+    newest = era.newest(filter)
     _, head = await session.head(filter, deadline, at_least)
-    return AggregateHistory(session, filter, head, deadline)
+    # An aggregate that has no event left was purged, and counts as new.
+    if head and head.sequence < newest and era is session.era:
+        await session.look_again(deadline)  # It may have been restored in the last second.
+        if era is not session.era:
+            return await open_history(session, filter, deadline, at_least)
+        raise HistoryLost(
+            f"{filter} ends at sequence {head.sequence}, but this log has written or loaded an "
+            f"event of it at {newest}: events were deleted; restore them from a backup, or connect "
+            "again to go on without them"
+        )
+    return AggregateHistory(session, filter, head, deadline, session.era)
 
 
 async def read_whole_commit(
@@ -72,6 +84,7 @@ class AggregateHistory:
     filter: str
     head: Record | None
     deadline: Deadline  # replaced by a later one while a long read makes progress
+    era: Era
     _scanned: Events | None = None
     _head_checked: bool = False
 

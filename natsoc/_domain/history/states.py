@@ -19,7 +19,7 @@ from natsoc._domain.personal.marks import Erased
 from natsoc._domain.personal.sealing import Secrets
 from natsoc._errors import InvalidInput, Unavailable
 from natsoc._exposure import note_exposure
-from natsoc._log.session import Session
+from natsoc._log.session import Era, Session
 from natsoc._time import Deadline
 
 _SLICE = 500
@@ -61,7 +61,7 @@ class States(Generic[S, E]):
     new_in_a_row: int = 0
     """How many of the latest aggregates that commands had to read were new."""
     _cache: OrderedDict[str, Rehydrated[S]] = field(default_factory=OrderedDict)
-    _session: Session | None = None
+    _era: Era | None = None
     _reads: dict[str, _Read[S]] = field(default_factory=dict)  # by id
 
     @property
@@ -73,8 +73,8 @@ class States(Generic[S, E]):
 
     def cached(self, session: Session, id: str) -> Rehydrated[S] | None:
         """Possibly stale: only a guarded write or a look at the head can prove it current."""
-        if session is not self._session:  # The stream may have been replaced in between.
-            self._session, self._cache, self._reads = session, OrderedDict(), {}
+        if session.era is not self._era:
+            self._era, self._cache, self._reads = session.era, OrderedDict(), {}
         if self.codec.sealing:
             note_exposure()
         return self._cache.get(id)
@@ -91,6 +91,8 @@ class States(Generic[S, E]):
             if not now and self.snapshots:
                 now = await self.snapshots.load(session, id, deadline)
             history = await open_history(session, self.codec.layout.filter(id), deadline, floor)
+            if history.era is not self._era:  # The cache was found out of date in that round trip.
+                now = self.cached(session, id)
             while reading := self._reads.get(id):
                 if now and now.tip.is_at(history.head):
                     break
@@ -102,9 +104,11 @@ class States(Generic[S, E]):
                 now = await self._catch_up(session, id, now, history)
             else:
                 session.telemetry.received(())
-            self.remember(session, id, now)
-            if self.snapshots:
-                await self.save_if_due(session, id, now, history.deadline)
+            if history.era is session.era:
+                history.era.note_newest(history.filter, now.tip.sequence)
+                self.remember(session, id, now)
+                if self.snapshots:
+                    await self.save_if_due(session, id, now, history.deadline)
             return now, history.deadline
 
     async def _catch_up(

@@ -56,7 +56,8 @@ class Hub:
             head, newest = await reader.head(self._filter, reader.deadline())
             tail = Tail(reader, self._filter, head, stored_time(newest) if newest else None)
             begun.set()
-            async with Feed(reader, self._filter, head, lambda *_: tail) as feed:
+            is_new = False  # Its members check for themselves that the stream is fit.
+            async with Feed(reader, self._filter, head, lambda *_: tail, is_new) as feed:
                 async for record in feed:
                     reader.note_seen(record.sequence)  # Whoever joins later must read up to here.
                     for part in (self._part_of(record.subject), None):
@@ -104,6 +105,9 @@ class SharedTail(Tail):
         self._buffer = None
         self._changed.set()
         await self._hub.leave(self)
+
+    def _forget_unread(self) -> None:
+        self._buffer = None
 
     async def _read(self) -> list[Record]:
         if error := self._error:

@@ -21,12 +21,12 @@ _MOST_FILTERED = 2**16
 async def subjects_under(reader: Reader, filter: str) -> AsyncIterator[str]:
     """Each at least once. Every page has its own timeout."""
     deadline = reader.deadline()
-    await reader.identity.check(deadline)
-    stream = await reader.api.describe(deadline)
+    stream = await reader.look.wait_for_new(deadline)
+    await reader.check_fit(deadline)
     leaf_payload = stream.route.leaf_payload
     most = leaf_payload // _LONGEST_SUBJECT if leaf_payload else _MOST_LISTED
     if stream.subject_count <= most or await _are_few(reader, filter, most):
-        at_least = reader.floor if stream.replicas > 1 else 0
+        at_least = max(reader.look.floor, stream.last_sequence) if stream.is_clustered else 0
         async for subject in reader.api.subjects(filter, at_least):
             yield subject
         return

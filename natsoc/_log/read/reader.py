@@ -3,10 +3,12 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 
+from natsoc._errors import Unfit
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
-from natsoc._log.read.identity import Identity, Replaced
+from natsoc._log.read.continuity import Continuity, Replaced
 from natsoc._time import Deadline
 from natsoc._wire.absence import Absences
 from natsoc._wire.api import Api
@@ -35,51 +37,40 @@ class Reader:
     def __init__(self, api: Api, stream: Stream) -> None:
         self.api = StreamApi(api, stream.name, stream.origin)
         self.connection = api.connection
-        self.stream = stream
         self.deadline = api.connection.deadline
-        self.identity = Identity(api, stream, lambda: max(self.reached, self._seen))
+        self.look = Continuity(self.api, stream)
+        self.note_seen = self.look.note_sequence
         self.absences = Absences(self.api)
         if stream.route.leaf_payload:
             self.api.leaf_hint = f"; one cause can be that {stream.describe_leaf_limit()}"
-        self.floor = 0
-        """Every read includes this sequence: the newest that was written through this connection,
-        or on a cluster the newest that it has seen."""
-        self.reached = stream.last_sequence
-        """A sequence that the stream is known to have reached."""
-        self._seen = 0
-        """The newest that a read has shown. On one replica no later read has to include it."""
 
-    def note_stored(self, sequence: int) -> None:
-        """Make later reads include a commit."""
-        if sequence > self.floor:
-            self.floor, self.reached = sequence, max(self.reached, sequence)
+    @property
+    def stream(self) -> Stream:
+        """As of the latest look."""
+        return self.look.stream
+
+    async def check_fit(self, deadline: Deadline) -> None:
+        """For a new call, once it has a look. What is under way goes on without this."""
+        if self.look.stream.unfit:
+            self.look.expire()  # It may just have been cured.
+            await self.look.wait(deadline)
+            if self.look.stream.unfit:
+                raise Unfit(self.look.stream.unfit)
 
     def note_write(self, sequence: int) -> None:
         """For the caller's own commit, which was stored or found as a duplicate."""
-        self.note_stored(sequence)
-        name = self.stream.name
+        self.note_seen(sequence)
         for written in _watchers.get():
-            if name not in written or written[name].sequence < sequence:
-                written[name] = Position(self.stream.origin, sequence)
-
-    def note_seen(self, sequence: int) -> None:
-        """On a cluster, a deposed leader must not hide a message that another leader has shown."""
-        self._seen = max(self._seen, sequence)
-        if self.stream.replicas > 1:
-            self.floor, self.reached = max(self.floor, sequence), max(self.reached, sequence)
+            stream = self.look.stream
+            if stream.name not in written or written[stream.name].sequence < sequence:
+                written[stream.name] = Position(stream.origin, sequence)
 
     async def confirm_leader(self, deadline: Deadline) -> None:
         """Make later reads include all that a leader with a majority has now."""
-        now = await self.api.describe(deadline)
-        now.check_quorum()
-        self.note_seen(now.last_sequence)
-
-    async def wait_for_leader(self, deadline: Deadline) -> None:
-        """The same, but it waits if there is none."""
-        self.note_seen((await self.api.describe_at_quorum(deadline)).last_sequence)
+        self.note_seen((await self.look.wait_for_new(deadline)).last_sequence)
 
     async def head(self, filter: str, deadline: Deadline, at_least: int = 0) -> Head:
-        (record,) = await self.ask([last_match(filter)], deadline, max(at_least, self.floor))
+        (record,) = await self.ask([last_match(filter)], deadline, at_least, is_latest=True)
         return (record.sequence, record) if record else await self._empty_head(filter, deadline)
 
     async def heads(
@@ -87,7 +78,7 @@ class Reader:
     ) -> list[Head]:
         """The `head` of each filter, in one round trip or few."""
         ask = self.ask if confirm else self._ask_leader
-        records = await ask(list(map(last_match, filters)), deadline, self.floor)
+        records = await ask(list(map(last_match, filters)), deadline, 0, is_latest=True)
         return [
             (record.sequence, record) if record else await self._empty_head(filter, deadline)
             for filter, record in zip(filters, records, strict=True)
@@ -102,43 +93,68 @@ class Reader:
         return (await self.ask([next_match(filter, after)], deadline, reach))[0]
 
     async def ask(
-        self, queries: Sequence[Query], deadline: Deadline, reach: int
+        self, queries: Sequence[Query], deadline: Deadline, reach: int, *, is_latest: bool = False
     ) -> list[Record | None]:
-        """The answers of a leader that has the sequence `reach`, with every "none" confirmed."""
-        records = await self._ask_leader(queries, deadline, reach)
+        """The answers of a leader that has the sequence `reach`, with every "none" confirmed.
+
+        With `is_latest`, that leader also has all that this log has written or seen.
+        """
+        floor = self.look.floor if is_latest else 0
+        records = await self._ask_leader(queries, deadline, reach, is_latest=is_latest)
         if None in records:
             missing = [query for query, record in zip(queries, records, strict=True) if not record]
-            reach = reach if self.stream.replicas > 1 else 0
+            reach = max(reach, min(floor, self.look.floor)) if self.stream.is_clustered else 0
             found = iter(await self.absences.confirm(missing, deadline, reach))
             records = [record or next(found) for record in records]
-            self.note_seen(max((record.sequence for record in records if record), default=0))
+            self._note_all(records)
         return records
 
+    async def is_leader_current(self, deadline: Deadline) -> bool:
+        """Whether the leader that answers first has all that this log has written or seen."""
+        if not self.stream.is_clustered:
+            return True
+        return await self._ask_once([_NEWEST], deadline, self.look.floor) is not None
+
     async def _ask_leader(
-        self, queries: Sequence[Query], deadline: Deadline, reach: int
+        self, queries: Sequence[Query], deadline: Deadline, reach: int, *, is_latest: bool
     ) -> list[Record | None]:
-        """A deposed leader answers for some seconds, so it must show that it has `reach`."""
-        await self.identity.check(deadline)
-        if not reach or (self.stream.replicas == 1 and reach <= self.reached):
-            records = await self.api.ask_leader(queries, deadline)
-            self.note_seen(max((record.sequence for record in records if record), default=0))
-            return records
-        attempt = 0
+        look, attempt = self.look, 0
+        floor = look.floor if is_latest else 0
         while True:
-            # The stream's head is asked first, so that the answers after it are no older.
-            asked = queries if queries == [_NEWEST] else [_NEWEST, *queries]
-            records = await self.api.ask_one_leader(asked, deadline)
-            head = records[0].sequence if records[0] else (await self._empty_head(">", deadline))[0]
-            if head >= reach:
-                self.reached = max(self.reached, head)
-                self.note_seen(max((r.sequence for r in records if r), default=head))
-                if records[0]:
-                    return records[len(asked) - len(queries) :]
-                return await self.api.ask_leader(queries, deadline)
+            era, wanted = look.era, max(reach, floor)
+            ask = partial(self._ask_once, queries, deadline, wanted)
+            records = await look.read(ask, deadline)
+            if look.era is not era:  # The stream was restored, perhaps after it had answered.
+                floor = 0
+            elif records is not None:
+                self._note_all(records)
+                return records
             await deadline.back_off(attempt := attempt + 1)
-            await self.identity.check(deadline)
             if deadline.remaining < deadline.margin:
-                raise short_of(self.stream.name, head, reach)
+                raise short_of(self.stream.name, self.stream.last_sequence, wanted)
+
+    async def _ask_once(
+        self, queries: Sequence[Query], deadline: Deadline, reach: int
+    ) -> list[Record | None] | None:
+        """`None` if the leader that answered lacks the sequence `reach`, as a deposed one can."""
+        look = self.look
+        if not reach or (reach <= look.reached and not look.stream.is_clustered):
+            return await self.api.ask_leader(queries, deadline)
+        # The stream's head is asked first, so that the answers after it are no older.
+        asked = queries if queries == [_NEWEST] else [_NEWEST, *queries]
+        records = await self.api.ask_one_leader(asked, deadline)
+        head = records[0].sequence if records[0] else (await self._empty_head(">", deadline))[0]
+        if head < reach:
+            return None
+        self.note_seen(head)
+        if records[0]:
+            return records[len(asked) - len(queries) :]
+        return await self.api.ask_leader(queries, deadline)
+
+    def _note_all(self, records: list[Record | None]) -> None:
+        for record in records:
+            if record:
+                self.look.note_message(record.sequence, record)
 
     async def _empty_head(self, filter: str, deadline: Deadline) -> Head:
         """For a filter with no newest match. The whole stream's may only have been deleted."""

@@ -103,6 +103,7 @@ class Replay:
     async def _begin(self, deadline: Deadline) -> Scan:
         reader, after = self._reader, self._after
         self._head, newest = await reader.head(self._filter, deadline, self._floor)
+        await reader.check_fit(deadline)
         self._newest = newest
         if self._since and self._head > after:
             after = max(after, await self._last_before(self._since, deadline))

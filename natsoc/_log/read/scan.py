@@ -73,7 +73,7 @@ class Scan:
         if not self._matches or not read:
             return read
         records = [r for r in read if self._matches(r.subject)] if self._is_dense else read
-        share = 1 / 8 if self._reader.identity.last_seen.subject_count > _MANY_SUBJECTS else 3 / 4
+        share = 1 / 8 if self._reader.stream.subject_count > _MANY_SUBJECTS else 3 / 4
         self._is_dense = len(records) >= share * (read[-1].sequence - self.cursor)
         self._is_sampling = False
         return records

@@ -29,6 +29,7 @@ class Tail:
         self.head = 0  # the newest sequence heard of
         self._reader = reader
         self._filter = filter
+        self._era = reader.look.era
         self._last_read: tuple[int, Record | int] | None = None
         if after and time is not None:
             self._last_read = after, time
@@ -43,6 +44,9 @@ class Tail:
 
     async def next(self) -> list[Record]:
         """The next records, markers included; none when the cursor is at the leader's head."""
+        if self._era is not self._reader.look.era:
+            self._era = self._reader.look.era
+            self._forget_unread()
         if records := await self._read():
             self.cursor = records[-1].sequence
             self._last_read = self.cursor, records[-1]
@@ -54,6 +58,11 @@ class Tail:
         if self._consumer:
             consumer, self._consumer = self._consumer, None
             await clean_up(consumer.delete())
+
+    def _forget_unread(self) -> None:
+        """What was fetched ahead before a restore may no longer be in the stream."""
+        self._scan = None
+        self._drop_consumer(failed=False)
 
     async def _read(self) -> list[Record]:
         return (await self._listen() if self._consumer else []) or await self._catch_up()

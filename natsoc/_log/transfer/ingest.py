@@ -42,6 +42,11 @@ class Ingest:
     async def run(self, source: Source) -> Position | None:
         if self._session.stream.read_only:
             raise self._session.stream.read_only_error()
+        try:
+            await self._session.ready(self._session.deadline())
+        except NatsocError as error:
+            raise self._annotate(error) from None
+        self._chunk = Chunk(self._session.max_message)
         failures: list[Exception] = []
 
         async def store() -> None:

@@ -86,7 +86,7 @@ def build(
         shared[KEY] = f"{key.id} {PERMANENT}"
     if key and key.digest:
         shared[FINGERPRINT] = key.digest
-    markers, carried, trailing = place_guards(messages, guards, stream.replicas > 1)
+    markers, carried, trailing = place_guards(messages, guards, stream.is_clustered)
     if markers:
         messages = [*[(stream.marker("guard"), b"", {})] * markers, *messages]
     if (total := len(messages) + len(trailing)) > MAX_MESSAGES:

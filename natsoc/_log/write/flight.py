@@ -85,7 +85,7 @@ class Settler:
             key_marker=stream.marker(f"key.{key.id}") if key and key.permanent else None,
             keyed=key is not None or bool(commit.parts),
             search_key=first.search_key and key is not None,
-            replicated=stream.replicas > 1,
+            replicated=stream.is_clustered,
             moves_a_guard=any(map(commit.moves, commit.guards)),
             unanswered=first.doubt is not None,
         )
@@ -178,7 +178,7 @@ class Settler:
 
     async def _may_resend(self, deadline: Deadline) -> bool:
         with suppress(Unavailable, Rejected, Unsupported):
-            await self.reader.identity.check(deadline)
+            await self.reader.look.wait(deadline)
             return not self.reader.connection.closed
         return False
 

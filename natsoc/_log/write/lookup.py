@@ -147,15 +147,19 @@ async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadlin
     """The sequence of the message with this id, or 0 if the duplicate window holds none."""
     connection, stream = reader.connection, reader.stream
     probe, answers = acks.probe(subject, data, id), []
-    if stream.replicas > 1:  # A deposed leader does not know the newest ids.
-        await reader.head(">", deadline)
     for attempt in count():
+        await reader.look.wait_for_lease(deadline)
         write = Write([probe], deadline.at, connection.max_silence, stream=stream.name)
-        await connection.submit(write)
+        answered = connection.submit(write)
+        try:  # A deposed leader does not know the newest ids.
+            is_current = await reader.is_leader_current(deadline)
+            await answered
+        finally:
+            answered.cancel()
         answers.append(ack := write.ack)
         if ack.verdict is Verdict.DUPLICATE:
             return ack.sequence
-        if ack.code == acks.BAD_ROLLUP:
+        if ack.code == acks.BAD_ROLLUP and is_current:
             return 0
         if ack.verdict is Verdict.REFUSED or attempt == 3 or deadline.passed or connection.closed:
             break

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from time import monotonic
 
 from natsoc._errors import OutcomeUnknown
@@ -75,9 +75,19 @@ class Outstanding:
         """Take a commit back, unless it may be stored."""
         if pending.fate is OPEN:
             flight = self.flights[pending]
-            if not (pending.commit.messages and (flight.is_out if flight else pending.doubt)):
+            if not self._may_be_stored(pending):
                 self.end({pending: outcome})
                 self._on_withdrawal(pending, flight)
+
+    def abandon(self, commits: Collection[Pending], why: str) -> None:
+        """Each is to be decided again; or if it may be stored, its outcome is unknown."""
+        sent = filter(self._may_be_stored, commits)
+        self.end({each: self._settler.out_of_time(each, self.flights[each], why) for each in sent})
+        self.end(dict.fromkeys(commits))
+
+    def _may_be_stored(self, pending: Pending) -> bool:
+        flight = self.flights[pending]
+        return bool(pending.commit.messages and (flight.is_out if flight else pending.doubt))
 
     def give_up(self, pending: Pending) -> None:
         """Its caller's time is up. Its batch goes on, for the others and for what rests on it."""

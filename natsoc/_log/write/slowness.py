@@ -1,11 +1,10 @@
-"""Whether commands of one event should share batches.
+"""Whether commands of one event should share batches on a single replica.
 
 A single node takes milliseconds over any batch, and microseconds over a plain publish, unless it
 syncs each one. No client can read that setting, but it shows: writes queue up at the server while
 this process has nothing to do. A cluster's batches cost no more than its plain publishes.
 """
 
-import math
 from time import thread_time
 
 from natsoc._wire.pace import Pace
@@ -16,9 +15,9 @@ _BUSY = 0.85
 
 
 class Slowness:
-    def __init__(self, pace: Pace, replicated: bool) -> None:
+    def __init__(self, pace: Pace) -> None:
         self._pace = pace
-        self.share_until = math.inf if replicated else 0.0
+        self.share_until = 0.0
         self._since = self._cpu = 0.0
 
     def note_plain(self, in_flight: int, sent: float, now: float) -> None:

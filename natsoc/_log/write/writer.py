@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic
 
 from natsoc._errors import Conflict
+from natsoc._format.commits import COMMIT
 from natsoc._log.admission import Admission
 from natsoc._log.read.reader import Reader
 from natsoc._log.write.batch import Batch, form_batches
@@ -20,7 +21,7 @@ from natsoc._log.write.pending import OPEN, STORED, Pending
 from natsoc._log.write.settle import Receipt
 from natsoc._log.write.slowness import Slowness
 from natsoc._telemetry import Telemetry
-from natsoc._wire.acks import BEHIND_RIVAL, Ack, Verdict, Write
+from natsoc._wire.acks import BEHIND_RIVAL, NO_RESPONDERS, Ack, Verdict, Write
 
 ROUNDS = 2
 """A round is the batches that are sent together. With two in flight, the server works on one while
@@ -31,13 +32,14 @@ _QUEUE_SECONDS = 0.1
 class Writer:
     def __init__(self, reader: Reader, admission: Admission, telemetry: Telemetry) -> None:
         self._reader = reader
+        self._look = reader.look
         self._admission = admission
         self._connection = connection = reader.connection
         self._pace = connection.pace
         self._loop = asyncio.get_running_loop()
         self.limit = BatchLimit()
         self.fairness = Fairness(connection.pace, connection.timeout)
-        self._slowness = Slowness(connection.pace, reader.stream.replicas > 1)
+        self._slowness = Slowness(connection.pace)
         self._settler = Settler(reader, telemetry, self._send)
         self._outstanding = Outstanding(admission, self._settler, self._after_withdrawal)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -55,6 +57,7 @@ class Writer:
         self._round_trip = math.inf
         """Of the latest round that was sent while no other was in flight."""
         connection.on_close(self._close)
+        self._look.on_restore = self._end_commands
 
     async def write(self, pending: Pending) -> Receipt | None:
         """It is queued before any other task runs. `None` if it must be decided again."""
@@ -94,10 +97,11 @@ class Writer:
             return False
         if pending.writes is None:
             return not pending.shares
+        sharing_pays = self._look.stream.replicas > 1 or now < self._slowness.share_until
         return (
             len(commit.messages) == 1
             and not pending.bases
-            and (now >= self._slowness.share_until or not (self._flights or self._queue))
+            and (not sharing_pays or not (self._flights or self._queue))
             and self._queued_filters.isdisjoint(commit.guards)
         )
 
@@ -150,7 +154,7 @@ class Writer:
     def _launch(self, batch: Batch, now: float, round: set[Flight] | None = None) -> None:
         first = batch.members[0]
         commit, deadline = batch.seal() if batch.commits else first.commit, first.deadline
-        flight = Flight(batch, commit, deadline, now, self._reader.reached)
+        flight = Flight(batch, commit, deadline, now, self._look.reached)
         for pending in batch.members:
             self._outstanding.flights[pending] = flight
             if pending.deadline.at > deadline.at:
@@ -169,12 +173,12 @@ class Writer:
         self._send(flight, deadline.at)
 
     def _send(self, flight: Flight, expires: float) -> Write:
-        """It is not sent on a link where the stream's identity has not been checked."""
+        """It is not sent on a link over which the stream has not been looked at."""
         commit, connection = flight.commit, self._connection
         frames = [*commit.messages, *commit.trailers] if commit.trailers else commit.messages
         kind = self.limit.kind_of_write(len(frames))
-        write = kind(frames, expires, connection.max_silence, stream=self._reader.stream.name)
-        write.reconnects = self._reader.identity.reconnects
+        write = kind(frames, expires, connection.max_silence, stream=self._look.stream.name)
+        write.reconnects = self._look.reconnects
         write.on_end, flight.write = partial(self._answered, flight), write
         connection.submit(write, urgent=flight.round is not None)
         return write
@@ -192,7 +196,10 @@ class Writer:
             self._schedule()
         if flight.has_ended:
             return
+        if ack is NO_RESPONDERS:  # The stream may be gone, and another be there by the resend.
+            self._look.expire()
         if ack.verdict is Verdict.STORED:
+            self._look.note_stored(write.sent_at)
             if flight.batch.messages == 1:
                 self._slowness.note_plain(self._flights, write.sent_at, now)
             self._stored(flight, ack.sequence - len(commit.trailers), now)
@@ -203,8 +210,11 @@ class Writer:
             self._start_settling(flight, ack)
 
     def _stored(self, flight: Flight, end: int, now: float) -> None:
-        batch = flight.batch
-        self._reader.note_stored(end)
+        batch, look = flight.batch, self._look
+        last = batch.commits[-1].commit
+        if last.largest <= look.stream.largest_readable:  # A later look may read it.
+            look.note_message(end, last.messages[-1][2][COMMIT])
+        look.note_sequence(end)
         end -= batch.messages
         for pending in batch.commits:
             pending.end = end = end + len(pending.commit.messages)
@@ -268,6 +278,16 @@ class Writer:
             if write and (is_empty or pending.commit.messages):
                 self._connection.finish(write)  # It has not left. The others go in a new batch.
         self._schedule()
+
+    def _end_commands(self) -> None:
+        """After a restore. Their guards could hold on another history than they were decided on."""
+        commands = {p: f for p, f in self._outstanding.flights.items() if p.writes is not None}
+        self._outstanding.abandon(commands, "the stream was restored from a backup")
+        for flight in set(filter(None, commands.values())):
+            write = flight.write
+            self._land(flight)
+            if write:
+                self._connection.finish(write)
 
     async def _close(self) -> None:
         flights = set(filter(None, self._outstanding.flights.values()))

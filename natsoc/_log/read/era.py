@@ -1,0 +1,27 @@
+"""A stream's history, from when a log connects or the stream is restored, to the next restore."""
+
+REMEMBERED = 10_000
+
+
+class Era:
+    """Whatever is cached belongs to one, and is not used in another.
+
+    Within an era, the newest match of a filter goes back only if messages are deleted.
+    """
+
+    __slots__ = ("_earlier", "_latest")
+
+    def __init__(self) -> None:
+        # Dropping the earlier half at once is cheaper than keeping them all in the order of use.
+        self._latest: dict[str, int] = {}
+        self._earlier: dict[str, int] = {}
+
+    def note_newest(self, filter: str, sequence: int) -> None:
+        if sequence > self._latest.get(filter, 0):
+            if len(self._latest) >= REMEMBERED:
+                self._earlier, self._latest = self._latest, {}
+            self._latest[filter] = sequence
+
+    def newest(self, filter: str) -> int:
+        """A sequence that has matched `filter`; 0 if none is remembered."""
+        return self._latest.get(filter) or self._earlier.get(filter, 0)

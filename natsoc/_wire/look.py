@@ -1,0 +1,176 @@
+"""The recent look at a stream, on which every answer rests.
+
+Streams are scaled, moved, edited and restored under running services, and a leader that is cut off
+goes on answering for some seconds. A *look* is the stream's description, from a leader that has
+lately heard a majority.
+
+- A call goes on only with a look that was asked for in the last second, and since the last
+  reconnect. A write waits for one. A read shares its round trip.
+- A call that finds the look half a second old renews it in the background. So a busy log never
+  waits, and an idle one sends nothing.
+- The look is the leader's lease. A majority was heard at most 2 s before it, and it is used for at
+  most 1 s, which is less than the 4 s that must pass before another leader is elected.
+- A leader that was frozen finds its followers' old replies waiting, and takes them for new. So once
+  a look has gone unanswered, that leader is *doubted*. It serves no read until it has stored a
+  write, or has heard a majority a second after it answered again.
+"""
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from copy import copy
+from time import monotonic
+from typing import NamedTuple, TypeVar
+
+from natsoc._errors import NatsocError, Unavailable
+from natsoc._time import Deadline
+from natsoc._wire.denials import Denied
+from natsoc._wire.stream import Stream
+from natsoc._wire.stream_api import StreamApi
+
+T = TypeVar("T")
+
+TRUST_SECONDS = 1.0
+_DOUBT_SECONDS = 1.0
+
+
+class _Doubt(NamedTuple):
+    term: tuple[str, str] | None
+    since: float
+    """When a node answered again."""
+
+
+class Look:
+    def __init__(self, api: StreamApi, stream: Stream) -> None:
+        """`stream` has just been described. It is the first look, if it shows a majority."""
+        self.stream = stream
+        self._api = api
+        self._connection = api.connection
+        self._stats = api.connection.stats
+        self._asked = monotonic() if stream.leadership.has_quorum else -math.inf
+        self.reconnects = self._stats["reconnects"]
+        """The client's count of reconnects when the look was asked for."""
+        self._renewal: asyncio.Task[NatsocError | None] | None = None
+        self._unanswered_since: float | None = None
+        self._doubt: _Doubt | None = None
+
+    def is_recent(self) -> bool:
+        """Whether a write may go on now. If the look is getting old, this starts to renew it."""
+        age = monotonic() - self._asked
+        if age < TRUST_SECONDS / 2 and self.reconnects == self._stats["reconnects"]:
+            return True
+        self._renew()
+        return age < TRUST_SECONDS and not self._is_on_old_link
+
+    def is_leased(self) -> bool:
+        """The same for a read."""
+        return self.is_recent() and self._doubt is None
+
+    async def wait(self, deadline: Deadline) -> None:
+        """Until a write may go on."""
+        if not self.is_recent():
+            await self._wait(monotonic() - TRUST_SECONDS, deadline, for_read=False)
+
+    async def wait_for_lease(self, deadline: Deadline) -> None:
+        """Until a read may go on."""
+        if not self.is_leased():
+            await self._wait(monotonic() - TRUST_SECONDS, deadline, for_read=True)
+
+    async def wait_for_new(self, deadline: Deadline) -> Stream:
+        """For a look that is asked for after this call began, and is good for a read."""
+        await self._wait(monotonic(), deadline, for_read=True)
+        return self.stream
+
+    async def read(self, ask: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
+        """The answer to `ask`, from a leader that holds the lease. It may be asked twice."""
+        if self.is_leased():
+            try:
+                return await ask()
+            except Unavailable:
+                self._renew()  # If the leader is frozen, this goes unanswered too.
+                raise
+        oldest, earlier = monotonic() - TRUST_SECONDS, self.stream
+        answer = None if self._doubt else (await ask(),)
+        await self._wait(oldest, deadline, for_read=True)
+        # If the same leader holds the lease before and after an answer, no other can have given it.
+        if answer and self.stream.leadership.term == earlier.leadership.term:
+            return answer[0]
+        return await ask()
+
+    def expire(self) -> None:
+        """For a sign that the stream is no longer as it was seen."""
+        self._asked = -math.inf
+
+    def note_stored(self, sent: float) -> None:
+        """Only a leader with a majority can store a write. `sent` is when that one was sent."""
+        if self._doubt and sent > self._doubt.since:
+            self._doubt = None
+
+    async def _wait(self, oldest: float, deadline: Deadline, *, for_read: bool) -> None:
+        """Until there is a look that was asked for after `oldest`."""
+        name, connection = self.stream.name, self._connection
+        failure: NatsocError | None = None
+        failures = 0
+        while self._asked < oldest or self._is_on_old_link or (for_read and self._doubt):
+            if failure:
+                await deadline.back_off(failures := failures + 2)
+            if deadline.passed or connection.closed:
+                why = connection.explain_silence(())
+                raise copy(failure or Unavailable(f"stream {name} gave no answer in time{why}"))
+            renewal = self._renew()
+            await asyncio.wait([renewal], timeout=deadline.remaining)
+            if renewal.done() and not renewal.cancelled():
+                failure = renewal.result()
+            if failure and (isinstance(failure, Denied) or not isinstance(failure, Unavailable)):
+                raise copy(failure)
+            if not failure and for_read and self._doubt:
+                failure = Unavailable(
+                    f"the leader of stream {name} was silent, and has not yet shown that it still "
+                    "has a majority; try later"
+                )
+
+    @property
+    def _is_on_old_link(self) -> bool:
+        return self.reconnects != self._stats["reconnects"]
+
+    def _renew(self) -> "asyncio.Task[NatsocError | None]":
+        if self._renewal is None or self._renewal.done():
+            self._renewal = self._connection.start_task(self._look(), "natsoc look")
+        return self._renewal
+
+    async def _look(self) -> NatsocError | None:
+        asked, reconnects = monotonic(), self._stats["reconnects"]
+        try:
+            self.stream = await self._describe(self._connection.deadline())
+        except NatsocError as error:
+            if not isinstance(error, Unavailable):
+                self.expire()
+            return error
+        self._asked, self.reconnects = asked, reconnects
+        return None
+
+    async def _describe(self, deadline: Deadline) -> Stream:
+        """The stream as it is now. It raises if no call may rest on that."""
+        asked, reconnects = monotonic(), self._stats["reconnects"]
+        request = self._api.start_describing(deadline)
+        try:
+            stream = await self._api.described(request, deadline)
+        except Unavailable:
+            self._unanswered_since = self._unanswered_since or asked
+            raise
+        if request.repeated or reconnects != self._stats["reconnects"]:
+            self._unanswered_since = self._unanswered_since or asked
+        self._doubt_after_silence()
+        stream.check_quorum()
+        if doubt := self._doubt:
+            heard = asked - stream.leadership.unheard
+            if stream.leadership.term != doubt.term or heard >= doubt.since + _DOUBT_SECONDS:
+                self._doubt = None
+        return stream
+
+    def _doubt_after_silence(self) -> None:
+        """A single replica has no rival, and a brief silence is too short for an election."""
+        silent_since, self._unanswered_since = self._unanswered_since, None
+        leadership, now = self.stream.leadership, monotonic()
+        if silent_since and now - silent_since > _DOUBT_SECONDS and leadership.group:
+            self._doubt = _Doubt(leadership.term, now)
