@@ -15,7 +15,7 @@ _NOTHING = nullcontext()
 
 
 class Warnings:
-    """For what a released program may do on every call, and so must not be refused or repeated."""
+    """For what can happen on every call, and so is logged only once."""
 
     def __init__(self) -> None:
         self._given: set[object] = set()

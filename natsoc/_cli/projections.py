@@ -118,9 +118,9 @@ async def _row(session: Session, report: Report, head: int, now: int) -> dict[st
 def _print(rows: list[dict[str, Any]], reports: list[Report]) -> None:
     lines = []
     for row in rows:
-        released = [row[field] for field in ("name", "worker", "state", "sequence", "lag")]
+        first = [row[field] for field in ("name", "worker", "state", "sequence", "lag")]
         behind = None if row["lag_seconds"] is None else format_duration(row["lag_seconds"])
-        lines.append([*released, behind, row["parked"], row["error"]])
+        lines.append([*first, behind, row["parked"], row["error"]])
     print_table(_TITLES, lines)
     for report in reports:
         if stuck := report.stuck:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from natsoc._errors import Unsupported
 from natsoc._exposure import Withheld
@@ -64,7 +64,7 @@ class StoredCheckpoint(NamedTuple):
     """Grows with each write; in a bucket it is the key's revision."""
     owner: str = ""
     state: str = ""
-    """Empty, `new`, `clearing`, `failing`, `lost` (a gap ahead) or `replaced` (another history)."""
+    """Empty, `clearing`, `failing`, `lost` (a gap ahead) or `replaced` (another history)."""
     error: str = ""
     """The exception's type, a colon and a space, and its text."""
     stuck: Stuck | None = None
@@ -146,7 +146,7 @@ class _Document(_Details):
     time: int
     epoch: int
     owner: str
-    state: str
+    state: Annotated[str, AfterValidator(lambda state: "clearing" if state == "new" else state)]
     error: str
 
 

@@ -20,15 +20,24 @@ class Report(BaseModel):
     state: str
     position: Position | None
     error: str | None
-    stuck: Stuck | None = None
-    parked: int = 0
-    warning: str | None = None
+    stuck: Stuck | None
+    parked: int
+    warning: str | None
 
     @classmethod
     def of_checkpoint(cls, name: str, stored: StoredCheckpoint | None) -> Self:
         """For a projection that nobody runs."""
         if stored is None:
-            return cls(name=name, worker=None, state="stopped", position=None, error=None)
+            return cls(
+                name=name,
+                worker=None,
+                state="stopped",
+                position=None,
+                error=None,
+                stuck=None,
+                parked=0,
+                warning=None,
+            )
         return cls(
             name=name,
             worker=None,

@@ -52,9 +52,6 @@ class CheckpointStore(LeaseStore, Generic[T]):
         yield cast(T, None)
         await lease.update(changes)
 
-    async def prepare_for_parking(self) -> None:
-        return
-
     async def is_gone(self) -> bool:
         """Whether writes fail because the place that held the checkpoint has been removed."""
         return False

@@ -79,7 +79,7 @@ class ProjectionState:
         old, self.checkpoint, self.reached, self.shown = self.checkpoint, new, -1, -1
         if new and (not old or (new.epoch, new.position) != (old.epoch, old.position)):
             self.fatal = None
-        if new and new.state not in ("replaced", "clearing", "new"):
+        if new and new.state not in ("replaced", "clearing"):
             position = Position.parse(new.position)
             if self.session.stream.origin.owns(position) and not isinstance(self.fatal, Replaced):
                 self.reached, self.shown = position.sequence, new.shown

@@ -176,13 +176,11 @@ class Worker(Generic[T]):
         # This also keeps a process that reaches its database, but not NATS, from holding the lease.
         stream = await session.look_again(session.deadline())
         if old is None and (definition.clears_first or not store.durable):
-            new = new._replace(state="new" if store.durable else "clearing")
+            new = new._replace(state="clearing")
         new = await note_stores(definition, session, new)
         self._taking = old, new._replace(epoch=new.epoch + 1, owner=self._owner)
         new = await store.swap(*self._taking)
         self._taking = self._unsaved = None
-        if definition.park_after:
-            await store.prepare_for_parking()
         if old and old.owner not in ("", self._owner):
             logger.warning("projection %s takes over from silent worker %s", state.name, old.owner)
         elif store.durable:

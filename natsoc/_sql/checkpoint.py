@@ -21,7 +21,7 @@ from natsoc._log.session import Session
 from natsoc._projections.sink import Checkpoint, CheckpointStore
 from natsoc._sql.autocommit import transaction
 from natsoc._sql.sqlite import file_lock
-from natsoc._sql.table import ADD_DETAILS, CheckpointRow, define_table
+from natsoc._sql.table import ADD_DETAILS, CheckpointRow, define_table, find_columns
 
 
 class SqlCheckpoint(Checkpoint[AsyncConnection]):
@@ -85,22 +85,28 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
         self._engine = engine
         self._table = table
         self._row = CheckpointRow(table, name)
+        self._has_table = False
         loop = asyncio.get_running_loop()
         self._file_lock = file_lock(loop, engine.url.database) if engine.name == "sqlite" else None
 
     async def load(self) -> StoredCheckpoint | None:
-        async with self._engine.connect() as db:
-            return await self._row.read(db)
+        if not (self._has_table or await self._find_table()):
+            return None
+        try:
+            async with self._engine.connect() as db:
+                return await self._row.read(db)
+        except sa.exc.DBAPIError:
+            self._has_table = False  # It may have been dropped.
+            raise
 
     async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
         if old:
             async with self._begin() as db:
                 return await self._compare_and_set(db, old, new)
         try:
-            async with self._turn(), self._engine.begin() as db:
-                if not await self._row.table_exists(db, look_again=True):
+            if not await self._find_table():
+                async with self._turn(), self._engine.begin() as db:
                     await db.execute(sa.schema.CreateTable(self._table, if_not_exists=True))
-                    await self._row.table_exists(db)
             async with self._begin() as db:
                 await self._row.insert(db, new)
         except sa.exc.IntegrityError:
@@ -118,27 +124,9 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
                 stored = await self._finish(db, locked, locked._replace(**changes()))
             lease.note_write(stored)
 
-    async def prepare_for_parking(self) -> None:
-        if not await self._lacks_details():
-            return
-        try:
-            async with self._turn(), self._engine.begin() as db:
-                await self._row.add_details(db)
-        except sa.exc.DBAPIError as error:
-            if await self._lacks_details():  # Else another process has just added it.
-                if not isinstance(error, sa.exc.ProgrammingError):  # which is PostgreSQL's refusal
-                    raise
-                cure = ADD_DETAILS % {"fullname": self._table.fullname}
-                raise Unsupported(
-                    f"park_after needs a column that natsoc cannot add ({error.orig}); have the "
-                    f"table's owner run: {cure}"
-                ) from error
-        await self._lacks_details()
-
     async def is_gone(self) -> bool:
         with suppress(sa.exc.DBAPIError, OSError):
-            async with self._engine.connect() as db:
-                return not await self._row.table_exists(db, look_again=True)
+            return not await self._find_table()
         return False
 
     def is_own_failure(self, error: Exception) -> bool:
@@ -190,9 +178,33 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
             raise Deposed
         return new
 
-    async def _lacks_details(self) -> bool:
+    async def _find_table(self) -> bool:
+        """Whether it exists. If so, it is brought up to date."""
+        columns = await self._columns()
+        if columns and "details" not in columns:
+            await self._add_details()
+        self._has_table = bool(columns)
+        return self._has_table
+
+    async def _columns(self) -> list[str]:
         async with self._engine.connect() as db:
-            return await self._row.table_exists(db, look_again=True) and not self._row.has_details
+            return await db.run_sync(find_columns, self._table)
+
+    async def _add_details(self) -> None:
+        statement = sa.DDL(ADD_DETAILS).against(self._table)  # type: ignore[no-untyped-call]
+        try:
+            async with self._turn(), self._engine.begin() as db:
+                await db.execute(statement)
+        except sa.exc.DBAPIError as error:
+            if "details" in await self._columns():  # Another process has just added it.
+                return
+            if not isinstance(error, sa.exc.ProgrammingError):  # which is PostgreSQL's refusal
+                raise
+            cure = ADD_DETAILS % {"fullname": self._table.fullname}
+            raise Unsupported(
+                f"the checkpoints' table lacks a column that natsoc cannot add ({error.orig}); "
+                f"have the table's owner run: {cure}"
+            ) from error
 
 
 @contextmanager

@@ -144,9 +144,10 @@ async def test_the_stored_markers_are_hidden_and_the_tokens_hold(old):
         assert (await old.stock.load("7", at_least=Position.parse(token))).version == 1
 
 
-async def test_the_stored_snapshot_is_used_and_the_history_continued(old):
+async def test_the_stored_history_is_continued_without_its_snapshot(old):
+    """That snapshot lacks `exact`."""
     result = await old.orders.execute("1", lambda _: Paid(cents=1))
-    assert (result.state, result.version, old.folded) == (Order("7", 417), 26, 4)
+    assert (result.state, result.version, old.folded) == (Order("7", 417), 26, 26)
 
 
 async def test_the_stored_keys_are_recognised(old):

@@ -390,30 +390,12 @@ async def test_a_snapshot_never_changes_an_answer(site, state, folded):
     assert len(calls) == folded
 
 
-class Total(BaseModel):
-    held: tuple[Decimal, ...] = ()
-
-
-@pytest.mark.parametrize(
-    ("state", "used"),
-    [
-        (Account, True),
-        (Total, True),
-        (Line, False),
-        (make_dataclass("S", [("held", dict[str, int], field(default_factory=dict))]), False),
-        (create_model("S", held=(datetime | None, None)), False),
-        (create_model("S", held=(str | Colour, "")), False),
-        (create_model("S", held=(deque[int], deque())), False),
-    ],
-)
-async def test_a_snapshot_that_was_only_checked_for_equality_needs_a_type_beyond_doubt(
-    site, state, used
-):
+async def test_a_snapshot_that_was_only_checked_for_equality_is_ignored_and_replaced(site):
     calls = []
     options = {
-        "initial": state,
+        "initial": Account,
         "evolve": lambda same, event: calls.append(event) or same,
-        "snapshots": Snapshots(state, every=1),
+        "snapshots": Snapshots(Account, every=1),
     }
     await (await site.accounts(**options)).execute("a", deposit(1))
     bucket = f"KV_natsoc-snapshots-{site.stream}"
@@ -422,7 +404,7 @@ async def test_a_snapshot_that_was_only_checked_for_equality_needs_a_type_beyond
     del older["crc"], older["exact"]
     await site.foreign(message["subject"], add_checksum(json.dumps(older).encode()[1:]))
 
-    for folded in (0 if used else 1, 0):  # The first load replaces one that it cannot use.
+    for folded in (1, 0):
         calls.clear()
         await (await site.accounts(**options)).load("a")
         assert len(calls) == folded

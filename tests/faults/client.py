@@ -51,7 +51,7 @@ class Client:
         self.journal = Journal(folder / f"client-{self.name}.jsonl")
         self.caller = Caller(self.name, self.journal, settings.cancel_rate)
         log = Log(STREAM, subjects=SUBJECTS, replicas=settings.replicas, timeout=settings.timeout)
-        self.office = settings.office if hasattr(natsoc, "Timer") else ()  # A release may lack it.
+        self.office = settings.office
         if self.office:
             from tests.faults.office import Office
 

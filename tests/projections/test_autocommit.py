@@ -131,7 +131,8 @@ async def test_a_cancelled_run_leaves_nothing_and_the_pool_stays_in_autocommit(m
 async def test_a_failed_reset_changes_nothing(model):
     async def clear_and_fail(db):
         await model.clear(db)
-        raise Boom
+        if model.calls:
+            raise Boom
 
     view = await model.running(clear=clear_and_fail)
     await view.wait(await model.write(1), PATIENCE)

@@ -88,19 +88,27 @@ async def test_a_model_that_could_not_be_built_again_is_not_cleared(model, nc):
 
 
 @on("kv", "sqlite")
-@pytest.mark.parametrize(("failures", "warns"), [(2, False), (100, True)])
-async def test_a_first_clear_that_fails_is_retried_and_then_left_out_with_a_warning(
-    model, caplog, failures, warns
-):
+async def test_a_projection_does_not_start_until_its_first_clear_has_succeeded(model, caplog):
     calls = []
 
     async def clear(db):
-        calls.append(db)
-        if len(calls) <= failures:
+        calls.append(len(model.calls))
+        if len(calls) <= 5:
             raise Boom
 
-    await (await model.running(clear=clear)).wait(await model.write(1), PATIENCE)
-    assert len(calls) == (4 if warns else 3) and ("without clearing" in caplog.text) == warns
+    position = await model.write(1)
+    await (await model.running(clear=clear)).wait(position, PATIENCE)
+    assert calls == [0] * 6 and "a model that does not exist yet" in caplog.text
+
+
+@on("sqlite")
+async def test_a_checkpoint_that_was_stored_as_new_is_cleared_first(model):
+    view = await model.running()
+    await view.wait(await model.write(1), PATIENCE)
+    await view.stop()
+    await execute(model.engine, f"UPDATE {checkpoints(model)} SET state = 'new'")
+    await (await model.running()).wait(await model.write(2), PATIENCE)
+    assert await model.shown() == [2]
 
 
 @on(*SQL)
@@ -170,21 +178,24 @@ async def without_details(model):
 
 
 @on(*SQL)
-async def test_only_park_after_adds_the_column_that_an_older_table_lacks(model, no_retries):
+async def test_a_table_that_lacks_details_gets_that_column_and_keeps_its_checkpoints(
+    model, no_retries
+):
     await without_details(model)
-    plain = await model.running()
-    await plain.wait(await model.write(2), PATIENCE)
-    await plain.reset()
-    await plain.stop()
-    assert "details" not in await column_names(model)
-    await model.running(Poison(2), park_after=1)
-    await until_parked(plain, {"a": 1})
+    views = [model.projection() for _ in range(4)]
+    statuses = await asyncio.gather(*(view.status() for view in views))
+    assert [status.position.sequence for status in statuses] == [1] * 4
+    assert "details" in await column_names(model)
+    await model.write(2, 3)
+    await model.running(Poison(3), park_after=1)
+    await until_parked(views[0], {"a": 1})
+    assert await model.shown() == [1, 2]
 
 
 if "postgres" in SQL:
 
     @on("postgres")
-    async def test_a_role_that_may_only_use_the_table_works_or_is_told_what_to_add(model):
+    async def test_a_role_that_may_only_use_the_table_is_told_what_to_add(model):
         await without_details(model)
         role = model.schema
         await execute(
@@ -197,15 +208,12 @@ if "postgres" in SQL:
         engine = create_async_engine(model.engine.url.set(username=role))
         checkpoint = SqlCheckpoint(engine, schema=model.schema)
         try:
-            view = await model.running(checkpoint=checkpoint)
-            await view.wait(await model.write(2), PATIENCE)
-            await view.stop()
+            view = model.projection(checkpoint=checkpoint)
             with pytest.raises(Unsupported, match="run: ALTER") as refusal:
-                await soon(await model.start(model.projection(checkpoint=checkpoint, park_after=1)))
+                await soon(view.run())
             await execute(model.engine, str(refusal.value).partition("run: ")[2])
-            await model.running(Poison(3), checkpoint=checkpoint, park_after=1)
-            await model.write(3)
-            await until_parked(view, {"a": 1})
+            await model.running(checkpoint=checkpoint)
+            await view.wait(await model.write(2), PATIENCE)
         finally:
             await model.close()
             await engine.dispose()

@@ -198,7 +198,8 @@ async def test_a_connection_lost_in_a_transaction_costs_only_a_retry(model):
 async def test_reset_clears_in_the_checkpoints_transaction(model):
     async def clear_and_fail(db):
         await model.clear(db)
-        raise Boom
+        if model.calls:
+            raise Boom
 
     view = await model.running(clear=clear_and_fail)
     position = await model.write(1)

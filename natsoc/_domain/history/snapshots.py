@@ -13,7 +13,6 @@ from natsoc._domain.history.isolation import Isolated, S
 from natsoc._domain.history.key_index import KeyIndex
 from natsoc._domain.history.tip import Tip
 from natsoc._domain.values.losses import find_losses
-from natsoc._domain.values.schema import is_beyond_doubt
 from natsoc._errors import InvalidInput
 from natsoc._format.buckets import SNAPSHOT_KEYS, Snapshot, check_bucket_name, snapshot_key
 from natsoc._format.links import HistoryLinks
@@ -77,7 +76,6 @@ class SnapshotStore(Generic[S]):
             raise InvalidInput(f"pydantic cannot keep {kind} as JSON: {error}") from error
         # A state that gained a field with a default would still read, and be wrong.
         self._shape = sha256(to_json(schema)).hexdigest()[:16]
-        self._equal_is_exact = is_beyond_doubt(self._adapter.core_schema)
         self._warnings = Warnings()
         self._isolate = isolate
         self._name = name = getattr(kind, "__name__", "state")
@@ -93,9 +91,7 @@ class SnapshotStore(Generic[S]):
                 return None
             sequence = saved.position.sequence
             parsed = HistoryLinks.parse(saved.links.encode(), sequence + 1, saved.version + 1)
-            if not parsed or saved.shape != self._shape:
-                return None
-            if not saved.exact and not self._equal_is_exact:
+            if not parsed or saved.shape != self._shape or not saved.exact:
                 return None
             tip = Tip(saved.version, sequence, saved.event_id, parsed[0])
             state = self._isolate(self._adapter.validate_json(saved.state))

@@ -10,10 +10,8 @@ Node = Mapping[str, Any]
 
 _SCALARS = {"none", "bool", "int", "str", "bytes", "decimal", "date", "timedelta", "uuid", "enum"}
 _FRAMES = {"literal", "nullable", "default", "tagged-union", "model", "model-fields", "model-field"}
-_IMMUTABLE = _SCALARS | _FRAMES | {"tuple", "frozenset"}
-_NORMALISED = _IMMUTABLE | {"float", "list", "set", "dict"}
+_NORMALISED = _SCALARS | _FRAMES | {"tuple", "frozenset", "float", "list", "set", "dict"}
 """Validation turns any value of these into the plain type, which JSON gives back."""
-_IN_A_STATE = {"definitions", "definition-ref", "dataclass", "dataclass-args", "dataclass-field"}
 _CONSTANT = (None, list, dict, set, frozenset, tuple, str, int)
 
 
@@ -40,16 +38,6 @@ def doubtful_fields(cls: type[BaseModel]) -> tuple[str, ...]:
         name
         for name, field in own_fields(cls).items()
         if not all(node["type"] in _NORMALISED and not _hides(node) for node in nodes(field))
-    )
-
-
-def is_beyond_doubt(schema: Node) -> bool:
-    """Whether every value of this type, validated or not, is exact if it comes back equal."""
-    mutable_parts = [node for node in nodes(schema) if "cls" in node and _is_mutable(node)]
-    whole = schema["schema"] if schema["type"] == "definitions" else schema
-    # A model takes no attribute that is no field, and only its parts can be shared.
-    return all(node is whole and node["type"] == "model" for node in mutable_parts) and all(
-        node["type"] in _IMMUTABLE | _IN_A_STATE and not _hides(node) for node in nodes(schema)
     )
 
 
@@ -80,12 +68,6 @@ def model_node(cls: type[BaseModel]) -> Node:
 def own_fields(cls: type[BaseModel]) -> Mapping[str, Node]:
     fields: Mapping[str, Node] = next(n["fields"] for n in nodes(model_node(cls)) if "fields" in n)
     return fields
-
-
-def _is_mutable(node: Node) -> bool:
-    if node["type"] == "dataclass":
-        return not node["cls"].__dataclass_params__.frozen
-    return node["type"] == "model" and not node["cls"].model_config.get("frozen")
 
 
 def _hides(node: Node) -> bool:
