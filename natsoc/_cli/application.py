@@ -34,6 +34,8 @@ class StoreCode:
 
     codec: Codec[Any]
     repositories: dict[str, States[Any, Any]] = field(default_factory=dict)  # by MODULE:NAME
+    buckets: dict[str, str] = field(default_factory=dict)
+    """Those that it has given names of its own, each with its purpose."""
 
 
 def find_code(targets: Sequence[str], stream: str) -> list[StoreCode]:
@@ -48,8 +50,12 @@ def find_code(targets: Sequence[str], stream: str) -> list[StoreCode]:
                 f"--with {target} belongs to stream {store.log.stream}, not to {stream}"
             )
         code = stores.setdefault(store, StoreCode(store._codec))
+        if store._keyring and store._keyring._bucket:
+            code.buckets[store._keyring._bucket] = "keys"
         if isinstance(found, Repository):
             code.repositories[target] = found._states
+            if (snapshots := found._states.snapshots) and snapshots.bucket_name:
+                code.buckets[snapshots.bucket_name] = "snapshots"
     return list(stores.values())
 
 

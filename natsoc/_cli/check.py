@@ -9,13 +9,16 @@ import typer
 from natsoc._cli.aggregates import Aggregates, Layouts
 from natsoc._cli.application import StoreCode, Targets, find_code
 from natsoc._cli.audit import Audit
+from natsoc._cli.buckets import check_buckets
 from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.logged import collect_warnings
+from natsoc._cli.monitoring import Monitors, check_syncing
 from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say
 from natsoc._cli.trial import Trial, unseal
 from natsoc._errors import InvalidInput
+from natsoc._format.buckets import check_bucket_name
 from natsoc._log.jetstream import Finding
 from natsoc._log.read.commits import describe_tear
 from natsoc._log.session import Session
@@ -29,11 +32,18 @@ async def check(
     ] = False,
     layout: Layouts = None,
     targets: Targets = None,
+    bucket: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Also check a bucket with its own name. Repeatable."),
+    ] = None,
+    monitors: Monitors = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
 ) -> int:
-    """Say whether a stream and its server are fit to be an event store."""
+    """Say whether a stream, its buckets and its server are fit to be an event store."""
     if (layout or targets) and not deep:
         raise typer.BadParameter(f"{'--layout' if layout else '--with'} needs --deep")
+    for name in bucket or ():
+        check_bucket_name(name)
     aggregates, stores = Aggregates(layout, stream), find_code(targets or (), stream)
     async with options.reading(stream, any_release=True) as session:
         for store in stores:
@@ -41,7 +51,12 @@ async def check(
             aggregates.prefer(store.codec.layout)
         # An old server lacks the settings that the other findings would ask for.
         old = session.stream.release_findings()
-        findings = old or [*session.stream.health_findings(), *await _check_end(session)]
+        findings = old or [
+            *session.stream.health_findings(),
+            *await _check_end(session),
+            *await check_buckets(session, bucket or (), stores),
+            *await check_syncing(session.stream, monitors or (), session.timeout),
+        ]
         _show(findings)
         fatal = Counter(finding.fatal for finding in findings)
         if deep and old:

@@ -32,7 +32,10 @@ def _file(variable: str, help: str) -> Any:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ServerOptions:
-    """The names are those of the `nats` command, so that one environment serves both."""
+    """The names are those of the `nats` command, so that one environment serves both.
+
+    That command has no variables for `tlsfirst`, `domain` and `inbox_prefix`: those are natsoc's.
+    """
 
     server: Annotated[
         str | None, _option("NATS_URL", "One URL, or several with commas.", "--server", "-s")
@@ -67,7 +70,7 @@ class ServerOptions:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[JetStream]:
-        options = self._with_context()
+        options = self._with_user_as_token()._with_context()
         if not options.server:
             raise typer.BadParameter(
                 "give the server's URL with --server or in NATS_URL, or a context that has one"
@@ -88,6 +91,11 @@ class ServerOptions:
             if not any_release and (findings := session.stream.release_findings()):
                 raise Unsupported(str(findings[0]))
             yield session
+
+    def _with_user_as_token(self) -> Self:
+        """For the `nats` command, a lone `--user` is a token. A context's `user` never is."""
+        is_token = self.user and not self.password and not self._has_other_login()
+        return replace(self, user=None, token=self.user) if is_token else self
 
     def _with_context(self) -> Self:
         if self.no_context or not (name := self.context or selected_context()):
@@ -116,18 +124,18 @@ class ServerOptions:
     def _options(self) -> dict[str, Any]:
         if self.password and not self.user:
             raise typer.BadParameter("--password needs --user")
-        user_is_token = not self.password and not self._has_other_login()
         options = {
-            "user": self.password and self.user,
-            "password": self.password,
-            "token": self.user if user_is_token else self.token,
+            "token": self.token,
             "user_credentials": self.creds and str(self.creds),
             "nkeys_seed_str": self.nkey and _seed_in(self.nkey),
             "tls": self._tls(),
             "tls_handshake_first": self.tlsfirst,
             "inbox_prefix": self.inbox_prefix,
         }
-        return {name: value for name, value in options.items() if value}
+        given = {name: value for name, value in options.items() if value}
+        if self.user and (self.password or not self._has_other_login()):
+            given |= {"user": self.user, "password": self.password or ""}
+        return given
 
     def _tls(self) -> ssl.SSLContext | None:
         if not (self.tlsca or self.tlscert or self.tlskey or self.tlsfirst):

@@ -84,6 +84,7 @@ class EventStore(Generic[E]):
         if keyring is not None and not (isinstance(keyring, KeyHolder) and keyring._log is log):
             raise InvalidInput("keyring must be a natsoc.privacy.Keyring on the store's own Log")
         self._log = log
+        self._keyring = keyring
         name = check_name("store", name)
         self._layout = Layout(layout, name, log.stream, guard_filter)
         keys = keyring._keys if keyring else None

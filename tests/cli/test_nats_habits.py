@@ -111,13 +111,20 @@ async def test_a_setting_that_cannot_be_honoured_is_named(natsoc, natsoc_url, se
     assert f" {next(iter(setting))}" in error and "context mine" in error and SECRET not in error
 
 
-async def test_a_user_without_a_password_is_a_token(natsoc, monkeypatch):
+async def test_a_contexts_user_is_a_user_even_without_a_password(natsoc):
+    async with Server(config="authorization { users: [{ user: ann }] }") as server:
+        async with Log("ORDERS", subjects=["order.>"]).connect(server.url, user="ann", password=""):
+            pass
+        save_context("mine", url=server.url, user="ann")
+        (await natsoc(*CHECK, "--context", "mine")).ok()
+
+
+async def test_a_given_user_without_a_password_is_a_token(natsoc, monkeypatch):
     async with Server(config=f'authorization {{ token: "{SECRET}" }}') as server:
         async with Log("ORDERS", subjects=["order.>"]).connect(server.url, token=SECRET):
             pass
-        for login in ({"token": SECRET}, {"user": SECRET}):
-            save_context("mine", url=server.url, **login)
-            (await natsoc(*CHECK, "--context", "mine")).ok()
+        save_context("mine", url=server.url, token=SECRET)
+        (await natsoc(*CHECK, "--context", "mine")).ok()
         monkeypatch.setenv("NATS_URL", server.url)
         monkeypatch.setenv("NATS_USER", SECRET)
         (await natsoc(*CHECK)).ok()

@@ -68,7 +68,7 @@ class SnapshotStore(Generic[S]):
     """The snapshots of one repository. No failure here ever fails a call."""
 
     def __init__(self, settings: Snapshots[S], store: str, isolate: type[Isolated[S]]) -> None:
-        self.every, self._bucket_name, kind = settings._every, settings._bucket, settings._state
+        self.every, self.bucket_name, kind = settings._every, settings._bucket, settings._state
         try:
             self._adapter: TypeAdapter[S] = TypeAdapter(kind)
             schema = self._adapter.json_schema()
@@ -82,7 +82,7 @@ class SnapshotStore(Generic[S]):
         self._key = partial(snapshot_key, store, state_type=name, revision=settings._revision)
 
     async def load(self, session: Session, id: str, deadline: Deadline) -> Rehydrated[S] | None:
-        bucket, key = session.bucket("snapshots", self._bucket_name), self._key(id)
+        bucket, key = session.bucket("snapshots", self.bucket_name), self._key(id)
         try:
             entry = await bucket.get(key, _brief(session, deadline), confirm=False)
             saved = Snapshot.from_bytes(entry.data) if entry and entry.data else None
@@ -101,7 +101,7 @@ class SnapshotStore(Generic[S]):
             return None
 
     async def save(self, session: Session, id: str, now: Rehydrated[S], deadline: Deadline) -> None:
-        bucket, key = session.bucket("snapshots", self._bucket_name), self._key(id)
+        bucket, key = session.bucket("snapshots", self.bucket_name), self._key(id)
         tip, state, now.saved = now.tip, now.state.value, now.tip.version
         try:
             text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
