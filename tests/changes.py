@@ -4,7 +4,7 @@ import nats
 
 from tests.support import ask, eventually
 
-_NO_ANSWER = (AssertionError, TimeoutError, nats.errors.NoRespondersError)
+NO_ANSWER = (AssertionError, TimeoutError, nats.errors.NoRespondersError)
 CRITICAL = "critical write error"
 """What a node logs, in any letter case, as it stops a stream for good."""
 
@@ -22,7 +22,7 @@ async def settled(nc, stream):
         assert ("raft_group" in cluster) == bool(peers), info
         return info
 
-    return await eventually(describe, _NO_ANSWER)
+    return await eventually(describe, NO_ANSWER)
 
 
 async def begin_change(nc, stream, **changes):
@@ -31,7 +31,7 @@ async def begin_change(nc, stream, **changes):
         answer = await ask(nc, f"STREAM.UPDATE.{stream}", config | changes, seconds=5)
         assert "error" not in answer, answer
 
-    await eventually(update, _NO_ANSWER)
+    await eventually(update, NO_ANSWER)
 
 
 async def change(nc, stream, **changes):
@@ -66,6 +66,11 @@ async def health(server):
     """What the node says is wrong, or else "ok"."""
     page = await server._monitor("/healthz")
     return page.get("error") or page["status"]
+
+
+def is_stopped(health):
+    """Whether a node's `health` is one that no waiting cures."""
+    return "write error" in health
 
 
 async def assert_healthy(cluster):

@@ -8,7 +8,7 @@ from random import Random
 
 import anyio
 
-from natsoc import NatsocError, OutcomeUnknown, Position
+from natsoc import NatsocError, OutcomeUnknown, Position, Unsupported
 from tests.faults.bank import Overdrawn
 from tests.faults.journal import Journal
 
@@ -39,6 +39,8 @@ class Caller:
             end = {"outcome": "refused", "view": view, "saw": refusal.saw}
         except OutcomeUnknown as error:
             end = {"outcome": "OutcomeUnknown", "key": error.key, "error": str(error)}
+        except Unsupported as error:
+            end = {"outcome": "Unsupported", "error": str(error)}
         except NatsocError as error:
             end = {"outcome": type(error).__name__, "error": str(error)}
         except BaseException:

@@ -199,7 +199,7 @@ def a_refused_unit_saw_one_moment(history: History) -> Found:
 
 
 def reads_are_fresh(history: History) -> Found:
-    """Own writes and `at_least` always show. So do others' writes, unless a node was isolated."""
+    """Own writes and `at_least` always show. So do others', unless a node was frozen or rejoins."""
     for call in views(history):
         view, floor = call.end["view"], max(call.written, call.start.get("at_least", 0))
         if view["count"] < (due := history.groups[view["group"]].count_at(floor)):
@@ -261,10 +261,11 @@ def calls_end_in_time(history: History) -> Found:
 
 
 def only_natsoc_errors_escape(history: History) -> Found:
-    """And of those, none that blames the caller or the stream: nothing is wrong with either."""
+    """And of those, none that blames the caller, or the stream while nothing is wrong with it."""
     for call in history.calls:
         is_late = call.start["kind"].startswith("wait") and call.outcome == "Behind"
-        if call.outcome not in _EXPECTED and not is_late:
+        is_unfit = call.outcome == "Unsupported" and history.met_an_edit(call)
+        if call.outcome not in _EXPECTED and not is_late and not is_unfit:
             yield str(call)
     for name, text in history.evidence.stderr.items():
         if text:
@@ -273,6 +274,14 @@ def only_natsoc_errors_escape(history: History) -> Found:
 
 def work_resumes(history: History) -> Found:
     yield from (line["why"] for line in history.evidence.run if line["type"] == "stuck")
+
+
+def every_node_is_healthy(history: History) -> Found:
+    """Once the faults have ended. No message of natsoc's may stop a stream on any node."""
+    for line in (line for line in history.evidence.run if line["type"] == "health"):
+        yield from (
+            f"node {n} says: {says}" for n, says in enumerate(line["nodes"]) if says != "ok"
+        )
 
 
 RULES = [
@@ -295,6 +304,7 @@ RULES = [
     calls_end_in_time,
     only_natsoc_errors_escape,
     work_resumes,
+    every_node_is_healthy,
 ]
 
 

@@ -18,7 +18,7 @@ from random import Random
 from zlib import crc32
 
 import natsoc
-from natsoc import Log, Position, Unavailable
+from natsoc import Log, Position, Unavailable, Unsupported
 from tests.faults.bank import SUBJECTS, Bank
 from tests.faults.caller import Caller
 from tests.faults.journal import Journal, read_lines
@@ -50,7 +50,7 @@ class Client:
         self.past = read_lines(earlier) if life else []
         self.journal = Journal(folder / f"client-{self.name}.jsonl")
         self.caller = Caller(self.name, self.journal, settings.cancel_rate)
-        log = Log(STREAM, subjects=SUBJECTS, replicas=settings.replicas, timeout=settings.timeout)
+        log = Log(STREAM, subjects=SUBJECTS, timeout=settings.timeout)
         self.office = settings.office
         if self.office:
             from tests.faults.office import Office
@@ -142,7 +142,8 @@ class Client:
                 ids[random.randrange(4) // 3] = pick_hot(random, self.settings.width, self.number)
             try:
                 spec = await plan(self.bank, random, kind, ids)
-            except Unavailable:
+            except (Unavailable, Unsupported):
+                await asyncio.sleep(0.01)
                 continue
             op = self.caller.new_id()
             key = f"key-{op}" if random.random() < 0.4 else None
@@ -245,7 +246,8 @@ class Client:
         return next((line.get("after", line.get("sequence")) for line in places), 0)
 
     async def follow(self, feed) -> None:
-        async for record in feed:
+        while True:
+            record = await insist(partial(anext, feed))  # It cannot start on an unfit stream.
             digest = crc32(record.data, crc32(record.subject.encode()))
             self.journal.write("fed", sequence=record.sequence, digest=digest)
 
@@ -273,7 +275,7 @@ async def insist(call) -> None:
     while True:
         try:
             return await call()
-        except Unavailable:
+        except (Unavailable, Unsupported):
             await asyncio.sleep(0.1)
 
 

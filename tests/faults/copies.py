@@ -78,8 +78,19 @@ async def save(servers, cluster, folder: Path) -> None:
         for n in behind:
             await _read_on(servers[n].url, copies[n], last)
     for n, copy in copies.items():
-        with (folder / f"stream-{n}.jsonl").open("w") as file:
-            file.writelines(json.dumps(message) + "\n" for message in copy)
+        _write(folder, n, copy)
+
+
+async def save_as_they_are(servers, folder: Path) -> None:
+    """A stream that has stopped may have no leader, but it still answers direct gets."""
+    for n, server in enumerate(servers):
+        await _read_on(server.url, copy := [], 2**62)
+        _write(folder, n, copy)
+
+
+def _write(folder: Path, node: int, copy: list[dict]) -> None:
+    with (folder / f"stream-{node}.jsonl").open("w") as file:
+        file.writelines(json.dumps(message) + "\n" for message in copy)
 
 
 async def _read_on(url: str, copy: list[dict], last: int) -> None:
@@ -91,7 +102,7 @@ async def _read_on(url: str, copy: list[dict], last: int) -> None:
             try:
                 while "Nats-Sequence" in (message := await inbox.next_msg(5)).headers:
                     copy.append(_plain(message))
-            except nats.errors.TimeoutError:
+            except (nats.errors.TimeoutError, nats.errors.NoRespondersError):
                 return
             await inbox.unsubscribe()
             if not copy or copy[-1]["sequence"] < first:

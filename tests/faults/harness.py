@@ -4,19 +4,21 @@ import asyncio
 import json
 import sqlite3
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 
 from natsoc import Log
 from natsoc.testing import Cluster, FaultProxy, Server
+from tests import changes
 from tests.faults import copies
 from tests.faults.bank import SUBJECTS
 from tests.faults.journal import Journal
 from tests.faults.process import ClientProcess
 from tests.faults.settings import STREAM, Settings
 from tests.promises.support import RELEASED, unpack
+from tests.support import until
 
 _PATIENCE = 90
 _SCHEMA = """
@@ -80,14 +82,14 @@ class World:
         )
 
     @contextmanager
-    def fault(self, name: str, target: str, *, isolates: bool = False) -> Iterator[None]:
+    def fault(self, name: str, target: str, *, isolates: bool = False) -> Iterator[dict]:
         """Record a fault. One that `isolates` a node may leave it answering as a stale leader."""
-        start = monotonic()
+        fields = {"name": name, "target": target, "start": monotonic(), "isolates": isolates}
         try:
-            yield
+            yield fields
         finally:
             self.faults += 1
-            self.journal.write("fault", name=name, target=target, start=start, isolates=isolates)
+            self.journal.write("fault", **fields)
 
 
 async def run(settings: Settings, folder: Path, schedule: Callable[[World], Awaitable]) -> None:
@@ -111,7 +113,24 @@ async def run(settings: Settings, folder: Path, schedule: Callable[[World], Awai
             world.journal.write("stuck", why=str(error))
         for client in world.clients:
             await client.kill()
-        await copies.save(world.servers, world.cluster, folder)
+        if await _note_health(world):
+            await copies.save(world.servers, world.cluster, folder)
+        else:
+            await copies.save_as_they_are(world.servers, folder)
+
+
+async def _note_health(world: World) -> bool:
+    """Whether every node is healthy. One may still be catching up, so they get some time."""
+
+    async def are_healthy() -> bool:
+        answers[:] = [await changes.health(server) for server in world.servers]
+        return set(answers) == {"ok"} or any(map(changes.is_stopped, answers))
+
+    answers: list[str] = []
+    with suppress(TimeoutError):
+        await until(are_healthy, _PATIENCE)
+    world.journal.write("health", nodes=answers)
+    return set(answers) == {"ok"}
 
 
 async def _start_servers(world: World, stack: AsyncExitStack) -> None:

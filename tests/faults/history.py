@@ -131,17 +131,27 @@ class History:
         }
 
     def met_isolation(self, call: Call) -> bool:
-        """Whether a node was isolated during the call, or in the second before."""
+        """Whether a node could give stale answers during the call, or in the second before."""
         return any(
-            f["isolates"] and f["start"] <= call.end["at"] and call.start["at"] <= f["at"] + 1
-            for f in self.faults
+            _overlaps(call, fault.get("stale_from", fault["start"]), fault["at"] + 1)
+            for fault in self.faults
+            if fault["isolates"]
         )
+
+    def met_an_edit(self, call: Call) -> bool:
+        """Whether the stream's settings were unfit during the call."""
+        edits = (fault for fault in self.faults if fault.get("name") == "edit stream")
+        return any(_overlaps(call, edit["start"], edit["at"]) for edit in edits)
 
     def staleness(self, call: Call) -> float:
         """For how long the first message that a view lacks had been acknowledged when it began."""
         view = call.end["view"]
         missed = self.groups[view["group"]].sequences[view["count"] + 1 : view["count"] + 2]
         return max(0, call.start["at"] - self.acknowledged_at(missed[0])) if missed else 0
+
+
+def _overlaps(call: Call, start: float, end: float) -> bool:
+    return start <= call.end["at"] and call.start["at"] <= end
 
 
 def _stored(message: dict) -> Stored:

@@ -5,14 +5,23 @@ import signal
 from contextlib import asynccontextmanager
 from itertools import chain
 from random import Random
+from time import monotonic
 
+from tests import changes
 from tests.faults import copies
-from tests.faults.harness import World
+from tests.faults.harness import Stuck, World
 from tests.faults.settings import STREAM
+from tests.support import client as plain_client
 from tests.support import hold_routes, out_of_descriptors
 
 ACK = f'{{"stream":"{STREAM}","seq":'
 WRITE = "Natsoc-Commit"
+EDITS = [
+    ({"allow_atomic": False}, {"allow_atomic": True}),
+    ({"max_age": 10**15}, {"max_age": 0}),
+    ({"max_bytes": 2**33, "discard": "old"}, {"max_bytes": -1, "discard": "new"}),
+]
+"""Each makes the stream unfit without losing a message, and comes with its cure."""
 
 
 class Nemesis:
@@ -38,8 +47,10 @@ class Nemesis:
         nodes = {"follower": followers[:1], "all": [leader, *followers]}.get(role, [leader])
         target = " ".join(f"node {world.servers.index(node)}" for node in nodes)
         isolates = bool(world.cluster) and action in ("pause", "partition", "delay")
-        with world.fault(name, target, isolates=isolates):
+        with world.fault(name, target, isolates=isolates) as fault:
             await getattr(self, action)(nodes, dice)
+            if action in ("partition", "delay") and not world.settings.released:
+                fault["stale_from"] = monotonic() - 0.01  # Until it heals, the lease holds.
             await world.leader()
 
     async def hold(self, dice: Random, longest: float | None = None) -> None:
@@ -76,6 +87,38 @@ class Nemesis:
         hold_routes(self.world.cluster, nodes[0])
         await self.outlast(dice)
         self.world.cluster.heal()
+
+    async def scale(self, nodes, dice: Random) -> None:
+        """Down to one replica, and up again."""
+        async with self.operator() as nc:
+            await changes.change(nc, STREAM, num_replicas=1)
+            await self.hold(dice, 4)
+            await changes.change(nc, STREAM, num_replicas=len(self.world.servers))
+
+    async def move(self, nodes, dice: Random) -> None:
+        """Only a stream of one replica has another node to go to."""
+        async with self.operator() as nc:
+            await changes.change(nc, STREAM, num_replicas=1)
+            await self.hold(dice, 2)
+            await changes.move(nc, STREAM, self.world.cluster)
+            await changes.change(nc, STREAM, placement=None)
+            await changes.change(nc, STREAM, num_replicas=len(self.world.servers))
+
+    async def edit(self, nodes, dice: Random) -> None:
+        """For longer than a look lasts, so that every client meets it."""
+        unfit, cured = dice.choice(EDITS)
+        async with self.operator() as nc:
+            await changes.change(nc, STREAM, **unfit)
+            await asyncio.sleep(dice.uniform(1, 2))
+            await changes.change(nc, STREAM, **cured)
+
+    @asynccontextmanager
+    async def operator(self):
+        async with plain_client(self.world.servers[0].url) as nc:
+            try:
+                yield nc
+            except changes.NO_ANSWER as error:
+                raise Stuck(f"a change of the stream was not carried out: {error!r}") from None
 
     async def starve(self, nodes, dice: Random) -> None:
         async with self.starved(nodes):
@@ -163,7 +206,8 @@ CLIENT_FAULTS = [
     "kill client",
     "pause client",
 ]
-SINGLE_FAULTS = ["kill server", "kill server", "pause server", "starve server"]
+CHANGES = ["scale stream", "move stream", "edit stream"]
+SINGLE_FAULTS = ["kill server", "kill server", "pause server", "starve server", "edit stream"]
 CLUSTER_FAULTS = [
     *(
         f"{action} {role}"
@@ -174,6 +218,7 @@ CLUSTER_FAULTS = [
     "depose leader",
     "kill all",
     "starve all",
+    *CHANGES,
 ]
 
 

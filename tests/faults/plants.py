@@ -181,11 +181,31 @@ def kept_keys() -> None:
     patch.object(Vault, "destroy", keep).start()
 
 
+def old_probe() -> None:
+    """A key is asked for with a wrong last id, which only one replica refuses without harm."""
+    from natsoc._log.session import Session
+    from natsoc._wire import acks
+
+    connect, headers = Session.__init__, {"Nats-Expected-Last-Msg-Id": "natsoc-probe"}
+
+    def believe_the_replicas_for_good(self, api, stream):
+        if stream.replicas > 1:  # A cluster refuses this before it replicates the message.
+            headers["Nats-Expected-Last-Sequence"] = str(2**62)
+        patch.object(acks, "BAD_ROLLUP", 10071 if stream.replicas > 1 else 10070).start()
+        connect(self, api, stream)
+
+    def probe(subject, data, message_id):
+        return subject, data, {acks.MESSAGE_ID: message_id, **headers}
+
+    patch.object(Session, "__init__", believe_the_replicas_for_good).start()
+    patch.object(acks, "probe", probe).start()
+
+
 PLANTS = {
     plant.__name__: plant
     for plant in (
         *(no_read_back, unguarded_any, no_overlap_check, trusted_replica, trusted_none),
-        *(pending_refusal, no_base, first_guard_only),
+        *(pending_refusal, no_base, first_guard_only, old_probe),
         *(nothing_held_back, forgetful_saga, trusted_index, kept_keys),
     )
 }

@@ -12,7 +12,7 @@ from time import monotonic
 from tests.faults import evidence, harness
 from tests.faults.checker import check
 from tests.faults.history import History
-from tests.faults.nemesis import CLUSTER_FAULTS, SINGLE_FAULTS, storm
+from tests.faults.nemesis import CHANGES, CLUSTER_FAULTS, SINGLE_FAULTS, storm
 from tests.faults.plants import PLANTS
 from tests.faults.report import figures, verdict
 from tests.faults.settings import Settings
@@ -28,7 +28,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--replicas", type=int, default=3, choices=(1, 3, 5), help="nodes (%(default)s)")
     add("--clients", type=int, default=3, help="client processes (%(default)s)")
     add("--writers", type=int, default=24, help="writing tasks in each (%(default)s)")
-    add("--released", type=int, default=1, help="those that run the release (%(default)s)")
+    add("--released", type=int, default=0, help="those that run the release (%(default)s)")
     add("--only", nargs="+", metavar="FAULT", help='the server faults, such as "kill leader"')
     add("--plant", choices=PLANTS, help="a bug to plant in the clients")
     add("--keep", action="store_true", help="keep the history of a run that passes, too")
@@ -44,9 +44,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     known = sorted(set(CLUSTER_FAULTS if options.replicas > 1 else SINGLE_FAULTS))
     if not set(options.only or ()) <= set(known):
         parser.error(f"--only takes some of: {', '.join(map(repr, known))}")
-    if options.released and not options.only:  # The release takes a starved server at its word.
+    if options.released and not options.only:  # The release stops a stream that is scaled.
         faults = CLUSTER_FAULTS if options.replicas > 1 else SINGLE_FAULTS
-        options.only = [fault for fault in faults if not fault.startswith("starve")]
+        options.only = [fault for fault in faults if fault not in CHANGES]
     if options.check and not (options.check / "stream-0.jsonl").exists():
         parser.error(f"{options.check} holds no finished run; give the folder that a run printed")
     return options

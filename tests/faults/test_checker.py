@@ -96,9 +96,14 @@ class Sound:
             self.line(self.reader, "step", id="replay", at=(at := at + wait))
         self.reader[-1].update(type="end", outcome="Unavailable")
 
-    def isolate(self, start=0, end=100):
-        self.run.append({"type": "fault", "isolates": True, "start": start, "at": end})
+    def isolate(self, start=0, end=100, **more):
+        self.run.append({"type": "fault", "isolates": True, "start": start, "at": end, **more})
         return self
+
+    def edit_settings(self, start, end):
+        fault = {"name": "edit stream", "isolates": False, "start": start, "at": end}
+        self.run.append({"type": "fault", **fault})
+        self.ends["loser"].update(outcome="Unsupported")
 
     def see(self, id, count, **start):
         self.ends[id]["view"] = self.view(count)
@@ -255,6 +260,7 @@ DOCTORED = {
     "reads_are_fresh": {
         "another's write": lambda h: h.see("load", 2),
         "long after a partition": lambda h: h.isolate(0, 5).see("load", 2),
+        "while the lease holds": lambda h: h.isolate(stale_from=99).see("load", 2),
         "its own write": lambda h: h.isolate().see("own load", 2),
         "at_least": lambda h: h.isolate().see("load", 2, at_least=3),
     },
@@ -281,6 +287,7 @@ DOCTORED = {
     "only_natsoc_errors_escape": {
         "a foreign error": lambda h: h.ends["loser"].update(outcome="foreign"),
         "a false alarm": lambda h: h.ends["loser"].update(outcome="HistoryLost"),
+        "unfit after the cure": lambda h: h.edit_settings(0, 1),
         "a task's traceback": lambda h: h.stderr.update(reader="Task exception was never"),
     },
     "every_commit_is_guarded": {
@@ -292,6 +299,9 @@ DOCTORED = {
         "a version that was never stored": lambda h: h.refuse_unit(3, 2),
     },
     "work_resumes": {"stuck": lambda h: h.run.append({"type": "stuck", "why": "no commits"})},
+    "every_node_is_healthy": {
+        "one is not": lambda h: h.run.append({"type": "health", "nodes": ["ok", "write error"]})
+    },
 }
 ALLOWED = {
     "nothing is changed": lambda h: None,
@@ -301,6 +311,7 @@ ALLOWED = {
     "a repeat is refused on such a read": lambda h: h.isolate().fail_repeat(2),
     "an append conflicts on such a read": lambda h: h.isolate().fail_repeat(kind="append"),
     "a unit is refused before the transfer": lambda h: h.refuse_unit(2, 0),
+    "a call is refused by unfit settings": lambda h: h.edit_settings(0, 100),
     "a frozen process is late": lambda h: h.ends["own load"].update(at=100, lag=90),
     "a replay makes slow progress": lambda h: h.replay(2, 2, 2),
     "a killed follower is behind": lambda h: (h.reader.pop(), h.reader.pop()),

@@ -5,6 +5,7 @@ from time import monotonic
 
 import pytest
 
+from tests import changes
 from tests.faults import copies, evidence, office_rules, soak
 from tests.faults.checker import check
 from tests.faults.harness import Stuck
@@ -151,6 +152,23 @@ async def test_a_read_that_trusts_a_replica_is_caught(run):
 
     settings = planted("trusted_replica", replicas=3, clients=3, writes=("any",), timeout=2)
     assert "reads_are_fresh" in check(await run(settings, strand_a_reader))
+
+
+async def test_a_probe_that_stops_a_scaled_stream_is_caught(run):
+    async def scale_up_under_the_clients(world):
+        async with Nemesis(world, "servers", 1).operator() as nc:
+            await changes.change(nc, STREAM, num_replicas=1)
+            for client in world.clients:
+                await client.kill()
+                await client.start()
+                await world.progress(20, client)
+            await changes.begin_change(nc, STREAM, num_replicas=3)
+        await world.until("an error", lambda: any(map(changes.critical_errors, world.servers)))
+        raise Stuck("no write to a stopped stream can be settled")
+
+    settings = planted("old_probe", replicas=3, writers=6, writes=("publish", "append"))
+    history = await run(settings, scale_up_under_the_clients)
+    assert "every_node_is_healthy" in check(history)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.faults.checker import check, views
-from tests.faults.nemesis import CLIENT_FAULTS, storm
+from tests.faults.nemesis import CHANGES, CLIENT_FAULTS, storm
 from tests.faults.report import figures, verdict
 from tests.faults.settings import Settings
 from tests.faults.writes import MIX, OFFICE_WRITES
@@ -28,9 +28,10 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
     ("replicas", "faults"),
     [
         (3, CLUSTER),
-        (1, ["kill server", "pause server", "starve server"]),
+        (1, ["kill server", "pause server", "starve server", "edit stream"]),
+        (3, CHANGES),
     ],
-    ids=["three", "one"],
+    ids=["three", "one", "changes"],
 )
 async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
     settings = Settings(seed=SEED, replicas=replicas, clients=max(2, replicas), width=8)
