@@ -22,7 +22,7 @@ class Settings(
     nats_url: str = "nats://127.0.0.1:4222"
     database_url: str = "sqlite+aiosqlite:///orders.db"
     stream: str = "ORDERS"
-    replicas: PositiveInt = 1
+    replicas: PositiveInt | None = None
     timeout: PositiveFloat = 5.0
     lease: PositiveFloat = 5.0
     max_lag: NonNegativeInt = 10_000

@@ -1,10 +1,23 @@
 """Backup and restore through the server's snapshot API."""
 
 import asyncio
+from typing import Annotated
 
 import pytest
 
-from natsoc import Behind, Guard, HistoryLost, KvCheckpoint, Log, Position, Unavailable, atomically
+from natsoc import (
+    Behind,
+    Event,
+    EventStore,
+    Guard,
+    HistoryLost,
+    KvCheckpoint,
+    Log,
+    Position,
+    Unavailable,
+    atomically,
+)
+from natsoc.privacy import Erased, Keyring, Personal
 from natsoc.testing import Server
 from tests.deployments.support import (
     SNAPSHOT_EVERY,
@@ -23,6 +36,7 @@ from tests.deployments.support import (
 from tests.support import PATIENCE, api, client, running
 
 CHECKPOINTS = f"KV_natsoc-checkpoints-{STREAM}"
+KEYS = f"KV_natsoc-keys-{STREAM}"
 SNAPSHOTS = f"KV_natsoc-snapshots-{STREAM}"
 
 
@@ -178,3 +192,66 @@ async def test_feeds_and_projections_that_run_through_a_restore_end_with_history
             with pytest.raises(HistoryLost):
                 await run
         assert seen == [("a", 1, 1), ("a", 2, 2)]
+
+
+class Named(Event):
+    name: Annotated[str, Personal("")]
+    padding: str = ""
+
+
+def people(log):
+    layout, keyring = "order.people.{id}.{type}", Keyring(log, [bytes(32)])
+    return EventStore(log, "person", Named | Erased, layout=layout, keyring=keyring)
+
+
+async def restore_as_the_page_says(nc, backup):
+    """Returns whether the restored stream has all that the backup should have."""
+    about, chunks = backup
+    config = about["config"] | {"max_msg_size": -1}
+    await restore(nc, (about | {"config": config}, chunks))
+    state = (await api(nc, f"STREAM.INFO.{config['name']}"))["state"]
+    return all(state[figure] >= about["state"][figure] for figure in ("messages", "last_seq"))
+
+
+async def test_the_pages_steps_lose_nothing_under_writes_and_after_max_msg_size_was_lowered(nc):
+    async def register(first, count):
+        for start in range(first, first + count, 50):
+            ids = range(start, start + 50)
+            await asyncio.gather(*(store.append(n, [Named(name=f"{n}")], expect=0) for n in ids))
+
+    async with new_log().connect(nc) as log:
+        store = people(log)
+        await store.append("large", [Named(name="large", padding="x" * 9000)], expect=0)
+        await register(0, 1000)
+        await edit_stream(nc, STREAM, max_msg_size=4096)
+        writing = asyncio.ensure_future(register(1000, 1000))
+        backups = [await back_up(nc, stream) for stream in (STREAM, KEYS)]
+        await writing
+
+    async with Server() as elsewhere, client(elsewhere.url) as other:
+        assert [await restore_as_the_page_says(other, backup) for backup in backups] == [True] * 2
+        async with new_log().connect(other) as log:
+            store = people(log)
+            ids = [id async for id in store.ids()]
+            assert {"large", *map(str, range(1000))} <= set(ids)
+            histories = await asyncio.gather(*map(store.read, ids))
+            assert [history.events[0].data.name for history in histories] == ids
+
+
+async def test_the_pages_check_tells_whether_a_bucket_that_was_being_rewritten_is_whole(nc):
+    """2.15 leaves out an entry that is rewritten before its turn, and reports no error."""
+
+    async def write_all(order):
+        for n in order:
+            await nc.publish(f"$KV.b.{n}", b"x" * 200)
+            if n % 500 == 0:
+                await nc.request(f"$KV.b.{n}", b"x" * 200, PATIENCE)
+
+    config = {"name": "KV_b", "subjects": ["$KV.b.>"], "max_msgs_per_subject": 1}
+    await api(nc, "STREAM.CREATE.KV_b", config)
+    await write_all(range(1, 20_001))
+    backup, _ = await asyncio.gather(back_up(nc, "KV_b"), write_all(range(20_000, 10_000, -1)))
+    async with Server() as elsewhere, client(elsewhere.url) as other:
+        passes = await restore_as_the_page_says(other, backup)
+        keys = (await api(other, "STREAM.INFO.KV_b"))["state"]["num_subjects"]
+    assert passes == (keys == 20_000)
