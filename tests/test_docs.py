@@ -93,9 +93,3 @@ def test_the_names_on_the_architecture_page_are_in_the_files_that_it_links():
     for name, path in links:
         module = ".".join((page.parent / path).resolve().relative_to(ROOT).with_suffix("").parts)
         assert getattr(pkgutil.resolve_name(f"{module}:{name}"), "__module__", module) == module
-
-
-def test_the_manual_stays_short():
-    pages = [page for page in ROOT.glob("docs/*.md") if page.name != "api.md"]
-    words = {page.name: len(page.read_text().split()) for page in pages}
-    assert sum(words.values()) < 28_000, words

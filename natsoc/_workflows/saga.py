@@ -110,6 +110,6 @@ class _SagaStore(KvStore[UnitOfWork]):
                     return
         raise TargetLost(
             f"stream {self.target.stream} no longer has what projection {self.name} stored at "
-            f"sequence {position.sequence}: it was restored from a backup, or replaced; connect "
-            "again and reset the projection, which stores only the steps that are missing"
+            f"sequence {position.sequence}: it was restored from a backup, or replaced; reset the "
+            "projection, which stores only the steps that are missing"
         )

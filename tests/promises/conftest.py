@@ -6,6 +6,11 @@ from tests.promises.support import RELEASED, unpack
 
 
 @pytest.fixture(params=RELEASED)
-def release(request, tmp_path):
+def commit(request):
+    return request.param
+
+
+@pytest.fixture
+def release(commit, tmp_path):
     """A folder with the release's files."""
-    return unpack(request.param, tmp_path / "release")
+    return unpack(commit, tmp_path / "release")

@@ -3,7 +3,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-RELEASED = ["fedbae0"]
+RELEASED = ["fedbae0", "a402c91"]
 """The commit of each release. Add to it, and remove nothing."""
 
 

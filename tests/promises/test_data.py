@@ -11,7 +11,8 @@ import anyio
 import pytest
 
 from natsoc.testing import Server
-from tests.promises.support import ROOT, importing_from
+from tests.promises.breaks import accepted_breaks
+from tests.promises.support import RELEASED, ROOT, importing_from
 from tests.support import eventually
 
 KINDS = ["execute", "append", "atomically"]
@@ -90,7 +91,7 @@ async def test_both_write_to_one_aggregate_at_once_and_know_each_others_keys(bot
     assert {event["by"] for event in events} == {call[-1] for call in written}
 
 
-async def test_each_uses_the_others_snapshot_and_the_keys_in_it(in_order):
+async def test_each_uses_the_others_snapshot_and_the_keys_in_it(commit, in_order):
     writer, reader = in_order
     first = await writer("write", "execute", "a", "first")
 
@@ -100,7 +101,9 @@ async def test_each_uses_the_others_snapshot_and_the_keys_in_it(in_order):
 
     await eventually(has_a_snapshot)
     await writer("write", "execute", "a", "third")
-    assert await reader("load_cold", "a") == {"count": 6, "folded": 2}
+    lacks_exact = commit == RELEASED[0] and writer.tree != ROOT
+    is_ignored = lacks_exact and "snapshots without exact" in accepted_breaks(commit)
+    assert await reader("load_cold", "a") == {"count": 6, "folded": 6 if is_ignored else 2}
     assert await reader("write", "execute", "a", "first", 4) == first | {"duplicate": True}
 
 

@@ -1,4 +1,4 @@
-"""A released worker beside checkpoints that hold more than it knows."""
+"""The first release's worker beside checkpoints that hold more than it knows."""
 
 import pytest
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -6,6 +6,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from natsoc import Event, EventStore, KvCheckpoint, Log, Projection
 from natsoc.sql import SqlCheckpoint
 from tests.projections.support import until_parked
+from tests.promises.support import RELEASED, unpack
 from tests.promises.test_data import service
 from tests.support import PATIENCE, running, until
 
@@ -15,7 +16,8 @@ class Added(Event):
 
 
 @pytest.fixture
-async def released(release, natsoc_url, natsoc_stream):
+async def released(tmp_path, natsoc_url, natsoc_stream):
+    release = unpack(RELEASED[0], tmp_path / "release", "natsoc")
     async with service(release, natsoc_url, natsoc_stream) as call:
         yield call
 

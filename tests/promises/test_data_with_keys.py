@@ -1,4 +1,4 @@
-"""A released process beside events with encrypted fields."""
+"""The first release beside events with encrypted fields."""
 
 from typing import Annotated
 

@@ -1,11 +1,13 @@
-"""A program written against a release keeps working."""
+"""A program written against a release keeps working, but for the breaks in the changelog."""
 
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.promises.breaks import accepted_breaks
 from tests.promises.support import ROOT, importing_from
 
 
@@ -13,7 +15,7 @@ from tests.promises.support import ROOT, importing_from
 @pytest.mark.parametrize(
     "tests", ["tests/test_docs.py::test_the_code_of_a_page_runs", "tests/examples"]
 )
-def test_a_releases_own_programs_pass_on_todays_package(release, tests):
+def test_a_releases_own_programs_pass_on_todays_package(commit, release, tests):
     shutil.rmtree(release / "natsoc")
     (release / "tests" / "conftest.py").unlink()  # It reaches into that release's private modules.
     done = subprocess.run(
@@ -23,4 +25,7 @@ def test_a_releases_own_programs_pass_on_todays_package(release, tests):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+    output = done.stdout + done.stderr
+    failed = set(re.findall(r"^(?:FAILED|ERROR) (\S+)", done.stdout, re.MULTILINE))
+    assert done.returncode == bool(failed) and "skipped" not in done.stdout, output
+    assert failed <= accepted_breaks(commit), output
