@@ -106,7 +106,7 @@ def _natsoc_connection(
         if marker.args:
             pytest.fail("the natsoc marker takes keywords only: subjects=[...]", pytrace=False)
         options.update(marker.kwargs)
-    replicated = options.get("replicas", 1) > 1
+    replicated = (options.get("replicas") or 1) > 1
     url = request.getfixturevalue("natsoc_cluster").url if replicated else natsoc_url
     return Log(natsoc_stream, **options).connect(url)
 

@@ -13,8 +13,9 @@ from natsoc._log.session import Feed, Session
 class EventFeed(Generic[E]):
     """From `EventStore.follow`: like a `Feed`, but of events."""
 
-    def __init__(self, _feed: Feed, _codec: Codec[E], _session: Session, /) -> None:
+    def __init__(self, _feed: Feed, _filter: str, _codec: Codec[E], _session: Session, /) -> None:
         self._feed = _feed
+        self._filter = _filter
         self._codec = _codec
         self._session = _session
         self._secrets = NO_SECRETS
@@ -22,6 +23,7 @@ class EventFeed(Generic[E]):
             _feed._on_page = self._unseal
 
     async def __aenter__(self) -> Self:
+        await self._session.check_filter(self._filter, self._session.deadline())
         await self._feed.__aenter__()
         return self
 

@@ -159,11 +159,9 @@ class EventStore(Generic[E]):
         session, layout = self._log._connected(), self._layout
         text = None if id is None else id_text(id)
         filter = layout.every if text is None else layout.filter(text)
-        session.is_ready()  # An idle log starts to look at its stream, in case this refuses.
-        session.stream.check_guard_filter(filter)
         part = None if text is None else escape(text)
         feed = session.follow_part(layout.every, layout.id_token, part, filter, after)
-        return EventFeed(feed, self._codec, session)
+        return EventFeed(feed, filter, self._codec, session)
 
     async def append(
         self,

@@ -22,7 +22,7 @@ _LINK_NAMES_BYTES = 128
 class Overtaken(Exception):
     """The states that were decided on will never be the stored ones.
 
-    Another command of this process came first, or the stream was restored from a backup.
+    Another command of this process came first, or the stream may have been restored.
     """
 
     def __init__(self, aggregates: list[Aggregate]) -> None:

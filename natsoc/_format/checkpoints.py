@@ -115,9 +115,9 @@ class StoredCheckpoint(NamedTuple):
 
     @classmethod
     def from_row(cls, name: str, row: Mapping[str, Any]) -> Self:
-        """A process that does not know of `details` leaves that column as it was."""
+        """A row that the first release wrote last can have `details` of an earlier state."""
         with _reading(name):
-            fields = dict(_Details.model_validate_json(row.get("details") or "{}"))
+            fields = dict(_Details.model_validate_json(row["details"] or "{}"))
             position = str(row["position"]).removeprefix(PARKED_PREFIX)
             if position == row["position"]:
                 fields["parked"] = ()

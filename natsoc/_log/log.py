@@ -103,13 +103,13 @@ class Log:
         deadline = session.deadline()
         check = partial(check_message, subject=subject, data=data, headers=headers)
         message = await session.checked(check, deadline)
-        subject = message[0]
+        subject, checked = message[0], session.stream
         if isinstance(expect, Guard):
             await session.check_filter(expect.filter, deadline)
         elif expect is not None:
             raise InvalidInput(f"expect takes a Guard, or None for no guard, not {expect!r:.60}")
         guards, parsed = {expect.filter: expect.sequence} if expect else {}, make_key(key, subject)
-        _, receipt = await session.write([message], guards, parsed, subject, deadline)
+        _, receipt = await session.write([message], guards, parsed, subject, checked, deadline)
         return session.position(receipt.sequence)
 
     def transaction(self, *, key: str | UUID | None = None) -> Transaction:

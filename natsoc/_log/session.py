@@ -173,23 +173,35 @@ class Session:
         guards: Guards,
         key: Key | None,
         scope: str,
+        checked: Stream,
         deadline: Deadline,
     ) -> tuple[Commit, Receipt]:
         """Store `messages` as one commit, if every guard holds; else raise `Conflict`.
 
-        `scope` is the key's. A command takes these same steps itself, since it may be in a chain.
+        `checked` is the look that the subjects and guards were checked against. `scope` is the
+        key's. A command takes these same steps itself, since it may be in a chain.
         """
         with self.telemetry.span("commit", count=len(messages)) as trace:
             if not self.is_ready():
                 await self.ready(deadline)
+            if self._look.stream is not checked:
+                self._check_again(messages, guards)
             commit = self.build(messages, guards, key, scope, trace)
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
             await self.get_ready(commit.guards, deadline)
-            shares = len(commit.messages) > 1 and not commit.trailers
+            is_batch = len(commit.messages) > 1 or self._look.stream.can_skip_checks
+            shares = is_batch and not commit.trailers
             receipt = await self.submit(Pending(commit, deadline, shares=shares))
             assert receipt  # It rests on no other commit.
             return commit, receipt
+
+    def _check_again(self, messages: Sequence[Outgoing], guards: Guards) -> None:
+        """A subject that the stream has given up may now lead into another."""
+        for subject, _, _ in messages:
+            self.stream.check_subject(subject)
+        for filter in guards:
+            self.stream.check_guard_filter(filter)
 
     def build(
         self,

@@ -1,6 +1,7 @@
 """Several messages, stored together or not at all."""
 
 from collections.abc import Mapping
+from time import monotonic
 from types import TracebackType
 from typing import Self
 
@@ -25,6 +26,9 @@ class Transaction:
         self._messages: list[Outgoing] = []
         self._guards: dict[str, int] = {}
         self._phase = "new"
+        self._checked = _session.stream
+        self._waited = 0.0
+        """For a look, on entering. It counts against the timeout."""
         self._end = 0
         self._duplicate = False
         self._stored: list[tuple[str, int]] = []
@@ -74,7 +78,12 @@ class Transaction:
         if self._phase != "new":
             raise InvalidInput("a transaction can be entered once; start another")
         self._phase = "open"
-        self._session.is_ready()  # An idle log starts to look at its stream meanwhile.
+        session = self._session
+        if not session.is_ready():  # The block's subjects are checked against the look.
+            began = monotonic()
+            await session.ready(session.deadline())
+            self._waited = monotonic() - began
+        self._checked = session.stream
         return self
 
     async def __aexit__(
@@ -85,7 +94,7 @@ class Transaction:
     ) -> None:
         self._phase = "closed"
         if kind is None:
-            deadline = self._session.deadline()
+            deadline = self._session.deadline().later(-self._waited)
             await (self._commit(deadline) if self._messages else self._check(deadline))
             if self._duplicate:
                 await self._read_first_write(deadline)
@@ -93,7 +102,7 @@ class Transaction:
 
     async def _commit(self, deadline: Deadline) -> None:
         commit, (self._end, self._duplicate) = await self._session.write(
-            self._messages, self._guards, self._key, STREAM_SCOPE, deadline
+            self._messages, self._guards, self._key, STREAM_SCOPE, self._checked, deadline
         )
         sent, first = [*commit.messages, *commit.trailers], self._end - len(commit.messages) + 1
         self._stored = [(message[0], sequence) for sequence, message in enumerate(sent, first)]

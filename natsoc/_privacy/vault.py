@@ -28,7 +28,7 @@ _TOMBSTONE = key_entry(None)
 
 @dataclass(slots=True, eq=False)
 class Vault(Keys):
-    """A keyring's keys, until its log connects again or its stream is restored."""
+    """A keyring's keys, during one era of its log's stream."""
 
     session: Session
     era: Era

@@ -48,31 +48,35 @@ class Waiters:
 
     async def wait(self, sequence: int, timeout: float) -> bool | NatsocError:
         """Whether the read model shows `sequence` in time; or why that cannot be believed."""
-        state, deadline = self._state, Deadline.after(timeout)
-        # Even a wait with no time left has to hear from the stream.
-        least = state.session.deadline().margin if timeout else state.session.timeout
-        while await self._reaches(sequence, deadline.remaining) or self._shows_here(sequence):
+        state, session = self._state, self._state.session
+        deadline, looks_once = Deadline.after(timeout or session.timeout), not timeout
+        while await self._reaches(sequence, deadline, looks_once) or self._shows_here(sequence):
             if self._confirmer.is_confirmed():
                 return True
-            doubt = await self._confirmer.confirm(max(deadline.remaining, least))
+            # Even a wait with no time left has to hear from the stream.
+            seconds = (
+                min(deadline.remaining, session.max_silence) if looks_once else deadline.remaining
+            )
+            doubt = await self._confirmer.confirm(max(seconds, session.deadline().margin))
             if doubt is None and sequence <= state.shown:
                 return True
-            if deadline.passed:
+            if not looks_once:
+                await asyncio.sleep(min(_POLL_SECONDS, deadline.remaining))  # A reset may cure it.
+            if looks_once or deadline.passed:
                 return doubt or False
-            await asyncio.sleep(min(_POLL_SECONDS, deadline.remaining))  # A reset may cure it.
         return False
 
     def _shows_here(self, sequence: int) -> bool:
         return self._state.run.working and sequence <= self._state.shown
 
-    async def _reaches(self, sequence: int, timeout: float) -> bool:
+    async def _reaches(self, sequence: int, deadline: Deadline, looks_once: bool) -> bool:
         state, loop = self._state, asyncio.get_running_loop()
-        if not state.store.durable and (sequence <= state.shown or not timeout):
+        if not state.store.durable and (sequence <= state.shown or looks_once):
             return sequence <= state.shown
         waiter: asyncio.Future[bool] = loop.create_future()
         self._waiting[waiter] = sequence
-        timer = loop.call_later(timeout or state.session.timeout, _give_up, waiter)
-        if not timeout:
+        timer = loop.call_later(deadline.remaining, _give_up, waiter)
+        if looks_once:
             self._looking_once.add(waiter)
         if state.store.durable:  # What was seen before may have been reset since.
             wake(self._hint)

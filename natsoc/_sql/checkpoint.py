@@ -1,6 +1,7 @@
 """A projection's checkpoint in the database of its read model."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -198,7 +199,8 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
         except sa.exc.DBAPIError as error:
             if "details" in await self._columns():  # Another process has just added it.
                 return
-            if not isinstance(error, sa.exc.ProgrammingError):  # which is PostgreSQL's refusal
+            is_denied = isinstance(error, sa.exc.ProgrammingError)  # as PostgreSQL says it
+            if not is_denied and not re.search("read-?only", str(error.orig)):
                 raise
             cure = ADD_DETAILS % {"fullname": self._table.fullname}
             raise Unsupported(

@@ -49,6 +49,7 @@ NO_RESPONDERS = Ack(Verdict.BUSY, reason="no responders (the stream has no leade
 NOT_SENT = Ack(Verdict.BUSY, reason="it could not be sent")
 BATCH_DROPPED = 10176
 BAD_ROLLUP = 10111
+BAD_TTL = (10165, 10166)
 WRONG_SEQUENCE = 10071
 BEHIND_RIVAL = Ack(
     Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight"
@@ -157,6 +158,13 @@ class Inquiry(Write):
     asks_each = True
 
 
+def batch_of_one(frame: Frame) -> Frame:
+    """For one send of a single message that the server must not take for a plain one."""
+    subject, data, headers = frame
+    batch = {"Nats-Batch-Id": os.urandom(8).hex(), "Nats-Batch-Sequence": "1"}
+    return subject, data, {**batch, **(headers or {}), "Nats-Batch-Commit": "1"}
+
+
 def batch_limit(ack: Ack) -> int | None:
     """The most messages that a batch may have, if that is why it was refused."""
     limit = ack.code == BATCH_TOO_LARGE and _ACTUAL.search(ack.reason)
@@ -173,11 +181,15 @@ def guard_headers(filter: str, sequence: int, subject: str) -> dict[str, str]:
     return {EXPECTED_SEQUENCE: str(sequence), "Nats-Expected-Last-Subject-Sequence-Subject": filter}
 
 
-def probe(subject: str, data: bytes, message_id: str) -> Frame:
+def probe(subject: str, data: bytes, message_id: str, *, with_ttl: bool = False) -> Frame:
     """A message that can never be stored, whose ack tells the sequence of `message_id`, if known.
 
     Every server checks a rollup after the id, and a cluster does so before it replicates anything.
     `Nats-Expected-Last-Msg-Id` must never be used for this: a cluster checks it only after it has
     replicated the message, and since 2.14 a mismatch there stops the stream for good.
+
+    `with_ttl` is for a stream that `can_skip_checks`, which even then refuses a malformed TTL. A
+    replicated stream refuses that before it looks at the id, so `BAD_TTL` means to ask without it.
     """
-    return subject, data, {MESSAGE_ID: message_id, "Nats-Rollup": "natsoc-probe"}
+    headers = {MESSAGE_ID: message_id, "Nats-Rollup": "natsoc-probe"}
+    return subject, data, headers | {"Nats-TTL": "natsoc-probe"} if with_ttl else headers

@@ -33,7 +33,9 @@ class Bucket:
         self._stream = f"KV_{name}"
         self._stream_api = StreamApi(api, self._stream, Origin.of(self._stream, None))
         self._look: Look | None = None
-        """`None` unless the bucket is known to exist."""
+        """From when it was first found. It is kept, since it remembers a leader's silence."""
+        self._exists = False
+        self._allows_ttl = False
 
     async def describe(self, deadline: Deadline) -> Stream:
         return await self._stream_api.describe(deadline)
@@ -42,7 +44,7 @@ class Bucket:
         """Its description, if it exists."""
         info = await self._api.find_stream(self._stream, deadline)
         if info is None:
-            self._look = None
+            self._exists = False
             return None
         return self._note_found(info)
 
@@ -52,7 +54,7 @@ class Bucket:
             stream = await self.find(deadline)
             if stream is None or stream.leadership.has_quorum:
                 return stream
-        if look := self._look:
+        if look := await self._find_look(deadline):
             with self._noting_loss():
                 return await look.wait_for_new(deadline)
         return None
@@ -66,13 +68,13 @@ class Bucket:
 
     def _note_found(self, info: Json) -> Stream:
         stream = Stream(info, read_only=True, route=Route.of(self._api, info))
+        self._exists, self._allows_ttl = True, stream.allows_ttl
         self._look = self._look or Look(self._stream_api, stream)
         return stream
 
     async def _find_look(self, deadline: Deadline) -> Look | None:
-        if self._look is None:
-            await self.find(deadline)
-        return self._look
+        """`None` if the bucket does not exist."""
+        return self._look if self._exists or await self.find(deadline) else None
 
     def key_of(self, entry: Record) -> str:
         return entry.subject.removeprefix(self.prefix)
@@ -122,7 +124,7 @@ class Bucket:
         except Rejected as error:
             if error.code != NO_STREAM:
                 raise
-            self._look = None
+            self._exists = False
 
     async def keys(self, deadline: Deadline) -> list[str]:
         """Those without dots, deleted ones too. A bucket that does not exist has none."""
@@ -139,8 +141,8 @@ class Bucket:
 
     async def delete(self, key: str, deadline: Deadline, *, revision: int) -> bool:
         """`False` if `revision` is stale."""
-        allows_ttl = (await self._ensure(deadline)).stream.allows_ttl
-        headers = {"KV-Operation": "DEL"} | ({"Nats-TTL": DELETED_FOR} if allows_ttl else {})
+        await self._ensure(deadline)
+        headers = {"KV-Operation": "DEL"} | ({"Nats-TTL": DELETED_FOR} if self._allows_ttl else {})
         return await self._write(key, b"", headers, revision, deadline) is not None
 
     async def _write(
@@ -164,7 +166,7 @@ class Bucket:
             return ack.sequence
         if ack.verdict is Verdict.STALE:
             return None
-        self._look = None
+        self._exists = False
         if ack.verdict is Verdict.REFUSED:
             raise Rejected(f"the server refused {subject}: {ack.reason}", code=ack.code)
         why = acks.explain(answers) + connection.explain_silence([subject])
@@ -181,11 +183,13 @@ class Bucket:
             answers.append(write.ack)
             if write.ack.verdict is Verdict.STORED:
                 look.note_stored(write.sent_at)
+            elif write.ack.verdict is Verdict.SILENT:
+                look.note_silence()
             is_busy = write.ack.verdict is Verdict.BUSY and write.ack is not acks.NOT_SENT
             if not is_busy or deadline.remaining <= deadline.margin:
                 return answers
             if write.ack is acks.NO_RESPONDERS:
-                self._look = None
+                self._exists = False
             await AFTER_REQUEST.pause(len(answers), deadline.margin / 2)
 
     async def _ensure(self, deadline: Deadline) -> Look:

@@ -220,7 +220,8 @@ class Connection:
             return f"; the connection is closed{reason}"
         if not self.client.is_connected:
             return f"; the client is not connected to a server{reason}"
-        return self._denials.explain([*subjects, f"{self._inbox}.*"])
+        denial = self._denials.explain([*subjects, f"{self._inbox}.*"])
+        return denial or (words and f"; the server has reported: {words}")
 
     def is_denied(self, subjects: Iterable[str]) -> bool:
         self._denials.note(self.client.last_error)

@@ -82,20 +82,26 @@ class Look:
         return self.stream
 
     async def read(self, ask: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
-        """The answer to `ask`, from a leader that holds the lease. It may be asked twice."""
-        if self.is_leased():
+        """The answer to `ask`, from a leader that holds the lease. It may be asked again."""
+        while True:
+            if self._doubt:
+                await self.wait_for_lease(deadline)
+            was_recent, earlier = self.is_recent(), self.stream
             try:
-                return await ask()
+                answer = await ask()
             except Unavailable:
-                self._renew()  # If the leader is frozen, this goes unanswered too.
+                self.note_silence()
                 raise
-        oldest, earlier = monotonic() - TRUST_SECONDS, self.stream
-        answer = None if self._doubt else (await ask(),)
-        await self._wait(oldest, deadline, for_read=True)
-        # If the same leader holds the lease before and after an answer, no other can have given it.
-        if answer and self.stream.leadership.term == earlier.leadership.term:
-            return answer[0]
-        return await ask()
+            if was_recent and self.is_leased():  # An answer can also outlast the look, or the link.
+                return answer
+            await self._wait(monotonic() - TRUST_SECONDS, deadline, for_read=True)
+            # If one leader holds the lease before and after an answer, no other has given it.
+            if self.stream.leadership.term == earlier.leadership.term:
+                return answer
+
+    def note_silence(self) -> None:
+        """A request has got no answer. If the leader is frozen, neither will a look."""
+        self._renew()
 
     def expire(self) -> None:
         """For a sign that the stream is no longer as it was seen."""

@@ -66,6 +66,12 @@ class Stream:
         """As configured. No guarantee may rest on it: see `Leadership.is_clustered`."""
         self.leadership = Leadership.of(info)
         self.is_clustered = self.leadership.is_clustered
+        self.can_skip_checks = self.is_clustered and (
+            self.replicas == 1 or not self.leadership.group
+        )
+        """As a single replica is scaled up or moved, the server stores the plain messages that are
+        in its queue with no check of their guards or ids (seen on 2.14.4 and 2.15.1). It always
+        checks a batch."""
         self.dates_restores = fitness.dates_restores(config)
         self.needs: Needs | None = None
         """Of the log that has opened it."""
@@ -76,6 +82,7 @@ class Stream:
         makes_room = is_bounded and config.get("discard") == "old"
         self.drops_old_messages = bool(config.get("max_age")) or makes_room
         self.is_in_memory = config.get("storage") == "memory"
+        self.allows_direct = bool(config.get("allow_direct"))
         self.allows_ttl = bool(config.get("allow_msg_ttl"))
         self.per_subject: int = config.get("max_msgs_per_subject", -1)
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9

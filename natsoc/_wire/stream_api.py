@@ -32,6 +32,7 @@ Query = NewType("Query", Json)
 PAGE_BYTES = 512 * 1024
 PAGE_MESSAGES = 1000
 
+_NO_SUCH = b'{"seq":%d}' % 2**62
 _TRAILER = re.compile(
     rb"(\S+)\r\nNats-Sequence: (\d{1,18})\r\nNats-Time-Stamp: (\S+)\r\n"
     rb"(?:Nats-Num-Pending: \d+\r\nNats-Last-Sequence: (\d+)\r\n)?\r\n\Z"
@@ -144,6 +145,15 @@ class StreamApi:
     async def described(self, request: Exchange, deadline: Deadline) -> Stream:
         info = await self._result(request, deadline)
         return Stream(info, read_only=True, route=Route.of(self.api, info))
+
+    async def answers_direct_gets(self, deadline: Deadline) -> bool:
+        request = Exchange(
+            [(self._direct, _NO_SUCH, None)], deadline.at, self.connection.max_silence
+        )
+        await self.connection.submit(request)
+        if not request.replies:
+            self.connection.check_permitted(self._direct)
+        return any(reply_status(block) != 503 for _, block in request.replies)
 
     async def count_subjects(self, filter: str, deadline: Deadline, at_least: int = 0) -> int:
         """How many under `filter` have a message. The offset keeps their names out of the reply."""

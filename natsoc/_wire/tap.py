@@ -69,15 +69,14 @@ class TirelessClient(Client):
     also those that pass, such as after a reload that changes a password or lowers a limit."""
 
     refusal = ""
-    """What a server last said as it turned this client away."""
+    """The last such error, until a server admits this client again."""
 
     async def _process_err(self, err_msg: str) -> None:
-        if "permissions violation" in err_msg:  # The connection stays.
+        """If the error ends the connection, the server closes it, and nats-py dials again."""
+        if "permissions violation" in err_msg:  # which `Denials` finds in `last_error`
             return await super()._process_err(err_msg)
-        error = Error(f"nats: {err_msg}")
         self.refusal = err_msg.strip("'")
-        await self._error_cb(error)
-        await self._process_op_err(error)
+        await self._error_cb(Error(f"nats: {self.refusal}"))
 
     async def _process_connect_init(self) -> None:
         try:

@@ -240,7 +240,7 @@ async def back_up(nc, stream):
     return {"config": about["config"], "state": about["state"]}, chunks
 
 
-async def restore(nc, backup):
+async def restore(nc, backup, half_way=None):
     """What `nats stream restore` does. The stream must not exist."""
     about, chunks = backup
     target = (await api(nc, f"STREAM.RESTORE.{about['config']['name']}", about))["deliver_subject"]
@@ -250,7 +250,9 @@ async def restore(nc, backup):
             return await nc.request(target, chunks[0], timeout=PATIENCE)
 
     await until(is_taken)
-    for chunk in (*chunks[1:], b""):
+    for n, chunk in enumerate((*chunks[1:], b""), 1):
+        if half_way and n == len(chunks) // 2:
+            await half_way()
         answer = await nc.request(target, chunk, timeout=PATIENCE)
     assert "error" not in json.loads(answer.data), answer.data
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from natsoc import ANY, Guard, KvCheckpoint, Message, Unsupported, atomically
+from natsoc import ANY, Behind, Guard, InvalidInput, KvCheckpoint, Message, Unsupported, atomically
 from natsoc.testing import FaultProxy
 from tests.changes import change
 from tests.deployments.support import STREAM, Paid, Shop, edit_stream, new_log, pay
@@ -73,6 +73,11 @@ async def transact(log, *subjects, key=None):
 async def follow(feed):
     async with feed:
         await anext(feed)
+
+
+async def enter(feed):
+    async with feed:
+        pass
 
 
 CALLS = {
@@ -163,6 +168,8 @@ async def test_what_an_edit_adds_is_used_by_the_next_call(server, nc, pass_time)
             ("order.paid.a.*", lambda: shop.orders.load("a")),
             ("order.paid.b.*", lambda: shop.orders.execute("b", pay(1))),
             ("cell.>", lambda: log.guard("cell.1")),
+            ("pair.>", lambda: transact(log, "pair.1")),
+            ("order.paid.c.*", lambda: enter(shop.store.follow("c"))),
             (f"_natsoc.{STREAM}.>", lambda: atomically(log, lambda _: asyncio.sleep(0), key="k")),
         ]:
             with pytest.raises((ValueError, Unsupported)):
@@ -171,6 +178,42 @@ async def test_what_an_edit_adds_is_used_by_the_next_call(server, nc, pass_time)
             await edit_stream(nc, STREAM, subjects=subjects)
             pass_time()
             await call()
+
+
+@pytest.mark.parametrize("call", ["publish", "transaction", "guarded"])
+async def test_a_subject_that_an_edit_gives_to_another_stream_is_refused(
+    server, nc, pass_time, call
+):
+    async with new_log(subjects=["order.>", "stock.>"]).connect(nc):
+        pass
+    async with new_log(subjects=None).connect(server.url) as log:
+        await edit_stream(nc, STREAM, subjects=["order.>"])
+        await api(nc, "STREAM.CREATE.STOCK", {"name": "STOCK", "subjects": ["stock.>"]})
+        with pytest.raises(InvalidInput, match="outside stream"):
+            if call == "transaction":
+                async with log.transaction() as tx:
+                    tx.publish("stock.1", b"")
+                    pass_time()
+            pass_time()
+            subject = "order.1" if call == "guarded" else "stock.1"
+            await log.publish(
+                subject, b"", expect=Guard("stock.1", 0) if call == "guarded" else None
+            )
+    for stream in (STREAM, "STOCK"):
+        assert (await api(nc, f"STREAM.INFO.{stream}"))["state"]["messages"] == 0
+
+
+async def test_a_wait_that_the_stream_does_not_confirm_is_behind(shop, proxy, pass_time):
+    view, _ = shop.view()
+    async with running(view):
+        position = await shop.log.head()
+        await view.wait(position)
+        pass_time()
+        proxy.stall()
+        for timeout in (0, 0.05):
+            with pytest.raises(Behind, match="does not confirm"):
+                await asyncio.wait_for(view.wait(position, timeout), PATIENCE / 2)
+        proxy.resume()
 
 
 async def test_tokens_stay_the_same_when_an_edit_drops_the_metadata(shop, nc, pass_time):

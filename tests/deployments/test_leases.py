@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime
+from time import monotonic
 from typing import NamedTuple
 
 import pytest
@@ -161,7 +162,7 @@ async def test_a_leader_that_was_silent_is_believed_again_once_it_gives_proof(cl
             await log.publish("order.raw.1", b"", expect=None)
             assert not look._doubt
         await reading
-        assert proof == "a stored write" or asyncio.get_running_loop().time() >= doubted + 1
+        assert proof == "a stored write" or monotonic() >= doubted + 1
 
 
 async def test_no_checkpoint_is_read_from_a_buckets_deposed_leader(cluster):
@@ -191,6 +192,24 @@ async def test_no_checkpoint_is_read_from_a_buckets_deposed_leader(cluster):
         )
         outcomes = await asyncio.gather(stale.parked(), *reads, return_exceptions=True)
         assert all(isinstance(outcome, Unavailable) for outcome in outcomes), outcomes
+
+
+async def test_a_buckets_leader_is_doubted_after_an_unanswered_write(cluster):
+    async with FaultProxy(cluster.url) as proxy:
+        log = new_log(timeout=3)
+        async with log.connect(proxy.url):
+            session = log._connected()
+            bucket = session.bucket("checkpoints", None)
+            await eventually(lambda: bucket.put("a", b"1", session.deadline()), Unavailable)
+            await eventually(lambda: bucket.describe_at_quorum(session.deadline()), Unavailable)
+            proxy.stall()
+            for _ in range(3):
+                with pytest.raises(Unavailable):
+                    await bucket.put("a", b"2", session.deadline())
+            resumed = monotonic()
+            proxy.resume()
+            await eventually(lambda: bucket.get("a", session.deadline()), Unavailable)
+            assert monotonic() >= resumed + 1
 
 
 async def test_a_scale_up_stops_no_read_while_the_new_replicas_are_being_added(cluster):

@@ -60,6 +60,18 @@ async def test_work_resumes_after_the_limit_of_connections_was_lowered_and_raise
                     await eventually(log.head, Unavailable)
 
 
+async def test_an_error_after_which_the_server_keeps_the_connection_costs_no_reconnect():
+    async with (
+        Server(config="max_subscriptions: 1") as server,
+        new_log().connect(server.url) as log,
+    ):
+        session = log._connected()
+        await session.subscribe("one.too.many", lambda *_: None)
+        await until(lambda: session._connection.client.refusal)
+        await log.publish("order.1", b"", expect=None)
+        assert session._connection.stats["reconnects"] == 0
+
+
 async def test_a_borrowed_client_that_the_server_has_closed_gives_the_reason():
     async with Server(config=GOOD) as server, client(server.url, **LOGIN) as nc:
         async with new_log().connect(nc) as log:

@@ -1,12 +1,14 @@
 """A backup is restored under a connected log, and the stream gets back to the same sequences."""
 
 import asyncio
+import os
+import shutil
 from contextlib import AsyncExitStack
 
 import pytest
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from natsoc import ANY, Behind, HistoryLost, KvCheckpoint, OutcomeUnknown, atomically
+from natsoc import ANY, Behind, HistoryLost, KvCheckpoint, OutcomeUnknown, Unavailable, atomically
 from natsoc.sql import SqlCheckpoint
 from natsoc.testing import Cluster, FaultProxy, Server
 from tests.changes import settled
@@ -18,10 +20,22 @@ from tests.deployments.support import (
     edit_stream,
     new_log,
     pay,
+    restore,
     roll_back,
 )
 from tests.releases import release
-from tests.support import PATIENCE, client, keep_folder, routed, running, soon, warnings_in
+from tests.support import (
+    PATIENCE,
+    api,
+    ask,
+    client,
+    keep_folder,
+    routed,
+    running,
+    soon,
+    until,
+    warnings_in,
+)
 
 
 class Overdrawn(Exception):
@@ -133,6 +147,86 @@ async def test_a_write_that_is_under_way_is_not_resent_to_the_restored_stream(sc
         await writing
     with pytest.raises(Overdrawn):
         await orders.execute("a", withdraw(1000), key=caught.value.key)
+
+
+async def test_a_read_that_spans_a_restore_does_not_hide_it(scene, pass_time):
+    """Its answer is newer than all that the log knew, and is of the restored history."""
+    lost = scene.proxy.drop_request("MSG.GET", cut=True)
+    loading = asyncio.ensure_future(scene.shop.orders.load("b"))
+    await soon(lost)
+    scene.proxy.refuse()
+    await scene.restore(1)
+    async with new_log().connect(scene.url) as other:
+        await Shop(other).orders.execute("b", pay(1))
+    scene.proxy.resume()
+    assert (await loading).version == 1
+    with pytest.raises(Overdrawn):
+        await scene.shop.orders.execute("a", withdraw(1000))
+
+
+@pytest.mark.parametrize("scene", ["one node", "three replicas"], indirect=True)
+async def test_a_write_before_the_next_look_does_not_hide_a_restore(scene, pass_time):
+    await scene.restore(1)
+    await scene.shop.log.publish("order.raw.1", b"", expect=None)
+    pass_time()
+    with pytest.raises(Overdrawn):
+        await scene.shop.orders.execute("a", withdraw(1000))
+
+
+@pytest.mark.parametrize("scene", ["one node", "three replicas"], indirect=True)
+async def test_no_call_rests_on_a_stream_that_is_half_restored(scene, pass_time):
+    for _ in range(40):
+        await scene.shop.log.publish("order.raw.1", os.urandom(100_000), expect=None)
+    await scene.shop.orders.execute("a", withdraw(1000))
+    backup = await back_up(scene.nc, STREAM)
+    await api(scene.nc, f"STREAM.DELETE.{STREAM}")
+
+    async def has_a_part():
+        return (await ask(scene.nc, f"STREAM.INFO.{STREAM}")).get("state", {}).get(
+            "messages", 0
+        ) > 2
+
+    async def half_way():
+        await until(has_a_part)
+        with pytest.raises(Unavailable, match="being restored"):
+            async with new_log(timeout=1).connect(scene.url):
+                pass
+        pass_time()
+        loading.append(asyncio.ensure_future(scene.shop.orders.load("a")))
+        await soon(scene.proxy.wait_for_request("DIRECT.GET"))
+
+    loading = []
+    await restore(scene.nc, backup, half_way)
+    assert (await loading[0]).state.cents == 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("overtaken", [False, True], ids=["shorter", "overtaken"])
+async def test_files_that_are_put_back_on_a_cluster_are_a_restore(tmp_path, overtaken):
+    """They change neither the `created` time nor the Raft group."""
+
+    async def with_servers_stopped(change):
+        await asyncio.gather(*(server.stop() for server in cluster.servers))
+        for server in cluster.servers:
+            change(server.store, tmp_path / server.name)
+        await asyncio.gather(*(server.restart() for server in cluster.servers))
+        await cluster.leader(STREAM)
+
+    def put_back(store, copy):
+        shutil.rmtree(store)
+        shutil.copytree(copy, store)
+
+    async with Cluster() as cluster, new_log().connect(cluster.url) as log:
+        orders = Shop(log).orders
+        await orders.execute("a", pay(1))
+        await with_servers_stopped(shutil.copytree)
+        await orders.execute("a", pay(999))
+        await with_servers_stopped(put_back)
+        if overtaken:
+            async with new_log().connect(cluster.url) as other:
+                await Shop(other).orders.execute("a", pay(1))
+        with pytest.raises(Overdrawn):
+            await orders.execute("a", withdraw(1000))
 
 
 @pytest.mark.parametrize("scene", ["one node", "2.14"], indirect=True)

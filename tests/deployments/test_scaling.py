@@ -1,14 +1,18 @@
 """A stream that is scaled or moved under a connected log, and writes that a cluster must refuse."""
 
 import asyncio
+from contextlib import suppress
+from itertools import count
+from uuid import uuid4
 
 import pytest
+from nats.errors import NoRespondersError
 
-from natsoc import ANY, Conflict, Guard, Log, NatsocError, Rejected
+from natsoc import ANY, Conflict, Guard, Log, NatsocError, OutcomeUnknown, Rejected, Unavailable
 from natsoc.testing import Cluster
-from tests.changes import assert_healthy, change, critical_errors, move
+from tests.changes import assert_healthy, change, critical_errors, move, settled
 from tests.deployments.support import STREAM, Paid, Shop, new_log
-from tests.support import api, client, routed
+from tests.support import api, client, routed, until
 
 NEW = Guard("order.raw.1", 0)
 
@@ -53,14 +57,72 @@ async def test_a_keyed_conflict_after_a_scale_up_leaves_the_stream_working(clust
 async def test_keyed_conflicts_during_a_move_leave_the_stream_working(cluster, nc):
     async with new_log(replicas=1).connect(cluster.url) as log:
         store = await fill(log)
-        moving, count = asyncio.create_task(move(nc, STREAM, cluster)), 0
+        moving, keys = asyncio.create_task(move(nc, STREAM, cluster)), count()
         while not moving.done():
-            await conflict_under_keys(log, store, f"key {count}")
+            await conflict_under_keys(log, store, f"key {next(keys)}")
             assert not any(map(critical_errors, cluster.servers))
-            count += 1
         await moving
         assert (await log.publish("order.raw.2", b"", expect=None)).sequence == 3
     await assert_healthy(cluster)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["a stale write", "a probe"])
+async def test_nothing_slips_past_the_servers_checks_at_the_instant_of_a_scale_up(
+    cluster, nc, kind
+):
+    """The server then stores the plain messages in its queue unchecked, so this keeps it full."""
+
+    async def conflict():
+        while not scaling.done():
+            with pytest.raises((Conflict, Unavailable, OutcomeUnknown)):
+                if kind == "a probe":
+                    await store.append("a", [Paid(cents=1)], expect=7, key=uuid4())
+                else:
+                    await log.publish("order.raw.1", b"late", expect=Guard("order.raw.1", 1))
+            ended.append(kind)
+
+    async def scale_up_under_load():
+        await until(lambda: len(ended) > 80)
+        await change(nc, STREAM, num_replicas=3)
+
+    async def hold_up_the_queue():
+        """A single replica takes milliseconds over a batch, also one that it refuses."""
+        refused = {"Nats-Batch-Sequence": "1", "Nats-Batch-Commit": "1", "Nats-Rollup": "none"}
+        while not scaling.done():
+            headers = refused | {"Nats-Batch-Id": uuid4().hex}
+            with suppress(TimeoutError, NoRespondersError):
+                await nc.request("order.raw.0", b"", 1, headers=headers)
+
+    async with new_log(replicas=1).connect(cluster.url) as log:
+        for _ in range(2):
+            await log.publish("order.raw.1", b"", expect=None)
+    for _ in range(4):
+        async with new_log(timeout=10).connect(cluster.url) as log:
+            store, ended = Shop(log).store, []
+            scaling = asyncio.ensure_future(scale_up_under_load())
+            load = [work() for work in (hold_up_the_queue, conflict) for _ in range(40)]
+            await asyncio.gather(scaling, *load)
+        assert (await settled(nc, STREAM))["state"]["last_seq"] == 2
+        await change(nc, STREAM, num_replicas=1)
+
+
+async def test_on_a_clusters_single_replica_every_write_is_a_batch_and_keys_still_work(
+    natsoc_cluster, natsoc_stream
+):
+    async with new_log(natsoc_stream, replicas=1).connect(natsoc_cluster.url) as log:
+        store = await fill(log)
+        await conflict_under_keys(log, store, "second")
+        for guard in (None, NEW, Guard("order.raw.1", 1)):
+            assert (await log.publish("order.raw.1", b"", expect=guard, key="first")).sequence == 1
+        assert (await store.append("a", [Paid(cents=1)], expect=ANY, key="first")).duplicate
+        many = [log.publish(f"order.raw.{n}", b"", expect=None) for n in range(2, 52)]
+        positions = await asyncio.gather(*many)
+        records = [record async for record in log.replay()]
+    assert {r.subject: r.position for r in records[2:]} == {
+        f"order.raw.{n}": position for n, position in enumerate(positions, 2)
+    }
+    assert 2 < len({record.stored_headers["Nats-Batch-Id"] for record in records}) < 52
 
 
 async def test_a_key_is_recognised_after_a_scale_down(cluster, nc):

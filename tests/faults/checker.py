@@ -15,7 +15,7 @@ Found = Iterator[str]
 
 SLACK = 0.5
 """Seconds by which a call may pass its timeout."""
-STEPS = {"connect": 4, "erase": 6}
+STEPS = {"connect": 5, "erase": 6}
 """Each step of these calls has the whole timeout."""
 _STORES = ("account", "points", "ticket", "person")
 _DECLINED = ("refused", "no-op", "Conflict")

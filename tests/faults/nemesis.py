@@ -91,18 +91,22 @@ class Nemesis:
     async def scale(self, nodes, dice: Random) -> None:
         """Down to one replica, and up again."""
         async with self.operator() as nc:
-            await changes.change(nc, STREAM, num_replicas=1)
-            await self.hold(dice, 4)
+            await self.scale_down(nc, dice)
             await changes.change(nc, STREAM, num_replicas=len(self.world.servers))
 
     async def move(self, nodes, dice: Random) -> None:
         """Only a stream of one replica has another node to go to."""
         async with self.operator() as nc:
-            await changes.change(nc, STREAM, num_replicas=1)
-            await self.hold(dice, 2)
+            await self.scale_down(nc, dice)
             await changes.move(nc, STREAM, self.world.cluster)
             await changes.change(nc, STREAM, placement=None)
             await changes.change(nc, STREAM, num_replicas=len(self.world.servers))
+
+    async def scale_down(self, nc, dice: Random) -> None:
+        """For longer than a look lasts, as docs/guarantees.md assumes."""
+        await changes.change(nc, STREAM, num_replicas=1)
+        await asyncio.sleep(1)
+        await self.hold(dice, 3)
 
     async def edit(self, nodes, dice: Random) -> None:
         """For longer than a look lasts, so that every client meets it."""

@@ -194,7 +194,7 @@ def old_probe() -> None:
         patch.object(acks, "BAD_ROLLUP", 10071 if stream.replicas > 1 else 10070).start()
         connect(self, api, stream)
 
-    def probe(subject, data, message_id):
+    def probe(subject, data, message_id, **_):
         return subject, data, {acks.MESSAGE_ID: message_id, **headers}
 
     patch.object(Session, "__init__", believe_the_replicas_for_good).start()

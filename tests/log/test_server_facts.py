@@ -127,6 +127,19 @@ async def test_a_probe_finds_a_known_id_is_never_stored_and_blocks_no_id(site):
 
 
 @one_and_three
+async def test_a_probe_with_a_ttl_finds_a_known_id_only_on_a_single_replica(site):
+    await send(site, "order.1", {ID: "known"})
+    known, unknown = [
+        await send(site, "order.1", probe("order.1", b"", id, with_ttl=True)[2])
+        for id in ("known", "unknown")
+    ]
+    if site.cluster:
+        assert code(known) == code(unknown) == 10166
+    else:
+        assert (known["duplicate"], code(unknown)) == (True, 10111)
+
+
+@one_and_three
 async def test_a_batch_is_acknowledged_with_its_last_sequence_and_its_id_is_forgotten(site):
     for end in (2, 4):
         ack = await batch(site, ("order.1", {}), ("stock.7", {}), id="same")

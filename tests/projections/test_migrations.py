@@ -192,6 +192,18 @@ async def test_a_table_that_lacks_details_gets_that_column_and_keeps_its_checkpo
     assert await model.shown() == [1, 2]
 
 
+@on("sqlite")
+async def test_a_reader_that_cannot_write_to_the_database_is_told_what_to_add(model):
+    await without_details(model)
+    path = model.engine.url.database
+    engine = create_async_engine(f"sqlite+aiosqlite:///file:{path}?mode=ro&uri=true")
+    try:
+        with pytest.raises(Unsupported, match="run: ALTER"):
+            await model.projection(checkpoint=SqlCheckpoint(engine)).status()
+    finally:
+        await engine.dispose()
+
+
 if "postgres" in SQL:
 
     @on("postgres")

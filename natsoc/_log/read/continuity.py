@@ -1,12 +1,19 @@
 """Noticing that a stream was restored from a backup, or deleted and made anew.
 
 Either way it gives sequences out again, so a guard can pass on another history than the one that
-it was read from. After a restore a log goes on, in a new `Era`. A new stream ends it.
+it was read from. A new stream ends a log. After a restore it goes on.
+
+A restore gives a stream a new `created` time or a new Raft group, and either begins a new `Era`,
+which empties every cache. But a scale-up or an edit can change those too, and neither 2.14 nor
+files that are put back need change them. So the messages are what proves a restore: the stream is
+shorter than it was, or has another message in the place of the newest that the log knows.
 """
 
 from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
 
-from natsoc._errors import HistoryLost
+from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import COMMIT
 from natsoc._format.record import Record
 from natsoc._format.times import parse_time
@@ -15,11 +22,22 @@ from natsoc._telemetry import logger
 from natsoc._time import Deadline
 from natsoc._wire.look import Look
 from natsoc._wire.stream import Stream
-from natsoc._wire.stream_api import StreamApi, at_sequence
+from natsoc._wire.stream_api import StreamApi, at_sequence, short_of
+
+_BEHIND_SECONDS = 3.0
+"""A leader can be behind for a moment: a new one, or a deposed one whose lease has yet to end."""
 
 
 class Replaced(HistoryLost):
     """The stream no longer has the history that was read from it."""
+
+
+class _Witness(NamedTuple):
+    """The newest message that a cache can rest on. A stream that has it has all before it."""
+
+    sequence: int = 0
+    message: Record | str = ""
+    """Its record, or else the `Natsoc-Commit` that it was sent with."""
 
 
 class Continuity(Look):
@@ -33,10 +51,14 @@ class Continuity(Look):
         """Every read includes this sequence: the newest that this log has written or seen."""
         self.reached = stream.last_sequence
         """A sequence that the stream is known to have reached."""
-        self._witness: tuple[int, Record | str] = 0, ""
-        """The newest message that a cache can rest on: its sequence, and its record or else the
-        `Natsoc-Commit` that it was sent with. While the stream has it, it has all before it."""
+        self._witness = _Witness()
         self._is_replaced = False
+        self._short_since: float | None = None
+        self._whole_as_of = stream.created
+        """The `created` time of the stream that is known not to be half restored."""
+        if _has_older_messages(stream):
+            self._whole_as_of = ""
+            self.expire()
 
     def note_sequence(self, sequence: int) -> None:
         """A deposed leader must not hide a message that another leader has shown."""
@@ -47,8 +69,8 @@ class Continuity(Look):
     def note_message(self, sequence: int, message: Record | str) -> None:
         """For one that the leader has given, or has stored."""
         self.note_sequence(sequence)
-        if sequence > self._witness[0]:
-            self._witness = sequence, message
+        if sequence > self._witness.sequence:
+            self._witness = _Witness(sequence, message)
 
     async def _describe(self, deadline: Deadline) -> Stream:
         if self._is_replaced:
@@ -56,48 +78,55 @@ class Continuity(Look):
         earlier, reached, witness = self.stream, self.reached, self._witness
         is_new_link = self._is_on_old_link
         now = await super()._describe(deadline)
+        if not await self._is_whole(now, deadline):
+            raise Unavailable(f"stream {now.name} is being restored; try later")
         if is_anew(now, earlier, self.reached):
-            # A stream that is being restored is empty for a moment, like a copy of its settings.
-            self._is_replaced = now.last_sequence > 0 or now.incarnation != earlier.incarnation
+            self._is_replaced = True
             raise self._replaced()
-        if await self._is_restored(now, reached, witness, is_new_link, deadline):
-            self._begin_era(now)
+        is_renewed = _marks(now) != _marks(earlier)
+        is_restored = self._is_shorter(now, reached, is_renewed)
+        if not is_restored and (is_renewed or is_new_link or _could_hide_a_restore(now, earlier)):
+            is_restored = await self._has_another_message(witness, deadline)
+        if is_renewed or is_restored:
+            self.era = Era()
+        if is_restored:
+            self._go_on_from(now)
         now.continue_from(earlier)
         return now
 
-    async def _is_restored(
-        self,
-        now: Stream,
-        reached: int,
-        witness: tuple[int, Record | str],
-        is_new_link: bool,
-        deadline: Deadline,
-    ) -> bool:
-        """`reached` and `witness` are from before `now` was asked for."""
-        earlier, group = self.stream, now.leadership.group
-        is_same = (now.created, group) == (earlier.created, earlier.leadership.group)
-        if is_same and group:  # A restore makes a new group, so a leader that is behind is deposed.
-            return False
-        if now.last_sequence < reached:
+    async def _is_whole(self, now: Stream, deadline: Deadline) -> bool:
+        """2.15 describes and reads a half restored stream like any other, but for direct gets."""
+        if now.created == self._whole_as_of or not now.allows_direct:
             return True
-        # Files that are put back keep `created`, as a restore does before 2.15. But they need a
-        # restart. An edit and a restart can change `created`, so only the messages can tell.
-        sequence, message = witness
-        if not sequence or (is_same and now.dates_restores and not is_new_link):
-            return False
-        (found,) = await self._api.ask_leader([at_sequence(sequence)], deadline)
-        if found is None:  # It was deleted, either from this history or from another.
-            return now.created != earlier.created
-        return message not in (found, found.stored_headers.get(COMMIT))
+        if await self._api.answers_direct_gets(deadline):
+            self._whole_as_of = now.created
+        return now.created == self._whole_as_of
 
-    def _begin_era(self, now: Stream) -> None:
+    def _is_shorter(self, now: Stream, reached: int, is_renewed: bool) -> bool:
+        """Than `reached`, which is from before `now` was asked for."""
+        if now.last_sequence >= reached:
+            self._short_since = None
+            return False
+        self._short_since = self._short_since or monotonic()
+        has_lasted = monotonic() - self._short_since > _BEHIND_SECONDS
+        if now.leadership.group and not is_renewed and not has_lasted:
+            raise short_of(now.name, now.last_sequence, reached)
+        return True
+
+    async def _has_another_message(self, witness: _Witness, deadline: Deadline) -> bool:
+        if not witness.sequence:
+            return False
+        (found,) = await self._api.ask_leader([at_sequence(witness.sequence)], deadline)
+        return bool(found and witness.message not in (found, found.stored_headers.get(COMMIT)))
+
+    def _go_on_from(self, now: Stream) -> None:
         logger.warning(
             "stream %s has lost its newest messages, as after a restore from a backup; going on "
             "from what it has now",
             now.name,
         )
-        self.era = Era()
-        self.floor, self.reached, self._witness = 0, now.last_sequence, (0, "")
+        self.floor, self.reached = 0, now.last_sequence
+        self._witness, self._short_since = _Witness(), None
         self.on_restore()
 
     def _replaced(self) -> Replaced:
@@ -105,6 +134,24 @@ class Continuity(Look):
             f"stream {self.stream.name} was deleted and created anew; connect again, and rebuild "
             "what was derived from it"
         )
+
+
+def _marks(stream: Stream) -> tuple[str, str]:
+    """What a restore makes anew."""
+    return stream.created, stream.leadership.group
+
+
+def _could_hide_a_restore(now: Stream, earlier: Stream) -> bool:
+    """Although its `_marks` are the same. Files can be put back only while no server leads."""
+    if now.leadership.group:
+        return now.leadership.term != earlier.leadership.term
+    return not now.dates_restores
+
+
+def _has_older_messages(stream: Stream) -> bool:
+    """Than the stream itself, as a restored one has."""
+    first, created = parse_time(stream.first_time), parse_time(stream.created)
+    return bool(stream.messages and first and created and first < created)
 
 
 def is_anew(now: Stream, earlier: Stream, reached: int) -> bool:

@@ -1,4 +1,4 @@
-"""A stream's history, from when a log connects or the stream is restored, to the next restore."""
+"""A stream's history, for as long as there is no sign that it may have been restored."""
 
 REMEMBERED = 10_000
 

@@ -27,7 +27,7 @@ class Feed:
         filter: str | None,
         after: Position | int | None,
         _tail: Callable[[Reader, str, int, int | None], Tail] = Tail,
-        _is_new: bool = True,
+        _must_check_fit: bool = True,
         /,
     ) -> None:
         self._reader = _reader
@@ -42,7 +42,7 @@ class Feed:
         self._task: asyncio.Task[object] | None = None
         self._waiters: dict[asyncio.Future[None], int] = {}
         self._phase = "new"
-        self._is_new = _is_new
+        self._must_check_fit = _must_check_fit
         """Whether it has yet to check that the stream is fit. One that is running goes on."""
 
     async def __aenter__(self) -> Self:
@@ -112,9 +112,9 @@ class Feed:
         for attempt in count():
             try:
                 self._page = self._page or [r for r in await self._tail.next() if not is_marker(r)]
-                if self._is_new:
+                if self._must_check_fit:
                     await self._reader.check_fit(self._reader.deadline())
-                    self._is_new = False
+                    self._must_check_fit = False
                 if self._on_page and self._page:
                     await self._on_page(self._page)
                 page, self._page = self._page, []

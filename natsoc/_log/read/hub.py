@@ -56,8 +56,8 @@ class Hub:
             head, newest = await reader.head(self._filter, reader.deadline())
             tail = Tail(reader, self._filter, head, stored_time(newest) if newest else None)
             begun.set()
-            is_new = False  # Its members check for themselves that the stream is fit.
-            async with Feed(reader, self._filter, head, lambda *_: tail, is_new) as feed:
+            must_check_fit = False  # Its members do that for themselves.
+            async with Feed(reader, self._filter, head, lambda *_: tail, must_check_fit) as feed:
                 async for record in feed:
                     reader.note_seen(record.sequence)  # Whoever joins later must read up to here.
                     for part in (self._part_of(record.subject), None):

@@ -124,8 +124,8 @@ class Reader:
             era, wanted = look.era, max(reach, floor)
             ask = partial(self._ask_once, queries, deadline, wanted)
             records = await look.read(ask, deadline)
-            if look.era is not era:  # The stream was restored, perhaps after it had answered.
-                floor = 0
+            if look.era is not era:  # The stream may have been restored after it had answered.
+                floor = min(floor, look.floor)
             elif records is not None:
                 self._note_all(records)
                 return records

@@ -146,9 +146,12 @@ async def failed_guards(
 async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadline: Deadline) -> int:
     """The sequence of the message with this id, or 0 if the duplicate window holds none."""
     connection, stream = reader.connection, reader.stream
-    probe, answers = acks.probe(subject, data, id), []
+    answers: list[acks.Ack] = []
     for attempt in count():
         await reader.look.wait_for_lease(deadline)
+        is_replicated = any(answer.code in acks.BAD_TTL for answer in answers)
+        with_ttl = reader.stream.can_skip_checks and not is_replicated
+        probe = acks.probe(subject, data, id, with_ttl=with_ttl)
         write = Write([probe], deadline.at, connection.max_silence, stream=stream.name)
         answered = connection.submit(write)
         try:  # A deposed leader does not know the newest ids.
@@ -161,7 +164,8 @@ async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadlin
             return ack.sequence
         if ack.code == acks.BAD_ROLLUP and is_current:
             return 0
-        if ack.verdict is Verdict.REFUSED or attempt == 3 or deadline.passed or connection.closed:
+        is_refused = ack.verdict is Verdict.REFUSED and ack.code not in acks.BAD_TTL
+        if is_refused or attempt == 3 or deadline.passed or connection.closed:
             break
         await deadline.back_off(attempt + 3)
     why = acks.explain(answers) + connection.explain_silence([subject])

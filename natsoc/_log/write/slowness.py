@@ -1,4 +1,4 @@
-"""Whether commands of one event should share batches on a single replica.
+"""Whether commands of one event should share batches on a single server.
 
 A single node takes milliseconds over any batch, and microseconds over a plain publish, unless it
 syncs each one. No client can read that setting, but it shows: writes queue up at the server while

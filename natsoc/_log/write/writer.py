@@ -5,6 +5,7 @@ A commit never waits for others to arrive: commits gather only while earlier one
 
 import asyncio
 import math
+from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
@@ -21,7 +22,8 @@ from natsoc._log.write.pending import OPEN, STORED, Pending
 from natsoc._log.write.settle import Receipt
 from natsoc._log.write.slowness import Slowness
 from natsoc._telemetry import Telemetry
-from natsoc._wire.acks import BEHIND_RIVAL, NO_RESPONDERS, Ack, Verdict, Write
+from natsoc._wire.acks import BEHIND_RIVAL, NO_RESPONDERS, Ack, Verdict, Write, batch_of_one
+from natsoc._wire.tap import Frame
 
 ROUNDS = 2
 """A round is the batches that are sent together. With two in flight, the server works on one while
@@ -97,7 +99,7 @@ class Writer:
             return False
         if pending.writes is None:
             return not pending.shares
-        sharing_pays = self._look.stream.replicas > 1 or now < self._slowness.share_until
+        sharing_pays = self._look.stream.is_clustered or now < self._slowness.share_until
         return (
             len(commit.messages) == 1
             and not pending.bases
@@ -167,7 +169,8 @@ class Writer:
             flight.may_be_stored, (flight.began, flight.before) = True, first.doubt
         if not batch.commits or first.is_suspect:
             return self._start_settling(flight, BEHIND_RIVAL)
-        if round is not None and batch.messages > 1 and first.shares:
+        is_batch = batch.messages > 1 or self._look.stream.can_skip_checks
+        if round is not None and is_batch and first.shares:
             flight.round = round
             round.add(flight)
         self._send(flight, deadline.at)
@@ -175,7 +178,10 @@ class Writer:
     def _send(self, flight: Flight, expires: float) -> Write:
         """It is not sent on a link over which the stream has not been looked at."""
         commit, connection = flight.commit, self._connection
+        frames: Sequence[Frame]
         frames = [*commit.messages, *commit.trailers] if commit.trailers else commit.messages
+        if len(frames) == 1 and self._look.stream.can_skip_checks:
+            frames = [batch_of_one(frames[0])]
         kind = self.limit.kind_of_write(len(frames))
         write = kind(frames, expires, connection.max_silence, stream=self._look.stream.name)
         write.reconnects = self._look.reconnects
