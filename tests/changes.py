@@ -45,10 +45,14 @@ async def change(nc, stream, **changes):
     await eventually(is_changed)
 
 
+async def other_node(nc, stream, cluster):
+    leader = (await settled(nc, stream))["cluster"]["leader"]
+    return next(server.name for server in cluster.servers if server.name != leader)
+
+
 async def move(nc, stream, cluster):
     """Move a stream of one replica to another node. Meanwhile it has two, and reports one."""
-    old = (await settled(nc, stream))["cluster"]["leader"]
-    target = next(server.name for server in cluster.servers if server.name != old)
+    target = await other_node(nc, stream, cluster)
 
     async def has_arrived():
         assert (await settled(nc, stream))["cluster"]["leader"] == target

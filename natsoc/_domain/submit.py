@@ -58,12 +58,13 @@ async def commit(attempt: Attempt, scope: str) -> Receipt:
     with session.telemetry.span("commit", count=len(messages)) as trace:
         built = session.build(messages, guards, attempt.key, scope, trace)
         # Confirming that a key has no marker would cost a cached unit a second round trip.
-        await session.get_ready(guards if attempt.used_cache else built.guards, deadline)
+        await session.get_ready(built, guards if attempt.used_cache else built.guards, deadline)
         if overtaken := _find_overtaken(attempt, loaded, caller):
             session.telemetry.count("conflicts")
             raise Overtaken(overtaken)
         # An aggregate's own key needs no search: the next attempt finds it in the history.
-        pending = Decided(built, deadline, scope == STREAM_SCOPE, not built.trailers, bases=bases)
+        shares = session.may_share(built)
+        pending = Decided(built, deadline, scope == STREAM_SCOPE, shares, bases=bases)
         pending.room = session.max_message - built.largest - _LINK_NAMES_BYTES
         steps = _add_steps(pending, loaded, len(messages), generations)
         caller.leave_all()

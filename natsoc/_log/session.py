@@ -189,9 +189,9 @@ class Session:
             commit = self.build(messages, guards, key, scope, trace)
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
-            await self.get_ready(commit.guards, deadline)
+            await self.get_ready(commit, commit.guards, deadline)
             is_batch = len(commit.messages) > 1 or self._look.stream.can_skip_checks
-            shares = is_batch and not commit.trailers
+            shares = is_batch and self.may_share(commit)
             receipt = await self.submit(Pending(commit, deadline, shares=shares))
             assert receipt  # It rests on no other commit.
             return commit, receipt
@@ -221,8 +221,15 @@ class Session:
             self._warn_of_size()
         return commit
 
-    async def get_ready(self, guards: Guards, deadline: Deadline) -> None:
-        """What comes before any write. Usually nothing here has to wait."""
+    def may_share(self, commit: Commit) -> bool:
+        """Whether it may travel in one batch with others."""
+        return not (commit.trailers or self._look.stream.can_tear_batches)
+
+    async def get_ready(self, commit: Commit, guards: Guards, deadline: Deadline) -> None:
+        """What comes before any write. Usually nothing here has to wait.
+
+        Those of `guards` that are 0 are confirmed.
+        """
         if self._look.stream.read_only:
             raise self.stream.read_only_error()
         if 0 in guards.values():
@@ -235,6 +242,8 @@ class Session:
         await checkpoint_if_cancelled()
         if not self.is_ready():
             await self.ready(deadline)
+        if self._look.stream.can_tear_batches and commit.has_several_messages:
+            await self._reader.wait_to_send_batch(deadline)
 
     def _warn_of_size(self) -> None:
         self._has_warned_of_size = True
@@ -245,7 +254,7 @@ class Session:
 
     async def write_chunk(self, chunk: Commit) -> int:
         """Store a chunk of a bulk load, and return its last sequence."""
-        await self.get_ready({}, deadline := self.deadline())
+        await self.get_ready(chunk, {}, deadline := self.deadline())
         receipt = await self.submit(Pending(chunk, deadline, shares=False))
         assert receipt
         return receipt.sequence

@@ -23,6 +23,8 @@ class Leadership(NamedTuple):
     unheard: float
     """For how many seconds the leader had not heard a majority."""
     nodes: tuple[str, ...]
+    lag: int
+    """How many messages the replica that is furthest behind has yet to copy."""
 
     @classmethod
     def of(cls, info: Json) -> Self:
@@ -37,7 +39,8 @@ class Leadership(NamedTuple):
         is_from_leader = not peers or (leader and leader not in names)
         term = (leader, cluster.get("leader_since", "")) if is_from_leader else None
         nodes = tuple(dict.fromkeys(filter(None, [leader, *names])))
-        return cls(is_clustered, group, term, _majority_unheard(peers), nodes)
+        lag = max((peer.get("lag", 0) for peer in peers), default=0)
+        return cls(is_clustered, group, term, _majority_unheard(peers), nodes, lag)
 
     @property
     def has_quorum(self) -> bool:

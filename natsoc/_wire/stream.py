@@ -40,6 +40,8 @@ class Route(NamedTuple):
 
 
 _DIRECT = Route()
+_FAR_BEHIND = 10_000
+"""While a new replica lacks so many messages, a move cannot end before the next look."""
 
 
 class Stream:
@@ -72,6 +74,11 @@ class Stream:
         """As a single replica is scaled up or moved, the server stores the plain messages that are
         in its queue with no check of their guards or ids (seen on 2.14.4 and 2.15.1). It always
         checks a batch."""
+        is_leaving_group = self.replicas == 1 and bool(self.leadership.group)
+        self.can_tear_batches = is_leaving_group and self.leadership.lag < _FAR_BEHIND
+        """A move or a scale-down to one replica ends with the stream leaving its Raft group. The
+        server can then drop the first messages of a batch, and acknowledge it as whole (seen on
+        2.14.4 and 2.15.1). A single message is stored, or not acknowledged."""
         self.dates_restores = fitness.dates_restores(config)
         self.needs: Needs | None = None
         """Of the log that has opened it."""

@@ -9,9 +9,19 @@ import pytest
 from nats.errors import NoRespondersError
 
 from natsoc import ANY, Conflict, Guard, Log, NatsocError, OutcomeUnknown, Rejected, Unavailable
+from natsoc._log.write.writer import Writer
+from natsoc._wire import look
 from natsoc.testing import Cluster
-from tests.changes import assert_healthy, change, critical_errors, move, settled
-from tests.deployments.support import STREAM, Paid, Shop, new_log
+from tests.changes import (
+    assert_healthy,
+    begin_change,
+    change,
+    critical_errors,
+    move,
+    other_node,
+    settled,
+)
+from tests.deployments.support import STREAM, Paid, Shop, new_log, pay
 from tests.support import api, client, routed, until
 
 NEW = Guard("order.raw.1", 0)
@@ -123,6 +133,37 @@ async def test_on_a_clusters_single_replica_every_write_is_a_batch_and_keys_stil
         f"order.raw.{n}": position for n, position in enumerate(positions, 2)
     }
     assert 2 < len({record.stored_headers["Nats-Batch-Id"] for record in records}) < 52
+
+
+async def test_at_the_end_of_a_move_only_single_messages_are_sent(cluster, nc, monkeypatch):
+    """As the stream leaves its Raft group, the server can drop the first part of a batch."""
+
+    def note_send(self, flight, expires):
+        if self._look.stream.can_tear_batches:
+            sizes.append(len(flight.commit.messages))
+        return send(self, flight, expires)
+
+    async def pay_until_moved(id, *amounts):
+        while not moving.done():
+            paid.append(sum(amounts))
+            await shop.orders.execute(id, pay(*amounts))
+
+    monkeypatch.setattr(look, "TRUST_SECONDS", 0.2)
+    async with new_log(replicas=1).connect(cluster.url) as log:
+        shop, sizes, paid, send = Shop(log), [], [], Writer._send
+        await begin_change(nc, STREAM, placement={"tags": [await other_node(nc, STREAM, cluster)]})
+        await until(lambda: sees_the_move(log))
+        monkeypatch.setattr(Writer, "_send", note_send)
+        moving = asyncio.ensure_future(settled(nc, STREAM))
+        work = [pay_until_moved(id, *[1] * size) for id in "ab" for size in (1, 1, 3)]
+        await asyncio.gather(moving, *work)
+        totals = [(await shop.orders.load(id)).state.cents for id in "ab"]
+    assert set(sizes) <= {1} and sum(totals) == sum(paid) and 3 in paid
+
+
+async def sees_the_move(log):
+    await log.head()
+    return log._connected().stream.can_tear_batches
 
 
 async def test_a_key_is_recognised_after_a_scale_down(cluster, nc):

@@ -139,8 +139,8 @@ class History:
         )
 
     def met_an_edit(self, call: Call) -> bool:
-        """Whether the stream's settings were unfit during the call."""
-        edits = (fault for fault in self.faults if fault.get("name") == "edit stream")
+        """Whether the stream's settings may have been unfit during the call."""
+        edits = (fault for fault in self.faults if fault.get("name", "").endswith(" stream"))
         return any(_overlaps(call, edit["start"], edit["at"]) for edit in edits)
 
     def staleness(self, call: Call) -> float:

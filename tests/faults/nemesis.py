@@ -103,8 +103,11 @@ class Nemesis:
             await changes.change(nc, STREAM, num_replicas=len(self.world.servers))
 
     async def scale_down(self, nc, dice: Random) -> None:
-        """For longer than a look lasts, as docs/guarantees.md assumes."""
-        await changes.change(nc, STREAM, num_replicas=1)
+        """The last step is taken as docs/operations.md says, and lasts longer than a look."""
+        await changes.change(nc, STREAM, num_replicas=2)
+        await self.hold(dice, 2)
+        for step in ({"allow_atomic": False}, {"num_replicas": 1}, {"allow_atomic": True}):
+            await changes.change(nc, STREAM, **step)
         await asyncio.sleep(1)
         await self.hold(dice, 3)
 

@@ -4,6 +4,7 @@ import pytest
 
 from natsoc import Unavailable
 from natsoc._wire.leadership import Leadership
+from natsoc._wire.stream import Stream
 
 PENDING = {"active": 0, "pending": True}
 
@@ -57,3 +58,20 @@ def test_a_description_from_another_node_confirms_no_leader(leader):
 )
 def test_a_stream_of_one_replica_is_clustered_if_its_server_is(cluster, is_clustered):
     assert Leadership.of({"cluster": cluster}).is_clustered == is_clustered
+
+
+@pytest.mark.parametrize(
+    ("replicas", "group", "lag", "skips_checks", "tears"),
+    [
+        (3, "S-R3F", 0, False, False),
+        (1, "", 0, True, False),
+        (1, "S-R1F", 500_000, True, False),
+        (1, "S-R1F", 200, True, True),
+    ],
+    ids=["three replicas", "one", "a long move", "its end"],
+)
+def test_what_a_stream_on_a_cluster_is_not_sent(replicas, group, lag, skips_checks, tears):
+    peers = [{"name": "b", "lag": lag, **heard(0.1)}] if group else []
+    cluster = {"name": "C", "leader": "a", "raft_group": group, "replicas": peers}
+    stream = Stream({"config": {"name": "S", "num_replicas": replicas}, "cluster": cluster}, False)
+    assert (stream.can_skip_checks, stream.can_tear_batches) == (skips_checks, tears)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 
-from natsoc._errors import Unfit
+from natsoc._errors import Unavailable, Unfit
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.read.continuity import Continuity, Replaced
@@ -56,6 +56,18 @@ class Reader:
             await self.look.wait(deadline)
             if self.look.stream.unfit:
                 raise Unfit(self.look.stream.unfit)
+
+    async def wait_to_send_batch(self, deadline: Deadline) -> None:
+        """A batch of several messages sits out the last seconds of a move or a scale-down."""
+        attempt = 0
+        while self.look.stream.can_tear_batches:
+            if deadline.remaining <= deadline.margin:
+                raise Unavailable(
+                    f"stream {self.stream.name} is being moved or scaled down, and takes no write "
+                    "of several messages until that has ended; try later"
+                )
+            await deadline.back_off(attempt := attempt + 4)
+            await self.look.wait_for_new(deadline)
 
     def note_write(self, sequence: int) -> None:
         """For the caller's own commit, which was stored or found as a duplicate."""

@@ -37,6 +37,10 @@ class Commit:
     parts: "Sequence[Commit]" = ()
     """If it stands for a shared batch: that batch's commits. Its ids are then the first one's."""
 
+    @property
+    def has_several_messages(self) -> bool:
+        return len(self.messages) + len(self.trailers) > 1
+
     def sealed(self, carried: Mapping[int, str]) -> Self:
         """Add the server's headers: the message id, and each guard at its index in `carried`."""
         subject, data, headers = self.messages[-1]

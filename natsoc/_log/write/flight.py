@@ -115,7 +115,8 @@ class Settler:
                     if ack is not BEHIND_RIVAL or len(answers) > 1:
                         await deadline.back_off(len(answers) - 1)
                     needed = 0 if known.unanswered else deadline.margin
-                    if not await self._may_resend(deadline) or deadline.remaining <= needed:
+                    may_resend = await self._may_resend(commit, deadline)
+                    if not may_resend or deadline.remaining <= needed:
                         return {
                             each: self.out_of_time(each, flight) for each in flight.batch.members
                         }
@@ -176,9 +177,11 @@ class Settler:
             return True
         return not flight.may_be_stored
 
-    async def _may_resend(self, deadline: Deadline) -> bool:
+    async def _may_resend(self, commit: Commit, deadline: Deadline) -> bool:
         with suppress(Unavailable, Rejected, Unsupported):
             await self.reader.look.wait(deadline)
+            if commit.has_several_messages:
+                await self.reader.wait_to_send_batch(deadline)
             return not self.reader.connection.closed
         return False
 
