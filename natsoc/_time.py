@@ -37,7 +37,10 @@ class Deadline(NamedTuple):
 
     @classmethod
     def after(cls, seconds: float) -> Self:
-        return cls(monotonic() + seconds, seconds, min(seconds / 10, 0.25))
+        margin = 0.25 if seconds > 2.5 else seconds / 10
+        return tuple.__new__(
+            cls, (monotonic() + seconds, seconds, margin)
+        )  # half the cost of cls()
 
     def later(self, seconds: float) -> "Deadline":
         return Deadline(self.at + seconds, self.seconds, self.margin)

@@ -14,6 +14,8 @@ _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def id_text(id: Id, what: str = "an id") -> str:
+    if type(id) is int and id.bit_length() < 64:  # which is always short enough
+        return str(id)
     if type(id) is not str:
         if isinstance(id, bool) or not isinstance(id, str | int | UUID):
             raise InvalidInput(f"{what} must be text, an int or a UUID, not {type(id).__name__}")

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from datetime import datetime
-from functools import partial
 from typing import Any, Self
 from uuid import UUID
 
@@ -101,15 +100,16 @@ class Log:
         """Store one message if `expect` holds. A repeat of `key` on this subject stores nothing."""
         session = self._connected()
         deadline = session.deadline()
-        check = partial(check_message, subject=subject, data=data, headers=headers)
-        message = await session.checked(check, deadline)
-        subject, checked = message[0], session.stream
+        if not session.is_ready():
+            await session.ready(deadline)
+        message = check_message(session.stream, subject, data, headers)
+        subject = message[0]
         if isinstance(expect, Guard):
-            await session.check_filter(expect.filter, deadline)
+            session.stream.check_guard_filter(expect.filter)
         elif expect is not None:
             raise InvalidInput(f"expect takes a Guard, or None for no guard, not {expect!r:.60}")
         guards, parsed = {expect.filter: expect.sequence} if expect else {}, make_key(key, subject)
-        _, receipt = await session.write([message], guards, parsed, subject, checked, deadline)
+        _, receipt = await session.write([message], guards, parsed, subject, deadline)
         return session.position(receipt.sequence)
 
     def transaction(self, *, key: str | UUID | None = None) -> Transaction:

@@ -64,6 +64,8 @@ class Session:
         self._connection = connection = api.connection
         self._reader = reader = Reader(api, stream)
         self._look = reader.look
+        self._look.on_renewal = self._take_look
+        self._take_look()
         self.admission = Admission(stream.name, connection.pace)
         self._writer = Writer(reader, self.admission, self.telemetry)
         self.submit = self._writer.write
@@ -110,15 +112,6 @@ class Session:
         self.start_task = connection.start_task
 
     @property
-    def stream(self) -> Stream:
-        """As of the latest look, which on an idle log can be long ago."""
-        return self._look.stream
-
-    @property
-    def era(self) -> Era:
-        return self._look.era
-
-    @property
     def closed(self) -> bool:
         return self._connection.closed
 
@@ -131,17 +124,19 @@ class Session:
         return self._connection.client.max_payload
 
     @property
-    def max_message(self) -> int:
-        return min(self._connection.client.max_payload, self._look.stream.max_message)
-
-    @property
     def max_batch(self) -> int:
         """The most messages that one write can have, as far as is known."""
         return self._writer.limit.messages
 
+    def _take_look(self) -> None:
+        """These are as of the latest look, which on an idle log can be long ago."""
+        self.stream = self._look.stream
+        self.era = self._look.era
+        self.max_message = min(self._connection.client.max_payload, self.stream.max_message)
+
     def is_ready(self) -> bool:
         """Whether a write can do without `ready`. Asking keeps a busy log's look recent."""
-        return self._look.is_recent() and not self._look.stream.unfit
+        return self._look.is_recent() and not self.stream.unfit
 
     async def ready(self, deadline: Deadline) -> None:
         """Wait for a recent look, and raise if it finds the stream unfit."""
@@ -151,12 +146,12 @@ class Session:
     async def checked(self, check: Callable[[Stream], T], deadline: Deadline) -> T:
         """Check a call against the stream's settings. It is never refused by an old look."""
         try:
-            return check(self._look.stream)
+            return check(self.stream)
         except (InvalidInput, Unsupported):
             if self._look.is_recent():
                 raise
         await self._look.wait(deadline)
-        return check(self._look.stream)
+        return check(self.stream)
 
     async def check_filter(self, filter: str, deadline: Deadline) -> None:
         await self.checked(lambda stream: stream.check_guard_filter(filter), deadline)
@@ -164,7 +159,8 @@ class Session:
     async def head(self, filter: str, deadline: Deadline, at_least: int = 0) -> Head:
         """The first read of a call."""
         head = await self._reader.head(filter, deadline, at_least)
-        await self._reader.check_fit(deadline)
+        if self.stream.unfit:
+            await self._reader.check_fit(deadline)
         return head
 
     async def write(
@@ -173,35 +169,22 @@ class Session:
         guards: Guards,
         key: Key | None,
         scope: str,
-        checked: Stream,
         deadline: Deadline,
     ) -> tuple[Commit, Receipt]:
         """Store `messages` as one commit, if every guard holds; else raise `Conflict`.
 
-        `checked` is the look that the subjects and guards were checked against. `scope` is the
-        key's. A command takes these same steps itself, since it may be in a chain.
+        `scope` is the key's. A command takes these same steps itself, since it may be in a chain.
         """
         with self.telemetry.span("commit", count=len(messages)) as trace:
-            if not self.is_ready():
-                await self.ready(deadline)
-            if self._look.stream is not checked:
-                self._check_again(messages, guards)
             commit = self.build(messages, guards, key, scope, trace)
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
             await self.get_ready(commit, commit.guards, deadline)
-            is_batch = len(commit.messages) > 1 or self._look.stream.can_skip_checks
+            is_batch = len(commit.messages) > 1 or self.stream.can_skip_checks
             shares = is_batch and self.may_share(commit)
             receipt = await self.submit(Pending(commit, deadline, shares=shares))
             assert receipt  # It rests on no other commit.
             return commit, receipt
-
-    def _check_again(self, messages: Sequence[Outgoing], guards: Guards) -> None:
-        """A subject that the stream has given up may now lead into another."""
-        for subject, _, _ in messages:
-            self.stream.check_subject(subject)
-        for filter in guards:
-            self.stream.check_guard_filter(filter)
 
     def build(
         self,
@@ -211,7 +194,7 @@ class Session:
         scope: str,
         trace: Mapping[str, str] | None,
     ) -> Commit:
-        stream = self._look.stream
+        stream = self.stream
         commit = build(stream, messages, guards, key, scope, self.max_message, trace)
         if trace:
             self.telemetry.sending(commit.id, messages)
@@ -223,14 +206,14 @@ class Session:
 
     def may_share(self, commit: Commit) -> bool:
         """Whether it may travel in one batch with others."""
-        return not (commit.trailers or self._look.stream.can_tear_batches)
+        return not (commit.trailers or self.stream.can_tear_batches)
 
     async def get_ready(self, commit: Commit, guards: Guards, deadline: Deadline) -> None:
         """What comes before any write. Usually nothing here has to wait.
 
         Those of `guards` that are 0 are confirmed.
         """
-        if self._look.stream.read_only:
+        if self.stream.read_only:
             raise self.stream.read_only_error()
         if 0 in guards.values():
             filters = [f for f, sequence in guards.items() if not sequence and f != ">"]
@@ -242,7 +225,7 @@ class Session:
         await checkpoint_if_cancelled()
         if not self.is_ready():
             await self.ready(deadline)
-        if self._look.stream.can_tear_batches and commit.has_several_messages:
+        if self.stream.can_tear_batches and commit.has_several_messages:
             await self._reader.wait_to_send_batch(deadline)
 
     def _warn_of_size(self) -> None:

@@ -95,21 +95,32 @@ class Transaction:
         self._phase = "closed"
         if kind is None:
             deadline = self._session.deadline().later(-self._waited)
+            if not self._session.is_ready():
+                await self._session.ready(deadline)
+            if self._session.stream is not self._checked:
+                self._check_again()
             await (self._commit(deadline) if self._messages else self._check(deadline))
             if self._duplicate:
                 await self._read_first_write(deadline)
             self._phase = "committed"
 
+    def _check_again(self) -> None:
+        """Against a newer look. A subject that the stream has given up may lead into another."""
+        stream = self._session.stream
+        for subject, _, _ in self._messages:
+            stream.check_subject(subject)
+        for filter in self._guards:
+            stream.check_guard_filter(filter)
+
     async def _commit(self, deadline: Deadline) -> None:
         commit, (self._end, self._duplicate) = await self._session.write(
-            self._messages, self._guards, self._key, STREAM_SCOPE, self._checked, deadline
+            self._messages, self._guards, self._key, STREAM_SCOPE, deadline
         )
         sent, first = [*commit.messages, *commit.trailers], self._end - len(commit.messages) + 1
         self._stored = [(message[0], sequence) for sequence, message in enumerate(sent, first)]
 
     async def _check(self, deadline: Deadline) -> None:
         """With no message to carry them, the guards are checked by reading."""
-        await self._session.ready(deadline)
         failed = await self._session.failed_guards(self._guards, deadline)
         if self._key:
             self._end = await self._session.find_key(self._key, None, deadline)

@@ -44,6 +44,7 @@ class Look:
     def __init__(self, api: StreamApi, stream: Stream) -> None:
         """`stream` has just been described. It is the first look, if it shows a majority."""
         self.stream = stream
+        self.on_renewal: Callable[[], None] = lambda: None
         self._api = api
         self._connection = api.connection
         self._stats = api.connection.stats
@@ -153,6 +154,7 @@ class Look:
                 self.expire()
             return error
         self._asked, self.reconnects = asked, reconnects
+        self.on_renewal()
         return None
 
     async def _describe(self, deadline: Deadline) -> Stream:

@@ -93,7 +93,7 @@ async def test_a_keyring_that_may_not_scale_its_bucket_logs_an_error_and_goes_on
     users = """no_auth_user: admin
         authorization { users: [
             { user: admin, password: a }
-            { user: app, password: a, permissions: { publish: { deny: "$JS.API.STREAM.UPDATE.>" } } }
+            { user: app, password: a, permissions: { publish: { deny: "$JS.API.*.UPDATE.>" } } }
         ] }"""
     async with Cluster(config=users) as cluster, client(cluster.url) as nc:
         async with new_log(replicas=1).connect(nc) as log:

@@ -11,7 +11,6 @@ shorter than it was, or has another message in the place of the newest that the 
 
 from collections.abc import Callable
 from time import monotonic
-from typing import NamedTuple
 
 from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import COMMIT
@@ -27,17 +26,12 @@ from natsoc._wire.stream_api import StreamApi, at_sequence, short_of
 _BEHIND_SECONDS = 3.0
 """A leader can be behind for a moment: a new one, or a deposed one whose lease has yet to end."""
 
+_Witness = tuple[int, Record | str]
+"""A message's sequence; and its record, or else the `Natsoc-Commit` that it was sent with."""
+
 
 class Replaced(HistoryLost):
     """The stream no longer has the history that was read from it."""
-
-
-class _Witness(NamedTuple):
-    """The newest message that a cache can rest on. A stream that has it has all before it."""
-
-    sequence: int = 0
-    message: Record | str = ""
-    """Its record, or else the `Natsoc-Commit` that it was sent with."""
 
 
 class Continuity(Look):
@@ -51,7 +45,8 @@ class Continuity(Look):
         """Every read includes this sequence: the newest that this log has written or seen."""
         self.reached = stream.last_sequence
         """A sequence that the stream is known to have reached."""
-        self._witness = _Witness()
+        self._witness: _Witness = 0, ""
+        """The newest message that a cache can rest on. A stream that has it has all before it."""
         self._is_replaced = False
         self._short_since: float | None = None
         self._whole_as_of = stream.created
@@ -64,13 +59,14 @@ class Continuity(Look):
         """A deposed leader must not hide a message that another leader has shown."""
         if sequence > self.floor:
             self.floor = sequence
-            self.reached = max(self.reached, sequence)
+            if sequence > self.reached:
+                self.reached = sequence
 
     def note_message(self, sequence: int, message: Record | str) -> None:
         """For one that the leader has given, or has stored."""
-        self.note_sequence(sequence)
-        if sequence > self._witness.sequence:
-            self._witness = _Witness(sequence, message)
+        if sequence > self._witness[0]:
+            self._witness = sequence, message
+            self.note_sequence(sequence)
 
     async def _describe(self, deadline: Deadline) -> Stream:
         if self._is_replaced:
@@ -114,10 +110,11 @@ class Continuity(Look):
         return True
 
     async def _has_another_message(self, witness: _Witness, deadline: Deadline) -> bool:
-        if not witness.sequence:
+        sequence, message = witness
+        if not sequence:
             return False
-        (found,) = await self._api.ask_leader([at_sequence(witness.sequence)], deadline)
-        return bool(found and witness.message not in (found, found.stored_headers.get(COMMIT)))
+        (found,) = await self._api.ask_leader([at_sequence(sequence)], deadline)
+        return bool(found and message not in (found, found.stored_headers.get(COMMIT)))
 
     def _go_on_from(self, now: Stream) -> None:
         logger.warning(
@@ -126,7 +123,7 @@ class Continuity(Look):
             now.name,
         )
         self.floor, self.reached = 0, now.last_sequence
-        self._witness, self._short_since = _Witness(), None
+        self._witness, self._short_since = (0, ""), None
         self.on_restore()
 
     def _replaced(self) -> Replaced:

@@ -220,7 +220,8 @@ class Writer:
         last = batch.commits[-1].commit
         if last.largest <= look.stream.largest_readable:  # A later look may read it.
             look.note_message(end, last.messages[-1][2][COMMIT])
-        look.note_sequence(end)
+        else:
+            look.note_sequence(end)
         end -= batch.messages
         for pending in batch.commits:
             pending.end = end = end + len(pending.commit.messages)
