@@ -25,6 +25,7 @@ from natsoc import (
     Unavailable,
     atomically,
 )
+from natsoc._log.read import era
 from natsoc._wire import absence
 from natsoc.testing import FaultProxy
 from tests.deployments.support import STREAM, Order, Shop, new_log, pay
@@ -150,6 +151,7 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(
     server, nc, monkeypatch
 ):
     monkeypatch.setattr(absence, "RECENT_SECONDS", 0)  # What is kept for a moment is no leak.
+    monkeypatch.setattr(era, "REMEMBERED", 4)
     log = new_log()
     shop = Shop(log)
     orders = shop.repository(cache=4, snapshots=Snapshots(Order, every=2))

@@ -110,7 +110,8 @@ def client(url):
 
 @asynccontextmanager
 async def copy_of_service(settings, cwd=ROOT, env=os.environ):
-    environment = {f"ORDERS_{name.upper()}": str(value) for name, value in settings}
+    given = ((name, value) for name, value in settings if value is not None)
+    environment = {f"ORDERS_{name.upper()}": str(value) for name, value in given}
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         async with (
             python(
