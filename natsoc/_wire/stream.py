@@ -65,7 +65,7 @@ class Stream:
         self.last_sequence: int = state.get("last_seq", 0)
         """When the server described it. It can lie inside a batch that is being stored."""
         self.replicas: int = config.get("num_replicas", 1)
-        """As configured. No guarantee may rest on it: see `Leadership.is_clustered`."""
+        """As configured. It can change at any time, so one replica is written to as several."""
         self.leadership = Leadership.of(info)
         self.is_clustered = self.leadership.is_clustered
         self.can_skip_checks = self.is_clustered and (
