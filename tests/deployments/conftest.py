@@ -2,7 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.deployments.support")
 
-from natsoc.testing import Server  # noqa: E402
+from natsoc.testing import FaultProxy, Server  # noqa: E402
 from tests.support import client, keep_folder  # noqa: E402
 
 
@@ -17,6 +17,12 @@ async def server():
 async def nc(server):
     async with client(server.url) as nc:
         yield nc
+
+
+@pytest.fixture
+async def proxy(server):
+    async with FaultProxy(server.url) as proxy:
+        yield proxy
 
 
 @pytest.fixture

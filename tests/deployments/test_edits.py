@@ -5,19 +5,12 @@ import asyncio
 import pytest
 
 from natsoc import ANY, Behind, Guard, InvalidInput, KvCheckpoint, Message, Unsupported, atomically
-from natsoc.testing import FaultProxy
 from tests.changes import change
 from tests.deployments.support import STREAM, Paid, Shop, edit_stream, new_log, pay
 from tests.support import PATIENCE, api, client, running, soon, until
 
 LOOK = f"$JS.API.STREAM.INFO.{STREAM}"
 WRITE = "order.paid.a.Paid"
-
-
-@pytest.fixture
-async def proxy(server):
-    async with FaultProxy(server.url) as proxy:
-        yield proxy
 
 
 @pytest.fixture

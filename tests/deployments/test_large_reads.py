@@ -14,12 +14,6 @@ from tests.support import soon
 
 
 @pytest.fixture
-async def proxy(server):
-    async with FaultProxy(server.url) as proxy:
-        yield proxy
-
-
-@pytest.fixture
 async def near(nc):
     async with new_log().connect(nc) as log:
         yield Shop(log)
