@@ -38,9 +38,8 @@ class Deadline(NamedTuple):
     @classmethod
     def after(cls, seconds: float) -> Self:
         margin = 0.25 if seconds > 2.5 else seconds / 10
-        return tuple.__new__(
-            cls, (monotonic() + seconds, seconds, margin)
-        )  # half the cost of cls()
+        # This costs half as much as calling the class.
+        return tuple.__new__(cls, (monotonic() + seconds, seconds, margin))
 
     def later(self, seconds: float) -> "Deadline":
         return Deadline(self.at + seconds, self.seconds, self.margin)

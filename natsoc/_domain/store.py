@@ -186,9 +186,8 @@ class EventStore(Generic[E]):
         if not isinstance(expect, Expect):
             expect = check_count("expect (a version, EXISTS or ANY)", expect)
         elif key is not None and not session.stream.duplicate_window:
-            await session.ready(
-                attempt.deadline
-            )  # The stream may have got one since its last look.
+            # The stream may have got one since its last look.
+            await session.ready(attempt.deadline)
             if not session.stream.duplicate_window:
                 # The write is guarded, but a repeat reads a new guard, and so would be stored too.
                 write = f"an append with {expect!r}, not a version"
