@@ -25,19 +25,26 @@ from benchmarks.read_models import read_models
 from benchmarks.replay import filtered, replay
 from benchmarks.sagas import sagas
 from benchmarks.setting import TINY, Setting, Sizes
+from benchmarks.states import states
 from benchmarks.timers import pending, timers
 from benchmarks.versus_postgres import postgres
 from benchmarks.wait import wait
+from benchmarks.workers import contested, created, stale, uncached
 from natsoc.testing import Server
 
 Benchmark = Callable[[Setting], AsyncIterator[Result]]
 
 # Those that need the large stream come last, so that it weighs on no other.
 WRITES: list[Benchmark] = [
+    contested,
+    stale,
+    created,
+    uncached,
     postgres,
     commands,
     replicated,
     singles,
+    states,
     contention,
     overload,
     publish,

@@ -30,22 +30,21 @@ Writer = Callable[[str, float], Awaitable[int]]
 
 async def commands(setting: Setting) -> AsyncIterator[Result]:
     costs = await _compare(setting.url, setting.sizes, events=3, encode=False)
-    yield Result(f"{WRITERS} writers, 3-event commands, one node", costs, at_least=8)
+    yield Result("3-event commands, one node; 1 process", costs, at_least=8)
 
 
 async def singles(setting: Setting) -> AsyncIterator[Result]:
     costs = await _compare(setting.url, setting.sizes, events=1)
-    yield Result(f"{WRITERS} writers, 1-event commands, one node", costs, at_least=1)
+    yield Result("1-event commands, one node; 1 process", costs, at_least=1.25)
     async with Cluster(3) as cluster:
         costs = await _compare(cluster.url, setting.sizes, events=1, replicas=3)
-    yield Result(f"{WRITERS} writers, 1-event commands, three replicas", costs, at_least=1)
+    yield Result("1-event commands, three replicas; 1 process", costs, at_least=1.25)
 
 
 async def replicated(setting: Setting) -> AsyncIterator[Result]:
     async with Cluster(3) as cluster:
         costs = await _compare(cluster.url, setting.sizes, events=3, replicas=3)
-    work = f"{WRITERS} writers, 3-event commands, three replicas"
-    yield Result(work, costs, at_least=1.2)
+    yield Result("3-event commands, three replicas; 1 process", costs, at_least=1.3)
 
 
 async def _compare(

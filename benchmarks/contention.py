@@ -32,7 +32,7 @@ async def contention(setting: Setting) -> AsyncIterator[Result]:
                 return await shared()
 
         costs = await race({NATSOC: shared, "natsoc, not sharing": apart}, setting.sizes.rounds)
-    work = f"{WRITERS} writers, transactions over 2 of {ACCOUNTS} aggregates"
+    work = f"Transactions over 2 of {ACCOUNTS} aggregates; 1 process"
     yield Result(work, costs, at_least=1)
 
 

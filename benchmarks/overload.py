@@ -1,9 +1,9 @@
-"""Commands that arrive at twice the capacity, whether or not earlier ones have ended.
+"""Calls that arrive at twice the capacity, whether or not earlier ones have ended.
 
-They go to 1,000 aggregates for 12 s, with a timeout of 5 s, and those stored in that time count.
-The capacity is the rate of 48 writers that each wait for their last command. A link of 400 kB/s
-makes the server the limit. Where the client is the limit, the excess calls take CPU time from the
-others, much of it to collect garbage among the waiting tasks.
+They go to 1,000 aggregates for 12 s, with a timeout of 5 s, and those that succeed in that time
+count. The loads are cold, of 20 events. The capacity is the rate of 48 callers that each wait for
+their last call. A link of 400 kB/s makes the server the limit. Where the client is the limit, the
+excess calls take CPU time from the others, much of it to collect garbage among the waiting tasks.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from time import perf_counter
 from benchmarks.link import slow_link
 from benchmarks.orders import Order, evolve, next_line
 from benchmarks.race import NATSOC, Result, check
-from benchmarks.setting import WRITERS, Setting, Sizes, new_store
+from benchmarks.setting import HISTORY, WRITERS, Setting, Sizes, fill, new_store
 from natsoc import OutcomeUnknown, Repository, Unavailable
 
 Call = Callable[[], Awaitable[object]]
@@ -24,7 +24,8 @@ Call = Callable[[], Awaitable[object]]
 async def overload(setting: Setting) -> AsyncIterator[Result]:
     async with slow_link(setting.url, bytes_per_second=400_000) as link:
         yield await _measure(link.url, setting.sizes, "the server's", at_least=0.8)
-    yield await _measure(setting.url, setting.sizes, "the client's", at_least=0.5)
+    yield await _measure(setting.url, setting.sizes, "the client's", at_least=0.6)
+    yield await _measure_loads(setting.url, setting.sizes)
 
 
 async def _measure(url: str, sizes: Sizes, whose: str, at_least: float) -> Result:
@@ -45,6 +46,28 @@ async def _measure(url: str, sizes: Sizes, whose: str, at_least: float) -> Resul
     work = f"Commands offered at twice {whose} capacity ({outcomes['unknown']} unknown)"
     costs = {NATSOC: [sizes.overload_seconds / max(in_time, 1)], "the capacity": [1 / capacity]}
     return Result(work, costs, at_least=at_least)
+
+
+async def _measure_loads(url: str, sizes: Sizes) -> Result:
+    async with new_store(url, timeout=5) as store:
+        await fill(store, 1000)
+        orders = Repository(store, initial=Order, evolve=evolve, cache=0)
+        numbers = count()
+        slowest = 0.0
+
+        async def load() -> None:
+            nonlocal slowest
+            began = perf_counter()
+            try:
+                check((await orders.load(next(numbers) % 1000)).version, HISTORY)
+            finally:
+                slowest = max(slowest, perf_counter() - began)
+
+        capacity = await capacity_of(load, sizes.seconds * 2)
+        _, in_time = await offer(load, 2 * capacity, sizes.overload_seconds)
+    work = f"Loads offered at twice the client's capacity (the slowest took {slowest:.1f} s)"
+    costs = {NATSOC: [sizes.overload_seconds / max(in_time, 1)], "the capacity": [1 / capacity]}
+    return Result(work, costs, at_least=0.6)
 
 
 async def capacity_of(call: Call, seconds: float) -> float:

@@ -62,20 +62,24 @@ class Setting:
     _filled: dict[int, EventStore[Added]] = field(default_factory=dict)
 
     async def filled(self, events: int) -> EventStore[Added]:
-        """Aggregates of 20 events, each written by 20 commands spread evenly over the stream."""
         if events not in self._filled:
             store = await self.resources.enter_async_context(new_store(self.url))
-            orders = Repository(store, initial=Order, evolve=evolve, cache=events)
-
-            async def write() -> None:
-                for id in ids:
-                    await orders.execute(id, next_line)
-
-            for _ in range(HISTORY):
-                ids = iter(range(events // HISTORY))
-                await asyncio.gather(*[write() for _ in range(WRITERS)])
+            await fill(store, events // HISTORY)
             self._filled[events] = store
         return self._filled[events]
+
+
+async def fill(store: EventStore[Added], aggregates: int) -> None:
+    """Aggregates of 20 events, each written by 20 commands spread evenly over the stream."""
+    orders = Repository(store, initial=Order, evolve=evolve, cache=aggregates)
+
+    async def write() -> None:
+        for id in ids:
+            await orders.execute(id, next_line)
+
+    for _ in range(HISTORY):
+        ids = iter(range(aggregates))
+        await asyncio.gather(*[write() for _ in range(WRITERS)])
 
 
 async def run_to_the_head(view: Projection[Any]) -> None:

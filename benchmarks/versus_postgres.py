@@ -8,9 +8,9 @@ aggregate's row while Python decides, which allows one sync a command; otherwise
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from time import perf_counter
@@ -41,100 +41,131 @@ class Work:
 
 
 WORKS = [
-    Work(f"{WRITERS} writers, new orders that all reserve one product", 2, WRITERS, 2, True, True),
-    Work(f"{WRITERS} writers, 1-event commands on one aggregate", 4, is_hot=True),
-    Work(f"{WRITERS} writers, 1-event commands, an aggregate each", 1),
-    Work("One writer, 1-event commands", writers=1),
-    Work("One writer, 3-event commands", writers=1, events=3),
+    Work("Orders for one product", 3, events=2, is_hot=True, places_order=True),
+    Work("1-event commands on one aggregate", 5, is_hot=True),
+    Work("1-event commands on cached aggregates", 1.2),
+    Work("One caller, 1-event commands", writers=1),
+    Work("One caller, 3-event commands", writers=1, events=3),
 ]
 
 
 async def postgres(setting: Setting) -> AsyncIterator[Result]:
-    server = Server(config="jetstream { sync_interval: always }", store=setting.folder / "synced")
-    async with server, by_hand.start() as url, AsyncExitStack() as stack:
-        pools = [await stack.enter_async_context(by_hand.connect(url, size)) for size in POOLS]
+    seconds = setting.sizes.seconds
+    async with both_servers(setting) as (nats_url, postgres_url), all_pools(postgres_url) as pools:
         for work in WORKS:
-            async with new_store(server.url) as store:
-                orders, timed = (
-                    Repository(store, initial=Order, evolve=evolve),
-                    setting.sizes.seconds,
-                )
-                contenders: dict[str, Contender] = {NATSOC: partial(_natsoc, orders, work, timed)}
-                for size, pool in zip(POOLS, pools[: work.writers], strict=False):
-                    contenders[f"PostgreSQL, pool of {size}"] = partial(_by_hand, pool, work, timed)
+            async with new_store(nats_url) as store:
+                orders = Repository(store, initial=Order, evolve=evolve)
+                contenders: dict[str, Contender] = {NATSOC: partial(_natsoc, orders, work, seconds)}
+                for name, pool in list(pools.items())[: work.writers]:
+                    contenders[name] = partial(_by_hand, pool, work, seconds)
                 costs = await race(contenders, setting.sizes.rounds)
-            ours = costs.pop(NATSOC)
-            best = min(costs, key=lambda name: median(costs[name]))
-            row = Result(f"{work.name}, synced", {NATSOC: ours, best: costs[best]})
-            yield replace(row, at_least=work.at_least)
+            yield Result(
+                f"{work.name}, synced; 1 process", best_pool(costs), at_least=work.at_least
+            )
+
+
+@asynccontextmanager
+async def both_servers(setting: Setting) -> AsyncIterator[tuple[str, str]]:
+    """The URLs of a nats-server that syncs, and of PostgreSQL."""
+    server = Server(config="jetstream { sync_interval: always }", store=setting.folder / "synced")
+    async with server, by_hand.start() as url:
+        yield server.url, url
+
+
+@asynccontextmanager
+async def all_pools(url: str) -> AsyncIterator[dict[str, Postgres]]:
+    async with AsyncExitStack() as stack:
+        yield {
+            pool_name(size): await stack.enter_async_context(by_hand.connect(url, size))
+            for size in POOLS
+        }
+
+
+def pool_name(size: int) -> str:
+    return f"PostgreSQL, pool of {size}"
+
+
+def best_pool(costs: Mapping[str, list[float]]) -> dict[str, list[float]]:
+    """natsoc's costs, and those of the quickest pool."""
+    pools = [name for name in costs if name.startswith("PostgreSQL")]
+    best = min(pools, key=lambda name: median(costs[name]))
+    return {NATSOC: costs[NATSOC], best: costs[best]}
+
+
+async def place_order(orders: Repository[Order, Added], product: str, key: str) -> None:
+    async def place(unit: UnitOfWork) -> None:
+        await unit.execute(orders, key, next_line, expect=0)
+        await unit.execute(orders, product, next_line)
+
+    await atomically(orders.store.log, place, key=key)
 
 
 async def _natsoc(orders: Repository[Order, Added], work: Work, seconds: float) -> float:
-    log, hot = orders.store.log, _new_id()
+    hot = new_id()
 
     def decide(order: Order) -> list[Added]:
         return [next_line(order) for _ in range(work.events)]
 
-    async def place_order(key: str) -> None:
-        async def place(unit: UnitOfWork) -> None:
-            await unit.execute(orders, key, next_line, expect=0)
-            await unit.execute(orders, hot, next_line)
-
-        await atomically(log, place, key=key)
-
     def writer() -> Command:
-        id = hot if work.is_hot else _new_id()
-        return place_order if work.places_order else lambda key: orders.execute(id, decide, key=key)
+        if work.places_order:
+            return partial(place_order, orders, hot)
+        id = hot if work.is_hot else new_id()
+        return lambda key: orders.execute(id, decide, key=key)
 
     markers = work.places_order  # one for each key
-    return await _time(work, writer, seconds, partial(_messages, log), work.events + markers)
+    count = partial(messages_in, orders.store.log)
+    return await time_writers(writer, seconds, count, work.events + markers, work.writers)
 
 
 async def _by_hand(db: Postgres, work: Work, seconds: float) -> float:
-    await db.create(hot := _new_id())
+    hot = new_id()
+    await db.create(hot)
 
     def writer() -> Command:
-        id, order = _new_id(), Order()
+        if work.is_hot:
+            return partial(db.execute_locked, hot, with_order=work.places_order)
+        id = new_id()
+        order = Order()
 
         async def append(key: str) -> None:
             nonlocal order
-            await db.append(
-                id, order.lines, key, events := [next_line(order) for _ in range(work.events)]
-            )
+            events = [next_line(order) for _ in range(work.events)]
+            await db.append(id, order.lines, key, events)
             for event in events:
                 order = evolve(order, event)
 
-        return (
-            partial(db.execute_locked, hot, with_order=work.places_order) if work.is_hot else append
-        )
+        return append
 
-    return await _time(work, writer, seconds, db.count, work.events)
+    return await time_writers(writer, seconds, db.count, work.events, work.writers)
 
 
-async def _time(
-    work: Work,
+async def time_writers(
     writer: Callable[[], Command],
     seconds: float,
     count: Callable[[], Awaitable[int]],
-    stored_each: int,
+    stored_each: int = 1,
+    writers: int = WRITERS,
 ) -> float:
+    """The seconds for each command. `count` tells how many messages or rows are stored."""
+
     async def write(command: Command) -> int:
         done = 0
         while perf_counter() < began + seconds:
-            await command(_new_id())
+            await command(new_id())
             done += 1
         return done
 
-    before, began = await count(), perf_counter()
-    done = sum(await asyncio.gather(*[write(writer()) for _ in range(work.writers)]))
+    before = await count()
+    began = perf_counter()
+    done = sum(await asyncio.gather(*[write(writer()) for _ in range(writers)]))
     elapsed = perf_counter() - began
     check(await count() - before, done * stored_each)
     return elapsed / done
 
 
-async def _messages(log: Log) -> int:
+async def messages_in(log: Log) -> int:
     return (await log.head()).sequence
 
 
-def _new_id() -> str:
+def new_id() -> str:
     return os.urandom(8).hex()

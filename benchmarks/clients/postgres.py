@@ -15,7 +15,7 @@ from typing import Any
 
 import asyncpg  # type: ignore[import-untyped]
 
-from benchmarks.orders import Added, Order, evolve, next_line
+from benchmarks.orders import PAYLOAD, Added, Order, evolve, next_line
 
 _SCHEMA = """
     CREATE TABLE events (
@@ -24,6 +24,7 @@ _SCHEMA = """
     );
     CREATE TABLE aggregates (stream text PRIMARY KEY, version int NOT NULL, cents bigint NOT NULL);
 """
+_SELECT = "SELECT data FROM events WHERE stream = $1 ORDER BY version"
 # Each lock is held for one round trip to Python and one commit.
 _LOCK = "SELECT version, cents FROM aggregates WHERE stream = $1 FOR UPDATE"
 _ADVANCE = """
@@ -45,6 +46,23 @@ class Postgres:
         payloads = [event.model_dump_json() for event in events]
         insert = f"INSERT INTO events VALUES {', '.join(rows)}"
         await self.pool.execute(insert, stream, version, key, *payloads)
+
+    async def execute(self, stream: str, key: str) -> None:
+        """For a writer that does not know the version: select, fold, insert."""
+        order = Order()
+        for (data,) in await self.pool.fetch(_SELECT, stream):
+            order = evolve(order, Added.model_validate_json(data))
+        await self.append(stream, order.lines, key, [next_line(order)])
+
+    async def fill(self, streams: Sequence[str], events: int) -> None:
+        """Each one's events are spread evenly over the table."""
+        rows = (
+            (stream, version, None, "Added", PAYLOAD.decode())
+            for version in range(1, events + 1)
+            for stream in streams
+        )
+        await self.pool.copy_records_to_table("events", records=rows)
+        await self.pool.execute("ANALYZE events")
 
     async def create(self, stream: str) -> None:
         await self.pool.execute("INSERT INTO aggregates VALUES ($1, 0, 0)", stream)
