@@ -15,7 +15,7 @@ from natsoc._exposure import Exposure, Withheld
 from natsoc._format import headers
 from natsoc._format.checkpoints import describe_error
 from natsoc._format.commits import event_id, new_event_id
-from natsoc._format.record import Outgoing, Record, find_header
+from natsoc._format.record import Frame, Record, find_header
 from natsoc._telemetry import Counter, Operation, Telemetry, logger
 
 Attributes = dict[str, str | int]
@@ -128,13 +128,14 @@ class Traced(Measured):
             attributes[_COUNT] = count
         return self._open(operation, attributes)
 
-    def sending(self, commit: str, messages: Sequence[Outgoing]) -> None:
+    def sending(self, commit: str, messages: Sequence[Frame]) -> None:
         span = trace.get_current_span()
         if len(messages) == 1:
             span.set_attribute(_MESSAGE_ID, new_event_id(commit, 1))
-        for place, (_, _, own) in enumerate(messages, 1):
-            if "traceparent" in own:
-                _link(span, _PROPAGATOR.extract(own), new_event_id(commit, place))
+        for place, (_, _, lines) in enumerate(messages, 1):
+            if "traceparent" in lines:
+                origin = _PROPAGATOR.extract(headers.from_lines(lines))
+                _link(span, origin, new_event_id(commit, place))
 
     def received(self, records: Iterable[Record]) -> None:
         if (span := trace.get_current_span()).is_recording():

@@ -7,7 +7,8 @@ from natsoc._domain.event import Event, Recorded
 from natsoc._domain.expect import ANY, EXISTS, Expect
 from natsoc._domain.feed import EventFeed
 from natsoc._domain.history.snapshots import Snapshots
-from natsoc._domain.repository import Executed, Loaded, Repository
+from natsoc._domain.repository import Repository
+from natsoc._domain.results import Executed, Loaded
 from natsoc._domain.store import EventStore, History
 from natsoc._domain.unit import Committed, UnitOfWork, atomically
 from natsoc._errors import (

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal
 
-from natsoc._format.record import Outgoing, Record
+from natsoc._format.record import Frame, Record
 
 Counter = Literal["conflicts", "retries", "unknown_outcomes"]
 Operation = Literal["execute", "atomically", "load", "commit", "project"]
@@ -43,7 +43,7 @@ class Telemetry:
         """
         return _NOTHING
 
-    def sending(self, commit: str, messages: Sequence[Outgoing]) -> None:
+    def sending(self, commit: str, messages: Sequence[Frame]) -> None:
         """Tell the open span of a commit its id, and its messages as the caller gave them."""
 
     def received(self, records: Iterable[Record]) -> None:

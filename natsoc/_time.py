@@ -21,7 +21,7 @@ class Backoff(NamedTuple):
 
 
 AFTER_REQUEST = Backoff(0.001, 0.1)
-AFTER_CONFLICT = Backoff(0.002, 1)
+AFTER_CONFLICT = Backoff(0.002, 0.2)
 AFTER_OUTAGE = Backoff(0.025, 1)
 AFTER_HANDLER_FAILURE = Backoff(0.025, 5)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 MODULES = ["natsoc", "natsoc.sql", "natsoc.privacy", "natsoc.asgi", "natsoc.testing"]
 REFERENCE = Path(__file__).parent.parent / "docs" / "api.md"
 
-PRIVATE_BASES = {"KeyHolder"}
+PRIVATE_BASES = {"_CopiesWhenRead", "KeyHolder"}
 
 INTRODUCTION = """\
 # API reference

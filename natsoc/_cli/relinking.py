@@ -1,10 +1,12 @@
 """Links for imported events, so that their aggregates load as fast as any."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from natsoc._domain.history.tip import read_links
 from natsoc._format.events import VERSION
+from natsoc._format.headers import from_lines
 from natsoc._format.links import BatchLinks, HistoryLinks
 from natsoc._format.record import Outgoing, Record
 
@@ -28,7 +30,7 @@ class _End(NamedTuple):
         parsed = HistoryLinks.parse(self.links.encode(), self.sequence + 1, self.version + 1)
         # `Natsoc-Links` would pass the import's guard, which can be a guess, for natsoc's own.
         return parsed and BatchLinks(
-            parsed[0]._replace(large=self.large), self.sequence, None, True
+            replace(parsed[0], large=self.large), self.sequence, is_relative=True
         )
 
 
@@ -41,7 +43,7 @@ class Relinker:
     def note_stored(self, filter: str, record: Record) -> None:
         linked = read_links(record)
         tip = linked and linked.tip(record)
-        self._ends[filter] = tip and _End.of(tip.sequence, tip.version, tip.links)
+        self._ends[filter] = _End.of(tip.sequence, tip.version, tip.links) if tip else None
 
     def link(
         self, messages: Sequence[Outgoing], filters: Sequence[str | None], max_message: int
@@ -55,14 +57,15 @@ class Relinker:
                 end = self._ends.get(filter, _End())
                 links = batch[filter] if filter in batch else end and end.start_batch()
                 version = 1 + (
-                    links.run.version if links and links.run else end.version if end else 0
+                    links.version if links and links.length else end.version if end else 0
                 )
                 size = len(data) + len("".join([*headers, *headers.values()]).encode()) + _ALLOWANCE
                 fits = size + 4 * len(headers) + len(filter) < max_message
                 if links and headers.get(VERSION) == str(version) and fits:
-                    links = batch[filter] = links.then(place, version, [size - _ALLOWANCE // 2])
+                    batch[filter] = links
+                    lines = links.add(place, version, [size - _ALLOWANCE // 2])
                     if filters[place : place + 1] != [filter]:  # It ends a run.
-                        message = subject, data, headers | links.headers()
+                        message = subject, data, headers | from_lines(lines)
                 else:
                     batch[filter] = None
             linked.append(message)
@@ -70,10 +73,8 @@ class Relinker:
         def note_stored(start: int) -> None:
             for filter, links in batch.items():
                 self._ends[filter] = None
-                if links and links.run:
-                    sequence = start + links.run.sequence - links.before
-                    self._ends[filter] = _End.of(
-                        sequence, links.run.version, links.stored_at(sequence)
-                    )
+                if links and links.length:
+                    sequence = start + links.sequence - links.before
+                    self._ends[filter] = _End.of(sequence, links.version, links.stored_at(sequence))
 
         return linked, note_stored

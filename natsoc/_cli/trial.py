@@ -114,11 +114,12 @@ async def unseal(session: Session, trials: Sequence[Trial], page: list[Record]) 
 
 
 class _Folding:
-    """One repository's states. `States.replay` would copy a mutable state at each event."""
+    """One repository's states. `replay` would copy a mutable state at each event."""
 
     def __init__(self, states: States[Any, Any]) -> None:
         self.failed: set[str] = set()
-        self._empty, self._fold = states.empty, states.fold
+        self._initial = states.initial
+        self._fold = states.fold
         self._states: dict[str, Any] = {}
 
     def add(self, aggregate: str, event: Event | None) -> Cause | None:
@@ -132,7 +133,7 @@ class _Folding:
     def _evolve(self, aggregate: str, event: Event | None) -> Cause | None:
         states, step = self._states, "initial"
         try:
-            state = states.pop(aggregate) if aggregate in states else self._empty().state.lend()
+            state = states.pop(aggregate) if aggregate in states else self._initial().lend()
             if event is not None:
                 step = "evolve"
                 state = self._fold.evolve(state, event)

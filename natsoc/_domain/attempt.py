@@ -1,34 +1,37 @@
-"""One attempt of a command: the aggregates that it loads, and its decisions."""
+"""One attempt of a command: the steps that it takes on lanes, and its decisions."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import isawaitable
-from time import monotonic
+from itertools import count
+from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
 from natsoc._checks import check_count
-from natsoc._domain.aggregate import Aggregate
-from natsoc._domain.chain import Chain
-from natsoc._domain.event import E, as_list
+from natsoc._domain.clock import Clock
+from natsoc._domain.codec import Draft
+from natsoc._domain.event import E, Event, as_list
 from natsoc._domain.expect import Expect, check_version
-from natsoc._domain.history.events import open_history
 from natsoc._domain.history.isolation import S
-from natsoc._domain.history.key_index import collect_keys
-from natsoc._domain.history.snapshots import Rehydrated
+from natsoc._domain.history.loading import at_head
+from natsoc._domain.history.old_keys import find_old_key
 from natsoc._domain.history.states import States
-from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import read_stamp
 from natsoc._format.events import stored_version
 from natsoc._format.keys import Key, KeyedCommit
-from natsoc._log.session import Era, Session
+from natsoc._log.session import NO_EVENTS, Caller, Lane, Session, Step, View, too_late
+from natsoc._tasks import wait_at_most
 from natsoc._time import Deadline
 
 T = TypeVar("T")
 Decision: TypeAlias = Iterable[E] | E | None
 Decide: TypeAlias = Callable[[S], Decision[E] | Awaitable[Decision[E]]]
+
+_size = attrgetter("size")
+_next_number = count().__next__
+_PLAIN_DECISIONS = (list, Event)
+"""These are told from an awaitable much more quickly than by `isawaitable`."""
 
 
 @dataclass(slots=True)
@@ -36,252 +39,262 @@ class Attempt:
     session: Session
     key: Key | None
     deadline: Deadline
-    caller: Caller
-    chains: dict[str, Chain] = field(default_factory=dict)
-    """Of every aggregate that the call has used, in any attempt."""
-    earlier: Mapping[str, Aggregate] | None = None
-    """The aggregates of the attempt before."""
-    unmoved: Container[str] = ()
-    """Those of them that have just been seen to be current."""
-    may_use_cache: bool = True
-    era: Era | None = None
-    """The one in which it began. After a restore, its states may be of the lost history."""
-    aggregates: dict[str, Aggregate] = field(default_factory=dict)  # by filter
-    event_count: int = 0
-    key_found_in: Aggregate | None = None  # one whose history has the key already
+    is_execute: bool = False
+    is_unit: bool = False
+    number: int = field(default_factory=_next_number)
+    """It orders calls by when they began."""
+    caller: Caller | None = None
+    """The call's place in `Turns`, once it has needed one."""
+    earlier: "Mapping[str, Step] | None" = None
+    """The steps of the attempt before."""
+    fresh: frozenset[str] = frozenset()
+    """The lanes that this call has read, or found current. The cache is not to blame for them."""
+
+    steps: dict[str, Step] = field(default_factory=dict)  # by filter
+    has_events: bool = False
+    must_seal: bool = False
+    """Whether it has events for a store with a keyring."""
+    key_found_in: Step | None = None
+    """One whose lane has the key already."""
+    first_use: KeyedCommit | Step | None = None
+    """The commit that has it there: a stored one, or the step of a pending one."""
     used_cache: bool = False
-    """Whether a state was not read for it: one from the cache, or one after pending commits."""
+    """Whether this process had a state of one of its aggregates already."""
     may_be_stale: bool = False
-    """The same, or the caller's code has run since a state was read."""
+    """Whether a state was not read for it, or other tasks may have run since."""
     closed: bool = False
     """Whether the `work` of a unit has ended. A task that it left running may add nothing more."""
-    stopped: float = 0.0
-    """For how many seconds the clock was stopped."""
-    _in_callers_code: bool = False
+
+    clock: Clock | None = None
+    """Once the caller's code has awaited."""
     _loads: int = 0  # under way
-    _paused_at: float | None = None
+
+    @property
+    def first_write(self) -> KeyedCommit | None:
+        """The key's first commit, if that is known to be stored."""
+        if isinstance(self.first_use, Step):
+            return self.first_use.written if self.first_use.end else None
+        return self.first_use
+
+    def next(self, fresh: frozenset[str]) -> "Attempt":
+        call = self.session, self.key, self.deadline, self.is_execute, self.is_unit, self.number
+        return Attempt(*call, self.caller, self.steps, fresh)
+
+    def as_caller(self) -> Caller:
+        if self.caller is None:
+            self.caller = Caller(self.number, self.is_execute)
+        return self.caller
 
     def check_open(self) -> None:
         if self.closed:
             raise InvalidInput("this unit of work has ended; use it only inside its `work`")
 
-    def chain(self, filter: str) -> Chain:
-        if (chain := self.chains.get(filter)) is None:
-            if (chain := self.session.chains.get(filter)) is None:
-                chain = self.session.chains[filter] = Chain(self.session, filter)
-            self.chains[filter] = chain
-            chain.users += 1
-        return chain
+    # Loading
 
-    async def load(
-        self, states: States[S, E], id: str, filter: str, expect: object = None
-    ) -> Aggregate:
-        """The state that the aggregate will have once this process's pending commits are stored."""
-        chain, caller = self.chain(filter), self.caller
-        # Waiting for a turn while keeping another could deadlock.
-        may_go = chain.turn.holder in (None, caller) or caller.insists
-        loaded = self._at_hand(states, id, chain) if may_go else None
-        if loaded is None:
-            with self._loading():
-                loaded = await self._wait_and_read(states, id, chain, expect == 0)
-        return await self._add(loaded) if self.key else self.aggregates.setdefault(filter, loaded)
+    def take(self, states: States[S, E], id: str, filter: str) -> Step | None:
+        """Like `load`, if that needs no read and no wait. Otherwise `None`."""
+        session = self.session
+        view = states.cached(session, id)
+        lane = view.lane if view else session.lanes.get(filter)
+        if lane is None or session.turns.is_contested(filter):
+            return None
+        if states.distrust and states.should_ask_first(lane) and filter not in self.fresh:
+            return None
+        step = states.next_step(lane, id, view)
+        if step is None or (self.key and not self._look_for_key(step, self.key)):
+            return None
+        self.used_cache = self.may_be_stale = True
+        self.steps[filter] = step
+        return step
 
-    async def load_stored(self, old: Aggregate) -> Aggregate:
-        """Read an aggregate again, and leave out what is pending."""
-        await self.refresh(old)
-        return await self._add(Aggregate.at(old.states, old.id, old.chain, old.stored, True))
+    async def load(self, states: States[S, E], id: str, filter: str, expect: object = None) -> Step:
+        """With the state that the aggregate will have once its pending commits are stored."""
+        self._update_clock(more_loads=1)
+        try:
+            step = await self._wait_and_read(states, id, self.session.lane(filter), expect == 0)
+            if self.key and not self._look_for_key(step, self.key):
+                self.session.turns.hold(self.as_caller(), filter)
+                await self._search_for_key(step, self.key)
+        finally:
+            self._update_clock(more_loads=-1)
+            if self.is_unit:  # It holds a lane only while it loads, since its `work` may be slow.
+                self.session.turns.release(self.as_caller(), filter)
+        self.check_open()
+        return self.steps.setdefault(filter, step)
 
-    async def refresh(self, old: Aggregate) -> None:
-        """For the next attempt, which goes on from its `stored` state."""
-        read = old.states.at_head(self.session, old.id, self.deadline, old.stored, 0)
-        old.stored, deadline = await read
+    async def load_stored(self, old: Step) -> Step:
+        """Read an aggregate again, and leave out what is pending. Nothing is decided on this."""
+        states = old.view.owner
+        view, deadline = await at_head(states, self.session, old.view.id, self.deadline, old.view)
         self.deadline = max(self.deadline, deadline)
+        step: Step = states.step_after(view)
+        self.steps[old.lane.filter] = step
+        if self.key and not self.key_found_in:
+            await self._search_for_key(step, self.key)
+        return step
 
-    async def find_stale(self) -> set[str]:
-        heads = await self.session.heads(self.aggregates, self.deadline)
-        pairs = zip(self.aggregates.values(), heads, strict=True)
-        return {each.filter for each, (_, head) in pairs if not each.stored.tip.is_at(head)}
-
-    async def _add(self, loaded: Aggregate) -> Aggregate:
-        """Look for the key in it, too."""
-        if key := self.key:
-            keys = loaded.stored.keys
-            found = keys.latest
-            if key.id not in found and (ranges := keys.where_older(key)):
-                with self._loading():
-                    history = await open_history(self.session, loaded.filter, self.deadline)
-                    for after, until in ranges:
-                        collect_keys(found := {}, (await history.between(after, until)).records)
-                        if key.id in found:
-                            break
-                    self.deadline = max(self.deadline, history.deadline)
-            loaded.first_write = found.get(key.id)
-            if loaded.first_write or loaded.first_use:
-                self.key_found_in = loaded
-        return self.aggregates.setdefault(loaded.filter, loaded)
-
-    def _at_hand(
-        self, states: States[S, E], id: str, chain: Chain, read: Rehydrated[S] | None = None
-    ) -> Aggregate | None:
-        """If that takes no I/O. `read` is a state that was read just now."""
-        cached, known = states.cached(self.session, id), self._known(states, chain.filter)
-        if len(chain.steps) >= chain.most:
-            return None
-        if chain.steps:
-            if (state := chain.state_after(states, (read, cached, known))) is None:
-                return None
-            self.used_cache = self.may_be_stale = True
-            return Aggregate.after_steps(states, id, chain, state, self.key)
-        if read:
-            return Aggregate.at(states, id, chain, read, is_fresh=True)
-        is_fresh = chain.filter in self.unmoved
-        stored = known if is_fresh else (cached or known) if self.may_use_cache else None
-        if not stored or stored.tip.sequence < self.session.era.newest(chain.filter):
-            return None
-        if chain.last_stored and chain.last_stored.sequence > stored.tip.sequence:
-            return None
-        self.used_cache, self.may_be_stale = self.used_cache or not is_fresh, True
-        return Aggregate.at(states, id, chain, stored, is_fresh=is_fresh)
-
-    def _known(self, states: States[S, E], filter: str) -> Rehydrated[S] | None:
-        before = self.earlier and self.earlier.get(filter)
-        return before.stored if before and before.states is states else None
+    def _earlier_view(self, states: States[S, E], filter: str) -> View | None:
+        step = self.earlier and self.earlier.get(filter)
+        return step.view if step and step.view.owner is states else None
 
     async def _wait_and_read(
-        self, states: States[S, E], id: str, chain: Chain, is_new: bool
-    ) -> Aggregate:
-        """A unit has the turn only while it loads."""
-        session, caller, turn = self.session, self.caller, chain.turn
-        borrows, read = turn.holder is not caller, None
-        if borrows and not caller.insists:
-            await turn.take(caller, chain.filter, self.deadline)
-        session.admission.under_way += 1
-        try:
-            while not (loaded := self._at_hand(states, id, chain, read)):
-                # Without the turn, it could wait for ever for a chain that others keep adding to.
-                if not turn.try_take(caller) and not caller.insists:
-                    await turn.take(caller, chain.filter, self.deadline)
-                    read = None
-                    continue
-                if chain.steps:
-                    await chain.wait_for_a_step(self.deadline)
-                    read = None
-                    continue
-                newest = chain.last_stored
-                read = await self._read(states, id, chain, is_new)
-                if chain.last_stored is not newest:  # The read may lack that commit.
-                    read = None
-            return loaded
-        finally:
-            session.admission.end()
-            if borrows:
-                turn.leave(caller)
+        self, states: States[S, E], id: str, lane: Lane, expects_new: bool
+    ) -> Step:
+        """It holds the lane while it reads, so that the calls behind it need not read too."""
+        session = self.session
+        caller = self.as_caller()
+        read = None
+        is_fresh = False
+        while True:
+            if session.turns.is_contested(lane.filter):
+                await session.turns.wait(caller, lane.filter, self.deadline)
+            view = states.cached(session, id) or self._earlier_view(states, lane.filter)
+            if read and read.is_at_tip and not (view and view.is_at_tip):
+                view = read
+            may_use = read or lane.filter in self.fresh or not states.should_ask_first(lane)
+            if may_use and (step := states.next_step(lane, id, view)):
+                break
+            session.turns.hold(caller, lane.filter)
+            if lane.is_busy:
+                await self._wait_for_a_step(lane)
+            elif not read and self._is_likely_new(states, lane, expects_new):
+                read, is_fresh = await self._read_new(states, id, lane)
+            else:
+                read, is_fresh = await self._read(states, id, lane, view), True
+        if read and is_fresh and step.base is None and step.tip.sequence >= read.tip.sequence:
+            self.fresh |= {lane.filter}
+        else:
+            self.used_cache = self.may_be_stale = True
+        return step
 
-    async def _read(
-        self, states: States[S, E], id: str, chain: Chain, is_new: bool
-    ) -> Rehydrated[S]:
-        session, known = self.session, self._known(states, chain.filter)
-        if (is_new or states.are_mostly_new) and not self.earlier and not chain.last_stored:
-            session.stream.check_guard_filter(chain.filter)
-            if await session.is_empty(chain.filter, self.deadline):
-                self.may_be_stale = True  # A count is not as fresh as a read.
-                return states.empty()
-        read, deadline = await states.at_head(session, id, self.deadline, known, 0)
+    async def _wait_for_a_step(self, lane: Lane) -> None:
+        seconds = self.deadline.remaining - self.deadline.margin
+        if seconds <= 0:
+            raise too_late(lane.filter, self.deadline)
+        await wait_at_most(lane.next_end(), seconds)
+
+    def _is_likely_new(self, states: States[S, E], lane: Lane, expects_new: bool) -> bool:
+        if self.earlier or lane.tip.sequence or self.session.era.newest(lane.filter):
+            return False
+        return expects_new or states.are_mostly_new
+
+    async def _read_new(self, states: States[S, E], id: str, lane: Lane) -> tuple[View, bool]:
+        """It asks for the count in place of the head. Also returns whether it asked anything."""
+        session = self.session
+        era = session.era
+        session.stream.check_guard_filter(lane.filter)
+        must_ask = not session.was_just_empty(lane.filter)
+        if must_ask:
+            with session.admission:
+                is_empty = await session.is_empty(lane.filter, self.deadline)
+            if not is_empty:
+                return await self._read(states, id, lane, None), True
+        self.may_be_stale = True  # A count is not as fresh as a read.
+        view = states.empty(lane, id, era)
+        lane.note_read(NO_EVENTS, era, NO_EVENTS)
+        states.keep(view)
+        return view, must_ask
+
+    async def _read(self, states: States[S, E], id: str, lane: Lane, known: View | None) -> View:
+        seemed_current = known and known.is_at_tip and not lane.is_stale
+        before = lane.tip.sequence
+        self.used_cache |= known is not None
+        view, deadline = await at_head(states, self.session, id, self.deadline, known)
         self.deadline = max(self.deadline, deadline)
-        states.new_in_a_row = 0 if read.tip.version else states.new_in_a_row + 1
-        return read
+        states.new_in_a_row = 0 if view.tip.version else states.new_in_a_row + 1
+        if seemed_current and view.tip.sequence != before:
+            states.note_stale()
+        return view
 
-    async def run_decide(
-        self,
-        aggregate: Aggregate,
-        decide: Decide[Any, E],
-        expect: int | Expect | None,
-        headers: Mapping[str, str],
-    ) -> tuple[list[E], Any]:
-        """Add the events of `decide(state)`. Returns them, and the caller's copy of the new state.
+    def _look_for_key(self, step: Step, key: Key) -> bool:
+        """In what is at hand. Returns whether that is enough to know."""
+        keys = step.view.keys
+        if first := step.lane.writes.get(key.id) or keys.find(key.id):
+            self.key_found_in = step
+            self.first_use = first
+            return True
+        if key.generated and step.indexes and not keys.has_generated:
+            return False
+        return not keys.where_older(key)
 
-        That copy is made now, since nothing may fail once the events are stored.
-        """
-        codec, id, before = aggregate.states.codec, aggregate.id, aggregate.state
-        if expect is not None:
-            version = aggregate.version + len(aggregate.drafts)
-            check_version(codec.store, id, aggregate.filter, expect, version)
-        self.may_be_stale = True
-        decision = decide(before.lend())
-        if type(decision) is not list and isawaitable(decision):
-            with self._deciding(aggregate.chain):
-                decision = await self.with_clock_stopped(decision)
-            self.check_open()
-        if aggregate.state is not before:
-            raise InvalidInput(
-                f"two commands ran on {codec.store} {id!r} at once; await each in turn"
-            )
-        events, drafts = as_list(decision), []
-        for event in events:
-            drafts.append(codec.encode(id, event, headers))
-        after = aggregate.states.apply(before, drafts) if drafts else before
-        lent = after.lend()
-        aggregate.state = after
-        aggregate.drafts += drafts
-        self.event_count += len(drafts)
-        return events, lent
-
-    @contextmanager
-    def _deciding(self, chain: Chain) -> Iterator[None]:
-        """If the `decide` of an `execute` really waits, only other executes wait with it."""
-        caller, turn = self.caller, chain.turn
-        if not caller.is_execute:
-            yield
-            return
-        turn.deciding, caller.task = caller, asyncio.current_task()
-        loop = asyncio.get_running_loop()
-        leaving = None if caller.insists else loop.call_soon(turn.leave, caller)
-        try:
-            yield
-        finally:
-            if leaving:
-                leaving.cancel()
-            turn.deciding = None
-            turn.try_take(caller)
-
-    def next(self, *, may_use_cache: bool = False, unmoved: Container[str] = ()) -> "Attempt":
-        call = self.session, self.key, self.deadline, self.caller, self.chains
-        era = self.session.era
-        earlier = self.aggregates if era is self.era else {}
-        return Attempt(*call, earlier, unmoved, may_use_cache, era)
+    async def _search_for_key(self, step: Step, key: Key) -> None:
+        if step.indexes:
+            self.may_be_stale = True
+            first, deadline = await find_old_key(self.session, step.view, key, self.deadline)
+            self.deadline = max(self.deadline, deadline)
+            if first:
+                self.key_found_in = step
+                self.first_use = first
 
     async def read_commit(self, end: int) -> KeyedCommit:
         """For a key that only the server knows. If its commit has been erased, that is empty."""
         record = await self.session.record_at(end, self.deadline, end)
-        version, stamp = record and stored_version(record), record and read_stamp(record)
+        version = record and stored_version(record)
+        stamp = record and read_stamp(record)
         return KeyedCommit(version or 0, stamp.size if stamp and version else 0, end)
+
+    # Deciding
+
+    async def run_decide(
+        self, step: Step, decide: Decide[Any, E], expect: int | Expect | None, headers: str
+    ) -> list[E]:
+        """Add the events of `decide(state)` to the step, and return them."""
+        states: States[Any, E] = step.view.owner
+        id = step.view.id
+        before = step.state
+        if expect is not None:
+            check_version(states.codec.store, id, step.lane.filter, expect, step.version)
+        decision = decide(before.lend())
+        if not isinstance(decision, _PLAIN_DECISIONS) and isawaitable(decision):
+            self.may_be_stale = True
+            if self.is_execute:
+                self.session.turns.begin_async_decide(self.as_caller(), step.lane.filter)
+            decision = await self.with_clock_stopped(decision)
+            self.check_open()
+        if step.state is not before:
+            raise InvalidInput(
+                f"two commands ran on {states.codec.store} {id!r} at once; await each in turn"
+            )
+        events = as_list(decision)
+        if events:
+            drafts = []
+            for event in events:
+                drafts.append(states.codec.encode(id, event, headers))
+            after = states.apply(before, drafts)
+            if not after.is_frozen:
+                after.copy_ahead()  # Nothing may fail once the events are stored.
+            step.state = after
+            self.add_events(step, drafts)
+        return events
+
+    def add_events(self, step: Step, drafts: Sequence[Draft]) -> None:
+        step.drafts = [*step.drafts, *drafts] if step.drafts else drafts
+        step.sizes += tuple(map(_size, drafts))
+        step.version += len(drafts)
+        self.has_events = True
+        if step.view.owner.codec.sealing:
+            self.must_seal = True
+
+    # The clock
 
     async def with_clock_stopped(self, callers_code: Awaitable[T]) -> T:
         """The time that the caller's own code takes does not count, but that of its loads does."""
-        if self._in_callers_code:
+        if self.clock is None:
+            self.clock = Clock()
+        if self.clock.in_callers_code:
             return await callers_code
-        self._set_clock(True, self._loads)
+        self.clock.in_callers_code = True
+        self._update_clock()
         try:
             return await callers_code
         finally:
-            self._set_clock(False, self._loads)
+            self.clock.in_callers_code = False
+            self._update_clock()
 
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        self._set_clock(self._in_callers_code, self._loads + 1)
-        try:
-            yield
-        finally:
-            self._set_clock(self._in_callers_code, self._loads - 1)
-        self.check_open()
-
-    def _set_clock(self, in_callers_code: bool, loads: int) -> None:
-        """Put off the deadline by the pause that ends now, and begin the next if one is due."""
-        if self._paused_at is not None:
-            pause = monotonic() - self._paused_at
-            self.deadline, self.stopped = self.deadline.later(pause), self.stopped + pause
-        self._in_callers_code, self._loads = in_callers_code, loads
-        self._paused_at = monotonic() if in_callers_code and not loads else None
+    def _update_clock(self, more_loads: int = 0) -> None:
+        self._loads += more_loads
+        if self.clock and (pause := self.clock.update(self._loads)):
+            self.deadline = self.deadline.later(pause)
 
 
 def check_command(decide: object, expect: int | Expect | None = None) -> None:
@@ -291,3 +304,7 @@ def check_command(decide: object, expect: int | Expect | None = None) -> None:
         )
     if expect is not None and not isinstance(expect, Expect):
         check_count("expect", expect)
+
+
+def check_attempts(attempts: int | None) -> int | None:
+    return None if attempts is None else check_count("attempts", attempts, least=1)

@@ -1,8 +1,9 @@
 """A store's events, to messages and back."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from inspect import iscoroutinefunction
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E, Event
@@ -23,12 +24,14 @@ from natsoc._time import Deadline
 _HEADER_ALLOWANCE = 800
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     """An event that is ready to be stored, but for its version and its encrypted fields."""
 
     subject: str
     data: bytes
-    headers: dict[str, str]
+    lines: str
+    """Its headers."""
     event: Any
     """As a later load will read it, and shared with no caller."""
     size: int
@@ -119,38 +122,40 @@ class Codec(Generic[E]):
         marked = [cls for cls in self._payloads if self._marks_of(cls)]
         return [self.layout.filter_of_type(cls.__event_name__) for cls in marked]
 
-    def encode(self, id: str, event: E, given: Mapping[str, str]) -> Draft:
-        """`given` has the headers that come from the call, and not from the event."""
+    def encode(self, id: str, event: E, given: str) -> Draft:
+        """`given` has the lines of the headers that come from the call, and not from the event."""
         cls = type(event)
         if (payload := self._payloads.get(cls)) is None:
             known = " | ".join(sorted(member.__name__ for member in self._payloads))
             raise InvalidInput(f"{cls.__name__} is not an event of store {self.store}: {known}")
         data, again = payload.write(event)
         shown: Any = event
-        fields, size, personal = {}, len(data) + _HEADER_ALLOWANCE, None
-        if marks := self._marks_of(cls):
+        size = len(data) + _HEADER_ALLOWANCE
+        personal = None
+        if marks := self._marks[cls] if cls in self._marks else self._marks_of(cls):
             note_exposure()
             data, shown, personal = split(payload, marks, id, again, data)
             size += personal.size
-        if self._own_headers:
-            fields = self._check_own_headers(self._own_headers(shown), cls.__event_name__)
-            size += len(headers.render(fields))
+        name = payload.name
+        fields = (
+            self._check_own_headers(self._own_headers(shown), name) if self._own_headers else {}
+        )
         if self._type_header:
-            fields[self._type_header] = cls.__event_name__
+            fields[self._type_header] = name
         if personal and personal.secrets:
-            fields[REVISION] = f"{cls.__event_revision__}{ENCRYPTED}"
-        elif cls.__event_revision__ > 1:
-            fields[REVISION] = str(cls.__event_revision__)
-        if given:
-            fields.update(given)
-            size += sum(map(len, given.values()))
-        subject = self.layout.subject(id, cls.__event_name__, None if cls is Erased else shown)
-        return Draft(subject, data, fields, again, size, personal)
+            fields[REVISION] = f"{payload.revision}{ENCRYPTED}"
+        elif payload.revision > 1:
+            fields[REVISION] = str(payload.revision)
+        lines = headers.to_lines(fields) + given if fields else given
+        if lines:
+            size += len(lines.encode())
+        subject = self.layout.subject(id, name, None if cls is Erased else shown)
+        return Draft(subject, data, lines, again, size, personal)
 
     def read_again(self, draft: Draft) -> Draft:
         """With an event of its own, which no other repository's `evolve` has had."""
         cls, data = type(draft.event), draft.split.whole if draft.split else draft.data
-        return draft._replace(event=self._payloads[cls].read(data, cls.__event_revision__))
+        return replace(draft, event=self._payloads[cls].read(data, cls.__event_revision__))
 
     def _check_own_headers(self, given: Mapping[str, str], name: str) -> dict[str, str]:
         fields = headers.application_headers(given)
@@ -206,9 +211,9 @@ class Codec(Generic[E]):
                 return None
             cure = f"add its class to store {self.store}, or its name to aliases or ignore"
             raise undecodable(record, f"its name {name!r:.80} is unknown; {cure}")
-        cls, revision = payload.cls, stored_revision(record, may_be_encrypted=secrets is not None)
-        if revision > cls.__event_revision__:
-            known = f"{cls.__name__} is at {cls.__event_revision__}"
+        revision = stored_revision(record, secrets is not None)
+        if revision > payload.revision:
+            known = f"{payload.cls.__name__} is at {payload.revision}"
             raise undecodable(
                 record, f"it has revision {revision} and {known}; deploy the newer code"
             )
@@ -221,9 +226,9 @@ class Codec(Generic[E]):
             event: E = payload.read(data, revision)
         except Exception as error:
             fault, cause = payload.explain(error)
-            why = f"it is no {cls.__name__}; repair it, or add an upcast ({fault})"
+            why = f"it is no {payload.cls.__name__}; repair it, or add an upcast ({fault})"
             raise undecodable(record, why) from cause
-        if self.sealing and sealed < len(self._marks_of(cls)):
+        if self.sealing and sealed < len(self._marks_of(payload.cls)):
             self._warn_if_in_the_clear(record)
         return event
 

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from natsoc._domain import submit
-from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.expect import Expect, wrong_version
 from natsoc._domain.retry import Retries
 from natsoc._domain.submit import Moved, Overtaken
-from natsoc._domain.turns import too_late
 from natsoc._errors import InvalidInput, KeyReused
 from natsoc._format.keys import stored_digest
-from natsoc._time import AFTER_CONFLICT, Backoff
+from natsoc._log.session import Step, too_late
 
 R = TypeVar("R")
 
@@ -23,84 +21,85 @@ class Command(ABC, Generic[R]):
     attempt: Attempt  # the present one
     scope: str
     """Of the key: the aggregate, or for a unit the whole stream."""
-    max_attempts: float
+    max_attempts: int | None
     expect: int | Expect | None
-    filter: str
-    """Of its aggregate. Empty for a unit, which may load any."""
-    last_answer_stands: ClassVar[bool] = True
-    """Whether the last attempt's refusal or no-op is reported although an aggregate has moved."""
-    backoff: ClassVar[Backoff] = AFTER_CONFLICT
+    is_append: ClassVar[bool] = False
 
     async def run(self) -> R:
-        attempt, caller = self.attempt, self.attempt.caller
-        if not attempt.session.is_ready():
-            await attempt.session.ready(attempt.deadline)
-        attempt.era = attempt.session.era
-        try:
-            if attempt.session.admission.must_wait:
-                await attempt.session.admission.wait(attempt.deadline)
-            if self.filter and not (turn := attempt.chain(self.filter).turn).try_take(caller):
-                await turn.take(caller, self.filter, attempt.deadline)
-            return await self._loop()
-        finally:
-            caller.leave_all()
-            for chain in attempt.chains.values():
-                chain.release()
-
-    async def _loop(self) -> R:
-        """Load, decide, commit; and again, if an aggregate has changed meanwhile."""
+        """Load, decide, submit; and again, if an aggregate has changed meanwhile."""
+        session = self.attempt.session
+        if not session.is_ready():
+            await session.ready(self.attempt.deadline)
+        if session.admission.must_wait:
+            await session.admission.wait(self.attempt.deadline)
         retries = None
-        while True:
-            attempt, refusal = self.attempt, None
-            try:
-                await self.prepare()
-            except Exception as error:
-                refusal = error
-            try:
-                if attempt.event_count and refusal is None and not attempt.key_found_in:
-                    try:
-                        end, duplicate = await submit.commit(attempt, self.scope)
-                    except InvalidInput as error:  # Too many events, say: a refusal like any other.
-                        refusal = error
-                    else:
-                        return await self._end_as_repeat(end) if duplicate else self.result(end)
-                await self.check()
-            except (Overtaken, Moved) as error:
-                failure = error.with_traceback(None)
-            else:
-                return await self._end_without_write(refusal)
+        try:
+            while True:
+                attempt = self.attempt
+                refusal = None
+                try:
+                    await self.prepare()
+                except Exception as error:
+                    refusal = error
 
-            attempt.caller.leave_all()
-            backoff = None if isinstance(self.expect, int) else self.backoff
-            retries = retries or Retries(self.max_attempts, backoff, is_unit=not self.filter)
-            if not retries.allow(attempt, failure):
-                return await self._end_without_write(
-                    await self._last_word(refusal, failure, retries)
+                is_check = (
+                    refusal is not None or not attempt.has_events or bool(attempt.key_found_in)
                 )
-            if isinstance(failure, Overtaken):
-                self.attempt = await retries.after_overtaking(attempt, failure)
-            else:
-                self.attempt = await retries.after_move(attempt, failure)
+                try:
+                    if not is_check:
+                        try:
+                            commit = await submit.commit(attempt, self.scope)
+                        except InvalidInput as error:  # Too many events, say: also a refusal.
+                            refusal = error
+                            is_check = True
+                        else:
+                            if commit.is_duplicate:
+                                return await self._end_as_repeat(commit.end)
+                            return self.result(commit.end)
+                    await self.check()
+                except (Overtaken, Moved) as error:
+                    failure = error.with_traceback(None)
+                else:
+                    return await self._end_without_write(refusal)
+
+                retries = retries or Retries(self.max_attempts, isinstance(self.expect, int))
+                if not retries.allow(attempt, failure, is_check):
+                    self._leave()
+                    refusal = await self._last_word(retries, failure, is_check, refusal)
+                    return await self._end_without_write(refusal)
+                self.attempt = await retries.next_attempt(attempt, failure)
+        finally:
+            if self.attempt.caller:
+                self._leave()
+
+    def _leave(self) -> None:
+        if caller := self.attempt.caller:
+            self.attempt.session.turns.leave(caller)
 
     async def _last_word(
-        self, refusal: Exception | None, failure: Overtaken | Moved, retries: Retries
+        self,
+        retries: Retries,
+        failure: Overtaken | Moved,
+        was_check: bool,
+        refusal: Exception | None,
     ) -> Exception | None:
         """The error of a command that may make no more attempts; `None` if its no-op stands."""
-        moved = failure.aggregates[0]
-        if isinstance(failure, Overtaken) and retries.counted < retries.most:
-            raise too_late(moved.filter, self.attempt.deadline)
-        version = (await self.restart_with(moved)).version  # Its new events may have the key.
-        if isinstance(failure, Moved) and not failure.by_conflict and self.last_answer_stands:
+        lost = failure.steps[0]
+        filter = lost.lane.filter
+        if isinstance(failure, Overtaken) and not retries.are_used_up:
+            raise too_late(filter, self.attempt.deadline)
+        version = (await self.read_again(lost)).version  # Its new events may have the key.
+        # The state of one aggregate was current when it was read. A unit's may never all have been.
+        if isinstance(failure, Moved) and was_check and not self.attempt.is_unit:
             return refusal
         if isinstance(self.expect, int) and self.expect != version:
-            return wrong_version(
-                moved.states.codec.store, moved.id, moved.filter, self.expect, version
-            )
-        return retries.exhausted(moved, version)
+            store = lost.view.owner.codec.store
+            return wrong_version(store, lost.view.id, filter, self.expect, version)
+        return retries.exhausted(lost, version, self.is_append)
 
     async def _end_without_write(self, error: Exception | None) -> R:
         """As a duplicate, with the error, or with nothing to store: in that order."""
-        self.attempt.caller.leave_all()
+        self._leave()
         if end := await self.find_duplicate():
             self.attempt.session.note_write(end)
             return await self._end_as_repeat(end)
@@ -109,8 +108,11 @@ class Command(ABC, Generic[R]):
         return self.result(0)
 
     async def _end_as_repeat(self, end: int) -> R:
-        """The key's first commit ends at `end`. If nothing is left of that, it still wins."""
-        session, key, deadline = self.attempt.session, self.attempt.key, self.attempt.deadline
+        """The key's first commit ends at `end`. Even if it was purged, this call is a duplicate."""
+        self._leave()
+        session = self.attempt.session
+        deadline = self.attempt.deadline
+        key = self.attempt.key
         if key and key.digest:
             first = await session.record_at(end, deadline, end)
             if first is None and key.permanent:
@@ -136,16 +138,19 @@ class Command(ABC, Generic[R]):
 
     async def find_duplicate(self) -> int:
         """Where an earlier commit under the key ends; 0 if there is none."""
-        aggregate = self.attempt.key_found_in
-        return aggregate.first_write.end if aggregate and aggregate.first_write else 0
+        first = self.attempt.first_write
+        return first.end if first else 0
 
     async def check(self) -> None:
         """Raise if an aggregate has changed since it was read. With no write, no guard shows it."""
-        if self.attempt.may_be_stale and self.attempt.aggregates:
+        if self.attempt.may_be_stale and self.attempt.steps:
             await submit.check(self.attempt)
 
-    async def restart_with(self, old: Aggregate) -> Aggregate:
-        """Replace the attempt by one that has only read this aggregate again, as it is stored."""
-        found_in, self.attempt = self.attempt.key_found_in, self.attempt.next()
-        self.attempt.key_found_in = found_in
+    async def read_again(self, old: Step) -> Step:
+        """Replace the attempt by one that has only read this aggregate, as it is stored."""
+        earlier = self.attempt
+        self.attempt = earlier.next(frozenset())
+        if earlier.first_write:
+            self.attempt.key_found_in = earlier.key_found_in
+            self.attempt.first_use = earlier.first_write
         return await self.attempt.load_stored(old)

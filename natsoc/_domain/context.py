@@ -13,6 +13,7 @@ from natsoc._errors import InvalidInput
 from natsoc._format.commits import event_id
 from natsoc._format.correlation import CAUSATION, CORRELATION, header_value, stored_correlation
 from natsoc._format.events import METADATA, encode_metadata
+from natsoc._format.headers import to_lines
 from natsoc._format.ids import id_text
 from natsoc._format.record import Record
 from natsoc._telemetry import logger
@@ -65,16 +66,20 @@ def context(
             )
 
 
-def event_headers(metadata: Mapping[str, Any] | None) -> dict[str, str]:
-    """For the events of a call that is made now with this `metadata`."""
+def event_headers(metadata: Mapping[str, Any] | None) -> str:
+    """As lines, for the events of a call that is made now with this `metadata`."""
+    context = current_context.get()
+    if metadata is None and context is NO_CONTEXT:
+        return ""
+    cause, correlation_id, shared = context
     text = encode_metadata(metadata)
-    cause, correlation_id, shared = current_context.get()
     if shared:
         text = encode_metadata({**shared, **(metadata or {})})
     headers = {METADATA: text} if text else {}
     if cause:
-        headers[CAUSATION] = header_value(cause_id := event_id(cause))
+        cause_id = event_id(cause)
+        headers[CAUSATION] = header_value(cause_id)
         correlation_id = correlation_id or stored_correlation(cause) or cause_id
     if correlation_id:
         headers[CORRELATION] = header_value(correlation_id)
-    return headers
+    return to_lines(headers)

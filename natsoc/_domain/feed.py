@@ -1,23 +1,65 @@
 """Following a store's events."""
 
-from typing import Generic, Self
+import asyncio
+from collections.abc import Mapping
+from copy import copy
+from typing import Any, Generic, Self
 
 from natsoc._domain.codec import Codec
 from natsoc._domain.event import E, Recorded
-from natsoc._domain.personal.sealing import NO_SECRETS
+from natsoc._domain.personal.sealing import NO_SECRETS, Secrets
+from natsoc._errors import Unavailable
+from natsoc._exposure import note_exposure
 from natsoc._format.events import stored_version
 from natsoc._format.record import Record
 from natsoc._log.session import Feed, Session
 
 
+class Unsealer:
+    """Decrypts the pages of a store's feeds together, so that their keys come in bulk.
+
+    Pages gather while the group before them is read.
+    """
+
+    def __init__(self, codec: Codec[Any], session: Session) -> None:
+        self.session = session
+        self._codec = codec
+        self._gathered: dict[int, Record] = {}
+        self._group: asyncio.Task[Mapping[int, Secrets]] | None = None
+        self._reading = asyncio.Lock()
+
+    async def unseal(self, page: list[Record]) -> Mapping[int, Secrets]:
+        note_exposure()
+        if self._group is None:
+            self._group = self.session.start_task(self._read(), "natsoc keys")
+        group = self._group
+        self._gathered.update((record.sequence, record) for record in page)
+        await asyncio.wait([group])
+        if group.cancelled():
+            raise Unavailable("the keys of a feed were not read, as the connection is closed")
+        if error := group.exception():
+            raise copy(error)
+        found = group.result()
+        return {each.sequence: found[each.sequence] for each in page if each.sequence in found}
+
+    async def _read(self) -> Mapping[int, Secrets]:
+        await asyncio.sleep(0)  # With an eager task factory, not even the first page is in yet.
+        async with self._reading:
+            records = [record for _, record in sorted(self._gathered.items())]
+            self._gathered = {}
+            self._group = None
+            return await self._codec.unseal(self.session, records, self.session.deadline())
+
+
 class EventFeed(Generic[E]):
     """From `EventStore.follow`: like a `Feed`, but of events."""
 
-    def __init__(self, _feed: Feed, _filter: str, _codec: Codec[E], _session: Session, /) -> None:
+    def __init__(self, _feed: Feed, _filter: str, _codec: Codec[E], _unsealer: Unsealer, /) -> None:
         self._feed = _feed
         self._filter = _filter
         self._codec = _codec
-        self._session = _session
+        self._unsealer = _unsealer
+        self._session = _unsealer.session
         self._secrets = NO_SECRETS
         if _codec.sealing:
             _feed._on_page = self._unseal
@@ -46,4 +88,4 @@ class EventFeed(Generic[E]):
         await self._feed.caught_up()
 
     async def _unseal(self, page: list[Record]) -> None:
-        self._secrets = await self._codec.unseal(self._session, page, self._session.deadline())
+        self._secrets = await self._unsealer.unseal(page)

@@ -1,6 +1,5 @@
 """Aggregates as states, and the commands that change them."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,8 +8,7 @@ from typing import Any, Generic
 from uuid import UUID
 
 from natsoc._checks import check_count
-from natsoc._domain.aggregate import Aggregate
-from natsoc._domain.attempt import Attempt, Decide, check_command
+from natsoc._domain.attempt import Attempt, Decide, check_attempts, check_command
 from natsoc._domain.command import Command
 from natsoc._domain.context import event_headers
 from natsoc._domain.event import E
@@ -18,41 +16,24 @@ from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.isolation import Isolated, S, Trusted
+from natsoc._domain.history.loading import at_head, replay
 from natsoc._domain.history.snapshots import Snapshots, SnapshotStore
 from natsoc._domain.history.states import States
+from natsoc._domain.results import Executed, Loaded, executed
 from natsoc._domain.store import EventStore, check_store
-from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import Id, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.tokens import Position
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Loaded(Generic[S]):
-    """An aggregate's `state` at `version`. `position` is its last event's, if it has one."""
-
-    state: S
-    version: int
-    position: Position | None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Executed(Generic[S, E]):
-    """What a command did. For a `duplicate`, all but `state` describe the key's first write."""
-
-    state: S
-    events: list[E]
-    version: int
-    position: Position | None
-    duplicate: bool
+from natsoc._log.session import Step
 
 
 class Repository(Generic[S, E]):
     """A store's aggregates as states: `initial()`, then `evolve(state, event)` for each event.
 
-    A command is tried up to `attempts` times. The latest `cache` aggregates are kept in memory.
-    With `copy=False` no state is copied, so `evolve` must return a new one and nothing mutate one.
+    A command is tried until the log's timeout, or at most `attempts` times. The latest `cache`
+    aggregates are kept in memory. With `copy=False` no state is copied, so `evolve` must return a
+    new one and nothing mutate one.
 
     By default a state is copied at each use, unless it is frozen dataclasses and models, tuples,
     frozensets and `MappingProxyType` of plain values throughout, with no `cached_property`.
@@ -65,7 +46,7 @@ class Repository(Generic[S, E]):
         *,
         initial: Callable[[], S],
         evolve: Callable[[S, E], S],
-        attempts: int = 10,
+        attempts: int | None = None,
         cache: int = 1024,
         snapshots: Snapshots[S] | None = None,
         copy: bool = True,
@@ -87,7 +68,7 @@ class Repository(Generic[S, E]):
         isolate: type[Isolated[S]] = Isolated if copy else Trusted
         saved = SnapshotStore(snapshots, store.name, isolate) if snapshots else None
         self._store = store
-        self._attempts = check_count("attempts", attempts, least=1)
+        self._attempts = check_attempts(attempts)
         self._states = States(
             store._codec, Fold(initial, evolve), check_count("cache", cache), saved, isolate
         )
@@ -104,17 +85,21 @@ class Repository(Generic[S, E]):
         at_least: Position | None = None,
     ) -> Loaded[S]:
         """The state now, or as of the version, time or position `until`."""
-        session, id = self._store.log._connected(), id_text(id)
+        session = self._store._log._connected()
+        id = id_text(id)
         if until is not None:
             version, records, deadline = await self._store._select(id, 0, until, None, at_least)
-            state = await self._states.replay(
-                session, self._states.empty().state, records, deadline
-            )
+            state = await replay(self._states, session, self._states.initial(), records, deadline)
             sequence = records[-1][1].sequence if records else 0
         else:
             floor = session.stream.check_position(at_least)
-            now, _ = await self._states.at_head(session, id, session.deadline(), None, floor)
-            state, version, sequence = now.state.lend(), now.tip.version, now.tip.sequence
+            deadline = session.deadline()
+            if session.admission.must_wait:
+                await session.admission.wait(deadline)
+            view, _ = await at_head(self._states, session, id, deadline, at_least=floor)
+            state = view.state.lend()
+            version = view.tip.version
+            sequence = view.tip.sequence
         position = session.position(sequence) if sequence else None
         return Loaded(state=state, version=version, position=position)
 
@@ -134,21 +119,18 @@ class Repository(Generic[S, E]):
         other version is a `Conflict`. A repeat of `key` on this aggregate stores nothing, and
         raises `KeyReused` if its `fingerprint` differs from the first call's.
         """
-        session, id, codec = self._store._log._connected(), id_text(id), self._states.codec
-        (filter, scope), headers = codec.layout.filter_and_scope(id), event_headers(metadata)
+        session = self._store._log._connected()
+        states = self._states
+        id = id_text(id)
+        filter, scope = states.codec.layout.filter_and_scope(id)
+        headers = event_headers(metadata)
         check_command(decide, expect)
-        deciding = (chain := session.chains.get(filter)) and chain.turn.deciding
-        if deciding and deciding.task is asyncio.current_task():
-            raise InvalidInput(
-                f"a decide for {filter} calls execute on that same aggregate, which would wait for "
-                "itself; return those events instead"
-            )
         parsed = make_key(key, scope, fingerprint)
-        attempt = Attempt(session, parsed, session.deadline(), Caller(True))
+        attempt = Attempt(session, parsed, session.deadline(), is_execute=True)
         command = _Execute(
-            attempt, scope, self._attempts, expect, filter, self._states, id, decide, headers
+            attempt, scope, self._attempts, expect, states, id, filter, decide, headers
         )
-        with session.telemetry.span("execute", codec.store, id):
+        with session.telemetry.span("execute", states.codec.store, id):
             return await command.run()
 
 
@@ -156,37 +138,38 @@ class Repository(Generic[S, E]):
 class _Execute(Command[Executed[S, E]]):
     states: States[S, E]
     id: str
+    filter: str
     decide: Decide[S, E]
-    headers: Mapping[str, str]
-    _decided: tuple[Aggregate, list[E], S] = field(init=False)
+    headers: str
+    _step: Step = field(init=False)
+    _events: list[E] = field(init=False)
 
     async def prepare(self) -> None:
-        attempt, filter = self.attempt, self.filter
-        loaded = await attempt.load(self.states, self.id, filter, self.expect)
-        if not attempt.key_found_in:
-            decided = await attempt.run_decide(loaded, self.decide, self.expect, self.headers)
-            self._decided = loaded, *decided
+        attempt = self.attempt
+        step = attempt.take(self.states, self.id, self.filter)
+        step = self._step = step or await attempt.load(
+            self.states, self.id, self.filter, self.expect
+        )
+        if attempt.key_found_in is None:
+            self._events = await attempt.run_decide(step, self.decide, self.expect, self.headers)
 
     def result(self, end: int) -> Executed[S, E]:
-        before, events, state = self._decided
-        sequence, version = end or before.stored.tip.sequence, before.version + len(events)
-        at = self.attempt.session.position(sequence) if sequence else None
-        return Executed(state=state, events=events, version=version, position=at, duplicate=False)
+        step = self._step
+        sequence = end or step.base_sequence
+        position = self.attempt.session.position(sequence) if sequence else None
+        return executed(step.state, self._events, step.version, position)
 
     async def duplicate(self, end: int) -> Executed[S, E]:
-        session, now = self.attempt.session, self.attempt.aggregates[self.filter]
+        session = self.attempt.session
+        step = self.attempt.steps[self.filter]
+        first = self.attempt.first_write
         # The server or another task may have seen the key, in a later history than the loaded one.
-        if not now.first_write or now.first_write.version > now.stored.tip.version:
-            now = await self.restart_with(now)
-        first = now.first_write or await self.attempt.read_commit(end)
+        if not first or first.version > step.version:
+            step = await self.read_again(step)
+        first = self.attempt.first_write or await self.attempt.read_commit(end)
         records = await read_whole_commit(session, self.filter, first, self.attempt.deadline)
         codec = self.states.codec
         secrets = await codec.unseal(session, records, self.attempt.deadline)
-        events = (codec.decode(record, secrets.get(record.sequence)) for record in records)
-        return Executed(
-            state=now.stored.state.lend(),
-            events=[event for event in events if event is not None],
-            version=first.version,
-            position=session.position(end),
-            duplicate=True,
-        )
+        decoded = (codec.decode(record, secrets.get(record.sequence)) for record in records)
+        events = [event for event in decoded if event is not None]
+        return executed(step.state, events, first.version, session.position(end), duplicate=True)

@@ -1,119 +1,108 @@
 """Whether a command makes another attempt, and what it waits for first."""
 
-import asyncio
 import math
-import random
-from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import dataclass, field
-from time import monotonic
+from dataclasses import dataclass
 
-from natsoc._domain.aggregate import Aggregate
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.submit import Moved, Overtaken
 from natsoc._errors import Conflict, NatsocError, Unavailable
+from natsoc._log.session import Step, too_late
 from natsoc._telemetry import logger
-from natsoc._time import Backoff
+from natsoc._time import AFTER_CONFLICT
 
 _FREE_RERUNS = 10
-"""After so many attempts that are not counted, the time of the caller's own code is."""
+"""With a limit on attempts, the time of the caller's own code is free for this many extra ones."""
+_MOST_OWN_WRITES = 10
+"""Code that writes to its own aggregate behind its back loses every time, and stores each time."""
 
 
 @dataclass(slots=True)
 class Retries:
-    most: float
-    backoff: Backoff | None
-    """`None` if the next attempt only finds out which error to raise."""
-    is_unit: bool
+    most: int | None
+    """`None` tries until the timeout."""
+    expects_version: bool
+    """If so, the next attempt only finds out which error to raise."""
+    made: int = 0
     counted: int = 0
     """Neither the cache nor this process's other commands change an answer, so an attempt that
     fails because of them is not counted."""
-    _uncounted: int = 0
-    _overtaken_on: frozenset[str] = frozenset()
-    _began: float = field(default_factory=monotonic)
+    _own_writes: int = 0
+    _lost_turns: int = 0
 
-    def allow(self, attempt: Attempt, failure: Overtaken | Moved) -> bool:
-        is_rerun = attempt.earlier is not None
-        if isinstance(failure, Overtaken):
-            counts = attempt.caller.was_passed
-        else:
-            counts = not attempt.used_cache or (is_rerun and failure.aggregates[0].is_fresh)
-        attempt.caller.was_passed = False
-        if counts:
-            self.counted += 1
-        elif (uncounted := self._uncounted + 1) <= _FREE_RERUNS:
-            self._uncounted = uncounted
-        else:
-            attempt.deadline = attempt.deadline.later(-attempt.stopped)
-        if not counts and isinstance(failure, Moved) and not failure.by_conflict:
-            return True  # A refusal on a stale cache must never stand.
-        return self.counted < self.most and attempt.deadline.remaining > 2 * attempt.deadline.margin
+    @property
+    def are_used_up(self) -> bool:
+        return self.counted >= (self.most or math.inf) or self._own_writes >= _MOST_OWN_WRITES
 
-    def exhausted(self, moved: Aggregate, version: int) -> NatsocError:
-        store, id, made = moved.states.codec.store, moved.id, self.counted
-        if not made:  # The change may be this process's own, whose outcome was unknown.
+    def allow(self, attempt: Attempt, failure: Overtaken | Moved, was_check: bool) -> bool:
+        self.made += 1
+        if isinstance(failure, Moved):
+            counts = any(step.lane.filter in attempt.fresh for step in failure.steps)
+        else:
+            caller = attempt.as_caller()
+            counts, caller.was_passed = caller.was_passed, False
+            self._own_writes += counts
+        self.counted += counts
+
+        # So that the loop ends, the time of the caller's own code is counted after a while.
+        is_free = self.made <= (self.most + _FREE_RERUNS if self.most else 1)
+        deadline = attempt.deadline
+        if attempt.clock and not is_free:
+            deadline = deadline.later(-attempt.clock.stopped)
+        if isinstance(failure, Moved) and was_check and not counts:
+            if deadline.passed:  # A refusal on a stale cache must never stand.
+                raise too_late(failure.steps[0].lane.filter, deadline)
+        elif self.are_used_up or deadline.remaining <= 2 * deadline.margin:
+            return False
+        attempt.deadline = deadline
+        return True
+
+    async def next_attempt(self, attempt: Attempt, failure: Overtaken | Moved) -> Attempt:
+        """Reserve the next turn on the aggregates that it lost, and on all others that exist."""
+        session = attempt.session
+        caller = attempt.as_caller()
+        lost = [step.lane.filter for step in failure.steps]
+        logger.debug("deciding again after a conflict on %s", lost[0])
+        session.telemetry.count("retries")
+        has_rival = isinstance(failure, Moved) and not self.expects_version
+        # One stale state is no sign that a rival is still at work.
+        is_contested = has_rival and (self.counted > 0 or self.made > 1)
+        lost_its_turn = has_rival and caller.is_public
+        others = [filter for filter, step in attempt.steps.items() if step.base or step.tip.version]
+        caller.is_public |= is_contested
+        caller.is_contested |= is_contested or isinstance(failure, Overtaken)
+        session.turns.lose(caller, lost + others)
+
+        fresh = attempt.fresh
+        if isinstance(failure, Moved):
+            for step in failure.steps:
+                if step.lane.filter not in fresh:
+                    step.view.owner.note_stale()
+            if failure.others_hold:
+                fresh = frozenset(attempt.steps)
+        if lost_its_turn:  # The rival does not yield, or the announcement did not reach it.
+            self._lost_turns += 1
+            to_spare = attempt.deadline.remaining - 2 * attempt.deadline.margin
+            await AFTER_CONFLICT.pause(self._lost_turns - 1, max(to_spare, 0) / 4)
+        return attempt.next(fresh.difference(lost))
+
+    def exhausted(self, lost: Step, version: int, is_append: bool) -> NatsocError:
+        """`version` is the aggregate's present one."""
+        id = lost.view.id
+        name = f"{lost.view.owner.codec.store} {id!r}"
+        if not self.counted:  # The change may be this process's own, whose outcome was unknown.
             return Unavailable(
-                f"the cached state of {store} {id!r} was out of date, with no time left to decide "
-                "again, so nothing was stored; try later"
+                f"the cached state of {name} was out of date, with no time left to decide again, "
+                "so nothing was stored; try later"
             )
-        during = f"each of {made} attempts" if made > 1 else "the 1 attempt"
-        limit = "attempts" if made >= self.most else "the log's timeout"
-        text = f"another writer changed {store} {id!r} during {during}, so nothing was stored"
-        text += f"; try later, or raise {limit}"
-        if self.most == math.inf:  # An append at any version never conflicts.
+        during = f"each of {self.counted} attempts" if self.counted > 1 else "the 1 attempt"
+        limit = "attempts" if self.are_used_up else "the log's timeout"
+        cure = f"try later, or raise {limit}"
+        if self._own_writes >= _MOST_OWN_WRITES:
+            cure = "make no write inside decide or work, other than through the unit"
+        text = f"another writer changed {name} during {during}, so nothing was stored; {cure}"
+        if is_append:  # An append at any version never conflicts.
             return Unavailable(text)
-        filter, expected = moved.filter, moved.version
-        return Conflict(text, filter=filter, expected=expected, actual=version, aggregate_id=id)
-
-    async def after_overtaking(self, attempt: Attempt, failure: Overtaken) -> Attempt:
-        """The rerun keeps its turns, so it is not overtaken again. All take them in one order."""
-        _report(attempt, failure.aggregates[0])
-        self._overtaken_on |= {aggregate.filter for aggregate in failure.aggregates}
-        for filter in sorted(self._overtaken_on):
-            await attempt.chain(filter).turn.take(attempt.caller, filter, attempt.deadline)
-            attempt.caller.insist(attempt.deadline.seconds / 5)
-        return attempt.next(may_use_cache=True)
-
-    async def after_move(self, attempt: Attempt, failure: Moved) -> Attempt:
-        """It pauses with the turn, since of this process's commands only one could win."""
-        moved, loaded = failure.aggregates[0], attempt.aggregates
-        stale: Collection[str] = {aggregate.filter for aggregate in failure.aggregates}
-        await moved.chain.turn.take(attempt.caller, moved.filter, attempt.deadline)
-        if self.backoff and (failure.by_conflict or self.is_unit):
-            _report(attempt, moved)
-            if self.counted and not moved.chain.steps:
-                if self.counted < 2 or not await self._wait_for_lull(attempt, moved):
-                    await self.backoff.pause(self.counted, attempt.deadline.remaining / 4)
-                stale = await attempt.find_stale() if len(loaded) > 1 else stale
-        unmoved = {f for f in loaded if f not in stale and not loaded[f].base}
-        if self.is_unit:  # Its `work` may be slow, and so runs without the turn.
-            if moved.filter not in unmoved and not moved.chain.steps:
-                with suppress(Exception):  # If `work` loads it again, it gets the error itself.
-                    await attempt.refresh(moved)
-                    unmoved.add(moved.filter)
-            attempt.caller.leave_all()
-        return attempt.next(unmoved=unmoved)
-
-    async def _wait_for_lull(self, attempt: Attempt, moved: Aggregate) -> bool:
-        """A process that keeps an aggregate busy pauses now and then. Returns if there is one."""
-        session, deadline = attempt.session, attempt.deadline
-        pause, spell = session.fairness.pause, session.fairness.longest_spell
-        changes, since = 0, 0.0
-        # Against a rival that is merely active, the next attempt is quicker than a long wait.
-        longest = min(pause * 4 ** min(self.counted - 2, 3), spell, deadline.remaining / 4)
-        give_up = monotonic() + longest
-        while (asked := monotonic()) < give_up:
-            seen = moved.stored
-            await attempt.refresh(moved)
-            if moved.stored.tip.sequence != seen.tip.sequence or not changes:
-                changes, since = changes + 1, asked
-            # Of several rivals, one that has waited for some spells goes first.
-            elif asked - since >= pause * (0.3 if asked - self._began > 10 * pause else 0.6):
-                break
-            await asyncio.sleep(pause * random.uniform(0.03, 0.15))
-        return changes > 1
-
-
-def _report(attempt: Attempt, moved: Aggregate) -> None:
-    logger.debug("deciding again after a conflict on %s", moved.filter)
-    attempt.session.telemetry.count("retries")
+        expected = lost.version - len(lost.drafts)
+        return Conflict(
+            text, filter=lost.lane.filter, expected=expected, actual=version, aggregate_id=id
+        )

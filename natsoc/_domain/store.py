@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 from uuid import UUID
 
@@ -17,12 +17,12 @@ from natsoc._domain.codec import Codec
 from natsoc._domain.context import event_headers
 from natsoc._domain.event import E, Recorded, as_list
 from natsoc._domain.expect import Expect
-from natsoc._domain.feed import EventFeed
+from natsoc._domain.feed import EventFeed, Unsealer
 from natsoc._domain.history.events import open_history
+from natsoc._domain.history.pages import LinkedPages
 from natsoc._domain.history.tip import Numbered
 from natsoc._domain.history.tips import Tips
 from natsoc._domain.personal.sealing import Keys
-from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.keys import make_key
@@ -30,7 +30,7 @@ from natsoc._format.layout import Layout
 from natsoc._format.subjects import MARKERS, check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
-from natsoc._log.session import Session
+from natsoc._log.session import Part, Session
 from natsoc._telemetry import logger
 from natsoc._time import Deadline
 
@@ -92,6 +92,7 @@ class EventStore(Generic[E]):
             name, self._layout, events, type_header, ignore, headers, keys
         )
         self._tips = Tips(self._codec)
+        self._unsealer: Unsealer | None = None
         log._claim(name, self._layout.every)
         if keyring:
             keyring._stores[name] = self
@@ -159,9 +160,11 @@ class EventStore(Generic[E]):
         session, layout = self._log._connected(), self._layout
         text = None if id is None else id_text(id)
         filter = layout.every if text is None else layout.filter(text)
-        part = None if text is None else escape(text)
+        part = None if text is None else Part(escape(text), partial(LinkedPages, session, filter))
         feed = session.follow_part(layout.every, layout.id_token, part, filter, after)
-        return EventFeed(feed, filter, self._codec, session)
+        if self._unsealer is None or self._unsealer.session is not session:
+            self._unsealer = Unsealer(self._codec, session)
+        return EventFeed(feed, filter, self._codec, self._unsealer)
 
     async def append(
         self,
@@ -182,7 +185,7 @@ class EventStore(Generic[E]):
             raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, headers) for event in as_list(events)]
         filter, scope = self._layout.filter_and_scope(id)
-        attempt = Attempt(session, make_key(key, scope, fingerprint), session.deadline(), Caller())
+        attempt = Attempt(session, make_key(key, scope, fingerprint), session.deadline())
         if not isinstance(expect, Expect):
             expect = check_count("expect (a version, EXISTS or ANY)", expect)
         elif key is not None and not session.stream.duplicate_window:
@@ -192,7 +195,7 @@ class EventStore(Generic[E]):
                 # The write is guarded, but a repeat reads a new guard, and so would be stored too.
                 write = f"an append with {expect!r}, not a version"
                 raise session.stream.no_duplicate_window(write)
-        return await Append(attempt, scope, math.inf, expect, filter, self._tips, id, drafts).run()
+        return await Append(attempt, scope, None, expect, self._tips, id, filter, drafts).run()
 
     async def _select(
         self,
@@ -212,8 +215,11 @@ class EventStore(Generic[E]):
             floor = max(floor, session.stream.check_position(until, "until"))
         elif until is not None:
             check_count("until (a version, a datetime or a Position)", until)
-        with session.telemetry.span("load", self.name, id):
-            history = await open_history(session, self.filter(id), session.deadline(), floor)
+        deadline = session.deadline()
+        if session.admission.must_wait:
+            await session.admission.wait(deadline)
+        with session.telemetry.span("load", self.name, id), session.admission:
+            history = await open_history(session, self.filter(id), deadline, floor)
             version, records = await history.select(after, until, last)
             session.telemetry.received(record for _, record in records)
             return version, records, history.deadline

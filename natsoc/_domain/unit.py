@@ -6,24 +6,23 @@ from inspect import isawaitable
 from typing import Any, Generic
 from uuid import UUID
 
-from natsoc._checks import check_count
-from natsoc._domain.aggregate import Aggregate
-from natsoc._domain.attempt import Attempt, Decide, T, check_command
+from natsoc._domain.attempt import Attempt, Decide, T, check_attempts, check_command
 from natsoc._domain.command import Command
 from natsoc._domain.context import event_headers
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.isolation import S
-from natsoc._domain.repository import Executed, Loaded, Repository
+from natsoc._domain.repository import Repository
+from natsoc._domain.results import Executed, Loaded, executed
 from natsoc._domain.submit import Moved
-from natsoc._domain.turns import Caller
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
 from natsoc._format.ids import Id, id_text
 from natsoc._format.keys import STREAM_SCOPE, Key, make_key
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
+from natsoc._log.session import Step
 
 
 class Committed(Generic[T]):
@@ -63,14 +62,13 @@ class UnitOfWork:
     async def load(self, repository: Repository[S, E], id: Id) -> Loaded[S]:
         """The state with this unit's own events. The unit commits only if no other changes it.
 
-        Its `position` is that of the last stored event, since the unit's own have none yet.
+        Its `position` is that of the last event before the unit's own, or `None` if that is not
+        stored yet.
         """
-        aggregate = await self._load(repository, id)
-        tip, state = aggregate.stored.tip, aggregate.state.lend()
-        position = self._attempt.session.position(tip.sequence) if tip.sequence else None
-        return Loaded(
-            state=state, version=aggregate.version + len(aggregate.drafts), position=position
-        )
+        step = await self._load(repository, id)
+        sequence = step.base_sequence
+        position = self._attempt.session.position(sequence) if sequence else None
+        return Loaded(state=step.state.lend(), version=step.version, position=position)
 
     async def execute(
         self,
@@ -88,22 +86,22 @@ class UnitOfWork:
         check_command(decide, expect)
         encode_metadata(metadata)
         headers = event_headers({**self._metadata, **(metadata or {})} or None)
-        aggregate = await self._load(repository, id, expect)
-        events, state = await self._attempt.run_decide(aggregate, decide, expect, headers)
-        version = aggregate.version + len(aggregate.drafts)
-        return Executed(state=state, events=events, version=version, position=None, duplicate=False)
+        step = await self._load(repository, id, expect)
+        events = await self._attempt.run_decide(step, decide, expect, headers)
+        return executed(step.state, events, step.version, position=None)
 
-    async def _load(self, repository: Repository[S, E], id: Id, expect: object = None) -> Aggregate:
+    async def _load(self, repository: Repository[S, E], id: Id, expect: object = None) -> Step:
         self._attempt.check_open()
-        if not isinstance(repository, Repository) or repository.store.log is not self._log:
+        if not isinstance(repository, Repository) or repository._store._log is not self._log:
             raise InvalidInput(
                 "a unit takes only repositories that are on the Log given to atomically"
             )
-        filter = repository.store.filter(id := id_text(id))
+        id = id_text(id)
+        filter = repository._states.codec.layout.filter(id)
         if self._repositories.setdefault(filter, repository) is not repository:
             raise InvalidInput(f"a unit reaches {filter} through one repository only")
-        loaded = self._attempt.aggregates.get(filter)
-        return loaded or await self._attempt.load(repository._states, id, filter, expect)
+        step = self._attempt.steps.get(filter) or self._attempt.take(repository._states, id, filter)
+        return step or await self._attempt.load(repository._states, id, filter, expect)
 
 
 @dataclass(slots=True)
@@ -115,17 +113,19 @@ class _Atomically(Command[Committed[T]]):
     """If not, the search for the key is spared when `work` loads nothing and raises nothing."""
     _value: T = field(init=False)
     _is_idle: bool = False
-    _key_end: int = 0
-    last_answer_stands = False  # It may rest on states that never held at one moment.
+    _key_end: int | None = None
+    """Where the stream has the key, or 0; `None` if this attempt has not asked."""
 
     async def prepare(self) -> None:
-        attempt, unit = self.attempt, UnitOfWork(self.log, self.attempt, self.metadata)
+        attempt = self.attempt
         self._is_idle = False
+        self._key_end = None
         try:
-            if not isawaitable(running := self.work(unit)):
+            running = self.work(UnitOfWork(self.log, attempt, self.metadata))
+            if not isawaitable(running):
                 raise InvalidInput("work must be an async function of the unit")
             self._value = await attempt.with_clock_stopped(running)
-            self._is_idle = not attempt.aggregates
+            self._is_idle = not attempt.steps
         finally:
             attempt.may_be_stale = attempt.closed = True
 
@@ -133,26 +133,30 @@ class _Atomically(Command[Committed[T]]):
         return Committed((self._value,), self.attempt.session.position(end) if end else None)
 
     async def check(self) -> None:
-        """A repeat may load other aggregates than the first call, so the stream is asked too."""
-        if self._is_idle and not self.always_finds_key:
-            return
-        attempt, moved = self.attempt, None
         try:
             await Command.check(self)
-        except Moved as error:
-            moved = error
-        if attempt.key and (moved or not attempt.key_found_in):
-            self._key_end = await attempt.session.find_key(attempt.key, None, attempt.deadline)
-        if moved and not self._key_end:
-            raise moved
+        except Moved:
+            if not await self._find_key():  # A repeat needs no state that holds.
+                raise
 
     async def find_duplicate(self) -> int:
-        session, aggregate = self.attempt.session, self.attempt.key_found_in
-        if self._key_end or not aggregate or not (first := aggregate.first_write):
-            return self._key_end
+        step = self.attempt.key_found_in
+        first = self.attempt.first_write
+        if self._key_end or not step or not first:
+            return await self._find_key()
         last_event = first._replace(length=1)  # which is enough to show a tear
-        await read_whole_commit(session, aggregate.filter, last_event, self.attempt.deadline)
+        session = self.attempt.session
+        await read_whole_commit(session, step.lane.filter, last_event, self.attempt.deadline)
         return first.end
+
+    async def _find_key(self) -> int:
+        """A repeat may load other aggregates than the first call, so the stream is asked too."""
+        attempt = self.attempt
+        if attempt.key is None or (self._is_idle and not self.always_finds_key):
+            return 0
+        if self._key_end is None:
+            self._key_end = await attempt.session.find_key(attempt.key, None, attempt.deadline)
+        return self._key_end
 
     async def duplicate(self, end: int) -> Committed[T]:
         return Committed(None, self.attempt.session.position(end))
@@ -165,16 +169,17 @@ async def atomically(
     key: str | UUID | None = None,
     fingerprint: str | bytes | None = None,
     metadata: Mapping[str, Any] | None = None,
-    attempts: int = 10,
+    attempts: int | None = None,
 ) -> Committed[T]:
     """Run `work(unit)` and store all its events in one commit; after a conflict, run it again.
 
     Every aggregate that it loaded is guarded, also one that it only read. A `key` is kept for good.
+    It is tried until the log's timeout, or at most `attempts` times.
     """
     if not isinstance(log, Log) or not callable(work):
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
     session, parsed = log._connected(), make_key(key, STREAM_SCOPE, fingerprint)
-    check_count("attempts", attempts, least=1)
+    attempts = check_attempts(attempts)
     encode_metadata(metadata)
     if parsed and parsed.permanent:  # A stream without markers is refused before `work` runs.
         await session.checked(lambda stream: stream.marker("key"), session.deadline())
@@ -185,7 +190,7 @@ async def run_once(
     log: Log, work: Callable[[UnitOfWork], Awaitable[object]], key: Key
 ) -> Position | None:
     """`atomically` for a saga, most of whose events ask for no command."""
-    return (await _run(log, work, key, {}, attempts=10, always_finds_key=False)).position
+    return (await _run(log, work, key, {}, attempts=None, always_finds_key=False)).position
 
 
 async def _run(
@@ -193,13 +198,13 @@ async def _run(
     work: Callable[[UnitOfWork], Awaitable[T]],
     key: Key | None,
     metadata: Mapping[str, Any],
-    attempts: int,
+    attempts: int | None,
     always_finds_key: bool,
 ) -> Committed[T]:
     session = log._connected()
-    attempt = Attempt(session, key, session.deadline(), Caller())
+    attempt = Attempt(session, key, session.deadline(), is_unit=True)
     command = _Atomically(
-        attempt, STREAM_SCOPE, attempts, None, "", log, work, metadata, always_finds_key
+        attempt, STREAM_SCOPE, attempts, None, log, work, metadata, always_finds_key
     )
     with session.telemetry.span("atomically"):
         return await command.run()

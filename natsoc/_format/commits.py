@@ -1,7 +1,7 @@
 """Commits: the stamp that joins their messages, their markers, and the ids of their events."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -33,14 +33,12 @@ class Stamp(NamedTuple):
         return earlier is not None and earlier.commit == self.commit and earlier.place < self.place
 
 
-def add_stamps(
-    messages: Sequence[Outgoing], commit: str, size: int, shared: Mapping[str, str]
-) -> list[Outgoing]:
-    """One commit's messages with its headers. The last `size` are not markers."""
-    stamped = []
-    for place, (subject, data, own) in enumerate(messages, size - len(messages) + 1):
-        stamped.append((subject, data, {COMMIT: f"{commit} {place} {size}", **shared, **own}))
-    return stamped
+def add_stamps(messages: Sequence[Outgoing], commit: str, size: int) -> list[Outgoing]:
+    """One commit's messages with their stamps. The last `size` are not markers."""
+    return [
+        (subject, data, {COMMIT: f"{commit} {place} {size}", **own})
+        for place, (subject, data, own) in enumerate(messages, size - len(messages) + 1)
+    ]
 
 
 def lone_stamps() -> Iterator[str]:

@@ -46,7 +46,8 @@ def stored_metadata(record: Record) -> dict[str, Any]:
 
 
 def stored_version(record: Record) -> int | None:
-    return _number(record, find_header(record, _VERSION), VERSION)
+    value = find_header(record, _VERSION)
+    return None if value is None else _number(record, value, VERSION)
 
 
 def next_version(record: Record, previous: int) -> int:
@@ -54,21 +55,22 @@ def next_version(record: Record, previous: int) -> int:
     return stored_version(record) or previous + 1
 
 
-def stored_revision(record: Record, *, may_be_encrypted: bool = False) -> int:
-    if (value := find_header(record, _REVISION)) and value.endswith(_ENCRYPTED):
+def stored_revision(record: Record, may_be_encrypted: bool = False) -> int:
+    value = find_header(record, _REVISION)
+    if value is None:
+        return 1
+    if value.endswith(_ENCRYPTED):
         if not may_be_encrypted:
             raise undecodable(record, NO_KEYRING)
         value = value.removesuffix(_ENCRYPTED)
-    return _number(record, value, REVISION) or 1
+    return _number(record, value, REVISION)
 
 
 def is_encrypted(record: Record) -> bool:
     return (find_header(record, _REVISION) or b"").endswith(_ENCRYPTED)
 
 
-def _number(record: Record, value: bytes | None, name: str) -> int | None:
-    if value is None:
-        return None
+def _number(record: Record, value: bytes, name: str) -> int:
     if len(value) < 19 and value.isdigit() and (number := int(value)):
         return number
     raise undecodable(record, f"its {name} header is {value!r:.40}, not a number from 1")

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from natsoc._errors import InvalidInput
 
 MAX_BLOCK = 65_535
+BLOCK_BYTES = len("NATS/1.0\r\n\r\n")
+"""What a block takes beside its lines."""
 RESERVED = ("nats-", "natsoc-")
 
 _NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
@@ -59,12 +61,8 @@ def needle(name: str) -> bytes:
 
 def find(block: bytes, needle: bytes) -> bytes | None:
     """The first value of one header, without parsing the others."""
-    start = block.find(needle)
-    if start < 0:
-        return None
-    start += len(needle)
-    end = block.find(b"\r\n", start)
-    return (block[start:] if end < 0 else block[start:end]).strip()
+    _, found, rest = block.partition(needle)
+    return rest.partition(b"\r\n")[0].strip() if found else None
 
 
 def parse(block: bytes) -> dict[str, str]:
@@ -79,6 +77,15 @@ def parse(block: bytes) -> dict[str, str]:
     return headers
 
 
+def to_lines(headers: Mapping[str, str]) -> str:
+    """As they stand in a block. Messages on their way out have their headers in this form."""
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]) if headers else ""
+
+
+def from_lines(lines: str) -> dict[str, str]:
+    return parse(f"\r\n{lines}".encode())
+
+
 def render(headers: Mapping[str, str], status: str = "") -> bytes:
-    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
-    return f"NATS/1.0{status and ' '}{status}\r\n{lines}\r\n".encode(errors="replace")
+    block = f"NATS/1.0{status and ' '}{status}\r\n{to_lines(headers)}\r\n"
+    return block.encode(errors="replace")

@@ -14,6 +14,8 @@ _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def id_text(id: Id, what: str = "an id") -> str:
+    if type(id) is str and id.isascii() and 0 < len(id) <= MAX_BYTES:
+        return id
     if type(id) is int and id.bit_length() < 64:  # which is always short enough
         return str(id)
     if type(id) is not str:

@@ -140,7 +140,10 @@ class Layout:
 
     def type_in(self, subject: str, known: Container[str]) -> tuple[str | None, str]:
         """The event's name, and any tokens that are left over. The longest `known` name wins."""
-        tokens, at = subject.split("."), self._type_at
+        tokens = subject.split(".")
+        at = self._type_at
+        if len(tokens) == len(self._tokens) and at is not None and not self._fits:
+            return tokens[at], ""
         if at is None or at >= len(tokens) or (self._fits and not self._fits(subject)):
             return None, ""
         if (extra := len(tokens) - len(self._tokens)) <= 0:

@@ -7,7 +7,8 @@ the gaps. The header so stays small, and a few rounds of fetches find thousands 
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from typing import Self
 
 LINKS = "Natsoc-Links"
 STEPS = "Natsoc-Steps"
@@ -22,9 +23,11 @@ _FAN = 20
 _HEADER = re.compile(rb"([0-9a-f]{1,3}) ([0-9a-f]{1,2})(?: ([0-9a-f:,;]+))?")
 _STEPS = re.compile(rb"([0-9a-f]{1,16}) ([0-9a-f]{1,16}) (.+)")
 _SMALLEST, _LARGEST = 10, 26
+_SMALLEST_BYTES = 2**_SMALLEST
 
 
-class Run(NamedTuple):
+@dataclass(slots=True, unsafe_hash=True)
+class Run:
     sequence: int
     """Of its last event, like `version`."""
     version: int
@@ -34,7 +37,10 @@ class Run(NamedTuple):
 _START = Run(0, 0, 0)
 
 
-class HistoryLinks(NamedTuple):
+@dataclass(slots=True)
+class HistoryLinks:
+    """It is shared between tips, and so never changed."""
+
     levels: tuple[tuple[Run, ...], ...] = ((),)
     """Oldest and sparsest first."""
     text: str = ""
@@ -61,15 +67,17 @@ class HistoryLinks(NamedTuple):
         if scale <= self.scale and scale <= SMALL_SCALE:
             return self
         large = self.large + sum(size >= 2**SMALL_SCALE for size in sizes)
-        return self._replace(scale=min(max(scale, self.scale), _LARGEST), large=large)
+        return replace(self, scale=min(max(scale, self.scale), _LARGEST), large=large)
 
     def without_runs(self) -> "HistoryLinks":
         return HistoryLinks(scale=self.scale, large=self.large)
 
     def then(self, run: Run, *, linked: bool = True) -> "HistoryLinks":
         """The links of the commit after `run`. Only a `linked` run can stand for older ones."""
-        levels, text, scale, large = self
-        if len(last := levels[-1]) < _FAN or not linked:
+        levels = self.levels
+        text = self.text
+        last = levels[-1]
+        if len(last) < _FAN or not linked:
             previous = (last or self.runs or [_START])[-1]
             text = f"{text}{',' if last else ''}{_encode_run(run, previous)}"
             levels = (*levels[:-1], (*last, run))
@@ -83,19 +91,22 @@ class HistoryLinks(NamedTuple):
         while len(text) > _MAX_TEXT:  # The oldest run that is left leads on to those dropped.
             levels = (levels[0][1:], *levels[1:]) if levels[0] else levels[1:]
             text = _encode(levels)
-        return HistoryLinks(levels, text, scale, large)
+        return HistoryLinks(levels, text, self.scale, self.large)
 
     def listing(self, runs: Sequence[Run]) -> "HistoryLinks":
         """With runs that have no links of their own, so that each must be named."""
         levels = (*self.levels[:-1], (*self.levels[-1], *runs))
         if len(runs) > MAX_STEPS_BYTES // 2 or len(text := _encode(levels)) > MAX_STEPS_BYTES - 50:
             return self.without_runs()
-        return self._replace(levels=levels, text=text)
+        return replace(self, levels=levels, text=text)
 
     def moved(self, before: int, by: int) -> "HistoryLinks":
         """With each run after the sequence `before` so many sequences later."""
         levels = tuple(
-            tuple(Run(r[0] + by, r[1], r[2]) if r[0] > before else r for r in level)
+            tuple(
+                Run(r.sequence + by, r.version, r.length) if r.sequence > before else r
+                for r in level
+            )
             for level in self.levels
         )
         return HistoryLinks(levels, _encode(levels), self.scale, self.large)
@@ -111,7 +122,7 @@ class HistoryLinks(NamedTuple):
         parsed = cls.parse(match[3], assumed, version, MAX_STEPS_BYTES)
         if not parsed or not before < assumed <= sequence:
             return None
-        return parsed[0].moved(before, sequence - assumed), parsed[1]._replace(sequence=sequence)
+        return parsed[0].moved(before, sequence - assumed), replace(parsed[1], sequence=sequence)
 
     @classmethod
     def parse(
@@ -127,15 +138,18 @@ class HistoryLinks(NamedTuple):
             for level in text.split(";"):
                 runs = []
                 for item in level.split(",") if level else ():
+                    length = span = 1
                     if ":" in item:
-                        step, length, skipped, *rest = (*(int(n, 16) for n in item.split(":")), 0)
-                        if len(rest) > 1 or not 0 < length <= 1000:
+                        item, length_text, *skipped = item.split(":")
+                        length = int(length_text, 16)
+                        if len(skipped) > 1 or not 0 < length <= 1000:
                             return None
-                    else:
-                        step, length, skipped = int(item, 16), 1, 0
-                    if step < length + skipped:
+                        span = length + int(skipped[0], 16) if skipped else length
+                    step = int(item, 16)
+                    if step < span:
                         return None
-                    at, count = at + step, count + length + skipped
+                    at += step
+                    count += span
                     runs.append(Run(at, count, length))
                 levels.append(tuple(runs))
         except ValueError:
@@ -146,8 +160,9 @@ class HistoryLinks(NamedTuple):
         return cls(tuple(levels), text, scale, version if scale > SMALL_SCALE else 0), own
 
 
-class BatchLinks(NamedTuple):
-    """The links of a commit in a batch, which has no sequences until it is stored.
+@dataclass(slots=True)
+class BatchLinks:
+    """The links of one aggregate's commits in a batch, which has no sequences until it is stored.
 
     They are worked out as if the batch began right after the sequence `before`.
     """
@@ -155,40 +170,43 @@ class BatchLinks(NamedTuple):
     earlier: HistoryLinks
     before: int
     """The sequence of the aggregate's last event before the batch."""
-    run: Run | None = None
+    # The run of the latest commit:
+    sequence: int = 0
+    version: int = 0
+    length: int = 0
     is_relative: bool = False
     """Whether `earlier` names a run in the batch."""
 
-    def then(self, place: int, version: int, sizes: Sequence[int]) -> "BatchLinks":
-        """For the next commit, whose last event is at `place` in the batch, counted from 1."""
-        earlier, before, run, is_relative = self
-        sequence, length = before + place, len(sizes)
-        if run and run.sequence == sequence - length and not earlier.is_long:
-            length += run.length
-        elif run:
-            earlier, is_relative = earlier.then(run), True
-        run = Run(sequence, version, length)
-        return BatchLinks(earlier.with_sizes(sizes), before, run, is_relative)
+    def add(self, place: int, version: int, sizes: Sequence[int]) -> str:
+        """The header lines for the next commit's last event, at `place` counted from 1."""
+        earlier = self.earlier
+        sequence = self.before + place
+        length = len(sizes)
+        if self.length:
+            if self.sequence == sequence - length and not earlier.is_long:
+                length += self.length
+            else:
+                earlier = earlier.then(Run(self.sequence, self.version, self.length))
+                self.is_relative = True
+        if max(sizes) >= _SMALLEST_BYTES:
+            earlier = earlier.with_sizes(sizes)
+        self.earlier = earlier
+        self.sequence = sequence
+        self.version = version
+        self.length = length
 
-    def headers(self) -> dict[str, str]:
-        earlier, before, run, is_relative = self
-        assert run
-        text = earlier.header(run.length)
-        if is_relative or len(text) > MAX_BYTES:
-            headers = {STEPS: f"{before:x} {run.sequence:x} {text}"}
-        else:
-            headers = {LINKS: text}
-        if earlier.large:
-            headers[LARGE] = str(earlier.large)
-        return headers
+        text = earlier.header(length)
+        large = f"{LARGE}: {earlier.large}\r\n" if earlier.large else ""
+        if self.is_relative or len(text) > MAX_BYTES:
+            return f"{STEPS}: {self.before:x} {sequence:x} {text}\r\n{large}"
+        return f"{LINKS}: {text}\r\n{large}"
 
     def stored_at(self, sequence: int) -> HistoryLinks:
-        """The links of the commit after this one, whose last event got `sequence`."""
-        earlier, before, run, is_relative = self
-        assert run
-        if is_relative:
-            earlier = earlier.moved(before, sequence - run.sequence)
-        return earlier.then(Run(sequence, run.version, run.length))
+        """The links of the commit after the batch, whose latest event got `sequence`."""
+        earlier = self.earlier
+        if self.is_relative:
+            earlier = earlier.moved(self.before, sequence - self.sequence)
+        return earlier.then(Run(sequence, self.version, self.length))
 
 
 def _encode(levels: tuple[tuple[Run, ...], ...]) -> str:
@@ -203,7 +221,8 @@ def _encode(levels: tuple[tuple[Run, ...], ...]) -> str:
 
 
 def _encode_run(run: Run, previous: Run) -> str:
-    step, skipped = run.sequence - previous.sequence, run.version - run.length - previous.version
+    step = run.sequence - previous.sequence
+    skipped = run.version - run.length - previous.version
     if skipped:
         return f"{step:x}:{run.length:x}:{skipped:x}"
     return f"{step:x}:{run.length:x}" if run.length > 1 else f"{step:x}"

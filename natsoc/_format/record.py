@@ -12,6 +12,9 @@ from natsoc._format.tokens import Origin, Position
 Outgoing = tuple[str, bytes, dict[str, str]]
 """A message that is about to be stored: subject, payload, headers."""
 
+Frame = tuple[str, bytes, str]
+"""The same as it is sent, with its headers as lines."""
+
 TIME = "Natsoc-Time"
 
 _TIME, _SOURCE = map(blocks.needle, (TIME, "Nats-Stream-Source"))
@@ -86,7 +89,8 @@ def blank_record(origin: Origin, sequence: int) -> Record:
 
 
 def find_header(record: Record, needle: bytes) -> bytes | None:
-    return blocks.find(record._block, needle)
+    block = record._block
+    return blocks.find(block, needle) if needle in block else None
 
 
 def find_header_in_any_case(record: Record, needle: bytes) -> bytes | None:

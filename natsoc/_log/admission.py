@@ -1,4 +1,7 @@
-"""Overload: calls wait here, before they cost the server anything, while too many are under way."""
+"""Overload: the one bound on what is under way, and the one test of whether a call is too late.
+
+Calls wait here, reads and writes alike, before they cost the server anything.
+"""
 
 import asyncio
 import math
@@ -16,14 +19,19 @@ _PER_TURN = 256
 _LONG_QUEUE = 5000
 """Past this, a call that would wait long is refused at once: more waiting tasks would only keep
 the garbage collector busy. A shorter queue may be waiting out an election."""
+_SHORT_SECONDS = 1.0
+"""A queue that has overflowed is no burst that waiting could ride out. It is then kept short, until
+no call has been refused for this long."""
+_QUEUE_SECONDS = 0.1
 
 
 class Admission:
     """First come, first served. A call holds no place, so one inside another cannot deadlock."""
 
-    def __init__(self, stream: str, pace: Pace) -> None:
+    def __init__(self, stream: str, pace: Pace, timeout: float) -> None:
         self.under_way = 0
         """The loads and writes of admitted calls. Whoever adds one calls `end` after it."""
+        self._timeout = timeout
         self._has_queue = False
         self._stream = stream
         self._pace = pace
@@ -33,7 +41,8 @@ class Admission:
         self._timer: asyncio.TimerHandle | None = None
         self._since, self._admitted = 0.0, 0  # of the present queue
         self._longest = math.inf
-        self.overloaded_until = 0.0
+        self._short_until = 0.0
+        self._overloaded_until = 0.0
         """A timeout after a call last waited here, or was refused for want of time. Only until then
         is the pace sure to be up to date."""
 
@@ -42,10 +51,14 @@ class Admission:
         return self._has_queue or self.under_way >= self._pace.limit
 
     async def wait(self, deadline: Deadline) -> None:
-        if len(self._queue) < self._longest:
+        now = monotonic()
+        longest = self._pace.limit if now < self._short_until else self._longest
+        if len(self._queue) >= longest:
+            self._short_until = now + _SHORT_SECONDS
+        else:
             admitted: asyncio.Future[bool] = self._loop.create_future()
             self._queue.append((admitted, deadline))
-            self._has_queue, self.overloaded_until = True, deadline.at
+            self._has_queue, self._overloaded_until = True, deadline.at
             self._next = self._next or self._loop.call_soon(self._admit)
             if await admitted:
                 return
@@ -54,20 +67,40 @@ class Admission:
             f"little of the {deadline.seconds:g} s timeout, so this one stored nothing; try later"
         )
 
+    def __enter__(self) -> None:
+        """Counts its block as under way."""
+        self.under_way += 1
+
+    def __exit__(self, *_: object) -> None:
+        self.end()
+
     def end(self) -> None:
         self.under_way -= 1
         if self._has_queue and not self._next:
             self._next = self._loop.call_soon(self._admit)
 
+    def is_too_late(self, deadline: Deadline, now: float, needed: float) -> bool:
+        """Whether a call that still needs so many seconds is to be refused, with nothing sent."""
+        if now + needed < deadline.at - deadline.margin:
+            return False
+        self._overloaded_until = now + deadline.seconds
+        return True
+
+    def may_be_overloaded(self, now: float, first_queued: float) -> bool:
+        """If not, the pace may be out of date, and no call should be refused by it."""
+        return now < self._overloaded_until or now - first_queued >= _QUEUE_SECONDS
+
+    def time_to_send(self, messages: int) -> float:
+        """How long the last of so many, which are in flight or queued, would wait for its ack."""
+        return min(self._pace.time_for(min(messages, self._pace.limit)), self._timeout / 2)
+
     def may_join_a_chain(self, deadline: Deadline) -> bool:
         """A commit that is refused later makes all behind it decide again, so this asks for more
         time than sending does. It asks for less than admission, which the call has just passed."""
-        if (now := monotonic()) >= self.overloaded_until:
+        now = monotonic()
+        if now >= self._overloaded_until:
             return True
-        if now + 0.75 * self._time_needed(deadline) < deadline.at - deadline.margin:
-            return True
-        self.overloaded_until = now + deadline.seconds
-        return False
+        return not self.is_too_late(deadline, now, 0.75 * self._time_needed(deadline))
 
     def _time_needed(self, deadline: Deadline) -> float:
         return min(_STEPS * self._pace.time_for(self.under_way), deadline.seconds / 2)
@@ -81,7 +114,7 @@ class Admission:
             needed = 0
         while queue and woken < _PER_TURN:
             admitted, deadline = queue[0]
-            in_time = now < deadline.at - deadline.margin - (needed if room > 0 else 0)
+            in_time = not self.is_too_late(deadline, now, needed if room > 0 else 0)
             if not admitted.done():
                 if in_time and room <= 0:
                     break
@@ -109,3 +142,10 @@ class Admission:
     def _expire(self) -> None:
         self._timer = None
         self._next = self._next or self._loop.call_soon(self._admit)
+
+
+def too_late(filter: str, deadline: Deadline) -> Unavailable:
+    return Unavailable(
+        f"the writes queued for {filter} left too little of the {deadline.seconds:g} s timeout, "
+        "so this one stored nothing; try later"
+    )

@@ -109,8 +109,8 @@ class Log:
         elif expect is not None:
             raise InvalidInput(f"expect takes a Guard, or None for no guard, not {expect!r:.60}")
         guards, parsed = {expect.filter: expect.sequence} if expect else {}, make_key(key, subject)
-        _, receipt = await session.write([message], guards, parsed, subject, deadline)
-        return session.position(receipt.sequence)
+        commit = await session.write([message], guards, parsed, subject, deadline)
+        return session.position(commit.end)
 
     def transaction(self, *, key: str | UUID | None = None) -> Transaction:
         """Collect guards and messages in an `async with` block; store all or none as it ends."""
@@ -126,7 +126,7 @@ class Log:
             raise InvalidInput(f"where must be a mapping of headers, not {type(where).__name__}")
         for name, value in (where or {}).items():
             check_header(name, value)
-        sequence, record = await session.head(filter, deadline)
+        sequence, record = await session.admitted_head(filter, deadline)
         if where:
             _check_headers(filter, record, where)
         return Guard(filter, sequence)
@@ -134,7 +134,7 @@ class Log:
     async def head(self) -> Position:
         """The position of the stream's newest message; its sequence is 0 if there has been none."""
         session = self._connected()
-        sequence, _ = await session.head(">", session.deadline())
+        sequence, _ = await session.admitted_head(">", session.deadline())
         return session.position(sequence)
 
     def replay(

@@ -3,32 +3,35 @@
 import sys
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
 from natsoc._errors import InvalidInput, Unavailable, Unsupported
 from natsoc._format.buckets import default_bucket
 from natsoc._format.commits import commit_end
+from natsoc._format.headers import to_lines
 from natsoc._format.keys import Key
-from natsoc._format.record import Outgoing, Record
+from natsoc._format.record import Frame, Outgoing, Record
 from natsoc._format.tokens import Position
-from natsoc._log.admission import Admission
+from natsoc._log.admission import Admission, too_late
 from natsoc._log.read.commits import check_not_torn, ends_torn
 from natsoc._log.read.continuity import Replaced
 from natsoc._log.read.era import Era
 from natsoc._log.read.feed import Feed
-from natsoc._log.read.hub import Hub, SharedTail
+from natsoc._log.read.hub import Hub, Part, SharedTail
 from natsoc._log.read.listing import subjects_under
 from natsoc._log.read.reader import Head, Reader, watch_writes
 from natsoc._log.read.replay import Replay
 from natsoc._log.read.scan import Scan
 from natsoc._log.read.tail import Tail
-from natsoc._log.write.commit import Commit, Guards, build
+from natsoc._log.write.commit import Commit, Guards, build, new_check
+from natsoc._log.write.key_index import KeyIndex, collect_keys
+from natsoc._log.write.lane import NO_EVENTS, Lane, Step, Tip, View
 from natsoc._log.write.lookup import ask_window, failed_guards
-from natsoc._log.write.pending import OPEN, STORED, Pending
-from natsoc._log.write.settle import Receipt
-from natsoc._log.write.writer import Writer
+from natsoc._log.write.sequencer import Sequencer
+from natsoc._log.write.turns import Caller, Turns
 from natsoc._telemetry import Telemetry, logger
 from natsoc._time import Deadline
 from natsoc._wire.api import Api
@@ -37,18 +40,26 @@ from natsoc._wire.denials import Denied
 from natsoc._wire.stream import Stream
 
 __all__ = [
-    "OPEN",
-    "STORED",
+    "NO_EVENTS",
     "Bucket",
+    "Caller",
     "Commit",
     "Era",
     "Feed",
-    "Pending",
-    "Receipt",
+    "KeyIndex",
+    "Lane",
+    "Part",
     "Replaced",
+    "Scan",
     "Session",
+    "Step",
     "Stream",
     "Tail",
+    "Tip",
+    "View",
+    "collect_keys",
+    "new_check",
+    "too_late",
     "watch_writes",
 ]
 
@@ -66,15 +77,14 @@ class Session:
         self._look = reader.look
         self._look.on_renewal = self._take_look
         self._take_look()
-        self.admission = Admission(stream.name, connection.pace)
-        self._writer = Writer(reader, self.admission, self.telemetry)
-        self.submit = self._writer.write
-        self.fairness = self._writer.fairness
+        self.admission = Admission(stream.name, connection.pace, connection.timeout)
+        self.lanes: WeakValueDictionary[str, Lane] = WeakValueDictionary()
+        self.turns = Turns(reader, self.lanes)
+        self._sequencer = Sequencer(reader, self.admission, self.telemetry)
+        self.submit = self._sequencer.write
         self._has_warned_of_size = False
         self._buckets: dict[str, Bucket] = {}
         self._hubs: dict[str, Hub] = {}
-        self.chains: dict[str, Any] = {}
-        """The upper layers' record of their pending commits, which ends with the connection."""
 
         self.timeout = connection.timeout
         self.deadline = reader.deadline
@@ -83,6 +93,7 @@ class Session:
         # Single messages, from the leader.
         self.heads = reader.heads
         self.is_empty = reader.absences.is_empty
+        self.was_just_empty = reader.absences.was_just_empty
         self.record_at = reader.record_at
         self.next_match = reader.next_match
         self.note_write = reader.note_write
@@ -126,7 +137,7 @@ class Session:
     @property
     def max_batch(self) -> int:
         """The most messages that one write can have, as far as is known."""
-        return self._writer.limit.messages
+        return self._sequencer.limit.messages
 
     def _take_look(self) -> None:
         """These are as of the latest look, which on an idle log can be long ago."""
@@ -163,33 +174,44 @@ class Session:
             await self._reader.check_fit(deadline)
         return head
 
+    async def admitted_head(self, filter: str, deadline: Deadline) -> Head:
+        """For a call that reads nothing else."""
+        if self.admission.must_wait:
+            await self.admission.wait(deadline)
+        with self.admission:
+            return await self.head(filter, deadline)
+
+    def lane(self, filter: str) -> Lane:
+        lane = self.lanes.get(filter)
+        if lane is None:
+            lane = self.lanes[filter] = Lane(filter)
+        return lane
+
     async def write(
         self,
         messages: Sequence[Outgoing],
-        guards: Guards,
+        guards: dict[str, int],
         key: Key | None,
         scope: str,
         deadline: Deadline,
-    ) -> tuple[Commit, Receipt]:
+    ) -> Commit:
         """Store `messages` as one commit, if every guard holds; else raise `Conflict`.
 
-        `scope` is the key's. A command takes these same steps itself, since it may be in a chain.
+        `scope` is the key's. A command takes these same steps itself, since it has lanes.
         """
-        with self.telemetry.span("commit", count=len(messages)) as trace:
-            commit = self.build(messages, guards, key, scope, trace)
+        frames = [(subject, data, to_lines(headers)) for subject, data, headers in messages]
+        with self.telemetry.span("commit", count=len(frames)) as trace:
+            commit = self.build(frames, guards, key, scope, trace)
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
             await self.get_ready(commit, commit.guards, deadline)
-            is_batch = len(commit.messages) > 1 or self.stream.can_skip_checks
-            shares = is_batch and self.may_share(commit)
-            receipt = await self.submit(Pending(commit, deadline, shares=shares))
-            assert receipt  # It rests on no other commit.
-            return commit, receipt
+            await self.submit(commit, deadline)
+            return commit
 
     def build(
         self,
-        messages: Sequence[Outgoing],
-        guards: Guards,
+        messages: Sequence[Frame],
+        guards: dict[str, int],
         key: Key | None,
         scope: str,
         trace: Mapping[str, str] | None,
@@ -204,10 +226,6 @@ class Session:
             self._warn_of_size()
         return commit
 
-    def may_share(self, commit: Commit) -> bool:
-        """Whether it may travel in one batch with others."""
-        return not (commit.trailers or self.stream.can_tear_batches)
-
     async def get_ready(self, commit: Commit, guards: Guards, deadline: Deadline) -> None:
         """What comes before any write. Usually nothing here has to wait.
 
@@ -217,15 +235,12 @@ class Session:
             raise self.stream.read_only_error()
         if 0 in guards.values():
             filters = [f for f, sequence in guards.items() if not sequence and f != ">"]
-            self.admission.under_way += 1
-            try:
+            with self.admission:
                 await self._reader.absences.check_readable(filters, deadline)
-            finally:
-                self.admission.end()
         await checkpoint_if_cancelled()
         if not self.is_ready():
             await self.ready(deadline)
-        if self.stream.can_tear_batches and commit.has_several_messages:
+        if self.stream.can_tear_batches and len(commit.frames) > 1:
             await self._reader.wait_to_send_batch(deadline)
 
     def _warn_of_size(self) -> None:
@@ -237,10 +252,10 @@ class Session:
 
     async def write_chunk(self, chunk: Commit) -> int:
         """Store a chunk of a bulk load, and return its last sequence."""
-        await self.get_ready(chunk, {}, deadline := self.deadline())
-        receipt = await self.submit(Pending(chunk, deadline, shares=False))
-        assert receipt
-        return receipt.sequence
+        deadline = self.deadline()
+        await self.get_ready(chunk, {}, deadline)
+        await self.submit(chunk, deadline)
+        return chunk.end
 
     async def find_key(self, key: Key, subject: str | None, deadline: Deadline) -> int:
         """Where the commit under `key` ends, by its marker or the duplicate window; else 0.
@@ -275,13 +290,13 @@ class Session:
         self,
         whole: str,
         part_of: Callable[[str], str],
-        part: str | None,
+        part: Part | None,
         filter: str,
         after: Position | int | None,
     ) -> Feed:
         """A feed of `filter`, which shares one consumer with all others under the filter `whole`.
 
-        `filter` matches subjects that `part_of` turns into `part`; or all, if that is `None`.
+        `filter` matches the subjects for which `part_of` gives the name of `part`, or else all.
         """
         if whole not in self._hubs:
             self._hubs[whole] = Hub(self._reader, whole, part_of)

@@ -113,11 +113,13 @@ class Transaction:
             stream.check_guard_filter(filter)
 
     async def _commit(self, deadline: Deadline) -> None:
-        commit, (self._end, self._duplicate) = await self._session.write(
+        commit = await self._session.write(
             self._messages, self._guards, self._key, STREAM_SCOPE, deadline
         )
-        sent, first = [*commit.messages, *commit.trailers], self._end - len(commit.messages) + 1
-        self._stored = [(message[0], sequence) for sequence, message in enumerate(sent, first)]
+        self._end = commit.end
+        self._duplicate = commit.is_duplicate
+        first = commit.end - commit.length + 1
+        self._stored = [(frame[0], sequence) for sequence, frame in enumerate(commit.frames, first)]
 
     async def _check(self, deadline: Deadline) -> None:
         """With no message to carry them, the guards are checked by reading."""

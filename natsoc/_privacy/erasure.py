@@ -4,9 +4,8 @@
 2. That key is destroyed.
 """
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from natsoc._domain.append import Append
@@ -17,7 +16,6 @@ from natsoc._domain.expect import ANY
 from natsoc._domain.personal.generations import FIRST, after_erasure
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.store import EventStore
-from natsoc._domain.turns import Caller
 from natsoc._errors import DecodeError, HistoryLost, InvalidInput
 from natsoc._format.personal import KeyName, keys_of
 from natsoc._format.record import Record
@@ -45,8 +43,8 @@ class _EndGeneration(Append):
     """How many generations are over once it has run."""
 
     async def prepare(self) -> None:
-        aggregate = await self.attempt.load(self.tips, self.id, self.filter)
-        generation, self.drafts = aggregate.generations.get(self.owner, FIRST), []
+        step = await self.attempt.load(self.tips, self.id, self.filter)
+        generation, self.drafts = step.generations.get(self.owner, FIRST), []
         if generation.is_used and generation.number in self.listed:
             self.drafts, generation = [await self._draft()], after_erasure(generation)
         self.ended = generation.number
@@ -60,7 +58,7 @@ class _EndGeneration(Append):
             return draft
         _, newest = await attempt.session.head(self.filter, attempt.deadline)
         other = newest.subject if newest else ""
-        return draft._replace(subject=codec.layout.with_attributes_of(draft.subject, other))
+        return replace(draft, subject=codec.layout.with_attributes_of(draft.subject, other))
 
 
 @dataclass(slots=True)
@@ -108,10 +106,8 @@ class Erasure:
     async def _erase(self, store: str, id: str, entries: _Entries) -> None:
         session, tips = self.vault.session, self.stores[store]._tips
         filter, scope = tips.codec.layout.filter_and_scope(id)
-        attempt = Attempt(session, None, session.deadline(), Caller())
-        end = _EndGeneration(
-            attempt, scope, math.inf, ANY, filter, tips, id, [], self.owner, entries
-        )
+        attempt = Attempt(session, None, session.deadline())
+        end = _EndGeneration(attempt, scope, None, ANY, tips, id, filter, [], self.owner, entries)
         try:
             position = (await end.run()).position
         except (DecodeError, HistoryLost) as error:  # It must not hold up the other aggregates.

@@ -8,6 +8,7 @@ from typing import Any, Generic
 from natsoc._domain.event import E, Recorded
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.isolation import S, Trusted
+from natsoc._domain.history.loading import replay
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.repository import Repository
 from natsoc._format.checkpoints import StoredCheckpoint
@@ -81,7 +82,7 @@ class Folding(Generic[S, E]):
         return self._new() if first.version == 1 or (self._knows_all and not folded) else None
 
     def _new(self) -> _Folded[S]:
-        return _Folded(self._states.isolate(self._states.fold.initial()).lend())
+        return _Folded(self._states.initial().lend())
 
     async def _load_before(self, event: Recorded[E]) -> _Folded[S]:
         session, sequence = self._store.log._connected(), event._record.sequence
@@ -93,8 +94,8 @@ class Folding(Generic[S, E]):
         for after in range(0, end, step):
             _, records = await history.between(after, min(after + step, end))
             start, history.deadline = Trusted(folded.state), session.deadline()
-            folded.state = await self._states.replay(
-                session, start, records, history.deadline, sequence
+            folded.state = await replay(
+                self._states, session, start, records, history.deadline, sequence
             )
             folded.length += len(records)
         return folded

@@ -4,7 +4,6 @@ A server that cannot open a stream's file, as when it is out of file descriptors
 every message in that file. Its counts are kept in memory, and stay right.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from time import monotonic
 
@@ -23,7 +22,8 @@ class Absences:
 
     def __init__(self, api: StreamApi) -> None:
         self._api = api
-        self._empty_until: OrderedDict[str, float] = OrderedDict()
+        self._empty_until: dict[str, float] = {}
+        self._next_sweep = 0.0
         self._reconnects = 0
 
     async def confirm(
@@ -36,20 +36,22 @@ class Absences:
             record = await confirm_none(self._api, query, deadline, reach)
             if record is None and (filter := query.get("last_by_subj")):
                 empty[filter] = until
-                empty.move_to_end(filter)
             return record
 
         if len(queries) == 1:
             return [await confirm(queries[0])]
         return await run_together(map(confirm, queries))
 
+    def was_just_empty(self, filter: str) -> bool:
+        return self._recently_empty().get(filter, 0) > monotonic()
+
     async def is_empty(self, filter: str, deadline: Deadline) -> bool:
         """By the count alone, which saves a request where a match is unlikely."""
-        empty, until = self._recently_empty(), monotonic() + RECENT_SECONDS
+        empty = self._recently_empty()
+        until = monotonic() + RECENT_SECONDS
         if await self._api.count_subjects(filter, deadline):
             return False
         empty[filter] = until
-        empty.move_to_end(filter)
         return True
 
     async def check_readable(self, filters: Iterable[str], deadline: Deadline) -> None:
@@ -59,13 +61,18 @@ class Absences:
         if doubtful:
             await self.confirm(doubtful, deadline)
 
-    def _recently_empty(self) -> OrderedDict[str, float]:
-        if (reconnects := self._api.connection.stats["reconnects"]) != self._reconnects:
-            self._reconnects, self._empty_until = reconnects, OrderedDict()
-        empty, now = self._empty_until, monotonic()
-        while empty and next(iter(empty.values())) < now:
-            empty.popitem(last=False)
-        return empty
+    def _recently_empty(self) -> dict[str, float]:
+        """Filters with no match, each with until when that may be believed."""
+        reconnects = self._api.connection.stats["reconnects"]
+        now = monotonic()
+        if reconnects != self._reconnects:
+            self._reconnects = reconnects
+            self._empty_until = {}
+        elif now >= self._next_sweep:
+            self._next_sweep = now + RECENT_SECONDS
+            for filter in [each for each, until in self._empty_until.items() if until < now]:
+                del self._empty_until[filter]
+        return self._empty_until
 
 
 async def confirm_none(

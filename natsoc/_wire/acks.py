@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
+from natsoc._format.record import Frame
 from natsoc._wire.cures import BATCH_TOO_LARGE
 from natsoc._wire.exchange import Exchange
 from natsoc._wire.status import reply_status
-from natsoc._wire.tap import Frame
 
 BATCH_HEADER_BYTES = 96
 """Room to leave in every message for the headers that a batch or a probe adds."""
 
 MESSAGE_ID = "Nats-Msg-Id"
 EXPECTED_SEQUENCE = "Nats-Expected-Last-Subject-Sequence"
+_COMMIT_BATCH = "Nats-Batch-Commit: 1\r\n"
+"""Not "eob": that form of commit ignores a guard on the same message."""
 
 
 class Verdict(Enum):
@@ -51,10 +53,11 @@ BATCH_DROPPED = 10176
 BAD_ROLLUP = 10111
 BAD_TTL = (10165, 10166)
 WRONG_SEQUENCE = 10071
-BEHIND_RIVAL = Ack(
+READ_FIRST = Ack(
     Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight"
 )
-"""Not sent, since an earlier write from this process was about to move its guard."""
+"""No server's answer. It stands for one where a batch begins with reading its guards, in place of
+a send: one of them has probably failed, or it has only checks."""
 
 _OUT_OF_STORAGE = (10002, 10023)
 _BUSY = {
@@ -128,15 +131,15 @@ class Write(Exchange):
     _ack: Ack | None = None
 
     def part(self, start: int, stop: int) -> Sequence[Frame]:
-        # The server forgets batch ids, and each send needs a new one.
-        batch = self._batch = self._batch or os.urandom(8).hex()
+        self._batch = self._batch or _new_batch()
+        batch = self._batch
         staged = [
-            (subject, data, {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": f"{n}", **(own or {})})
-            for n, (subject, data, own) in enumerate(self.frames[start:stop], start + 1)
+            (subject, data, f"{batch}{place}\r\n{lines}")
+            for place, (subject, data, lines) in enumerate(self.frames[start:stop], start + 1)
         ]
         if stop == len(self.frames):
-            # Not "eob": that form of commit ignores a guard on the same message.
-            staged[-1][2]["Nats-Batch-Commit"] = "1"
+            subject, data, lines = staged[-1]
+            staged[-1] = subject, data, lines + _COMMIT_BATCH
         return staged
 
     def take(self, data: bytes, block: bytes | None) -> bool:
@@ -160,9 +163,13 @@ class Inquiry(Write):
 
 def batch_of_one(frame: Frame) -> Frame:
     """For one send of a single message that the server must not take for a plain one."""
-    subject, data, headers = frame
-    batch = {"Nats-Batch-Id": os.urandom(8).hex(), "Nats-Batch-Sequence": "1"}
-    return subject, data, {**batch, **(headers or {}), "Nats-Batch-Commit": "1"}
+    subject, data, lines = frame
+    return subject, data, f"{_new_batch()}1\r\n{lines}{_COMMIT_BATCH}"
+
+
+def _new_batch() -> str:
+    """A batch's lines, up to a message's place. Each send needs a new id."""
+    return f"Nats-Batch-Id: {os.urandom(8).hex()}\r\nNats-Batch-Sequence: "
 
 
 def batch_limit(ack: Ack) -> int | None:
@@ -171,14 +178,14 @@ def batch_limit(ack: Ack) -> int | None:
     return int(limit[1]) if limit else None
 
 
-def guard_headers(filter: str, sequence: int, subject: str) -> dict[str, str]:
+def guard_lines(filter: str, sequence: int, subject: str) -> str:
     """The headers that make a message to `subject` depend on the newest match of `filter`."""
     if filter == ">":
         # As an override, ">" reads 0 once the last message is deleted, and misses writes in flight.
-        return {"Nats-Expected-Last-Sequence": str(sequence)}
+        return f"Nats-Expected-Last-Sequence: {sequence}\r\n"
     if filter == subject:
-        return {EXPECTED_SEQUENCE: str(sequence)}
-    return {EXPECTED_SEQUENCE: str(sequence), "Nats-Expected-Last-Subject-Sequence-Subject": filter}
+        return f"{EXPECTED_SEQUENCE}: {sequence}\r\n"
+    return f"{EXPECTED_SEQUENCE}: {sequence}\r\n{EXPECTED_SEQUENCE}-Subject: {filter}\r\n"
 
 
 def probe(subject: str, data: bytes, message_id: str, *, with_ttl: bool = False) -> Frame:
@@ -191,5 +198,5 @@ def probe(subject: str, data: bytes, message_id: str, *, with_ttl: bool = False)
     `with_ttl` is for a stream that `can_skip_checks`, which even then refuses a malformed TTL. A
     replicated stream refuses that before it looks at the id, so `BAD_TTL` means to ask without it.
     """
-    headers = {MESSAGE_ID: message_id, "Nats-Rollup": "natsoc-probe"}
-    return subject, data, headers | {"Nats-TTL": "natsoc-probe"} if with_ttl else headers
+    ttl = "Nats-TTL: natsoc-probe\r\n" if with_ttl else ""
+    return subject, data, f"{MESSAGE_ID}: {message_id}\r\nNats-Rollup: natsoc-probe\r\n{ttl}"

@@ -37,7 +37,7 @@ class Api:
         self, path: str, body: Json | None, deadline: Deadline, cost: int = 0, unknown_cost: int = 0
     ) -> Exchange:
         """Send a request now, so that several can share a round trip."""
-        frame = (f"{self.prefix}.{path}", b"" if body is None else to_json(body), None)
+        frame = (f"{self.prefix}.{path}", b"" if body is None else to_json(body), "")
         exchange = Exchange([frame], deadline.at, self.connection.max_silence, cost, unknown_cost)
         self.connection.submit(exchange)
         return exchange

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from natsoc._errors import InvalidInput, Rejected, Unavailable
-from natsoc._format.record import Record
+from natsoc._format.headers import to_lines
+from natsoc._format.record import Frame, Record
 from natsoc._format.tokens import Origin
 from natsoc._tasks import run_together
 from natsoc._time import AFTER_REQUEST, Deadline
@@ -16,7 +17,6 @@ from natsoc._wire.api import NO_STREAM, Api, Json
 from natsoc._wire.look import Look
 from natsoc._wire.stream import Route, Stream
 from natsoc._wire.stream_api import StreamApi, last_match
-from natsoc._wire.tap import Frame
 
 DELETED_FOR = "5s"
 """How long the mark of a deleted key stays, if the bucket lets messages expire."""
@@ -158,9 +158,8 @@ class Bucket:
             raise InvalidInput(f"{len(value):,} bytes for {subject} are over the server's limit")
         if self._api.domain:
             subject = f"{self._api.prefix}.{subject}"
-        if revision is not None:
-            headers = acks.guard_headers(subject, revision, subject) | headers
-        answers = await self._send((subject, value, headers or None), deadline)
+        guard = "" if revision is None else acks.guard_lines(subject, revision, subject)
+        answers = await self._send((subject, value, guard + to_lines(headers)), deadline)
         ack = answers[-1]
         if ack.verdict is Verdict.STORED:
             return ack.sequence

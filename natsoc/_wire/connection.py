@@ -120,9 +120,11 @@ class Connection:
         """Have `close` await `finish`, for a short time."""
         self._at_close.add(finish)
 
-    def start_task(self, work: Coroutine[Any, Any, T], name: str) -> "asyncio.Task[T]":
-        """Run `work` in the background, in no caller's context, until `close` at the latest."""
-        task = self._loop.create_task(work, name=name, context=Context())
+    def start_task(
+        self, work: Coroutine[Any, Any, T], name: str, context: Context | None = None
+    ) -> "asyncio.Task[T]":
+        """Run `work` until `close` at the latest, and by default in no caller's context."""
+        task = self._loop.create_task(work, name=name, context=context or Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
@@ -151,25 +153,38 @@ class Connection:
             ) from error
         return unsubscribe
 
-    def submit(self, exchange: Exchange, *, urgent: bool = False) -> "asyncio.Future[None]":
+    def submit(self, exchange: Exchange) -> "asyncio.Future[None]":
         """Send as soon as the connection allows. Cancelling the result before that withdraws it."""
-        exchange.done, exchange.request = self._loop.create_future(), exchange.frames[-1]
-        if self.closed:
+        if self._register(exchange):
+            if exchange.cost or exchange.unknown_cost:
+                admit = partial(self._admit, exchange)
+                self._budget.spend(exchange.cost, exchange.unknown_cost, admit)
+            else:
+                self._post(exchange)
+        return exchange.done
+
+    def send(self, exchanges: Iterable[Exchange]) -> None:
+        """Like `submit`, but in one write to the socket, now. Their replies must be small."""
+        self._outbox.extend(filter(self._register, exchanges))
+        self._send_now()
+        if self._outbox:
+            wake(self._idle)
+
+    def _register(self, exchange: Exchange) -> bool:
+        """Give it a subject for its reply. If the connection is closed, end it instead."""
+        exchange.done = asyncio.Future(loop=self._loop)
+        exchange.request = exchange.frames[-1]
+        if self._closed or self.client.is_closed:
             wake(exchange.done)
             if exchange.on_end:
                 self._loop.call_soon(exchange.on_end, exchange)
-            return exchange.done
+            return False
         self._submitted += 1
         exchange.reply_subject = f"{self._inbox}.{self._submitted}".encode()
         self._open[exchange.reply_subject] = exchange
         if self._ticker is None:
             self._ticker = self._loop.call_later(TICK, self._tick)
-        if exchange.cost or exchange.unknown_cost:
-            admit = partial(self._admit, exchange)
-            self._budget.spend(exchange.cost, exchange.unknown_cost, admit)
-        else:
-            self._post(exchange, urgent)
-        return exchange.done
+        return True
 
     async def drained(self) -> None:
         """Let what was submitted reach the socket, as far as a few turns of the loop allow."""
@@ -181,20 +196,18 @@ class Connection:
 
     def notify(self, subject: str, data: bytes) -> None:
         """Send a message that wants no reply and may be lost."""
-        self.submit(
-            Exchange([(subject, data, None)], monotonic() + self.max_silence, max_silence=0)
-        )
+        self.send([Exchange([(subject, data, "")], monotonic() + self.max_silence, max_silence=0)])
 
     async def ask_everyone(self, subject: str, seconds: float) -> list[bytes]:
         """Every reply to an empty request that comes within `seconds`."""
-        survey = Survey([(subject, b"", None)], monotonic() + seconds, seconds)
+        survey = Survey([(subject, b"", "")], monotonic() + seconds, seconds)
         await self.submit(survey)
         self.check_permitted(subject)
         return [data for data, _ in survey.replies]
 
     async def ask_anyone(self, subject: str, data: bytes, seconds: float) -> bytes:
         """The first reply that comes within `seconds`; empty if there is none."""
-        request = Wait([(subject, data, None)], monotonic() + seconds, seconds)
+        request = Wait([(subject, data, "")], monotonic() + seconds, seconds)
         await self.submit(request)
         if not request.replies:
             self.check_permitted(subject)
@@ -237,7 +250,7 @@ class Connection:
             self._open.pop(exchange.reply_subject, None)
             return False
         exchange.paid = cost
-        self._post(exchange, urgent=False)
+        self._post(exchange)
         return True
 
     def _receive(self, subject: bytes, reply_to: bytes, data: bytes, block: bytes | None) -> None:
@@ -253,7 +266,9 @@ class Connection:
             if exchange.take(data, block):
                 self._answered = exchange.sent
                 if exchange.is_prompt:
-                    self.pace.note(exchange.sent_at, monotonic(), len(exchange.frames))
+                    # A load counts as one call under way, however many events it fetches.
+                    count = 1 if exchange.cost else len(exchange.frames)
+                    self.pace.note(exchange.sent_at, monotonic(), count)
                 self.finish(exchange)
         elif exchange := self._overdue.get(subject):
             self._receive_late(exchange, data, block)
@@ -271,10 +286,10 @@ class Connection:
             if exchange.on_end:
                 exchange.on_end(exchange)
 
-    def _post(self, exchange: Exchange, urgent: bool) -> None:
+    def _post(self, exchange: Exchange) -> None:
         """Each write to the socket costs, but so does a server that waits for its work."""
         self._outbox.append(exchange)
-        if urgent or len(self._open) == 1 or len(self._outbox) == _EXCHANGES_PER_WRITE:
+        if len(self._open) == 1 or len(self._outbox) == _EXCHANGES_PER_WRITE:
             self._send_now()
         if self._outbox:
             wake(self._idle)
@@ -285,25 +300,34 @@ class Connection:
         if self._is_sending or reconnects != self._reconnects or not outlet.is_clear:
             return False
         parts: list[bytes] = []
-        now, room, size = monotonic(), _FRAMES_PER_FLUSH, 0
-        while outbox and 0 < (count := len((exchange := outbox[0]).frames)) <= room:
-            late = exchange.done.done() or now >= exchange.expires
-            if late or not exchange.max_silence or exchange.reconnects not in (None, reconnects):
-                break
-            for _, data, _ in exchange.frames:
-                size += len(data)
+        now = monotonic()
+        room = _BYTES_PER_WRITE
+        while outbox:
+            exchange = outbox[0]
+            frames = exchange.frames
+            count = len(frames)
+            is_late = not count or exchange.done.done() or now >= exchange.expires
             if (
-                size > _BYTES_PER_WRITE
-            ):  # The socket would not take it, and it could not be withdrawn.
+                is_late
+                or count > _FRAMES_PER_FLUSH
+                or exchange.reconnects not in (None, reconnects)
+            ):
                 break
-            frames = exchange.part(0, count) if count > 1 else exchange.frames
-            reply = exchange.reply_subject.decode()
-            if not (rendered := outlet.render(frames, reply if exchange.asks_each else "", reply)):
+            reply = exchange.reply_subject.decode() if exchange.max_silence else ""
+            if count > 1:
+                frames = exchange.part(0, count)
+            rendered = outlet.render(frames, reply if exchange.asks_each else "", reply, room)
+            # The socket would not take more, and what it did not take could not be withdrawn.
+            if not rendered:
                 break
             outbox.popleft()
             parts.append(rendered)
-            self._sent, room = self._sent + 1, room - count
-            exchange.sent, exchange.sent_at = self._sent, now
+            room -= len(rendered)
+            self._sent += 1
+            exchange.sent = self._sent
+            exchange.sent_at = now
+            if not reply:
+                self.finish(exchange)
         if parts:
             outlet.write(b"".join(parts))
         return bool(parts)

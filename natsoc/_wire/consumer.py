@@ -105,7 +105,7 @@ class Consumer:
         body = {"batch": self._pull_messages, "max_bytes": self._pull_bytes, "expires": expires}
         subject = f"{self._stream_api.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
         max_silence = PULL_SECONDS + self._connection.max_silence
-        self._pull = Wait([(subject, to_json(body), None)], monotonic() + max_silence, max_silence)
+        self._pull = Wait([(subject, to_json(body), "")], monotonic() + max_silence, max_silence)
         self._received_bytes = self._received_messages = 0
         self._connection.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
 

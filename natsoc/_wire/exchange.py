@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from natsoc._wire.tap import Frame
+from natsoc._format.record import Frame
 
 
 @dataclass(slots=True, eq=False)

@@ -147,9 +147,7 @@ class StreamApi:
         return Stream(info, read_only=True, route=Route.of(self.api, info))
 
     async def answers_direct_gets(self, deadline: Deadline) -> bool:
-        request = Exchange(
-            [(self._direct, _NO_SUCH, None)], deadline.at, self.connection.max_silence
-        )
+        request = Exchange([(self._direct, _NO_SUCH, "")], deadline.at, self.connection.max_silence)
         await self.connection.submit(request)
         if not request.replies:
             self.connection.check_permitted(self._direct)
@@ -186,14 +184,18 @@ class StreamApi:
 
     async def _result(self, exchange: Exchange, deadline: Deadline) -> Json:
         # A server that is starting up may deny for a moment that the stream exists.
-        grace, attempt = Deadline.after(min(self.connection.max_silence, deadline.remaining / 2)), 0
+        grace = None
+        attempt = 0
         while True:
             try:
                 return await self.api.result(exchange, deadline)
             except Rejected as error:
-                if error.code != NO_STREAM or grace.passed:
+                if error.code != NO_STREAM or (grace and grace.passed):
                     raise
-            await grace.back_off(attempt := attempt + 1)
+            seconds = min(self.connection.max_silence, deadline.remaining / 2)
+            grace = grace or Deadline.after(seconds)
+            attempt += 1
+            await grace.back_off(attempt)
             exchange = self.api.resend(exchange, deadline)
 
     def _from_leader(self, answer: Json) -> Record | None:
@@ -219,7 +221,7 @@ class StreamApi:
             query["next_by_subj"] = filter
         # The server stops only after the message that passes max_bytes.
         costs = size, self.connection.client.max_payload
-        frame = self._direct, to_json(query), None
+        frame = self._direct, to_json(query), ""
         page = Page([frame], deadline.at, self.connection.max_silence, *costs)
         self.connection.submit(page)
         return page
@@ -257,7 +259,7 @@ class StreamApi:
         self, sequences: Sequence[int], cost: int, deadline: Deadline
     ) -> dict[int, Record]:
         """Those of `sequences` that a replica has, in one round trip. `cost` bounds their bytes."""
-        frames = [(self._direct, b'{"seq":%d}' % sequence, None) for sequence in sequences]
+        frames = [(self._direct, b'{"seq":%d}' % sequence, "") for sequence in sequences]
         fetch = _Fetch(frames, deadline.at, self.connection.max_silence, cost)
         await self.connection.submit(fetch)
         if not fetch.replies:

@@ -12,6 +12,7 @@ straight into the client's buffer or socket, if the methods for that are as expe
 import asyncio
 import inspect
 import logging
+import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
@@ -22,13 +23,12 @@ from nats.aio.msg import Msg
 from nats.errors import Error, MaxPayloadError
 
 from natsoc._format import headers
-
-Frame = tuple[str, bytes, dict[str, str] | None]
-"""One outgoing message: subject, payload, headers."""
+from natsoc._format.record import Frame
 
 Sink = Callable[[bytes, bytes, bytes, bytes | None], None]
 """Takes subject, reply subject, payload and header block. It must neither block nor raise."""
 
+_END = b"\r\n"
 _PARAMETERS = ["sid", "subject", "reply", "data", "headers"]
 _TRAILER = (
     "Nats-Stream",
@@ -105,30 +105,38 @@ class Outlet:
     async def put(self, frames: Sequence[Frame], reply: str) -> None:
         client = self._client
         if not self._raw:
-            for subject, data, fields in frames:
-                await client.publish(subject, data, reply, fields)
+            for subject, data, lines in frames:
+                await client.publish(subject, data, reply, headers.from_lines(lines) or None)
             return
-        if not (rendered := self.render(frames, reply, reply)):
+        if not (rendered := self.render(frames, reply, reply, math.inf)):
             raise MaxPayloadError
         await client._send_command(rendered)
 
-    def render(self, frames: Sequence[Frame], reply: str, last_reply: str) -> bytes | None:
-        """`None` if a message is so large that the server would close the connection."""
+    def render(
+        self, frames: Sequence[Frame], reply: str, last_reply: str, room: float
+    ) -> bytes | None:
+        """`None` if they take more bytes than `room`, or one is over the server's limit."""
         parts: list[bytes] = []
-        left, max_payload = len(frames), self._client.max_payload
-        for subject, data, fields in frames:
-            size, left = len(data), left - 1
+        left = len(frames)
+        max_payload = self._client.max_payload
+        for subject, data, lines in frames:
+            left -= 1
             to = reply if left else last_reply
-            if fields:
-                lines = "\r\n".join(map(": ".join, fields.items()))
-                block = 14 + (len(lines) if lines.isascii() else len(lines.encode()))
-                size += block
-                head = f"HPUB {subject} {to} {block} {size}\r\nNATS/1.0\r\n{lines}\r\n\r\n"
+            size = len(data)
+            if lines:
+                block = f"NATS/1.0\r\n{lines}\r\n".encode()
+                size += len(block)
+                parts += (
+                    f"HPUB {subject} {to} {len(block)} {size}\r\n".encode(),
+                    block,
+                    data,
+                    _END,
+                )
             else:
-                head = f"PUB {subject} {to} {size}\r\n"
-            if size > max_payload:
+                parts += (f"PUB {subject} {to} {size}\r\n".encode(), data, _END)
+            room -= size
+            if size > max_payload or room < 0:
                 return None
-            parts += (head.encode(), data, b"\r\n")
         return b"".join(parts)
 
     @property

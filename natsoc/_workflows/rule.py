@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple
 
 from natsoc._checks import check_time
 from natsoc._domain.history.isolation import S
+from natsoc._domain.history.loading import at_head
 from natsoc._domain.repository import Repository
 from natsoc._domain.unit import UnitOfWork, atomically
 from natsoc._errors import InvalidInput
@@ -34,10 +35,10 @@ class Rule(Generic[S]):
         """The aggregate's time, from its state at the event at `sequence` or a later one."""
         states = self.repository._states
         try:
-            now = states.cached(session, id)
-            if not now or now.tip.sequence < sequence:
-                now, _ = await states.at_head(session, id, session.deadline(), None, sequence)
-            return self._time(now.state.lend(), now.tip.version)
+            view = states.cached(session, id)
+            if not view or view.tip.sequence < sequence:
+                view, _ = await at_head(states, session, id, session.deadline(), at_least=sequence)
+            return self._time(view.state.lend(), view.tip.version)
         except Exception:
             return AT_ONCE  # A look meets the error again, where it holds up no other aggregate.
 

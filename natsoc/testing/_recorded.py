@@ -37,7 +37,8 @@ def recorded(
         raise InvalidInput(f"recorded takes an Event, not {event!r:.60}")
     id, version = id_text(aggregate_id), check_count("version", version, least=1)
     stored_at = to_nanoseconds(datetime.now(UTC) if time is None else check_time("time", time))
-    fields = {COMMIT: f"{new_commit_id()} 1 1", VERSION: str(version), **event_headers(metadata)}
+    fields = {COMMIT: f"{new_commit_id()} 1 1", VERSION: str(version)}
+    fields |= headers.from_lines(event_headers(metadata))
     data, as_read = Payload(type(event), Warnings()).write(event)
     subject, block = f"{_NAME}.{escape(id)}.{event.__event_name__}", headers.render(fields)
     record = Record(Origin.of(_NAME, None), subject, data, version, block, stored_at)

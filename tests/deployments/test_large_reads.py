@@ -10,7 +10,7 @@ from natsoc import ANY, Executed, Message, Repository, Unavailable, atomically
 from natsoc.testing import FaultProxy, Server
 from tests.deployments.support import Order, Paid, Shop, new_log, pay
 from tests.domain.support import measure
-from tests.support import soon
+from tests.support import cancel, soon, until
 
 
 @pytest.fixture
@@ -77,6 +77,19 @@ async def test_a_load_that_shares_a_read_outlives_its_cancellation(proxy, near, 
     await soon(lost)
     first.cancel()
     assert (await soon(second)).state == Order(cents=10)
+
+
+@pytest.mark.parametrize("first_call", ["load", "execute"])
+async def test_a_load_goes_on_when_all_its_callers_have_given_up(proxy, near, watched, first_call):
+    await near.store.append("a", [Paid(cents=1)] * 10, expect=0)
+    lost = proxy.drop_request("DIRECT.GET")
+    arguments = ("a",) if first_call == "load" else ("a", pay(1))
+    first = asyncio.create_task(getattr(watched.orders, first_call)(*arguments))
+    await soon(lost)
+    await cancel(first)
+    await until(lambda: watched.folded == 10)
+    traffic = await measure(proxy, watched.orders.load("a"))
+    assert (traffic.result.state, len(traffic.requests)) == (Order(cents=10), 1)
 
 
 async def test_small_loads_are_not_limited_by_the_largest_possible_message():

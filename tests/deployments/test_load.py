@@ -25,6 +25,7 @@ from natsoc import (
     Unavailable,
     atomically,
 )
+from natsoc._domain.history import tips
 from natsoc._log.read import era
 from natsoc._wire import absence
 from natsoc.testing import FaultProxy
@@ -104,7 +105,10 @@ async def test_ten_thousand_commands_at_once_are_all_stored_once(nc):
 
 
 @pytest.mark.long
-async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_little(server):
+async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_little(
+    server, monkeypatch
+):
+    monkeypatch.setattr(tips, "_CACHED", 4)
     metadata = {"note": "x" * 2000}
     async with FaultProxy(server.url) as proxy, client(proxy.url) as nc:
         async with new_log(timeout=3).connect(nc) as log:
@@ -119,6 +123,7 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
             for n in range(COMMANDS):  # Else an append would first check that it is new.
                 if n % 3:
                     await eventually(partial(log.guard, shop.store.filter(n)), Unavailable)
+            await shop.orders.execute("first", pay())  # From now on the log listens for turns.
             tasks, before = len(asyncio.all_tasks()), allocations()
             proxy.stall()
             async with growing_at_most(COMMANDS * BYTES_PER_COMMAND * 1.5):
@@ -152,6 +157,7 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(
 ):
     monkeypatch.setattr(absence, "RECENT_SECONDS", 0)  # What is kept for a moment is no leak.
     monkeypatch.setattr(era, "REMEMBERED", 4)
+    monkeypatch.setattr(tips, "_CACHED", 4)
     log = new_log()
     shop = Shop(log)
     orders = shop.repository(cache=4, snapshots=Snapshots(Order, every=2))
@@ -193,12 +199,6 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(
             for start in range(0, len(rounds), 20):
                 await asyncio.gather(*map(mixed, rounds[start : start + 20]))
             await view.stop()
-        await until(forgets_who_was_busy)
-
-    async def forgets_who_was_busy():
-        """The aggregates of the last moment are noted until a later write sweeps them out."""
-        await log.publish("order.raw.sweep", b"", expect=None)
-        return not log._session.fairness._spells
 
     async def census():
         consumers = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]["consumer_count"]

@@ -67,9 +67,29 @@ async def test_a_burst_beyond_the_timeout_is_stored_or_refused_unsent(server, nc
         calls = (store.append(n % ids, [Paid(cents=n)], expect=ANY) for n in range(5000))
         outcomes = Counter(await asyncio.gather(*map(outcome_of, calls)))
         await store.append("after", [Paid(cents=0)], expect=0)
-        assert not log._session.chains or outcomes[OutcomeUnknown]
+        assert (
+            not any(lane.is_busy for lane in log._session.lanes.values())
+            or outcomes[OutcomeUnknown]
+        )
     assert outcomes[None] and outcomes[Unavailable] and outcomes[OutcomeUnknown] < 50
     assert 0 < (await stored(nc))["messages"] - outcomes[None] <= outcomes[OutcomeUnknown] + 1
+
+
+@pytest.mark.parametrize("call", ["load", "read", "guard"])
+async def test_a_burst_of_reads_beyond_the_timeout_is_answered_or_refused_unsent(server, call):
+    async with slow_link(server.url) as link, new_log(timeout=4).connect(link.url) as log:
+        shop = Shop(log)
+        await asyncio.gather(*(shop.store.append(n, [Paid(cents=n)], expect=0) for n in range(50)))
+        link.bytes_per_second = BYTES_PER_SECOND
+        calls = {"load": shop.orders.load, "read": shop.store.read}
+        read = calls.get(call) or (lambda id: log.guard(shop.store.filter(id)))
+        outcomes = await asyncio.gather(
+            *(read(n % 50) for n in range(10_000)), return_exceptions=True
+        )
+    errors = [error for error in outcomes if isinstance(error, Exception)]
+    unsent = [error for error in errors if "overloaded" in str(error)]
+    assert {type(error) for error in errors} == {Unavailable} and len(errors) < len(outcomes)
+    assert len(unsent) > 0.9 * len(errors)
 
 
 @pytest.mark.parametrize(

@@ -193,3 +193,22 @@ async def test_the_listed_permissions_cannot_erase_history():
             await until(all_are_denied)
             state = (await api(nc, f"STREAM.INFO.{STREAM}"))["state"]
     assert (state["messages"], state["last_seq"]) == (1, position.sequence)
+
+
+async def test_writers_that_may_not_take_turns_lose_no_update_and_say_so(caplog):
+    denials = []
+    permissions = {each for each in granted("create the stream", "write") if "-live" not in each[1]}
+    async with (
+        server_with({"shop": permissions}) as server,
+        connected(server, "shop", denials, timeout=30) as log,
+        connected(server, "shop", denials, timeout=30) as other,
+    ):
+        orders, rival, runs = Shop(log).orders, Shop(other).orders, []
+
+        async def decide(order):
+            if "cannot take turns" not in caplog.text:
+                runs.append(await rival.execute("a", pay(1)))
+            return pay(100)(order)
+
+        assert (await orders.execute("a", decide)).state.cents == 100 + len(runs)
+    assert "permission was denied" in caplog.text and "_natsoc-live.ORDERS.turns" in caplog.text

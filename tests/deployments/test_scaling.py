@@ -9,7 +9,7 @@ import pytest
 from nats.errors import NoRespondersError
 
 from natsoc import ANY, Conflict, Guard, Log, NatsocError, OutcomeUnknown, Rejected, Unavailable
-from natsoc._log.write.writer import Writer
+from natsoc._log.write.sequencer import Sequencer
 from natsoc._wire import look
 from natsoc.testing import Cluster
 from tests.changes import (
@@ -138,10 +138,10 @@ async def test_on_a_clusters_single_replica_every_write_is_a_batch_and_keys_stil
 async def test_at_the_end_of_a_move_only_single_messages_are_sent(cluster, nc, monkeypatch):
     """As the stream leaves its Raft group, the server can drop the first part of a batch."""
 
-    def note_send(self, flight, expires):
+    def note_send(self, batch, expires):
         if self._look.stream.can_tear_batches:
-            sizes.append(len(flight.commit.messages))
-        return send(self, flight, expires)
+            sizes.append(len(batch.frames))
+        return send(self, batch, expires)
 
     async def pay_until_moved(id, *amounts):
         while not moving.done():
@@ -150,10 +150,10 @@ async def test_at_the_end_of_a_move_only_single_messages_are_sent(cluster, nc, m
 
     monkeypatch.setattr(look, "TRUST_SECONDS", 0.2)
     async with new_log(replicas=1).connect(cluster.url) as log:
-        shop, sizes, paid, send = Shop(log), [], [], Writer._send
+        shop, sizes, paid, send = Shop(log), [], [], Sequencer._new_write
         await begin_change(nc, STREAM, placement={"tags": [await other_node(nc, STREAM, cluster)]})
         await until(lambda: sees_the_move(log))
-        monkeypatch.setattr(Writer, "_send", note_send)
+        monkeypatch.setattr(Sequencer, "_new_write", note_send)
         moving = asyncio.ensure_future(settled(nc, STREAM))
         work = [pay_until_moved(id, *[1] * size) for id in "ab" for size in (1, 1, 3)]
         await asyncio.gather(moving, *work)

@@ -1,6 +1,8 @@
 """The cache never changes an answer."""
 
+import dataclasses
 import gc
+import pickle
 import sys
 import threading
 from dataclasses import dataclass, field
@@ -260,7 +262,7 @@ async def test_keys_take_little_memory_and_old_ones_are_still_known(site):
     async def add(numbers):
         for n in numbers:
             await accounts.execute("a", deposit(1), key=f"request-{n}")
-        return held_by(accounts._states._cache)
+        return held_by(accounts._states._cache["a"].keys)
 
     await accounts.execute("a", deposit(1))
     generated = await key_of_first_commit(site)
@@ -280,3 +282,80 @@ def held_by(root):
             seen[id(each)] = sys.getsizeof(each)
             pending += [*gc.get_referents(each), *(each if isinstance(each, dict) else ())]
     return sum(seen.values())
+
+
+async def test_commits_with_no_key_take_no_room_in_the_cache(store):
+    counts = Repository(store, initial=int, evolve=lambda count, _: count + 1)
+    for _ in range(1150):
+        await counts.execute("a", deposit(1))
+    (view,) = counts._states._cache.values()
+    assert view.state.value == 1150 and held_by([view.tip, view.state, view.keys]) < 8000
+
+
+class Copied:
+    copies = 0
+
+    def __deepcopy__(self, _):
+        Copied.copies += 1
+        return Copied()
+
+
+async def test_a_mutable_state_is_copied_twice_for_a_command_and_once_if_its_result_is_read(store):
+    things = Repository(store, initial=Copied, evolve=lambda state, _: state)
+    await things.execute("a", deposit(1))
+    Copied.copies = 0
+    results = [await things.execute("a", deposit(1)) for _ in range(10)]
+    assert Copied.copies == 20
+    assert results[0].state is results[0].state and Copied.copies == 21
+
+
+async def test_a_result_with_a_mutable_state_is_still_a_plain_value(store):
+    def evolve(state, event):
+        state.append(event.cents)
+        return state
+
+    lists = Repository(store, initial=list, evolve=evolve)
+    results = [await lists.execute("a", deposit(n)) for n in range(4)]
+    assert dataclasses.asdict(results[0])["state"] == [0]
+    assert pickle.loads(pickle.dumps(results[1])) == results[1] and "[0, 1, 2]" in repr(results[2])
+    assert dataclasses.replace(results[3], version=0).state == [0, 1, 2, 3]
+    assert not hasattr(results[3], "stat")
+
+
+@pytest.mark.parametrize("keep", [slice(None), slice(1, None), slice(None, None, -1)])
+async def test_the_unchanged_parts_of_a_frozen_state_are_not_inspected_again(store, keep):
+    class Line(tuple):
+        __slots__ = ()
+
+        def __iter__(self):
+            inspected.append(self)
+            return super().__iter__()
+
+    def evolve(state, event):
+        return Account((*state.balance[keep], Line([event.cents])))
+
+    inspected, lines = [], tuple(Line([n]) for n in range(100))
+    orders = Repository(store, initial=lambda: Account(lines), evolve=evolve)
+    await orders.execute("a", deposit(100))
+    inspected.clear()
+    assert (await orders.execute("a", deposit(101))).state is (await orders.load("a")).state
+    assert inspected == [(101,)]
+
+
+async def test_a_mutable_part_is_noticed_wherever_it_joins_a_frozen_state(store):
+    def evolve(state, event):
+        return (*state[: event.cents], (event.cents, []), *state[event.cents + 1 :])
+
+    things = Repository(store, initial=lambda: tuple((n, ()) for n in range(20)), evolve=evolve)
+    for place in (0, 7, 20):
+        (await things.execute(place, deposit(place))).state[place][1].append("mutated")
+        assert (await things.load(place)).state[place] == (place, [])
+
+
+async def test_no_refusal_stands_on_the_memory_of_a_none(site):
+    accounts = await site.accounts(attempts=1)
+    for id in range(10):  # After these, a command expects its aggregate to be new.
+        await accounts.execute(id, deposit(1))
+    await accounts.store.read("a")
+    await (await site.accounts()).execute("a", deposit(100))
+    assert (await accounts.execute("a", withdraw(10))).state == Account(90)

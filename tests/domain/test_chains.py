@@ -19,7 +19,7 @@ from natsoc import (
     Unavailable,
     atomically,
 )
-from natsoc._log.write import fairness
+from natsoc._log.write import tickets
 from natsoc._time import Deadline
 from tests.domain.support import (
     Account,
@@ -410,7 +410,8 @@ async def test_units_that_cross_neither_deadlock_nor_see_two_moments(site):
     assert {done.value for done in await soon(asyncio.gather(*map(call, range(60))))} == {30}
 
 
-async def test_a_slow_unit_holds_up_nobody_until_it_has_been_overtaken(site):
+async def test_a_slow_unit_holds_up_nobody_until_it_has_been_overtaken(site, monkeypatch):
+    monkeypatch.setattr(tickets, "LAPSE_SECONDS", 200)
     accounts = await warmed(await site.log(timeout=1000), attempts=1)
     runs, proceed = asyncio.Queue(), asyncio.Queue()
 
@@ -480,18 +481,8 @@ async def test_closing_the_log_ends_a_chain_and_leaves_nothing(site, proxy):
         await turns()
     errors = await soon(asyncio.gather(*tasks, return_exceptions=True))
     assert [type(error) for error in errors] == [OutcomeUnknown] + [Unavailable] * 3
-    assert not lost.done() and not session.chains and not session.admission.under_way
-
-
-async def test_a_busy_aggregate_pauses_and_no_other_does(site, monkeypatch):
-    monkeypatch.setattr(fairness, "_SHORTEST_PAUSE", 100)
-    monkeypatch.setattr(fairness, "_PAUSES_PER_SPELL", 0)
-    accounts = await warmed(await site.log(timeout=1000))
-    paused = asyncio.create_task(accounts.execute("a", deposit(3)))
-    await accounts.execute("b", deposit(1))
-    await (await site.accounts()).execute("a", deposit(2))
-    await cancel(paused)
-    assert await stored(site) == [1, 2]
+    assert not lost.done() and not session.admission.under_way
+    assert not any(lane.is_busy for lane in session.lanes.values())
 
 
 async def test_without_copies_a_state_is_neither_copied_nor_inspected(site, store):
@@ -590,3 +581,55 @@ async def test_a_stale_cache_with_no_time_for_another_attempt_is_no_conflict(sit
         with pytest.raises(Unavailable, match="nothing was stored"):
             await accounts.execute("a", deposit(4))
     assert (await accounts.load("a")).version == 2
+
+
+async def test_a_unit_that_loads_behind_pending_commits_gets_no_position_for_them(proxy, hot):
+    loads = []
+
+    async def look(unit):
+        loads.append(await unit.load(hot, "a"))
+
+    calls = [hot.execute("a", deposit(1)), hot.execute("a", deposit(1))]
+    _, last, _ = await released(proxy, await held(proxy, *calls, atomically(hot.store.log, look)))
+    await atomically(hot.store.log, look)
+    assert [(each.version, each.position) for each in loads] == [(3, None), (3, last.position)]
+
+
+async def test_a_key_is_known_to_a_repository_that_decided_on_its_commit(site, proxy):
+    log = await site.log(proxy.url, config={"duplicate_window": 10**8})
+    accounts = await warmed(log)
+    keyed = accounts.store.append("a", deposits(2), expect=ANY, key="k")
+    await released(proxy, await held(proxy, keyed, accounts.execute("a", deposit(3))))
+    again = await accounts.execute("a", pytest.fail, key="k")
+    assert (again.duplicate, again.version, again.state) == (True, 2, Account(6))
+
+
+async def test_a_refusal_on_a_state_that_was_just_read_asks_nothing_more(site, proxy):
+    await (await site.accounts()).execute("a", deposit(1))
+    accounts = accounts_on(await site.log(proxy.url))
+
+    async def be_refused():
+        with pytest.raises(Overdrawn):
+            await accounts.execute("a", withdraw(2))
+
+    assert len((await measure(proxy, be_refused())).requests) == 1
+
+
+async def test_a_read_that_a_pending_check_overlaps_still_counts(site, proxy, hot):
+    store, rival, proceed = hot.store, await site.store(), asyncio.Event()
+    for _ in range(3):  # After these, an append reads the head before it trusts its cache.
+        await rival.append("a", deposits(1), expect=ANY)
+        await store.append("a", deposits(1), expect=ANY)
+    await hot.load("a")
+
+    async def look(unit):
+        await unit.load(hot, "a")
+        await proceed.wait()
+
+    looking = asyncio.create_task(atomically(store.log, look))
+    await turns()
+    version = (await rival.append("a", deposits(1), expect=ANY)).version
+    (appending,) = await held(proxy, store.append("a", deposits(1), expect=version))
+    proceed.set()
+    await turns()
+    assert (await released(proxy, [appending, looking]))[0].version == version + 1

@@ -127,3 +127,34 @@ async def test_a_feed_ends_with_an_error_when_its_log_is_closed(site, log):
 async def test_bad_arguments_are_refused_at_once(store, arguments):
     with pytest.raises(InvalidInput):
         store.follow(**arguments)
+
+
+async def test_a_feed_of_one_aggregate_finds_its_history_by_links(site, proxy, store):
+    for n in range(60):
+        await store.append("a", deposits(n), expect=n)
+        await store.append("b", deposits(-1), expect=n)
+    watched, scanned = store_on(await site.log(proxy.url)), proxy.wait_for_request("next_by_subj")
+    for after, first in (None, 0), (1, 1), (44, 22), (45, 23), (118, 59):
+        async with watched.follow("a", after=after) as feed:
+            assert await take(feed, 60 - first) == list(range(first, 60))
+    assert not scanned.done()
+
+
+async def test_many_feeds_that_open_at_once_ask_no_more_than_reads(site, proxy, store):
+    await asyncio.gather(*(store.append(id, deposits(id, id), expect=0) for id in range(100)))
+    watched = store_on(await site.log(proxy.url))
+    async with AsyncExitStack() as stack:
+        feeds = [await stack.enter_async_context(watched.follow(id)) for id in range(100)]
+        with proxy.record() as requests:
+            taken = await asyncio.gather(*(take(feed, 2) for feed in feeds))
+    assert taken == [[id, id] for id in range(100)] and len(requests) < 2.5 * 100
+
+
+@pytest.mark.parametrize("damage", ["deleted", "foreign"])
+async def test_a_feed_of_one_aggregate_does_without_links(site, store, damage):
+    for n in range(3):
+        await store.append("a", deposits(n), expect=n)
+    await (site.delete(2) if damage == "deleted" else site.foreign_deposit("a", 3))
+    expected = [0, 2] if damage == "deleted" else [0, 1, 2, 3]
+    async with store.follow("a") as feed:
+        assert await take(feed, len(expected)) == expected

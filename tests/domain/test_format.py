@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,7 @@ def test_link_vectors(kind):
     parse = HistoryLinks.parse if kind == "links" else HistoryLinks.parse_steps
     for vector in VECTORS[kind]:
         parsed = parse(vector["header"].encode(), vector["sequence"], vector["version"])
-        runs = parsed and [list(run) for run in (*parsed[0].runs, parsed[1])]
+        runs = parsed and [list(astuple(run)) for run in (*parsed[0].runs, parsed[1])]
         assert runs == vector["runs"], vector
 
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from natsoc._format.headers import from_lines
 from natsoc._format.links import LINKS, STEPS, BatchLinks, HistoryLinks, Run
 
 
@@ -95,8 +96,7 @@ def test_links_written_before_a_batch_has_sequences_lead_to_every_event(batches)
             is_one_run &= not (others and place)
             place += others + length
             stored += range(start + place - length + 1, start + place + 1)
-            placed = placed.then(place, len(stored), [100] * length)
-            headers[stored[-1]] = placed.headers()
+            headers[stored[-1]] = from_lines(placed.add(place, len(stored), [100] * length))
             assert set(headers[stored[-1]]) == {LINKS if is_one_run else STEPS}
         links, sequence = placed.stored_at(stored[-1]), stored[-1]
 

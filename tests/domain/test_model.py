@@ -1,6 +1,7 @@
 """Random work through several logs on one real stream agrees with lists in memory."""
 
 import asyncio
+import math
 import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from natsoc import ANY, EXISTS, Conflict, Snapshots, atomically
+from natsoc._log.write import tickets
 from tests.domain.support import (
     Account,
     Overdrawn,
@@ -193,6 +195,37 @@ class Bank(RuleBasedStateMachine):
         else:
             self.execute(n, id, everything, None, key)
 
+    @rule(id=ids, ticket=st.sampled_from(["0", "7", "9" * 20, "-"]))
+    def announce_as_a_stranger_who_then_dies(self, id, ticket):
+        text = f"{'f' * 16} {ticket} account.{TOKENS[id]}.>"
+        self.run(self.site.nc.publish(f"_natsoc-live.{self.site.stream}.turns", text.encode()))
+        self.run(self.site.nc.flush())
+
+    @rule(n=processes)
+    def announce_nothing_from_now_on(self, n):
+        """As if it had no permission, or all its announcements were lost."""
+        self.processes[n].store.log._connected().turns._tickets._silent_until = math.inf
+
+    @rule(calls=st.lists(st.tuples(processes, ids, ids), min_size=2, max_size=12))
+    def race(self, calls):
+        """Each call deposits the versions that it saw, so its events tell what it rested on."""
+
+        def add_version(accounts, id, other):
+            async def work(unit):
+                for each in dict.fromkeys([id, other]):
+                    version = (await unit.load(accounts, each)).version
+                    await unit.execute(accounts, each, lambda _, version=version: deposits(version))
+
+            return atomically(accounts.store.log, work)
+
+        async def run_all():
+            await asyncio.gather(*(add_version(self.processes[n], *two) for n, *two in calls))
+
+        self.run(run_all())
+        for _, *two in calls:
+            for id in set(two):
+                self.model[id].add([self.model[id].version])
+
     @rule(n=processes, id=ids, until=st.none() | st.integers(0, 30))
     def load(self, n, id, until):
         loaded, cents = self.run(self.processes[n].load(id, until=until)), self.model[id].cents
@@ -227,7 +260,8 @@ class Bank(RuleBasedStateMachine):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("replicas", "examples"), [(1, 10), (3, 2)], ids=["R1", "R3"])
-def test_random_work_agrees_with_a_model_in_memory(urls, replicas, examples):
+def test_random_work_agrees_with_a_model_in_memory(urls, replicas, examples, monkeypatch):
+    monkeypatch.setattr(tickets, "LAPSE_SECONDS", 0.05)
     with asyncio.Runner() as runner:
         run_state_machine_as_test(
             lambda: Bank(runner, urls, replicas),

@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
-from natsoc import atomically
-from natsoc._domain.history import key_index
+from natsoc import Snapshots, atomically
+from natsoc._domain.history import old_keys
 from natsoc._format.keys import generated_key, make_key
+from natsoc._log.write import key_index
 from tests.domain.support import (
     Account,
     accounts_on,
@@ -42,6 +43,7 @@ async def test_an_old_key_costs_a_read_of_its_own_commit(site, proxy, accounts, 
     if reloaded:
         accounts = accounts_on(await site.log(proxy.url))
         await accounts.load("a")
+    await accounts.execute("a", deposit(), key=generated_key("0" * 24, "account.a.>"))
 
     for key, first in (await key_of_first_commit(site), unkeyed), ("old", keyed):
         traffic = await measure(proxy, accounts.execute("a", pytest.fail, key=key))
@@ -64,11 +66,36 @@ async def test_so_does_the_old_key_of_a_unit(proxy, accounts):
     assert len(traffic.requests) < FEW_REQUESTS
 
 
-async def test_the_generated_key_of_a_lost_commit_costs_no_read(proxy, accounts):
+async def test_only_the_first_generated_key_of_a_lost_commit_costs_a_read(proxy, accounts):
     await add_later_commits(accounts)
-    key = generated_key("0" * 24, "account.a.>")
-    traffic = await measure(proxy, accounts.execute("a", deposit(1), key=key))
+    first, second = (generated_key(digit * 24, "account.a.>") for digit in "01")
+    assert not (await accounts.execute("a", deposit(1), key=first)).duplicate
+    traffic = await measure(proxy, accounts.execute("a", deposit(1), key=second))
     assert (traffic.result.duplicate, traffic.requests) == (False, ["account.a.Deposited"])
+
+
+@pytest.mark.parametrize("snapshots", [None, Snapshots(Account, every=5)])
+async def test_every_generated_key_is_found_wherever_the_search_cuts_the_history(
+    site, monkeypatch, snapshots
+):
+    monkeypatch.setattr(old_keys, "_PART", 5)
+    log = await site.log(config={"duplicate_window": 100_000_000})
+    accounts = accounts_on(log, snapshots=snapshots)
+    firsts = [await accounts.execute("a", deposit(*range(n % 4 + 1))) for n in range(12)]
+
+    async def repeat_all(repository):
+        for first in firsts:
+            commit = (await site.message(first.position.sequence))[2]["Natsoc-Commit"].split()[0]
+            key = generated_key(commit, "account.a.>")
+            repeat = await repository.execute("a", pytest.fail, key=key)
+            assert (repeat.position, repeat.events) == (first.position, first.events)
+
+    await repeat_all(accounts)
+    firsts.append(await accounts.execute("a", deposit(7)))
+    firsts.append(await (await site.accounts()).execute("a", deposit(8)))
+    await accounts.load("a")
+    await repeat_all(accounts)
+    await repeat_all(await site.accounts(snapshots=snapshots))
 
 
 async def test_keys_with_one_hash_are_told_apart(accounts, monkeypatch):

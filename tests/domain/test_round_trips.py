@@ -37,10 +37,11 @@ async def test_a_unit_on_cached_aggregates_is_one_round_trip(proxy, watched):
     assert (traffic.round_trips, traffic.result.duplicate) == (1, False)
 
 
-async def test_an_append_is_two_round_trips(proxy, watched):
-    for expect in (0, 1, ANY):
-        traffic = await measure(proxy, watched.store.append("a", deposits(1), expect=expect))
-        assert traffic.round_trips == 2
+async def test_an_append_is_two_round_trips_and_then_one(proxy, watched, store):
+    await store.append("old", deposits(1), expect=0)
+    for id, expect, round_trips in ("a", 0, 2), ("a", 1, 1), ("a", ANY, 1), ("old", 1, 2):
+        traffic = await measure(proxy, watched.store.append(id, deposits(1), expect=expect))
+        assert traffic.round_trips == round_trips
 
 
 async def test_a_first_command_confirms_only_once_that_its_aggregate_is_new(proxy, watched):
@@ -122,5 +123,5 @@ async def test_a_snapshot_spares_the_events_before_it(site, proxy):
     reader = accounts_on(await site.log(proxy.url), snapshots=snapshots, cache=0)
     await reader.load("a")
     traffic = await measure(proxy, reader.load("a"))
-    assert (traffic.result.state, traffic.round_trips) == (Account(102), 3)
+    assert (traffic.result.state, traffic.round_trips) == (Account(102), 2)
     assert len(traffic.requests) == 4

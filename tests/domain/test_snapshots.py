@@ -6,11 +6,12 @@ from dataclasses import dataclass, make_dataclass
 from datetime import date
 from decimal import Decimal
 from typing import Any
+from uuid import uuid4
 
 import pytest
 from pydantic import BaseModel
 
-from natsoc import HistoryLost, Message, Repository, Snapshots, atomically
+from natsoc import ANY, HistoryLost, Repository, Snapshots, atomically
 from natsoc._format.keys import make_key
 from tests.domain.support import (
     Account,
@@ -156,16 +157,18 @@ async def test_a_snapshot_at_a_foreign_event_works(site, log):
     assert await cold_load(site) == (11, 1)
 
 
-def commits(count):
-    return [Message("account.a.Deposited", b'{"cents":0}')] * count
+async def add_keyed_commits(site, count):
+    store = await site.store()
+    appends = (store.append("a", deposits(0), expect=ANY, key=uuid4()) for _ in range(count))
+    await asyncio.gather(*appends)
 
 
 async def test_the_keys_of_the_last_1000_commits_survive_in_a_snapshot(site):
     log, snapshots = await site.log(), Snapshots(Account)
     accounts = accounts_on(log, snapshots=snapshots)
-    await log.ingest(commits(1200))
+    await add_keyed_commits(site, 1200)
     await accounts.execute("a", deposit(7), key="k")
-    await log.ingest(commits(999))
+    await add_keyed_commits(site, 999)
     await accounts.load("a")
     assert len(json.loads(await stored_snapshot(site))["keys"]) == 1000
     for each in (accounts, await site.accounts(snapshots=snapshots)):
@@ -178,7 +181,7 @@ async def test_a_key_that_a_snapshot_dropped_is_still_found_in_the_duplicate_win
     accounts = await site.accounts(snapshots=snapshots)
     first = await accounts.execute("a", deposit(7, 8), key="k")
     await accounts.execute("b", deposit(1))
-    await accounts.store.log.ingest(commits(1000))
+    await add_keyed_commits(site, 1000)
     await accounts.load("a")
     assert len(json.loads(await stored_snapshot(site))["keys"]) == 1000
     again = await (await site.accounts(snapshots=snapshots)).execute("a", deposit(1), key="k")

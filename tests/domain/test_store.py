@@ -125,7 +125,7 @@ async def test_an_append_at_any_version_that_always_loses_says_how_often(site, s
     appending = asyncio.create_task(loser.append("a", deposits(1), expect=ANY))
     while not appending.done():
         await asyncio.wait([held, appending], return_when=asyncio.FIRST_COMPLETED)
-        await store.append("a", deposits(2), expect=ANY)  # before each request of the loser's
+        await site.foreign_deposit("a", 2)  # before each request of the loser's
         held = proxy.wait_for_request()
         proxy.resume()
         proxy.stall(replies=False)

@@ -15,8 +15,6 @@ from natsoc import (
     Unsupported,
     atomically,
 )
-from natsoc._domain.turns import Caller, Turn
-from natsoc._time import Deadline
 from tests.domain.support import (
     Account,
     Deposited,
@@ -320,19 +318,20 @@ async def test_a_retry_that_is_stuck_in_its_work_does_not_stop_another(site):
     await asyncio.wait([first])
 
 
-async def test_retries_that_run_out_of_time_in_the_queue_give_up_and_do_not_stampede():
-    turn, started = Turn(), []
+async def test_retries_that_run_out_of_time_in_the_queue_give_up_and_do_not_stampede(site):
+    log = await site.log(timeout=2)
+    accounts, runs = accounts_on(log), []
+    await accounts.execute("a", deposit(1))
 
-    async def retry(n):
-        await turn.take(caller := Caller(), "account.a.>", Deadline.after(0.25))
-        started.append(n)
-        await asyncio.sleep(0.02)
-        caller.leave_all()
+    async def work(unit):
+        runs.append(await unit.execute(accounts, "a", deposit(1)))
+        await asyncio.sleep(0.05)
 
-    outcomes = await asyncio.gather(*map(retry, range(50)), return_exceptions=True)
-    refused = [n for n, outcome in enumerate(outcomes) if isinstance(outcome, Unavailable)]
-    assert refused and sorted(started + refused) == list(range(50))
-    assert await retry(0) is None
+    calls = (atomically(log, work) for _ in range(60))
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    refused = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
+    assert {type(error) for error in refused} == {Unavailable} and len(runs) <= 2 * 60
+    assert (await accounts.execute("a", deposit(1))).version == 62 - len(refused)
 
 
 async def test_a_unit_may_work_on_several_aggregates_at_once(log, accounts):

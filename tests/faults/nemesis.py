@@ -2,20 +2,23 @@
 
 import asyncio
 import signal
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from itertools import chain
 from random import Random
 from time import monotonic
+from urllib.parse import urlparse
 
 from tests import changes
 from tests.faults import copies
 from tests.faults.harness import Stuck, World
 from tests.faults.settings import STREAM
+from tests.faults.writes import pick_hot
 from tests.support import client as plain_client
 from tests.support import hold_routes, out_of_descriptors
 
 ACK = f'{{"stream":"{STREAM}","seq":'
 WRITE = "Natsoc-Commit"
+TURNS = f"_natsoc-live.{STREAM}.turns"
 EDITS = [
     ({"allow_atomic": False}, {"allow_atomic": True}),
     ({"max_age": 10**15}, {"max_age": 0}),
@@ -175,6 +178,21 @@ class Nemesis:
             for rule in rules:
                 rule.cancel()
 
+    async def drop_turns(self, client, dice: Random) -> None:
+        """Its announcements get nowhere, as with no permission; or it hears none."""
+        method = dice.choice(["drop_request", "drop_reply"])
+        rules = [getattr(proxy, method)(TURNS, count=10**9) for proxy in client.proxies]
+        await self.hold(dice, 3)
+        for rule in rules:
+            rule.cancel()
+
+    async def forge_turns(self, client, dice: Random) -> None:
+        """A stranger takes and gives up tickets for busy aggregates, and then falls silent."""
+        for _ in range(dice.randint(1, 10)):
+            for id in pick_hot(dice, self.world.settings.width, client.number), "old":
+                await forge_ticket(self.world, id, dice.choice(["0", "0", "-", "9" * 20]))
+            await asyncio.sleep(0.1)
+
     async def cut_link(self, client, dice: Random) -> None:
         for proxy in client.proxies:
             proxy.refuse()
@@ -204,7 +222,24 @@ class Nemesis:
         client.signal(signal.SIGCONT)
 
 
+async def forge_ticket(world: World, id: str, sequence: str = "0") -> None:
+    """Through every node that is up."""
+    ticket = f"{'f' * 16} {sequence} account.{id}.>"
+    for server in world.servers:
+        address = urlparse(server.url)
+        with suppress(OSError, TimeoutError):
+            async with asyncio.timeout(0.2):
+                reader, writer = await asyncio.open_connection(address.hostname, address.port)
+                with closing(writer):
+                    publish = f"PUB {TURNS} {len(ticket)}\r\n{ticket}\r\n"
+                    writer.write(f'CONNECT {{"verbose":false}}\r\n{publish}PING\r\n'.encode())
+                    while await reader.readline() not in (b"PONG\r\n", b""):
+                        pass
+
+
 CLIENT_FAULTS = [
+    "drop turns",
+    "forge turns",
     "drop acks",
     "drop replies",
     "drop writes",

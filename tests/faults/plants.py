@@ -46,15 +46,16 @@ def unguarded_any() -> None:
 
 def no_overlap_check() -> None:
     """Commits share a batch even if one writes what another guards."""
-    from natsoc._log.write import batch
+    from natsoc._log.write.forming import Claims
     from natsoc._log.write.sharing import Footprint
 
-    place = batch._place_transaction
+    place = Claims._place_transaction
 
-    def see_no_rival(pending, groups, moving, max_messages):
-        return place(pending, groups, set(), max_messages)
+    def see_no_rival(self, *args):
+        self._moving.clear()
+        return place(self, *args)
 
-    patch.object(batch, "_place_transaction", see_no_rival).start()
+    patch.object(Claims, "_place_transaction", see_no_rival).start()
     patch.object(Footprint, "admits", lambda *_: True).start()
 
 
@@ -92,7 +93,7 @@ def pending_refusal() -> None:
     check = submit.check
 
     async def skip_if_pending(attempt):
-        if not any(each.base and not each.first_use for each in attempt.aggregates.values()):
+        if attempt.first_use or not any(step.base for step in attempt.steps.values()):
             await check(attempt)
 
     patch.object(submit, "check", skip_if_pending).start()
@@ -100,43 +101,62 @@ def pending_refusal() -> None:
 
 def no_base() -> None:
     """A commit is sent although the one that it was decided on is absent."""
-    from natsoc._domain.chain import Step
-    from natsoc._log.write.pending import ABSENT, Pending
+    from natsoc._log.write.lane import Lane
 
-    sequence = Pending.sequence
+    def drop_it_alone(self, step, by_conflict=False):
+        if step.commit:
+            self.writes.pop(step.commit.message_id, None)
+            self.reads.pop(step, None)
+            step.commit = None
+            self._wake()
+        return []
 
-    def stored_tip(step):
-        is_stored = isinstance(step.before, Step) and step.before.sequence
-        return step.before.tip if is_stored else step.chain.stored[step.states].tip
-
-    def guard_as_stored(self, filter):
-        if (base := (self.bases or {}).get(filter)) and base.fate is ABSENT:
-            tips = (stored_tip(step) for step in getattr(self, "steps", ()))
-            return next(tips).sequence if self.commit.messages else 1
-        return sequence(self, filter)
-
-    patch.object(Pending, "falls_with_it", lambda _: ()).start()
-    patch.object(Pending, "sequence", guard_as_stored).start()
-    patch.object(Step, "tip_before", property(stored_tip)).start()
+    patch.object(Lane, "drop", drop_it_alone).start()
 
 
 def first_guard_only() -> None:
     """Of a chain's commits in one batch, only the first carries the guard."""
-    from natsoc._log.write.commit import Commit
+    from natsoc._log.write.batch import Batch
 
-    def without_guards(self, _):
-        return [
-            (subject, data, {k: v for k, v in headers.items() if "-Expected-" not in k})
-            for subject, data, headers in self.messages
-        ]
+    fix = Batch.fix_messages
 
-    after_writes_to = Commit.after_writes_to
+    def guard_once(self, max_message):
+        carried, guarded = [commit.carried for commit in self.commits], set()
+        for commit in self.commits:
+            commit.carried = {n: each for n, each in commit.carried.items() if each not in guarded}
+            guarded.update(commit.guards)
+        fix(self, max_message)
+        for commit, own in zip(self.commits, carried, strict=True):
+            commit.carried = own
 
-    def guard_once(self, filters):
-        follows = any(filter in filters for filter in self.guards)
-        return (without_guards if follows else after_writes_to)(self, filters)
+    patch.object(Batch, "fix_messages", guard_once).start()
 
-    patch.object(Commit, "after_writes_to", guard_once).start()
+
+def trusted_turn() -> None:
+    """A call whose ticket is the earliest takes that for a lock, and sends no guard."""
+    from natsoc._log.write.turns import Turns
+
+    decided = Turns.decided
+
+    def drop_guards(self, caller, commit):
+        if caller.is_public:
+            commit.carried = {}
+        decided(self, caller, commit)
+
+    patch.object(Turns, "decided", drop_guards).start()
+
+
+def endless_patience() -> None:
+    """A call yields for as long as any earlier ticket is announced."""
+    from natsoc._log.write.turns import Turns
+    from natsoc._time import Deadline
+
+    wait = Turns.wait
+
+    def wait_for_ever(self, caller, filter, deadline):
+        return wait(self, caller, filter, Deadline.after(3600))
+
+    patch.object(Turns, "wait", wait_for_ever).start()
 
 
 def nothing_held_back() -> None:
@@ -183,6 +203,7 @@ def kept_keys() -> None:
 
 def old_probe() -> None:
     """A key is asked for with a wrong last id, which only one replica refuses without harm."""
+    from natsoc._format.headers import to_lines
     from natsoc._log.session import Session
     from natsoc._wire import acks
 
@@ -195,7 +216,7 @@ def old_probe() -> None:
         connect(self, api, stream)
 
     def probe(subject, data, message_id, **_):
-        return subject, data, {acks.MESSAGE_ID: message_id, **headers}
+        return subject, data, to_lines({acks.MESSAGE_ID: message_id, **headers})
 
     patch.object(Session, "__init__", believe_the_replicas_for_good).start()
     patch.object(acks, "probe", probe).start()
@@ -206,6 +227,7 @@ PLANTS = {
     for plant in (
         *(no_read_back, unguarded_any, no_overlap_check, trusted_replica, trusted_none),
         *(pending_refusal, no_base, first_guard_only, old_probe),
+        *(trusted_turn, endless_patience),
         *(nothing_held_back, forgetful_saga, trusted_index, kept_keys),
     )
 }

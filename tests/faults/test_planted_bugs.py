@@ -11,7 +11,7 @@ from tests.faults.checker import check
 from tests.faults.harness import Stuck
 from tests.faults.history import History
 from tests.faults.journal import read_lines
-from tests.faults.nemesis import ACK, WRITE, Nemesis
+from tests.faults.nemesis import ACK, WRITE, Nemesis, forge_ticket
 from tests.faults.settings import STREAM, Settings
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
@@ -116,6 +116,32 @@ async def test_a_guard_on_the_first_commit_of_a_chain_only_is_caught(run):
     settings = planted("first_guard_only", writers=24, writes=("command",))
     history = await run(settings, lambda world: world.progress(200))
     assert history.chained and set(check(history)) == {"every_commit_is_guarded"}
+
+
+async def test_a_turn_that_is_taken_for_a_lock_is_caught(run):
+    async def make_it_yield(world):
+        await world.progress(1)
+        for _ in range(5):
+            await forge_ticket(world, "old")
+            await world.progress(50)
+
+    settings = planted("trusted_turn", writers=4, writes=("command",))
+    assert "every_commit_is_guarded" in check(await run(settings, make_it_yield))
+
+
+async def test_a_call_that_yields_to_forged_tickets_without_end_is_caught(run):
+    async def forge_until_a_call_is_late(world):
+        """For as long as no call ends, one has been waiting."""
+        commits, since = world.commits, monotonic()
+        async with asyncio.timeout(120):
+            while monotonic() < since + 2 * world.settings.timeout:
+                await forge_ticket(world, "old")
+                await asyncio.sleep(0.05)
+                if world.commits != commits:
+                    commits, since = world.commits, monotonic()
+
+    settings = planted("endless_patience", writes=("command",), timeout=2)
+    assert "calls_end_in_time" in check(await run(settings, forge_until_a_call_is_late))
 
 
 @pytest.mark.parametrize("replicas", [1, 3])

@@ -116,7 +116,7 @@ def test_a_stored_event_is_read_or_is_a_decode_error_that_says_where(fields, dat
 def test_a_layout_is_refused_or_puts_events_under_their_aggregates_filter(layout):
     with bounded(len(layout)), suppress(InvalidInput):
         store = EventStore(Log("S"), "order", Paid, layout=layout)
-        subject = store._codec.encode("a.b", Paid(cents=1), {}).subject
+        subject = store._codec.encode("a.b", Paid(cents=1), "").subject
         assert subjects.matches(store.filter("a.b"), subject)
         assert not subjects.matches(store.filter("a"), subject)
         assert store._codec.layout.id_in(subject) == "a.b"

@@ -70,7 +70,10 @@ def test_headers_are_refused_or_read_back_exactly(given):
     with suppress(InvalidInput):
         block = headers.render(headers.application_headers(given))
         assert headers.parse(block) == given
-        assert measure(("a", b"", given), 2**20) == len(block) + acks.BATCH_HEADER_BYTES
+        assert (
+            measure("a", b"", headers.to_lines(given), 2**20)
+            == len(block) + acks.BATCH_HEADER_BYTES
+        )
         assert reply_status(block) == 0
         for name, value in given.items():
             assert headers.find(block, headers.needle(name)) == value.encode()

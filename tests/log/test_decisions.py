@@ -9,8 +9,11 @@ from hypothesis import strategies as st
 from natsoc import Guard, InvalidInput
 from natsoc._format import keys, subjects
 from natsoc._format.commits import new_commit_id
+from natsoc._format.headers import from_lines
 from natsoc._log.write import commit
+from natsoc._log.write.batch import Batch
 from natsoc._log.write.sharing import Footprint
+from natsoc._time import Deadline
 from natsoc._wire import fitness
 from natsoc._wire.stream import Stream
 
@@ -45,9 +48,16 @@ def matched_by(filter):
 
 
 def build(written, guards, key=None, stream=STREAM):
-    entries = [(subject, b"", {}) for subject in written]
+    entries = [(subject, b"", "") for subject in written]
     expected = {guard.filter: guard.sequence for guard in guards}
     return commit.build(stream, entries, expected, keys.make_key(key, ">"), ">", 2**20)
+
+
+def as_sent(built):
+    built.deadline = Deadline.after(1)
+    batch = Batch([built], [built])
+    batch.fix_messages(2**20)
+    return [(subject, data, from_lines(lines)) for subject, data, lines in batch.frames]
 
 
 @settings(max_examples=60)
@@ -91,9 +101,9 @@ def is_early(filter, sent, n):
 )
 def test_every_guard_is_placed_where_the_server_honours_it(written, guards, key, stream):
     built = build(written, guards, key, stream)
-    frames = [*built.messages, *built.trailers]
+    frames = as_sent(built)
     sent = [subject for subject, _, _ in frames]
-    markers, trailers = sent[: len(built.messages) - len(written)], sent[len(built.messages) :]
+    markers, trailers = sent[: built.length - len(written)], sent[built.length :]
     assert sent == [*markers, *written, *trailers] and (stream is CLUSTERED or not trailers)
     assert all(marker.startswith("_natsoc.S.") for marker in markers + trailers)
 
@@ -125,7 +135,7 @@ def test_no_marker_is_spent_that_could_be_spared(written, guards):
             for at in permutations(range(len(sent)), len(guards))
         )
 
-    markers = len(build(written, guards).messages) - len(written)
+    markers = build(written, guards).length - len(written)
     assert markers == 0 or not fits(markers - 1)
 
 
@@ -137,8 +147,8 @@ def test_the_guard_of_an_aggregate_that_is_written_is_never_early(written, loade
     """Also on one node, which may be given replicas while its services run."""
     guards = [Guard(f"order.{id}.>", 0) for id in loaded]
     built = build([f"order.{id}.paid" for id in written], guards, "key" if keyed else None)
-    sent = [subject for subject, _, _ in built.messages]
-    for n, (_, _, headers) in enumerate(built.messages):
+    sent = [subject for subject, _, _ in as_sent(built)]
+    for n, (_, _, headers) in enumerate(as_sent(built)):
         assert not is_early(
             headers.get("Nats-Expected-Last-Subject-Sequence-Subject", ">"), sent, n
         )
@@ -159,9 +169,11 @@ def test_the_guard_of_an_aggregate_that_is_written_is_never_early(written, loade
 def test_commits_share_a_batch_just_if_none_could_change_the_outcome_of_another(calls):
     def disturbs(first, second):
         same_key = first.key is not None and first.key == second.key
-        return same_key or any(
-            model_matches(filter, frame[0]) for filter in first.guards for frame in second.messages
+        disagree = any(second.guards.get(filter, at) != at for filter, at in first.guards.items())
+        is_moved = any(
+            model_matches(filter, frame[0]) for filter in first.guards for frame in second.frames
         )
+        return same_key or disagree or is_moved
 
     first, *others = [build(*call) for call in calls]
     group, footprint = [first], Footprint(first)

@@ -9,6 +9,7 @@ from uuid import uuid4
 
 import pytest
 
+from natsoc._format.headers import from_lines
 from natsoc._wire.acks import probe
 from tests.log.support import on, once, one_and_three
 from tests.support import eventually
@@ -104,8 +105,8 @@ async def test_a_resent_write_is_refused_in_a_way_that_differs_by_its_kind(site)
 @one_and_three
 async def test_a_probe_finds_a_known_id_is_never_stored_and_blocks_no_id(site):
     async def ask(subject, id):
-        subject, _, headers = probe(subject, b"", id)
-        return await send(site, subject, headers, site.nc)
+        subject, _, lines = probe(subject, b"", id)
+        return await send(site, subject, from_lines(lines), site.nc)
 
     assert code(await ask("order.1", "single")) == 10111, "on an empty stream"
     assert (await send(site, "order.1", {ID: "single"}, site.nc))["seq"] == 1
@@ -130,7 +131,7 @@ async def test_a_probe_finds_a_known_id_is_never_stored_and_blocks_no_id(site):
 async def test_a_probe_with_a_ttl_finds_a_known_id_only_on_a_single_replica(site):
     await send(site, "order.1", {ID: "known"})
     known, unknown = [
-        await send(site, "order.1", probe("order.1", b"", id, with_ttl=True)[2])
+        await send(site, "order.1", from_lines(probe("order.1", b"", id, with_ttl=True)[2]))
         for id in ("known", "unknown")
     ]
     if site.cluster:

@@ -1,15 +1,15 @@
-"""`next_step` as a pure function. test_outcomes.py has the same situations on real servers."""
+"""`next_action` as a pure function. test_outcomes.py has the same situations on real servers."""
 
 from dataclasses import dataclass
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from natsoc._log.write.settle import Known, Lookup, Receipt, StaleGuard, next_step
+from natsoc._log.write.settle import Known, Lookup, Receipt, StaleGuard, next_action
 from natsoc._wire.acks import (
-    BEHIND_RIVAL,
     NO_RESPONDERS,
     NOT_SENT,
+    READ_FIRST,
     SILENCE,
     WRONG_SEQUENCE,
     Ack,
@@ -20,7 +20,7 @@ FILTER, EXPECTED = "order.1.>", 5
 REFUSAL = Ack(Verdict.REFUSED, 0, 10077, "maximum messages exceeded")
 ACKS = st.sampled_from(
     [
-        *(SILENCE, NOT_SENT, NO_RESPONDERS, BEHIND_RIVAL, REFUSAL),
+        *(SILENCE, NOT_SENT, NO_RESPONDERS, READ_FIRST, REFUSAL),
         *(Ack(Verdict.STALE, actual, WRONG_SEQUENCE) for actual in (0, EXPECTED + 1)),
         *(Ack(Verdict.DUPLICATE, at) for at in (0, 3)),
         Ack(Verdict.BUSY, 0, 10164),
@@ -47,7 +47,7 @@ def settle_finding_nothing(known, acks, failed):
     """Take in `acks`, and answer the lookups of the last with "not there". Returns the step."""
     for ack in acks:
         known = known.after_ack(ack)
-    while isinstance(step := next_step(known), Lookup):
+    while isinstance(step := next_action(known), Lookup):
         assert step not in known.asked, "it would ask for ever"
         known = known._replace(asked=known.asked | {step})
         if step in (Lookup.GUARDS, Lookup.GUARDS_AGAIN):
@@ -78,7 +78,7 @@ def test_after_a_silence_only_a_guard_that_has_moved_for_good_fails_a_write(know
 def test_a_lookup_that_fails_is_never_taken_for_an_answer(known, acks, lookup):
     for ack in acks:
         known = known._replace(within_window=True).after_ack(ack)
-    step = next_step(known.after_lookup_error(lookup))
+    step = next_action(known.after_lookup_error(lookup))
     assert step == "resend" or (step == "reject" and acks[-1] is REFUSAL and SILENCE not in acks)
 
 
@@ -86,7 +86,7 @@ def test_a_lookup_that_fails_is_never_taken_for_an_answer(known, acks, lookup):
 def test_a_plain_conflict_without_a_key_costs_no_lookup(known):
     known = known._replace(guards={FILTER: EXPECTED}, keyed=False, search_key=False)
     stale = Ack(Verdict.STALE, EXPECTED + 1, WRONG_SEQUENCE)
-    assert next_step(known.after_ack(stale)) == StaleGuard(FILTER, EXPECTED + 1)
+    assert next_action(known.after_ack(stale)) == StaleGuard(FILTER, EXPECTED + 1)
 
 
 @dataclass
@@ -166,7 +166,7 @@ def test_a_commit_is_stored_at_most_once_and_its_outcome_is_true(world, keyed, d
             known = known._replace(found=Receipt(ack.sequence, duplicate=False))
         else:
             known = known.after_ack(ack)
-        if (step := next_step(known)) != "resend" and not isinstance(step, Lookup):
+        if (step := next_action(known)) != "resend" and not isinstance(step, Lookup):
             break
     else:  # Only a commit that is absent, and that nothing would keep from a second copy.
         assert not (world.copies or world.guarded or world.window_open)

@@ -4,7 +4,8 @@ import random
 import pytest
 
 from natsoc import Conflict, Guard, InvalidInput, Rejected, Unsupported
-from natsoc._wire.acks import guard_headers
+from natsoc._format.headers import from_lines
+from natsoc._wire.acks import guard_lines
 from tests.log.support import (
     ACK,
     commit,
@@ -199,7 +200,7 @@ async def test_two_transactions_that_each_read_what_the_other_writes_never_both_
 
 async def commit_among_rivals(site, proxy, far, subjects, guards, subject, stale):
     """The ended commit, and how many writes with the guard `stale` were stored while it ran."""
-    headers, stored = guard_headers(stale.filter, stale.sequence, ""), 0
+    headers, stored = from_lines(guard_lines(stale.filter, stale.sequence, "")), 0
     sent = proxy.wait_for_request("Nats-Batch-Commit")
     ours = asyncio.create_task(commit(far, *subjects, guards=guards))
     await soon(sent)

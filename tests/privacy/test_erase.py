@@ -347,3 +347,23 @@ async def test_the_cache_of_keys_is_bounded(shop, other, monkeypatch):
     await asyncio.gather(*(shop.register(n, "mail") for n in range(100)))
     assert await other.project() == ["mail"] * 100
     assert len(shop.keyring._vault._cache) == len(other.keyring._vault._cache) == 10
+
+
+async def test_feeds_that_open_at_once_get_their_keys_in_bulk(shop, open_shop, proxy):
+    await asyncio.gather(*(shop.place(n, f"c{n}", f"street {n}") for n in range(300)))
+    await shop.keyring.erase("c7")
+    cold = await open_shop(proxy.url)
+    with proxy.record() as requests:
+        streets = await asyncio.gather(*(cold.follow(1, n) for n in range(300)))
+    assert streets == [[None if n == 7 else f"street {n}"] for n in range(300)]
+    assert len([subject for subject in requests if "natsoc-keys" in subject]) < 150
+
+
+async def test_a_feed_gets_its_keys_where_tasks_start_eagerly(shop):
+    await shop.place("o1", "ann", "Elm St")
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(getattr(asyncio, "eager_task_factory", None))  # from Python 3.12
+    try:
+        assert await shop.follow(1, "o1") == await shop.follow(1) == ["Elm St"]
+    finally:
+        loop.set_task_factory(None)

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from natsoc._format.headers import from_lines
 from natsoc._wire import acks
 from natsoc._wire.acks import Verdict, Write, read_ack
 
@@ -90,14 +91,15 @@ def test_no_responders_is_worth_another_try():
 def test_each_attempt_is_a_new_batch_that_commits_with_its_last_message(size):
     async def attempt():
         write = Write(frames, 0, 0, stream="S")
-        return [fields for _, _, fields in (*write.part(0, size - 1), *write.part(size - 1, size))]
+        sent = (*write.part(0, size - 1), *write.part(size - 1, size))
+        return [from_lines(lines) for _, _, lines in sent]
 
-    frames = [(f"s.{n}", b"", {"A": "b"}) for n in range(size)]
+    frames = [(f"s.{n}", b"", "A: b\r\n") for n in range(size)]
     first, second = asyncio.run(attempt()), asyncio.run(attempt())
     assert [fields["Nats-Batch-Sequence"] for fields in first] == [f"{n + 1}" for n in range(size)]
     assert [fields.get("Nats-Batch-Commit") for fields in first] == [None] * (size - 1) + ["1"]
     assert len({fields["Nats-Batch-Id"] for fields in first + second}) == 2
-    assert all(fields == {"A": "b"} for _, _, fields in frames)
+    assert all(fields["A"] == "b" for fields in first + second)
 
 
 def test_a_last_attempt_that_was_cut_short_does_not_hide_why_the_others_failed():

@@ -18,7 +18,7 @@ FIELDS = st.dictionaries(NAMES, VALUES, max_size=6)
 def test_a_block_reads_back_whole_or_by_name_and_its_size_is_known(fields, absent):
     block = headers.render(fields)
     assert headers.parse(block) == fields
-    assert measure(("a", b"", fields), 2**20) == len(block) + BATCH_HEADER_BYTES
+    assert measure("a", b"", headers.to_lines(fields), 2**20) == len(block) + BATCH_HEADER_BYTES
     for name in [*fields, absent]:
         value = headers.find(block, headers.needle(name))
         assert (value if value is None else value.decode()) == fields.get(name)

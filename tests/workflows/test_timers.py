@@ -356,3 +356,23 @@ async def test_a_name_that_a_timer_on_another_store_has_is_refused(shop):
     namesake = Timer("expiry", shop.stock, due=lambda _: None, work=shop.expire)
     with pytest.raises(InvalidInput, match="timer expiry belongs to store order"):
         await soon(namesake.run())
+
+
+@on_one_node_and_three
+async def test_a_slow_firing_gets_its_turn_on_an_aggregate_that_another_process_keeps_busy(
+    shop, open_shop
+):
+    async def expire(unit, id, now):
+        await shop.expire(unit, id, now)
+        await asyncio.sleep(0.05)
+
+    async def keep_busy():
+        while not await other.has_expired("busy"):
+            await other.orders.execute(
+                "busy", lambda order: None if order.ends else Placed(pay_by=due)
+            )
+
+    other, due = await open_shop(), after(0)
+    async with running(shop.timer(work=expire)):
+        await soon(asyncio.gather(keep_busy(), keep_busy()))
+    assert len(shop.calls) <= 8

@@ -89,7 +89,7 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
 
 
 def _failed_precondition(request: Request, conflict: Conflict) -> bool:
-    """A command can also run out of attempts, on its own aggregate or on the stock."""
+    """A command can also lose to others until its timeout, on its own aggregate or on the stock."""
     conditional = request.headers.get("If-Match", "*") != "*"
     return conditional and conflict.aggregate_id in request.path_params.values()
 

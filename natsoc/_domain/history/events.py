@@ -3,19 +3,18 @@
 A filtered read costs the server time that grows with the stream; a fetch by sequence does not.
 """
 
-import asyncio
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
+from operator import attrgetter, lt
 from typing import NamedTuple
 
 from natsoc._domain.history.tip import (
     BadLinks,
     Linked,
     Numbered,
-    Tip,
     plan_fetches,
     read_links,
     relink,
@@ -28,7 +27,7 @@ from natsoc._format.links import SMALL_SCALE
 from natsoc._format.record import Record, stored_size
 from natsoc._format.subjects import matches
 from natsoc._format.tokens import Position
-from natsoc._log.session import Era, Session
+from natsoc._log.session import NO_EVENTS, Era, Session, Tip
 from natsoc._tasks import background_task
 from natsoc._time import Deadline
 
@@ -38,6 +37,8 @@ _ROUNDS = 16
 """Links that find few events in more round trips than this are slower than a scan."""
 _PROGRESS = 256
 """A scan gets a new deadline after this many records or KiB, but not for a trickle."""
+_sequence = attrgetter("sequence")
+_subject = attrgetter("subject")
 
 
 class Events(NamedTuple):
@@ -48,7 +49,8 @@ class Events(NamedTuple):
 async def open_history(
     session: Session, filter: str, deadline: Deadline, at_least: int = 0
 ) -> "AggregateHistory":
-    await session.check_filter(filter, deadline)
+    if not session.stream.captures(filter):
+        await session.check_filter(filter, deadline)
     era = session.era
     newest = era.newest(filter)
     _, head = await session.head(filter, deadline, at_least)
@@ -87,9 +89,16 @@ class AggregateHistory:
     era: Era
     _scanned: Events | None = None
     _head_checked: bool = False
+    _parsed: tuple[Linked | None] | None = None
+
+    @property
+    def _top(self) -> Linked | None:
+        """The links on the head."""
+        self._parsed = self._parsed or (read_links(self.head) if self.head else None,)
+        return self._parsed[0]
 
     async def tip(self) -> Tip:
-        if self.head and (linked := read_links(self.head)):
+        if self.head and (linked := self._top):
             await self._check_head()
             return linked.tip(self.head)
         return (await self._scan_all()).tip
@@ -154,7 +163,7 @@ class AggregateHistory:
 
         Holding all of a long history at once makes the garbage collector stall the event loop.
         """
-        top = read_links(self.head) if self.head else None
+        top = self._top
         if not top or top.own.version - known.version < 2 * _PART:
             return None
         linked = await self._by_links(max(known.version - 1, 0), known.version + _PART)
@@ -168,9 +177,23 @@ class AggregateHistory:
             Tip(version, last.sequence, event_id(last), top.links.without_runs()), records
         )
 
+    async def linked_after(self, sequence: int, version: int | None) -> list[Numbered] | None:
+        """The next few records after `sequence`, if the links hold. It checks for no tear.
+
+        `version` is the aggregate's at that sequence, if that is known.
+        """
+        if self.head is None or (top := self._top) is None:
+            return None
+        if version is None:
+            version = max([0, *(run.version for run in top.links.runs if run.sequence <= sequence)])
+        count = max(1, min(_FETCH_MESSAGES, _FETCH_BYTES >> top.links.scale))
+        linked = await self._follow(self.head, top, version, version + count)
+        is_sure = linked and all(stored_version(record) for _, record in linked.records)
+        return linked.records if linked and is_sure else None
+
     async def what_is_left(self) -> Events:
         """Every record, although versions may be missing. Their numbers are all 0."""
-        if self.head is None or (linked := read_links(self.head)) is None:
+        if self.head is None or (linked := self._top) is None:
             return await self._scan_all()
         await self.session.check_not_torn(self.head, self.deadline)
         scan, records = (
@@ -190,7 +213,7 @@ class AggregateHistory:
 
     async def _by_links(self, after: int, until: int | None) -> Events | None:
         head = self.head
-        if head is None or self._scanned or (top := read_links(head)) is None:
+        if head is None or self._scanned or (top := self._top) is None:
             return None
         if self._head_checked or commit_end(head) == head.sequence:
             return await self._follow(head, top, after, until)
@@ -212,11 +235,11 @@ class AggregateHistory:
             except BadLinks:
                 return None
             if not gaps:
-                if (records := await _in_order(found, after, until)) is None:
+                if (records := _in_order(found, after, until)) is None:
                     return None
                 if top.links.large and len(records) == top.own.version:  # Now it can be counted.
                     large = sum(stored_size(record) >= 2**SMALL_SCALE for _, record in records)
-                    top = top._replace(links=top.links._replace(large=max(1, large)))
+                    top = top._replace(links=replace(top.links, large=max(1, large)))
                 return Events(top.tip(head), records)
             linked = list(filter(None, (read_links(found[n], floor) for n, floor in gaps)))
             if len(linked) < len(gaps):
@@ -234,18 +257,19 @@ class AggregateHistory:
         while some:
             cost = min(len(some) * largest, len(some) * small + all_large)
             records = await self.session.fetch([n for n, _ in some], cost, self.deadline)
+            subjects = set(map(_subject, records.values()))
+            if not all(matches(self.filter, subject) for subject in subjects):
+                raise BadLinks
             for sequence, version in some:
                 record = records.get(sequence)
-                if not record or not matches(self.filter, record.subject):
-                    raise BadLinks
-                if stored_version(record) not in (version, None):
+                if not record or stored_version(record) not in (version, None):
                     raise BadLinks
                 found[version] = record
             if some := list(islice(wanted, step)):
                 self.deadline = self.session.deadline()
 
     async def _scan_all(self) -> Events:
-        self._scanned = self._scanned or await self._scan(Tip())
+        self._scanned = self._scanned or await self._scan(NO_EVENTS)
         return self._scanned
 
     async def _scan(self, start: Tip) -> Events:
@@ -282,15 +306,10 @@ class AggregateHistory:
             )
 
 
-async def _in_order(found: dict[int, Record], after: int, until: int) -> list[Numbered] | None:
+def _in_order(found: dict[int, Record], after: int, until: int) -> list[Numbered] | None:
     """`None` if sequences do not rise with versions."""
-    records: list[Numbered] = []
-    sequence = 0
-    for version in range(after + 1, until + 1):
-        if (record := found[version]).sequence <= sequence:
-            return None
-        records.append((version, record))
-        sequence = record.sequence
-        if len(records) % _PART == 0:
-            await asyncio.sleep(0)
-    return records
+    versions = range(after + 1, until + 1)
+    records = list(map(found.__getitem__, versions))
+    sequences = list(map(_sequence, records))
+    rises = all(map(lt, sequences, sequences[1:]))
+    return list(zip(versions, records, strict=True)) if rises else None

@@ -1,13 +1,15 @@
 """Keeping cached states out of reach of code that mutates them."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterator
 from copy import deepcopy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from functools import cached_property, lru_cache
+from itertools import compress, zip_longest
+from operator import attrgetter, not_
 from types import MappingProxyType, MemberDescriptorType
 from typing import Any, Generic, TypeVar
 from uuid import UUID
@@ -23,38 +25,36 @@ _ATOMS = frozenset(
     | {date, datetime, time, timedelta}
 )
 
+_Opener = Callable[[Any], Collection[Any] | None]
+"""Gives what a value holds; or `None` if it can be mutated."""
+
 
 class Isolated(Generic[S]):
     """A state that callers' code gets only by `lend`: itself if it is immutable, else a copy."""
 
-    __slots__ = ("_frozen", "_proxies", "value")
+    __slots__ = ("_spare", "is_frozen", "value")
 
-    def __init__(self, value: S) -> None:
+    def __init__(self, value: S, earlier: "Isolated[S] | None" = None) -> None:
+        """What it shares with an immutable `earlier` state is not inspected again."""
         self.value = value
-        self._frozen = True
-        self._proxies: list[MappingProxyType[Any, Any]] = []
-        kind: Any = type(value)
-        if (fields := _only_fields(kind)) and _ATOMS.issuperset(map(type, fields(value))):
-            return  # the most usual kind of state
-        pending: list[Any] = [value]
-        seen = set()
-        while pending:
-            kind = type(each := pending.pop())
-            parts = _parts(each)
-            self._frozen &= parts is not None and not _caches_values(kind)
-            if kind is MappingProxyType:
-                self._proxies.append(each)
-            for part in parts if parts and not _ATOMS.issuperset(map(type, parts)) else ():
-                if type(part) not in _ATOMS and id(part) not in seen:
-                    seen.add(id(part))
-                    pending.append(part)
+        self.is_frozen: bool = _is_frozen(
+            value, earlier.value if earlier and earlier.is_frozen else None
+        )
+        self._spare: list[S] | None = None
 
     def lend(self) -> S:
-        if self._frozen:
+        if self.is_frozen:
             return self.value
+        return self._spare.pop() if self._spare else self._copy()
+
+    def copy_ahead(self) -> None:
+        """Raise now if it cannot be copied. The copy goes to whoever borrows it next."""
+        self._spare = [self._copy()]
+
+    def _copy(self) -> S:
         copies: dict[int, Any] = {}
         try:
-            for proxy in reversed(self._proxies):  # which `deepcopy` cannot copy by itself
+            for proxy in reversed(_proxies_in(self.value)):  # `deepcopy` cannot copy one by itself.
                 copies[id(proxy)] = MappingProxyType(deepcopy(dict(proxy), copies))
             return deepcopy(self.value, copies)
         except Exception as error:
@@ -69,49 +69,93 @@ class Trusted(Isolated[S]):
 
     __slots__ = ()
 
-    def __init__(self, value: S) -> None:
-        self.value, self._frozen = value, True
+    def __init__(self, value: S, earlier: Isolated[S] | None = None) -> None:
+        self.value = value
+        self.is_frozen = True
 
 
-def _parts(value: Any) -> Collection[Any] | None:
-    """What an immutable value holds; `None` for any other."""
-    kind: Any = type(value)
-    if (slots := _frozen_dataclass_slots(kind)) is not None:
-        parts = list(getattr(value, "__dict__", {}).values())  # which need not all be fields
-        for name in slots:
-            parts.append(getattr(value, name, None))
-        return parts
-    if kind in _ATOMS or isinstance(value, Enum):
-        return ()
-    if isinstance(value, tuple | frozenset) and not hasattr(value, "__dict__"):
-        return value
-    if isinstance(value, BaseModel) and value.model_config.get("frozen"):
-        hidden = value.__pydantic_private__ or value.__pydantic_extra__
-        return None if hidden else value.__dict__.values()
-    return [*value, *value.values()] if kind is MappingProxyType else None
+def _is_frozen(new: Any, old: Any) -> bool:
+    """`old` is immutable throughout. Each part is compared with the one in its place there."""
+    pending: list[tuple[Any, Any]] = []
+    seen = {id(old)}
+    while True:
+        kind: Any = type(new)
+        open_up, caches_values = _describe(kind)
+        parts = open_up(new)
+        if parts is None or caches_values:
+            return False
+        if not _ATOMS.issuperset(map(type, parts)):
+            old_parts = open_up(old) if type(old) is kind else None
+            for part, old_part in _changed_parts(parts, old_parts or ()):
+                if type(part) not in _ATOMS and id(part) not in seen:
+                    seen.add(id(part))
+                    pending.append((part, old_part))
+        if not pending:
+            return True
+        new, old = pending.pop()
+
+
+def _changed_parts(parts: Collection[Any], old_parts: Collection[Any]) -> Iterator[tuple[Any, Any]]:
+    """Those that are not among `old_parts`, each with the one that was in its place."""
+    old_ids = set(map(id, old_parts))
+    is_new = map(not_, map(old_ids.__contains__, map(id, parts)))
+    return compress(zip_longest(parts, old_parts), is_new)
+
+
+def _proxies_in(state: Any) -> list[MappingProxyType[Any, Any]]:
+    """The read-only mappings that are reached through immutable values, outermost first."""
+    proxies = []
+    pending = [state]
+    seen = set()
+    while pending:
+        value = pending.pop()
+        kind: Any = type(value)
+        if kind is MappingProxyType:
+            proxies.append(value)
+        open_up, _ = _describe(kind)
+        for part in open_up(value) or ():
+            if type(part) not in _ATOMS and id(part) not in seen:
+                seen.add(id(part))
+                pending.append(part)
+    return proxies
 
 
 @lru_cache(maxsize=256)
-def _frozen_dataclass_slots(kind: Any) -> list[str] | None:
-    params = getattr(kind, "__dataclass_params__", None)
-    if not params or not params.frozen or issubclass(kind, Enum | tuple | frozenset):
-        return None
-    names = [field.name for field in dataclasses.fields(kind)]
-    return [name for name in names if isinstance(getattr(kind, name, None), MemberDescriptorType)]
+def _describe(kind: Any) -> tuple[_Opener, bool]:
+    """How to open a value of this type, and whether it has a `cached_property`.
 
-
-@lru_cache(maxsize=256)
-def _only_fields(kind: Any) -> Callable[[Any], Iterable[Any]] | None:
-    """For a frozen dataclass that has either slots or a `__dict__`: a quick way to all it holds."""
-    if (slots := _frozen_dataclass_slots(kind)) is None or _caches_values(kind):
-        return None
-    if kind.__dictoffset__:
-        return None if slots else lambda value: vars(value).values()
-    return lambda value: [getattr(value, name, None) for name in slots]
-
-
-@lru_cache(maxsize=256)
-def _caches_values(kind: Any) -> bool:
-    """A `cached_property` adds a value, perhaps a mutable one, even to a frozen object."""
+    That adds a value, perhaps a mutable one, even to a frozen object.
+    """
+    if kind in _ATOMS or issubclass(kind, Enum):
+        return lambda _: (), False
     members = (member for base in kind.__mro__ for member in vars(base).values())
-    return not issubclass(kind, Enum) and any(isinstance(m, cached_property) for m in members)
+    return _opener(kind), any(isinstance(member, cached_property) for member in members)
+
+
+def _opener(kind: Any) -> _Opener:
+    if issubclass(kind, tuple | frozenset):
+        return lambda value: None if kind.__dictoffset__ else value
+    if kind is MappingProxyType:
+        return lambda value: [*value, *value.values()]
+    if issubclass(kind, BaseModel) and kind.model_config.get("frozen"):
+        return _open_model
+    params = getattr(kind, "__dataclass_params__", None)
+    if not params or not params.frozen:
+        return lambda _: None
+    names = [field.name for field in dataclasses.fields(kind)]
+    slots = [name for name in names if isinstance(getattr(kind, name, None), MemberDescriptorType)]
+
+    def open_slots(value: Any) -> list[Any]:
+        return [getattr(value, name, None) for name in slots]
+
+    if not kind.__dictoffset__:
+        is_always_set = all(field.init for field in dataclasses.fields(kind))
+        return attrgetter(*slots) if is_always_set and len(slots) > 1 else open_slots
+    if not slots:
+        return lambda value: vars(value).values()  # which need not all be fields
+    return lambda value: [*vars(value).values(), *open_slots(value)]
+
+
+def _open_model(model: BaseModel) -> Collection[Any] | None:
+    has_hidden = model.__pydantic_private__ or model.__pydantic_extra__
+    return None if has_hidden else model.__dict__.values()

@@ -1,6 +1,6 @@
 """States saved as JSON, so that a long history need not be read from its start."""
 
-from dataclasses import dataclass, is_dataclass
+from dataclasses import is_dataclass
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic
@@ -10,34 +10,17 @@ from pydantic_core import to_json
 
 from natsoc._checks import check_count
 from natsoc._domain.history.isolation import Isolated, S
-from natsoc._domain.history.key_index import KeyIndex
-from natsoc._domain.history.tip import Tip
 from natsoc._domain.values.losses import find_losses
 from natsoc._errors import InvalidInput
 from natsoc._format.buckets import SNAPSHOT_KEYS, Snapshot, check_bucket_name, snapshot_key
+from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import HistoryLinks
-from natsoc._log.session import Session
+from natsoc._log.session import KeyIndex, Session, Tip, View
 from natsoc._telemetry import Warnings, logger
 from natsoc._time import Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
-
-
-@dataclass(slots=True)
-class Rehydrated(Generic[S]):
-    """An aggregate as of `tip`: what the cache holds, and a snapshot saves."""
-
-    tip: Tip
-    state: Isolated[S]
-    keys: KeyIndex  # shared with later states of this history, so it may reach past `tip`
-    saved: int = 0  # the version of the latest snapshot
-
-    def to_write_on(self) -> "Rehydrated[S]":
-        """Any history can follow an empty one, so its keys are not shared."""
-        if self.tip.version:
-            return self
-        return Rehydrated(self.tip, self.state, KeyIndex(self.keys.keeps_older))
 
 
 class Snapshots(Generic[S]):
@@ -81,8 +64,10 @@ class SnapshotStore(Generic[S]):
         self._name = name = getattr(kind, "__name__", "state")
         self._key = partial(snapshot_key, store, state_type=name, revision=settings._revision)
 
-    async def load(self, session: Session, id: str, deadline: Deadline) -> Rehydrated[S] | None:
-        bucket, key = session.bucket("snapshots", self.bucket_name), self._key(id)
+    async def load(self, session: Session, view: View, deadline: Deadline) -> View | None:
+        """Fill in an empty view, if there is a snapshot that can be used."""
+        bucket = session.bucket("snapshots", self.bucket_name)
+        key = self._key(view.id)
         try:
             entry = await bucket.get(key, _brief(session, deadline), confirm=False)
             saved = Snapshot.from_bytes(entry.data) if entry and entry.data else None
@@ -93,16 +78,24 @@ class SnapshotStore(Generic[S]):
             parsed = HistoryLinks.parse(saved.links.encode(), sequence + 1, saved.version + 1)
             if not parsed or saved.shape != self._shape or not saved.exact:
                 return None
-            tip = Tip(saved.version, sequence, saved.event_id, parsed[0])
-            state = self._isolate(self._adapter.validate_json(saved.state))
-            return Rehydrated(tip, state, KeyIndex(False, saved.keys), saved.version)
+            view.state = self._isolate(self._adapter.validate_json(saved.state))
+            view.tip = Tip(saved.version, sequence, saved.event_id, parsed[0])
+            view.keys = KeyIndex(keeps_older=False, latest=dict(saved.keys))
+            view.saved = saved.version
+            return view
         except Exception as error:
             logger.warning("ignoring the snapshot %s: %s", key, error)
             return None
 
-    async def save(self, session: Session, id: str, now: Rehydrated[S], deadline: Deadline) -> None:
-        bucket, key = session.bucket("snapshots", self.bucket_name), self._key(id)
-        tip, state, now.saved = now.tip, now.state.value, now.tip.version
+    async def save_if_due(self, session: Session, view: View, deadline: Deadline) -> None:
+        tip = view.tip
+        is_due = tip.version - view.saved >= self.every and not session.stream.read_only
+        if not is_due or view.era is not session.era or tip.sequence < view.lane.tip.sequence:
+            return
+        bucket = session.bucket("snapshots", self.bucket_name)
+        key = self._key(view.id)
+        state = view.state.value
+        view.saved = tip.version
         try:
             text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
             again = self._adapter.validate_json(text)
@@ -112,7 +105,8 @@ class SnapshotStore(Generic[S]):
                     "that keeps it, or restore it in a validator",
                     about=loss.field,
                 )
-            keys = [entry for entry in now.keys.oldest_first() if entry[1].version <= tip.version]
+            commits = [(id, KeyedCommit(*entry)) for id, entry in view.keys.oldest_first()]
+            keys = [(id, commit) for id, commit in commits if commit.version <= tip.version]
             snapshot = Snapshot(
                 format=1,
                 shape=self._shape,

@@ -1,37 +1,22 @@
-"""The tip of a history, and its links: following them, and making them anew."""
+"""The links of a history: following them, and making them anew."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
-from natsoc._domain.personal.generations import NO_GENERATIONS, Generations
 from natsoc._format.commits import event_id, read_stamp, same_commit
 from natsoc._format.events import stored_version
 from natsoc._format.headers import needle
 from natsoc._format.links import LARGE, LINKS, STEPS, HistoryLinks, Run
 from natsoc._format.record import Record, find_header, stored_size, was_sourced
+from natsoc._log.session import Tip
 
 Numbered = tuple[int, Record]
 """An event's version, and its record."""
 
 _LINKS, _STEPS, _LARGE = map(needle, (LINKS, STEPS, LARGE))
 _RELINKED_RUNS = 128
-
-
-class Tip(NamedTuple):
-    """The end of an aggregate's history: all that the next commit needs to know of it."""
-
-    version: int = 0
-    sequence: int = 0
-    event_id: str = ""
-    links: HistoryLinks = HistoryLinks()
-    generations: Generations = NO_GENERATIONS
-    """Of a store with a keyring. Only a fold fills them in."""
-
-    def is_at(self, record: Record | None) -> bool:
-        """Whether `record` is the last event. After a restore, another may have its sequence."""
-        if record is None:
-            return self.sequence == 0
-        return record.sequence == self.sequence and event_id(record) == self.event_id
 
 
 class BadLinks(Exception):
@@ -62,7 +47,7 @@ def read_links(record: Record, floor: int = 0) -> Linked | None:
         return None
     links, own = parsed
     if links.large and (large := find_header(record, _LARGE) or b"").isdigit() and len(large) < 19:
-        links = links._replace(large=max(1, int(large)))
+        links = replace(links, large=max(1, int(large)))
     return Linked(links, own, floor)
 
 
@@ -79,21 +64,25 @@ def plan_fetches(
     them, and its floor. That version is a lower one, so no links can make a cycle.
     """
     for links, own, floor in linked:
-        for run in (*links.runs, own):
-            if run.version <= floor:
+        for run in chain(*links.levels, [own]):
+            version = run.version
+            if version <= floor:
                 continue
-            below = max(run.version - run.length, floor)
-            first, last = max(below, after) + 1, min(run.version, until)
-            if max(floor, after) < min(below, until):
+            below = version - run.length
+            if below > floor and max(floor, after) < min(below, until):
                 if run is own:
                     raise BadLinks
-                gaps.append((run.version, floor))
-                if not first <= run.version <= last and run.version not in found:
-                    yield run.sequence, run.version
-            for version in range(first, last + 1):
-                if version not in found:
-                    yield run.sequence - run.version + version, version
-            floor = run.version
+                gaps.append((version, floor))
+                if not after < version <= until and version not in found:
+                    yield run.sequence, version
+            if below + 1 == version:  # Most runs have one event.
+                if after < version <= until and version not in found:
+                    yield run.sequence, version
+            else:
+                versions = range(max(below, floor, after) + 1, min(version, until) + 1)
+                offset = run.sequence - version
+                yield from ((offset + each, each) for each in versions if each not in found)
+            floor = version
 
 
 def _are_foreign(*records: Record) -> bool:

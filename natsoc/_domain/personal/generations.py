@@ -1,7 +1,6 @@
 """Which key each owner's next value goes under, as an aggregate's history tells it."""
 
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import NamedTuple
 
 
@@ -15,7 +14,6 @@ Generations = Mapping[str, Generation]
 """By owner. It is shared between states, and so never changed."""
 
 FIRST = Generation()
-NO_GENERATIONS: Generations = MappingProxyType({})
 
 
 def after_erasure(generation: Generation) -> Generation:

@@ -1,7 +1,8 @@
 """One event class, to JSON and back."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, Generic
 
 from pydantic import ValidationError
@@ -15,41 +16,54 @@ from natsoc._errors import InvalidInput
 from natsoc._telemetry import Warnings
 
 
+@dataclass(slots=True, kw_only=True)
+class _Known:
+    """What each event needs of its class. A model's own attributes are slow to look up."""
+
+    dump: Callable[..., bytes]
+    load: Callable[[bytes], Any]
+    has_decimals: bool
+    has_floats: bool
+    doubtful_fields: tuple[str, ...]
+    unjudged_defaults: list[schema.FactoryDefault]
+
+
 class Payload(Generic[E]):
     """The class's schema is looked at on first use, when its forward references are defined."""
 
     def __init__(self, cls: type[E], warnings: Warnings, *, quotes_values: bool = True) -> None:
         self.cls = cls
+        self.name = cls.__event_name__
+        self.revision = cls.__event_revision__
+        self._known: _Known | None = None
         self._quotes_values = quotes_values
         self._warn = warnings.once
 
     def write(self, event: E) -> tuple[bytes, E]:
         """Its JSON, and the event that a read of that will give."""
-        cls = self.cls
         try:
             data = self.to_json(event)
-            again: E = (
-                self.read(data, cls.__event_revision__)
-                if "decimal" in self._types  # which a serializer may have written as a number
-                else cls.__pydantic_validator__.validate_json(data)
-            )
+            known = self._known or self._look_at_class()
+            # A serializer may have written a `Decimal` as a number.
+            again: E = self.read(data, self.revision) if known.has_decimals else known.load(data)
             unequal = again.__dict__ != event.__dict__
             if unequal or event.__pydantic_extra__ or event.__pydantic_private__:
                 _refuse_changes(event, again)
-                self._name_losses(event, again, cls.__name__)
+                self._name_losses(event, again, self.cls.__name__)
             else:
-                for name in self._doubtful_fields:
-                    self._name_losses(
-                        vars(event)[name], vars(again)[name], f"{cls.__name__}.{name}"
-                    )
+                for field in known.doubtful_fields:
+                    where = f"{self.cls.__name__}.{field}"
+                    self._name_losses(vars(event)[field], vars(again)[field], where)
         except Exception as error:
             why, cause = self.explain(error)
-            raise InvalidInput(f"{cls.__name__} would not read back as it is: {why}") from cause
+            raise InvalidInput(
+                f"{self.cls.__name__} would not read back as it is: {why}"
+            ) from cause
         return data, again
 
     def to_json(self, event: E) -> bytes:
-        serializer = self.cls.__pydantic_serializer__
-        return serializer.to_json(event, by_alias=True, round_trip=True, warnings="error")
+        known = self._known or self._look_at_class()
+        return known.dump(event, by_alias=True, round_trip=True, warnings="error")
 
     def explain(self, error: Exception) -> tuple[str, Exception | None]:
         """What natsoc's error may say of a failure, and may name as its cause."""
@@ -58,25 +72,21 @@ class Payload(Generic[E]):
         )
 
     def read(self, data: bytes, revision: int) -> E:
-        cls, parsed = self.cls, None
-        types = self._types
-        if "decimal" in types and digits.has_long_number(data, among_floats="float" in types):
+        known = self._known or self._look_at_class()
+        parsed = None
+        if known.has_decimals and digits.has_long_number(data, among_floats=known.has_floats):
             parsed = digits.parse_with_digits(data)
-        if revision < cls.__event_revision__:
-            current = cls.upcast(parsed or from_json(data), revision)
+        if revision < self.revision:
+            current = self.cls.upcast(parsed or from_json(data), revision)
             data, parsed = to_json(current), parsed and current
-        event: E = (
-            self._with_digits(data, parsed)
-            if parsed
-            else cls.__pydantic_validator__.validate_json(data)
-        )
-        for default in self._unjudged_defaults:
+        event: E = self._with_digits(data, parsed) if parsed else known.load(data)
+        for default in known.unjudged_defaults:
             if _was_filled_in(default, event, data):
-                self._judge(default)
+                self._judge(known, default)
         return event
 
-    def _judge(self, default: schema.FactoryDefault) -> None:
-        self._unjudged_defaults = [each for each in self._unjudged_defaults if each is not default]
+    def _judge(self, known: _Known, default: schema.FactoryDefault) -> None:
+        known.unjudged_defaults = [each for each in known.unjudged_defaults if each is not default]
         if default.varies():
             self._warn(
                 f"a stored {self.cls.__name__} lacks the field {default.field}, whose "
@@ -111,17 +121,18 @@ class Payload(Generic[E]):
                 "or store what is lost in a field of its own"
             )
 
-    @cached_property
-    def _doubtful_fields(self) -> tuple[str, ...]:
-        return schema.doubtful_fields(self.cls)
-
-    @cached_property
-    def _types(self) -> frozenset[str]:
-        return schema.types_in(self.cls)
-
-    @cached_property
-    def _unjudged_defaults(self) -> list[schema.FactoryDefault]:
-        return list(schema.factory_defaults(self.cls))
+    def _look_at_class(self) -> _Known:
+        cls = self.cls
+        types = schema.types_in(cls)
+        self._known = _Known(
+            dump=cls.__pydantic_serializer__.to_json,
+            load=cls.__pydantic_validator__.validate_json,
+            has_decimals="decimal" in types,
+            has_floats="float" in types,
+            doubtful_fields=schema.doubtful_fields(cls),
+            unjudged_defaults=list(schema.factory_defaults(cls)),
+        )
+        return self._known
 
 
 def _refuse_changes(event: E, again: E) -> None:

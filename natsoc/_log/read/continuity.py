@@ -14,6 +14,7 @@ from time import monotonic
 
 from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import COMMIT
+from natsoc._format.headers import from_lines
 from natsoc._format.record import Record
 from natsoc._format.times import parse_time
 from natsoc._log.read.era import Era
@@ -27,7 +28,7 @@ _BEHIND_SECONDS = 3.0
 """A leader can be behind for a moment: a new one, or a deposed one whose lease has yet to end."""
 
 _Witness = tuple[int, Record | str]
-"""A message's sequence; and its record, or else the `Natsoc-Commit` that it was sent with."""
+"""A message's sequence; and its record, or else the header lines that it was sent with."""
 
 
 class Replaced(HistoryLost):
@@ -114,7 +115,9 @@ class Continuity(Look):
         if not sequence:
             return False
         (found,) = await self._api.ask_leader([at_sequence(sequence)], deadline)
-        return bool(found and message not in (found, found.stored_headers.get(COMMIT)))
+        if found and isinstance(message, str):
+            return found.stored_headers.get(COMMIT) != from_lines(message)[COMMIT]
+        return bool(found and found != message)
 
     def _go_on_from(self, now: Stream) -> None:
         logger.warning(

@@ -7,13 +7,16 @@ covers them all. A feed that falls too far behind leaves the hub, and catches up
 import asyncio
 from collections.abc import Callable
 from contextvars import Context
+from typing import NamedTuple
 
 import anyio
 
 from natsoc._format.record import Record, stored_size, stored_time
 from natsoc._log.read.feed import Feed
-from natsoc._log.read.reader import Reader
+from natsoc._log.read.reader import Head, Reader
+from natsoc._log.read.scan import Pages
 from natsoc._log.read.tail import Tail
+from natsoc._time import Deadline
 
 _BUFFER_BYTES = 512 * 1024
 _RECORD_BYTES = 200
@@ -72,14 +75,23 @@ class Hub:
             begun.set()
 
 
+class Part(NamedTuple):
+    """The subjects that one feed wants of its hub's. The server finds their newest quickly."""
+
+    name: str
+    pages: Callable[[int, Record], Pages]
+    """Its records after a sequence, up to that newest one."""
+
+
 class SharedTail(Tail):
-    """A tail with no consumer of its own."""
+    """A tail with no consumer of its own. With no `part`, it wants all that the hub has."""
 
     def __init__(
-        self, hub: Hub, part: str | None, reader: Reader, filter: str, after: int, time: int | None
+        self, hub: Hub, part: Part | None, reader: Reader, filter: str, after: int, time: int | None
     ) -> None:
         super().__init__(reader, filter, after, time)
-        self.part = part
+        self.part = part.name if part else None
+        self._pages = part.pages if part else None
         self._hub = hub
         self._buffer: list[Record] | None = None
         """`None` if records may have been missed."""
@@ -123,7 +135,7 @@ class SharedTail(Tail):
             return []
         if not self._is_live:
             records = await self._catch_up()
-            self._is_live = not records
+            self._is_live = not records or records[-1].sequence >= self.head
             return records
         if not self._buffer:
             self._changed.clear()
@@ -131,6 +143,16 @@ class SharedTail(Tail):
             return []
         records, self._buffer, self._bytes = self._buffer, [], 0
         return [record for record in records if record.sequence > self.cursor]
+
+    async def _find_head(self, deadline: Deadline) -> Head:
+        if self.part is None:
+            return await super()._find_head(deadline)
+        return await self._reader.head(self._filter, deadline)
+
+    def _start_scan(self, newest: Record | None) -> Pages:
+        if self._pages and newest:
+            return self._pages(self.cursor, newest)
+        return super()._start_scan(newest)
 
     async def _prepare_to_listen(self) -> None:
         return

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import filterfalse
 
 from natsoc._errors import Unavailable, Unfit
 from natsoc._format.record import Record, stored_time
@@ -71,7 +72,8 @@ class Reader:
 
     def note_write(self, sequence: int) -> None:
         """For the caller's own commit, which was stored or found as a duplicate."""
-        self.note_seen(sequence)
+        if sequence > self.look.floor:
+            self.note_seen(sequence)
         for written in _watchers.get():
             stream = self.look.stream
             if stream.name not in written or written[stream.name].sequence < sequence:
@@ -199,7 +201,7 @@ class Reader:
     ) -> dict[int, Record]:
         """The records at `sequences`, of `cost` bytes in all, up to the first that is gone."""
         found = await self.api.fetch(sequences, cost, deadline)
-        missing = [at_sequence(sequence) for sequence in sequences if sequence not in found]
+        missing = list(map(at_sequence, filterfalse(found.__contains__, sequences)))
         for start in range(0, len(missing), 64):
             records = await self.api.ask_leader(missing[start : start + 64], deadline)
             found |= {record.sequence: record for record in records if record}

@@ -1,5 +1,7 @@
 """Reading a range of the stream in pages."""
 
+from typing import Protocol
+
 from natsoc._format.record import Record
 from natsoc._format.subjects import matcher
 from natsoc._log.read.reader import Reader
@@ -9,6 +11,14 @@ from natsoc._wire.stream_api import PAGE_MESSAGES, Page
 _LONGEST_RUN = 256
 _LONG, _SAMPLE = 10_000, 64
 _MANY_SUBJECTS = 200_000
+
+
+class Pages(Protocol):
+    """What a tail needs of a `Scan`. The layer above may know a cheaper way to some records."""
+
+    last: int
+
+    async def page(self, deadline: Deadline) -> list[Record]: ...
 
 
 class Scan:

@@ -12,7 +12,7 @@ from natsoc._errors import Rejected, Unavailable
 from natsoc._format.record import Record, stored_time
 from natsoc._format.subjects import matches
 from natsoc._log.read.reader import Head, Reader
-from natsoc._log.read.scan import Scan
+from natsoc._log.read.scan import Pages, Scan
 from natsoc._tasks import clean_up
 from natsoc._telemetry import logger
 from natsoc._time import Deadline
@@ -33,7 +33,7 @@ class Tail:
         self._last_read: tuple[int, Record | int] | None = None
         if after and time is not None:
             self._last_read = after, time
-        self._scan: Scan | None = None
+        self._scan: Pages | None = None
         self._consumer: Consumer | None = None
         self._last_look: tuple[Record | None, Head] | None = None
         """The stream's newest record then, and the filter's head."""
@@ -83,7 +83,7 @@ class Tail:
             self.head, newest = await self._find_head(deadline)
             if self._consumer and (self._consumer.broken or self.head > self.cursor):
                 self._drop_consumer(failed=self._consumer.broken)
-            self._scan = Scan(reader, self._filter, self.cursor, self.head, newest)
+            self._scan = self._start_scan(newest)
         scan, self._scan = self._scan, None  # After a failure, start again from the cursor.
         # It is checked after each read too: the caller may have paused through a restore.
         if records := await scan.page(reader.deadline()):
@@ -93,6 +93,9 @@ class Tail:
         self.cursor = max(self.cursor, scan.last)
         await self._prepare_to_listen()
         return []
+
+    def _start_scan(self, newest: Record | None) -> Pages:
+        return Scan(self._reader, self._filter, self.cursor, self.head, newest)
 
     async def _prepare_to_listen(self) -> None:
         if self._consumer is None:

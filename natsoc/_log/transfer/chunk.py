@@ -9,7 +9,7 @@ from natsoc._checks import MAX_SEQUENCE
 from natsoc._errors import Disallowed
 from natsoc._format import commits
 from natsoc._format.commits import COMMIT, ID, MAX_MESSAGES, new_commit_id, read_stamp
-from natsoc._format.headers import check_header
+from natsoc._format.headers import check_header, to_lines
 from natsoc._format.keys import FINGERPRINT, KEY, PERMANENT
 from natsoc._format.links import LINK_HEADERS
 from natsoc._format.record import TIME, Outgoing, Record, original_time
@@ -17,7 +17,7 @@ from natsoc._format.times import format_time
 from natsoc._log.session import Session
 from natsoc._log.write.commit import Commit, measure
 from natsoc._log.write.placement import place_on_own_writes
-from natsoc._wire.acks import MESSAGE_ID, guard_headers
+from natsoc._wire.acks import MESSAGE_ID, guard_lines
 from natsoc._wire.stream import Stream
 
 _PERMANENT_KEY = re.compile(rf"([0-9a-f]{{32}}) {PERMANENT}")
@@ -34,8 +34,8 @@ class Chunk:
     def try_add(self, commit: list[Outgoing]) -> bool:
         """Add the stamped messages of one commit, if there is room for them all."""
         size = self._size
-        for message in commit:
-            size += measure(message, self._limit)
+        for subject, data, headers in commit:
+            size += measure(subject, data, to_lines(headers), self._limit)
         if self.messages and (len(self.messages) + len(commit) > MAX_MESSAGES or size > _MAX_BYTES):
             return False
         self.messages += commit
@@ -44,7 +44,8 @@ class Chunk:
 
     def check_room_for_guard(self, message: Outgoing) -> None:
         subject, data, headers = message
-        measure((subject, data, headers | guard_headers(subject, MAX_SEQUENCE, "")), self._limit)
+        guard = guard_lines(subject, MAX_SEQUENCE, "")
+        measure(subject, data, guard + to_lines(headers), self._limit)
 
     async def store(
         self, session: Session, store_part: "Callable[[Chunk], Awaitable[None]]"
@@ -74,7 +75,12 @@ class Chunk:
         subjects = [subject for subject, _, _ in self.messages] if guards else []
         carried = place_on_own_writes(subjects, [guard and guard[0] for guard in guards])
         id = new_commit_id()
-        return Commit(id, id, dict(filter(None, guards)), self.messages.copy()).sealed(carried)
+        frames = [(subject, data, to_lines(headers)) for subject, data, headers in self.messages]
+        subject, data, lines = frames[-1]
+        frames[-1] = subject, data, f"{MESSAGE_ID}: {id}\r\n{lines}"
+        return Commit(
+            id, id, dict(filter(None, guards)), frames, len(frames), carried, shares=False
+        )
 
 
 def restamp(stream: Stream, records: Sequence[Record]) -> list[Outgoing]:
@@ -95,7 +101,7 @@ def restamp(stream: Stream, records: Sequence[Record]) -> list[Outgoing]:
     if key := _PERMANENT_KEY.fullmatch((headers := messages[0][2]).get(KEY, "")):
         kept = {name: headers[name] for name in (KEY, FINGERPRINT) if name in headers}
         messages.insert(0, (stream.marker(f"key.{key[1]}"), b"", kept))
-    messages = commits.add_stamps(messages, commit, len(records), {})
+    messages = commits.add_stamps(messages, commit, len(records))
     for _, _, headers in messages:
         for name, value in headers.items():
             check_header(name, value)

@@ -1,186 +1,141 @@
-"""Which waiting commits go in which batch. No I/O is here.
+"""A batch: the commits that travel together, and the messages that they become. No I/O is here."""
 
-The server checks every guard of a batch against the state before it. A command may therefore follow
-another on the same aggregate only if it was decided on that one: a *chain*. An aggregate is in at
-most one batch at a time, and its commits leave in the order in which they came.
-"""
-
-from collections.abc import Container, Iterable
+import asyncio
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from operator import attrgetter
 
-from natsoc._format.record import Outgoing
-from natsoc._log.write.commit import Commit
-from natsoc._log.write.pending import OPEN, Pending
-from natsoc._log.write.sharing import MAX_BYTES, Footprint
+from natsoc._format.keys import Key
+from natsoc._format.links import BatchLinks
+from natsoc._format.record import Frame
+from natsoc._log.write.commit import Commit, Guards
+from natsoc._log.write.lane import Step
+from natsoc._time import Deadline
+from natsoc._wire.acks import Ack, Write, guard_lines
 
-_BATCHES_PER_ROUND = 16
+_deadline = attrgetter("deadline")
 
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    members: list[Pending] = field(default_factory=list)  # with the checks
-    commits: list[Pending] = field(default_factory=list)
-    expected: dict[str, int] = field(default_factory=dict)
-    """For every filter of a member, the sequence of its newest match before the batch."""
-    writers: dict[str, Pending] = field(default_factory=dict)
-    """For each aggregate that it writes, the last commit to do so."""
-    messages: int = 0
-    size: int = 0
-    _message_ids: set[str] = field(default_factory=set)
+    """What is sent, resent and settled as one. A batch of one message goes as a plain publish."""
 
-    @classmethod
-    def of(cls, pending: Pending) -> "Batch":
-        """Like `add`, but quicker, for a commit that goes alone and rests on no other."""
-        commit, members = pending.commit, [pending]
-        writers = dict.fromkeys(pending.writes or (), pending)
-        return cls(members, members, dict(commit.guards), writers, len(commit.messages))
+    members: list[Commit]
+    """In the order in which they came, with the checks."""
+    commits: list[Commit]
+    """Those that have messages. With none, the batch is not sent: its checks are read."""
+    length: int = 0  # in messages, without trailers
+    size: int = 0  # in bytes
 
-    def admits(self, pending: Pending, max_messages: int) -> bool:
-        """Whether a command was decided on just the state that it would follow here."""
-        commit, bases = pending.commit, pending.bases or {}
-        for filter in pending.unproved or commit.guards:
-            if writer := self.writers.get(filter):
-                if bases.get(filter) is not writer:
-                    return False
-            elif (at := pending.sequence(filter)) is None or self.expected.get(filter, at) != at:
-                return False
-        if not self.commits:
-            return True
-        if not commit.messages:  # What was first sent before the check began proves nothing to it.
-            return not self.commits[0].doubt
-        return (
-            pending.shares
-            and self.commits[0].shares
-            and self.messages + len(commit.messages) <= max_messages
-            and self.size + commit.size <= MAX_BYTES
-            and commit.message_id not in self._message_ids
-        )
+    # Once its messages are fixed:
+    is_fixed: bool = False
+    deadline: Deadline = field(init=False)  # the latest of its members'
+    frames: list[Frame] = field(init=False)
+    guards: dict[str, int] = field(init=False)
+    links: dict[str, BatchLinks] = field(init=False)
+    """For each lane that it writes, by filter."""
 
-    def add(self, pending: Pending) -> None:
-        commit = pending.commit
-        self.members.append(pending)
-        for filter in pending.unproved or commit.guards:
-            if filter not in self.expected:
-                self.expected[filter] = pending.sequence(filter) or 0
-        if commit.messages:
-            self.commits.append(pending)
-            self.messages += len(commit.messages)
-            self.size += commit.size
-            self._message_ids.add(commit.message_id)
-            for filter in pending.writes or ():
-                self.writers[filter] = pending
+    # Once it is launched:
+    queued_at: float = 0.0
+    began: float = 0.0
+    before: int = 0
+    """A sequence that the stream had reached before the first send."""
+    write: Write | None = None
+    """The latest send, until its ack has been taken into account."""
+    is_counted: bool = False
+    """Whether it is one of the few batches that may be unanswered at a time."""
+    may_be_stored: bool = False
+    """While it is settled: whether those of its commits that have no outcome yet may be stored."""
+    acks: Sequence[Ack] = ()
+    settling: "asyncio.Task[None] | None" = None
+    is_released: bool = False
 
-    def seal(self) -> Commit:
-        """All its commits as one, which is what is sent, resent and settled."""
-        notes: dict[str, Any] = {}
-        first = self.commits[0]
-        if len(self.commits) == 1:
-            if first.bases:
-                first.commit.guard_with(self.expected)
-            first.placed(0, notes)
-            return first.commit
-        messages: list[Outgoing] = []
-        guards: dict[str, int] = {}
-        written: set[str] = set()
-        for pending in self.commits:
-            commit = pending.commit
-            if pending.bases:
-                commit.guard_with(self.expected)
-            pending.placed(len(messages), notes)
-            messages += commit.after_writes_to(written) if pending.bases else commit.messages
-            guards.update(commit.guards)
-            written.update(pending.writes or ())
-        parts = [pending.commit for pending in self.commits]
-        return Commit(parts[0].id, parts[0].message_id, guards, messages, parts=parts)
+    @property
+    def is_shared(self) -> bool:
+        return len(self.commits) > 1
 
-    def blame(self, failed_guards: Iterable[str], known_ids: Container[str]) -> None:
-        """It is absent for good. The commits that may be why go alone next, to find out."""
-        failed, blamed = set(failed_guards), []
-        for pending in self.commits:
-            pending.is_suspect = not failed.isdisjoint(pending.commit.guards)
-            failed.difference_update(pending.writes or ())  # The rest rest on this one.
-            if pending.is_suspect or pending.commit.message_id in known_ids:
-                blamed.append(pending)
-        for pending in blamed or self.commits:
-            pending.shares = False
+    @property
+    def is_out(self) -> bool:
+        """Whether it is too late to take a commit back."""
+        return self.may_be_stored or (self.write is not None and self.write.sent > 0)
 
+    @property
+    def key(self) -> Key | None:
+        return None if self.is_shared else self.commits[0].key
 
-def form_batches(
-    queue: Iterable[Pending],
-    busy: Container[str],
-    moving: set[tuple[str, int]],
-    max_messages: int,
-    room: float,
-) -> tuple[list[Batch], list[Pending]]:
-    """The batches to send now, with about `room` messages, and the commits that must wait.
+    def moves(self, filter: str) -> bool:
+        return any(commit.moves(filter) for commit in self.commits)
 
-    `busy` has the aggregates of the batches in flight. `moving` has the guards that transactions in
-    flight rest on and will move, and gets those of the new batches.
-    """
-    batches: list[Batch] = []
-    waiting: list[Pending] = []
-    owners: dict[str, Batch | None] = {}  # None: an earlier commit on that aggregate waits
-    commands, checks = Batch(), Batch()
-    transactions: list[tuple[Footprint, Batch]] = []
-    for pending in (rest := iter(queue)):
-        if pending.fate is not OPEN:
-            continue
-        if room <= 0:
-            return batches, [*waiting, pending, *rest]
-        commit, batch = pending.commit, None
-        if pending.writes is None:
-            batch = _place_transaction(pending, transactions, moving, max_messages)
-        else:
-            filters = pending.unproved or commit.guards
-            joined = {owners.get(f) for f in filters if f in owners or f in busy}
-            if not joined:
-                batch = commands if commit.messages else checks
-                if not pending.shares:
-                    batch = Batch()
-                elif batch.commits and not batch.admits(pending, max_messages):
-                    batch = commands = Batch()
-            elif len(joined) == 1:
-                batch = joined.pop()
-            # A check is proved by reading, which a write in the same batch would overtake.
-            if batch and (
-                (batch is checks and commit.messages) or not batch.admits(pending, max_messages)
+    def fix_messages(self, max_message: int) -> None:
+        """Add the guards and the links, which depend on the commits ahead in the batch.
+
+        The server checks every guard against the state before the batch. All that a lane had ahead
+        of this batch is stored, so each commit of a chain is guarded by the lane's tip.
+        """
+        self.is_fixed = True
+        self.deadline = max(map(_deadline, self.members))
+        self.frames = []
+        self.guards = {}
+        self.links = {}
+        for commit in self.commits:
+            frames = commit.frames.copy()
+            for step in commit.steps:
+                commit.guards[step.lane.filter] = step.lane.tip.sequence
+            for index, filter in commit.carried.items():
+                # The server refuses a literal guard on a subject that the batch has written.
+                # That earlier write carries the guard, so it is left out here.
+                if filter[-1] == ">" or "*" in filter or filter not in self.links:
+                    subject, data, lines = frames[index]
+                    guard = guard_lines(filter, commit.guards[filter], subject)
+                    frames[index] = subject, data, guard + lines
+            for step in commit.steps:
+                if step.drafts:
+                    self._link(step, commit, frames, max_message)
+            self.frames += frames
+            self.guards |= commit.guards
+
+    def _link(self, step: Step, commit: Commit, frames: list[Frame], max_message: int) -> None:
+        """Links are hints, and are left out where they would not fit."""
+        lane = step.lane
+        links = self.links.get(lane.filter)
+        if links is None:
+            links = self.links[lane.filter] = BatchLinks(lane.tip.links, lane.tip.sequence)
+        index = commit.length - commit.events + step.last_event - 1
+        added = links.add(len(self.frames) + index + 1, step.version, step.sizes)
+        if commit.largest + len(added) < max_message:
+            subject, data, lines = frames[index]
+            frames[index] = subject, data, lines + added
+
+    def first_part(self, commits: int, max_message: int) -> "Batch":
+        """Its first commits, as a batch that was sent without the others."""
+        part = Batch(self.commits[:commits], self.commits[:commits])
+        part.length = sum(commit.length for commit in part.commits)
+        part.fix_messages(max_message)
+        return part
+
+    def blame(self, failed_guards: Guards, known_ids: Container[str]) -> list[Commit]:
+        """For a shared batch that is absent for good. Returns the commands that have lost.
+
+        Any other commit that may be the cause goes alone next, to find out.
+        """
+        failed = dict(failed_guards)
+        losers: list[Commit] = []
+        suspects: list[Commit] = []
+        for commit in self.commits:
+            commit.failed_guards = [filter for filter in commit.guards if filter in failed]
+            # A guard below the actual sequence can never pass.
+            if commit.steps and any(
+                failed[filter] > self.guards[filter] and filter in commit.claims
+                for filter in commit.failed_guards
             ):
-                batch = None
-            for filter in filters:
-                owners[filter] = batch
-        if batch is None:
-            waiting.append(pending)
-        else:
-            batches += () if batch.members else (batch,)
-            batch.add(pending)
-            room -= len(commit.messages)
-    return batches, waiting
-
-
-def _place_transaction(
-    pending: Pending,
-    groups: list[tuple[Footprint, Batch]],
-    moving: set[tuple[str, int]],
-    max_messages: int,
-) -> Batch | None:
-    guards = pending.commit.guards.items()
-    if not pending.shares:
-        return Batch()
-    if not moving.isdisjoint(guards):  # It must fail if that rival is stored.
-        pending.is_suspect = True
-        return None
-    if pending.is_suspect:
-        return Batch()
-    own = Footprint(pending.commit)
-    for footprint, batch in groups:
-        agree = all(batch.expected.get(filter, at) == at for filter, at in guards)
-        if agree and footprint.admits(own, max_messages):
-            footprint.add(own)
-            break
-    else:
-        if len(groups) == _BATCHES_PER_ROUND:
-            return None
-        groups.append((own, batch := Batch()))
-    moving.update(guard for guard in guards if pending.commit.moves(guard[0]))
-    return batch
+                losers.append(commit)
+            elif commit.failed_guards or commit.message_id in known_ids:
+                commit.reads_first = bool(commit.failed_guards)
+                suspects.append(commit)
+            # Later commits on these aggregates were decided on this one, so they are not to blame.
+            for step in commit.steps:
+                if step.drafts:
+                    failed.pop(step.lane.filter, None)
+        for commit in suspects if suspects or losers else self.commits:
+            commit.shares = False
+        return losers

@@ -1,115 +1,220 @@
-"""The one builder. Every write becomes a `Commit`: stamped messages with their guards placed."""
+"""The one builder. Every write becomes a `Commit`: stamped messages, and a place for each guard."""
 
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Self
+import asyncio
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from natsoc._errors import InvalidInput
-from natsoc._format.commits import MAX_MESSAGES, add_stamps, new_commit_id
-from natsoc._format.headers import MAX_BLOCK, application_headers
+from natsoc._format.commits import COMMIT, MAX_MESSAGES, new_commit_id
+from natsoc._format.headers import (
+    BLOCK_BYTES,
+    MAX_BLOCK,
+    application_headers,
+    from_lines,
+    to_lines,
+)
 from natsoc._format.keys import FINGERPRINT, KEY, PERMANENT, Key
-from natsoc._format.record import Outgoing
-from natsoc._format.subjects import matches
+from natsoc._format.links import MAX_STEPS_BYTES, BatchLinks
+from natsoc._format.record import Frame, Outgoing
+from natsoc._format.subjects import MAX_BYTES, matches
+from natsoc._log.write.lane import Step
 from natsoc._log.write.placement import place_guards
-from natsoc._wire.acks import BATCH_HEADER_BYTES, EXPECTED_SEQUENCE, MESSAGE_ID, guard_headers
+from natsoc._time import Deadline
+from natsoc._wire.acks import BATCH_HEADER_BYTES, MESSAGE_ID, Ack, guard_lines
 from natsoc._wire.stream import Stream
+
+if TYPE_CHECKING:
+    from natsoc._log.write.batch import Batch
 
 Guards = Mapping[str, int]
 """For each filter, the sequence that its newest match is expected to have."""
 
+_ADDED_BYTES = MAX_BYTES + 256
+"""The most that a guard and a batch's headers add to a message."""
 
-@dataclass(slots=True)
+
+@dataclass(slots=True, eq=False)
 class Commit:
+    """One write, from when it is built until its outcome is known.
+
+    With no messages it is a *check*: a refusal or a no-op, which must be confirmed before it is
+    reported.
+    """
+
     id: str
     message_id: str
     """What the server recognises a resend by: the key's id, or with no key the commit's."""
-    guards: Guards
-    messages: list[Outgoing]  # as they are sent, markers included
+    guards: dict[str, int]
+    """The guard on a lane gets its sequence only when the commit's batch is formed."""
+    frames: list[Frame]
+    """As they are sent, but for the headers that depend on the batch: guards and links."""
+    length: int
+    """How many of them belong to it. Any others are *trailers*, markers that only carry a guard."""
+    carried: Mapping[int, str]
+    """The filter of the guard on each frame that has one, by index."""
     key: Key | None = None
     scope: str | None = None
     """Of its key. `None` for a chunk of a bulk load, which no caller can repeat by a key."""
-    trailers: Sequence[Outgoing] = ()
-    """Markers that follow it in its batch, but are no part of it."""
-    size: int = 0  # in bytes
-    largest: int = 0  # the bytes of its largest message
-    carried: Mapping[int, str] | None = None
-    """The filter of the guard on each message that has one, by index."""
-    parts: "Sequence[Commit]" = ()
-    """If it stands for a shared batch: that batch's commits. Its ids are then the first one's."""
+    events: int = 0
+    """How many of its messages are no markers."""
+    size: int = 0
+    """About how many bytes it takes."""
+    largest: int = 0
+    """No message of it takes more bytes."""
+    shares: bool = True
+    """Whether it may travel in one batch with others."""
+
+    # Given when it is handed to the sequencer:
+    deadline: Deadline = field(init=False)
+    steps: Sequence[Step] = ()
+    """For a command: one for each aggregate that it loaded."""
+    claims: Collection[str] = ()
+    """For a command: its lanes' filters and its message id. One batch at a time can have each."""
+    answer: "asyncio.Future[None]" = field(init=False)
+
+    # While it is open:
+    is_open: bool = True
+    batch: "Batch | None" = None
+    acks: Sequence[Ack] = ()
+    """To the earlier batches that it was in."""
+    reads_first: bool = False
+    """Whether one of its guards has probably failed, so that reading comes before sending."""
+    unsettled_send: tuple[float, int] | None = None
+    """If an earlier batch with it may have been stored: that batch's `began` and `before`."""
+
+    # Its outcome:
+    stands: bool = False
+    """Whether it is stored, a duplicate, or for a check confirmed."""
+    end: int = 0
+    """The sequence of its last message; for a duplicate, of the first write's."""
+    is_duplicate: bool = False
+    error: Exception | None = None
+    failed_guards: Collection[str] = ()
+    """After a `Conflict`, which names only one of them."""
 
     @property
-    def has_several_messages(self) -> bool:
-        return len(self.messages) + len(self.trailers) > 1
+    def may_be_stored(self) -> bool:
+        """Whether it is too late to take it back."""
+        return bool(self.frames and (self.batch.is_out if self.batch else self.unsettled_send))
 
-    def sealed(self, carried: Mapping[int, str]) -> Self:
-        """Add the server's headers: the message id, and each guard at its index in `carried`."""
-        subject, data, headers = self.messages[-1]
-        self.messages[-1] = subject, data, {MESSAGE_ID: self.message_id, **headers}
-        for index, filter in carried.items():
-            subject, data, headers = self.messages[index]
-            guard = guard_headers(filter, self.guards[filter], subject)
-            self.messages[index] = subject, data, guard | headers
-        self.carried = carried
-        return self
+    def put_on_lanes(self, steps: Sequence[Step]) -> None:
+        """None of them may have been overtaken."""
+        self.steps = steps
+        claims = self.claims = [self.message_id] if self.frames else []
+        for step in steps:
+            step.lane.add(step, self)
+            claims.append(step.lane.filter)
 
-    def guard_with(self, sequences: Guards) -> None:
-        """For a command in a chain, whose guards are known only when its batch is formed."""
-        self.guards = {filter: sequences[filter] for filter in self.guards}
-        for index, filter in (self.carried or {}).items():
-            self.messages[index][2][EXPECTED_SEQUENCE] = str(sequences[filter])
+    def store(self, end: int, links: Mapping[str, BatchLinks]) -> None:
+        """Move its lanes on, now that it ends at the sequence `end`. `links` are its batch's."""
+        self.end = end
+        for step in self.steps:
+            step.lane.store(step, self, links.get(step.lane.filter))
 
-    def after_writes_to(self, filters: Container[str]) -> Sequence[Outgoing]:
-        """Its messages for later in a batch. The server refuses a literal guard after a write."""
-        messages = self.messages
-        for index, filter in (self.carried or {}).items():
-            if filter in filters and filter[-1] != ">" and "*" not in filter:
-                subject, data, headers = messages[index]
-                kept = {k: v for k, v in headers.items() if not k.startswith(EXPECTED_SEQUENCE)}
-                messages = [*messages[:index], (subject, data, kept), *messages[index + 1 :]]
-        return messages
+    def prove(self, held: Container[str]) -> bool:
+        """For a check whose lanes with these filters were current. Returns whether that is all."""
+        for step in self.steps:
+            if step.lane.filter in held:
+                step.lane.store(step, self, None)
+        self.steps = [step for step in self.steps if step.commit]
+        return not self.steps
+
+    def take_off_lanes(self, is_unknown: bool, by_conflict: bool) -> "list[Commit]":
+        """For one that failed, is a duplicate, or has an unknown outcome.
+
+        Returns the commits that were decided on it, directly or not, nearest first.
+        """
+        fallen = [self]
+        seen = {self}
+        for commit in fallen:
+            for step in commit.steps:
+                lane = step.lane
+                if is_unknown or (by_conflict and lane.filter in self.failed_guards):
+                    lane.is_stale = True
+                later = [each for each in lane.drop(step, by_conflict) if each not in seen]
+                seen.update(later)
+                fallen += later
+        return fallen[1:]
 
     def moves(self, filter: str) -> bool:
         """Whether storing it moves a guard on `filter`. No second copy can then pass that guard."""
-        return any(matches(filter, subject) for subject, _, _ in self.messages)
+        return any(matches(filter, subject) for subject, _, _ in self.frames[: self.length])
+
+
+def new_check() -> Commit:
+    return Commit("", "", {}, [], 0, {})
 
 
 def build(
     stream: Stream,
-    messages: Sequence[Outgoing],
-    guards: Guards,
+    messages: Sequence[Frame],
+    guards: dict[str, int],
     key: Key | None,
     scope: str,
     max_message: int,
     trace: Mapping[str, str] | None = None,
 ) -> Commit:
     """A commit of new messages. It raises if any part is wrong, so that nothing is sent."""
-    id, count, shared = new_commit_id(), len(messages), {KEY: key.id} if key else {}
+    id = new_commit_id()
+    message_id = key.id if key else id
+    events = len(messages)
     if key and key.permanent:  # It is kept for good as a marker, which is guarded at 0.
         marker = stream.marker(f"key.{key.id}")
-        messages, guards = [(marker, b"", {}), *messages], {**guards, marker: 0}
-        shared[KEY] = f"{key.id} {PERMANENT}"
-    if key and key.digest:
-        shared[FINGERPRINT] = key.digest
-    markers, carried, trailing = place_guards(messages, guards, stream.is_clustered)
-    if markers:
-        messages = [*[(stream.marker("guard"), b"", {})] * markers, *messages]
-    if (total := len(messages) + len(trailing)) > MAX_MESSAGES:
+        messages = [(marker, b"", ""), *messages]
+        guards = {**guards, marker: 0}
+    markers, carried, trailers = place_guards(messages, guards, stream.is_clustered)
+    length = markers + len(messages)
+    if markers or trailers:
+        blank = stream.marker("guard"), b"", ""
+        messages = [*[blank] * markers, *messages, *[blank] * trailers]
+    if len(messages) > MAX_MESSAGES:
         raise InvalidInput(
-            f"the commit has {total:,} messages, markers included, and the server stores at "
-            f"most {MAX_MESSAGES:,} atomically; split it, or use ingest"
+            f"the commit has {len(messages):,} messages, markers included, and the server stores "
+            f"at most {MAX_MESSAGES:,} atomically; split it, or use ingest"
         )
-    if trace:
-        shared.update(trace)
-    stamped = add_stamps(messages, id, count, shared)
-    commit = Commit(id, key.id if key else id, guards, stamped, key, scope).sealed(carried)
-    if trailing:
-        subject = stream.marker("guard")
-        commit.trailers = [(subject, b"", guard_headers(f, guards[f], subject)) for f in trailing]
-    for message in (*commit.messages, *commit.trailers):
-        commit.size += (size := measure(message, max_message))
-        if size > commit.largest:
-            commit.largest = size
+
+    shared = _key_lines(key) if key else ""
+    frames: list[Frame] = []
+    place = events - length
+    size = 0
+    for subject, data, lines in messages:
+        place += 1
+        if trace and place <= events:
+            lines = _with_trace(lines, trace)
+        if place < events:
+            lines = f"{COMMIT}: {id} {place} {events}\r\n{shared}{lines}"
+        elif place == events:
+            lines = (
+                f"{MESSAGE_ID}: {message_id}\r\n{COMMIT}: {id} {place} {events}\r\n{shared}{lines}"
+            )
+        frames.append((subject, data, lines))
+        size += len(data) + len(lines)
+
+    commit = Commit(id, message_id, guards, frames, length, carried, key, scope, events, size)
+    # Most commits are far within every limit, even if each character takes four bytes.
+    commit.largest = 4 * size + _ADDED_BYTES
+    if commit.largest > MAX_BLOCK or commit.largest + MAX_STEPS_BYTES > max_message:
+        commit.largest = max(_measure_all(commit, max_message))
     return commit
+
+
+def _measure_all(commit: Commit, max_message: int) -> Iterator[int]:
+    for index, (subject, data, lines) in enumerate(commit.frames):
+        if filter := commit.carried.get(index):
+            lines += guard_lines(filter, commit.guards[filter], subject)
+        yield measure(subject, data, lines, max_message)
+
+
+def _key_lines(key: Key) -> str:
+    lines = f"{KEY}: {key.id} {PERMANENT}\r\n" if key.permanent else f"{KEY}: {key.id}\r\n"
+    return f"{lines}{FINGERPRINT}: {key.digest}\r\n" if key.digest else lines
+
+
+def _with_trace(lines: str, trace: Mapping[str, str]) -> str:
+    """A message's own trace headers win."""
+    own = from_lines(lines) if any(name in lines for name in trace) else ()
+    return to_lines({name: value for name, value in trace.items() if name not in own}) + lines
 
 
 def check_message(
@@ -124,12 +229,9 @@ def check_message(
     return subject, data, application_headers(headers)
 
 
-def measure(message: Outgoing, limit: int) -> int:
+def measure(subject: str, data: bytes, lines: str, limit: int) -> int:
     """nats-py does not count headers, and the server closes a connection that sends too much."""
-    subject, data, headers = message
-    text = "".join(headers) + "".join(headers.values())
-    # Four bytes go round each header, and twelve round them all.
-    block = len(text.encode()) + 4 * len(headers) + 12 + BATCH_HEADER_BYTES
+    block = len(lines if lines.isascii() else lines.encode()) + BLOCK_BYTES + BATCH_HEADER_BYTES
     if block > MAX_BLOCK:
         raise InvalidInput(
             f"the headers for {subject} take {block:,} bytes, over the limit of "

@@ -1,16 +1,17 @@
-"""The ways to ask a stream what became of a commit. `settle.py` decides which are needed."""
+"""The ways to ask a stream what became of a batch. `settle.py` decides which are needed."""
 
 from dataclasses import dataclass, field
 from itertools import count
 
 from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import COMMIT, commit_end, read_stamp
-from natsoc._format.headers import needle
+from natsoc._format.headers import from_lines, needle
 from natsoc._format.keys import stored_key_id
-from natsoc._format.record import Outgoing, Record, find_header
+from natsoc._format.record import Frame, Record, find_header
 from natsoc._log.read.commits import check_not_torn, describe_tear, ends_torn
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.scan import Scan
+from natsoc._log.write.batch import Batch
 from natsoc._log.write.commit import Commit, Guards
 from natsoc._log.write.settle import Known, Lookup, Receipt
 from natsoc._tasks import run_together
@@ -21,96 +22,102 @@ from natsoc._wire.acks import MESSAGE_ID, Verdict, Write
 
 @dataclass(slots=True)
 class Lookups:
-    commit: Commit
+    batch: Batch
     reader: Reader
-    deadline: Deadline
-    before: int
-    """A sequence that the stream had reached before the first send."""
     known_ids: dict[str, int] = field(default_factory=dict)
     """The message ids that the duplicate window has, each with its sequence."""
 
     async def ask(self, lookup: Lookup, known: Known, send_by: Deadline) -> Known:
         """`known` with the answer. Asking the window is a write, so `send_by` limits it."""
-        commit, reader, deadline = self.commit, self.reader, self.deadline
-        parts = commit.parts or [commit]
+        batch = self.batch
+        reader = self.reader
+        deadline = batch.deadline
+        first = batch.commits[0]
         match lookup:
             case Lookup.GUARDS | Lookup.GUARDS_AGAIN:
                 if lookup is Lookup.GUARDS_AGAIN:
                     await reader.confirm_leader(deadline)
-                # A false "none" settles no unanswered write, and `Writer` confirms a refusal's.
-                failed = await failed_guards(reader, commit.guards, deadline, confirm=False)
+                # A false "none" settles no unanswered write, and `Settler` confirms a refusal's.
+                failed = await failed_guards(reader, batch.guards, deadline, confirm=False)
                 return known._replace(failed_guards=failed)
             case Lookup.UNDER_GUARDS:
                 return await self._under_guards(known)
             case Lookup.WINDOW:
                 # If a batch was stored, even in part, its first id is known. Any can fail it.
-                asked = parts if known.ack.verdict is Verdict.DUPLICATE else parts[:1]
-                await run_together(self._ask_window(part, send_by) for part in asked)
+                asked = batch.commits if known.ack.verdict is Verdict.DUPLICATE else [first]
+                await run_together(self._ask_window(commit, send_by) for commit in asked)
                 return known._replace(key_at=min(self.known_ids.values(), default=0))
             case Lookup.KEY_OWNER:
                 record = await reader.record_at(known.key_at, deadline, known.key_at)
                 if record is None:
                     return known._replace(found=Receipt(known.key_at, duplicate=True))
             case Lookup.STREAM_END:  # The server can tear a batch and send no ack.
-                record = (await reader.head(">", deadline))[1] if commit.messages[1:] else None
+                record = (await reader.head(">", deadline))[1] if batch.length > 1 else None
                 record = record if record and self._behind(record) is not None else None
             case Lookup.SCAN:
-                record = await self._search(parts[0].messages[-1], MESSAGE_ID)
+                record = await self._search(first.frames[first.length - 1], MESSAGE_ID)
             case Lookup.AFTER_CUT:  # The cut may have hit a later commit in the same batch.
-                if not (first := await self._search(commit.messages[0], COMMIT)):
+                start = await self._search(first.frames[0], COMMIT)
+                if not start:
                     return known
-                if not commit.parts and await ends_torn(reader, first, deadline):
-                    raise HistoryLost(str(describe_tear(reader.stream.name, first)))
-                end = first.sequence + len(commit.messages) - 1
+                if not batch.is_shared and await ends_torn(reader, start, deadline):
+                    raise HistoryLost(str(describe_tear(reader.stream.name, start)))
+                end = start.sequence + batch.length - 1
                 return known._replace(found=Receipt(end, duplicate=False))
         return await self._found(known, record) if record else known
 
-    async def stored_parts(self, end: int) -> list[Receipt | HistoryLost]:
+    async def stored_commits(self, end: int) -> list[Receipt | HistoryLost]:
         """The commits that the server kept of a shared batch, which would end at `end`."""
-        reader, deadline, parts = self.reader, self.deadline, self.commit.parts
-        start = end - len(self.commit.messages)
+        reader = self.reader
+        deadline = self.batch.deadline
+        start = end - self.batch.length
         last = await reader.record_at(end, deadline, start + 1)
         is_whole = last is not None and self._behind(last) == 0
         outcomes: list[Receipt | HistoryLost] = []
-        for part in parts:
+        for commit in self.batch.commits:
             if not is_whole:
                 first = await reader.record_at(start + 1, deadline, 0)
                 if first is None or self._behind(first) != end - start - 1:
                     break
                 if await ends_torn(reader, first, deadline):
                     return [*outcomes, HistoryLost(str(describe_tear(reader.stream.name, first)))]
-            outcomes.append(Receipt(start := start + len(part.messages), duplicate=False))
+            start += commit.length
+            outcomes.append(Receipt(start, duplicate=False))
         return outcomes
 
-    async def _ask_window(self, part: Commit, send_by: Deadline) -> None:
-        subject, data, _ = part.messages[-1]
-        self.known_ids.pop(part.message_id, None)
-        if at := await ask_window(self.reader, part.message_id, subject, data, send_by):
-            self.known_ids[part.message_id] = at
+    async def _ask_window(self, commit: Commit, send_by: Deadline) -> None:
+        subject, data, _ = commit.frames[commit.length - 1]
+        self.known_ids.pop(commit.message_id, None)
+        if at := await ask_window(self.reader, commit.message_id, subject, data, send_by):
+            self.known_ids[commit.message_id] = at
 
     async def _under_guards(self, known: Known) -> Known:
-        commit, reader, failed = self.commit, self.reader, known.failed_guards
-        reader.note_seen(max([0, *(n for filter, n in failed.items() if filter != ">")]))
+        batch = self.batch
+        failed = known.failed_guards
+        self.reader.note_seen(max([0, *(n for filter, n in failed.items() if filter != ">")]))
         for filter, actual in failed.items():
-            expected = commit.guards[filter]
-            if actual < expected or not commit.moves(filter):
+            expected = batch.guards[filter]
+            if actual < expected or not batch.moves(filter):
                 continue
-            # Had the commit been stored under this guard, it would be the next match.
-            if record := await reader.next_match(filter, expected, self.deadline, actual):
+            # Had the batch been stored under this guard, it would be the next match.
+            if record := await self.reader.next_match(filter, expected, batch.deadline, actual):
                 key_id = stored_key_id(record, read_stamp(record))
-                has_key = not commit.parts and key_id == commit.message_id
+                has_key = not batch.is_shared and key_id == batch.commits[0].message_id
                 if filter == known.key_marker or has_key or self._behind(record) is not None:
                     return await self._found(known, record)
                 known = known._replace(displaced=True)
-                if commit.key is None:
+                if batch.key is None:
                     break
         return known
 
-    async def _search(self, message: Outgoing, name: str) -> Record | None:
-        """A record since this write began with the subject, and the header `name`, of `message`."""
-        reader, deadline, (subject, _, headers) = self.reader, self.deadline, message
-        wanted, value = needle(name), headers[name].encode()
-        scan = Scan(reader, subject, self.before, *await reader.head(subject, deadline))
+    async def _search(self, frame: Frame, name: str) -> Record | None:
+        """A record since this write began with the subject, and the header `name`, of `frame`."""
+        subject, _, lines = frame
+        deadline = self.batch.deadline
+        wanted = needle(name)
+        value = from_lines(lines)[name].encode()
+        head = await self.reader.head(subject, deadline)
+        scan = Scan(self.reader, subject, self.batch.before, *head)
         while records := await scan.page(deadline):
             for record in records:
                 if find_header(record, wanted) == value:
@@ -119,19 +126,20 @@ class Lookups:
 
     async def _found(self, known: Known, record: Record) -> Known:
         behind = self._behind(record)
-        if self.commit.parts:  # If another commit has one of its keys, none of it can be stored.
+        if self.batch.is_shared:  # If another commit has one of its keys, none of it is stored.
             return known._replace(found=Receipt(record.sequence + (behind or 0), behind is None))
-        await check_not_torn(self.reader, record, self.deadline)
-        duplicate = self.commit.key is not None and behind is None
+        await check_not_torn(self.reader, record, self.batch.deadline)
+        duplicate = self.batch.key is not None and behind is None
         return known._replace(found=Receipt(commit_end(record), duplicate))
 
     def _behind(self, record: Record) -> int | None:
-        """How many messages follow `record` in this write; `None` if it is another's."""
-        stamp, behind = read_stamp(record), 0
-        for part in reversed(self.commit.parts or [self.commit]):
-            if stamp and stamp.commit == part.id:
+        """How many messages follow `record` in this batch; `None` if it is another's."""
+        stamp = read_stamp(record)
+        behind = 0
+        for commit in reversed(self.batch.commits):
+            if stamp and stamp.commit == commit.id:
                 return behind + stamp.size - stamp.place
-            behind += len(part.messages)
+            behind += commit.length
         return None
 
 

@@ -9,33 +9,27 @@ them with what is stored. With a write still to come, a stale guard passes (seen
 """
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
-from natsoc._format.record import Outgoing
+from natsoc._format.record import Frame
 from natsoc._format.subjects import MARKERS, matches, prefix_filters
 
-
-class Placement(NamedTuple):
-    markers: int
-    """How many must go before the messages."""
-    carried: dict[int, str]
-    """The filter of the guard on each message that has one, by index. Those markers count too."""
-    trailing: Sequence[str] = ()
-    """Each needs a marker after the messages."""
+Placement = tuple[int, dict[int, str], int]
+"""How many markers must go before the messages; the filter of the guard on each message or marker
+that has one, by index; and how many markers must go after the messages."""
 
 
 def place_guards(
-    messages: Sequence[Outgoing], filters: Collection[str], replicated: bool
+    messages: Sequence[Frame], filters: Collection[str], replicated: bool
 ) -> Placement:
     if not filters:
-        return Placement(0, {})
+        return 0, {}, 0
     if len(filters) == 1:
         (only,) = filters
         if len(messages) == 1 or only.endswith(".>"):  # as for every command
-            return Placement(0, {len(messages) - 1: only})
+            return 0, {len(messages) - 1: only}, 0
     subjects = [subject for subject, _, _ in messages]
     if len(filters) == len(subjects) and (own := _one_each(subjects, filters)):
-        return Placement(0, own)
+        return 0, own, 0
     first_write = {subject: n for n, subject in reversed(list(enumerate(subjects)))}
     last_covered = _last_covered(subjects, filters)
 
@@ -57,7 +51,8 @@ def place_guards(
     others.sort(key=lambda filter: (filter != ">", latest(filter)))
     markers = max([0, *(n - latest(filter) for n, filter in enumerate(others))])
     carried = dict(enumerate(others)) | dict(enumerate(reversed(last), markers + free))
-    return Placement(markers, carried, trailing)
+    carried |= dict(enumerate(trailing, markers + len(subjects)))
+    return markers, carried, len(trailing)
 
 
 def place_on_own_writes(subjects: Sequence[str], filters: Sequence[str | None]) -> dict[int, str]:

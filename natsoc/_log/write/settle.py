@@ -1,4 +1,4 @@
-"""Settling a write that got no plain ack: from what is known to the next step. No I/O is here.
+"""Settling a write with no ack of success: from what is known to the next action, with no I/O.
 
 A write that was not answered may be stored, or may yet be, so a later refusal proves nothing: the
 write's own first send may be what moved its guard. It is settled once it is found, or once a
@@ -11,7 +11,7 @@ from types import MappingProxyType
 from typing import Literal, NamedTuple, Self
 
 from natsoc._log.write.commit import Guards
-from natsoc._wire.acks import BEHIND_RIVAL, NOT_SENT, WRONG_SEQUENCE, Ack, Verdict
+from natsoc._wire.acks import NOT_SENT, READ_FIRST, WRONG_SEQUENCE, Ack, Verdict
 
 
 class Receipt(NamedTuple):
@@ -37,7 +37,7 @@ class Lookup(Enum):
     SCAN = "whether any message since the first send has that id"
 
 
-Step = Receipt | StaleGuard | Lookup | Literal["resend", "reject"]
+Action = Receipt | StaleGuard | Lookup | Literal["resend", "reject"]
 
 
 class Known(NamedTuple):
@@ -100,7 +100,7 @@ class Known(NamedTuple):
         return self._replace(lookup_failed=True, unanswered=self.unanswered or cut)
 
 
-def next_step(known: Known) -> Step:
+def next_action(known: Known) -> Action:
     if known.found:
         return known.found
     if not known.lookup_failed:
@@ -127,11 +127,12 @@ def _needed_lookups(known: Known) -> Iterator[Lookup]:
         failed = known.failed_guards.items()
         if known.doubted and any(actual < known.guards[filter] for filter, actual in failed):
             yield Lookup.GUARDS_AGAIN
-    if must_search or duplicate or (known.failed_guards and (known.search_key or known.doubted)):
+    search_key = known.search_key or known.key_marker in known.failed_guards
+    if must_search or duplicate or (known.failed_guards and (search_key or known.doubted)):
         yield Lookup.UNDER_GUARDS
         if must_search:
             yield Lookup.STREAM_END
-        if must_search or duplicate or known.search_key or not known.displaced:
+        if must_search or duplicate or search_key or not known.displaced:
             yield Lookup.WINDOW if known.may_resend else Lookup.SCAN
 
 
@@ -140,7 +141,7 @@ def _stale_guard(known: Known) -> StaleGuard | None:
         return None  # The key is stored, though it was not found just now.
     refused = known.ack.verdict is Verdict.STALE and not known.unanswered
     for filter, actual in known.failed_guards.items():
-        # A guard that is behind the stream stays so. One that is ahead might yet come true.
+        # A guard below the actual sequence can never pass. One above it might yet.
         if filter != known.key_marker and (refused or actual > known.guards[filter]):
             return StaleGuard(filter, actual)
     return None
@@ -155,4 +156,4 @@ def _binds_every_leader(known: Known, ack: Ack) -> bool:
         # For the whole stream, a leader also counts writes that it proposed and could not store.
         return ack.sequence > expected and filter != ">"
     lasting = ack.verdict in (Verdict.DUPLICATE, Verdict.REFUSED, Verdict.CUT)
-    return lasting or not ack.code or ack is BEHIND_RIVAL
+    return lasting or not ack.code or ack is READ_FIRST

@@ -1,8 +1,8 @@
-"""Which commits may travel in one batch.
+"""Which transactions may travel in one batch.
 
 The server checks every guard of a batch against the state before it. Commits can therefore share
 only if none could have changed the outcome of another: no guard of one matches a subject that
-another writes, their keys differ, and none guards the whole stream.
+another writes, their keys differ, their guards agree, and none guards the whole stream.
 """
 
 from natsoc._format.commits import MAX_MESSAGES
@@ -19,10 +19,10 @@ class Footprint:
 
     def __init__(self, commit: Commit) -> None:
         self.keys = {commit.message_id}
-        self.messages = len(commit.messages)
+        self.messages = commit.length
         self.size = commit.size
-        self.subjects = {subject for subject, _, _ in commit.messages}
-        self.guarded = set(commit.guards)
+        self.subjects = {subject for subject, _, _ in commit.frames}
+        self.guarded = dict(commit.guards)
         self.starred = [filter for filter in self.guarded if "*" in filter]
         self.moved = {">", *self.subjects}
         """Every filter without `*` that these writes match. Set operations then do the matching."""
@@ -34,6 +34,7 @@ class Footprint:
             self.messages + other.messages <= max_messages
             and self.size + other.size <= MAX_BYTES
             and self.keys.isdisjoint(other.keys)
+            and all(self.guarded.get(filter, at) == at for filter, at in other.guarded.items())
             and not self._is_moved_by(other)
             and not other._is_moved_by(self)
         )
@@ -48,6 +49,6 @@ class Footprint:
         self.moved |= other.moved
 
     def _is_moved_by(self, other: "Footprint") -> bool:
-        if not self.guarded.isdisjoint(other.moved):
+        if not other.moved.isdisjoint(self.guarded):
             return True
         return any(matches(f, subject) for f in self.starred for subject in other.subjects)
