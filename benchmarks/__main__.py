@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from benchmarks import chart, report
+from benchmarks.calls import calls
 from benchmarks.catch_up import catch_up
 from benchmarks.commands import commands, replicated, singles
 from benchmarks.contention import contention
@@ -56,6 +57,7 @@ GROUPS: dict[str, list[Benchmark]] = {
     "projections": [parallel, read_models, stuck],
     "workflows": [timers, pending, sagas],
     "privacy": [marked_commands, marked_projections],
+    "single-calls": [calls],
 }
 """Each has its own tables in the docs."""
 BENCHMARKS = {benchmark.__name__: benchmark for group in GROUPS.values() for benchmark in group}

@@ -16,6 +16,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from time import perf_counter
 
+from benchmarks import bare
 from benchmarks.clients import connect_all
 from benchmarks.clients.client import Client, Outgoing
 from benchmarks.orders import PAYLOAD, Added, Order, evolve, next_line
@@ -50,13 +51,19 @@ async def replicated(setting: Setting) -> AsyncIterator[Result]:
 async def _compare(
     url: str, sizes: Sizes, events: int, replicas: int = 1, encode: bool = True
 ) -> dict[str, list[float]]:
-    async with new_store(url, replicas) as store, connect_all(url) as clients:
+    async with (
+        new_store(url, replicas) as store,
+        connect_all(url) as clients,
+        bare.connect(url, store.name, shares=replicas > 1) as loop,
+    ):
         # A cluster's node learns of a new stream late, and the writers by hand do not retry.
         await store.append("first", [next_line(Order())], expect=0)
         writers: dict[str, Writer] = {NATSOC: _natsoc(store, events)}
         for client in clients:
             if client.commit if events > 1 else client.publish:
                 writers[client.name] = partial(_by_hand, client, store.name, events, encode)
+        if events == 1:
+            writers[bare.BARE] = partial(_on_bare_loop, loop)
         contenders: dict[str, Contender] = {
             name: partial(_time, writer, store, events, sizes.seconds)
             for name, writer in writers.items()
@@ -78,6 +85,14 @@ def _natsoc(store: EventStore[Added], events: int) -> Writer:
         return count
 
     return write
+
+
+async def _on_bare_loop(loop: bare.Bare, id: str, until: float) -> int:
+    count = 0
+    while perf_counter() < until:
+        await loop.execute(id, os.urandom(12).hex())
+        count += 1
+    return count
 
 
 async def _by_hand(

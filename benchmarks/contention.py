@@ -15,7 +15,7 @@ from benchmarks.orders import PAYLOAD
 from benchmarks.race import NATSOC, Result, race
 from benchmarks.setting import WRITERS, Setting, new_store
 from natsoc import Conflict, Log
-from natsoc._log.session import Pending
+from natsoc._log.write.sequencer import Sequencer
 
 ACCOUNTS = 8
 
@@ -26,9 +26,7 @@ async def contention(setting: Setting) -> AsyncIterator[Result]:
 
         async def apart() -> float:
             # There is no setting for this: nobody should want it.
-            with patch(
-                "natsoc._log.session.Pending", lambda c, d, shares: Pending(c, d, shares=False)
-            ):
+            with patch.object(Sequencer, "_may_share", lambda *_: False):
                 return await shared()
 
         costs = await race({NATSOC: shared, "natsoc, not sharing": apart}, setting.sizes.rounds)

@@ -1,9 +1,9 @@
 """Calls that arrive at twice the capacity, whether or not earlier ones have ended.
 
-They go to 1,000 aggregates for 12 s, with a timeout of 5 s, and those that succeed in that time
-count. The loads are cold, of 20 events. The capacity is the rate of 48 callers that each wait for
-their last call. A link of 400 kB/s makes the server the limit. Where the client is the limit, the
-excess calls take CPU time from the others, much of it to collect garbage among the waiting tasks.
+They come for 12 s, with a timeout of 5 s, and those that succeed in that time count. Commands go to
+1,000 aggregates. Loads are cold, and go to 10,000 aggregates of 20 events. The capacity is the rate
+of 48 callers that each wait for their last call. A link of 400 kB/s makes the server the limit.
+Where the client is the limit, the excess calls take CPU time from the others.
 """
 
 import asyncio
@@ -50,7 +50,8 @@ async def _measure(url: str, sizes: Sizes, whose: str, at_least: float) -> Resul
 
 async def _measure_loads(url: str, sizes: Sizes) -> Result:
     async with new_store(url, timeout=5) as store:
-        await fill(store, 1000)
+        aggregates = sizes.small // 10  # so many that loads do not share their reads
+        await fill(store, aggregates)
         orders = Repository(store, initial=Order, evolve=evolve, cache=0)
         numbers = count()
         slowest = 0.0
@@ -59,7 +60,7 @@ async def _measure_loads(url: str, sizes: Sizes) -> Result:
             nonlocal slowest
             began = perf_counter()
             try:
-                check((await orders.load(next(numbers) % 1000)).version, HISTORY)
+                check((await orders.load(next(numbers) % aggregates)).version, HISTORY)
             finally:
                 slowest = max(slowest, perf_counter() - began)
 

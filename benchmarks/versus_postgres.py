@@ -15,6 +15,8 @@ from functools import partial
 from statistics import median
 from time import perf_counter
 
+from benchmarks import bare
+from benchmarks.bare import BARE
 from benchmarks.clients import postgres as by_hand
 from benchmarks.clients.postgres import Postgres
 from benchmarks.orders import Added, Order, evolve, next_line
@@ -53,11 +55,15 @@ async def postgres(setting: Setting) -> AsyncIterator[Result]:
     seconds = setting.sizes.seconds
     async with both_servers(setting) as (nats_url, postgres_url), all_pools(postgres_url) as pools:
         for work in WORKS:
-            async with new_store(nats_url) as store:
+            async with new_store(nats_url) as store, bare.connect(nats_url, store.name) as loop:
                 orders = Repository(store, initial=Order, evolve=evolve)
                 contenders: dict[str, Contender] = {NATSOC: partial(_natsoc, orders, work, seconds)}
                 for name, pool in list(pools.items())[: work.writers]:
                     contenders[name] = partial(_by_hand, pool, work, seconds)
+                if work.writers == WRITERS and not work.is_hot:
+                    stored = partial(messages_in, store.log)
+                    writer = partial(bare_writer, loop)
+                    contenders[BARE] = partial(time_writers, writer, seconds, stored)
                 costs = await race(contenders, setting.sizes.rounds)
             yield Result(
                 f"{work.name}, synced; 1 process", best_pool(costs), at_least=work.at_least
@@ -86,10 +92,15 @@ def pool_name(size: int) -> str:
 
 
 def best_pool(costs: Mapping[str, list[float]]) -> dict[str, list[float]]:
-    """natsoc's costs, and those of the quickest pool."""
+    """natsoc's costs, those of the quickest pool, and any others."""
     pools = [name for name in costs if name.startswith("PostgreSQL")]
     best = min(pools, key=lambda name: median(costs[name]))
-    return {NATSOC: costs[NATSOC], best: costs[best]}
+    others = {name: each for name, each in costs.items() if name not in pools}
+    return {NATSOC: costs[NATSOC], best: costs[best]} | others
+
+
+def bare_writer(loop: bare.Bare) -> Command:
+    return partial(loop.execute, new_id())
 
 
 async def place_order(orders: Repository[Order, Added], product: str, key: str) -> None:

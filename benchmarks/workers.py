@@ -15,6 +15,8 @@ from multiprocessing.synchronize import Barrier
 from statistics import quantiles
 from time import perf_counter
 
+from benchmarks import bare
+from benchmarks.bare import BARE
 from benchmarks.clients import postgres as by_hand
 from benchmarks.orders import Added, Order, evolve, next_line
 from benchmarks.race import LIMIT, NATSOC, Contender, Result, check, race
@@ -164,22 +166,28 @@ async def stale(setting: Setting) -> AsyncIterator[Result]:
         all_pools(postgres_url) as pools,
         new_store(nats_url) as store,
         _another_store(nats_url, store.name) as twin,
+        bare.connect(nats_url, store.name) as loop,
     ):
         stored = partial(messages_in, store.log)
         contenders: dict[str, Contender] = {}
         for name, cache in (NATSOC, 1024), ("natsoc, cache=0", 0):
             writer = taking_turns(_executing(store, cache), _executing(twin, cache))
             contenders[name] = partial(timed, writer, count=stored)
+        catch_up = partial(loop.load_and_execute, 1)
+        contenders[BARE] = partial(timed, taking_turns(catch_up, catch_up), count=stored)
         for name, db in pools.items():
             contenders[name] = partial(timed, taking_turns(db.execute, db.execute), count=db.count)
         costs = await race(contenders, setting.sizes.rounds)
     work = f"Two logs take turns on each aggregate, {LIFE} commands to a life, synced; 1 process"
-    yield Result(work, best_pool(costs) | {"natsoc, cache=0": costs["natsoc, cache=0"]}, at_least=1)
+    yield Result(work, best_pool(costs), at_least=1)
 
 
 async def created(setting: Setting) -> AsyncIterator[Result]:
     def on_nats() -> Command:
         return lambda key: orders.execute(key, next_line, key=key, expect=0)
+
+    def on_bare_loop() -> Command:
+        return lambda key: loop.create(key, key)
 
     def on_postgres(db: by_hand.Postgres) -> Command:
         return lambda key: db.append(key, 0, key, [next_line(Order())])
@@ -189,10 +197,14 @@ async def created(setting: Setting) -> AsyncIterator[Result]:
         both_servers(setting) as (nats_url, postgres_url),
         all_pools(postgres_url) as pools,
         new_store(nats_url) as store,
+        bare.connect(nats_url, store.name) as loop,
     ):
         orders = Repository(store, initial=Order, evolve=evolve)
         stored = partial(messages_in, store.log)
-        contenders: dict[str, Contender] = {NATSOC: partial(timed, on_nats, count=stored)}
+        contenders: dict[str, Contender] = {
+            NATSOC: partial(timed, on_nats, count=stored),
+            BARE: partial(timed, on_bare_loop, count=stored),
+        }
         for name, db in pools.items():
             contenders[name] = partial(timed, partial(on_postgres, db), count=db.count)
         costs = await race(contenders, setting.sizes.rounds)
@@ -208,6 +220,7 @@ async def uncached(setting: Setting) -> AsyncIterator[Result]:
         both_servers(setting) as (nats_url, postgres_url),
         all_pools(postgres_url) as pools,
         new_store(nats_url) as store,
+        bare.connect(nats_url, store.name) as loop,
     ):
         await fill(store, aggregates)
         stored = partial(messages_in, store.log)
@@ -215,6 +228,14 @@ async def uncached(setting: Setting) -> AsyncIterator[Result]:
         contenders: dict[str, Contender] = {
             NATSOC: partial(_once_each, _executing(store), ids, sizes, stored)
         }
+        own = [f"bare{n}" for n in range(aggregates)]
+        for _ in range(HISTORY):
+            for first in range(0, aggregates, 500):
+                await asyncio.gather(
+                    *(loop.execute(id, new_id()) for id in own[first : first + 500])
+                )
+        load_all = partial(loop.load_and_execute, HISTORY - 1)
+        contenders[BARE] = partial(_once_each, load_all, iter(own), sizes, stored)
         for name, db in pools.items():
             own = [f"{name} {n}" for n in range(aggregates)]
             await db.fill(own, HISTORY)
