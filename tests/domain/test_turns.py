@@ -195,6 +195,7 @@ async def test_no_announcement_is_stored_in_a_stream_that_would_take_it(site, ca
     caplog.set_level(logging.WARNING)
     subjects = ["account.>", f"_natsoc-live.{site.stream}.>"]
     processes = [accounts_on(await site.log(subjects=subjects)) for _ in range(3)]
+    caplog.clear()  # Connecting to an old server warns of its version.
     await asyncio.gather(*(each.execute("a", deposit(1)) for each in processes * 10))
     assert await site.count() == 30 and not warnings_in(caplog)
 
