@@ -1,6 +1,6 @@
 """Messages: as given to the log, and as read from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -86,6 +86,10 @@ class Record:
 def blank_record(origin: Origin, sequence: int) -> Record:
     """Stands for a message that cannot be read."""
     return Record(origin, "", b"", sequence, b"", 0)
+
+
+def to_frames(messages: Iterable[Outgoing]) -> list[Frame]:
+    return [(subject, data, blocks.to_lines(headers)) for subject, data, headers in messages]
 
 
 def find_header(record: Record, needle: bytes) -> bytes | None:

@@ -11,9 +11,8 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from natsoc._errors import InvalidInput, Unavailable, Unsupported
 from natsoc._format.buckets import default_bucket
 from natsoc._format.commits import commit_end
-from natsoc._format.headers import to_lines
 from natsoc._format.keys import Key
-from natsoc._format.record import Frame, Outgoing, Record
+from natsoc._format.record import Frame, Outgoing, Record, to_frames
 from natsoc._format.tokens import Position
 from natsoc._log.admission import Admission, too_late
 from natsoc._log.read.commits import check_not_torn, ends_torn
@@ -199,7 +198,7 @@ class Session:
 
         `scope` is the key's. A command takes these same steps itself, since it has lanes.
         """
-        frames = [(subject, data, to_lines(headers)) for subject, data, headers in messages]
+        frames = to_frames(messages)
         with self.telemetry.span("commit", count=len(frames)) as trace:
             commit = self.build(frames, guards, key, scope, trace)
             if self.admission.must_wait:

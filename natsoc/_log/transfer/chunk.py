@@ -12,7 +12,7 @@ from natsoc._format.commits import COMMIT, ID, MAX_MESSAGES, new_commit_id, read
 from natsoc._format.headers import check_header, to_lines
 from natsoc._format.keys import FINGERPRINT, KEY, PERMANENT
 from natsoc._format.links import LINK_HEADERS
-from natsoc._format.record import TIME, Outgoing, Record, original_time
+from natsoc._format.record import TIME, Outgoing, Record, original_time, to_frames
 from natsoc._format.times import format_time
 from natsoc._log.session import Session
 from natsoc._log.write.commit import Commit, measure
@@ -75,7 +75,7 @@ class Chunk:
         subjects = [subject for subject, _, _ in self.messages] if guards else []
         carried = place_on_own_writes(subjects, [guard and guard[0] for guard in guards])
         id = new_commit_id()
-        frames = [(subject, data, to_lines(headers)) for subject, data, headers in self.messages]
+        frames = to_frames(self.messages)
         subject, data, lines = frames[-1]
         frames[-1] = subject, data, f"{MESSAGE_ID}: {id}\r\n{lines}"
         return Commit(
