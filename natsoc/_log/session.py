@@ -142,7 +142,7 @@ class Session:
         """These are as of the latest look, which on an idle log can be long ago."""
         self.stream = self._look.stream
         self.era = self._look.era
-        self.max_message = min(self._connection.client.max_payload, self.stream.max_message)
+        self.max_message = self._reader.max_message
 
     def is_ready(self) -> bool:
         """Whether a write can do without `ready`. Asking keeps a busy log's look recent."""

@@ -49,6 +49,7 @@ class Ack(NamedTuple):
 SILENCE = Ack(Verdict.SILENT, reason="no answer")
 NO_RESPONDERS = Ack(Verdict.BUSY, reason="no responders (the stream has no leader, or is gone)")
 NOT_SENT = Ack(Verdict.BUSY, reason="it could not be sent")
+ID_IN_FLIGHT = 10158
 BATCH_DROPPED = 10176
 BAD_ROLLUP = 10111
 BAD_TTL = (10165, 10166)
@@ -62,7 +63,7 @@ a send: one of them has probably failed, or it has only checks."""
 _OUT_OF_STORAGE = (10002, 10023)
 _BUSY = {
     10008: "the cluster has no leader",
-    10158: "another write with this key is in flight",
+    ID_IN_FLIGHT: "another write with this key is in flight",
     10164: "another write under the same guard is in flight",
     10167: "the server's queue for the stream is full",
     BATCH_DROPPED: "the server dropped the batch (too many open, a lost message or a new leader)",

@@ -136,7 +136,8 @@ async def test_on_a_clusters_single_replica_every_write_is_a_batch_and_keys_stil
 
 
 async def test_at_the_end_of_a_move_only_single_messages_are_sent(cluster, nc, monkeypatch):
-    """As the stream leaves its Raft group, the server can drop the first part of a batch."""
+    """As the stream leaves its Raft group, the server can drop the first part of a batch. In about
+    one run of thirty it also drops a write, and goes on refusing that write's message id."""
 
     def note_send(self, batch, expires):
         if self._look.stream.can_tear_batches:

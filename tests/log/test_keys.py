@@ -4,6 +4,7 @@ from uuid import uuid4
 import pytest
 
 from natsoc import Conflict, Guard, Rejected, Unsupported
+from natsoc._format.keys import generated_key, make_key
 from tests.log.support import (
     BRIEF,
     commit,
@@ -127,3 +128,26 @@ async def test_a_stream_with_no_duplicate_window_refuses_a_key_that_it_could_not
         assert (
             await log.publish("order.1", b"", expect=Guard("order.1", 0), key="k")
         ).sequence == 1
+
+
+@pytest.mark.parametrize(
+    ("guards", "key", "scope", "is_needed"),
+    [
+        ({"order.1.>": 0}, None, "order.1.Paid", False),
+        ({}, "k", ">", False),
+        ({}, None, "order.1.Paid", True),
+        ({"order.2.>": 0}, None, "order.1.Paid", True),
+        ({"order.1.>": 0}, generated_key("0" * 24, "order.1.Paid"), "order.1.Paid", True),
+    ],
+    ids=["guarded", "with a marker", "unguarded", "guarded elsewhere", "with a generated key"],
+)
+async def test_a_message_id_is_left_out_only_if_a_guard_stops_a_second_copy(
+    log, guards, key, scope, is_needed
+):
+    session = log._connected()
+    commit = session.build([("order.1.Paid", b"", "")], guards, make_key(key, scope), scope, None)
+    assert commit.needs_message_id == is_needed
+    commit.drop_message_id()
+    await session.submit(commit, session.deadline())
+    (record,) = [record async for record in log.replay("order.1.Paid")]
+    assert "Nats-Msg-Id" not in record.stored_headers and "Natsoc-Commit" in record.stored_headers

@@ -58,6 +58,10 @@ class Reader:
             if self.look.stream.unfit:
                 raise Unfit(self.look.stream.unfit)
 
+    @property
+    def max_message(self) -> int:
+        return min(self.connection.client.max_payload, self.stream.max_message)
+
     async def wait_to_send_batch(self, deadline: Deadline) -> None:
         """A batch of several messages sits out the last seconds of a move or a scale-down."""
         attempt = 0

@@ -141,6 +141,20 @@ class Commit:
         """Whether storing it moves a guard on `filter`. No second copy can then pass that guard."""
         return any(matches(filter, subject) for subject, _, _ in self.frames[: self.length])
 
+    @property
+    def needs_message_id(self) -> bool:
+        """Whether a second copy of it, or a repeat under its key, could be stored without that."""
+        if not any(map(self.moves, self.guards)):
+            return True
+        if self.key is None or self.key.permanent:
+            return False
+        return self.key.generated or not any(step.indexes for step in self.steps)
+
+    def drop_message_id(self) -> None:
+        subject, data, lines = self.frames[self.length - 1]
+        lines = lines.removeprefix(f"{MESSAGE_ID}: {self.message_id}\r\n")
+        self.frames[self.length - 1] = subject, data, lines
+
 
 def new_check() -> Commit:
     return Commit("", "", {}, [], 0, {})

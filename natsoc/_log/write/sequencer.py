@@ -105,10 +105,6 @@ class Sequencer:
         self._connection.on_close(self._close)
         self._look.on_restore = self._end_commands
 
-    @property
-    def _max_message(self) -> int:
-        return min(self._connection.client.max_payload, self._look.stream.max_message)
-
     # A commit comes in.
 
     async def write(self, commit: Commit, deadline: Deadline, steps: Sequence[Step] = ()) -> bool:
@@ -199,7 +195,7 @@ class Sequencer:
         limits = Limits(room, self.limit.messages, self._prefers_plain, may_share)
         batches, self._queue = self._claims.form_batches(self._queue, limits)
 
-        max_message = self._max_message
+        max_message = self._reader.max_message
         writes = []
         for batch in batches:
             batch.fix_messages(max_message)
@@ -331,7 +327,7 @@ class Sequencer:
             self._store(batch, stored[-1])
             return
         if stored:  # The server ran out of storage half way.
-            self._store_members(batch.first_part(len(stored), self._max_message), stored[-1])
+            self._store_members(batch.first_part(len(stored), self._reader.max_message), stored[-1])
         for check in batch.members:
             if check.is_open and outcomes.get(check) is PROVED:
                 check.prove(check.claims)

@@ -19,7 +19,7 @@ from natsoc._log.write.lookup import Lookups
 from natsoc._log.write.settle import Known, Lookup, Receipt, StaleGuard, next_action
 from natsoc._telemetry import Telemetry, logger
 from natsoc._time import Deadline
-from natsoc._wire.acks import NOT_SENT, READ_FIRST, Ack, Verdict, Write, explain
+from natsoc._wire.acks import ID_IN_FLIGHT, NOT_SENT, READ_FIRST, Ack, Verdict, Write, explain
 
 Outcome = Receipt | Exception
 PROVED = Receipt(0, duplicate=False)
@@ -87,6 +87,8 @@ class Settler:
                     if not await self._may_resend(batch, deadline) or deadline.remaining <= needed:
                         return {each: self.out_of_time(each) for each in batch.members}
                     self._report_retry(batch, known)
+                    if ack.code == ID_IN_FLIGHT and not self.reader.stream.leadership.group:
+                        self._pass_stuck_ids(batch)
                     if self._goes_back(batch, known):
                         return {}
                     if not send_by.passed:
@@ -163,6 +165,14 @@ class Settler:
                 commit.unsettled_send = (batch.began, batch.before) if batch.may_be_stored else None
             return True
         return not batch.may_be_stored
+
+    def _pass_stuck_ids(self, batch: Batch) -> None:
+        """As a stream leaves its Raft group, the server can drop a write and keep its message id
+        "in flight" for the whole duplicate window (seen on 2.15.1)."""
+        for commit in batch.commits:
+            if not commit.needs_message_id:
+                commit.drop_message_id()
+        batch.fix_messages(self.reader.max_message)
 
     async def _may_resend(self, batch: Batch, deadline: Deadline) -> bool:
         with suppress(Unavailable, Rejected, Unsupported):
