@@ -219,7 +219,7 @@ class Session:
         commit = build(stream, messages, guards, key, scope, self.max_message, trace)
         if trace:
             self.telemetry.sending(commit.id, messages)
-        if key and not stream.duplicate_window and not any(map(commit.moves, commit.guards)):
+        if key and not stream.duplicate_window and not commit.moves_a_guard:
             raise stream.no_duplicate_window("an unguarded write")
         if commit.largest > stream.largest_readable and not self._has_warned_of_size:
             self._warn_of_size()

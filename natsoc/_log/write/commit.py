@@ -142,9 +142,13 @@ class Commit:
         return any(matches(filter, subject) for subject, _, _ in self.frames[: self.length])
 
     @property
+    def moves_a_guard(self) -> bool:
+        return any(map(self.moves, self.guards))
+
+    @property
     def needs_message_id(self) -> bool:
         """Whether a second copy of it, or a repeat under its key, could be stored without that."""
-        if not any(map(self.moves, self.guards)):
+        if not self.moves_a_guard:
             return True
         if self.key is None or self.key.permanent:
             return False
