@@ -2,6 +2,8 @@
 
 NatsocError
 ├── Conflict          a guard failed; nothing stored       reload, decide again
+│   └── WrongVersion  `expect` does not hold               tell the user
+│       └── NoSuchAggregate
 ├── OutcomeUnknown    may or may not be stored             repeat with key=error.key
 ├── Unavailable       no answer; nothing stored            try later
 ├── InvalidInput      bad argument; nothing sent           fix the call
@@ -49,6 +51,14 @@ class Conflict(NatsocError):
         self.expected = expected
         self.actual = actual
         self.aggregate_id = aggregate_id
+
+
+class WrongVersion(Conflict):
+    """An aggregate is not as `expect` says. The same call would fail again."""
+
+
+class NoSuchAggregate(WrongVersion):
+    """`expect=EXISTS` was given for an aggregate that has no event."""
 
 
 class OutcomeUnknown(NatsocError):

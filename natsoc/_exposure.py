@@ -1,9 +1,12 @@
 """Keeping personal data out of the errors that natsoc stores, logs and traces.
 
 An application's exception can quote any value that its code has seen: a database's errors list
-their parameters. So once code has used a store with a keyring, only the exception's type is kept.
+their parameters. So once code has used a store with a keyring, only the exception's type and
+place are kept.
 """
 
+import sys
+from collections.abc import Mapping
 from contextvars import ContextVar
 from copy import copy
 from traceback import walk_tb
@@ -12,13 +15,14 @@ from typing import Self
 from natsoc._errors import NatsocError
 
 _ORIGINAL = "_natsoc_original"
+_LIBRARIES = sys.stdlib_module_names | {"natsoc", "pydantic", "sqlalchemy", "asyncpg", "aiosqlite"}
 
 
 class Withheld(NatsocError):
-    """Stands for an exception whose text may be personal. Its own text is that one's type."""
+    """Stands for an exception whose text may be personal. It names that one's type and place."""
 
     def __init__(self, original: Exception) -> None:
-        super().__init__(type(original).__name__)
+        super().__init__(f"{type(original).__name__}{_where_raised(original)}")
         vars(self)[_ORIGINAL] = original
         places = [f"{module}:{line}" for module, line in _places(original)]
         self.add_note(f"its text may be personal; it passed through {', '.join(places)}")
@@ -40,6 +44,19 @@ def as_raised(error: Exception) -> Exception:
     """For the application's own code, and for decisions that go by the type."""
     original: Exception = vars(error).get(_ORIGINAL, error)
     return original
+
+
+def _where_raised(error: Exception) -> str:
+    """The innermost line that it passed through, or the one that called a library there."""
+    frames = list(walk_tb(error.__traceback__))
+    own = [each for each in frames if _package_of(each[0].f_globals) not in _LIBRARIES]
+    for frame, line in (own or frames)[-1:]:
+        return f" at {frame.f_code.co_filename}:{line}"
+    return ""
+
+
+def _package_of(namespace: Mapping[str, object]) -> str:
+    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def _places(error: Exception) -> list[tuple[str, int]]:

@@ -19,11 +19,14 @@ from natsoc._errors import (
     InvalidInput,
     KeyReused,
     NatsocError,
+    NoSuchAggregate,
     OutcomeUnknown,
     Rejected,
     Unavailable,
     Unsupported,
+    WrongVersion,
 )
+from natsoc._format.ids import Id
 from natsoc._format.record import Message, Record
 from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
@@ -31,9 +34,10 @@ from natsoc._log.log import Log
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.replay import Replay
 from natsoc._log.transaction import Transaction
+from natsoc._projections.definition import OnError
 from natsoc._projections.parked import Parked
 from natsoc._projections.projection import Projection, Status
-from natsoc._projections.sink import KvCheckpoint
+from natsoc._projections.sink import Checkpoint, KvCheckpoint
 from natsoc._workflows.saga import LogCheckpoint
 from natsoc._workflows.timer import Timer
 
@@ -42,6 +46,7 @@ __all__ = [
     "EXISTS",
     "Appended",
     "Behind",
+    "Checkpoint",
     "Committed",
     "Conflict",
     "Decide",
@@ -55,6 +60,7 @@ __all__ = [
     "Guard",
     "History",
     "HistoryLost",
+    "Id",
     "InvalidInput",
     "KeyReused",
     "KvCheckpoint",
@@ -63,6 +69,8 @@ __all__ = [
     "LogCheckpoint",
     "Message",
     "NatsocError",
+    "NoSuchAggregate",
+    "OnError",
     "OutcomeUnknown",
     "Parked",
     "Position",
@@ -79,6 +87,7 @@ __all__ = [
     "Unavailable",
     "UnitOfWork",
     "Unsupported",
+    "WrongVersion",
     "atomically",
     "context",
 ]

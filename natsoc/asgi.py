@@ -1,18 +1,28 @@
-"""Read-your-writes over HTTP, for any ASGI application."""
+"""Middleware for any ASGI application: read-your-writes, and natsoc's errors as HTTP answers."""
 
 import json
 import math
 from collections.abc import Awaitable, Callable, MutableMapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from natsoc._checks import check_seconds
-from natsoc._errors import Behind, InvalidInput, Unavailable
+from natsoc._errors import (
+    Behind,
+    Conflict,
+    InvalidInput,
+    KeyReused,
+    NoSuchAggregate,
+    OutcomeUnknown,
+    Unavailable,
+    WrongVersion,
+)
 from natsoc._format.tokens import Origin, Position
 from natsoc._log.session import watch_writes
 from natsoc._projections.projection import Projection
+from natsoc._telemetry import logger
 from natsoc._time import Deadline
 
-__all__ = ["ReadYourWrites"]
+__all__ = ["Problems", "ReadYourWrites"]
 
 _Message = MutableMapping[str, Any]
 _Receive = Callable[[], Awaitable[_Message]]
@@ -86,6 +96,69 @@ class ReadYourWrites:
         deadline = Deadline.after(self._timeout)
         for projection in self._projections:
             await projection.wait(greatest.get(projection.log.stream), deadline.remaining)
+
+
+class Problems:
+    """Answers the errors that a client can act on as RFC 9457 problems. All others pass through.
+
+    An answer never has the error's own text, which names subjects and streams.
+    """
+
+    def __init__(self, app: Callable[[Any, Any, Any], Awaitable[None]]) -> None:
+        if not callable(app):
+            raise InvalidInput("Problems takes an application: app.add_middleware(Problems)")
+        self._app = app
+
+    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        has_answered = False
+
+        async def note_and_send(message: _Message) -> None:
+            nonlocal has_answered
+            has_answered = True
+            await send(message)
+
+        try:
+            await self._app(scope, receive, note_and_send)
+        except Exception as error:
+            problem = _problem_for(error, scope)
+            if problem is None or has_answered:
+                raise
+            if problem.status >= 500:  # The server's own log will not show it.
+                logger.warning("a request got %d: %s", problem.status, error)
+            await _refuse(scope, send, *problem)
+
+
+class _Problem(NamedTuple):
+    status: int
+    title: str
+    detail: str
+    retry_after: float = 0
+
+
+def _problem_for(error: Exception, scope: _Message) -> _Problem | None:
+    has_if_match = any(name.lower() == b"if-match" for name, _ in scope["headers"])
+    match error:
+        case NoSuchAggregate():
+            return _Problem(404, "Not Found", "It does not exist.")
+        case WrongVersion() if has_if_match:
+            return _Problem(412, "Precondition Failed", "It is not at that version.")
+        case WrongVersion():
+            return _Problem(409, "Conflict", "It is not at the expected version.")
+        case Conflict():
+            return _Problem(409, "Conflict", "Another request changed it first.", 1)
+        case KeyReused():
+            return _Problem(422, "Unprocessable Content", "The key belongs to another request.")
+        case Unavailable():
+            return _Problem(503, "Service Unavailable", "The store did not answer in time.", 1)
+        case Behind():
+            detail = "The read model has not caught up."
+            return _Problem(503, "Service Unavailable", detail, error.retry_after or 1)
+        case OutcomeUnknown():
+            detail = "It may or may not be stored. Repeat it only under the same key."
+            return _Problem(504, "Gateway Timeout", detail, 1)
+    return None
 
 
 async def _refuse(

@@ -1,10 +1,10 @@
 """For `natsoc check`: whether the buckets beside a stream keep what natsoc puts in them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from natsoc._cli.application import StoreCode
 from natsoc._errors import Unavailable
-from natsoc._format.buckets import PURPOSES, default_bucket
+from natsoc._format.buckets import PURPOSES, default_bucket, key_token
 from natsoc._log.jetstream import Finding
 from natsoc._log.session import Session, Stream
 
@@ -18,7 +18,7 @@ _AT_STAKE = {
 
 
 async def check_buckets(
-    session: Session, named: Iterable[str], stores: Iterable[StoreCode]
+    session: Session, named: Iterable[str], stores: Sequence[StoreCode]
 ) -> list[Finding]:
     """Those with the default names, those that the stores' code uses, and those `named`."""
     purposes = dict.fromkeys(named, "")
@@ -36,8 +36,29 @@ async def check_buckets(
             continue
         if bucket:
             findings += _check_bucket(name, purpose, bucket, session.stream)
+            if purpose == "snapshots":
+                findings += await _find_personal_snapshots(session, name, bucket, stores)
         elif name in must_exist:
             findings.append(Finding(True, f"bucket {name} does not exist", "check its name"))
+    return findings
+
+
+async def _find_personal_snapshots(
+    session: Session, name: str, stream: Stream, stores: Sequence[StoreCode]
+) -> list[Finding]:
+    """A store with a keyring saves none, so any are from before its fields were marked."""
+    bucket = session.bucket("snapshots", name)
+    findings = []
+    for store in (each.codec.store for each in stores if each.codec.sealing):
+        keys = f"{key_token(store)}.>"
+        if await bucket.has(keys, session.deadline()):
+            findings.append(
+                Finding(
+                    True,
+                    f"bucket {name} has snapshots of store {store}, with its values in the clear",
+                    f"run: nats stream purge {stream.name} --subject '{bucket.prefix}{keys}'",
+                )
+            )
     return findings
 
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from natsoc._domain.codec import Codec
 from natsoc._domain.personal.sealing import Secrets, Unreadable
-from natsoc._domain.values.faults import describe_fault
+from natsoc._domain.values.faults import Changed, describe_fault
 from natsoc._errors import DecodeError
 from natsoc._format.events import NO_KEYRING, is_encrypted
 from natsoc._format.record import Record
@@ -34,14 +34,15 @@ def why_undecodable(
     if name is None:
         return Cause("nothing names its type", "check the store's layout and type_header")
     if (payload := codec.by_name.get(name)) is None:
-        cure = "add its class to the store, or its name to aliases or ignore"
-        return Cause("its name is unknown", cure)
+        return Cause("its name is unknown", codec.cure_for(name))
     cls, cause = payload.cls, error.__context__ if isinstance(error, DecodeError) else error
     if secrets is None and is_encrypted(record):
         return Cause(NO_KEYRING, "give the store its keyring, or restore the event")
     if cause is None:
         known = f"{cls.__name__} reads revisions up to {cls.__event_revision__}"
         return Cause(f"it has another revision, and {known}", "deploy the newer code")
+    if isinstance(cause, Changed):
+        return Cause(*str(cause).split("; ", 1))
     if isinstance(cause, ValidationError):
         problem = f"it is no {cls.__name__} ({describe_fault(cause, cls)})"
         return Cause(problem, "raise the event's revision, and mend the data in upcast")

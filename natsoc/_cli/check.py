@@ -11,7 +11,6 @@ from natsoc._cli.application import StoreCode, Targets, find_code
 from natsoc._cli.audit import Audit
 from natsoc._cli.buckets import check_buckets
 from natsoc._cli.connection import ServerOptions, StreamName
-from natsoc._cli.logged import collect_warnings
 from natsoc._cli.monitoring import Monitors, check_syncing
 from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
@@ -88,16 +87,14 @@ async def _check_messages(
     session: Session, aggregates: Aggregates, stores: list[StoreCode]
 ) -> Counter[bool]:
     trials = [Trial(store) for store in stores]
-    with collect_warnings() as of_code:
-        # No layout that comes to light changes a store's own, so a second pass needs no trials.
-        for action, tried in (("Checking", trials), ("Checking by layout", [])):
-            audit = Audit(aggregates, session.stream.is_mirror, tried)
-            await scan(session, action, audit.add, partial(unseal, session, tried))
-            findings = list(audit.finish())
-            if not audit.misjudged:
-                break
-    for trial in trials:
-        of_code += trial.findings()
+    # No layout that comes to light changes a store's own, so a second pass needs no trials.
+    for action, tried in (("Checking", trials), ("Checking by layout", [])):
+        audit = Audit(aggregates, session.stream.is_mirror, tried)
+        await scan(session, action, audit.add, partial(unseal, session, tried))
+        findings = list(audit.finish())
+        if not audit.misjudged:
+            break
+    of_code = [finding for trial in trials for finding in trial.findings()]
     _show(findings + of_code)
     say(f"Read {plural(audit.messages, 'message')} of {plural(len(audit.versions), 'aggregate')}.")
     for trial in trials:

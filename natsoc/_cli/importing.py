@@ -9,6 +9,7 @@ from natsoc._cli.archive import Archive, open_archive
 from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.plan import ImportPlan
 from natsoc._cli.signals import interruptible
+from natsoc._cli.soundness import open_soundness
 from natsoc._cli.terminal import plural, say, tell
 from natsoc._errors import Conflict, InvalidInput, Unavailable
 from natsoc._format.subjects import MARKERS, check_filter, check_name
@@ -39,8 +40,8 @@ async def import_(
 ) -> None:
     """Add to a stream what it lacks of an exported file. A missing stream is created."""
     aggregates = Aggregates(layout, stream)
-    with open_archive(file) as archive, interruptible():
-        plan = ImportPlan(archive, aggregates, as_is)
+    with open_archive(file) as archive, open_soundness(aggregates) as soundness, interruptible():
+        plan = ImportPlan(archive, aggregates, soundness, as_is)
         async with options.open() as jetstream:
             exists = await jetstream.inspect(check_name("stream", stream))
             session = await _open(jetstream, stream, [], None) if exists else None
@@ -123,7 +124,7 @@ class _Loader:
         filters = [guard[0] if guard else None for guard in guards]
         link = self._plan.relinker.link
         chunk.messages, note_stored = link(chunk.messages, filters, self._session.max_message)
-        end = await self._session.write_chunk(chunk.to_commit(guards))
+        end = await self._session.write_built(chunk.to_commit(guards), self._session.deadline())
         note_stored(end - len(subjects))
         for sequence, subject in enumerate(subjects, end - len(subjects) + 1):
             if not subject.startswith(MARKERS):

@@ -11,8 +11,9 @@ from natsoc._cli.aggregates import Aggregates
 from natsoc._cli.archive import Archive, FileCommit
 from natsoc._cli.relinking import Relinker
 from natsoc._cli.scan import scan
-from natsoc._cli.soundness import Soundness, open_soundness
+from natsoc._cli.soundness import Soundness
 from natsoc._cli.terminal import plural, tell
+from natsoc._cli.versions import Fault
 from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.commits import MAX_MESSAGES, event_id, is_marker
 from natsoc._format.events import VERSION
@@ -37,27 +38,30 @@ class _History:
 
 
 class ImportPlan:
-    def __init__(self, archive: Archive, aggregates: Aggregates, as_is: bool) -> None:
+    def __init__(
+        self, archive: Archive, aggregates: Aggregates, soundness: Soundness, as_is: bool
+    ) -> None:
         self.messages = 0
         self.present = 0
         self.relinker = Relinker()
         self._archive = archive
         self._aggregates = aggregates
+        self._soundness = soundness
+        self._clash: Fault | None = None
         self._as_is = as_is
         self._histories: dict[str, _History] = {}
 
     async def check_file(self, stream: Stream) -> None:
         subjects: Counter[str] = Counter()
         torn = first_torn = 0
-        with open_soundness(self._aggregates) as soundness:
-            with self._archive.reading("Checking the file") as commits:
-                async for commit in commits:
-                    self._check_commit(stream, commit)
-                    if not is_whole(commit.records):
-                        torn, first_torn = torn + 1, first_torn or commit.lines[0]
-                    soundness.add(commit.records, commit.lines)
-                    subjects.update(record.subject for record in commit.records)
-            self._judge(soundness)
+        with self._archive.reading("Checking the file") as commits:
+            async for commit in commits:
+                self._check_commit(stream, commit)
+                if not is_whole(commit.records):
+                    torn, first_torn = torn + 1, first_torn or commit.lines[0]
+                self._soundness.add(commit.records, commit.lines)
+                subjects.update(record.subject for record in commit.records)
+        self._judge()
         if torn:
             tell(
                 f"warning: the file has only part of {plural(torn, 'commit')}, first at line "
@@ -74,6 +78,8 @@ class ImportPlan:
             with self._archive.reading("Comparing") as commits:
                 async for _ in self.missing(commits):
                     pass
+        if self._clash:
+            self._report(self._clash)
 
     async def missing(self, commits: AsyncIterator[FileCommit]) -> AsyncIterator[FileCommit]:
         passed: dict[str, tuple[int, int]] = {}
@@ -122,13 +128,18 @@ class ImportPlan:
                 self.relinker.note_stored(filter, record)
                 history.stored, history.digest = history.stored + 1, _chain(history.digest, record)
                 self.present += 1
+            else:  # A saga would take an event with a known id for a repeat.
+                self._clash = self._clash or self._soundness.find_clash(record)
 
-    def _judge(self, soundness: Soundness) -> None:
-        if fault := soundness.first_fault():
-            if not self._as_is:
-                raise self._archive.fault(fault.place, f"{fault.cause} (--as-is imports it anyway)")
-            tell(f"warning: {self._archive.fault(*fault)}")
-        for first in soundness.other_layouts:
+    def _report(self, fault: Fault) -> None:
+        if not self._as_is:
+            raise self._archive.fault(fault.place, f"{fault.cause} (--as-is imports it anyway)")
+        tell(f"warning: {self._archive.fault(*fault)}")
+
+    def _judge(self) -> None:
+        if fault := self._soundness.first_fault():
+            self._report(fault)
+        for first in self._soundness.other_layouts:
             tell(
                 f"warning: the events under {first}.> fit only a layout that is not the default; "
                 "give --layout to have them checked by it"

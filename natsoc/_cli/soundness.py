@@ -8,18 +8,22 @@ from contextlib import closing, contextmanager
 from natsoc._cli.aggregates import Aggregates
 from natsoc._cli.versions import Fault, check_versions
 from natsoc._errors import DecodeError
-from natsoc._format.commits import COMMIT, ID, event_id
+from natsoc._format.commits import COMMIT, ID, event_id, read_stamp
 from natsoc._format.events import METADATA, REVISION, TYPE, VERSION, stored_metadata, stored_version
+from natsoc._format.headers import needle
 from natsoc._format.keys import KEY, PERMANENT
-from natsoc._format.personal import PERSONAL
-from natsoc._format.record import TIME, Record
+from natsoc._format.personal import MARKED, PERSONAL
+from natsoc._format.record import TIME, Record, find_header
+from natsoc._format.zones import ZONES
 
 _NAMES = {
     name.lower(): name
-    for name in (COMMIT, ID, KEY, METADATA, PERSONAL, REVISION, TIME, TYPE, VERSION)
+    for name in (COMMIT, ID, KEY, MARKED, METADATA, PERSONAL, REVISION, TIME, TYPE, VERSION, ZONES)
 }
 _KEY = re.compile(rf"[0-9a-f]{{24}}|[0-9a-f]{{32}}( {PERMANENT})?")
+_KEY_HEADER = needle(KEY)
 _ROWS = "SELECT place, subject, version FROM messages ORDER BY place"
+_OTHER_COMMIT = "SELECT place FROM keys WHERE id = ? AND commit_id != ?"
 _FIRST_REPEAT = """
     SELECT place, id FROM messages
     JOIN (SELECT id, min(place) AS first FROM messages GROUP BY id HAVING count(*) > 1) USING (id)
@@ -39,7 +43,9 @@ class Soundness:
         self._aggregates = aggregates
         self._notes = notes
         self._faults: list[Fault] = []
+        self._has_index = False
         notes.execute("CREATE TABLE messages (place INTEGER PRIMARY KEY, subject, version, id)")
+        notes.execute("CREATE TABLE keys (id PRIMARY KEY, place, commit_id) WITHOUT ROWID")
 
     def add(self, commit: Sequence[Record], places: Sequence[int]) -> None:
         self._aggregates.learn(commit)
@@ -48,6 +54,25 @@ class Soundness:
                 self._faults.append(Fault(place, cause))
             row = place, record.subject, stored_version(record), event_id(record)
             self._notes.execute("INSERT INTO messages VALUES (?, ?, ?, ?)", row)
+        if key := _permanent_key(commit[0]):
+            self._notes.execute(
+                "INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key[0], places[0], key[1])
+            )
+
+    def find_clash(self, stored: Record) -> Fault | None:
+        """For a message of the stream that is none of the file's, once the file has been added."""
+        notes = self._notes
+        if not self._has_index:
+            notes.execute("CREATE INDEX ids ON messages (id)")
+            self._has_index = True
+        id = event_id(stored)
+        there = f"the stream has, at sequence {stored.sequence},"
+        for (place,) in notes.execute("SELECT place FROM messages WHERE id = ?", (id,)):
+            return Fault(place, f"{there} another message with the id {id!r:.80}; make it unique")
+        if key := _permanent_key(stored):
+            for (place,) in notes.execute(_OTHER_COMMIT, key):
+                return Fault(place, f"{there} another commit with this one's key; leave this out")
+        return None
 
     def first_fault(self) -> Fault | None:
         faults, self.other_layouts = check_versions(
@@ -66,6 +91,13 @@ def open_soundness(aggregates: Aggregates) -> Iterator[Soundness]:
             yield Soundness(aggregates, notes)
     except sqlite3.Error as error:
         raise OSError(f"cannot use a temporary file: {error}; set TMPDIR") from None
+
+
+def _permanent_key(record: Record) -> tuple[bytes, str] | None:
+    """With its commit's id."""
+    key = find_header(record, _KEY_HEADER)
+    stamp = read_stamp(record) if key and key.endswith(PERMANENT.encode()) else None
+    return (key, stamp.commit) if key and stamp else None
 
 
 def _header_fault(record: Record) -> str | None:

@@ -6,11 +6,14 @@ from typing import Any
 
 from natsoc._cli.application import StoreCode
 from natsoc._cli.causes import Cause, describe_raise, why_undecodable
+from natsoc._cli.dropped import Dropped
 from natsoc._cli.terminal import plural
 from natsoc._domain.event import Event
 from natsoc._domain.history.states import States
-from natsoc._domain.personal.sealing import Secrets
+from natsoc._domain.personal.sealing import Opened, Secrets
+from natsoc._domain.personal.split import join
 from natsoc._format.commits import is_marker
+from natsoc._format.events import stored_revision
 from natsoc._format.record import Record
 from natsoc._log.jetstream import Finding
 from natsoc._log.session import Session
@@ -23,6 +26,10 @@ _FAILURES = (Exception, SystemExit)  # An exit with status 0 would pass for a su
 _RETURNS_NONE = Cause(
     "evolve returns None",
     "return the state, or if None is one, annotate evolve's result with `| None`",
+)
+_UNESCAPED = Cause(
+    "its id is not escaped as natsoc's are",
+    "export the stream, escape those ids as docs/format.md says, and import it",
 )
 
 
@@ -39,6 +46,7 @@ class Trial:
         self._counts: Counter[tuple[str, Cause]] = Counter()
         self._first: dict[tuple[str, Cause], int] = {}
         self._ungrouped = 0
+        self._dropped = Dropped()
         self._secrets: dict[int, Secrets] = {}  # by sequence, until `add` takes them
         self._in_the_clear: dict[str, list[int]] = {}  # sequences, by marked field
 
@@ -57,20 +65,43 @@ class Trial:
         if lost:
             self._unreadable.add(aggregate)
         secrets = self._secrets.pop(record.sequence, None)
+        if not codec.layout.can_reach(record.subject):
+            self._unreadable.add(aggregate)
+            return self._note(f"{self._store} cannot reach", record, _UNESCAPED)
         try:
             event = codec.decode(record, secrets)
         except _FAILURES as error:
             self._unreadable.add(aggregate)
             cause = why_undecodable(codec, record, secrets, error)
             return self._note(f"{self._store} cannot decode", record, cause)
-        for field in codec.in_the_clear(record) if codec.sealing else ():
-            self._in_the_clear.setdefault(field, []).append(record.sequence)
+        if event is not None:
+            self._look_closely(record, secrets, event)
         if aggregate in self._unreadable:
             return
         for n, (target, folding) in enumerate(self._folds.items()):
             # A state may keep and change an event's lists, so repositories share no event.
             if failure := folding.add(aggregate, codec.decode(record, secrets) if n else event):
                 self._note(f"{target} cannot fold", record, failure)
+
+    def _look_closely(self, record: Record, secrets: Secrets | None, event: Event) -> None:
+        """For what a read passes over."""
+        codec = self._codec
+        for mark in codec.in_the_clear(record, secrets):
+            field = f"{type(event).__name__}.{mark.field}"
+            self._in_the_clear.setdefault(field, []).append(record.sequence)
+        payload = codec.by_name[event.__event_name__]
+        assert payload
+        data = record.data or b"{}"
+        if isinstance(secrets, Opened):
+            data, _ = join(data, secrets.parts)
+        revision = stored_revision(record, may_be_encrypted=True)
+        for name in sorted(self._dropped.find(payload, event, data, revision)):
+            cause = Cause(
+                f"it has the field {name!r:.80}, which {type(event).__name__} lacks",
+                "if that was renamed, raise the revision and write upcast; if it was removed, list "
+                "it in the class's dropped=",
+            )
+            self._note(f"{self._store} reads only part of", record, cause)
 
     def findings(self) -> Iterator[Finding]:
         for (what, cause), first in self._first.items():
@@ -84,10 +115,10 @@ class Trial:
                 len(sequences) > MOST_LISTED
             )
             yield Finding(
-                False,
+                True,
                 f"{self._store} has {field} in the clear in {plural(len(sequences), 'event')}, "
                 f"at sequence {listed}",
-                "erase cannot reach them, so purge their aggregates, or repair them in an export",
+                "erase can only hide them, so purge their aggregates, or repair them in an export",
             )
 
     def summary(self) -> Iterator[str]:
@@ -137,7 +168,6 @@ class _Folding:
             if event is not None:
                 step = "evolve"
                 state = self._fold.evolve(state, event)
-                # Also where a load only warns, and goes on with a state that is most likely wrong.
                 if state is None and not self._fold.none_is_a_state:
                     return _RETURNS_NONE
         except _FAILURES as error:

@@ -6,10 +6,7 @@ from typing import Any
 from natsoc._domain.codec import Draft
 from natsoc._domain.command import Command
 from natsoc._domain.expect import check_version
-from natsoc._domain.history.events import open_history
-from natsoc._domain.history.tips import Tips
-from natsoc._format.commits import commit_end, read_stamp
-from natsoc._format.keys import stored_key_id
+from natsoc._domain.history.states import States
 from natsoc._format.tokens import Position
 
 
@@ -26,7 +23,7 @@ class Appended:
 class Append(Command[Appended]):
     """A command whose events are given."""
 
-    tips: Tips[Any]
+    tips: States[None, Any]
     id: str
     filter: str
     drafts: list[Draft]
@@ -35,8 +32,6 @@ class Append(Command[Appended]):
     async def prepare(self) -> None:
         attempt = self.attempt
         attempt.session.stream.check_guard_filter(self.filter)
-        if attempt.key and self.drafts:  # `find_duplicate` sends to this subject.
-            attempt.session.stream.check_subject(self.drafts[-1].subject)
         step = attempt.steps.get(self.filter) or attempt.take(self.tips, self.id, self.filter)
         step = step or await attempt.load(self.tips, self.id, self.filter, self.expect)
         check_version(self.tips.codec.store, self.id, self.filter, self.expect, step.version)
@@ -49,28 +44,7 @@ class Append(Command[Appended]):
         position = self.attempt.session.position(sequence) if sequence else None
         return Appended(version=step.version, position=position, duplicate=False)
 
-    async def find_duplicate(self) -> int:
-        """Under the same version it is the next commit; else only the duplicate window knows."""
-        session = self.attempt.session
-        key = self.attempt.key
-        deadline = self.attempt.deadline
-        step = self.attempt.steps.get(self.filter)
-        if key is None or step is None:
-            return 0
-        if first := self.attempt.first_write:  # It came just before, in the same chain.
-            return first.end
-        if isinstance(self.expect, int) and self.expect < step.version:
-            history = await open_history(session, self.filter, deadline)
-            for _, record in (await history.between(self.expect, self.expect + 1)).records:
-                if stored_key_id(record, read_stamp(record)) == key.id:
-                    await session.check_not_torn(record, history.deadline)
-                    self.attempt.deadline = history.deadline
-                    return commit_end(record)
-            deadline = history.deadline
-        subject = self.drafts[-1].subject if self.drafts else None
-        return await session.find_key(key, subject, deadline)
-
     async def duplicate(self, end: int) -> Appended:
-        first = await self.attempt.read_commit(end)
+        first = self.attempt.first_write or await self.attempt.read_commit(end)
         position = self.attempt.session.position(end)
         return Appended(version=first.version, position=position, duplicate=True)

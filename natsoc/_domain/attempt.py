@@ -21,6 +21,7 @@ from natsoc._format.commits import read_stamp
 from natsoc._format.events import stored_version
 from natsoc._format.keys import Key, KeyedCommit
 from natsoc._log.session import NO_EVENTS, Caller, Lane, Session, Step, View, too_late
+from natsoc._reruns import Rerunnable
 from natsoc._tasks import wait_at_most
 from natsoc._time import Deadline
 
@@ -64,6 +65,9 @@ class Attempt:
     """Whether a state was not read for it, or other tasks may have run since."""
     closed: bool = False
     """Whether the `work` of a unit has ended. A task that it left running may add nothing more."""
+
+    guards: "list[Step] | None" = None
+    """For what the `work` of a unit has read past the unit. They join `steps` when it has ended."""
 
     clock: Clock | None = None
     """Once the caller's code has awaited."""
@@ -133,6 +137,36 @@ class Attempt:
             await self._search_for_key(step, self.key)
         return step
 
+    async def load_and_guard(self, states: States[S, E], id: str, at_least: int) -> View:
+        """For a unit's `work` that reads what is stored. The unit commits only if that stays so."""
+        session = self.session
+        lane = session.lane(states.codec.layout.filter(id))
+        self._update_clock(more_loads=1)
+        try:
+            # It has reserved this lane since it lost, so the pending steps come to an end.
+            while lane.writes and self.earlier and lane.filter in self.earlier:
+                await self._wait_for_a_step(lane)
+            view, deadline = await at_head(states, session, id, self.deadline, at_least=at_least)
+            self.deadline = max(self.deadline, deadline)
+        finally:
+            self._update_clock(more_loads=-1)
+        if not self.closed:
+            guard = states.step_after(view)
+            if lane.writes or not view.is_at_tip:
+                guard.overtake()
+            self.guards = self.guards or []
+            self.guards.append(guard)
+            self.fresh |= {lane.filter}
+        return view
+
+    def close(self) -> None:
+        """The `work` of a unit has ended."""
+        self.may_be_stale = self.closed = True
+        for guard in self.guards or ():
+            step = self.steps.setdefault(guard.lane.filter, guard)
+            if guard.is_overtaken:
+                step.changes = min(step.changes, guard.changes)
+
     def _earlier_view(self, states: States[S, E], filter: str) -> View | None:
         step = self.earlier and self.earlier.get(filter)
         return step.view if step and step.view.owner is states else None
@@ -189,6 +223,7 @@ class Attempt:
                 is_empty = await session.is_empty(lane.filter, self.deadline)
             if not is_empty:
                 return await self._read(states, id, lane, None), True
+        await states.codec.check_new(session, id, self.deadline)
         self.may_be_stale = True  # A count is not as fresh as a read.
         view = states.empty(lane, id, era)
         lane.note_read(NO_EVENTS, era, NO_EVENTS)
@@ -213,18 +248,15 @@ class Attempt:
             self.key_found_in = step
             self.first_use = first
             return True
-        if key.generated and step.indexes and not keys.has_generated:
-            return False
-        return not keys.where_older(key)
+        return not keys.may_be_older(key)
 
     async def _search_for_key(self, step: Step, key: Key) -> None:
-        if step.indexes:
-            self.may_be_stale = True
-            first, deadline = await find_old_key(self.session, step.view, key, self.deadline)
-            self.deadline = max(self.deadline, deadline)
-            if first:
-                self.key_found_in = step
-                self.first_use = first
+        self.may_be_stale = True
+        first, deadline = await find_old_key(self.session, step.view, key, self.deadline)
+        self.deadline = max(self.deadline, deadline)
+        if first:
+            self.key_found_in = step
+            self.first_use = first
 
     async def read_commit(self, end: int) -> KeyedCommit:
         """For a key that only the server knows. If its commit has been erased, that is empty."""
@@ -244,13 +276,14 @@ class Attempt:
         before = step.state
         if expect is not None:
             check_version(states.codec.store, id, step.lane.filter, expect, step.version)
-        decision = decide(before.lend())
-        if not isinstance(decision, _PLAIN_DECISIONS) and isawaitable(decision):
-            self.may_be_stale = True
-            if self.is_execute:
-                self.session.turns.begin_async_decide(self.as_caller(), step.lane.filter)
-            decision = await self.with_clock_stopped(decision)
-            self.check_open()
+        with Rerunnable(self.session):
+            decision = decide(before.lend())
+            if not isinstance(decision, _PLAIN_DECISIONS) and isawaitable(decision):
+                self.may_be_stale = True
+                if self.is_execute:
+                    self.session.turns.begin_async_decide(self.as_caller(), step.lane.filter)
+                decision = await self.with_clock_stopped(decision)
+                self.check_open()
         if step.state is not before:
             raise InvalidInput(
                 f"two commands ran on {states.codec.store} {id!r} at once; await each in turn"

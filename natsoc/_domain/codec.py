@@ -3,22 +3,36 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import iscoroutinefunction
-from typing import Any, Generic
+from typing import Any, Generic, cast
+
+from pydantic_core import from_json
 
 from natsoc._domain.annotations import union_members
-from natsoc._domain.event import E, Event
+from natsoc._domain.event import E, Event, check_revision
+from natsoc._domain.personal.erased import find_clear, find_owners, read_erased
+from natsoc._domain.personal.erasures import Erasures
 from natsoc._domain.personal.marks import Erased, Mark, find_marks
-from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Sealing, Secrets, Unreadable
-from natsoc._domain.personal.split import Split, join, split
+from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Opened, Sealing, Secrets, Unreadable
+from natsoc._domain.personal.split import Split, join, restore_zones, split
+from natsoc._domain.values.faults import Changed
 from natsoc._domain.values.payload import Payload
+from natsoc._domain.values.zones import with_zones
 from natsoc._errors import DecodeError, InvalidInput
 from natsoc._exposure import note_exposure
-from natsoc._format import headers
-from natsoc._format.events import ENCRYPTED, REVISION, TYPE, stored_revision, undecodable
+from natsoc._format import headers, zones
+from natsoc._format.events import (
+    ENCRYPTED,
+    REVISION,
+    TYPE,
+    is_encrypted,
+    stored_revision,
+    undecodable,
+)
 from natsoc._format.layout import Layout
+from natsoc._format.personal import stored_marked
 from natsoc._format.record import Record, find_header_in_any_case
+from natsoc._format.zones import Zones
 from natsoc._log.session import Session
-from natsoc._telemetry import Warnings
 from natsoc._time import Deadline
 
 _HEADER_ALLOWANCE = 800
@@ -38,6 +52,7 @@ class Draft:
     """About how many bytes it will take, with its headers."""
     split: Split | None
     """If it has marked fields. `data` then has their replacements."""
+    zones: Zones | None
 
 
 class Codec(Generic[E]):
@@ -67,11 +82,11 @@ class Codec(Generic[E]):
         self._own_headers = own_headers
         self._type_header = type_header or (None if layout.has_type else TYPE)
         self._type_needle = headers.needle(self._type_header) if self._type_header else None
-        self._warnings = Warnings()
         self._payloads: dict[type[Event], Payload[Any]] = {}
         self.by_name: dict[str, Payload[Any] | None] = dict.fromkeys(ignored)
         self._marks: dict[type, Sequence[Mark]] = {}
-        self.sealing = Sealing(store, layout, keys, self.erasure_in) if keys else None
+        erasures = Erasures(layout, self.erasure_in)
+        self.sealing = Sealing(store, layout, keys, erasures, self.in_the_clear) if keys else None
         for cls in union_members(events):
             self._add(cls)
         if keys and Erased not in self._payloads:
@@ -85,9 +100,8 @@ class Codec(Generic[E]):
             raise InvalidInput(
                 f"events must be an Event class or a union such as Placed | Paid, not {cls!r:.80}"
             )
-        payload = self._payloads.setdefault(
-            cls, Payload(cls, self._warnings, quotes_values=not self.sealing)
-        )
+        check_revision(cls)
+        payload = self._payloads.setdefault(cls, Payload(cls, quotes_values=not self.sealing))
         for name in (cls.__event_name__, *cls.__event_aliases__):
             if (other := self.by_name.setdefault(name, payload)) is not payload:
                 uses = f"{_full_name(cls)}, and {_full_name(other.cls) if other else 'ignore'}"
@@ -122,19 +136,41 @@ class Codec(Generic[E]):
         marked = [cls for cls in self._payloads if self._marks_of(cls)]
         return [self.layout.filter_of_type(cls.__event_name__) for cls in marked]
 
+    def describe_marks(self) -> str:
+        """All that decides which stored values count as personal. Empty if none does."""
+        described = [
+            f"{name} {payload.revision} {mark.inputs} {mark.owner}"
+            for name, payload in self.by_name.items()
+            if payload
+            for mark in self._marks_of(payload.cls)
+        ]
+        return "\n".join(sorted(described))
+
+    @property
+    def ids_are_owners(self) -> bool:
+        return any(mark.owner is None for cls in self._payloads for mark in self._marks_of(cls))
+
+    async def check_new(self, session: Session, id: str, deadline: Deadline) -> None:
+        """For an aggregate that has no events. Another writer may have spelt its id otherwise."""
+        filter = self.layout.raw_filter(id)
+        if filter and not await session.is_empty(filter, deadline):
+            raise unescaped_id(filter)
+
     def encode(self, id: str, event: E, given: str) -> Draft:
         """`given` has the lines of the headers that come from the call, and not from the event."""
         cls = type(event)
         if (payload := self._payloads.get(cls)) is None:
             known = " | ".join(sorted(member.__name__ for member in self._payloads))
             raise InvalidInput(f"{cls.__name__} is not an event of store {self.store}: {known}")
-        data, again = payload.write(event)
+        data, again, named = payload.write(event)
         shown: Any = event
         size = len(data) + _HEADER_ALLOWANCE
         personal = None
         if marks := self._marks[cls] if cls in self._marks else self._marks_of(cls):
             note_exposure()
-            data, shown, personal = split(payload, marks, id, again, data)
+            personal = split(payload, marks, id, again, data, bool(named))
+            data = personal.data
+            shown = personal.shown
             size += personal.size
         name = payload.name
         fields = (
@@ -142,6 +178,10 @@ class Codec(Generic[E]):
         )
         if self._type_header:
             fields[self._type_header] = name
+        if personal:
+            fields |= personal.headers
+        elif named:
+            fields[zones.ZONES] = zones.header_value(named)
         if personal and personal.secrets:
             fields[REVISION] = f"{payload.revision}{ENCRYPTED}"
         elif payload.revision > 1:
@@ -150,12 +190,13 @@ class Codec(Generic[E]):
         if lines:
             size += len(lines.encode())
         subject = self.layout.subject(id, name, None if cls is Erased else shown)
-        return Draft(subject, data, lines, again, size, personal)
+        return Draft(subject, data, lines, again, size, personal, named)
 
     def read_again(self, draft: Draft) -> Draft:
         """With an event of its own, which no other repository's `evolve` has had."""
         cls, data = type(draft.event), draft.split.whole if draft.split else draft.data
-        return replace(draft, event=self._payloads[cls].read(data, cls.__event_revision__))
+        event = self._payloads[cls].read(data, cls.__event_revision__)
+        return replace(draft, event=with_zones(event, draft.zones) if draft.zones else event)
 
     def _check_own_headers(self, given: Mapping[str, str], name: str) -> dict[str, str]:
         fields = headers.application_headers(given)
@@ -171,15 +212,7 @@ class Codec(Generic[E]):
         """The name that it was stored under, if anything gives one."""
         if self._type_needle and (named := find_header_in_any_case(record, self._type_needle)):
             return named.decode(errors="replace")
-        name, left_over = self.layout.type_in(record.subject, self.by_name)
-        if left_over:
-            self._warnings.once(
-                f"store {self.store} reads {record.subject!r} as {name}, and passes over "
-                f"{left_over!r}; if that is another event, declare or ignore its whole name, and "
-                "else add a token to the layout",
-                about=name,
-            )
-        return name
+        return self.layout.type_in(record.subject, self.by_name)
 
     async def unseal(
         self,
@@ -209,8 +242,7 @@ class Codec(Generic[E]):
         if (payload := self.by_name.get(name)) is None:
             if name in self.by_name:
                 return None
-            cure = f"add its class to store {self.store}, or its name to aliases or ignore"
-            raise undecodable(record, f"its name {name!r:.80} is unknown; {cure}")
+            raise undecodable(record, f"its name {name!r:.80} is unknown; {self.cure_for(name)}")
         revision = stored_revision(record, secrets is not None)
         if revision > payload.revision:
             known = f"{payload.cls.__name__} is at {payload.revision}"
@@ -219,45 +251,90 @@ class Codec(Generic[E]):
             )
         if isinstance(secrets, Unreadable):
             raise undecodable(record, str(secrets))
-        data, sealed = record.data or b"{}", 0
+        data = record.data or b"{}"
         try:
             if secrets:
-                data, sealed = join(data, secrets)
+                return self._read_personal(payload, record, revision, secrets)
             event: E = payload.read(data, revision)
+            if payload.may_have_times and (named := zones.stored_zones(record)):
+                event = with_zones(event, named)
+        except Changed as error:
+            raise undecodable(record, str(error)) from error
         except Exception as error:
             fault, cause = payload.explain(error)
             why = f"it is no {payload.cls.__name__}; repair it, or add an upcast ({fault})"
             raise undecodable(record, why) from cause
-        if self.sealing and sealed < len(self._marks_of(payload.cls)):
-            self._warn_if_in_the_clear(record)
         return event
 
-    def in_the_clear(self, record: Record) -> list[str]:
-        """Of an event that `decode` has read: the marked fields that its payload has values for."""
+    def cure_for(self, unknown_name: str) -> str:
+        cure = f"add its class to store {self.store}, or its name to aliases or ignore"
+        if "." in unknown_name and not self._type_header:
+            return f"{cure}; or if its last tokens mean nothing, end the layout in .>"
+        return cure
+
+    def _read_personal(
+        self, payload: Payload[Any], record: Record, revision: int, secrets: Opened
+    ) -> E:
+        marks = self._marks_of(payload.cls)
+        data = record.data or b"{}"
+        secret_zones: dict[str, Zones] = {}
+        if secrets.parts:
+            data, secret_zones = join(data, secrets.parts)
+        event: Any
+        if secrets.erased:
+            id = self.layout.id_in(record.subject)
+            event = read_erased(payload, marks, data, revision, id, secrets.erased)
+        else:
+            event = payload.read(data, revision)
+        if payload.may_have_times and ((named := zones.stored_zones(record)) or secret_zones):
+            restore_zones(event, marks, named or {}, secret_zones)
+        return cast("E", event)
+
+    def in_the_clear(self, record: Record, secrets: Secrets | None = None) -> list[Mark]:
+        """The marks of the fields that its payload has values for.
+
+        An earlier release did not store which members it had replaced. For its encrypted events,
+        this goes by the `secrets`. Without those it can take an old replacement for a value.
+        """
         payload = self.by_name.get(self.name_of(record) or "")
         if payload is None or not (marks := self._marks_of(payload.cls)):
             return []
-        try:
-            event = payload.read(
-                record.data or b"{}", stored_revision(record, may_be_encrypted=True)
-            )
-        except Exception:  # An upcast may fail on a replacement. The erased event will say so.
+        marked = stored_marked(record)
+        if marked and all(mark.member in marked for mark in marks):
             return []
-        return [
-            f"{payload.cls.__name__}.{mark.field}"
-            for mark in marks
-            if mark.field in event.model_fields_set
-            and getattr(event, mark.field) != mark.replacement
-        ]
+        if marked is None and secrets and is_encrypted(record):
+            if isinstance(secrets, Unreadable) or secrets.erased:
+                return []
+            marked = frozenset(name for part in secrets.parts for name in from_json(part))
+        try:
+            revision = stored_revision(record, may_be_encrypted=True)
+            return find_clear(payload, marks, record.data or b"{}", revision, marked or ())
+        except Exception:  # It fails where it is read as an event.
+            return []
 
-    def _warn_if_in_the_clear(self, record: Record) -> None:
-        for field in self.in_the_clear(record):
-            self._warnings.once(
-                f"store {self.store} has events from before {field} was marked Personal, such as "
-                f"sequence {record.sequence}, which erase cannot reach; `natsoc check --deep "
-                "--with` lists them",
-                about=field,
-            )
+    def owners_in_the_clear(self, record: Record, secrets: Secrets | None) -> set[str]:
+        if not (clear := self.in_the_clear(record, secrets)):
+            return set()
+        payload = self.by_name[self.name_of(record) or ""]
+        assert payload
+        marks = self._marks_of(payload.cls)
+        revision = stored_revision(record, may_be_encrypted=True)
+        try:
+            id = self.layout.id_in(record.subject)
+            owners = find_owners(payload, marks, record.data, revision, id)
+        except Exception:  # No read gives its values.
+            return set()
+        return {owner for mark in clear if (owner := owners[mark.field])}
+
+
+def unescaped_id(subject: str) -> DecodeError:
+    return DecodeError(
+        f"another writer has events at {subject!r:.300}, with an id that natsoc escapes otherwise, "
+        "so no call can reach them; export the stream, escape those ids as docs/format.md says, "
+        "and import it",
+        subject=subject,
+        sequence=0,
+    )
 
 
 def _full_name(cls: type) -> str:

@@ -9,8 +9,7 @@ from natsoc._domain.attempt import Attempt
 from natsoc._domain.expect import Expect, wrong_version
 from natsoc._domain.retry import Retries
 from natsoc._domain.submit import Moved, Overtaken
-from natsoc._errors import InvalidInput, KeyReused
-from natsoc._format.keys import stored_digest
+from natsoc._errors import Conflict, InvalidInput, NatsocError
 from natsoc._log.session import Step, too_late
 
 R = TypeVar("R")
@@ -56,6 +55,8 @@ class Command(ABC, Generic[R]):
                             if commit.is_duplicate:
                                 return await self._end_as_repeat(commit.end)
                             return self.result(commit.end)
+                    if attempt.key and not attempt.key_found_in:
+                        await self._prepare_refusal(proves_leader=_is_refusal(refusal))
                     await self.check()
                 except (Overtaken, Moved) as error:
                     failure = error.with_traceback(None)
@@ -76,6 +77,14 @@ class Command(ABC, Generic[R]):
         if caller := self.attempt.caller:
             self.attempt.session.turns.leave(caller)
 
+    async def _prepare_refusal(self, *, proves_leader: bool) -> None:
+        """Under a key, an end with no write also says that no earlier call has stored one."""
+        attempt = self.attempt
+        assert attempt.key
+        attempt.may_be_stale |= await attempt.session.prepare_refusal(
+            attempt.key, attempt.deadline, proves_leader=proves_leader
+        )
+
     async def _last_word(
         self,
         retries: Retries,
@@ -86,11 +95,13 @@ class Command(ABC, Generic[R]):
         """The error of a command that may make no more attempts; `None` if its no-op stands."""
         lost = failure.steps[0]
         filter = lost.lane.filter
-        if isinstance(failure, Overtaken) and not retries.are_used_up:
+        if isinstance(failure, Overtaken):
             raise too_late(filter, self.attempt.deadline)
+        if self.attempt.key and not was_check:
+            await self._prepare_refusal(proves_leader=True)
         version = (await self.read_again(lost)).version  # Its new events may have the key.
         # The state of one aggregate was current when it was read. A unit's may never all have been.
-        if isinstance(failure, Moved) and was_check and not self.attempt.is_unit:
+        if was_check and not self.attempt.is_unit:
             return refusal
         if isinstance(self.expect, int) and self.expect != version:
             store = lost.view.owner.codec.store
@@ -110,18 +121,8 @@ class Command(ABC, Generic[R]):
     async def _end_as_repeat(self, end: int) -> R:
         """The key's first commit ends at `end`. Even if it was purged, this call is a duplicate."""
         self._leave()
-        session = self.attempt.session
-        deadline = self.attempt.deadline
-        key = self.attempt.key
-        if key and key.digest:
-            first = await session.record_at(end, deadline, end)
-            if first is None and key.permanent:
-                _, first = await session.head(session.stream.marker(f"key.{key.id}"), deadline)
-            if first and stored_digest(first) not in (key.digest, None):
-                raise KeyReused(
-                    f"key {key.text!r:.80} was first used with another fingerprint, so nothing was "
-                    "stored; give a new request a new key"
-                )
+        attempt = self.attempt
+        await attempt.session.check_fingerprint(attempt.key, end, attempt.deadline)
         return await self.duplicate(end)
 
     @abstractmethod
@@ -154,3 +155,10 @@ class Command(ABC, Generic[R]):
             self.attempt.key_found_in = earlier.key_found_in
             self.attempt.first_use = earlier.first_write
         return await self.attempt.load_stored(old)
+
+
+def _is_refusal(error: Exception | None) -> bool:
+    """natsoc's other errors say nothing of earlier calls."""
+    if isinstance(error, NatsocError):
+        return isinstance(error, Conflict | InvalidInput)
+    return error is not None

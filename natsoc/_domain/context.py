@@ -1,9 +1,12 @@
 """What a request or a handler gives to every event that is written on its behalf."""
 
+import json
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from copy import deepcopy
+from inspect import CO_GENERATOR
+from traceback import walk_stack
 from types import MappingProxyType
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -17,6 +20,8 @@ from natsoc._format.headers import to_lines
 from natsoc._format.ids import id_text
 from natsoc._format.record import Record
 from natsoc._telemetry import logger
+
+_THREAD_POOLS = ("anyio.", "concurrent.futures.")
 
 
 class Context(NamedTuple):
@@ -50,9 +55,13 @@ def context(
         inner = inner._replace(cause=caused_by._record, correlation_id=None)
     if correlation_id is not None:
         inner = inner._replace(correlation_id=id_text(correlation_id, "a correlation_id"))
-    encode_metadata(metadata)  # which refuses what is not plain JSON
-    if metadata:
-        inner = inner._replace(metadata={**inner.metadata, **deepcopy(dict(metadata))})
+    if text := encode_metadata(metadata):
+        inner = inner._replace(metadata={**inner.metadata, **json.loads(text)})
+    if _is_entered_for_another_thread():
+        raise InvalidInput(
+            "natsoc.context was entered in a worker thread that only starts a generator, so no "
+            "event would get it; in FastAPI, make the dependency `async def`"
+        )
     token = current_context.set(inner)
     try:
         yield
@@ -62,8 +71,17 @@ def context(
         except ValueError:
             logger.warning(
                 "a natsoc.context ended in another task or thread than it began in, so the events "
-                "in between may lack it; in FastAPI, make the dependency `async def`"
+                "in between may lack it"
             )
+
+
+def _is_entered_for_another_thread() -> bool:
+    """A thread pool runs each job in a copy of the context, and drops that when the job yields."""
+    for frame, _ in walk_stack(sys._getframe(1)):
+        module = frame.f_globals.get("__name__", "")
+        if module != "contextlib" and not frame.f_code.co_flags & CO_GENERATOR:
+            return bool(module.startswith(_THREAD_POOLS))
+    return False
 
 
 def event_headers(metadata: Mapping[str, Any] | None) -> str:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import datetime
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from natsoc._checks import check_count
+from natsoc._domain.keywords import check_keywords
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import event_id
 from natsoc._format.correlation import stored_causation, stored_correlation
@@ -16,16 +17,20 @@ from natsoc._format.record import Record
 from natsoc._format.subjects import is_token
 from natsoc._format.tokens import Position
 
+_allocate = object.__new__
+
 
 class Event(BaseModel):
     """A fact, stored as its plain JSON under the class's name.
 
-    Class arguments: `name` to store it under another, `aliases` for names that it had before, and
-    `revision`, raised whenever `upcast` is needed to read older data.
+    Class arguments: `name` to store it under another, `aliases` for names that it had before,
+    `revision` (1 at first), raised whenever `upcast` is needed to read older data, and `dropped`
+    for the stored fields that it no longer reads.
 
-    An event that JSON would change is refused: one with a `SecretStr`, an excluded field, an
-    infinite float, a tuple in an `Any` field, or a validator that changes its value each time.
-    A `Decimal` keeps every digit, also of another writer's JSON number.
+    Its constructor refuses an unknown keyword. An event that JSON would change is refused as it is
+    written: one with a `SecretStr`, an excluded field, an infinite float, a tuple in an `Any`
+    field, or a validator that changes its value each time. A time keeps its `ZoneInfo`, and a
+    `Decimal` every digit, also of another writer's JSON number.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -33,23 +38,38 @@ class Event(BaseModel):
     __event_name__: ClassVar[str] = "Event"
     __event_revision__: ClassVar[int] = 1
     __event_aliases__: ClassVar[tuple[str, ...]] = ()
+    __event_dropped__: ClassVar[tuple[str, ...]] = ()
+    __event_states_revision__: ClassVar[bool] = False
+    __event_keywords__: ClassVar[set[str]] = set()
+
+    if not TYPE_CHECKING:  # which would let it take any arguments
+
+        def __new__(cls, /, *arguments: Any, **keywords: Any) -> "Event":
+            # pydantic gives no keywords when it reads data, even to a class with an `__init__`.
+            if keywords and not cls.__event_keywords__.issuperset(keywords):
+                check_keywords(cls, cls.__event_keywords__, arguments, keywords)
+            return _allocate(cls)
 
     def __init_subclass__(
         cls,
         *,
         name: str | None = None,
-        revision: int = 1,
+        revision: int | None = None,
         aliases: Sequence[str] = (),
+        dropped: Sequence[str] = (),
         **options: Any,
     ) -> None:
         super().__init_subclass__(**options)
+        cls.__event_keywords__ = set()
         if "[" in cls.__name__:  # pydantic's subclass for Changed[int] is the same event.
             return
-        if isinstance(aliases, str) or not isinstance(aliases, Iterable):
-            raise InvalidInput(f"aliases is a tuple of names; write aliases=({aliases!r},)")
         cls.__event_name__ = cls.__name__ if name is None else name
-        cls.__event_revision__ = check_count("revision", revision, least=1)
-        cls.__event_aliases__ = tuple(aliases)
+        cls.__event_revision__ = (
+            1 if revision is None else check_count("revision", revision, least=1)
+        )
+        cls.__event_states_revision__ = revision is not None
+        cls.__event_aliases__ = _names("aliases", aliases)
+        cls.__event_dropped__ += _names("dropped", dropped)
         for text in (cls.__event_name__, *cls.__event_aliases__):
             if not isinstance(text, str) or not all(map(is_token, text.split("."))):
                 raise InvalidInput(
@@ -65,6 +85,22 @@ class Event(BaseModel):
         An event from another writer counts as revision 1, so its data may already be today's.
         """
         return data
+
+
+def _names(argument: str, names: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InvalidInput(f"{argument} is a tuple of names; write {argument}=({names!r},)")
+    return tuple(names)
+
+
+def check_revision(cls: type[Event]) -> None:
+    """At revision 1, which a subclass has unless it says otherwise, `upcast` is never called."""
+    has_upcast = next(base for base in cls.__mro__ if "upcast" in vars(base)) is not Event
+    if has_upcast and not cls.__event_states_revision__:
+        raise InvalidInput(
+            f"{cls.__name__} has an upcast but states no revision, so its old events would be read "
+            f"as they are; write class {cls.__name__}(..., revision=N), with 1 if none needs it"
+        )
 
 
 E = TypeVar("E", bound=Event)

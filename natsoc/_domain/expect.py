@@ -3,7 +3,7 @@
 from enum import Enum
 from typing import Final
 
-from natsoc._errors import Conflict
+from natsoc._errors import NoSuchAggregate, WrongVersion
 
 
 class Expect(Enum):
@@ -28,10 +28,13 @@ def check_version(
     raise wrong_version(store, id, filter, expect, version)
 
 
-def wrong_version(store: str, id: str, filter: str, expect: int | Expect, version: int) -> Conflict:
+def wrong_version(
+    store: str, id: str, filter: str, expect: int | Expect, version: int
+) -> WrongVersion:
     expected = expect if isinstance(expect, int) else None
     wanted = "to exist" if expected is None else f"at version {expected}"
-    return Conflict(
+    kind = NoSuchAggregate if expected is None else WrongVersion
+    return kind(
         f"{store} {id!r} was expected {wanted} but is at version {version}, so nothing was stored; "
         "load it and decide again",
         filter=filter,

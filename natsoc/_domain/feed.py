@@ -1,17 +1,19 @@
 """Following a store's events."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any, Generic, Self
 
 from natsoc._domain.codec import Codec
 from natsoc._domain.event import E, Recorded
+from natsoc._domain.history.events import AggregateHistory, open_history
 from natsoc._domain.personal.sealing import NO_SECRETS, Secrets
 from natsoc._errors import Unavailable
 from natsoc._exposure import note_exposure
 from natsoc._format.events import stored_version
 from natsoc._format.record import Record
+from natsoc._format.tokens import Position
 from natsoc._log.session import Feed, Session
 
 
@@ -54,20 +56,48 @@ class Unsealer:
 class EventFeed(Generic[E]):
     """From `EventStore.follow`: like a `Feed`, but of events."""
 
-    def __init__(self, _feed: Feed, _filter: str, _codec: Codec[E], _unsealer: Unsealer, /) -> None:
-        self._feed = _feed
-        self._filter = _filter
+    def __init__(
+        self,
+        _start: Callable[[Position | int | None], Feed],
+        _id: str | None,
+        _after: Position | int | None,
+        _after_version: int,
+        _codec: Codec[E],
+        _unsealer: Unsealer,
+        /,
+    ) -> None:
+        self._start = _start
+        self._feed = _start(_after)
+        self._id = _id
+        self._to_skip = _after_version
+        """How many of the feed's records are not above that version."""
         self._codec = _codec
         self._unsealer = _unsealer
         self._session = _unsealer.session
         self._secrets = NO_SECRETS
-        if _codec.sealing:
-            _feed._on_page = self._unseal
 
     async def __aenter__(self) -> Self:
-        await self._session.check_filter(self._filter, self._session.deadline())
+        session = self._session
+        layout = self._codec.layout
+        deadline = session.deadline()
+        filter = layout.every if self._id is None else layout.filter(self._id)
+        await session.check_filter(filter, deadline)
         await self._feed.__aenter__()
+        if self._id is not None and (self._to_skip or layout.raw_filter(self._id)):
+            history = await open_history(session, filter, deadline)
+            if history.head is None:
+                await self._codec.check_new(session, self._id, deadline)
+            elif self._to_skip:
+                await self._start_after_version(history)
+        if self._codec.sealing:
+            self._feed._on_page = self._unseal
         return self
+
+    async def _start_after_version(self, history: AggregateHistory) -> None:
+        version, records = await history.select(0, self._to_skip, last=1)
+        if records:
+            self._to_skip -= version
+            self._feed = await self._start(records[-1][1].position).__aenter__()
 
     async def __aexit__(self, *_: object) -> None:
         await self._feed.__aexit__()
@@ -79,7 +109,9 @@ class EventFeed(Generic[E]):
         codec = self._codec
         while True:
             record = await anext(self._feed)
-            if (event := codec.decode(record, self._secrets.get(record.sequence))) is not None:
+            if self._to_skip:
+                self._to_skip -= 1
+            elif (event := codec.decode(record, self._secrets.get(record.sequence))) is not None:
                 id = codec.layout.id_in(record.subject)
                 return Recorded(record, event, codec.store, id, stored_version(record))
 

@@ -26,6 +26,7 @@ from natsoc._format.ids import Id, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.tokens import Position
 from natsoc._log.session import Step
+from natsoc._reruns import check_write, running_unit
 
 
 class Repository(Generic[S, E]):
@@ -66,12 +67,11 @@ class Repository(Generic[S, E]):
         if not isinstance(copy, bool):
             raise InvalidInput(f"copy takes True or False, not {copy!r:.60}")
         isolate: type[Isolated[S]] = Isolated if copy else Trusted
-        saved = SnapshotStore(snapshots, store.name, isolate) if snapshots else None
+        fold = Fold(initial, evolve)
+        saved = SnapshotStore(snapshots, store._codec, fold, isolate) if snapshots else None
         self._store = store
         self._attempts = check_attempts(attempts)
-        self._states = States(
-            store._codec, Fold(initial, evolve), check_count("cache", cache), saved, isolate
-        )
+        self._states = States(store._codec, fold, check_count("cache", cache), saved, isolate)
 
     @property
     def store(self) -> EventStore[E]:
@@ -84,7 +84,10 @@ class Repository(Generic[S, E]):
         until: int | datetime | Position | None = None,
         at_least: Position | None = None,
     ) -> Loaded[S]:
-        """The state now, or as of the version, time or position `until`."""
+        """The state now, or as of the version, time or position `until`.
+
+        Inside a unit's `work`, the unit commits only if the state now stays as it is.
+        """
         session = self._store._log._connected()
         id = id_text(id)
         if until is not None:
@@ -93,10 +96,13 @@ class Repository(Generic[S, E]):
             sequence = records[-1][1].sequence if records else 0
         else:
             floor = session.stream.check_position(at_least)
-            deadline = session.deadline()
-            if session.admission.must_wait:
-                await session.admission.wait(deadline)
-            view, _ = await at_head(self._states, session, id, deadline, at_least=floor)
+            if unit := running_unit(session):
+                view = await unit.load_and_guard(self._states, id, floor)
+            else:
+                deadline = session.deadline()
+                if session.admission.must_wait:
+                    await session.admission.wait(deadline)
+                view, _ = await at_head(self._states, session, id, deadline, at_least=floor)
             state = view.state.lend()
             version = view.tip.version
             sequence = view.tip.sequence
@@ -120,6 +126,7 @@ class Repository(Generic[S, E]):
         raises `KeyReused` if its `fingerprint` differs from the first call's.
         """
         session = self._store._log._connected()
+        check_write("execute", session, key)
         states = self._states
         id = id_text(id)
         filter, scope = states.codec.layout.filter_and_scope(id)

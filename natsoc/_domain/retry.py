@@ -12,8 +12,6 @@ from natsoc._time import AFTER_CONFLICT
 
 _FREE_RERUNS = 10
 """With a limit on attempts, the time of the caller's own code is free for this many extra ones."""
-_MOST_OWN_WRITES = 10
-"""Code that writes to its own aggregate behind its back loses every time, and stores each time."""
 
 
 @dataclass(slots=True)
@@ -26,21 +24,16 @@ class Retries:
     counted: int = 0
     """Neither the cache nor this process's other commands change an answer, so an attempt that
     fails because of them is not counted."""
-    _own_writes: int = 0
     _lost_turns: int = 0
 
     @property
     def are_used_up(self) -> bool:
-        return self.counted >= (self.most or math.inf) or self._own_writes >= _MOST_OWN_WRITES
+        return self.counted >= (self.most or math.inf)
 
     def allow(self, attempt: Attempt, failure: Overtaken | Moved, was_check: bool) -> bool:
         self.made += 1
-        if isinstance(failure, Moved):
-            counts = any(step.lane.filter in attempt.fresh for step in failure.steps)
-        else:
-            caller = attempt.as_caller()
-            counts, caller.was_passed = caller.was_passed, False
-            self._own_writes += counts
+        was_read = any(step.lane.filter in attempt.fresh for step in failure.steps)
+        counts = isinstance(failure, Moved) and was_read
         self.counted += counts
 
         # So that the loop ends, the time of the caller's own code is counted after a while.
@@ -96,10 +89,10 @@ class Retries:
             )
         during = f"each of {self.counted} attempts" if self.counted > 1 else "the 1 attempt"
         limit = "attempts" if self.are_used_up else "the log's timeout"
-        cure = f"try later, or raise {limit}"
-        if self._own_writes >= _MOST_OWN_WRITES:
-            cure = "make no write inside decide or work, other than through the unit"
-        text = f"another writer changed {name} during {during}, so nothing was stored; {cure}"
+        text = (
+            f"another writer changed {name} during {during}, so nothing was stored; try later, or "
+            f"raise {limit}"
+        )
         if is_append:  # An append at any version never conflicts.
             return Unavailable(text)
         expected = lost.version - len(lost.drafts)

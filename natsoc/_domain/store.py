@@ -13,7 +13,7 @@ from uuid import UUID
 from natsoc._checks import check_count, check_time
 from natsoc._domain.append import Append, Appended
 from natsoc._domain.attempt import Attempt
-from natsoc._domain.codec import Codec
+from natsoc._domain.codec import Codec, unescaped_id
 from natsoc._domain.context import event_headers
 from natsoc._domain.event import E, Recorded, as_list
 from natsoc._domain.expect import Expect
@@ -21,7 +21,7 @@ from natsoc._domain.feed import EventFeed, Unsealer
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.pages import LinkedPages
 from natsoc._domain.history.tip import Numbered
-from natsoc._domain.history.tips import Tips
+from natsoc._domain.history.tips import KeyedTips, Tips
 from natsoc._domain.personal.sealing import Keys
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import Id, escape, id_text
@@ -31,7 +31,7 @@ from natsoc._format.subjects import MARKERS, check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._log.session import Part, Session
-from natsoc._telemetry import logger
+from natsoc._reruns import check_write, running_unit
 from natsoc._time import Deadline
 
 if TYPE_CHECKING:
@@ -87,11 +87,18 @@ class EventStore(Generic[E]):
         self._keyring = keyring
         name = check_name("store", name)
         self._layout = Layout(layout, name, log.stream, guard_filter)
+        for attribute in self._layout.ambiguous:
+            raise InvalidInput(
+                f"layout {layout!r} has {{{attribute}}} before {{id}}, but equal ids would share "
+                "one history whatever that is; make it a part of the id, or if they should, give "
+                f"guard_filter={self._layout.template_of_filter!r}"
+            )
         keys = keyring._keys if keyring else None
         self._codec: Codec[E] = Codec(
             name, self._layout, events, type_header, ignore, headers, keys
         )
         self._tips = Tips(self._codec)
+        self._keyed_tips = KeyedTips(self._codec)
         self._unsealer: Unsealer | None = None
         log._claim(name, self._layout.every)
         if keyring:
@@ -117,14 +124,17 @@ class EventStore(Generic[E]):
         session, layout = self._log._connected(), self._layout
         await session.check_filter(layout.every, session.deadline())
         seen: set[str] = set()
+        unreachable = ""
         async for subject in session.subjects(layout.every):
-            if subject.startswith(MARKERS) or (id := layout.id_in(subject)) in seen:
+            if subject.startswith(MARKERS):
                 continue
-            if layout.can_reach(subject):
+            if not layout.can_reach(subject):
+                unreachable = subject
+            elif (id := layout.id_in(subject)) not in seen:
                 seen.add(id)
                 yield id
-            else:
-                logger.warning("no id leads to %r, whose id is not escaped as ours", subject)
+        if unreachable:
+            raise unescaped_id(unreachable)
 
     async def read(
         self,
@@ -151,20 +161,28 @@ class EventStore(Generic[E]):
         ]
         return History(events=events, version=version)
 
-    def follow(self, id: Id | None = None, *, after: Position | int | None = None) -> EventFeed[E]:
+    def follow(
+        self,
+        id: Id | None = None,
+        *,
+        after: Position | int | None = None,
+        after_version: int | None = None,
+    ) -> EventFeed[E]:
         """One aggregate's events, or all: history, then new ones, without end.
 
-        `after` is a position or a stream sequence, and not a version as in `read`. The feeds of a
-        store share one consumer.
+        It starts `after` a position, or for all aggregates also a stream sequence; or for one,
+        `after_version`. The feeds of a store share one consumer.
         """
-        session, layout = self._log._connected(), self._layout
+        session = self._log._connected()
+        layout = self._layout
         text = None if id is None else id_text(id)
+        _check_start(text, after, after_version)
         filter = layout.every if text is None else layout.filter(text)
         part = None if text is None else Part(escape(text), partial(LinkedPages, session, filter))
-        feed = session.follow_part(layout.every, layout.id_token, part, filter, after)
+        start = partial(session.follow_part, layout.every, layout.id_token, part, filter)
         if self._unsealer is None or self._unsealer.session is not session:
             self._unsealer = Unsealer(self._codec, session)
-        return EventFeed(feed, filter, self._codec, self._unsealer)
+        return EventFeed(start, text, after, after_version or 0, self._codec, self._unsealer)
 
     async def append(
         self,
@@ -178,9 +196,14 @@ class EventStore(Generic[E]):
     ) -> Appended:
         """Store all of `events` or none, if the aggregate is at version `expect` (0: it is new).
 
-        Unlike `Repository.execute`, it cannot check that an `evolve` accepts them.
+        A repeat of `key` on this aggregate stores nothing, and raises `KeyReused` if its
+        `fingerprint` differs from the first call's. Unlike `Repository.execute`, it cannot check
+        that an `evolve` accepts the events.
         """
-        session, id, headers = self._log._connected(), id_text(id), event_headers(metadata)
+        session = self._log._connected()
+        check_write("append", session, key)
+        id = id_text(id)
+        headers = event_headers(metadata)
         if events is None:
             raise InvalidInput("expected a list of events, not None")
         drafts = [self._codec.encode(id, event, headers) for event in as_list(events)]
@@ -188,14 +211,10 @@ class EventStore(Generic[E]):
         attempt = Attempt(session, make_key(key, scope, fingerprint), session.deadline())
         if not isinstance(expect, Expect):
             expect = check_count("expect (a version, EXISTS or ANY)", expect)
-        elif key is not None and not session.stream.duplicate_window:
-            # The stream may have got one since its last look.
-            await session.ready(attempt.deadline)
-            if not session.stream.duplicate_window:
-                # The write is guarded, but a repeat reads a new guard, and so would be stored too.
-                write = f"an append with {expect!r}, not a version"
-                raise session.stream.no_duplicate_window(write)
-        return await Append(attempt, scope, None, expect, self._tips, id, filter, drafts).run()
+        # A write past the index of keys would leave that out of date.
+        uses_index = key is not None or self._keyed_tips.is_current(id)
+        tips = self._keyed_tips if uses_index else self._tips
+        return await Append(attempt, scope, None, expect, tips, id, filter, drafts).run()
 
     async def _select(
         self,
@@ -215,14 +234,30 @@ class EventStore(Generic[E]):
             floor = max(floor, session.stream.check_position(until, "until"))
         elif until is not None:
             check_count("until (a version, a datetime or a Position)", until)
+        if until is None and (unit := running_unit(session)):
+            await unit.load_and_guard(self._tips, id, floor)
         deadline = session.deadline()
         if session.admission.must_wait:
             await session.admission.wait(deadline)
         with session.telemetry.span("load", self.name, id), session.admission:
             history = await open_history(session, self.filter(id), deadline, floor)
+            if history.head is None:
+                await self._codec.check_new(session, id, deadline)
             version, records = await history.select(after, until, last)
             session.telemetry.received(record for _, record in records)
             return version, records, history.deadline
+
+
+def _check_start(id: str | None, after: Position | int | None, after_version: int | None) -> None:
+    if after_version is not None:
+        check_count("after_version", after_version)
+        if id is None or after is not None:
+            raise InvalidInput("after_version needs an aggregate's id, and cannot go with after")
+    elif id is not None and type(after) is int and after > 0:
+        raise InvalidInput(
+            f"after={after} could be a version or a stream sequence; write after_version={after}, "
+            "or give a Position"
+        )
 
 
 def check_store(store: EventStore[E]) -> EventStore[E]:

@@ -23,6 +23,7 @@ from natsoc._format.keys import STREAM_SCOPE, Key, make_key
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._log.session import Step
+from natsoc._reruns import Rerunnable, check_write
 
 
 class Committed(Generic[T]):
@@ -121,13 +122,14 @@ class _Atomically(Command[Committed[T]]):
         self._is_idle = False
         self._key_end = None
         try:
-            running = self.work(UnitOfWork(self.log, attempt, self.metadata))
-            if not isawaitable(running):
-                raise InvalidInput("work must be an async function of the unit")
-            self._value = await attempt.with_clock_stopped(running)
-            self._is_idle = not attempt.steps
+            with Rerunnable(attempt.session, unit=attempt):
+                running = self.work(UnitOfWork(self.log, attempt, self.metadata))
+                if not isawaitable(running):
+                    raise InvalidInput("work must be an async function of the unit")
+                self._value = await attempt.with_clock_stopped(running)
+            self._is_idle = not attempt.steps and not attempt.guards
         finally:
-            attempt.may_be_stale = attempt.closed = True
+            attempt.close()
 
     def result(self, end: int) -> Committed[T]:
         return Committed((self._value,), self.attempt.session.position(end) if end else None)
@@ -178,7 +180,9 @@ async def atomically(
     """
     if not isinstance(log, Log) or not callable(work):
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
-    session, parsed = log._connected(), make_key(key, STREAM_SCOPE, fingerprint)
+    session = log._connected()
+    check_write("atomically", session, key)
+    parsed = make_key(key, STREAM_SCOPE, fingerprint)
     attempts = check_attempts(attempts)
     encode_metadata(metadata)
     if parsed and parsed.permanent:  # A stream without markers is refused before `work` runs.

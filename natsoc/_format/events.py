@@ -16,6 +16,8 @@ ENCRYPTED = " personal"
 """Ends the revision of an event with encrypted fields, so that a reader that would take their
 replacements for the values stops."""
 NO_KEYRING = "it has encrypted fields, but its store has no keyring, or their header is gone"
+MAX_DEPTH = 200
+"""Of metadata. A reader may have little of its stack left."""
 
 _VERSION, _REVISION, _METADATA = map(needle, (VERSION, REVISION, METADATA))
 _ENCRYPTED = ENCRYPTED.encode()
@@ -28,11 +30,24 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> str | None:
         raise InvalidInput(f"metadata must be a mapping, not {type(metadata).__name__}")
     try:
         text = json.dumps(dict(metadata), allow_nan=False, separators=(",", ":"))
+        if text.count("[") + text.count("{") > MAX_DEPTH and _depth(dict(metadata)) > MAX_DEPTH:
+            raise ValueError(f"it is nested over {MAX_DEPTH} deep")
         if json.loads(text) != dict(metadata):
             raise ValueError("it would read back changed (a tuple, or a key that is not text)")
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput(f"metadata must be plain JSON: {error}") from None
     return text if metadata else None
+
+
+def _depth(value: object) -> int:
+    depth = 0
+    level = [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [
+            part for each in level for part in (each.values() if isinstance(each, dict) else each)
+        ]
+    return depth
 
 
 def stored_metadata(record: Record) -> dict[str, Any]:

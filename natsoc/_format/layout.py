@@ -17,6 +17,10 @@ class Layout:
         self, template: str, store: str, stream: str, guard_filter: str | None = None
     ) -> None:
         tokens = template.replace("{store}", store).split(".") if isinstance(template, str) else []
+        self._allows_more = tokens[-1:] == [">"]
+        """Whether other writers' subjects may have further tokens, which mean nothing."""
+        if self._allows_more:
+            tokens.pop()
         names = [match[1] if (match := _PLACEHOLDER.fullmatch(t)) else None for t in tokens]
         literals = [token for token, name in zip(tokens, names, strict=True) if name is None]
         if (
@@ -24,10 +28,12 @@ class Layout:
             or names.count("type") > 1
             or not all(map(_is_literal, literals))
             or f"{tokens[0]}." == MARKERS
+            or (self._allows_more and names[-1] in (None, "id"))
         ):
             raise InvalidInput(
                 f"layout {template!r} is malformed; join with dots literal tokens, one {{id}}, and "
-                "any of {store}, {type} and event attributes, each a whole token"
+                "any of {store}, {type} and event attributes, each a whole token; only {type} or "
+                "an attribute can have .> after it"
             )
         self._tokens = tokens
         self._id_at = names.index("id")
@@ -48,6 +54,10 @@ class Layout:
         pattern = default
         if guard_filter is not None:
             pattern = _parse_guard_filter(guard_filter, store, written, self._id_at)
+        self.ambiguous = [
+            name for n, name in self.attributes.items() if n < self._id_at and guard_filter is None
+        ]
+        """The attributes that may be meant as a part of an aggregate's identity."""
         self.every = ".".join(pattern)
         """The filter that matches all of the store's events."""
         self.matches = matcher([self.every])
@@ -63,6 +73,10 @@ class Layout:
     @property
     def has_type(self) -> bool:
         return self._type_at is not None
+
+    @property
+    def template_of_filter(self) -> str:
+        return f"{self._before}{{id}}{self._after}"
 
     def check_name(self, name: str) -> None:
         """Raise unless the subject of an event called `name` is under its aggregate's filter."""
@@ -138,20 +152,25 @@ class Layout:
         id = ids.unescape(token)
         return ids.escape(id) == token and len(id.encode()) <= ids.MAX_BYTES
 
-    def type_in(self, subject: str, known: Container[str]) -> tuple[str | None, str]:
-        """The event's name, and any tokens that are left over. The longest `known` name wins."""
+    def raw_filter(self, id: str) -> str | None:
+        """Where a writer that does not escape ids has this one's events, if no id leads there."""
+        if ids.escape(id) == id or ids.escape(ids.unescape(id)) == id or not is_token(id):
+            return None
+        return self._before + id + self._after
+
+    def type_in(self, subject: str, known: Container[str]) -> str | None:
+        """The event's name. If further tokens are allowed, the longest `known` name wins."""
         tokens = subject.split(".")
         at = self._type_at
         if len(tokens) == len(self._tokens) and at is not None and not self._fits:
-            return tokens[at], ""
+            return tokens[at]
         if at is None or at >= len(tokens) or (self._fits and not self._fits(subject)):
-            return None, ""
-        if (extra := len(tokens) - len(self._tokens)) <= 0:
-            return tokens[at], ""
-        for more in range(extra if self._ends_in_type else 0, -1, -1):
-            if (name := ".".join(tokens[at : at + 1 + more])) in known:
-                return name, ".".join(tokens[len(self._tokens) + more :])
-        return ".".join(tokens[at : at + 1 + extra * self._ends_in_type]), ""
+            return None
+        extra = max(len(tokens) - len(self._tokens), 0)
+        if not self._ends_in_type:
+            return tokens[at] if self._allows_more or not extra else None
+        names = [".".join(tokens[at : at + 1 + more]) for more in range(extra, -1, -1)]
+        return next((name for name in names if self._allows_more and name in known), names[0])
 
 
 def _is_literal(token: str) -> bool:

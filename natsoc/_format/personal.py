@@ -1,8 +1,11 @@
 """Encrypted fields: the header that holds them, and the names and entries of their keys."""
 
+import json
 import re
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Iterable
+from functools import lru_cache
+from hashlib import sha256
 from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel
@@ -10,14 +13,17 @@ from pydantic import BaseModel
 from natsoc._format.buckets import key_token, token_text
 from natsoc._format.headers import needle
 from natsoc._format.record import Record, find_header
+from natsoc._format.tokens import Position
 
 PERSONAL = "Natsoc-Personal"
+MARKED = "Natsoc-Marked"
 NONCE_BYTES = 12
 TAG_BYTES = 16
 MOST_HEADER_BYTES = 60_000
 """The server takes 65,535 bytes for all of a message's headers."""
 
 _PERSONAL = needle(PERSONAL)
+_MARKED = needle(MARKED)
 _NAME = re.compile(r"([\w=-]{1,768})\.([\w=-]{1,768})\.([\w=-]{1,768})\.(0|[1-9]\d{0,17})", re.A)
 
 
@@ -65,6 +71,51 @@ def stored_parts(record: Record) -> list[tuple[str, bytes]] | None:
             data = b""
         parts.append((name.decode(errors="replace"), data))
     return parts
+
+
+def marked_value(members: Iterable[str]) -> str:
+    return json.dumps(list(members), separators=(",", ":"))
+
+
+def stored_marked(record: Record) -> frozenset[str] | None:
+    """The payload's members that have only replacements. An earlier release did not say."""
+    value = find_header(record, _MARKED)
+    return None if value is None else _parse_marked(value)
+
+
+@lru_cache(maxsize=256)
+def _parse_marked(value: bytes) -> frozenset[str] | None:
+    try:
+        return frozenset(json.loads(value))
+    except (ValueError, TypeError, RecursionError):
+        return None
+
+
+def note_name(owner: str, store: str, id: str) -> str:
+    """Of the entry that says that the owner has values in the clear in this aggregate."""
+    return ".".join([*map(key_token, (owner, store, id)), "clear"])
+
+
+def noted_aggregate(name: str) -> tuple[str, str] | None:
+    """The store and the id, if that is a note's name."""
+    match name.split("."):
+        case [_, store, id, "clear"]:
+            return token_text(store), token_text(id)
+    return None
+
+
+def progress_name(store: str, marks: str) -> str:
+    """No owner's token is `=`. With other marks, other values are in the clear."""
+    return f"=.{key_token(store)}.{sha256(marks.encode()).hexdigest()[:16]}"
+
+
+class Progress(BaseModel):
+    """All values in the clear up to this event have their notes. It reads as a tombstone."""
+
+    format: Literal[1] = 1
+    wrapped: None = None
+    position: Position
+    time: int
 
 
 class _KeyEntry(BaseModel):

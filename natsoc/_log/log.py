@@ -24,6 +24,7 @@ from natsoc._log.session import Session
 from natsoc._log.transaction import Transaction
 from natsoc._log.transfer.ingest import Ingest, Source
 from natsoc._log.write.commit import check_message
+from natsoc._reruns import check_write
 from natsoc._wire.dial import Target
 
 
@@ -96,9 +97,15 @@ class Log:
         expect: Guard | None,
         headers: Mapping[str, str] | None = None,
         key: str | UUID | None = None,
+        fingerprint: str | bytes | None = None,
     ) -> Position:
-        """Store one message if `expect` holds. A repeat of `key` on this subject stores nothing."""
+        """Store one message if `expect` holds.
+
+        A repeat of `key` on this subject stores nothing, and raises `KeyReused` if its
+        `fingerprint` differs from the first call's.
+        """
         session = self._connected()
+        check_write("publish", session, key)
         deadline = session.deadline()
         if not session.is_ready():
             await session.ready(deadline)
@@ -108,13 +115,18 @@ class Log:
             session.stream.check_guard_filter(expect.filter)
         elif expect is not None:
             raise InvalidInput(f"expect takes a Guard, or None for no guard, not {expect!r:.60}")
-        guards, parsed = {expect.filter: expect.sequence} if expect else {}, make_key(key, subject)
+        guards = {expect.filter: expect.sequence} if expect else {}
+        parsed = make_key(key, subject, fingerprint)
+        if parsed and not parsed.generated and session.stream.has_markers:
+            parsed = parsed._replace(permanent=True)
         commit = await session.write([message], guards, parsed, subject, deadline)
         return session.position(commit.end)
 
-    def transaction(self, *, key: str | UUID | None = None) -> Transaction:
+    def transaction(
+        self, *, key: str | UUID | None = None, fingerprint: str | bytes | None = None
+    ) -> Transaction:
         """Collect guards and messages in an `async with` block; store all or none as it ends."""
-        return Transaction(self._connected(), make_key(key, STREAM_SCOPE))
+        return Transaction(self._connected(), make_key(key, STREAM_SCOPE, fingerprint))
 
     async def guard(self, filter: str, *, where: Mapping[str, str] | None = None) -> Guard:
         """The present guard. Raises `Conflict` unless the newest match has the headers `where`."""
@@ -168,7 +180,9 @@ class Log:
         An exception from `messages` comes out as it is, with the count in a note. A copied commit
         is never split across batches, and one that is given only in part becomes a whole commit.
         """
-        return await Ingest(self._connected(), progress).run(messages)
+        session = self._connected()
+        check_write("ingest", session, None)
+        return await Ingest(session, progress).run(messages)
 
     def _claim(self, store: str, filter: str) -> None:
         """Two stores over one subject would each guard it with a filter of its own."""

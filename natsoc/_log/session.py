@@ -1,17 +1,17 @@
 """The one interface to the log. The layers above read and write through a `Session` alone."""
 
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from natsoc._errors import InvalidInput, Unavailable, Unsupported
+from natsoc._errors import Conflict, InvalidInput, KeyReused, Unavailable, Unsupported
 from natsoc._format.buckets import default_bucket
 from natsoc._format.commits import commit_end
-from natsoc._format.keys import Key
+from natsoc._format.keys import Key, stored_digest
 from natsoc._format.record import Frame, Outgoing, Record, to_frames
 from natsoc._format.tokens import Position
 from natsoc._log.admission import Admission, too_late
@@ -26,9 +26,10 @@ from natsoc._log.read.replay import Replay
 from natsoc._log.read.scan import Scan
 from natsoc._log.read.tail import Tail
 from natsoc._log.write.commit import Commit, Guards, build, new_check
-from natsoc._log.write.key_index import KeyIndex, collect_keys
+from natsoc._log.write.key_index import Entries, Hints, KeyIndex, collect_keys
 from natsoc._log.write.lane import NO_EVENTS, Lane, Step, Tip, View
 from natsoc._log.write.lookup import ask_window, failed_guards
+from natsoc._log.write.refusals import Refusals
 from natsoc._log.write.sequencer import Sequencer
 from natsoc._log.write.turns import Caller, Turns
 from natsoc._telemetry import Telemetry, logger
@@ -43,8 +44,10 @@ __all__ = [
     "Bucket",
     "Caller",
     "Commit",
+    "Entries",
     "Era",
     "Feed",
+    "Hints",
     "KeyIndex",
     "Lane",
     "Part",
@@ -81,6 +84,7 @@ class Session:
         self.turns = Turns(reader, self.lanes)
         self._sequencer = Sequencer(reader, self.admission, self.telemetry)
         self.submit = self._sequencer.write
+        self.prepare_refusal = Refusals(reader, self._sequencer.unsettled, self.write_built).prepare
         self._has_warned_of_size = False
         self._buckets: dict[str, Bucket] = {}
         self._hubs: dict[str, Hub] = {}
@@ -204,8 +208,36 @@ class Session:
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
             await self.get_ready(commit, commit.guards, deadline)
-            await self.submit(commit, deadline)
+            try:
+                await self.submit(commit, deadline)
+            except Conflict:
+                if not key or not await self._is_repeat(commit, key, deadline):
+                    raise
+            if commit.is_duplicate:
+                await self.check_fingerprint(key, commit.end, deadline)
             return commit
+
+    async def _is_repeat(self, commit: Commit, key: Key, deadline: Deadline) -> bool:
+        """For one that has met a conflict. If it is a repeat, it gets the first write's outcome."""
+        # A marker would fail every other writer's guard on the whole stream, and theirs this one's.
+        if await self.prepare_refusal(key, deadline, proves_leader=">" not in commit.guards):
+            subject = commit.frames[commit.length - 1][0]
+            commit.end = await self.find_key(key, subject, deadline)
+            commit.is_duplicate = commit.end > 0
+        return commit.is_duplicate
+
+    async def check_fingerprint(self, key: Key | None, end: int, deadline: Deadline) -> None:
+        """For a repeat, whose key's first commit ends at `end`."""
+        if key is None or key.digest is None:
+            return
+        first = await self.record_at(end, deadline, end)
+        if first is None and key.permanent:
+            _, first = await self.head(self.stream.marker(f"key.{key.id}"), deadline)
+        if first and stored_digest(first) not in (key.digest, None):
+            raise KeyReused(
+                f"key {key.text!r:.80} was first used with another fingerprint, so nothing was "
+                "stored; give a new request a new key"
+            )
 
     def build(
         self,
@@ -249,12 +281,11 @@ class Session:
             self.stream.describe_leaf_limit(),
         )
 
-    async def write_chunk(self, chunk: Commit) -> int:
-        """Store a chunk of a bulk load, and return its last sequence."""
-        deadline = self.deadline()
-        await self.get_ready(chunk, {}, deadline)
-        await self.submit(chunk, deadline)
-        return chunk.end
+    async def write_built(self, commit: Commit, deadline: Deadline) -> int:
+        """Store a commit that was built elsewhere, as for a bulk load. Returns where it ends."""
+        await self.get_ready(commit, {}, deadline)
+        await self.submit(commit, deadline)
+        return commit.end
 
     async def find_key(self, key: Key, subject: str | None, deadline: Deadline) -> int:
         """Where the commit under `key` ends, by its marker or the duplicate window; else 0.
@@ -310,7 +341,7 @@ class Session:
 
     async def read_bucket(
         self, bucket: Bucket, stream: Stream, last: int, after: int = 0
-    ) -> AsyncIterator[tuple[str, Record]]:
+    ) -> AsyncGenerator[tuple[str, Record]]:
         """Each key with its value, up to the revision `last`. `stream` describes the bucket."""
         # In a stream with gaps, the server walks a whole file for each page, to count what is left.
         scan = Scan(Reader(self._api, stream), ">", after, last, page_scale=4)

@@ -14,6 +14,7 @@ from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard, stale_guard
 from natsoc._log.session import Session
 from natsoc._log.write.commit import check_message
+from natsoc._reruns import check_write
 from natsoc._time import Deadline
 
 
@@ -113,6 +114,7 @@ class Transaction:
             stream.check_guard_filter(filter)
 
     async def _commit(self, deadline: Deadline) -> None:
+        check_write("transaction", self._session, self._key)
         commit = await self._session.write(
             self._messages, self._guards, self._key, STREAM_SCOPE, deadline
         )
@@ -125,9 +127,13 @@ class Transaction:
         """With no message to carry them, the guards are checked by reading."""
         failed = await self._session.failed_guards(self._guards, deadline)
         if self._key:
+            proves_leader = bool(failed) and ">" not in self._guards
+            await self._session.prepare_refusal(self._key, deadline, proves_leader=proves_leader)
             self._end = await self._session.find_key(self._key, None, deadline)
             self._duplicate = self._end > 0
-        if failed and not self._duplicate:
+        if self._duplicate:
+            await self._session.check_fingerprint(self._key, self._end, deadline)
+        elif failed:
             filter, actual = next(iter(failed.items()))
             raise stale_guard(filter, self._guards[filter], actual)
 

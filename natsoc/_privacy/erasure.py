@@ -2,10 +2,13 @@
 
 1. `Erased` is stored, under the guard. From then on no write can use the owner's key.
 2. That key is destroyed.
+
+A value from before its field was marked has no key. There, `Erased` makes reads hide it.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from natsoc._domain.append import Append
@@ -13,21 +16,28 @@ from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Draft
 from natsoc._domain.context import event_headers
 from natsoc._domain.expect import ANY
+from natsoc._domain.history.events import open_history
 from natsoc._domain.personal.generations import FIRST, after_erasure
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.store import EventStore
 from natsoc._errors import DecodeError, HistoryLost, InvalidInput
-from natsoc._format.personal import KeyName, keys_of
+from natsoc._format.personal import KeyName, keys_of, noted_aggregate
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
-from natsoc._log.session import Stream
+from natsoc._privacy.clear_values import Search, owners_in_the_clear
 from natsoc._privacy.vault import Vault, is_tombstone
 from natsoc._tasks import run_together
+from natsoc._telemetry import logger
 
 _AT_ONCE = 64
 
-_Entries = dict[int, Record | None]
-"""One aggregate's keys of the owner, by generation."""
+
+@dataclass(slots=True)
+class _Found:
+    """What the owner has in one aggregate."""
+
+    keys: dict[int, Record | None] = field(default_factory=dict)  # by generation
+    has_clear_values: bool = False
 
 
 @dataclass(slots=True)
@@ -38,17 +48,38 @@ class _EndGeneration(Append):
     """
 
     owner: str
-    listed: _Entries
+    found: _Found
     ended: int = 0
     """How many generations are over once it has run."""
+    in_the_clear: Sequence[int] = ()
+    """The sequences of the events with such values of the owner."""
 
     async def prepare(self) -> None:
         step = await self.attempt.load(self.tips, self.id, self.filter)
-        generation, self.drafts = step.generations.get(self.owner, FIRST), []
-        if generation.is_used and generation.number in self.listed:
-            self.drafts, generation = [await self._draft()], after_erasure(generation)
+        generation = step.generations.get(self.owner, FIRST)
+        self.drafts = []
+        must_hide = self.found.has_clear_values and await self._shows_clear_values()
+        if must_hide or (generation.is_used and generation.number in self.found.keys):
+            self.drafts = [await self._draft()]
+            if generation.is_used:
+                self.found.keys.setdefault(generation.number)
+            generation = after_erasure(generation)
         self.ended = generation.number
         await Append.prepare(self)
+
+    async def _shows_clear_values(self) -> bool:
+        attempt = self.attempt
+        codec = self.tips.codec
+        history = await open_history(attempt.session, self.filter, attempt.deadline)
+        records = [record for _, record in (await history.what_is_left()).records]
+        clear = await owners_in_the_clear(codec, attempt.session, records)
+        attempt.deadline = max(attempt.deadline, history.deadline)
+        attempt.may_be_stale = True
+        self.in_the_clear = [record.sequence for record, owner in clear if owner == self.owner]
+        if not self.in_the_clear:
+            return False
+        later = (record for record in records if record.sequence > self.in_the_clear[-1])
+        return Erased(owner=self.owner) not in map(codec.erasure_in, later)
 
     async def _draft(self) -> Draft:
         """`Erased` lacks the layout's attributes, and the stream may take only certain values."""
@@ -66,57 +97,102 @@ class Erasure:
     vault: Vault
     stores: Mapping[str, EventStore[Any]]
     owner: str
+    only: set[str] | None
+    """The names of the stores that it is limited to."""
     _newest: int = 0
     """The last sequence of the aggregates that the owner has been erased from."""
     _has_written: bool = False
     _damage: DecodeError | HistoryLost | None = None
 
-    async def run(self, stream: Stream) -> Position | None:
-        """`stream` describes the bucket."""
-        session, found = self.vault.session, list((await self._find(stream)).items())
+    async def run(self) -> Position | None:
+        session = self.vault.session
+        await session.wait_for_leader(session.deadline())
+        found = list((await self._find()).items())
         if found:
             await session.wait_for_leader(session.deadline())
         for start in range(0, len(found), _AT_ONCE):
             some = found[start : start + _AT_ONCE]
-            await run_together(self._erase(*aggregate, entries) for aggregate, entries in some)
+            await run_together(self._erase(*aggregate, each) for aggregate, each in some)
         if self._damage:
             raise self._damage
         return session.position(self._newest) if self._has_written else None
 
-    async def _find(self, stream: Stream) -> dict[tuple[str, str], _Entries]:
-        """A key is filed before its first use, so this has all data that is stored by now."""
-        session, bucket, filter = self.vault.session, self.vault.bucket, keys_of(self.owner)
-        names = sorted({name async for name in session.list_bucket(bucket, stream, filter)})
-        found: dict[tuple[str, str], _Entries] = {}
-        unknown = set()
+    async def _find(self) -> dict[tuple[str, str], _Found]:
+        """By store and id. A key is filed before its first use, so this has all that is stored."""
+        found: defaultdict[tuple[str, str], _Found] = defaultdict(_Found)
+        async with self.vault.searching:
+            for store in [self.stores[name] for name in self.only or self.stores]:
+                if store._codec.describe_marks():
+                    for id in await Search(self.vault, store._codec).run(self.owner):
+                        found[store.name, id].has_clear_values = True
+        async for text, entry in self._entries():
+            if name := KeyName.parse(text):
+                if name.store in self.stores or (entry and entry.data and not is_tombstone(entry)):
+                    found[name.store, name.id].keys[name.generation] = entry
+            elif aggregate := noted_aggregate(text):
+                found[aggregate].has_clear_values = True
+        if self.only is None:
+            self._check_whole(found)
+            return found
+        return {aggregate: each for aggregate, each in found.items() if aggregate[0] in self.only}
+
+    async def _entries(self) -> AsyncIterator[tuple[str, Record | None]]:
+        """The owner's, in the bucket."""
+        session = self.vault.session
+        bucket = self.vault.bucket
+        stream = await self.vault.describe(session.deadline())
+        if stream is None:
+            return
+        names = sorted(
+            {name async for name in session.list_bucket(bucket, stream, keys_of(self.owner))}
+        )
         for start in range(0, len(names), 1000):
-            entries = await bucket.get_many(some := names[start : start + 1000], session.deadline())
-            for text, entry in zip(some, entries, strict=True):
-                if (name := KeyName.parse(text)) and name.store in self.stores:
-                    found.setdefault((name.store, name.id), {})[name.generation] = entry
-                elif name and entry and entry.data and not is_tombstone(entry):
-                    unknown.add(name.store)
-        if unknown:
+            some = names[start : start + 1000]
+            for entry in zip(some, await bucket.get_many(some, session.deadline()), strict=True):
+                yield entry
+
+    def _check_whole(self, aggregates: Collection[tuple[str, str]]) -> None:
+        """For an erasure from every store."""
+        if unknown := {store for store, _ in aggregates if store not in self.stores}:
             raise InvalidInput(
                 f"owner {self.owner!r} has data in store {', '.join(sorted(unknown))}, which this "
                 "keyring was not given, so nothing was erased; make that EventStore with it first"
             )
-        return found
+        own = sorted(
+            store
+            for store, id in aggregates
+            if id == self.owner and self.stores[store]._codec.ids_are_owners
+        )
+        if len(own) > 1 and self.owner.lstrip("-").isdecimal():
+            raise InvalidInput(
+                f"{self.owner} is an id in the stores {', '.join(own)}, and may stand for several "
+                "people, so nothing was erased; give erase this person's stores=[...]"
+            )
 
-    async def _erase(self, store: str, id: str, entries: _Entries) -> None:
+    async def _erase(self, store: str, id: str, found: _Found) -> None:
         session, tips = self.vault.session, self.stores[store]._tips
         filter, scope = tips.codec.layout.filter_and_scope(id)
         attempt = Attempt(session, None, session.deadline())
-        end = _EndGeneration(attempt, scope, None, ANY, tips, id, filter, [], self.owner, entries)
+        end = _EndGeneration(attempt, scope, None, ANY, tips, id, filter, [], self.owner, found)
         try:
             position = (await end.run()).position
         except (DecodeError, HistoryLost) as error:  # It must not hold up the other aggregates.
             self._damage = self._damage or error
             return
-        if position and end.ended:
+        if end.in_the_clear:
+            logger.error(
+                "owner %r has values from before their fields were marked Personal in %s %r, first "
+                "at sequence %d. Reads now hide them, but they stay on disk; purge that aggregate, "
+                "or repair it in an export",
+                self.owner,
+                store,
+                id,
+                end.in_the_clear[0],
+            )
+        if position and (end.ended or end.in_the_clear):
             self._newest = max(self._newest, position.sequence)
         self._has_written |= bool(end.drafts)
-        for generation, entry in entries.items():
+        for generation, entry in found.keys.items():
             if generation < end.ended:
                 name = str(KeyName(self.owner, store, id, generation))
                 was_alive = await self.vault.destroy(name, entry, session.deadline())

@@ -1,6 +1,6 @@
 """The keyring's public face."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from natsoc._domain.store import EventStore, KeyHolder
@@ -39,18 +39,23 @@ class Keyring(KeyHolder):
         self._stores: dict[str, EventStore[Any]] = {}
         self._vault: Vault | None = None
 
-    async def erase(self, owner: Id) -> Position | None:
+    async def erase(
+        self, owner: Id, *, stores: Iterable[EventStore[Any] | str] | None = None
+    ) -> Position | None:
         """Append `Erased` to each aggregate that has data of `owner`, and destroy its keys.
 
         Returns a position that includes all those events, or `None` if nothing was left to do.
         After an error or a crash, call it again. If it keeps naming a damaged aggregate, the
-        others are erased: repair or purge that one. It is a write of its own, so do not call it in
-        `decide` or `work`.
+        others are erased: repair or purge that one.
+
+        `stores` limits it to those stores, or store names. A number needs that if it is the id of
+        an aggregate with data of its own in several, since those may be different people.
         """
-        erasure = Erasure(vault := self._writable(), self._stores, id_text(owner, "an owner"))
+        vault = self._writable()
+        erasure = Erasure(vault, self._stores, id_text(owner, "an owner"), self._names(stores))
         try:
-            stream = await self._find_bucket(vault)
-            return await erasure.run(stream) if stream else None
+            await self._find_bucket(vault)
+            return await erasure.run()
         except NatsocError as error:
             error.add_note(f"the erasure of {erasure.owner!r} is unfinished; call erase again")
             raise
@@ -59,6 +64,20 @@ class Keyring(KeyHolder):
         """Wrap every key with the first master key. Returns how many had another."""
         stream = await self._find_bucket(vault := self._writable())
         return await Rotation(vault).run(stream) if stream else 0
+
+    def _names(self, stores: Iterable[EventStore[Any] | str] | None) -> set[str] | None:
+        if stores is None:
+            return None
+        listed = (
+            list(stores) if isinstance(stores, Iterable) and not isinstance(stores, str) else []
+        )
+        names = {name for name, store in self._stores.items() if name in listed or store in listed}
+        if not listed or not all(
+            each in list(names) or each in self._stores.values() for each in listed
+        ):
+            known = ", ".join(self._stores) or "none"
+            raise InvalidInput(f"stores is a list of one or more of this keyring's stores: {known}")
+        return names
 
     async def _find_bucket(self, vault: Vault) -> Stream | None:
         """`None` if no key was ever made. A bucket that is lost must not pass for that."""

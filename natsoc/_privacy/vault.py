@@ -4,6 +4,7 @@ An entry is absent, then a key, and at last a tombstone. Each step is a compare-
 can bring a destroyed key back, or replace one that a writer may have.
 """
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -14,8 +15,8 @@ from natsoc._format.personal import key_entry, wrapped_key
 from natsoc._format.record import Record
 from natsoc._log.session import Bucket, Era, Session, Stream
 from natsoc._privacy import cipher
+from natsoc._privacy.master_check import MasterCheck
 from natsoc._privacy.replicas import Replicas
-from natsoc._telemetry import logger
 from natsoc._time import Deadline
 
 CACHED_KEYS = 100_000
@@ -39,9 +40,15 @@ class Vault(Keys):
     _confirmed: tuple[str, int] = ("", 0)
     """When the bucket was created, and a revision. No cached key was destroyed up to there."""
     _is_fit: bool = False
+    _master_check: MasterCheck = field(init=False)
+    searching: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """For the values in the clear. The second search then has little left to read."""
 
     encrypt = staticmethod(cipher.encrypt)
     decrypt = staticmethod(cipher.decrypt)
+
+    def __post_init__(self) -> None:
+        self._master_check = MasterCheck(self.session, self.bucket, self.open)
 
     async def to_read(
         self, names: Collection[str], deadline: Deadline, *, confirm: bool
@@ -66,6 +73,11 @@ class Vault(Keys):
         if self.session.stream.read_only:
             raise self.session.stream.read_only_error()
         await self._check_fit(deadline)
+        check = self._master_check
+        if fault := await check.find_fault(deadline):
+            return fault
+        if is_unproved := not check.witness:
+            check.unproved.add(name)
         confirmed, made = self._confirmed, cipher.new_key()
         key: Key = made
 
@@ -78,6 +90,9 @@ class Vault(Keys):
         exists = await self.bucket.has(name, deadline)
         entry = await self.bucket.get(name, deadline) if exists else None
         await self.update(name, entry, unless_present, deadline)
+        if is_unproved and key is made and (fault := await check.find_fault(deadline)):
+            await self.destroy(name, None, deadline)
+            return fault
         return self._keep(name, key, confirmed)
 
     async def destroy(self, name: str, entry: Record | None, deadline: Deadline) -> bool:
@@ -173,16 +188,10 @@ class Vault(Keys):
             self._confirmed = now
 
     async def _check_fit(self, deadline: Deadline) -> None:
-        """Before the first new key. Only the keys that exist can show a wrong master key."""
-        stream = None if self._is_fit else await self.bucket.find(deadline)
-        if not stream or self._is_fit:  # Another call may have looked meanwhile.
-            return
-        self._refuse_unfit(stream)
-        self._is_fit = True
-        newest = await self.bucket.get(">", deadline, confirm=False)
-        key = newest and newest.data and self.open(self.bucket.key_of(newest), newest)
-        if isinstance(key, Unreadable):
-            logger.warning("other processes may be unable to read what this one writes: %s", key)
+        """Before the first new key."""
+        if not self._is_fit and (stream := await self.bucket.find(deadline)):
+            self._refuse_unfit(stream)
+            self._is_fit = True
 
     def _refuse_unfit(self, stream: Stream) -> None:
         if stream.drops_old_messages or stream.is_in_memory or stream.per_subject != 1:

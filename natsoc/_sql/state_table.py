@@ -1,17 +1,20 @@
 """A table with one row for each aggregate."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from inspect import iscoroutinefunction
 from typing import Any, Generic
 from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from natsoc._domain.event import E, Recorded
 from natsoc._domain.history.isolation import S
+from natsoc._domain.personal.marks import Erased
 from natsoc._domain.repository import Repository
+from natsoc._domain.store import EventStore
 from natsoc._errors import InvalidInput
 from natsoc._leases.lease import Lease
 from natsoc._projections.definition import check_function
@@ -19,6 +22,7 @@ from natsoc._projections.folding import Folding
 from natsoc._projections.projection import Projection
 from natsoc._projections.state import ProjectionState
 from natsoc._sql.checkpoint import SqlCheckpoint
+from natsoc._telemetry import logger
 
 _BATCH = 1000
 _INSERTS: dict[str, Callable[[sa.Table], Any]] = {
@@ -55,7 +59,7 @@ class StateTable(Projection[AsyncConnection]):
         if iscoroutinefunction(row):
             raise InvalidInput("row must not be async; it only turns a state into columns")
         self._folding: Folding[Any, Any] = Folding(repository)
-        rows = _Rows(table, checkpoint._engine.name, row, self._folding)
+        rows = _Rows(table, checkpoint._engine.name, row, self._folding, repository.store)
         super().__init__(
             name,
             [repository.store],
@@ -76,6 +80,7 @@ class _Rows(Generic[S, E]):
         dialect: str,
         row: Callable[[S, Recorded[E]], Mapping[str, Any] | None],
         folding: Folding[S, E],
+        store: EventStore[E],
     ) -> None:
         if not isinstance(table, sa.Table):
             hint = "; pass its __table__" if hasattr(table, "__table__") else ""
@@ -87,6 +92,7 @@ class _Rows(Generic[S, E]):
         if dialect not in _INSERTS:
             raise InvalidInput(f"a StateTable works on SQLite and PostgreSQL, not on {dialect}")
         self._table, self._row, self._folding = table, row, folding
+        self._store = store
         self._key = key = table.primary_key.columns[0]
         self._key_type = _key_type(key)
         self._names = frozenset(table.c.keys())
@@ -100,25 +106,57 @@ class _Rows(Generic[S, E]):
 
     async def write(self, events: list[Recorded[E]], db: AsyncConnection) -> None:
         gone: list[dict[str, Any]] = []
-        by_columns: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+        rows: dict[str, dict[str, Any]] = {}  # by id
         results = await self._folding.fold(events)
         # In the order of their last events, as a unique column passes from one row to another.
         for state, event in sorted(results, key=lambda result: result[1]._record.sequence):
-            id = self._key_value(event.aggregate_id)
+            key = self._key_value(event.aggregate_id)
             if (columns := self._row(state, event)) is None:
-                gone.append({"gone": id})
+                gone.append({"gone": key})
             elif isinstance(columns, Mapping):
-                by_columns.setdefault(tuple(columns), []).append({**columns, self._key.key: id})
+                rows[event.aggregate_id] = {**columns, self._key.key: key}
             else:
                 raise InvalidInput(
                     f"row must return a mapping or None, not {type(columns).__name__}"
                 )
         if gone:
             await db.execute(self._delete, gone)
-        for names, rows in by_columns.items():
+        if self._store._keyring:
+            await self._put_or_drop(rows, db)
+        else:
+            await self._put(rows.values(), db)
+
+    async def _put(self, rows: Iterable[dict[str, Any]], db: AsyncConnection) -> None:
+        by_columns: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+        for row in rows:
+            by_columns.setdefault(tuple(row), []).append(row)
+        for names, alike in by_columns.items():
             if unknown := [name for name in names if name not in self._names]:
                 raise InvalidInput(f"row returns {unknown}, which table {self._table.name} lacks")
-            await db.execute(self._upsert, rows)
+            await db.execute(self._upsert, alike)
+
+    async def _put_or_drop(self, rows: dict[str, dict[str, Any]], db: AsyncConnection) -> None:
+        """A constraint can refuse a replacement, and must not keep an erased value in the table."""
+        try:
+            async with db.begin_nested():
+                await self._put(rows.values(), db)
+        except IntegrityError:
+            if len(rows) > 1:
+                for id, row in rows.items():
+                    await self._put_or_drop({id: row}, db)
+                return
+            ((id, row),) = rows.items()
+            history = await self._store.read(id)
+            if not any(isinstance(event.data, Erased) for event in history.events):
+                raise
+            await db.execute(self._delete, {"gone": row[self._key.key]})
+            logger.error(
+                "table %s has no row for %s %r, since a constraint refuses the replacements of its "
+                "erased values; let row give None for those, and allow that in the table",
+                self._table.name,
+                self._store.name,
+                id,
+            )
 
     async def clear(self, db: AsyncConnection) -> None:
         await db.execute(self._table.delete())

@@ -242,8 +242,9 @@ def check_health(info: Json, cures: Cures) -> Iterator[Finding]:
         markers = marker_subject(name, ">")
         yield Finding(
             False,
-            f"stream {name} lacks the subject {markers}, so a transaction can have neither a key "
-            "nor more guards than messages",
+            f"stream {name} lacks the subject {markers}, so the key of a publish lasts only for "
+            "the duplicate window, and a transaction can have neither a key nor more guards than "
+            "messages",
             f"add it with: {cures.add_subjects(config.get('subjects', ()), [markers])}",
         )
     if (gone := state["last_seq"] - state["messages"]) > 0:

@@ -51,6 +51,8 @@ class Look:
         self._asked = monotonic() if stream.leadership.has_quorum else -math.inf
         self.reconnects = self._stats["reconnects"]
         """The client's count of reconnects when the look was asked for."""
+        self.last_stored = 0.0
+        """When the latest write that the server has stored was sent."""
         self._renewal: asyncio.Task[NatsocError | None] | None = None
         self._unanswered_since: float | None = None
         self._doubt: _Doubt | None = None
@@ -110,6 +112,8 @@ class Look:
 
     def note_stored(self, sent: float) -> None:
         """Only a leader with a majority can store a write. `sent` is when that one was sent."""
+        if sent > self.last_stored:
+            self.last_stored = sent
         if self._doubt and sent > self._doubt.since:
             self._doubt = None
 

@@ -14,7 +14,6 @@ from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.isolation import Isolated
 from natsoc._domain.values.payload import Payload
 from natsoc._errors import InvalidInput, NatsocError
-from natsoc._telemetry import Warnings
 
 S = TypeVar("S")
 X = TypeVar("X", bound=BaseException)
@@ -31,11 +30,11 @@ def given(*events: Event, initial: Callable[[], S], evolve: Callable[[S, E], S])
 
 
 def _state_after(fold: Fold[S, E], start: S, events: Iterable[E]) -> S:
-    state, warnings = Isolated(start).lend(), Warnings()
+    state = Isolated(start).lend()
     for event in events:
         if not isinstance(event, Event):
             raise InvalidInput(f"{type(event).__name__} is not an Event")
-        _, as_read = Payload(type(event), warnings).write(event)
+        _, as_read, _ = Payload(type(event)).write(event)
         if (state := fold.evolve(state, as_read)) is None:
             fold.check_none(as_read)
     return state

@@ -16,7 +16,6 @@ from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.record import Record
 from natsoc._format.times import to_nanoseconds
 from natsoc._format.tokens import Origin
-from natsoc._telemetry import Warnings
 
 _NAME = "test"
 
@@ -39,7 +38,7 @@ def recorded(
     stored_at = to_nanoseconds(datetime.now(UTC) if time is None else check_time("time", time))
     fields = {COMMIT: f"{new_commit_id()} 1 1", VERSION: str(version)}
     fields |= headers.from_lines(event_headers(metadata))
-    data, as_read = Payload(type(event), Warnings()).write(event)
+    data, as_read, _ = Payload(type(event)).write(event)
     subject, block = f"{_NAME}.{escape(id)}.{event.__event_name__}", headers.render(fields)
     record = Record(Origin.of(_NAME, None), subject, data, version, block, stored_at)
     return Recorded(record, as_read, _NAME, id, version)

@@ -192,7 +192,7 @@ class AggregateHistory:
         return linked.records if linked and is_sure else None
 
     async def what_is_left(self) -> Events:
-        """Every record, although versions may be missing. Their numbers are all 0."""
+        """Every record, although versions may be missing."""
         if self.head is None or (linked := self._top) is None:
             return await self._scan_all()
         await self.session.check_not_torn(self.head, self.deadline)
@@ -201,7 +201,7 @@ class AggregateHistory:
             [],
         )
         while page := await scan.page(self.deadline):
-            records += [(0, record) for record in page]
+            records += [(stored_version(record) or 0, record) for record in page]
             self.deadline = self.session.deadline()
         return Events(linked.tip(self.head), records)
 

@@ -10,7 +10,6 @@ from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E
 from natsoc._domain.history.isolation import S
 from natsoc._errors import InvalidInput
-from natsoc._telemetry import Warnings
 
 
 class Fold(Generic[S, E]):
@@ -19,24 +18,17 @@ class Fold(Generic[S, E]):
     def __init__(self, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> None:
         self.initial = initial
         self.evolve = evolve
-        self._warnings = Warnings()
 
     def check_none(self, event: E) -> None:
-        if self.none_is_a_state:
-            return
-        problem = f"evolve returned None for {type(event).__name__}"
-        cure = "return the state, or if None is one, annotate evolve's result with `| None`"
-        if self.none_is_a_state is None:
-            return self._warnings.once(f"{problem}, so the state is now None; {cure}")
-        raise InvalidInput(f"{problem}, which is not a state; {cure}")
+        if not self.none_is_a_state:
+            raise InvalidInput(
+                f"evolve returned None for {type(event).__name__}, which is not a state; return "
+                "the state, or if None is one, annotate evolve's result with `| None`"
+            )
 
     @cached_property
-    def none_is_a_state(self) -> bool | None:
-        """`None` if that cannot be told."""
-        answers = {_admits_none(each) for each in self._state_annotations()}
-        if True in answers or self.initial() is None:
-            return True
-        return False if False in answers else None
+    def none_is_a_state(self) -> bool:
+        return any(map(_admits_none, self._state_annotations())) or self.initial() is None
 
     def _state_annotations(self) -> Iterator[Any]:
         if (evolve := _signature(self.evolve)) is not None:
@@ -44,8 +36,7 @@ class Fold(Generic[S, E]):
             if evolve.return_annotation not in (None, "None"):  # which says it returns no state
                 yield evolve.return_annotation
         if not isinstance(self.initial, type) and (initial := _signature(self.initial)):
-            # A narrower type than the state's may be declared there, so it can only say yes.
-            yield None if _admits_none(initial.return_annotation) else Any
+            yield initial.return_annotation
 
 
 def _signature(function: Callable[..., object]) -> inspect.Signature | None:
@@ -58,13 +49,9 @@ def _signature(function: Callable[..., object]) -> inspect.Signature | None:
     return None
 
 
-def _admits_none(annotation: Any) -> bool | None:
+def _admits_none(annotation: Any) -> bool:
     if isinstance(annotation, str):
-        return True if "None" in annotation or "Optional" in annotation else None
+        return "None" in annotation or "Optional" in annotation
     members = list(union_members(annotation))
     values = [value for each in members if get_origin(each) is Literal for value in get_args(each)]
-    if any(each is None or each is NoneType for each in (*members, *values)):
-        return True
-    classes = [get_origin(member) or member for member in members]
-    vague = (Any, object, inspect.Signature.empty)
-    return False if all(isinstance(each, type) and each not in vague for each in classes) else None
+    return any(each is None or each is NoneType for each in (*members, *values))

@@ -18,8 +18,8 @@ from natsoc._domain.history.isolation import Isolated, S
 from natsoc._domain.history.states import States
 from natsoc._domain.history.tip import Numbered
 from natsoc._domain.history.tips import Tips
-from natsoc._domain.personal.sealing import Secrets
-from natsoc._errors import Unavailable
+from natsoc._domain.personal.sealing import NO_SECRETS, Secrets
+from natsoc._errors import HistoryLost, Unavailable
 from natsoc._log.session import NO_EVENTS, KeyIndex, Lane, Session, Tip, View, collect_keys
 from natsoc._tasks import background_task, wake
 from natsoc._time import Deadline
@@ -58,6 +58,9 @@ async def at_head(
             history = await open_history(session, lane.filter, deadline, at_least)
         if view and view.era is not history.era:
             view = None
+
+        if history.head is None:
+            await states.codec.check_new(session, id, deadline)
 
         load = _Load(states, id, lane, lanes_tip, history)
         # A commit of this process may have been stored since the head was asked for.
@@ -146,6 +149,15 @@ class _Load:
                 return None if has_failed else other.task.result()
 
     async def _read(self, view: View | None) -> View:
+        try:
+            return await self._read_on(view)
+        except HistoryLost:
+            if self.states.reads_events:
+                raise
+        # An append needs no state, so a gap does not stop it.
+        return await self._fold_on(None, await self.history.what_is_left(), NO_SECRETS)
+
+    async def _read_on(self, view: View | None) -> View:
         history = self.history
         while part := await history.next_part(view.tip if view else NO_EVENTS):
             if self._has_erasure(part):
@@ -171,12 +183,16 @@ class _Load:
     def _has_erasure(self, new: Events) -> bool:
         """If so, no state from before them may be folded on: it can hold what was erased."""
         codec = self.states.codec
-        return bool(codec.sealing) and any(codec.erasure_in(record) for _, record in new.records)
+        if not codec.sealing or not self.states.reads_events:
+            return False
+        return any(codec.erasure_in(record) for _, record in new.records)
 
     async def _unseal(self, new: Events) -> Mapping[int, Secrets]:
         session = self.history.session
         records = list(map(_record, new.records))
         session.telemetry.received(records)
+        if not self.states.reads_events:
+            return NO_SECRETS
         return await self.states.codec.unseal(session, records, self.history.deadline, to_head=True)
 
     async def _fold_on(
@@ -220,7 +236,7 @@ async def _evolve(
         if first:
             await asyncio.sleep(0)
         some = records[first : first + _SLICE]
-        for _, record in some:
+        for _, record in some if states.reads_events else ():
             event = decode(record, secrets.get(record.sequence) if secrets else None)
             if event is None:
                 continue

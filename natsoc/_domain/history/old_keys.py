@@ -1,12 +1,11 @@
 """Looking in an aggregate's history for a key that its index does not have exactly."""
 
-import math
+from collections.abc import AsyncIterator
 
 from natsoc._domain.history.events import AggregateHistory, open_history
-from natsoc._format.buckets import SNAPSHOT_KEYS
-from natsoc._format.commits import COMMIT_ID_LENGTH
-from natsoc._format.keys import Key, KeyedCommit
-from natsoc._log.session import KeyIndex, Session, View, collect_keys
+from natsoc._format.commits import COMMIT_ID_LENGTH, commit_end, read_stamp
+from natsoc._format.keys import Key, KeyedCommit, stored_key_id
+from natsoc._log.session import Entries, Hints, KeyIndex, Session, View, collect_keys
 from natsoc._time import Deadline
 
 _PART = 4000
@@ -18,44 +17,67 @@ async def find_old_key(
 ) -> tuple[KeyedCommit | None, Deadline]:
     """After a long history the deadline is a new one."""
     keys = view.keys
-    must_index = key.generated and not keys.has_generated
-    if not must_index and (key.id in keys.latest or not keys.where_older(key)):
+    hints = keys.hints_for(key)
+    if hints and hints.unread and key.id not in keys.latest:
+        deadline = await view.owner.snapshots.read_hints(session, view.id, hints, deadline)
+    if key.id in keys.latest or not keys.may_be_older(key):
         return keys.find(key.id), deadline
-    keys.takes_generated |= must_index
+
+    keys.takes_generated |= key.generated
     history = await open_history(session, view.lane.filter, deadline)
-    if must_index:
+    if key.generated and not keys.has_generated:
         await _index_generated(history, keys)
+    elif hints:
+        await _make_lost_hints(history, hints)
     found = keys.find(key.id)
-    for after, until in keys.where_older(key):
-        if found is None:
-            found = (await _keys_between(history, after, until, key.generated)).get(key.id)
+    hints = keys.hints_for(key)
+    for version in hints.versions(key.id) if hints else ():
+        found = found or await _commit_at(history, version, key)
     return found, history.deadline
 
 
-async def _keys_between(
-    history: AggregateHistory, after: int, until: int | None, generated: bool
-) -> dict[str, KeyedCommit]:
-    """Oldest first."""
-    found: dict[str, tuple[int, int, int]] = {}
-    collect_keys(found, (await history.between(after, until)).records, generated)
-    return {id: KeyedCommit(*entry) for id, entry in found.items()}
+async def _commit_at(history: AggregateHistory, version: int, key: Key) -> KeyedCommit | None:
+    """The commit that ends at this version, if it has the key."""
+    for _, record in (await history.between(max(version - 1, 0), version)).records:
+        stamp = read_stamp(record)
+        if stamp and stored_key_id(record, stamp) == key.id:
+            return KeyedCommit(version, min(stamp.place, version), commit_end(record))
+    return None
 
 
 async def _index_generated(history: AggregateHistory, keys: KeyIndex) -> None:
-    """From the head backwards, as far as the index keeps keys. It already takes newer ones."""
+    """The index already takes newer ones."""
     until = (await history.tip()).version
-    wanted = math.inf if keys.keeps_older else SNAPSHOT_KEYS
-    while until and wanted > 0:
-        after = max(0, until - _PART)
-        commits = await _keys_between(history, after, until, generated=True)
-        until = after
-        oldest = next(iter(commits), "")
-        if after and oldest and commits[oldest].version - commits[oldest].length == after:
-            until = commits.pop(oldest).version  # It may be cut, so the next part has it whole.
+    async for commits in _commits_in_parts(history, 0, until, generated=True):
         for id, commit in commits.items():
             if len(id) == COMMIT_ID_LENGTH:
                 keys.add(id, *commit)
-        wanted -= len(commits)
-        if until:
-            history.deadline = history.session.deadline()
     keys.has_generated = True
+
+
+async def _make_lost_hints(history: AggregateHistory, hints: Hints) -> None:
+    """For the chunks that the bucket has not given."""
+    for chunk in hints.unread.copy():
+        async for commits in _commits_in_parts(history, chunk.after, chunk.until, generated=False):
+            hints.add({id: version for id, (version, _, _) in commits.items()})
+        if chunk in hints.unread:  # Another call may have done the same meanwhile.
+            hints.unread.remove(chunk)
+
+
+async def _commits_in_parts(
+    history: AggregateHistory, first_after: int, until: int, *, generated: bool
+) -> AsyncIterator[Entries]:
+    """From the newest part to the oldest."""
+    while until > first_after:
+        after = max(first_after, until - _PART)
+        commits: Entries = {}
+        collect_keys(commits, (await history.between(after, until)).records, generated)
+        until = after
+        if after > first_after and commits:
+            oldest, (version, length, _) = next(iter(commits.items()))
+            if version - length == after:  # It may be cut, so the next part has it whole.
+                del commits[oldest]
+                until = version
+        if until > first_after:
+            history.deadline = history.session.deadline()
+        yield commits

@@ -1,21 +1,28 @@
 """States saved as JSON, so that a long history need not be read from its start."""
 
 from dataclasses import is_dataclass
-from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic
+from uuid import uuid4
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 
 from natsoc._checks import check_count
+from natsoc._domain.codec import Codec
+from natsoc._domain.digest.code import digest_code
+from natsoc._domain.history import saved_hints
+from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.isolation import Isolated, S
 from natsoc._domain.values.losses import find_losses
+from natsoc._domain.values.zones import name_zones, with_zones
 from natsoc._errors import InvalidInput
-from natsoc._format.buckets import SNAPSHOT_KEYS, Snapshot, check_bucket_name, snapshot_key
+from natsoc._format.buckets import check_bucket_name
 from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import HistoryLinks
-from natsoc._log.session import KeyIndex, Session, Tip, View
+from natsoc._format.snapshots import Snapshot, snapshot_key
+from natsoc._format.zones import Zones
+from natsoc._log.session import Bucket, Hints, KeyIndex, Session, Tip, View
 from natsoc._telemetry import Warnings, logger
 from natsoc._time import Deadline
 
@@ -26,9 +33,12 @@ if TYPE_CHECKING:
 class Snapshots(Generic[S]):
     """Save a repository's states, of type `state`, every so many events, in a key-value bucket.
 
-    Raise `revision` whenever `evolve` changes its answer. A snapshot that is missing, damaged,
-    outdated or from another history is ignored. A state that JSON would alter is not saved:
-    it must keep its types, time zones, attributes, shared parts and settings such as `maxlen`.
+    A snapshot is used only by the code that made it: its key has a `digest` of `initial`, `evolve`,
+    the events and all that these reach in the application. Raise `revision` for a change that the
+    code does not show, as in a library or a file, and with `digest=False` for every change.
+
+    One that is missing, damaged or from another history is ignored. A state that JSON would alter
+    is not saved: it must keep its types, attributes, shared parts and settings such as `maxlen`.
     """
 
     def __init__(
@@ -38,38 +48,73 @@ class Snapshots(Generic[S]):
         every: int = 200,
         revision: int = 1,
         bucket: str | None = None,
+        digest: bool = True,
     ) -> None:
+        if not isinstance(digest, bool):
+            raise InvalidInput(f"digest takes True or False, not {digest!r:.60}")
         if isinstance(state, BaseModel) or (is_dataclass(state) and not isinstance(state, type)):
             raise InvalidInput(f"Snapshots takes the state's type: {type(state).__name__}")
         self._every = check_count("every", every, least=1)
         self._revision = check_count("revision", revision, least=1)
         self._bucket = check_bucket_name(bucket)
         self._state: Any = state
+        self._digest = digest
 
 
 class SnapshotStore(Generic[S]):
     """The snapshots of one repository. No failure here ever fails a call."""
 
-    def __init__(self, settings: Snapshots[S], store: str, isolate: type[Isolated[S]]) -> None:
-        self.every, self.bucket_name, kind = settings._every, settings._bucket, settings._state
+    def __init__(
+        self,
+        settings: Snapshots[S],
+        codec: Codec[Any],
+        fold: Fold[S, Any],
+        isolate: type[Isolated[S]],
+    ) -> None:
+        self.every = settings._every
+        self.bucket_name = settings._bucket
+        kind = settings._state
         try:
             self._adapter: TypeAdapter[S] = TypeAdapter(kind)
             schema = self._adapter.json_schema()
         except Exception as error:
             raise InvalidInput(f"pydantic cannot keep {kind} as JSON: {error}") from error
         # A state that gained a field with a default would still read, and be wrong.
-        self._shape = sha256(to_json(schema)).hexdigest()[:16]
+        shape = _without_docstrings(schema) if settings._digest else schema
+        self._shape = sha256(to_json(shape)).hexdigest()[:16]
+        self._settings = settings
+        self._codec = codec
+        self._fold = fold
         self._warnings = Warnings()
         self._isolate = isolate
-        self._name = name = getattr(kind, "__name__", "state")
-        self._key = partial(snapshot_key, store, state_type=name, revision=settings._revision)
+        self._name: str = getattr(kind, "__name__", "state")
+        self._digest: str | None = None
+
+    def read_code(self) -> None:
+        """Before the first fold, which may change what the code reaches.
+
+        When the repository is made, its module may not yet have defined all that.
+        """
+        if self._digest is not None or not self._settings._digest:
+            return
+        fold = self._fold
+        events = {name: payload and payload.cls for name, payload in self._codec.by_name.items()}
+        try:
+            self._digest = digest_code([fold.initial, fold.evolve], events, self._settings._state)
+        except Exception as error:
+            self._digest = uuid4().hex[:16]
+            logger.warning(
+                "no other process will use the snapshots of store %s, since reading its code "
+                "raises %r; give Snapshots digest=False",
+                self._codec.store,
+                error,
+            )
 
     async def load(self, session: Session, view: View, deadline: Deadline) -> View | None:
         """Fill in an empty view, if there is a snapshot that can be used."""
-        bucket = session.bucket("snapshots", self.bucket_name)
         key = self._key(view.id)
         try:
-            entry = await bucket.get(key, _brief(session, deadline), confirm=False)
+            entry = await self._bucket(session).get(key, _brief(session, deadline), confirm=False)
             saved = Snapshot.from_bytes(entry.data) if entry and entry.data else None
             # A stream rebuilt from an edited export can have the same sequences and event ids.
             if not saved or not session.stream.origin.owns(saved.position):
@@ -78,49 +123,105 @@ class SnapshotStore(Generic[S]):
             parsed = HistoryLinks.parse(saved.links.encode(), sequence + 1, saved.version + 1)
             if not parsed or saved.shape != self._shape or not saved.exact:
                 return None
-            view.state = self._isolate(self._adapter.validate_json(saved.state))
+            state = self._adapter.validate_json(saved.state)
+            view.state = self._isolate(with_zones(state, saved.zones) if saved.zones else state)
             view.tip = Tip(saved.version, sequence, saved.event_id, parsed[0])
-            view.keys = KeyIndex(keeps_older=False, latest=dict(saved.keys))
+            view.keys = KeyIndex(dict(saved.keys), saved_hints.hints_in(saved))
             view.saved = saved.version
             return view
         except Exception as error:
             logger.warning("ignoring the snapshot %s: %s", key, error)
             return None
 
+    async def read_hints(
+        self, session: Session, id: str, hints: Hints, deadline: Deadline
+    ) -> Deadline:
+        """The chunks that the bucket does not give stay unread. After many, the deadline is new."""
+        try:
+            for some in saved_hints.in_groups(hints.unread):
+                brief = _brief(session, deadline)
+                await saved_hints.read(
+                    self._bucket(session), self._codec.store, id, hints, some, brief
+                )
+                if len(some) == saved_hints.GROUP:
+                    deadline = session.deadline()
+        except Exception as error:
+            logger.warning("ignoring the keys of the snapshot %s: %s", self._key(id), error)
+        return deadline
+
     async def save_if_due(self, session: Session, view: View, deadline: Deadline) -> None:
         tip = view.tip
         is_due = tip.version - view.saved >= self.every and not session.stream.read_only
         if not is_due or view.era is not session.era or tip.sequence < view.lane.tip.sequence:
             return
-        bucket = session.bucket("snapshots", self.bucket_name)
+        bucket = self._bucket(session)
         key = self._key(view.id)
-        state = view.state.value
         view.saved = tip.version
         try:
-            text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
-            again = self._adapter.validate_json(text)
-            if loss := next(find_losses(state, again, self._name, sharing=True), None):
-                return self._warnings.once(
-                    f"could not save the snapshot {key}, nor any like it: {loss}; declare a type "
-                    "that keeps it, or restore it in a validator",
-                    about=loss.field,
-                )
-            commits = [(id, KeyedCommit(*entry)) for id, entry in view.keys.oldest_first()]
-            keys = [(id, commit) for id, commit in commits if commit.version <= tip.version]
+            if (written := self._write_state(view.state.value, key)) is None:
+                return
+            text, zones = written
+            keys = {id: KeyedCommit(*entry) for id, entry in view.keys.oldest_first()}
+            brief = _brief(session, deadline)
+            older = await saved_hints.save(
+                bucket, self._codec.store, view.id, view.keys.older, brief
+            )
             snapshot = Snapshot(
-                format=1,
+                format=2 if zones else 1,
                 shape=self._shape,
                 version=tip.version,
                 position=session.position(tip.sequence),
                 event_id=tip.event_id,
                 links=(tip.links.without_runs() if tip.links.is_long else tip.links).header(1),
-                keys=dict(keys[-SNAPSHOT_KEYS:]),
+                keys={id: commit for id, commit in keys.items() if commit.version <= tip.version},
+                older_keys=older,
                 state=text.decode(),
+                zones=zones,
                 exact=True,
             )
             await bucket.put(key, snapshot.to_bytes(), _brief(session, deadline))
         except Exception as error:
             logger.warning("could not save the snapshot %s: %s", key, error)
+
+    def _write_state(self, state: S, key: str) -> tuple[bytes, Zones] | None:
+        """`None` if it would not read back exactly."""
+        text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
+        again = self._adapter.validate_json(text)
+        zones: Zones = {}
+        loss = next(find_losses(state, again, self._name, sharing=True), None)
+        if loss and (zones := name_zones(state, again)):
+            loss = next(
+                find_losses(state, with_zones(again, zones), self._name, sharing=True), None
+            )
+        if loss:
+            self._warnings.once(
+                f"could not save the snapshot {key}, nor any like it: {loss}; declare a type that "
+                "keeps it, or restore it in a validator",
+                about=loss.field,
+            )
+            return None
+        return text, zones
+
+    def _bucket(self, session: Session) -> Bucket:
+        return session.bucket("snapshots", self.bucket_name)
+
+    def _key(self, id: str) -> str:
+        self.read_code()
+        return snapshot_key(
+            self._codec.store, id, self._name, self._settings._revision, self._digest
+        )
+
+
+def _without_docstrings(schema: object) -> object:
+    if isinstance(schema, list):
+        return list(map(_without_docstrings, schema))
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        name: _without_docstrings(part)
+        for name, part in schema.items()
+        if name != "description" or not isinstance(part, str)
+    }
 
 
 def _brief(session: Session, deadline: Deadline) -> Deadline:

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic
+from typing import ClassVar, Generic
 
 from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.event import E
@@ -28,7 +28,8 @@ class States(Generic[S, E]):
     cache_size: int = 0
     snapshots: SnapshotStore[S] | None = None
     isolate: type[Isolated[S]] = Isolated
-    learns_keys: bool = True
+    learns_keys: ClassVar[bool] = True
+    reads_events: ClassVar[bool] = True
     new_in_a_row: int = 0
     """How many of the latest aggregates that commands had to read were new."""
     distrust: int = 0
@@ -49,10 +50,11 @@ class States(Generic[S, E]):
         self.distrust = min(self.distrust + _USES_PER_STALE, 4 * _USES_PER_STALE)
 
     def empty(self, lane: Lane, id: str, era: Era) -> View:
-        keys = KeyIndex(keeps_older=not self.snapshots)
-        return View(lane, self, id, era, NO_EVENTS, self.initial(), keys)
+        return View(lane, self, id, era, NO_EVENTS, self.initial(), KeyIndex())
 
     def initial(self) -> Isolated[S]:
+        if self.snapshots:
+            self.snapshots.read_code()
         return self.isolate(self.fold.initial())
 
     def cached(self, session: Session, id: str) -> View | None:
@@ -102,10 +104,13 @@ class States(Generic[S, E]):
             if view is None:
                 return None
             state = view.state
-        if others and (state := self._after_others(state, others[::-1], view.keys)) is None:
+        if others and (state := self._after_others(state, others[::-1])) is None:
             return None
         base = others[0] if others else pending
         indexes = (view.keys,) if self.learns_keys else ()
+        for other in others if indexes else ():
+            if not any(index is view.keys for index in other.indexes):
+                other.indexes += indexes
         return Step(
             lane, view, lane.changes, base, lane.tip, indexes, base.version, state, base.generations
         )
@@ -122,19 +127,13 @@ class States(Generic[S, E]):
     def _view_at_tip(self, lane: Lane, id: str, view: View | None) -> View | None:
         return view if view and view.is_at_tip else None
 
-    def _after_others(
-        self, start: Isolated[S], steps: Sequence[Step], keys: KeyIndex
-    ) -> Isolated[S] | None:
+    def _after_others(self, start: Isolated[S], steps: Sequence[Step]) -> Isolated[S] | None:
         """The state after other repositories' new events, or `None` if they cannot be folded."""
         drafts = [self.codec.read_again(draft) for step in steps for draft in step.drafts]
         try:
-            state = self.apply(start, drafts)
+            return self.apply(start, drafts)
         except InvalidInput:
             return None  # A load will say why, if they are stored.
-        for step in steps:
-            if not any(index is keys for index in step.indexes):
-                step.indexes += (keys,)
-        return state
 
     def tip_after(self, before: Tip, new: Events) -> Tip:
         if not (sealing := self.codec.sealing):

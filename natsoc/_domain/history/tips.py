@@ -9,18 +9,35 @@ from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.isolation import Isolated, Trusted
 from natsoc._domain.history.states import States
 from natsoc._errors import HistoryLost
-from natsoc._log.session import NO_EVENTS, KeyIndex, Lane, Step, Tip, View
+from natsoc._log.session import NO_EVENTS, Lane, Step, Tip, View
 
 _CACHED, _CACHED_WITH_KEYRING = 1024, 10_000
 
 
-class Tips(States[None, E]):
-    """Its views have a tip alone, so that of any lane will do. They learn no keys."""
+class _Stateless(States[None, E]):
+    reads_events = False
 
     def __init__(self, codec: Codec[E]) -> None:
         size = _CACHED_WITH_KEYRING if codec.sealing else _CACHED
         fold: Fold[None, E] = Fold(lambda: None, lambda *_: None)
-        super().__init__(codec, fold, size, isolate=Trusted, learns_keys=False)
+        super().__init__(codec, fold, size, isolate=Trusted)
+
+    def _after_others(self, start: Isolated[None], steps: Sequence[Step]) -> Isolated[None]:
+        return start
+
+
+class KeyedTips(_Stateless[E]):
+    """Its views have a tip and the keys. A load reads the history, but decodes nothing."""
+
+    def is_current(self, id: str) -> bool:
+        view = self._cache.get(id)
+        return view is not None and view.is_at_tip
+
+
+class Tips(_Stateless[E]):
+    """Its views have a tip alone, so that of any lane will do."""
+
+    learns_keys = False
 
     async def read(
         self, lane: Lane, id: str, known: View | None, history: AggregateHistory
@@ -53,8 +70,3 @@ class Tips(States[None, E]):
             view.tip = lane.tip
             self.keep(view)
         return view
-
-    def _after_others(
-        self, start: Isolated[None], steps: Sequence[Step], keys: KeyIndex
-    ) -> Isolated[None]:
-        return start

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from inspect import get_annotations
 from typing import Any, NamedTuple, get_args
 
 from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_core import CoreSchema, SchemaValidator, core_schema
+from pydantic_core import CoreSchema, SchemaValidator, core_schema, to_jsonable_python
 
 from natsoc._domain.event import Event
-from natsoc._domain.values.schema import Node, model_node, nodes, own_fields
+from natsoc._domain.schema import Node, input_names, model_node, nodes, own_fields
 from natsoc._errors import InvalidInput
 
 _TRACES = "natsoc_personal"
@@ -62,7 +63,11 @@ class Mark(NamedTuple):
     field: str
     member: str
     """Its name in the JSON."""
+    inputs: tuple[str, ...]
+    """Every name that it is read from."""
     replacement: object
+    stored: object
+    """The replacement as plain JSON."""
     owner: str | None
 
 
@@ -89,13 +94,13 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
         if found:
             marks.append(_check(field, found[0]))
             unclaimed -= traces
-        elif any(_marks_on(_fields(base).get(name)) for base in cls.__mro__[1:]):
+        elif any(_is_marked_in(base, name) for base in cls.__mro__[1:]):
             raise field.refuse("is Personal in a base class, and has lost that; mark it again")
     own_name = model_node(cls).get("ref", "") if marks else ""
     holds_itself = sum(node.get("schema_ref") == own_name for node in everywhere) > 1
     if unclaimed or holds_itself:
         raise InvalidInput(f"{cls.__name__} has Personal inside a nested type; {_HOW}")
-    if marks and cls.__pydantic_decorators__.model_serializers:
+    if marks and (cls.__pydantic_decorators__.model_serializers or _has_serializer(cls)):
         raise InvalidInput(
             f"{cls.__name__} has a model_serializer, which could write a Personal field anywhere; "
             "use field_serializer"
@@ -105,7 +110,47 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
             raise _Field(cls, mark.field).refuse(
                 "is Personal, so it cannot be an owner, whose id stays readable; use random ids"
             )
+        _refuse_other_ways(cls, mark)
     return tuple(marks)
+
+
+def _has_serializer(cls: type[Event]) -> bool:
+    """Such as `__get_pydantic_core_schema__` can add."""
+    for node in nodes(cls.__pydantic_core_schema__):
+        if "serialization" in node and node.get("cls", node.get("schema", {}).get("cls")) is cls:
+            return True
+    return False
+
+
+def _refuse_other_ways(cls: type[Event], mark: Mark) -> None:
+    """By which the marked value would also get into an unmarked member."""
+    field = _Field(cls, mark.field)
+    names = {mark.field, mark.member, *mark.inputs}
+    if cls.model_config.get("extra") == "allow" and (len(names) > 1 or cls.model_computed_fields):
+        raise field.refuse(
+            'is Personal, and with extra="allow" it could be stored in the clear, under its other '
+            "name or as a computed field; allow no extras, or no aliases and computed fields"
+        )
+    for name, node in own_fields(cls).items():
+        theirs = {node.get("serialization_alias") or name, *input_names(cls, name)}
+        is_marked = bool(_marks_on(cls.model_fields[name]))
+        if not is_marked and not theirs.isdisjoint({mark.member, *mark.inputs}):
+            raise field.refuse(f"is Personal, and shares a name with {name}; mark that too")
+
+
+def _is_marked_in(base: type, name: str) -> bool:
+    """A plain mixin has only annotations, which may be text that cannot be evaluated."""
+    if info := _fields(base).get(name):
+        return bool(_marks_on(info)) or _holds_mark(info.annotation, set())
+    annotation = get_annotations(base).get(name)
+    if isinstance(annotation, str):
+        holder = type(base.__name__, (), {"__annotations__": {name: annotation}})
+        holder.__module__ = base.__module__
+        try:
+            annotation = get_annotations(holder, eval_str=True)[name]
+        except Exception:
+            return "Personal" in annotation
+    return _holds_mark(annotation, set())
 
 
 def _fields(kind: Any) -> dict[str, FieldInfo]:
@@ -122,6 +167,9 @@ def _holds_mark(annotation: Any, seen: set[int]) -> bool:
     if isinstance(annotation, Personal):
         return True
     parts = list(get_args(annotation))
+    if type(annotation).__name__ in ("TypeAliasType", "NewType") and id(annotation) not in seen:
+        seen.add(id(annotation))
+        parts += [getattr(annotation, name, None) for name in ("__value__", "__supertype__")]
     if (fields := _fields(annotation)) and id(annotation) not in seen:
         seen.add(id(annotation))
         parts += [part for info in fields.values() for part in (info.annotation, *info.metadata)]
@@ -141,7 +189,13 @@ def _check(field: _Field, mark: Personal) -> Mark:
     if node.get("serialization_exclude") or node.get("serialization_exclude_if"):
         raise field.refuse("is Personal, so it must always be stored; take its exclude away")
     member = node.get("serialization_alias") or field.name
-    return Mark(field.name, member, _validate(field, node, mark._replacement), mark._owner)
+    inputs = tuple(input_names(field.cls, field.name))
+    replacement = _validate(field, node, mark._replacement)
+    try:
+        stored = to_jsonable_python(replacement, by_alias=True)
+    except ValueError:  # Only its field's own serializer can write it.
+        stored = None
+    return Mark(field.name, member, inputs, replacement, stored, mark._owner)
 
 
 def _validate(field: _Field, node: Node, replacement: object) -> object:

@@ -8,11 +8,13 @@ from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from natsoc._domain.personal.erasures import Erasures, LastErased
 from natsoc._domain.personal.generations import FIRST, Generation, Generations, after_erasure
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.personal.split import Split
 from natsoc._errors import DecodeError
 from natsoc._exposure import note_exposure
+from natsoc._format.events import is_encrypted
 from natsoc._format.layout import Layout
 from natsoc._format.personal import KeyName, header_value, stored_parts
 from natsoc._format.record import Record
@@ -42,8 +44,17 @@ _CHANGED = Unreadable(
 Key = bytes | Unreadable | None
 """`None` if it has been destroyed."""
 
-Secrets = list[bytes] | Unreadable
-"""Of one event, for each owner who is not erased: a JSON object of the marked members."""
+
+class Opened(NamedTuple):
+    """What the keyring knows of one event."""
+
+    parts: list[bytes]
+    """For each owner who is not erased: a JSON object of the marked members."""
+    erased: list[str]
+    """The owners who have been erased since it was written."""
+
+
+Secrets = Opened | Unreadable
 
 NO_SECRETS: Mapping[int, Secrets] = MappingProxyType({})
 
@@ -76,7 +87,8 @@ class Sealing:
     store: str
     layout: Layout
     keys: Callable[[Session], Keys]
-    erasure_in: Callable[[Record], Erased | None]
+    erasures: Erasures
+    in_the_clear: Callable[[Record], object]
 
     async def seal(
         self,
@@ -139,14 +151,14 @@ class Sealing:
                 for text, _ in parts:
                     if isinstance(name := self._own_name(text, record), KeyName):
                         after[name.owner] = Generation(name.generation, is_used=True)
-            elif (erased := self.erasure_in(record)) and erased.owner in after:
+            elif (erased := self.erasures.erasure_in(record)) and erased.owner in after:
                 after[erased.owner] = after_erasure(after[erased.owner])
         return after
 
     async def unseal(
         self, session: Session, records: Sequence[Record], deadline: Deadline, *, to_head: bool
     ) -> dict[int, Secrets]:
-        """By sequence, for those of `records` that have encrypted fields.
+        """By sequence, for those of `records` that have encrypted fields or erased values.
 
         What an `Erased` among them ends needs no key. If they reach `to_head` of their aggregate,
         there is no other, and so a cached key is as good as a fresh one.
@@ -154,43 +166,63 @@ class Sealing:
         note_exposure()
         keys = self.keys(session)
         found: dict[int, Secrets] = {}
-        erased: set[tuple[str, str]] = set()
+        erased: LastErased = {}
         for end in range(len(records), 0, -_SLICE):
             if end < len(records):
                 await asyncio.sleep(0)
                 deadline = session.deadline()
-            wanted = self._sift(records[max(0, end - _SLICE) : end], erased, found)
-            names = {name for _, name, _ in wanted}
+            some = records[max(0, end - _SLICE) : end]
+            wanted = self._sift(some, erased, found)
+            names = {text for _, text, _, _ in wanted}
             by_name = await keys.to_read(names, deadline, confirm=not to_head)
-            for sequence, name, part in wanted:
-                key, secrets = by_name[name], found[sequence]
-                if key is None or isinstance(secrets, Unreadable):
+            for sequence, text, owner, part in wanted:
+                key, secrets = by_name[text], found[sequence]
+                if isinstance(secrets, Unreadable):
                     continue
-                if isinstance(key, Unreadable):
+                if key is None:
+                    secrets.erased.append(owner)
+                elif isinstance(key, Unreadable):
                     found[sequence] = key
-                elif secret := keys.decrypt(key, name, part):
-                    secrets.append(secret)
+                elif secret := keys.decrypt(key, text, part):
+                    secrets.parts.append(secret)
                 else:
                     found[sequence] = _CHANGED
+            if (erased or not to_head) and (clear := list(filter(self.in_the_clear, some))):
+                known = erased if to_head else await self.erasures.read(session, deadline)
+                self._hide(clear, known, found)
         return found
 
     def _sift(
-        self, records: Sequence[Record], erased: set[tuple[str, str]], found: dict[int, Secrets]
-    ) -> list[tuple[int, str, bytes]]:
-        """The parts to decrypt. It goes backwards, and adds to `erased` and `found`."""
+        self, records: Sequence[Record], erased: LastErased, found: dict[int, Secrets]
+    ) -> list[tuple[int, str, str, bytes]]:
+        """Each part to decrypt, after its sequence, its key's name and its owner.
+
+        It goes backwards, and adds to `erased` and `found`.
+        """
         wanted = []
         for record in reversed(records):
             if (parts := stored_parts(record)) is None:
-                if erasure := self.erasure_in(record):
-                    erased.add((erasure.owner, self.layout.id_in(record.subject)))
+                self.erasures.note(erased, record)
                 continue
-            found[record.sequence] = []
+            opened = found[record.sequence] = Opened([], [])
             for text, part in parts:
                 if isinstance(name := self._own_name(text, record), Unreadable):
                     found[record.sequence] = name
-                elif not erased or (name.owner, name.id) not in erased:
-                    wanted.append((record.sequence, text, part))
+                elif erased and name.owner in erased.get(name.id, ()):
+                    opened.erased.append(name.owner)
+                else:
+                    wanted.append((record.sequence, text, name.owner, part))
         return wanted
+
+    def _hide(self, clear: list[Record], erased: LastErased, found: dict[int, Secrets]) -> None:
+        """A value in the clear has no key, so only a later `Erased` ends it."""
+        for record in clear:
+            last = erased.get(self.layout.id_in(record.subject), {})
+            owners = [owner for owner, sequence in last.items() if sequence > record.sequence]
+            if owners and not is_encrypted(record):
+                found.setdefault(record.sequence, Opened([], []))
+            if isinstance(opened := found.get(record.sequence), Opened):
+                opened.erased.extend(owners)
 
     def _own_name(self, text: str, record: Record) -> KeyName | Unreadable:
         if (name := _parse_name(text)) is None:

@@ -6,14 +6,22 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 
 from natsoc._domain.event import Event
+from natsoc._domain.personal.copies import refuse_copies
 from natsoc._domain.personal.marks import Mark
 from natsoc._domain.values.payload import Payload
+from natsoc._domain.values.zones import name_zones, with_zones
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import id_text
-from natsoc._format.personal import MOST_HEADER_BYTES
+from natsoc._format.personal import MARKED, MOST_HEADER_BYTES, marked_value
+from natsoc._format.zones import ZONES, Zones, header_value
 
 
 class Split(NamedTuple):
+    data: bytes
+    """With the replacements in it."""
+    shown: Event
+    """What that reads as."""
+    headers: dict[str, str]
     whole: bytes
     secrets: dict[str, bytes]
     """By owner: a JSON object of the marked members."""
@@ -22,20 +30,32 @@ class Split(NamedTuple):
 
 
 def split(
-    payload: Payload[Any], marks: Sequence[Mark], id: str, event: Event, whole: bytes
-) -> tuple[bytes, Event, Split]:
-    """The payload with the replacements in it, the event that this reads as, and the rest."""
-    members, by_owner = from_json(whole), dict[str, list[Mark]]()
+    payload: Payload[Any],
+    marks: Sequence[Mark],
+    id: str,
+    event: Event,
+    whole: bytes,
+    has_zones: bool,
+) -> Split:
+    members = from_json(whole)
+    by_owner: dict[str, list[Mark]] = {}
     marks = [mark for mark in marks if mark.member in members]  # pydantic's MISSING is left out.
     for mark in marks:
         if (owner := _owner(mark, id, event)) is not None:
             by_owner.setdefault(owner, []).append(mark)
     for own in by_owner.values() if len(by_owner) > 1 else ():
         _replace(payload, event, own)  # One of them may be erased alone.
-    secrets = {
-        owner: to_json({mark.member: members[mark.member] for mark in own})
-        for owner, own in by_owner.items()
-    }
+    headers = {MARKED: marked_value(mark.member for mark in marks)}
+    zones: dict[str, Zones] = {}
+    if has_zones:
+        zones, clear_zones = _divide_zones(marks, event, payload.read(whole, payload.revision))
+        headers |= {ZONES: header_value(clear_zones)} if clear_zones else {}
+    secrets = {}
+    for owner, own in by_owner.items():
+        secret = {mark.member: members[mark.member] for mark in own}
+        if zones:
+            secret[ZONES] = {mark.member: zones[mark.member] for mark in own}
+        secrets[owner] = to_json(secret)
     # Base64 adds a third, and a key's name is the owner's and the aggregate's id, escaped.
     size = sum(
         len(s) * 4 // 3 + 3 * len(f"{owner}{id}".encode()) + 64 for owner, s in secrets.items()
@@ -45,15 +65,45 @@ def split(
             f"the Personal fields of {payload.cls.__name__} take about {size:,} bytes when "
             f"encrypted, and {MOST_HEADER_BYTES:,} fit; keep large documents outside the log"
         )
-    return *_replace(payload, event, marks), Split(whole, secrets, size)
+    data, shown = _replace(payload, event, marks)
+    if payload.runs_own_code:
+        refuse_copies(payload, marks, members, data)
+    return Split(data, shown, headers, whole, secrets, size)
 
 
-def join(data: bytes, secrets: Sequence[bytes]) -> tuple[bytes, int]:
-    """The event's whole JSON, and how many of its members were secret."""
-    marked = from_json(secrets[0])
-    for secret in secrets[1:]:
-        marked |= from_json(secret)
-    return to_json(from_json(data) | marked), len(marked)
+def join(data: bytes, secrets: Sequence[bytes]) -> tuple[bytes, dict[str, Zones]]:
+    """The event's whole JSON, and the zones of each secret member."""
+    members = from_json(data)
+    zones: dict[str, Zones] = {}
+    for secret in secrets:
+        members |= from_json(secret)
+        zones |= members.pop(ZONES, ())
+    return to_json(members), zones
+
+
+def restore_zones(
+    event: Event, marks: Sequence[Mark], clear: Zones, secret: dict[str, Zones]
+) -> None:
+    """For an event that has just been read. The zones of a member that was renamed apply to all."""
+    values = vars(event)
+    own = {mark.field: secret.pop(mark.member) for mark in marks if mark.member in secret}
+    for zones in secret.values():
+        clear = zones | clear
+    others = {name: value for name, value in values.items() if name not in own}
+    values.update(with_zones(others, clear))
+    for name, zones in own.items():
+        values[name] = with_zones(values[name], zones)
+
+
+def _divide_zones(
+    marks: Sequence[Mark], event: Event, as_read: Event
+) -> tuple[dict[str, Zones], Zones]:
+    """Those of each marked member, and those of all others. A zone can say where a person lives."""
+    given, read = dict(vars(event)), dict(vars(as_read))
+    secret = {
+        mark.member: name_zones(given.pop(mark.field), read.pop(mark.field)) for mark in marks
+    }
+    return secret, name_zones(given, read)
 
 
 def _owner(mark: Mark, id: str, event: Event) -> str | None:

@@ -67,7 +67,14 @@ def restore_digits(rounded: BaseModel, parsed: Any) -> list[str]:
     return failed
 
 
-def _written_in(parsed: Any) -> Iterator[float]:
+def loses_value(parsed: Any) -> bool:
+    """Whether a float would drop more of some number than its trailing zeros."""
+    return any(
+        Decimal(each.digits) != Decimal(float.__repr__(each)) for each in _written_in(parsed)
+    )
+
+
+def _written_in(parsed: Any) -> Iterator[_Written]:
     if isinstance(parsed, _Written):
         yield parsed
     elif isinstance(parsed, dict | list | tuple):

@@ -4,20 +4,20 @@ from functools import cache
 
 from pydantic import BaseModel, ValidationError
 
-from natsoc._domain.values.schema import nodes
+from natsoc._domain.schema import nodes
 
 _FIELDS_SHOWN = 5
 
 
 class Changed(ValueError):
-    """JSON would change an event. The text names only fields."""
+    """A write or a read would change an event. The text names only fields and types."""
 
 
 def describe_fault(error: BaseException, cls: type[BaseModel]) -> str:
     """A `*` stands for whatever the class does not declare, such as an index or a dict's key."""
     if not isinstance(error, ValidationError):
         return str(error) if isinstance(error, Changed) else type(error).__name__
-    declared, faults = _field_names(cls), set()
+    declared, faults = declared_names(cls), set()
     for each in error.errors():
         path = ".".join(str(part) if part in declared else "*" for part in each["loc"])
         faults.add(f"{path}: {each['type']}" if path else each["type"])
@@ -26,7 +26,7 @@ def describe_fault(error: BaseException, cls: type[BaseModel]) -> str:
 
 
 @cache
-def _field_names(cls: type[BaseModel]) -> set[str]:
+def declared_names(cls: type[BaseModel]) -> set[str]:
     """At any depth, with their aliases."""
     names = []
     for node in nodes(cls.__pydantic_core_schema__):

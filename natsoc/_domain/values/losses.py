@@ -7,12 +7,14 @@ enum's class, an attribute that is no field, and one list that stands in two pla
 import dataclasses
 from collections import deque
 from collections.abc import Iterator
-from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from pydantic import BaseModel
+
+from natsoc._domain.values.zones import instant, zone_name
 
 _SIMPLE = frozenset({type(None), bool, int, str, bytes, date, timedelta, UUID})
 _ABSENT = object()
@@ -31,6 +33,17 @@ class Loss(NamedTuple):
     @property
     def keeps_value(self) -> bool:
         return bool(_comparable(self.before) == _comparable(self.after))
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether it comes back equal, and only as another class or with other trailing zeros."""
+        before, after = self.before, self.after
+        if not self.keeps_value:
+            return False
+        if isinstance(before, datetime | time):
+            is_fixed = before.tzinfo is None or _is_fixed(before.tzinfo)
+            return is_fixed or (zone_name(before) or _ABSENT) == zone_name(after)
+        return type(before) is not type(after) or isinstance(before, Decimal)
 
 
 def find_losses(before: Any, after: Any, field: str, *, sharing: bool = False) -> Iterator[Loss]:
@@ -118,10 +131,7 @@ def _same_zone(before: Any, after: Any) -> bool:
 
 
 def _comparable(value: Any) -> Any:
-    """In an hour that occurs twice, a time is equal to none of another zone. Its instant is."""
-    if isinstance(value, datetime) and value.utcoffset() is not None:
-        return "instant", value - datetime.fromtimestamp(0, UTC)
-    return value
+    return ("instant", instant(value)) if isinstance(value, datetime) else value
 
 
 def _attributes(value: Any) -> dict[str, Any]:

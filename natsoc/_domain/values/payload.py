@@ -1,6 +1,6 @@
 """One event class, to JSON and back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -8,12 +8,15 @@ from typing import Any, Generic
 from pydantic import ValidationError
 from pydantic_core import from_json, to_json
 
+from natsoc._domain import schema
 from natsoc._domain.event import E
-from natsoc._domain.values import digits, schema
+from natsoc._domain.values import digits
+from natsoc._domain.values.defaults import FactoryDefault, factory_defaults
 from natsoc._domain.values.faults import Changed, describe_fault
-from natsoc._domain.values.losses import find_losses
+from natsoc._domain.values.losses import Loss, find_losses
+from natsoc._domain.values.zones import name_zones, with_zones
 from natsoc._errors import InvalidInput
-from natsoc._telemetry import Warnings
+from natsoc._format.zones import Zones
 
 
 @dataclass(slots=True, kw_only=True)
@@ -25,22 +28,25 @@ class _Known:
     has_decimals: bool
     has_floats: bool
     doubtful_fields: tuple[str, ...]
-    unjudged_defaults: list[schema.FactoryDefault]
+    doubtful_defaults: list[FactoryDefault]
 
 
 class Payload(Generic[E]):
     """The class's schema is looked at on first use, when its forward references are defined."""
 
-    def __init__(self, cls: type[E], warnings: Warnings, *, quotes_values: bool = True) -> None:
+    def __init__(self, cls: type[E], *, quotes_values: bool = True) -> None:
         self.cls = cls
         self.name = cls.__event_name__
         self.revision = cls.__event_revision__
+        self.may_have_times = True
+        self.runs_own_code = True
+        """Such as a validator or a serializer."""
         self._known: _Known | None = None
         self._quotes_values = quotes_values
-        self._warn = warnings.once
 
-    def write(self, event: E) -> tuple[bytes, E]:
-        """Its JSON, and the event that a read of that will give."""
+    def write(self, event: E) -> tuple[bytes, E, Zones | None]:
+        """Its JSON, the event that a read will give, and the zones that this needs beside it."""
+        zones = None
         try:
             data = self.to_json(event)
             known = self._known or self._look_at_class()
@@ -49,17 +55,19 @@ class Payload(Generic[E]):
             unequal = again.__dict__ != event.__dict__
             if unequal or event.__pydantic_extra__ or event.__pydantic_private__:
                 _refuse_changes(event, again)
-                self._name_losses(event, again, self.cls.__name__)
+                has_losses = True
             else:
-                for field in known.doubtful_fields:
-                    where = f"{self.cls.__name__}.{field}"
-                    self._name_losses(vars(event)[field], vars(again)[field], where)
+                has_losses = bool(known.doubtful_fields) and _has_losses(event, again, known)
+            if has_losses:
+                zones = name_zones(event, again)
+                again = with_zones(again, zones) if zones else again
+                _refuse_losses(find_losses(event, again, self.cls.__name__))
         except Exception as error:
             why, cause = self.explain(error)
             raise InvalidInput(
                 f"{self.cls.__name__} would not read back as it is: {why}"
             ) from cause
-        return data, again
+        return data, again, zones
 
     def to_json(self, event: E) -> bytes:
         known = self._known or self._look_at_class()
@@ -71,28 +79,39 @@ class Payload(Generic[E]):
             (str(error), error) if self._quotes_values else (describe_fault(error, self.cls), None)
         )
 
-    def read(self, data: bytes, revision: int) -> E:
+    def read(
+        self, data: bytes, revision: int, change: Callable[[dict[str, Any]], None] | None = None
+    ) -> E:
+        """`change` gets the members in today's form, before they are validated."""
         known = self._known or self._look_at_class()
         parsed = None
         if known.has_decimals and digits.has_long_number(data, among_floats=known.has_floats):
             parsed = digits.parse_with_digits(data)
-        if revision < self.revision:
-            current = self.cls.upcast(parsed or from_json(data), revision)
+        if revision < self.revision or change:
+            current = parsed or from_json(data)
+            if revision < self.revision:
+                current = self.cls.upcast(current, revision)
+            if change:
+                change(current)
             data, parsed = to_json(current), parsed and current
         event: E = self._with_digits(data, parsed) if parsed else known.load(data)
-        for default in known.unjudged_defaults:
-            if _was_filled_in(default, event, data):
-                self._judge(known, default)
+        for default in known.doubtful_defaults:
+            if (others := default.filled_in(event, data)) is not None:
+                self._judge(known, default, others)
         return event
 
-    def _judge(self, known: _Known, default: schema.FactoryDefault) -> None:
-        known.unjudged_defaults = [each for each in known.unjudged_defaults if each is not default]
-        if default.varies():
-            self._warn(
-                f"a stored {self.cls.__name__} lacks the field {default.field}, whose "
-                "default_factory gives it another value at each read; raise the event's "
-                "revision, and give old events a fixed value in upcast"
+    def read_plainly(self, data: bytes) -> E:
+        """As pydantic alone would, for an experiment."""
+        event: E = self.cls.__pydantic_validator__.validate_json(data)
+        return event
+
+    def _judge(self, known: _Known, default: FactoryDefault, others: dict[str, Any]) -> None:
+        if default.varies(others):
+            raise Changed(
+                f"it lacks the field {default.field}, whose default_factory gives another value at "
+                "each read; raise the event's revision, and give old events a fixed value in upcast"
             )
+        known.doubtful_defaults = [each for each in known.doubtful_defaults if each is not default]
 
     def _with_digits(self, data: bytes, parsed: Any) -> E:
         validator = self.cls.__pydantic_validator__
@@ -107,30 +126,25 @@ class Payload(Generic[E]):
             rounded = digits.restore_digits(event, parsed)
         except ValidationError as error:
             rounded = [str(each["loc"][0]) if each["loc"] else "*" for each in error.errors()]
-        for field in rounded:
-            self._warn(
-                f"{self.cls.__name__}.{field} was stored as a JSON number, and is read with fewer "
-                "digits; turn it into a string in upcast"
+        if rounded and digits.loses_value(parsed):
+            raise Changed(
+                f"{', '.join(rounded)} was stored as a JSON number, and would be read with fewer "
+                "digits; raise the event's revision, and turn it into a string in upcast"
             )
         return event
-
-    def _name_losses(self, before: Any, after: Any, field: str) -> None:
-        for loss in find_losses(before, after, field):
-            self._warn(
-                f"{loss}: evolve and every reader get it that way; declare a type that keeps it, "
-                "or store what is lost in a field of its own"
-            )
 
     def _look_at_class(self) -> _Known:
         cls = self.cls
         types = schema.types_in(cls)
+        self.runs_own_code = schema.runs_own_code(cls)
+        self.may_have_times = self.runs_own_code or not types.isdisjoint({"datetime", "time"})
         self._known = _Known(
             dump=cls.__pydantic_serializer__.to_json,
             load=cls.__pydantic_validator__.validate_json,
             has_decimals="decimal" in types,
             has_floats="float" in types,
             doubtful_fields=schema.doubtful_fields(cls),
-            unjudged_defaults=list(schema.factory_defaults(cls)),
+            doubtful_defaults=list(factory_defaults(cls)),
         )
         return self._known
 
@@ -151,11 +165,15 @@ def _same_instants(before: Any, after: Any) -> bool:
     return bool(losses) and all(loss.keeps_value for loss in losses)
 
 
-def _was_filled_in(default: schema.FactoryDefault, event: E, data: bytes) -> bool:
-    if not default.keys:
-        return default.field not in event.__pydantic_fields_set__
-    try:
-        whole = event.__pydantic_serializer__.to_json(event, by_alias=True, warnings=False)
-    except ValueError:  # An event that cannot be written can still be read.
-        return False
-    return sum(map(whole.count, default.keys)) > sum(map(data.count, default.keys))
+def _has_losses(event: E, again: E, known: _Known) -> bool:
+    before, after = vars(event), vars(again)
+    return any(any(find_losses(before[name], after[name], name)) for name in known.doubtful_fields)
+
+
+def _refuse_losses(losses: Iterable[Loss]) -> None:
+    for loss in losses:
+        if not loss.is_harmless:
+            raise Changed(
+                f"{loss}; declare a type that keeps it, such as ZoneInfo for a zone, or store what "
+                "is lost in a field of its own"
+            )

@@ -131,7 +131,7 @@ class Ingest:
 
     async def _store(self, chunk: Chunk) -> None:
         self._in_flight = len([1 for each in chunk.messages if not each[0].startswith(MARKERS)])
-        self._end = await self._session.write_chunk(chunk.to_commit())
+        self._end = await self._session.write_built(chunk.to_commit(), self._session.deadline())
         self._stored += self._in_flight
         if self._progress:
             self._progress(self._stored)

@@ -1,61 +1,85 @@
-"""Which keys an aggregate's commits have, in bounded memory.
+"""Which keys an aggregate's commits have.
 
-The latest are kept exactly. Of older ones there are only hints, and the stored history decides:
-Bloom filters say quickly that a key is new, and a list of hashes says which commit to read if it
-may not be. They take about 16 bytes a key, and stop growing at a million keys. A key that is older
-than the list is looked for in the whole history, and so are more and more new ones. Other commands
-on the aggregate wait meanwhile.
+The latest are kept exactly. Of each older one there is only a *hint* of eight bytes, which says
+what event to read if a key may be that one. The stored history then decides.
 
 A commit with no key has a generated one, which few callers ever use. Those take no room here until
 one of them is asked for.
 """
 
-from collections.abc import Iterable, Iterator
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from struct import Struct
 
-from natsoc._format.buckets import SNAPSHOT_KEYS
 from natsoc._format.commits import COMMIT_ID_LENGTH, read_stamp
 from natsoc._format.keys import Key, KeyedCommit, stored_key_id
 from natsoc._format.record import Record
+from natsoc._format.snapshots import HintChunk, hint, hinted_version
 
-_KEPT = SNAPSHOT_KEYS + 100
+_KEPT = 1100
+"""An earlier release expects a snapshot to have the last 1,000, and the index can be ahead."""
 _MOST_LATEST = _KEPT + 100
-_FIRST_FILTER_BYTES, _LARGEST_FILTER_BYTES = 2**15, 2**21
-_PLACE = Struct("<III")  # a key's hash, and the versions before and after its commit
-_MOST_PLACES = 1_000_000
+_CHUNK = 4096
 
 Entries = dict[str, tuple[int, int, int]]
 """By key id, the fields of a `KeyedCommit`. The garbage collector passes over plain tuples."""
 
 
 @dataclass(slots=True)
+class Hints:
+    """In sorted arrays. A full one is a *chunk*, which never changes, and so is saved only once."""
+
+    newest: "array[int]" = field(default_factory=lambda: array("Q"))
+    chunks: "list[tuple[HintChunk, array[int]]]" = field(default_factory=list)
+    unread: list[HintChunk] = field(default_factory=list)
+    """Those that a snapshot names. They are read when a key is first looked for."""
+
+    def add(self, versions: Mapping[str, int]) -> None:
+        """`versions` has the last version of each key's commit."""
+        hints = [*self.newest, *map(hint, versions, versions.values())]
+        while len(hints) >= _CHUNK:
+            full = array("Q", sorted(hints[:_CHUNK]))
+            covered = list(map(hinted_version, full))
+            self.chunks.append((HintChunk(after=min(covered) - 1, until=max(covered)), full))
+            del hints[:_CHUNK]
+        self.newest = array("Q", sorted(hints))
+
+    def versions(self, id: str) -> list[int]:
+        """At which a commit with this key may end. Mostly there is none."""
+        lowest = hint(id, 0)
+        found = []
+        for hints in (self.newest, *(hints for _, hints in self.chunks)):
+            at = bisect_left(hints, lowest)
+            while at < len(hints) and hints[at] - lowest == hinted_version(hints[at]):
+                found.append(hinted_version(hints[at]))
+                at += 1
+        return sorted(found)
+
+
+@dataclass(slots=True)
 class KeyIndex:
-    keeps_older: bool  # With snapshots, only the latest are promised.
     latest: Entries = field(default_factory=dict)
+    older: Hints | None = None
+    older_generated: Hints | None = None
+    """These are in no snapshot."""
     takes_generated: bool = False
     has_generated: bool = False
     """Whether it also has those of the commits from before it took them."""
-    _filters: tuple[bytearray, ...] = ()
-    _room: int = 0
-    _places: bytearray = field(default_factory=bytearray)
 
     def find(self, id: str) -> KeyedCommit | None:
         """Among the latest."""
         return KeyedCommit(*self.latest[id]) if id in self.latest else None
 
-    def where_older(self, key: Key) -> list[tuple[int, int | None]]:
-        """The versions `(after, until)` to read for a key that is not in `latest`; mostly none."""
-        places = self._places
-        if not places or not (key.generated or self._may_have(key.id)):
-            return []
-        ranges: list[tuple[int, int | None]] = []
-        wanted, at = _short_hash(key.id).to_bytes(4, "little"), -1
-        while (at := places.find(wanted, at + 1)) >= 0:
-            if at % _PLACE.size == 0:
-                ranges.append(_PLACE.unpack_from(places, at)[1:])
-        is_full = len(places) == _MOST_PLACES * _PLACE.size
-        return [*ranges, (0, None)] if is_full else ranges
+    def hints_for(self, key: Key) -> Hints | None:
+        return self.older_generated if key.generated else self.older
+
+    def may_be_older(self, key: Key) -> bool:
+        """Whether a key that is not among the latest has to be looked for in the history."""
+        if key.generated and not self.has_generated:
+            return True
+        hints = self.hints_for(key)
+        return hints is not None and bool(hints.unread or hints.versions(key.id))
 
     def oldest_first(self) -> list[tuple[str, tuple[int, int, int]]]:
         """`latest` is in no order: of two loads at once, one adds what the other has trimmed."""
@@ -72,25 +96,15 @@ class KeyIndex:
             return
         entries = self.oldest_first()
         self.latest = dict(entries[-_KEPT:])
-        for id, (version, length, _) in entries[:-_KEPT] if self.keeps_older else ():
-            self._places += _PLACE.pack(_short_hash(id), version - length, version)
-            if len(id) != COMMIT_ID_LENGTH:  # Generated keys are rare, and skip the filters.
-                self._add_to_filter(id)
-        del self._places[: -_MOST_PLACES * _PLACE.size]
-
-    def _may_have(self, id: str) -> bool:
-        return any(
-            all(filter[byte] & bit for byte, bit in _bits(id, filter)) for filter in self._filters
-        )
-
-    def _add_to_filter(self, id: str) -> None:
-        size = _FIRST_FILTER_BYTES << len(self._filters)
-        if self._room <= 0 and size <= _LARGEST_FILTER_BYTES:
-            self._filters += (bytearray(size),)
-            self._room = size // 4
-        self._room -= 1
-        for byte, bit in _bits(id, self._filters[-1]):
-            self._filters[-1][byte] |= bit
+        given: dict[str, int] = {}
+        generated: dict[str, int] = {}
+        for id, (version, _, _) in entries[:-_KEPT]:
+            (generated if len(id) == COMMIT_ID_LENGTH else given)[id] = version
+        self.older = self.older or Hints()
+        self.older.add(given)
+        if generated:
+            self.older_generated = self.older_generated or Hints()
+            self.older_generated.add(generated)
 
 
 def collect_keys(keys: Entries, records: Iterable[tuple[int, Record]], generated: bool) -> None:
@@ -108,14 +122,3 @@ def collect_keys(keys: Entries, records: Iterable[tuple[int, Record]], generated
         last_version, length, _ = keys[id]
         if stamp.place > 1 and last_version + 1 == version:
             keys[id] = version, length + 1, end
-
-
-def _short_hash(id: str) -> int:
-    return hash(id) % 2**32
-
-
-def _bits(id: str, filter: bytearray) -> Iterator[tuple[int, int]]:
-    step, start = divmod(hash(id), 2**32)
-    for n in range(8):
-        place = (start + n * (step | 1)) % (8 * len(filter))
-        yield place >> 3, 1 << (place & 7)

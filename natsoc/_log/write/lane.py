@@ -118,6 +118,10 @@ class Step:
     def written(self) -> KeyedCommit:
         return KeyedCommit(self.version, len(self.drafts), self.end)
 
+    def overtake(self) -> None:
+        """For one that was taken from an earlier state than the lane's last."""
+        self.changes = self.lane.changes - 1
+
     def drop_events(self) -> None:
         """For a command that was refused after all."""
         self.version -= len(self.drafts)

@@ -35,7 +35,8 @@ A commit is *open* from `write` until its outcome is known. It moves like this:
    head of the queue, and need not decide again.
 6. A commit that fails takes with it all that were decided on it, on any of its lanes, and all that
    were decided on those. For them `write` returns `False`, and their callers decide again. If its
-   outcome is unknown, those that have not been sent get `Unavailable` instead.
+   outcome is unknown, those that have not been sent get `Unavailable` instead, and it is kept for
+   a repeat under its key (`unsettled.py`).
 7. A caller that is cancelled, or out of time, takes its commit back if that cannot have been
    stored. Otherwise the batch goes on without it, and one that is out of time gets
    `OutcomeUnknown`.
@@ -60,6 +61,7 @@ from natsoc._log.write.lane import Step
 from natsoc._log.write.limit import BatchLimit
 from natsoc._log.write.settle import Receipt
 from natsoc._log.write.settler import PROVED, Outcome, Settler
+from natsoc._log.write.unsettled import Unsettled
 from natsoc._telemetry import Telemetry
 from natsoc._time import Deadline
 from natsoc._wire.acks import NO_RESPONDERS, READ_FIRST, Ack, Verdict, Write, batch_of_one
@@ -78,6 +80,7 @@ _STORED = Verdict.STORED
 class Sequencer:
     def __init__(self, reader: Reader, admission: Admission, telemetry: Telemetry) -> None:
         self.limit = BatchLimit()
+        self.unsettled = Unsettled()
         self._reader = reader
         self._look = reader.look
         self._connection = reader.connection
@@ -386,6 +389,8 @@ class Sequencer:
                 commit.end = outcome.sequence
                 commit.is_duplicate = True
             is_unknown = may_be_stored or isinstance(outcome, OutcomeUnknown)
+            if is_unknown and commit.batch:
+                self.unsettled.add(commit, commit.batch)
             fallen = commit.take_off_lanes(is_unknown, isinstance(outcome, Conflict))
             error = outcome if isinstance(outcome, Exception) else None
             self._finish(commit, commit.is_duplicate, error)
@@ -449,6 +454,7 @@ class Sequencer:
         self._end_all({commit: self._settler.out_of_time(commit, why) for commit in sent}, True)
         self._end_all(dict.fromkeys(commands), may_be_stored=False)
         self._abandon_batches(commands)
+        self.unsettled.clear()
 
     async def _close(self) -> None:
         if self._sweeper:

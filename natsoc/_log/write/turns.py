@@ -23,7 +23,6 @@ from operator import attrgetter
 from time import monotonic
 from typing import NamedTuple
 
-from natsoc._errors import InvalidInput
 from natsoc._log.admission import too_late
 from natsoc._log.read.reader import Reader
 from natsoc._log.write import tickets
@@ -47,7 +46,7 @@ class Caller:
         """`number` orders calls by when they began."""
         self.is_execute = is_execute
         self.task: asyncio.Task[object] | None = None
-        """The one that runs its own code, once others can be waiting for that."""
+        """The one that runs its own code, once it has lost."""
         self.rank: tuple[Ticket, int] = NO_TICKET, number
         self.lines: set[str] = set()
         """The filters of the lines in which it is the holder, the decider or a loser."""
@@ -58,8 +57,6 @@ class Caller:
         """Whether it has lost to a writer that may still be at work, and not to a stale cache."""
         self.is_public = False
         """Whether its ticket is announced."""
-        self.was_passed = False
-        """Whether its own code has written to an aggregate that it had reserved."""
         self.yields_until = 0.0
         self.lapse: asyncio.TimerHandle | None = None
 
@@ -147,7 +144,6 @@ class Turns:
     def begin_async_decide(self, caller: Caller, filter: str) -> None:
         """Keep other executes waiting until `decided`, but nothing else."""
         self._line(filter).decider = caller
-        caller.task = asyncio.current_task()
         caller.lines.add(filter)
         self.release(caller, filter)
 
@@ -195,19 +191,10 @@ class Turns:
         return self._tickets.first_rival(filter) < caller.ticket
 
     def _pass_own_caller(self, caller: Caller, filter: str) -> None:
-        """A call from inside another one's `decide` or `work` would wait for itself."""
+        """An erasure from inside another call's `decide` or `work` would wait for itself."""
         line = self._lines.get(filter)
-        if line is None:
-            return
-        task = asyncio.current_task()
-        if caller.is_execute and line.decider and line.decider.task is task:
-            raise InvalidInput(
-                f"a decide for {filter} calls execute on that same aggregate, which would wait for "
-                "itself; return those events instead"
-            )
-        outer = line.losers[0] if line.losers else caller
-        if outer is not caller and outer.task is task:
-            outer.was_passed = True
+        outer = line.losers[0] if line and line.losers else caller
+        if outer is not caller and outer.task is asyncio.current_task():
             self.leave(outer)
 
     def _take_ticket(self, caller: Caller, filters: Iterable[str]) -> None:

@@ -1,8 +1,7 @@
 """What a type's pydantic schema tells in advance, so that most values need no closer look."""
 
-from collections.abc import Callable, Iterator, Mapping
-from datetime import date, time
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -12,24 +11,6 @@ _SCALARS = {"none", "bool", "int", "str", "bytes", "decimal", "date", "timedelta
 _FRAMES = {"literal", "nullable", "default", "tagged-union", "model", "model-fields", "model-field"}
 _NORMALISED = _SCALARS | _FRAMES | {"tuple", "frozenset", "float", "list", "set", "dict"}
 """Validation turns any value of these into the plain type, which JSON gives back."""
-_CONSTANT = (None, list, dict, set, frozenset, tuple, str, int)
-
-
-class FactoryDefault(NamedTuple):
-    field: str
-    factory: Callable[[], Any]
-    keys: tuple[bytes, ...]
-    """For a field of a nested type, each way to write its name in JSON. Else empty."""
-
-    def varies(self) -> bool:
-        """This calls the factory, so ask only once a read has had to call it."""
-        try:
-            value = self.factory()
-            # A coarse clock gives the same answer twice, as a date or as seconds since 1970.
-            is_seconds = type(value) in (int, float) and value > 10**9
-            return is_seconds or isinstance(value, date | time) or bool(value != self.factory())
-        except Exception:
-            return True
 
 
 def doubtful_fields(cls: type[BaseModel]) -> tuple[str, ...]:
@@ -46,19 +27,25 @@ def types_in(cls: type[BaseModel]) -> frozenset[str]:
     return frozenset(node["type"] for node in nodes(cls.__pydantic_core_schema__))
 
 
-def factory_defaults(cls: type[BaseModel]) -> Iterator[FactoryDefault]:
-    """The fields, at any depth, whose `default_factory` may not always give the same value."""
-    own = own_fields(cls)
-    for node in nodes(cls.__pydantic_core_schema__):
-        fields = node.get("fields")
-        if node["type"] == "dataclass-args":
-            fields = {field["name"]: field for field in node["fields"]}
-        for name, field in fields.items() if isinstance(fields, dict) else ():
-            factory = field["schema"].get("default_factory")
-            if factory not in _CONSTANT and not field["schema"].get("default_factory_takes_data"):
-                names = (name, field.get("validation_alias"), field.get("serialization_alias"))
-                keys = {f'"{each}"'.encode() for each in names if isinstance(each, str)}
-                yield FactoryDefault(name, factory, () if fields is own else tuple(keys))
+def runs_own_code(cls: type[BaseModel]) -> bool:
+    """Whether reading or writing it calls a function that can see its values."""
+    hooks = ("function", "post_init", "custom_init", "default_factory_takes_data")
+    return any(node.get(hook) for node in nodes(cls.__pydantic_core_schema__) for hook in hooks)
+
+
+def input_names(cls: type[BaseModel], field: str) -> list[str]:
+    """The members of a model's input in which it looks for a field, in that order."""
+    alias = own_fields(cls)[field].get("validation_alias")
+    if alias is None:
+        return [field]
+    # An alias is a name, a path, or a list of paths.
+    paths = (
+        [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+    )
+    config = cls.model_config
+    names = [path[0] for path in paths] if config.get("validate_by_alias", True) else []
+    by_name = config.get("populate_by_name") or config.get("validate_by_name")
+    return [*names, field] if by_name else names
 
 
 def model_node(cls: type[BaseModel]) -> Node:

@@ -1,0 +1,88 @@
+"""Finding the aggregates in which an owner has values from before their fields were marked.
+
+No key leads to those. So the first erasure reads each store's history, and leaves a *note* in the
+bucket for each such owner and aggregate. Later erasures read only the events that are new.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from natsoc._domain.codec import Codec
+from natsoc._format.commits import is_marker
+from natsoc._format.personal import Progress, key_entry, note_name, progress_name
+from natsoc._format.record import Record, stored_time
+from natsoc._log.session import Replaced, Session
+from natsoc._privacy.vault import Vault
+from natsoc._tasks import run_together
+
+_WORTH_SAVING = 64
+"""Fewer events than this are as quickly read again."""
+_AT_ONCE = 256
+
+
+async def owners_in_the_clear(
+    codec: Codec[Any], session: Session, records: Sequence[Record]
+) -> list[tuple[Record, str]]:
+    """Each of the records that has such a value, with each of its owners."""
+    suspects = [
+        record for record in records if not is_marker(record) and codec.in_the_clear(record)
+    ]
+    secrets = await codec.unseal(session, suspects, session.deadline(), to_head=True)
+    return [
+        (record, owner)
+        for record in suspects
+        for owner in codec.owners_in_the_clear(record, secrets.get(record.sequence))
+    ]
+
+
+@dataclass(slots=True)
+class Search:
+    """Of one store."""
+
+    vault: Vault
+    codec: Codec[Any]
+    _unsaved: set[tuple[str, str]] = field(default_factory=set)  # owners and ids
+
+    async def run(self, owner: str) -> set[str]:
+        """The ids of the owner's aggregates that may have no note yet."""
+        session = self.vault.session
+        layout = self.codec.layout
+        name = progress_name(self.codec.store, self.codec.describe_marks())
+        after = await self._find_start(name)
+        last, newest = await session.head(layout.every, session.deadline())
+        scan = session.scan(layout.every, after, last, newest)
+        count = 0
+        while page := await scan.page(session.deadline()):
+            for record, each in await owners_in_the_clear(self.codec, session, page):
+                self._unsaved.add((each, layout.id_in(record.subject)))
+            count += len(page)
+            if count >= _WORTH_SAVING:
+                await self._save(name, page[-1])
+                count = 0
+        return {id for each, id in self._unsaved if each == owner}
+
+    async def _find_start(self, name: str) -> int:
+        """In a stream that was restored or copied, it starts again."""
+        session = self.vault.session
+        entry = await self.vault.bucket.get(name, session.deadline(), confirm=False)
+        with suppress(ValueError, Replaced):
+            progress = Progress.model_validate_json(entry.data if entry else b"")
+            sequence = session.stream.check_position(progress.position)
+            await session.check_not_replaced(sequence, progress.time, session.deadline())
+            return sequence
+        return 0
+
+    async def _save(self, name: str, last: Record) -> None:
+        session = self.vault.session
+        bucket = self.vault.bucket
+        notes = [note_name(owner, self.codec.store, id) for owner, id in self._unsaved]
+        for start in range(0, len(notes), _AT_ONCE):
+            some = notes[start : start + _AT_ONCE]
+            await run_together(
+                bucket.put(note, key_entry(None), session.deadline()) for note in some
+            )
+        progress = Progress(position=last.position, time=stored_time(last))
+        await bucket.put(name, progress.model_dump_json().encode(), session.deadline())
+        self._unsaved.clear()
