@@ -140,6 +140,8 @@ class _Problem(NamedTuple):
 def _problem_for(error: Exception, scope: _Message) -> _Problem | None:
     has_if_match = any(name.lower() == b"if-match" for name, _ in scope["headers"])
     match error:
+        case ExceptionGroup(exceptions=[only]):  # as from a task group
+            return _problem_for(only, scope)
         case NoSuchAggregate():
             return _Problem(404, "Not Found", "It does not exist.")
         case WrongVersion() if has_if_match:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from natsoc._privacy import master_check
 from natsoc._pytest_plugin import _run
 from natsoc._wire import absence, consumer, look
 from tests.support import keep_folder
@@ -58,6 +59,7 @@ def steady_traffic(monkeypatch):
     The tests of those requests override this, and other processes never have it.
     """
     monkeypatch.setattr(look, "TRUST_SECONDS", 3600)
+    monkeypatch.setattr(master_check, "TRUST_SECONDS", 3600)
     monkeypatch.setattr(absence, "RECENT_SECONDS", 3600)
 
 

@@ -1,6 +1,7 @@
 """What the tests of every layer share: waiting on conditions, and plain clients of a server."""
 
 import asyncio
+import contextvars
 import inspect
 import json
 import resource
@@ -39,6 +40,11 @@ async def eventually(attempt, failure=AssertionError):
 async def soon(awaitable):
     async with asyncio.timeout(PATIENCE):
         return await awaitable
+
+
+def as_rival(call):
+    """Starts a call from inside a `decide` or `work`, as if another request had made it."""
+    return asyncio.create_task(call, context=contextvars.Context())
 
 
 async def cancel(task):

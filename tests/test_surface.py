@@ -17,6 +17,7 @@ RIGHTLY_ANY = {
     "options: Any",
     # Each store has its own events, and each projection its own target.
     "stores: Sequence[EventStore[Any]]",
+    "stores: Iterable[EventStore[Any] | str] | None",
     "handle: Callable[[Recorded[Any], None], Awaitable[object]]",
     "handle: Callable[[Recorded[Any], T], Awaitable[object]]",
     "handle: Callable[[list[Recorded[Any]], None], Awaitable[object]]",

@@ -54,7 +54,7 @@ class Soundness:
                 self._faults.append(Fault(place, cause))
             row = place, record.subject, stored_version(record), event_id(record)
             self._notes.execute("INSERT INTO messages VALUES (?, ?, ?, ?)", row)
-        if key := _permanent_key(commit[0]):
+        if commit and (key := _permanent_key(commit[0])):
             self._notes.execute(
                 "INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key[0], places[0], key[1])
             )

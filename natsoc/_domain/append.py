@@ -6,7 +6,10 @@ from typing import Any
 from natsoc._domain.codec import Draft
 from natsoc._domain.command import Command
 from natsoc._domain.expect import check_version
+from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.states import States
+from natsoc._format.commits import read_stamp
+from natsoc._format.keys import stored_key_id
 from natsoc._format.tokens import Position
 
 
@@ -43,6 +46,18 @@ class Append(Command[Appended]):
         sequence = end or step.base_sequence
         position = self.attempt.session.position(sequence) if sequence else None
         return Appended(version=step.version, position=position, duplicate=False)
+
+    async def check(self) -> None:
+        """A repeat needs no state that holds, only a first commit that is stored and whole."""
+        attempt = self.attempt
+        first = attempt.first_write
+        if first and attempt.key:
+            last = await attempt.session.record_at(first.end, attempt.deadline, 0)
+            if last and stored_key_id(last, read_stamp(last)) == attempt.key.id:
+                return
+        await Command.check(self)
+        if first:
+            await read_whole_commit(attempt.session, self.filter, first, attempt.deadline)
 
     async def duplicate(self, end: int) -> Appended:
         first = self.attempt.first_write or await self.attempt.read_commit(end)

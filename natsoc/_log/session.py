@@ -28,7 +28,7 @@ from natsoc._log.read.tail import Tail
 from natsoc._log.write.commit import Commit, Guards, build, new_check
 from natsoc._log.write.key_index import Entries, Hints, KeyIndex, collect_keys
 from natsoc._log.write.lane import NO_EVENTS, Lane, Step, Tip, View
-from natsoc._log.write.lookup import ask_window, failed_guards
+from natsoc._log.write.lookup import ask_window, failed_guards, search_subject
 from natsoc._log.write.refusals import Refusals
 from natsoc._log.write.sequencer import Sequencer
 from natsoc._log.write.turns import Caller, Turns
@@ -207,22 +207,36 @@ class Session:
             commit = self.build(frames, guards, key, scope, trace)
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
-            await self.get_ready(commit, commit.guards, deadline)
-            try:
-                await self.submit(commit, deadline)
-            except Conflict:
-                if not key or not await self._is_repeat(commit, key, deadline):
-                    raise
+            if key and key.generated:
+                deadline = await self._search_for_first(commit, key, deadline)
+            if not commit.is_duplicate:
+                await self.get_ready(commit, commit.guards, deadline)
+                try:
+                    await self.submit(commit, deadline)
+                except Conflict:
+                    if not key or not await self._is_repeat(commit, key, deadline):
+                        raise
             if commit.is_duplicate:
                 await self.check_fingerprint(key, commit.end, deadline)
             return commit
+
+    async def _search_for_first(self, commit: Commit, key: Key, deadline: Deadline) -> Deadline:
+        """A generated key has no marker, and the duplicate window may have forgotten it."""
+        after = self._sequencer.unsettled.sent_after(key)
+        with self.admission:
+            commit.end, deadline = await search_subject(
+                self._reader, key.id, commit.subject, after, deadline
+            )
+        if commit.end:
+            commit.is_duplicate = True
+            self.note_write(commit.end)
+        return deadline
 
     async def _is_repeat(self, commit: Commit, key: Key, deadline: Deadline) -> bool:
         """For one that has met a conflict. If it is a repeat, it gets the first write's outcome."""
         # A marker would fail every other writer's guard on the whole stream, and theirs this one's.
         if await self.prepare_refusal(key, deadline, proves_leader=">" not in commit.guards):
-            subject = commit.frames[commit.length - 1][0]
-            commit.end = await self.find_key(key, subject, deadline)
+            commit.end = await self.find_key(key, commit.subject, deadline)
             commit.is_duplicate = commit.end > 0
         return commit.is_duplicate
 

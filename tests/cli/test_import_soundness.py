@@ -206,3 +206,32 @@ async def test_export_says_when_the_stream_no_longer_has_a_subject(natsoc, nc, f
     await api(nc, f"STREAM.UPDATE.{filled.stream}", config)
     ran = await natsoc("export", filled.stream, tmp_path / "f")
     assert ran.status == 0 and "need --subject" in ran.err and "blob.bytes" in ran.err
+
+
+async def test_a_second_import_may_not_bring_an_event_id_that_the_stream_has(
+    natsoc, natsoc_log, tmp_path
+):
+    """A saga would take the second event for a repeat of the first."""
+    first = write_export(tmp_path / "first", history(1, id="1"))
+    second = write_export(tmp_path / "second", history(1, id="2"))
+    for _ in range(2):
+        assert (await natsoc("import", natsoc_log.stream, first)).status == 0
+    refused = (await natsoc("import", natsoc_log.stream, second)).failure()
+    assert "line 2: the stream has, at sequence 1, another message with the id 'id-1'" in refused
+    assert (await natsoc_log.head()).sequence == 1
+
+    anyway = await natsoc("import", natsoc_log.stream, second, "--as-is")
+    assert anyway.status == 0 and "warning" in anyway.err and "'id-1'" in anyway.err
+
+
+async def test_an_import_may_not_bring_a_commit_whose_key_the_stream_has(
+    natsoc, natsoc_log, tmp_path
+):
+    async with natsoc_log.transaction(key="checkout") as tx:
+        tx.publish("order.1.Paid", b"{}")
+    key = (await anext(natsoc_log.replay())).stored_headers["Natsoc-Key"]
+    again = event("order.2.Paid", Natsoc_Commit=f"{'0' * 24} 1 1", Natsoc_Key=key)
+    file = write_export(tmp_path / "file", [again])
+    refused = (await natsoc("import", natsoc_log.stream, file)).failure()
+    assert "line 2" in refused and "another commit with this one's key" in refused
+    assert await natsoc_log.head() == tx.position

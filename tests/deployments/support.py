@@ -53,27 +53,34 @@ def new_log(stream=STREAM, **options):
     return Log(stream, **{"subjects": SUBJECTS, "timeout": PATIENCE, **options})
 
 
+class Counting:
+    """An `evolve` that counts its calls."""
+
+    calls = 0
+
+    def __call__(self, order, event):
+        self.calls += 1
+        return Order(cents=order.cents + event.cents)
+
+
 class Shop:
     """Orders are `order.paid.<id>.<type>`, which leaves `order.raw.>` to plain messages."""
 
     def __init__(self, log):
         self.log = log
         self.store = EventStore(log, "order", Paid, layout="order.paid.{id}.{type}")
-        self.folded = 0
         self.orders = self.repository()
         self.snapshotted = self.repository(snapshots=Snapshots(Order, every=SNAPSHOT_EVERY))
 
     def repository(self, **options):
-        return Repository(self.store, initial=Order, evolve=self._evolve, **options)
-
-    def _evolve(self, order, event):
-        self.folded += 1
-        return Order(cents=order.cents + event.cents)
+        return Repository(self.store, initial=Order, evolve=Counting(), **options)
 
     async def load_cold(self, id):
         """An order's cents as a new process finds them, and how many events it had to fold."""
-        cold, before = self.repository(snapshots=Snapshots(Order, every=10**6)), self.folded
-        return (await cold.load(id)).state.cents, self.folded - before
+        evolve = Counting()
+        snapshots = Snapshots(Order, every=10**6)
+        cold = Repository(self.store, initial=Order, evolve=evolve, snapshots=snapshots)
+        return (await cold.load(id)).state.cents, evolve.calls
 
     def view(self, name="totals", **options):
         """A projection, and the (id, version, cents) that it has handled."""

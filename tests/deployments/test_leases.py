@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from natsoc import Guard, KvCheckpoint, Unavailable
+from natsoc import Guard, KvCheckpoint, OutcomeUnknown, Unavailable, atomically
 from natsoc.testing import Cluster, FaultProxy
 from tests.changes import begin_change, settled
 from tests.deployments.support import STREAM, Paid, Shop, new_log, pay
@@ -63,11 +63,12 @@ async def sides(cluster):
         yield Sides(leader, near, await connect(other.url, 2 * PATIENCE))
 
 
+def refuse(order):
+    raise ValueError(order.cents)
+
+
 async def assert_no_answer(shop):
     """Each of these would have an answer on the history without the deposit."""
-
-    def refuse(order):
-        raise ValueError(order.cents)
 
     async def check_guard():
         async with shop.log.transaction() as tx:
@@ -141,6 +142,51 @@ async def test_a_leader_that_was_silent_is_not_believed_for_the_replies_that_it_
     sides.leader.resume()
     await assert_no_answer(sides.near)
     await assert_deposit_after_healing(cluster, sides.near)
+
+
+async def transact(log, key):
+    async with log.transaction(key=key) as tx:
+        tx.expect(Guard("order.raw.2", 99))
+        tx.publish("order.raw.2", b"")
+
+
+@pytest.mark.parametrize("was_busy", [False, True], ids=["idle", "busy"])
+async def test_a_deposed_leader_refuses_no_repeat_of_what_its_successor_has_stored(
+    cluster, sides, was_busy
+):
+    """The near log never meets its silence, and so believes its reads."""
+    routes = routes_of(cluster, sides.leader)
+    if was_busy:
+        for relay, inwards in routes:
+            relay.stalled.add(inwards)
+        async with client(sides.leader.url) as nc:
+            await nc.publish("order.raw.1", b"")
+            await until(lambda: holds_a_raft_reply(routes))
+    sides.leader.pause()
+    for relay, _ in routes:
+        relay.resume()
+    hold_routes(cluster, sides.leader)
+    await cluster.leader(STREAM)
+    far, near = sides.far, sides.near
+    await far.orders.execute("a", pay(100), key="execute")
+    await far.store.append("a", [Paid(cents=0)], expect=2, key="append")
+    await far.log.publish("order.raw.2", b"", expect=None, key="publish")
+    await atomically(far.log, lambda unit: unit.execute(far.orders, "b", pay(1)), key="unit")
+    sides.leader.resume()
+
+    outcomes = await asyncio.gather(
+        near.orders.execute("a", refuse, key="execute"),
+        near.orders.execute("a", pay(100), expect=7, key="execute"),
+        near.store.append("a", [Paid(cents=0)], expect=2, key="append"),
+        atomically(near.log, lambda unit: unit.execute(near.orders, "b", refuse), key="unit"),
+        near.log.publish("order.raw.2", b"", expect=Guard("order.raw.2", 99), key="publish"),
+        transact(near.log, key="unit"),
+        return_exceptions=True,
+    )
+    assert all(isinstance(each, Unavailable | OutcomeUnknown) for each in outcomes), outcomes
+    await assert_deposit_after_healing(cluster, near)
+    repeat = await eventually(lambda: near.orders.execute("a", refuse, key="execute"), Unavailable)
+    assert repeat.duplicate
 
 
 def holds_a_raft_reply(routes):

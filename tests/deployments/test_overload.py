@@ -125,7 +125,8 @@ async def test_a_call_inside_an_admitted_call_is_not_kept_out_by_it(nc):
         def call(n):
             async def work(unit):
                 await unit.execute(orders, f"a{n}", pay(1))
-                await orders.execute(f"b{n}", pay(1))
+                await orders.load(f"b{n}")
+                await orders.load(f"c{n}", until=1)
 
             return atomically(log, work)
 

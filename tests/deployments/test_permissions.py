@@ -25,7 +25,7 @@ from tests.deployments.support import (
     use_timers,
     use_writes,
 )
-from tests.support import api, client, running, until
+from tests.support import api, as_rival, client, running, until
 
 
 def read_table():
@@ -207,7 +207,7 @@ async def test_writers_that_may_not_take_turns_lose_no_update_and_say_so(caplog)
 
         async def decide(order):
             if "cannot take turns" not in caplog.text:
-                runs.append(await rival.execute("a", pay(1)))
+                runs.append(await as_rival(rival.execute("a", pay(1))))
             return pay(100)(order)
 
         assert (await orders.execute("a", decide)).state.cents == 100 + len(runs)

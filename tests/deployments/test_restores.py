@@ -27,6 +27,7 @@ from tests.releases import release
 from tests.support import (
     PATIENCE,
     api,
+    as_rival,
     ask,
     client,
     keep_folder,
@@ -123,7 +124,7 @@ async def test_a_command_that_is_deciding_during_a_restore_decides_again(
     async def decide(order):
         seen.append(order.cents)
         if len(seen) == 1:
-            await scene.restore(1)
+            await as_rival(scene.restore(1))
             pass_time()
         return withdraw(1000)(order)
 

@@ -9,6 +9,7 @@ import pytest
 from nats.errors import NoRespondersError
 
 from natsoc import ANY, Conflict, Guard, Log, NatsocError, OutcomeUnknown, Rejected, Unavailable
+from natsoc._format.keys import generated_key
 from natsoc._log.write.sequencer import Sequencer
 from natsoc._wire import look
 from natsoc.testing import Cluster
@@ -60,7 +61,8 @@ async def test_a_keyed_conflict_after_a_scale_up_leaves_the_stream_working(clust
         store = await fill(log)
         await change(nc, STREAM, num_replicas=3)
         await conflict_under_keys(log, store, "second")
-        assert (await log.publish("order.raw.2", b"", expect=None)).sequence == 3
+        await log.publish("order.raw.2", b"", expect=None)
+        assert len([record async for record in log.replay()]) == 3
     await assert_healthy(cluster)
 
 
@@ -72,7 +74,8 @@ async def test_keyed_conflicts_during_a_move_leave_the_stream_working(cluster, n
             await conflict_under_keys(log, store, f"key {next(keys)}")
             assert not any(map(critical_errors, cluster.servers))
         await moving
-        assert (await log.publish("order.raw.2", b"", expect=None)).sequence == 3
+        await log.publish("order.raw.2", b"", expect=None)
+        assert len([record async for record in log.replay()]) == 3
     await assert_healthy(cluster)
 
 
@@ -87,7 +90,8 @@ async def test_nothing_slips_past_the_servers_checks_at_the_instant_of_a_scale_u
         while not scaling.done():
             with pytest.raises((Conflict, Unavailable, OutcomeUnknown)):
                 if kind == "a probe":
-                    await store.append("a", [Paid(cents=1)], expect=7, key=uuid4())
+                    key = generated_key(uuid4().hex[:24], "order.raw.1")  # which has no marker
+                    await log.publish("order.raw.1", b"late", expect=NEW, key=key)
                 else:
                     await log.publish("order.raw.1", b"late", expect=Guard("order.raw.1", 1))
             ended.append(kind)
@@ -109,11 +113,12 @@ async def test_nothing_slips_past_the_servers_checks_at_the_instant_of_a_scale_u
             await log.publish("order.raw.1", b"", expect=None)
     for _ in range(4):
         async with new_log(timeout=10).connect(cluster.url) as log:
-            store, ended = Shop(log).store, []
+            ended = []
             scaling = asyncio.ensure_future(scale_up_under_load())
             load = [work() for work in (hold_up_the_queue, conflict) for _ in range(40)]
             await asyncio.gather(scaling, *load)
-        assert (await settled(nc, STREAM))["state"]["last_seq"] == 2
+            assert len([record async for record in log.replay()]) == 2
+        await settled(nc, STREAM)
         await change(nc, STREAM, num_replicas=1)
 
 
@@ -123,8 +128,8 @@ async def test_on_a_clusters_single_replica_every_write_is_a_batch_and_keys_stil
     async with new_log(natsoc_stream, replicas=1).connect(natsoc_cluster.url) as log:
         store = await fill(log)
         await conflict_under_keys(log, store, "second")
-        for guard in (None, NEW, Guard("order.raw.1", 1)):
-            assert (await log.publish("order.raw.1", b"", expect=guard, key="first")).sequence == 1
+        for guard in (None, NEW, Guard("order.raw.1", 2)):
+            assert (await log.publish("order.raw.1", b"", expect=guard, key="first")).sequence == 2
         assert (await store.append("a", [Paid(cents=1)], expect=ANY, key="first")).duplicate
         many = [log.publish(f"order.raw.{n}", b"", expect=None) for n in range(2, 52)]
         positions = await asyncio.gather(*many)
@@ -170,11 +175,11 @@ async def sees_the_move(log):
 async def test_a_key_is_recognised_after_a_scale_down(cluster, nc):
     async with new_log(replicas=3).connect(cluster.url) as log:
         store = await fill(log)
-        newer = await log.publish("order.raw.1", b"second", expect=Guard("order.raw.1", 1))
+        newer = await log.publish("order.raw.1", b"second", expect=Guard("order.raw.1", 2))
         await log.publish("order.raw.1", b"third", expect=Guard("order.raw.1", newer.sequence))
         await change(nc, STREAM, num_replicas=1)
         stale = Guard("order.raw.1", newer.sequence)
-        assert (await log.publish("order.raw.1", b"", expect=stale, key="first")).sequence == 1
+        assert (await log.publish("order.raw.1", b"", expect=stale, key="first")).sequence == 2
         assert (await store.append("a", [Paid(cents=1)], expect=7, key="first")).duplicate
         assert (await store.append("a", [Paid(cents=1)], expect=ANY, key="first")).duplicate
 
@@ -200,18 +205,19 @@ async def test_no_write_that_a_cluster_refuses_harms_it(cluster, nc, rollups):
                     await log.publish("order.raw.1", b"", expect=guard, key=key)
                 with pytest.raises(Conflict):
                     await transact(log, guard, key=key)
-        holds = Guard("order.raw.1", 1)
-        for limit in ({"max_msg_size": 1000}, {"max_msg_size": -1, "max_msgs": 2}):
+        holds = Guard("order.raw.1", 2)
+        for limit in ({"max_msg_size": 1000}, {"max_msg_size": -1, "max_bytes": 5000}):
             await change(nc, STREAM, **limit)
             await conflict_under_keys(log, store, "third")
             with pytest.raises(Rejected):
-                await log.publish("order.raw.1", b"x" * 2000, expect=holds, key="k")
+                await log.publish("order.raw.1", b"x" * 6000, expect=holds, key="k")
             with pytest.raises(Rejected):
-                await transact(log, holds, data=b"x" * 2000)
-        await change(nc, STREAM, max_msgs=-1, allow_atomic=False)
+                await transact(log, holds, data=b"x" * 6000)
+        await change(nc, STREAM, max_bytes=-1, allow_atomic=False)
         with pytest.raises(NatsocError, match="allow_atomic"):
             await transact(log, holds)
-        assert (await log.publish("order.raw.1", b"", expect=holds, key="k")).sequence == 3
+        await log.publish("order.raw.1", b"", expect=holds)
+        assert len([record async for record in log.replay()]) == 3
     await assert_healthy(cluster)
 
 

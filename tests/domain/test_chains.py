@@ -37,7 +37,7 @@ from tests.domain.support import (
     versions,
     withdraw,
 )
-from tests.support import cancel, soon, until
+from tests.support import as_rival, cancel, soon, until
 
 COMMIT = "Nats-Batch-Commit"
 
@@ -218,6 +218,7 @@ async def test_many_refusals_share_one_look_at_the_head(proxy, hot):
 @on_one_node_and_three
 async def test_a_key_repeated_within_a_chain_is_a_duplicate_of_its_first_use(site, proxy, hot):
     never = counted(deposit(9))
+    await hot.store.append("a", [], expect=ANY, key="k")  # The store now knows the keys of `a`.
     tasks = await held(
         proxy,
         hot.execute("a", deposit(2)),
@@ -432,15 +433,15 @@ async def test_a_slow_unit_holds_up_nobody_until_it_has_been_overtaken(site, mon
     assert await stored(site) == [1, 2, 100, 3]
 
 
-async def test_a_unit_that_always_overtakes_itself_runs_out_of_attempts(site):
-    accounts = await warmed(await site.log(timeout=1000))
+async def test_a_unit_that_its_own_process_always_overtakes_ends_at_the_timeout(site):
+    accounts = await warmed(await site.log(timeout=2))
 
     async def work(unit):
         await unit.execute(accounts, "a", deposit(100))
-        await accounts.execute("a", deposit(1))
+        await as_rival(accounts.execute("a", deposit(1)))
 
-    with pytest.raises(Conflict, match="3 attempts"):
-        await soon(atomically(accounts.store.log, work, attempts=3))
+    with pytest.raises(Unavailable):
+        await soon(atomically(accounts.store.log, work))
     assert set(await stored(site)) == {1}
 
 
@@ -465,7 +466,7 @@ async def test_a_chained_history_loads_in_as_few_round_trips_as_any(site, proxy,
 
 async def test_a_chain_saves_snapshots_of_stored_states(site):
     snapshots = Snapshots(Account, every=50)
-    writer = await site.accounts(snapshots=snapshots)
+    writer = await site.accounts(snapshots=snapshots, evolve=Counting())
     await asyncio.gather(*(writer.execute("a", deposit(1), key=f"{n}") for n in range(200)))
     reader = await site.accounts(snapshots=snapshots, evolve=(counting := Counting()))
     assert (await reader.load("a")).state == Account(200) and counting.calls < 200
@@ -527,7 +528,7 @@ async def test_a_rerun_gets_to_load_an_aggregate_that_others_keep_busy(site):
         runs.append(await unit.execute(accounts, "a", deposit(1)))
         if len(runs) == 1:
             await asyncio.gather(
-                *(accounts.store.append(id, deposits(1), expect=ANY) for id in "ab")
+                *(as_rival(accounts.store.append(id, deposits(1), expect=ANY)) for id in "ab")
             )
         else:
             await unit.load(accounts, "b")
@@ -565,7 +566,7 @@ async def test_a_rerun_that_outlasts_its_turn_costs_neither_an_attempt_nor_time(
     async def work(unit):
         runs.append(await unit.execute(accounts, "a", deposit(100)))
         if len(runs) < 8:  # Each rerun waits here for a fifth of the timeout.
-            await asyncio.create_task(accounts.execute("a", deposit(1)))
+            await as_rival(accounts.execute("a", deposit(1)))
 
     await atomically(accounts.store.log, work, attempts=1)
     assert await stored(site) == [1] * 8 + [100]

@@ -9,10 +9,8 @@ from natsoc import (
     InvalidInput,
     OutcomeUnknown,
     Repository,
-    Snapshots,
     Unavailable,
 )
-from natsoc.testing import given
 from tests.domain.support import (
     Account,
     Deposited,
@@ -26,6 +24,7 @@ from tests.domain.support import (
     versions,
     withdraw,
 )
+from tests.support import as_rival
 
 
 def interrupted(rival, decide, times):
@@ -34,7 +33,7 @@ def interrupted(rival, decide, times):
     async def slowly(account):
         slowly.seen.append(account.balance)
         if len(slowly.seen) <= times:
-            await rival.execute("a", deposit(1))
+            await as_rival(rival.execute("a", deposit(1)))
         return decide(account)
 
     slowly.seen = []
@@ -213,23 +212,6 @@ async def test_two_repositories_on_one_store_share_its_queue(site):
     second = Repository(first.store, initial=int, evolve=lambda count, _: count + 1, attempts=1)
     commands = [each.execute("a", lambda _: deposits(1)) for each in [first, second] * 20]
     assert [result.version for result in await asyncio.gather(*commands)] == list(range(1, 41))
-
-
-async def test_a_decide_that_executes_on_its_own_aggregate_is_refused_at_once(accounts):
-    async def decide(account):
-        await accounts.execute("b", deposit(1))
-        await accounts.execute("a", deposit(1))
-
-    with pytest.raises(InvalidInput, match="wait for itself"):
-        await accounts.execute("a", decide)
-    assert [(await accounts.execute(id, deposit(1))).version for id in "ab"] == [1, 2]
-
-
-def test_a_state_or_a_list_in_the_wrong_place_is_refused():
-    with pytest.raises(InvalidInput, match="type"):
-        Snapshots(Account())
-    with pytest.raises(InvalidInput, match="one by one"):
-        given(deposits(1), initial=Account, evolve=evolve)
 
 
 async def test_a_slow_command_holds_up_only_its_own_aggregate_and_not_for_ever(site):

@@ -1,11 +1,13 @@
 """Correlation, causation and metadata, given once for all the events of a request."""
 
 import asyncio
+from functools import partial
 from typing import Annotated
 from uuid import uuid4
 
 import httpx
 import pytest
+from anyio import from_thread, to_thread
 from fastapi import Depends, FastAPI, Header
 
 from natsoc import ANY, InvalidInput, Projection, atomically, context
@@ -197,6 +199,41 @@ async def test_fastapi_sets_it_with_one_block(accounts, set_up, caplog):
     assert warnings_in(caplog) == []
 
 
-async def test_a_dependency_that_fastapi_runs_in_a_thread_gets_a_warning(accounts, caplog):
-    assert await serve(accounts, with_sync_dependency, 1) == {0: None}
-    assert "make the dependency `async def`" in warnings_in(caplog)[0]
+async def test_a_dependency_that_fastapi_runs_in_a_thread_is_refused(accounts):
+    with pytest.raises(InvalidInput, match="make the dependency `async def`"):
+        await serve(accounts, with_sync_dependency, 1)
+    assert (await accounts.load("a")).version == 0
+
+
+def nested(depth):
+    value = "core"
+    for level in range(depth - 1):
+        value = [value] if level % 2 else {"in": value}
+    return {"deep": value}
+
+
+@pytest.mark.parametrize("depth", [200, 201, 600, 5000])
+@pytest.mark.parametrize("by_context", [False, True])
+async def test_deep_metadata_reads_back_or_is_refused(store, depth, by_context):
+    async def write():
+        with context(metadata=nested(depth) if by_context else None):
+            await store.append(
+                "a", deposits(1), expect=0, metadata=None if by_context else nested(depth)
+            )
+
+    if depth == 200:
+        await write()
+        assert (await last(store)).metadata == nested(depth)
+    else:
+        with pytest.raises(InvalidInput, match="metadata"):
+            await write()
+        assert (await store.read("a")).version == 0
+
+
+async def test_a_thread_that_enters_it_for_its_own_calls_gives_it_to_them(store):
+    def endpoint():
+        with context(correlation_id="r"):
+            from_thread.run(partial(store.append, "a", deposits(1), expect=0))
+
+    await to_thread.run_sync(endpoint)
+    assert (await last(store)).correlation_id == "r"

@@ -129,13 +129,48 @@ async def test_bad_arguments_are_refused_at_once(store, arguments):
         store.follow(**arguments)
 
 
+@pytest.mark.parametrize("version", [0, 1, 3, 4, 5, 7])
+async def test_a_feed_starts_after_a_version_also_one_that_is_yet_to_come(site, store, version):
+    await store.append("b", deposits(*[0] * 20), expect=0)
+    await store.append("a", deposits(1, 2, 3), expect=0)
+    await site.foreign_deposit("a", 4)
+    await store.append("a", deposits(5), expect=4)
+    async with store.follow("a", after_version=version) as feed:
+        await store.append("a", deposits(6, 7, 8), expect=5)
+        assert await take(feed, 8 - version) == list(range(version + 1, 9))
+
+
+async def test_a_feed_of_a_new_aggregate_starts_after_a_version(store):
+    async with store.follow("a", after_version=2) as feed:
+        await store.append("a", deposits(1, 2, 3), expect=0)
+        assert await take(feed, 1) == [3]
+
+
+@pytest.mark.parametrize(
+    ("id", "start", "cure"),
+    [
+        ("a", {"after": 3}, "write after_version=3"),
+        (None, {"after_version": 3}, "needs an aggregate's id"),
+        ("a", {"after": 0, "after_version": 3}, "cannot go with after"),
+        ("a", {"after_version": -1}, "after_version"),
+        ("a", {"after_version": "3"}, "after_version"),
+    ],
+)
+async def test_a_start_that_could_mean_two_things_is_refused(store, id, start, cure):
+    with pytest.raises(InvalidInput, match=cure):
+        store.follow(id, **start)
+
+
 async def test_a_feed_of_one_aggregate_finds_its_history_by_links(site, proxy, store):
     for n in range(60):
         await store.append("a", deposits(n), expect=n)
         await store.append("b", deposits(-1), expect=n)
     watched, scanned = store_on(await site.log(proxy.url)), proxy.wait_for_request("next_by_subj")
-    for after, first in (None, 0), (1, 1), (44, 22), (45, 23), (118, 59):
-        async with watched.follow("a", after=after) as feed:
+    positions = [None, *[record.position async for record in store.log.replay()]]
+    for after, first in (0, 0), (1, 1), (44, 22), (45, 23), (118, 59):
+        async with watched.follow("a", after=positions[after]) as feed:
+            assert await take(feed, 60 - first) == list(range(first, 60))
+        async with watched.follow("a", after_version=first) as feed:
             assert await take(feed, 60 - first) == list(range(first, 60))
     assert not scanned.done()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from natsoc import Event, EventStore, HistoryLost, Log, Position, atomically
+from natsoc import Event, HistoryLost, Position, atomically
 from natsoc._format import correlation, ids, keys, timers, times
 from natsoc._format.buckets import add_checksum, key_token
 from natsoc._format.checkpoints import StoredCheckpoint
@@ -36,9 +36,8 @@ def test_layout_vectors():
         region: str
 
     for vector in VECTORS["layouts"]:
-        store = EventStore(Log("S"), vector["store"], Regional, layout=vector["layout"])
-        assert store.filter(vector["id"]) == vector["filter"]
         layout = Layout(vector["layout"], vector["store"], "S")
+        assert layout.filter(vector["id"]) == vector["filter"]
         assert (
             layout.subject(vector["id"], "Placed", Regional(**vector["attributes"]))
             == vector["subject"]
@@ -193,9 +192,9 @@ async def test_the_same_calls_still_write_the_same_messages(site):
     assert without_chance(now[0]["messages"]) == without_chance(then[0]["messages"])
     for ours, theirs in zip(now[1:], then[1:], strict=True):
         (entry,), (earlier,) = ours["messages"], theirs["messages"]
-        assert entry["subject"] == earlier["subject"]
+        assert re.sub(r"\.[0-9a-f]{16}$", "", entry["subject"]) == earlier["subject"]
         assert (
-            json.loads(entry["data"]).keys() - {"exact", "stores"}
+            json.loads(entry["data"]).keys() - {"exact", "stores", "older_keys", "zones"}
             == json.loads(earlier["data"]).keys()
         )
 

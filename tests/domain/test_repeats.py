@@ -1,19 +1,30 @@
-"""Telling a repeat from a reused key by its fingerprint, and answering it as at first."""
+"""Knowing a repeat for good, telling it from a reused key, and answering it as at first."""
 
 import asyncio
 from functools import partial
 
 import pytest
 
-from natsoc import ANY, InvalidInput, KeyReused, OutcomeUnknown, Position, Unavailable, atomically
+from natsoc import (
+    ANY,
+    EXISTS,
+    InvalidInput,
+    KeyReused,
+    OutcomeUnknown,
+    Position,
+    Unavailable,
+    atomically,
+)
 from tests.domain.support import (
     accounts_on,
     amounts,
     deposit,
     deposits,
+    measure,
     on_one_node_and_three,
     withdraw,
 )
+from tests.log.support import outlast_the_duplicate_window
 
 
 def append(accounts, cents, **options):
@@ -40,6 +51,63 @@ every_call = pytest.mark.parametrize("call", [append, append_first, execute, uni
 
 async def balance(accounts):
     return (await accounts.load("a")).state.balance
+
+
+def append_to_existing(accounts, cents, **options):
+    return accounts.store.append("a", deposits(cents), expect=EXISTS, **options)
+
+
+async def append_to_newest(accounts, cents, **options):
+    version = (await accounts.store.read("a")).version
+    return await accounts.store.append("a", deposits(cents), expect=version, **options)
+
+
+@on_one_node_and_three
+@pytest.mark.parametrize("call", [append, append_to_existing, append_to_newest, execute])
+async def test_any_call_on_an_aggregate_knows_the_key_of_any_other_for_good(site, call):
+    accounts = accounts_on(await site.log(config={"duplicate_window": 10**8}))
+    await append(accounts, 1)
+    first = await call(accounts, 5, key="k")
+    await append(accounts, 10)
+    await execute(accounts, 100)
+    await site.foreign_deposit("a", 1000)
+    await outlast_the_duplicate_window(site, "other.clock")
+    for process in (accounts, await site.accounts()):
+        for repeat in (append, append_first, append_to_existing, append_to_newest, execute):
+            again = await repeat(process, 5, key="k")
+            assert (again.duplicate, again.version, again.position) == (True, 2, first.position)
+    assert await balance(accounts) == 1116
+
+
+async def test_a_keyed_append_needs_no_history_that_it_can_decode_or_that_is_whole(site):
+    accounts = accounts_on(await site.log(config={"duplicate_window": 10**8}))
+    for key in ("lost", "k"):
+        await append(accounts, 1, key=key)
+    await site.foreign("account.a.Unknown", b"no JSON")
+    await append(accounts, 1)
+    await site.delete(1)
+    await outlast_the_duplicate_window(site, "other.clock")
+    cold = await site.accounts()
+    assert (await append(cold, 1, key="k")).duplicate
+    assert (await append(cold, 1, key="new")).version == 5
+
+
+async def test_a_cached_keyed_append_and_its_repeat_each_take_one_round_trip(site, proxy):
+    accounts = accounts_on(await site.log(proxy.url))
+    await append(accounts, 1, key="first")
+    await append(accounts, 1)
+    for key, is_repeat in ("second", False), ("first", True):
+        traffic = await measure(proxy, append(accounts, 1, key=key))
+        assert (traffic.result.duplicate, len(traffic.requests)) == (is_repeat, 1)
+
+
+async def test_the_key_of_an_append_goes_with_its_purged_aggregate(site):
+    accounts = accounts_on(await site.log(config={"duplicate_window": 10**8}))
+    await append(accounts, 1, key="k")
+    await site.purge("account.a.>")
+    await outlast_the_duplicate_window(site, "other.clock")
+    assert not (await append(accounts, 2, key="k")).duplicate
+    assert await balance(accounts) == 2
 
 
 @on_one_node_and_three

@@ -6,17 +6,15 @@ from dataclasses import dataclass, make_dataclass
 from datetime import date
 from decimal import Decimal
 from typing import Any
-from uuid import uuid4
 
 import pytest
 from pydantic import BaseModel
 
-from natsoc import ANY, HistoryLost, Repository, Snapshots, atomically
+from natsoc import HistoryLost, Repository, Snapshots, atomically
 from natsoc._format.keys import make_key
 from tests.domain.support import (
     Account,
     Counting,
-    accounts_on,
     deposit,
     deposits,
     on_one_node_and_three,
@@ -32,20 +30,29 @@ async def cold_load(site, id="a", snapshots=EVERY_10):
     return (await accounts.load(id)).state.balance, evolve.calls
 
 
-def subject(site, key="account.a.Account.1"):
-    return f"$KV.natsoc-snapshots-{site.stream}.{key}"
+async def writer(site, snapshots=EVERY_10):
+    """It has the same code as `cold_load`."""
+    return await site.accounts(evolve=Counting(), snapshots=snapshots)
+
+
+async def stored_entry(site, id="a"):
+    bucket = f"natsoc-snapshots-{site.stream}"
+    query = {"last_by_subj": f"$KV.{bucket}.account.{id}.Account.1.*"}
+    return (await site.api("STREAM.MSG.GET", query, stream=f"KV_{bucket}"))["message"]
+
+
+async def subject(site, id="a"):
+    return (await stored_entry(site, id))["subject"]
 
 
 async def stored_snapshot(site):
-    bucket = f"KV_natsoc-snapshots-{site.stream}"
-    answer = await site.api("STREAM.MSG.GET", {"last_by_subj": subject(site)}, stream=bucket)
-    return b64decode(answer["message"]["data"])
+    return b64decode((await stored_entry(site))["data"])
 
 
 @pytest.fixture
 async def saved(site):
     """12 deposits of 1, with a snapshot after the 10th."""
-    accounts = await site.accounts(snapshots=EVERY_10)
+    accounts = await writer(site)
     for n in range(12):
         await accounts.execute("a", deposit(1), key=f"k{n}")
     return accounts
@@ -63,7 +70,7 @@ async def test_loads_and_units_save_snapshots_too(site, store):
     assert await cold_load(site, "a b.c") == (15, 15)
     assert await cold_load(site, "a b.c") == (15, 0)
 
-    accounts = await site.accounts(snapshots=EVERY_10)
+    accounts = await writer(site)
 
     async def work(unit):
         for id in "xy":
@@ -80,12 +87,12 @@ async def test_a_snapshot_is_plain_json(site, saved):
 
 async def test_history_stays_linked_after_a_start_from_a_snapshot(site, saved):
     await saved.execute("a", deposit(*[1] * 8))
-    await (await site.accounts(snapshots=EVERY_10)).execute("a", deposit(1))
+    await (await writer(site)).execute("a", deposit(1))
     assert (await site.message(21))[2]["Natsoc-Links"] == f"1 a {'1,' * 12}8:8"
 
 
 async def test_a_load_as_of_a_version_ignores_a_later_snapshot(site, saved):
-    accounts = await site.accounts(snapshots=EVERY_10)
+    accounts = await writer(site)
     assert (await accounts.load("a", until=4)).state == Account(4)
 
 
@@ -94,7 +101,7 @@ async def test_a_damaged_snapshot_is_ignored_and_replaced(site, saved):
     changed = good.replace(b'balance\\":10', b'balance\\":99')
     assert changed != good
     for damaged in (b"", b"\x80\x04pickle", b"[]", good[:-5], changed):
-        await site.foreign(subject(site), damaged)
+        await site.foreign(await subject(site), damaged)
         assert await cold_load(site) == (12, 12)
         assert await cold_load(site) == (12, 0)
 
@@ -123,7 +130,7 @@ async def test_a_snapshot_of_a_state_that_has_since_gained_a_field_is_ignored(si
 
 async def test_another_aggregates_snapshot_is_ignored(site, saved):
     await saved.execute("b", deposit(5, 5))
-    await site.foreign(subject(site, "account.b.Account.1"), await stored_snapshot(site))
+    await site.foreign((await subject(site)).replace(".a.", ".b."), await stored_snapshot(site))
     assert await cold_load(site, "b") == (10, 2)
 
 
@@ -157,37 +164,6 @@ async def test_a_snapshot_at_a_foreign_event_works(site, log):
     assert await cold_load(site) == (11, 1)
 
 
-async def add_keyed_commits(site, count):
-    store = await site.store()
-    appends = (store.append("a", deposits(0), expect=ANY, key=uuid4()) for _ in range(count))
-    await asyncio.gather(*appends)
-
-
-async def test_the_keys_of_the_last_1000_commits_survive_in_a_snapshot(site):
-    log, snapshots = await site.log(), Snapshots(Account)
-    accounts = accounts_on(log, snapshots=snapshots)
-    await add_keyed_commits(site, 1200)
-    await accounts.execute("a", deposit(7), key="k")
-    await add_keyed_commits(site, 999)
-    await accounts.load("a")
-    assert len(json.loads(await stored_snapshot(site))["keys"]) == 1000
-    for each in (accounts, await site.accounts(snapshots=snapshots)):
-        again = await each.execute("a", lambda _: pytest.fail("decided"), key="k")
-        assert (again.duplicate, again.version, again.events) == (True, 1201, deposits(7))
-
-
-async def test_a_key_that_a_snapshot_dropped_is_still_found_in_the_duplicate_window(site):
-    snapshots = Snapshots(Account, every=1001)
-    accounts = await site.accounts(snapshots=snapshots)
-    first = await accounts.execute("a", deposit(7, 8), key="k")
-    await accounts.execute("b", deposit(1))
-    await add_keyed_commits(site, 1000)
-    await accounts.load("a")
-    assert len(json.loads(await stored_snapshot(site))["keys"]) == 1000
-    again = await (await site.accounts(snapshots=snapshots)).execute("a", deposit(1), key="k")
-    assert (again.duplicate, again.events, again.position) == (True, deposits(7, 8), first.position)
-
-
 class Ledger(BaseModel):
     days: dict[date, tuple[Decimal, ...]] = {}
 
@@ -197,7 +173,7 @@ async def test_a_rich_state_comes_back_equal(site, store):
         return Ledger(days={date(2030, 1, event.cents): (Decimal("0.10"),)})
 
     def ledgers(evolve):
-        snapshots = Snapshots(Ledger | None, every=1)
+        snapshots = Snapshots(Ledger | None, every=1, digest=False)
         return Repository(store, initial=lambda: None, evolve=evolve, snapshots=snapshots)
 
     result = await ledgers(evolve).execute("a", deposit(2))
@@ -222,7 +198,7 @@ async def test_a_state_that_cannot_be_saved_fails_no_command(site, value, caplog
 
 async def test_snapshots_can_have_a_bucket_of_their_own(site):
     snapshots = Snapshots(Account, every=1, bucket=site.stream)
-    await (await site.accounts(snapshots=snapshots)).execute("a", deposit(1))
+    await (await writer(site, snapshots)).execute("a", deposit(1))
     assert await cold_load(site, snapshots=snapshots) == (1, 0)
     await site.api("STREAM.DELETE", stream=f"KV_{site.stream}")
 

@@ -26,6 +26,7 @@ from tests.domain.support import (
     store_on,
     versions,
 )
+from tests.log.support import outlast_the_duplicate_window
 from tests.support import eventually, until
 
 
@@ -103,7 +104,8 @@ async def test_of_racing_appends_at_one_version_one_wins(site):
     for version in range(0, 20, 2):
         appends = [store.append("a", deposits(1, 2), expect=version) for store in stores]
         outcomes = await asyncio.gather(*appends, return_exceptions=True)
-        assert sorted(type(o).__name__ for o in outcomes) == ["Appended", "Conflict", "Conflict"]
+        names = sorted(type(outcome).__name__ for outcome in outcomes)
+        assert names == ["Appended", "WrongVersion", "WrongVersion"]
     assert versions(await stores[0].read("a")) == list(range(1, 21))
 
 
@@ -261,18 +263,14 @@ async def test_a_key_repeated_after_the_duplicate_window_makes_one_write(site):
     accounts = accounts_on(await site.log(config={"duplicate_window": 10**8}))
     appended = await accounts.store.append("a", deposits(1, 2), expect=0, key="k")
     executed = await accounts.execute("b", deposit(1), key="k")
-    await accounts.store.append("witness", deposits(1), expect=ANY, key="k")
-
-    async def forgotten():
-        return not (await accounts.store.append("witness", [], expect=ANY, key="k")).duplicate
-
-    await until(forgotten)
+    await outlast_the_duplicate_window(site, "other.clock")
+    stored = await site.count()
     for each in (accounts, await site.accounts()):
         again = await each.store.append("a", deposits(1, 2), expect=0, key="k")
         assert (again.duplicate, again.version, again.position) == (True, 2, appended.position)
         again = await each.execute("b", deposit(1), key="k")
         assert (again.duplicate, again.position) == (True, executed.position)
-    assert await site.count() == 4
+    assert await site.count() == stored
 
 
 async def test_a_refused_append_records_no_key(store):
@@ -347,19 +345,17 @@ async def test_a_commit_of_1000_events_is_stored_and_one_of_1001_refused(site, s
 
 
 @pytest.mark.parametrize("expect", [ANY, EXISTS])
-async def test_a_stream_with_no_duplicate_window_refuses_a_key_without_a_version(site, expect):
+async def test_a_stream_with_no_duplicate_window_still_knows_the_key_of_an_append(site, expect):
     sourcing = {"sources": [{"name": "ELSEWHERE"}], "duplicate_window": 0}
     with pytest.warns(UserWarning, match="duplicate_window"):
         store = store_on(await site.log(config=sourcing))
     for _ in range(2):
         assert (await store.append("a", deposits(1), expect=0, key="first")).version == 1
-    with pytest.raises(Unsupported, match="--dupe-window"):
-        for _ in range(2):
-            await store.append("a", deposits(2), expect=expect, key="second")
-    assert (await store.read("a")).version == 1
+    for _ in range(2):
+        assert (await store.append("a", deposits(2), expect=expect, key="second")).version == 2
 
 
-@pytest.mark.parametrize("expect", [0, 1, ANY])
+@pytest.mark.parametrize("expect", [0, ANY])
 async def test_a_keyed_append_outside_the_stream_is_refused_and_sends_nothing_there(site, expect):
     proxy = await site.proxy()
     store = store_on(await site.log(proxy.url, subjects=["account.*.Deposited"]))

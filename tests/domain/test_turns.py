@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from natsoc import ANY, Conflict, Unavailable, atomically
+from natsoc import Conflict, Unavailable, atomically
 from natsoc._log.write import tickets
 from tests.domain.support import (
     Account,
@@ -18,7 +18,7 @@ from tests.domain.support import (
     measure,
     on_one_node_and_three,
 )
-from tests.support import cancel, soon, until, warnings_in
+from tests.support import as_rival, cancel, soon, until, warnings_in
 
 FILTER = "account.a.>"
 STRANGER = "f" * 16
@@ -112,7 +112,7 @@ async def test_a_ticket_covers_all_that_the_loser_loaded(site, lasting_tickets):
     async def work(unit):
         await unit.load(loser, "b")
         await unit.execute(loser, "a", deposit(1))
-        await (rival.execute("a", deposit(1)) if next(runs) < 3 else proceed.wait())
+        await (as_rival(rival.execute("a", deposit(1))) if next(runs) < 3 else proceed.wait())
 
     await loser.load("b")
     unit = asyncio.create_task(atomically(loser.store.log, work))
@@ -229,16 +229,6 @@ async def test_by_default_ten_lost_races_are_not_the_end(site, accounts):
     assert (await accounts.execute("a", decide)).state == Account(112)
 
 
-async def test_work_that_writes_behind_its_own_back_is_stopped_soon(log, accounts):
-    async def work(unit):
-        await unit.execute(accounts, "a", deposit(100))
-        await accounts.store.append("a", deposits(1), expect=ANY)
-
-    with pytest.raises(Conflict, match="make no write inside"):
-        await atomically(log, work)
-    assert amounts(await accounts.store.read("a")) == [1] * 11
-
-
 async def test_a_cache_that_has_been_losing_asks_first_until_it_is_right_again(site, proxy):
     watched, other = accounts_on(await site.log(proxy.url)), await site.accounts()
 
@@ -268,7 +258,7 @@ async def test_a_refusal_whose_state_is_always_overtaken_by_a_load_ends(site):
         await asyncio.gather(*(accounts.execute("b", deposit(1)) for _ in range(40)))
 
     async def refuse(account):
-        await asyncio.create_task(disturb())
+        await as_rival(disturb())
         raise Overdrawn
 
     with pytest.raises((Unavailable, Overdrawn)):

@@ -4,7 +4,6 @@ from contextlib import AsyncExitStack
 import pytest
 
 from natsoc import (
-    ANY,
     Conflict,
     EventStore,
     InvalidInput,
@@ -25,7 +24,8 @@ from tests.domain.support import (
     on_one_node_and_three,
     withdraw,
 )
-from tests.support import until
+from tests.log.support import outlast_the_duplicate_window
+from tests.support import as_rival
 
 
 def transfer(accounts, source, target, cents):
@@ -89,7 +89,7 @@ async def test_an_aggregate_that_is_only_read_is_guarded(site, log, accounts, ex
     async def work(unit):
         seen.append((await unit.load(accounts, "read")).state.balance)
         if len(seen) == 1:
-            await rival.execute("read", deposit(10))
+            await as_rival(rival.execute("read", deposit(10)))
         await unit.execute(accounts, "written", deposit(seen[-1]))
 
     await atomically(log, work)
@@ -147,7 +147,7 @@ async def test_a_unit_gives_up_after_so_many_attempts_and_names_the_aggregate(si
     async def work(unit):
         await unit.execute(accounts, "a", deposit(1))
         await unit.load(accounts, "b")
-        await rival.execute("b", deposit(1))
+        await as_rival(rival.execute("b", deposit(1)))
 
     with pytest.raises(Conflict, match="'b' during each of 3 attempts.*raise attempts") as caught:
         await atomically(log, work, attempts=3)
@@ -192,7 +192,7 @@ async def test_a_unit_that_only_reads_sees_one_moment(site, log, accounts):
     async def total(unit):
         runs.append((await unit.load(accounts, "a")).state.balance)
         if len(runs) == 1:
-            await atomically(rival.store.log, transfer(rival, "a", "b", 4))
+            await as_rival(atomically(rival.store.log, transfer(rival, "a", "b", 4)))
         return runs[-1] + (await unit.load(accounts, "b")).state.balance
 
     assert (await atomically(log, total)).value == 10
@@ -204,15 +204,11 @@ async def test_a_units_key_is_kept_for_good_whatever_the_repeat_does(site):
     accounts = accounts_on(log)
     await accounts.execute("a", deposit(5))
     first = await atomically(log, transfer(accounts, "a", "b", 5), key="k")
-    await accounts.execute("witness", deposit(1), key="k")
-
-    async def forgotten():
-        return not (await accounts.store.append("witness", [], expect=ANY, key="k")).duplicate
 
     async def nothing(unit):
         pass
 
-    await until(forgotten)
+    await outlast_the_duplicate_window(site, "other.clock")
     stored = await site.count()
     for each in (accounts, await site.accounts()):
         for work in (
@@ -224,7 +220,7 @@ async def test_a_units_key_is_kept_for_good_whatever_the_repeat_does(site):
         ):
             again = await atomically(each.store.log, work, key="k")
             assert (again.duplicate, again.position) == (True, first.position)
-    assert await site.count() == stored
+    assert [record.sequence async for record in log.replay(after=stored)] == []
     with pytest.raises(InvalidInput, match="duplicate"):
         _ = again.value
 
@@ -284,7 +280,7 @@ async def test_loads_that_fail_use_up_the_timeout_like_any_others(site):
 async def test_a_unit_takes_no_queue_lock(log, accounts):
     async def decide(account):
         if account.balance == 0:
-            await atomically(log, lambda unit: unit.execute(accounts, "a", deposit(5)))
+            await as_rival(atomically(log, lambda unit: unit.execute(accounts, "a", deposit(5))))
         return withdraw(0)(account)
 
     assert (await accounts.execute("a", decide)).state == Account(5)
@@ -298,7 +294,7 @@ async def losing_once(log, accounts, retry):
         nonlocal runs
         await unit.execute(accounts, "a", deposit(0))
         runs += 1
-        await (accounts.execute("a", deposit(0)) if runs == 1 else retry())
+        await (as_rival(accounts.execute("a", deposit(0))) if runs == 1 else retry())
 
     return await atomically(log, work)
 

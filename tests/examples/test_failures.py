@@ -8,7 +8,7 @@ from examples.orders.domain.stock import Restocked
 from examples.orders.notifier import LogNotifier
 from examples.orders.service import Service
 from examples.orders.settings import Settings
-from natsoc import ANY, UnitOfWork, Unsupported
+from natsoc import UnitOfWork, Unsupported
 from natsoc.testing import FaultProxy
 from tests.examples.support import problem, serving
 from tests.support import PATIENCE, until
@@ -84,17 +84,21 @@ async def test_an_unknown_outcome_is_settled_by_repeating_with_its_key(shop, set
         tasks.create_task(lose_the_answer_and_repeat("desk", key=None))
 
 
-async def test_losing_every_race_for_stock_is_contention_even_with_if_match(shop, monkeypatch):
+async def test_losing_every_race_for_stock_is_contention_even_with_if_match(
+    shop, proxy, settings, jetstream, monkeypatch
+):
     order = await shop.new_order()
-    stock, execute = shop.service.shop.stock, UnitOfWork.execute
+    execute = UnitOfWork.execute
+    restocked = Restocked(warehouse="berlin", quantity=1).model_dump_json().encode()
 
     async def overtaken(*args, **options):
         result = await execute(*args, **options)
-        await stock.store.append("lamp", [Restocked(warehouse="berlin", quantity=1)], expect=ANY)
+        await jetstream.publish("stock.lamp.Restocked", restocked)
         return result
 
-    monkeypatch.setattr(UnitOfWork, "execute", overtaken)
-    refused = await shop.cancel(order, if_match='"1"')
+    async with behind(proxy, settings) as hasty:
+        monkeypatch.setattr(UnitOfWork, "execute", overtaken)
+        refused = await hasty.cancel(order, if_match='"1"')
 
     assert problem(refused) == (409, "contention") and refused.headers["Retry-After"] == "1"
     assert (await shop.available())["lyon"] == 8

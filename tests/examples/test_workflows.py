@@ -141,7 +141,7 @@ async def test_slow_confirmations_go_in_parallel_and_a_failing_one_is_parked_unt
         assert len((await shop.read("/orders", after=placed[-1]))["orders"]) == 8
         assert (await shop.read("/ready"))["projections"]["confirmations"]["parked"]
         assert await shop.read("/health") == {"alive": True}
-        assert parked[0].error == "ConnectionError" and "Elm" not in caplog.text
+        assert parked[0].error.startswith("ConnectionError at ") and "Elm" not in caplog.text
 
         mailer.refused.remove("c0")
         assert (await shop.delete("/customers/c1")).status_code == 204

@@ -223,11 +223,11 @@ def writes(subjects):
     return [subject for subject in subjects if not subject.startswith("$JS.")]
 
 
-async def outlast_the_duplicate_window(site):
+async def outlast_the_duplicate_window(site, subject="stock.clock"):
     """Ids leave the window in order, so once a new one has left, all before it have."""
 
     async def publish():
-        ack = await site.nc.jetstream().publish("stock.clock", headers={"Nats-Msg-Id": token})
+        ack = await site.nc.jetstream().publish(subject, headers={"Nats-Msg-Id": token})
         assert not ack.duplicate
 
     token = uuid4().hex

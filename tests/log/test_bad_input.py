@@ -201,7 +201,7 @@ async def test_members_of_a_text_enum_stand_for_their_values(site):
         Name.SUBJECT, b"", expect=Guard(Name.FILTER, 0), headers=headers, key="k"
     )
     assert await log.publish("order.1.placed", b"", expect=None, key="k") == first
-    await commit(log, Name.SUBJECT, Name.SUBJECT, guards=[Guard(Name.FILTER, 1)])
+    await commit(log, Name.SUBJECT, Name.SUBJECT, guards=[Guard(Name.FILTER, first.sequence)])
     records = await read(log.replay(Name.FILTER))
     assert [record.subject for record in records] == ["order.1.placed"] * 3
     assert records[0].headers == {"Trace": "Trace"}

@@ -1,9 +1,19 @@
 import asyncio
+from functools import partial
 from uuid import uuid4
 
 import pytest
 
-from natsoc import Conflict, Guard, Rejected, Unsupported
+from natsoc import (
+    Conflict,
+    Guard,
+    InvalidInput,
+    KeyReused,
+    OutcomeUnknown,
+    Rejected,
+    Unavailable,
+    Unsupported,
+)
 from natsoc._format.keys import generated_key, make_key
 from tests.log.support import (
     BRIEF,
@@ -13,8 +23,10 @@ from tests.log.support import (
     one_and_three,
     outlast_the_duplicate_window,
     put,
+    read,
     write,
 )
+from tests.support import PATIENCE, eventually
 
 
 @everywhere
@@ -32,13 +44,13 @@ async def test_the_first_transaction_under_a_key_wins_whatever_a_repeat_contains
     first = await commit(log, "order.1.a", "stock.7", guards=[Guard("order.1.>", 0)], key="k")
     assert not first.duplicate
     await put(log, "order.1.b")
-    before = await site.stored()
+    before = await site.payloads()
     for subjects in (["order.1.a", "stock.7"], ["order.2.a"], []):
         for guards in ([], [Guard("order.1.>", 0)], [Guard.stream(99), Guard("stock.7", 1)]):
             repeat = await commit(log, *subjects, guards=guards, key="k")
             assert (repeat.position, repeat.duplicate) == (first.position, True)
             assert repeat.guard("order.1.>") == first.guard("order.1.>")
-    assert await site.stored() == before
+    assert await site.payloads() == before
 
 
 @everywhere
@@ -64,7 +76,109 @@ async def test_after_the_duplicate_window_guards_and_markers_still_know_a_key(si
         await log.publish("order.1.a", b"", expect=guard, key="another")
     repeat = await commit(log, "order.4.a", key="k")
     assert (repeat.position, repeat.duplicate) == (tx.position, True)
-    assert await log.publish("order.2.a", b"", expect=None, key="k") > unguarded
+    assert await log.publish("order.2.a", b"", expect=None, key="k") == unguarded
+
+
+GUARDS = (None, Guard("order.1.>", 0), Guard("stock.7", 0), Guard.stream(0), Guard("order.2", 9))
+
+
+@one_and_three
+@pytest.mark.parametrize("first_guard", GUARDS[:4], ids=str)
+async def test_the_key_of_a_publish_is_kept_for_good_whatever_the_guards(site, first_guard):
+    log = await site.log(config=BRIEF)
+    first = await log.publish("order.1.a", b"first", expect=first_guard, key="k")
+    await outlast_the_duplicate_window(site)
+    for each in (log, await site.log()):
+        for guard in (*GUARDS, await each.guard("order.1.>")):
+            assert await each.publish("order.1.a", b"again", expect=guard, key="k") == first
+    assert [record.data async for record in log.replay("order.>")] == [b"first"]
+
+
+async def test_a_copy_keeps_the_key_of_a_publish(site, log):
+    await log.publish("order.1.a", b"first", expect=None, key="k")
+    records = await read(log.replay())
+    await site.api(f"STREAM.DELETE.{site.stream}")
+    copy = await site.log()
+    end = await copy.ingest(records)
+    assert await copy.publish("order.1.a", b"again", expect=None, key="k") == end
+    assert await site.payloads() == [b"first"]
+
+
+@one_and_three
+async def test_a_key_that_an_earlier_release_published_without_a_marker_is_recognised(site, log):
+    id = make_key("k", "order.1.a").id
+    headers = {"Nats-Msg-Id": id, "Natsoc-Commit": f"{'0' * 24} 1 1", "Natsoc-Key": id}
+    await site.nc.jetstream(timeout=PATIENCE).publish("order.1.a", b"first", headers=headers)
+    for guard in (*GUARDS, Guard("order.1.>", 1)):
+        assert (await log.publish("order.1.a", b"again", expect=guard, key="k")).sequence == 1
+    await site.update(**BRIEF)
+    await outlast_the_duplicate_window(site)
+    assert (await log.publish("order.1.a", b"again", expect=GUARDS[1], key="k")).sequence == 1
+    assert [record.data async for record in log.replay("order.>")] == [b"first"]
+
+
+@one_and_three
+async def test_on_a_stream_without_markers_a_publish_still_takes_a_key(site):
+    await site.create()
+    log = await site.log()
+    first = await log.publish("order.1.a", b"first", expect=None, key="k")
+    assert await log.publish("order.1.a", b"again", expect=None, key="k") == first
+    with pytest.raises(Conflict):
+        await log.publish("order.1.a", b"", expect=Guard("order.1.>", 0), key="another")
+    assert await site.count() == 1
+
+
+@one_and_three
+@pytest.mark.parametrize("size", [1, 3])
+async def test_a_generated_key_is_kept_for_good_too_and_takes_no_marker(site, proxy, size):
+    log = await site.log(config=BRIEF)
+    await put(log, "order.1.placed")
+    hasty = await site.hasty_log(proxy.url, timeout=1)
+    proxy.stall(requests=False)
+    with pytest.raises(OutcomeUnknown) as unknown:
+        await write(hasty, size, None)
+    proxy.resume()
+    await site.holds(1 + size)
+    await outlast_the_duplicate_window(site)
+    for each in (hasty, log):
+        for guard in (None, await log.guard("order.1.>")):
+            repeat = partial(write, each, size, guard, key=unknown.value.key)
+            assert (await eventually(repeat, Unavailable)).sequence == 1 + size
+    subjects = [message.subject for message in await site.stored()]
+    assert [each for each in subjects if each != "stock.clock"] == ["order.1.placed"] * (1 + size)
+
+
+async def publish(log, **options):
+    return await log.publish("order.1.a", b"", expect=Guard("order.1.>", 0), **options)
+
+
+async def transact(log, messages=2, **options):
+    async with log.transaction(**options) as tx:
+        tx.expect(Guard("order.1.>", 0))
+        for _ in range(messages):
+            tx.publish("order.1.a", b"")
+    return tx.position
+
+
+@one_and_three
+@pytest.mark.parametrize("call", [publish, transact])
+async def test_a_key_with_another_fingerprint_is_refused(site, log, call):
+    first = await call(log, key="k", fingerprint="one lamp")
+    stored = await site.payloads()
+    for each in (log, await site.log()):
+        with pytest.raises(KeyReused, match="another fingerprint"):
+            await call(each, key="k", fingerprint="two lamps")
+        for fingerprint in ("one lamp", b"one lamp", None):
+            assert await call(each, key="k", fingerprint=fingerprint) == first
+    with pytest.raises(InvalidInput, match="needs key="):
+        await call(log, fingerprint="one lamp")
+    assert await site.payloads() == stored
+
+
+async def test_a_transaction_with_no_messages_has_its_fingerprint_checked_too(log):
+    await transact(log, key="k", fingerprint="one lamp")
+    with pytest.raises(KeyReused):
+        await transact(log, messages=0, key="k", fingerprint="no lamp")
 
 
 @everywhere
@@ -113,7 +227,15 @@ async def test_any_text_or_uuid_is_a_key_and_none_is_stored_as_it_is(site, log):
     assert [await log.publish("order.1", b"", expect=None, key=key) for key in keys] == first
     assert await log.publish("order.1", b"", expect=None, key=str(uuid)) == first[-1]
     await commit(log, "order.2", key="secret")
-    assert [position.sequence for position in first] == [1, 2, 3, 4, 5, 6, 7]
+    assert [position.sequence for position in first] == [
+        2,
+        4,
+        6,
+        8,
+        10,
+        12,
+        14,
+    ]  # after their markers
     assert "secret" not in repr(await site.stored())
 
 

@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from natsoc import Conflict, Guard, OutcomeUnknown, Rejected, Unavailable
+from natsoc._format.keys import make_key
 from tests.log.support import (
     ACK,
     BRIEF,
@@ -29,6 +30,9 @@ sizes = pytest.mark.parametrize("size", [1, 3], ids=["single", "batch"])
 async def know_to_be_new(log, key=None):
     """A write under `NEW` and `key` is then sent at once, with no read before it."""
     await eventually(lambda: commit(log, guards=[NEW], key=key), Unavailable)
+    if key:  # The key of a publish has a marker of its own.
+        marker = log._connected().stream.marker(f"key.{make_key(key, 'order.1.placed').id}")
+        await eventually(lambda: log.guard(marker), Unavailable)
 
 
 async def lose_ack(proxy, writing):

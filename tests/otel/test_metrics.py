@@ -5,7 +5,7 @@ import pytest
 
 from natsoc import Conflict, Guard, Log, OutcomeUnknown, Projection
 from tests.otel.support import Placed, orders_on, place
-from tests.support import running, until
+from tests.support import as_rival, running, until
 
 
 def counts(measured):
@@ -23,7 +23,7 @@ async def test_a_command_that_loses_a_race_counts_and_logs_its_retry(log, measur
 
     async def decide(count):
         if count == 0:
-            await store.append("1", [Placed()], expect=0)
+            await as_rival(store.append("1", [Placed()], expect=0))
         return [Placed()]
 
     assert (await orders.execute("1", decide)).version == 2

@@ -10,7 +10,7 @@ from natsoc import DecodeError, InvalidInput, Log, NatsocError, Timer, context
 from natsoc._time import Backoff
 from natsoc._workflows import firings
 from tests.domain.support import on_one_node_and_three
-from tests.support import PATIENCE, in_state, running, soon, until
+from tests.support import PATIENCE, as_rival, in_state, running, soon, until
 from tests.workflows.support import (
     DAY,
     NOON,
@@ -56,7 +56,7 @@ async def test_a_payment_during_the_firing_wins_and_nothing_of_the_firing_is_sto
 ):
     async def expire(unit, id, now):
         await shop.expire(unit, id, now)
-        await other.orders.execute(id, pay)
+        await as_rival(other.orders.execute(id, pay))
 
     other = await open_shop()
     await shop.place("a", NOON)

@@ -142,6 +142,11 @@ class Commit:
         return any(matches(filter, subject) for subject, _, _ in self.frames[: self.length])
 
     @property
+    def subject(self) -> str:
+        """Of its last message."""
+        return self.frames[self.length - 1][0]
+
+    @property
     def moves_a_guard(self) -> bool:
         return any(map(self.moves, self.guards))
 

@@ -208,5 +208,4 @@ class Settler:
         return OutcomeUnknown(f"{write} may or may not be stored ({why}){cure}", key=key)
 
     def _describe(self, commit: Commit) -> str:
-        subject = commit.frames[commit.length - 1][0]
-        return f"the write to {subject} in stream {self.reader.stream.name}"
+        return f"the write to {commit.subject} in stream {self.reader.stream.name}"

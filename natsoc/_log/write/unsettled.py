@@ -12,14 +12,14 @@ _ENTRY_BYTES = 1000
 
 
 class Unsettled:
-    """It keeps the latest. One that moves none of its guards cannot safely be resent later."""
+    """It keeps the latest."""
 
     def __init__(self) -> None:
         self._by_id: OrderedDict[str, tuple[Commit, Batch]] = OrderedDict()
         self._size = 0
 
     def add(self, commit: Commit, batch: Batch) -> None:
-        if not commit.scope or not commit.moves_a_guard:
+        if not commit.scope:
             return
         self.forget(commit.message_id)
         self._by_id[commit.message_id] = commit, batch
@@ -35,6 +35,11 @@ class Unsettled:
         self._by_id.clear()
         self._size = 0
 
+    def sent_after(self, key: Key) -> int:
+        """For a generated key: a sequence below its commit, which is 0 if none is known."""
+        entry = self._by_id.get(key.id)
+        return entry[1].before if entry and entry[0].key is None else 0
+
     def to_resend(self, key: Key) -> Commit | None:
         """The commit under the key as it was sent, behind those that it was decided on.
 
@@ -43,6 +48,8 @@ class Unsettled:
         if key.id not in self._by_id:
             return None
         commit, batch = self._by_id[key.id]
+        if not commit.moves_a_guard:  # Nothing would stop a second copy for good.
+            return None
         start = len(batch.frames)
         frames: list[Frame] = []
         guards: dict[str, int] = {}
