@@ -9,9 +9,11 @@ from pydantic_core import from_json
 
 from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E, Event, check_revision
-from natsoc._domain.personal.erased import find_clear, find_owners, read_erased
+from natsoc._domain.personal.clear import find_clear
+from natsoc._domain.personal.erased import find_misfiled, find_owners, read_erased
 from natsoc._domain.personal.erasures import Erasures
 from natsoc._domain.personal.marks import Erased, Mark, find_marks
+from natsoc._domain.personal.nested import may_hold_any_class, refuse_marked_parts
 from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Opened, Sealing, Secrets, Unreadable
 from natsoc._domain.personal.split import Split, join, restore_zones, split
 from natsoc._domain.values.faults import Changed
@@ -24,12 +26,11 @@ from natsoc._format.events import (
     ENCRYPTED,
     REVISION,
     TYPE,
-    is_encrypted,
     stored_revision,
     undecodable,
 )
 from natsoc._format.layout import Layout
-from natsoc._format.personal import stored_marked
+from natsoc._format.personal import stored_marked, stored_owners
 from natsoc._format.record import Record, find_header_in_any_case
 from natsoc._format.zones import Zones
 from natsoc._log.session import Session
@@ -85,8 +86,10 @@ class Codec(Generic[E]):
         self._payloads: dict[type[Event], Payload[Any]] = {}
         self.by_name: dict[str, Payload[Any] | None] = dict.fromkeys(ignored)
         self._marks: dict[type, Sequence[Mark]] = {}
+        self._open_ended: set[type] = set()
+        """The classes whose values may hold marks that their annotations do not show."""
         erasures = Erasures(layout, self.erasure_in)
-        self.sealing = Sealing(store, layout, keys, erasures, self.in_the_clear) if keys else None
+        self.sealing = Sealing(store, layout, keys, erasures, self.keyless) if keys else None
         for cls in union_members(events):
             self._add(cls)
         if keys and Erased not in self._payloads:
@@ -129,6 +132,8 @@ class Codec(Generic[E]):
                         f"{field}, and a subject is readable; take it out of the layout"
                     )
             self._marks[cls] = marks
+            if may_hold_any_class(cls):
+                self._open_ended.add(cls)
         return marks
 
     def marked_filters(self) -> list[str]:
@@ -172,6 +177,8 @@ class Codec(Generic[E]):
             data = personal.data
             shown = personal.shown
             size += personal.size
+        if cls in self._open_ended:
+            refuse_marked_parts(again)
         name = payload.name
         fields = (
             self._check_own_headers(self._own_headers(shown), name) if self._own_headers else {}
@@ -302,29 +309,48 @@ class Codec(Generic[E]):
         marked = stored_marked(record)
         if marked and all(mark.member in marked for mark in marks):
             return []
-        if marked is None and secrets and is_encrypted(record):
-            if isinstance(secrets, Unreadable) or secrets.erased:
-                return []
-            marked = frozenset(name for part in secrets.parts for name in from_json(part))
         try:
+            if marked is None and isinstance(secrets, Opened):
+                marked = frozenset(name for part in secrets.parts for name in from_json(part))
+                if destroyed := stored_owners(record).intersection(secrets.erased):
+                    owners = self._owners(record)
+                    marks = [mark for mark in marks if owners[mark.field] not in destroyed]
             revision = stored_revision(record, may_be_encrypted=True)
             return find_clear(payload, marks, record.data or b"{}", revision, marked or ())
         except Exception:  # It fails where it is read as an event.
             return []
 
-    def owners_in_the_clear(self, record: Record, secrets: Secrets | None) -> set[str]:
-        if not (clear := self.in_the_clear(record, secrets)):
-            return set()
-        payload = self.by_name[self.name_of(record) or ""]
-        assert payload
+    def keyless(self, record: Record, secrets: Secrets | None = None) -> list[Mark]:
+        """The marks of its values that destroying their owners' keys would leave readable."""
+        clear = self.in_the_clear(record, secrets)
+        encrypted_for = stored_owners(record)
+        payload = self.by_name.get(self.name_of(record) or "") if encrypted_for else None
+        if payload is None:
+            return clear
         marks = self._marks_of(payload.cls)
-        revision = stored_revision(record, may_be_encrypted=True)
+        id = self.layout.id_in(record.subject)
         try:
-            id = self.layout.id_in(record.subject)
-            owners = find_owners(payload, marks, record.data, revision, id)
+            revision = stored_revision(record, may_be_encrypted=True)
+            misfiled = find_misfiled(payload, marks, record.data, revision, id, encrypted_for)
+        except Exception:  # It fails where it is read as an event.
+            return clear
+        return clear + misfiled
+
+    def keyless_owners(self, record: Record, secrets: Secrets | None) -> set[str]:
+        if not (marks := self.keyless(record, secrets)):
+            return set()
+        try:
+            owners = self._owners(record)
         except Exception:  # No read gives its values.
             return set()
-        return {owner for mark in clear if (owner := owners[mark.field])}
+        return {owner for mark in marks if (owner := owners[mark.field])}
+
+    def _owners(self, record: Record) -> dict[str, str | None]:
+        payload = self.by_name[self.name_of(record) or ""]
+        assert payload
+        revision = stored_revision(record, may_be_encrypted=True)
+        id = self.layout.id_in(record.subject)
+        return find_owners(payload, self._marks_of(payload.cls), record.data, revision, id)
 
 
 def unescaped_id(subject: str) -> DecodeError:

@@ -17,6 +17,8 @@ from natsoc._format.tokens import Position
 
 PERSONAL = "Natsoc-Personal"
 MARKED = "Natsoc-Marked"
+WITNESS = "=.master"
+"""The name of a key that only shows which master key is right. No owner's token is `=`."""
 NONCE_BYTES = 12
 TAG_BYTES = 16
 MOST_HEADER_BYTES = 60_000
@@ -73,6 +75,12 @@ def stored_parts(record: Record) -> list[tuple[str, bytes]] | None:
     return parts
 
 
+def stored_owners(record: Record) -> set[str]:
+    """Those whom it has encrypted values of."""
+    parts = (find_header(record, _PERSONAL) or b"").split(b",")
+    return {token_text(part.partition(b".")[0].decode(errors="replace")) for part in parts if part}
+
+
 def marked_value(members: Iterable[str]) -> str:
     return json.dumps(list(members), separators=(",", ":"))
 
@@ -105,7 +113,7 @@ def noted_aggregate(name: str) -> tuple[str, str] | None:
 
 
 def progress_name(store: str, marks: str) -> str:
-    """No owner's token is `=`. With other marks, other values are in the clear."""
+    """With other marks, other values are in the clear."""
     return f"=.{key_token(store)}.{sha256(marks.encode()).hexdigest()[:16]}"
 
 

@@ -181,9 +181,9 @@ class Erasure:
             return
         if end.in_the_clear:
             logger.error(
-                "owner %r has values from before their fields were marked Personal in %s %r, first "
-                "at sequence %d. Reads now hide them, but they stay on disk; purge that aggregate, "
-                "or repair it in an export",
+                "owner %r has values from before their fields were marked Personal, with that "
+                "owner, in %s %r, first at sequence %d. Reads now hide them, but they stay on "
+                "disk; purge that aggregate, or repair it in an export",
                 self.owner,
                 store,
                 id,

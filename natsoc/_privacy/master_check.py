@@ -1,36 +1,32 @@
-"""Making sure that other processes can read the keys that this one is about to wrap."""
+"""Making sure that other processes can read the keys that this one is about to wrap.
+
+The bucket has a *witness*: a key that encrypts nothing. The first writer files it, by the same
+compare-and-set as any key, and a rotation wraps it anew. Only who can unwrap it may file others.
+"""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import monotonic
 
 from natsoc._domain.personal.sealing import Key, Unreadable
+from natsoc._format.personal import WITNESS
 from natsoc._format.record import Record
 from natsoc._log.session import Bucket, Session
 from natsoc._time import Deadline
 
 TRUST_SECONDS = 1.0
 """A rotation can end under a process that was never given the new master key."""
-_TRIED = 16
-"""So that one damaged key stops no writes."""
+_VOTERS = 64
 
 
 @dataclass(slots=True)
 class MasterCheck:
-    """The bucket's oldest keys decide which master key is right. One that opens is the *witness*.
-
-    If there is none yet, two processes can each file a first key. Each looks again afterwards, and
-    the earlier one wins.
-    """
-
     session: Session
     bucket: Bucket
     open: Callable[[str, Record | None], Key]
-    witness: str = ""
-    unproved: set[str] = field(default_factory=set)
-    """The keys that this process has filed with no witness."""
+    file: Callable[[str, Deadline], Awaitable[Key]]
     _trusted_until: float = 0.0
     _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -38,32 +34,28 @@ class MasterCheck:
         async with self._looking:
             if monotonic() < self._trusted_until:
                 return None
-            fault = None if await self._witness_opens(deadline) else await self._search(deadline)
-            if self.witness:
-                self._trusted_until = monotonic() + TRUST_SECONDS
-            return fault
+            entry = await self.bucket.get(WITNESS, deadline)
+            if entry and entry.data:
+                witness = self.open(WITNESS, entry)
+            else:
+                witness = await self._ask_oldest(deadline) or await self.file(WITNESS, deadline)
+            if isinstance(witness, Unreadable):
+                return witness
+            self._trusted_until = monotonic() + TRUST_SECONDS
+            return None
 
-    async def _witness_opens(self, deadline: Deadline) -> bool:
-        entry = await self.bucket.get(self.witness, deadline) if self.witness else None
-        return entry is not None and isinstance(self.open(self.witness, entry), bytes)
-
-    async def _search(self, deadline: Deadline) -> Unreadable | None:
-        self.witness = ""
+    async def _ask_oldest(self, deadline: Deadline) -> Unreadable | None:
+        """An earlier release filed no witness, and let any process file keys. So most decide."""
         stream = await self.bucket.describe_at_quorum(deadline)
         if stream is None:
             return None
-        faults: list[Unreadable] = []
-        async with aclosing(
-            self.session.read_bucket(self.bucket, stream, stream.last_sequence)
-        ) as entries:
+        keys: list[Key] = []
+        entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence)
+        async with aclosing(entries):
             async for name, entry in entries:
-                key = self.open(name, entry) if entry.data else None
-                if isinstance(key, bytes) and not (faults and name in self.unproved):
-                    self.witness = name
-                    self.unproved.clear()
-                    return None
-                if isinstance(key, Unreadable):
-                    faults.append(key)
-                if len(faults) == _TRIED:
+                if entry.data and (key := self.open(name, entry)):
+                    keys.append(key)
+                if len(keys) == _VOTERS:
                     break
-        return faults[0] if faults else None
+        faults = [key for key in keys if isinstance(key, Unreadable)]
+        return faults[0] if 2 * len(faults) > len(keys) else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from natsoc._domain.personal.sealing import Unreadable
 from natsoc._errors import DecodeError
-from natsoc._format.personal import key_entry
+from natsoc._format.personal import WITNESS, key_entry
 from natsoc._format.record import Record
 from natsoc._log.session import Stream
 from natsoc._privacy.vault import Vault
@@ -47,4 +47,4 @@ class Rotation:
             return None if value == entry.data else value
 
         if await vault.update(name, entry, wrapped_anew, vault.session.deadline()):
-            self._count += 1
+            self._count += name != WITNESS

@@ -48,7 +48,7 @@ class Vault(Keys):
     decrypt = staticmethod(cipher.decrypt)
 
     def __post_init__(self) -> None:
-        self._master_check = MasterCheck(self.session, self.bucket, self.open)
+        self._master_check = MasterCheck(self.session, self.bucket, self.open, self._file)
 
     async def to_read(
         self, names: Collection[str], deadline: Deadline, *, confirm: bool
@@ -73,12 +73,12 @@ class Vault(Keys):
         if self.session.stream.read_only:
             raise self.session.stream.read_only_error()
         await self._check_fit(deadline)
-        check = self._master_check
-        if fault := await check.find_fault(deadline):
-            return fault
-        if is_unproved := not check.witness:
-            check.unproved.add(name)
-        confirmed, made = self._confirmed, cipher.new_key()
+        return await self._master_check.find_fault(deadline) or await self._file(name, deadline)
+
+    async def _file(self, name: str, deadline: Deadline) -> Key:
+        """The key of that name, which is made unless the bucket has it."""
+        confirmed = self._confirmed
+        made = cipher.new_key()
         key: Key = made
 
         def unless_present(entry: Record | None) -> bytes | None:
@@ -90,9 +90,6 @@ class Vault(Keys):
         exists = await self.bucket.has(name, deadline)
         entry = await self.bucket.get(name, deadline) if exists else None
         await self.update(name, entry, unless_present, deadline)
-        if is_unproved and key is made and (fault := await check.find_fault(deadline)):
-            await self.destroy(name, None, deadline)
-            return fault
         return self._keep(name, key, confirmed)
 
     async def destroy(self, name: str, entry: Record | None, deadline: Deadline) -> bool:

@@ -7,7 +7,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from natsoc._domain.event import E, Recorded
@@ -136,11 +136,13 @@ class _Rows(Generic[S, E]):
             await db.execute(self._upsert, alike)
 
     async def _put_or_drop(self, rows: dict[str, dict[str, Any]], db: AsyncConnection) -> None:
-        """A constraint can refuse a replacement, and must not keep an erased value in the table."""
+        """A table can refuse a replacement, and must not keep the erased value instead."""
         try:
             async with db.begin_nested():
                 await self._put(rows.values(), db)
-        except IntegrityError:
+        except StatementError as error:
+            if not _refuses_values(error):
+                raise
             if len(rows) > 1:
                 for id, row in rows.items():
                     await self._put_or_drop({id: row}, db)
@@ -151,7 +153,7 @@ class _Rows(Generic[S, E]):
                 raise
             await db.execute(self._delete, {"gone": row[self._key.key]})
             logger.error(
-                "table %s has no row for %s %r, since a constraint refuses the replacements of its "
+                "table %s has no row for %s %r, since it refuses the replacements of its "
                 "erased values; let row give None for those, and allow that in the table",
                 self._table.name,
                 self._store.name,
@@ -167,6 +169,13 @@ class _Rows(Generic[S, E]):
         if str(value := self._key_type(id)) != id:  # Else two ids could share a row.
             raise InvalidInput(f"the id {id!r} is not a plain {self._key_type.__name__}")
         return value
+
+
+def _refuses_values(error: StatementError) -> bool:
+    """As a constraint or a column's type does. With asyncpg, only the SQLSTATE shows the latter."""
+    if isinstance(error, IntegrityError | DataError) or not isinstance(error, DBAPIError):
+        return True
+    return str(getattr(error.orig, "sqlstate", "")).startswith("22")
 
 
 def _key_type(key: sa.Column[Any]) -> type[str | int | UUID]:

@@ -95,15 +95,43 @@ class Shop:
             return [value_of((await anext(feed)).data) for _ in range(count)]
 
 
+async def release(site, events, name="customer", **options):
+    """A store in another process, whose code has these events."""
+    log = await site.log(subjects=SUBJECTS)
+    return EventStore(log, name, events | Erased, keyring=Keyring(log, [MASTER_KEY]), **options)
+
+
+async def as_the_release_wrote_it(site):
+    """Rewrites the stream and the bucket, without the header and the witness that it lacked."""
+    messages = [await site.message(n + 1) for n in range(await site.count())]
+    await site.api("STREAM.DELETE")
+    await site.log(subjects=SUBJECTS)
+    for subject, data, headers in messages:
+        kept = {name: headers.get(name) for name in ("Natsoc-Revision", "Natsoc-Personal")}
+        await site.foreign(subject, data, {name: text for name, text in kept.items() if text})
+    await drop_witness(site)
+
+
+async def drop_witness(site):
+    bucket = bucket_of(site)
+    await site.api("STREAM.PURGE", {"filter": f"$KV.{bucket}.=.master"}, stream=f"KV_{bucket}")
+
+
+def errors_in(caplog):
+    return [r.getMessage() for r in caplog.records if (r.name, r.levelname) == ("natsoc", "ERROR")]
+
+
 def bucket_of(site):
     return f"natsoc-keys-{site.stream}"
 
 
 async def entries(site):
-    """The bucket, as any NATS client reads it: each wrapped key, or `None` for a tombstone."""
+    """The owners' entries, as any NATS client reads them: each wrapped key, or else `None`."""
     stream, found = f"KV_{bucket_of(site)}", {}
     info = await site.api("STREAM.INFO", {"subjects_filter": ">"}, stream=stream)
     for subject in info["state"].get("subjects", ()):
+        if ".=." in subject:
+            continue
         answer = await site.api("STREAM.MSG.GET", {"last_by_subj": subject}, stream=stream)
         found[subject.split(".", 2)[2]] = json.loads(b64decode(answer["message"]["data"]))[
             "wrapped"

@@ -37,7 +37,7 @@ from tests.privacy.support import (
 )
 from tests.projections.conftest import database, quick_retries  # noqa: F401
 from tests.projections.support import SQL, on, until_parked
-from tests.support import PATIENCE, running, soon, until, warnings_in
+from tests.support import PATIENCE, running, soon, until
 
 BEFORE = ("Elm St", "Oak St", "Paid")
 AFTER = (None, "Oak St", "Paid", "Erased")
@@ -315,16 +315,6 @@ async def test_a_log_that_is_read_only_reads_and_changes_no_key(shop, site):
         with pytest.raises(Unsupported, match="read_only"):
             await call
     assert await entries(site) == before
-
-
-async def test_events_from_before_the_mark_stay_readable_with_one_warning(shop, site, caplog):
-    for _ in range(2):
-        await site.foreign("customer.c9.Registered", {"email": "clear"})
-    await shop.register("c9", "sealed")
-    await shop.keyring.erase("c9")
-    assert await shop.customer("c9") == ("clear", "clear", "", "Erased")
-    (warning,) = warnings_in(caplog)
-    assert "before Registered.email was marked Personal, such as sequence 1" in warning
 
 
 async def test_warm_keys_cost_no_request_and_many_cold_ones_few_round_trips(open_shop, proxy):

@@ -30,7 +30,7 @@ from tests.privacy.support import (
     placed,
     value_of,
 )
-from tests.support import PATIENCE, api, client, in_state, running, soon, until, warnings_in
+from tests.support import PATIENCE, api, client, in_state, running, soon, until
 
 VECTORS = json.loads((Path(__file__).parents[2] / "docs" / "format-vectors.json").read_bytes())
 
@@ -100,17 +100,6 @@ async def test_a_wrong_master_key_is_an_error_and_can_still_erase(shop, open_sho
     await fails_everywhere(wrong := await open_shop(masters=[NEW_MASTER_KEY]), "another master key")
     await wrong.keyring.erase("c9")
     assert await shop.customer("c9") == ("", "Erased")
-
-
-async def test_a_writer_with_a_wrong_master_key_is_warned(shop, open_shop, caplog):
-    right, wrong = await open_shop(), await open_shop(masters=[NEW_MASTER_KEY])
-    caplog.clear()  # Connecting to an older server warns.
-    await shop.register("c9", "zoe")
-    await right.register("c8", "ann")
-    assert not warnings_in(caplog)
-    await wrong.register("c7", "bob")
-    (warning,) = warnings_in(caplog)
-    assert "another master key" in warning
 
 
 def flip(header):
@@ -207,8 +196,8 @@ async def test_after_a_rotation_the_old_master_key_is_not_needed(shop, open_shop
 
 
 async def test_a_rotation_does_what_it_can_and_names_a_key_that_it_cannot_unwrap(shop, open_shop):
-    await (await open_shop(masters=[bytes(32)])).register("c7", "lost")
     await shop.register("c9", "zoe")
+    await (await open_shop(masters=[bytes(32), MASTER_KEY])).register("c7", "lost")
     both = await open_shop(masters=[NEW_MASTER_KEY, MASTER_KEY])
     with pytest.raises(DecodeError, match=r"another master key.*\(c7.customer.c7.0\)"):
         await both.keyring.rotate()

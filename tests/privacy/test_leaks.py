@@ -1,6 +1,7 @@
 """A marked value goes through every path, and is looked for in everything that is left behind."""
 
 import asyncio
+import json
 import logging
 import traceback
 from base64 import b64encode
@@ -198,7 +199,24 @@ async def test_on_error_and_run_get_the_real_exception_and_status_does_not(shop)
     view, _ = shop.view(refuse, on_error=on_error)
     with pytest.raises(Rude, match=SECRET):
         await view.run()
-    assert str((await view.status()).error) == "Rude"
+    line = refuse.__code__.co_firstlineno + 1
+    assert str((await view.status()).error) == f"Rude at {__file__}:{line}"
+
+
+@pytest.mark.parametrize("fail", [lambda email: {}[email], lambda email: json.loads(email)])
+async def test_a_withheld_error_names_the_applications_line_even_if_a_library_raised_it(
+    shop, caplog, fail
+):
+    async def look_up(event, _):
+        fail((await shop.customer("c9"))[0])
+
+    await shop.register("c9", SECRET)
+    await (plain := EventStore(shop.log, "other", Paid)).append("1", [Paid()], expect=0)
+    view = Projection("view", [plain], look_up, checkpoint=KvCheckpoint(), park_after=1)
+    shown = await what_a_failure_shows(view, parks=True)
+    place = f"Error at {__file__}:{fail.__code__.co_firstlineno}"
+    assert place in shown and place in caplog.text
+    assert not holds(SECRET, shown + caplog.text)
 
 
 async def test_one_of_natsocs_errors_keeps_its_cause_only_for_on_error(shop):

@@ -266,7 +266,9 @@ async def test_erased_goes_to_a_subject_that_the_stream_takes(site):
 
     keyring = Keyring(log := await site.log(subjects=["shop.eu.>", "shop.us.>"]), [MASTER_KEY])
     layout = "shop.{region}.{id}.{type}.{floor}"
-    store = EventStore(log, "shop", Moved | Erased, layout=layout, keyring=keyring)
+    store = EventStore(
+        log, "shop", Moved | Erased, layout=layout, guard_filter="shop.*.{id}.>", keyring=keyring
+    )
     await store.append("1", [Moved(region="us", floor=3, street="Elm St")], expect=0)
     await keyring.erase("1")
     first, erased = (await store.read("1")).events

@@ -1,6 +1,8 @@
 """Noticing that an event's class copies a marked value into a field that is not marked.
 
-A validator, a serializer or a `default_factory` can do that, and no look at the class can tell.
+A validator, a serializer or a `default_factory` can do that, and no look at the class can tell. So
+where a stored member resembles a marked value, the event is read with the value and without it. A
+member that only happens to resemble it is the same both times.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,52 +11,81 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from natsoc._domain.personal.marks import Mark
+from natsoc._domain.personal.texts import resembles, texts_in
 from natsoc._domain.values.payload import Payload
 from natsoc._errors import InvalidInput
+
+_LEFT_OUT = object()
+_INVALID = object()
 
 
 def refuse_copies(
     payload: Payload[Any], marks: Sequence[Mark], whole: Mapping[str, Any], clear: bytes
 ) -> None:
-    """`whole` has the event's members with their values, and `clear` is what would be stored.
-
-    A member that only happens to contain such a value stays as it is when that is replaced.
-    """
+    """`whole` has the event's members with their values, and `clear` is what would be stored."""
     values = [whole[mark.member] for mark in marks if whole[mark.member] != mark.stored]
-    texts = [text for text in _texts_in(values) if text in clear]
-    if not texts:
-        return
+    texts = list(texts_in(values))
     replaced = from_json(clear)
     marked = {mark.member for mark in marks}
-    for name, value in replaced.items():
-        if name in marked or not any(text in to_json(value) for text in texts):
-            continue
-        for left_out in (None, name):
-            with_values = _member_as_read(payload, whole, name, left_out)
-            without = _member_as_read(payload, replaced, name, left_out)
-            if with_values != without and any(text in with_values for text in texts):
-                raise InvalidInput(
-                    f"{payload.cls.__name__} copies a Personal field into {name}, where it would "
-                    "be stored in the clear; mark that field too, or make it a property"
-                )
+    suspects = [name for name, value in replaced.items() if resembles(value, texts)]
+    for name in suspects:
+        if name not in marked and _is_copy(payload, whole, replaced, name, texts):
+            raise InvalidInput(
+                f"{payload.cls.__name__} copies a Personal field into {name}, where it would be "
+                "stored in the clear; mark that field too, make it a property, or if it is not "
+                "personal, compute it outside the class"
+            )
+    for mark in marks if suspects else ():
+        stored = replaced[mark.member]
+        is_plain = mark.stored is not None or mark.replacement is None
+        given = mark.stored if is_plain else stored
+        as_read = _member_as_read(payload, replaced, mark.member, given)
+        if as_read not in (stored, _INVALID) and resembles([stored, as_read], texts):
+            raise InvalidInput(
+                f"{payload.cls.__name__}.{mark.field} is Personal, but the class brings its value "
+                "back in place of the replacement; keep that value in no other field or attribute"
+            )
+
+
+def _is_copy(
+    payload: Payload[Any],
+    whole: Mapping[str, Any],
+    replaced: Mapping[str, Any],
+    name: str,
+    texts: Sequence[str],
+) -> bool:
+    for given in _as_given(replaced[name], texts):
+        with_values = _member_as_read(payload, whole, name, given)
+        without = _member_as_read(payload, replaced, name, given)
+        if with_values not in (without, _INVALID) and resembles(with_values, texts):
+            return True
+    return False
+
+
+def _as_given(value: object, texts: Sequence[str]) -> Iterator[object]:
+    """What the caller may have given for a member, since a class may fill only what is blank."""
+    yield value
+    yield _LEFT_OUT
+    for blank in (_LEFT_OUT, None, ""):
+        yield _blanked(value, texts, blank)
+
+
+def _blanked(value: object, texts: Sequence[str], blank: object) -> object:
+    if isinstance(value, dict):
+        members = {name: _blanked(part, texts, blank) for name, part in value.items()}
+        return {name: part for name, part in members.items() if part is not _LEFT_OUT}
+    if isinstance(value, list):
+        parts = [_blanked(part, texts, blank) for part in value]
+        return [part for part in parts if part is not _LEFT_OUT]
+    return blank if resembles(value, texts) else value
 
 
 def _member_as_read(
-    payload: Payload[Any], members: Mapping[str, Any], name: str, left_out: str | None
-) -> bytes:
-    data = to_json({each: value for each, value in members.items() if each != left_out})
+    payload: Payload[Any], members: Mapping[str, Any], name: str, given: object
+) -> object:
+    members = {**members, name: given}
+    data = to_json({each: value for each, value in members.items() if value is not _LEFT_OUT})
     try:
-        return to_json(from_json(payload.to_json(payload.read_plainly(data))).get(name))
+        return from_json(payload.to_json(payload.read_plainly(data))).get(name)
     except Exception:
-        return b""
-
-
-def _texts_in(value: object) -> Iterator[bytes]:
-    """As they stand in JSON."""
-    if isinstance(value, dict):
-        yield from _texts_in(list(value.values()))
-    elif isinstance(value, list):
-        for part in value:
-            yield from _texts_in(part)
-    elif value not in (None, ""):
-        yield to_json(value).strip(b'"')
+        return _INVALID

@@ -1,10 +1,10 @@
-"""Reading an event as an erasure leaves it, and finding the marked values that are in the clear.
+"""Reading an event as an erasure leaves it, and finding whose values it has.
 
-A value is in the clear if its field was marked only after the event had been written. No key can
-destroy it, so it is hidden as the event is read.
+A value from before its field was marked, or got its owner, is under no key of that owner. Nothing
+can destroy it, so it is hidden as the event is read.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -17,8 +17,6 @@ from natsoc._domain.personal.marks import Mark
 from natsoc._domain.values.payload import Payload
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import id_text
-
-_EMPTY: tuple[object, ...] = (None, "", [], {})
 
 
 def read_erased(
@@ -47,43 +45,31 @@ def find_owners(
     }
 
 
-def find_clear(
+def find_misfiled(
     payload: Payload[Any],
     marks: Sequence[Mark],
     data: bytes,
     revision: int,
-    marked: Collection[str],
+    id: str,
+    encrypted_for: Collection[str],
 ) -> list[Mark]:
-    """Those that `data` has a value for. The members that were `marked` have only replacements."""
-    stored = {name: value for name, value in from_json(data).items() if name not in marked}
-    current = stored
+    """Those whose owner has no key in the event, as after a mark's `owner=` was changed."""
+    if all(_plainly_owned(mark, data, id, encrypted_for) for mark in marks):
+        return []
+    owners = find_owners(payload, marks, data, revision, id)
+    members = from_json(data)
     if revision < payload.revision:
-        try:
-            current = payload.cls.upcast(deepcopy(stored), revision)
-        except Exception:  # It may need the members that were left out.
-            current = stored
-    clear = []
-    for mark in marks:
-        value = next((current[name] for name in mark.inputs if name in current), None)
-        if value in _EMPTY or value == mark.stored:
-            continue
-        # An upcast may have made it up.
-        if current is stored or _is_taken_from(value, stored):
-            clear.append(mark)
-    return clear
+        members = payload.cls.upcast(members, revision)
+    present = [mark for mark in marks if any(name in members for name in mark.inputs)]
+    return [mark for mark in present if owners[mark.field] not in (None, *encrypted_for)]
 
 
-def _is_taken_from(value: object, stored: object) -> bool:
-    texts = list(_texts_in(stored))
-    return any(new in old or old in new for new in _texts_in(value) for old in texts)
-
-
-def _texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(part)
-    elif value not in _EMPTY:
-        yield str(value).casefold()
+def _plainly_owned(mark: Mark, data: bytes, id: str, owners: Collection[str]) -> bool:
+    """For most events, this saves parsing them."""
+    if mark.owner is None:
+        return id in owners
+    forms = [form for owner in owners for form in (f'"{owner}"', f"{owner},", f"{owner}}}")]
+    return any(f'"{mark.owner_member}":{form}'.encode() in data for form in forms)
 
 
 def _owner_id(value: Any) -> str | None:

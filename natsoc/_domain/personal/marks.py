@@ -1,56 +1,17 @@
-"""The mark on a personal field, and finding where an event class has it."""
+"""Finding an event class's marks, and refusing those that could not be honoured."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from inspect import get_annotations
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args, get_origin
 
-from pydantic import BaseModel, GetCoreSchemaHandler, ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
-from pydantic_core import CoreSchema, SchemaValidator, core_schema, to_jsonable_python
+from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 
 from natsoc._domain.event import Event
+from natsoc._domain.personal.nested import HOW, declared, holds_mark
+from natsoc._domain.personal.personal import Personal, traces_in
 from natsoc._domain.schema import Node, input_names, model_node, nodes, own_fields
 from natsoc._errors import InvalidInput
-
-_TRACES = "natsoc_personal"
-_HOW = "mark a whole field of the event itself, as in `name: Annotated[str | None, Personal(None)]`"
-
-
-class Personal:
-    """Marks a field that is stored only encrypted, and reads as `replacement` once it is erased.
-
-    `owner` names the field that holds the person's id. By default that is the aggregate's id.
-    """
-
-    __slots__ = ("_owner", "_replacement")
-
-    def __init__(self, replacement: object, *, owner: str | None = None) -> None:
-        if not isinstance(owner, str | None):
-            raise InvalidInput(f"owner is the name of a field, not {type(owner).__name__}")
-        self._replacement = replacement
-        self._owner = owner
-
-    def __repr__(self) -> str:
-        owner = "" if self._owner is None else f", owner={self._owner!r}"
-        return f"Personal({self._replacement!r}{owner})"
-
-    def __get_pydantic_core_schema__(
-        self, source: Any, handler: GetCoreSchemaHandler
-    ) -> CoreSchema:
-        """Leaves a trace in the schema, where a mark can be found however deep it lies."""
-        schema: Any = handler(source)
-        # pydantic shares or rebuilds these. Others are not wrapped, which would hide them from
-        # a constraint that follows the mark.
-        if "ref" in schema or schema["type"] in ("definition-ref", "union"):
-            schema = core_schema.no_info_after_validator_function(_unchanged, schema)
-        traces = (*_traces([schema]), object())
-        marked: CoreSchema = schema | {"metadata": {**schema.get("metadata", {}), _TRACES: traces}}
-        return marked
-
-
-def _unchanged(value: object) -> object:
-    return value
 
 
 class Erased(Event):
@@ -69,6 +30,7 @@ class Mark(NamedTuple):
     stored: object
     """The replacement as plain JSON."""
     owner: str | None
+    owner_member: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,15 +44,19 @@ class _Field:
 
 def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
     """Raises for a mark that could not be honoured, which would leave its data in the clear."""
-    everywhere, marks = list(nodes(cls.__pydantic_core_schema__)), []
-    unclaimed = _traces(everywhere)
+    everywhere = list(nodes(cls.__pydantic_core_schema__))
+    marks = []
+    unclaimed = traces_in(everywhere)
     for name, info in cls.model_fields.items():
-        field, found = _Field(cls, name), _marks_on(info)
+        field = _Field(cls, name)
+        found = _marks_on(info)
+        if Personal in info.metadata:
+            raise field.refuse(f"has Personal with no replacement; {HOW}")
         if isinstance(info.default, Personal):
-            raise field.refuse(f"has Personal as its default; {_HOW}")
-        traces = _traces(nodes(own_fields(cls)[name])) if unclaimed else set()
-        if len(traces) > len(found) or len(found) > 1 or _holds_mark(info.annotation, set()):
-            raise field.refuse(f"has Personal inside its type, or twice; {_HOW}")
+            raise field.refuse(f"has Personal as its default; {HOW}")
+        traces = traces_in(nodes(own_fields(cls)[name])) if unclaimed else set()
+        if len(traces) > len(found) or len(found) > 1 or holds_mark(info.annotation, set()):
+            raise field.refuse(f"has Personal inside its type, or twice; {HOW}")
         if found:
             marks.append(_check(field, found[0]))
             unclaimed -= traces
@@ -98,8 +64,8 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
             raise field.refuse("is Personal in a base class, and has lost that; mark it again")
     own_name = model_node(cls).get("ref", "") if marks else ""
     holds_itself = sum(node.get("schema_ref") == own_name for node in everywhere) > 1
-    if unclaimed or holds_itself:
-        raise InvalidInput(f"{cls.__name__} has Personal inside a nested type; {_HOW}")
+    if unclaimed or holds_itself or _loses_marked_argument(cls):
+        raise InvalidInput(f"{cls.__name__} has Personal inside a nested type; {HOW}")
     if marks and (cls.__pydantic_decorators__.model_serializers or _has_serializer(cls)):
         raise InvalidInput(
             f"{cls.__name__} has a model_serializer, which could write a Personal field anywhere; "
@@ -139,46 +105,25 @@ def _refuse_other_ways(cls: type[Event], mark: Mark) -> None:
 
 
 def _is_marked_in(base: type, name: str) -> bool:
-    """A plain mixin has only annotations, which may be text that cannot be evaluated."""
-    if info := _fields(base).get(name):
-        return bool(_marks_on(info)) or _holds_mark(info.annotation, set())
-    annotation = get_annotations(base).get(name)
-    if isinstance(annotation, str):
-        holder = type(base.__name__, (), {"__annotations__": {name: annotation}})
-        holder.__module__ = base.__module__
-        try:
-            annotation = get_annotations(holder, eval_str=True)[name]
-        except Exception:
-            return "Personal" in annotation
-    return _holds_mark(annotation, set())
+    """A plain mixin has only annotations."""
+    info = base.model_fields.get(name) if issubclass(base, BaseModel) else None
+    parts = [info.annotation, *info.metadata] if info else []
+    return any(holds_mark(part, set()) for part in (*parts, declared(base, name)))
 
 
-def _fields(kind: Any) -> dict[str, FieldInfo]:
-    is_model = isinstance(kind, type) and not get_args(kind) and issubclass(kind, BaseModel)
-    return kind.model_fields if is_model else {}
+def _loses_marked_argument(cls: type[Event]) -> bool:
+    """pydantic does not fill in the type variables of a plain mixin."""
+    bases = [each for base in cls.__mro__ for each in vars(base).get("__orig_bases__", ())]
+    return any(
+        holds_mark(argument, set())
+        for base in bases
+        for argument in get_args(base)
+        if any(declared(get_origin(base), name) for name in cls.model_fields)
+    )
 
 
-def _marks_on(info: FieldInfo | None) -> list[Personal]:
-    return [each for each in info.metadata if isinstance(each, Personal)] if info else []
-
-
-def _holds_mark(annotation: Any, seen: set[int]) -> bool:
-    """A plain validator takes the types under it out of the schema, and their traces with them."""
-    if isinstance(annotation, Personal):
-        return True
-    parts = list(get_args(annotation))
-    if type(annotation).__name__ in ("TypeAliasType", "NewType") and id(annotation) not in seen:
-        seen.add(id(annotation))
-        parts += [getattr(annotation, name, None) for name in ("__value__", "__supertype__")]
-    if (fields := _fields(annotation)) and id(annotation) not in seen:
-        seen.add(id(annotation))
-        parts += [part for info in fields.values() for part in (info.annotation, *info.metadata)]
-    return any(_holds_mark(part, seen) for part in parts)
-
-
-def _traces(among: Iterable[Node]) -> set[object]:
-    """One for each use of a mark. A schema can hold several copies of its parts."""
-    return {trace for node in among for trace in (node.get("metadata") or {}).get(_TRACES, ())}
+def _marks_on(info: FieldInfo) -> list[Personal]:
+    return [each for each in info.metadata if isinstance(each, Personal)]
 
 
 def _check(field: _Field, mark: Personal) -> Mark:
@@ -195,7 +140,9 @@ def _check(field: _Field, mark: Personal) -> Mark:
         stored = to_jsonable_python(replacement, by_alias=True)
     except ValueError:  # Only its field's own serializer can write it.
         stored = None
-    return Mark(field.name, member, inputs, replacement, stored, mark._owner)
+    owner = mark._owner
+    owner_member = owner and (own_fields(field.cls)[owner].get("serialization_alias") or owner)
+    return Mark(field.name, member, inputs, replacement, stored, owner, owner_member)
 
 
 def _validate(field: _Field, node: Node, replacement: object) -> object:

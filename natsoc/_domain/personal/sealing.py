@@ -88,7 +88,8 @@ class Sealing:
     layout: Layout
     keys: Callable[[Session], Keys]
     erasures: Erasures
-    in_the_clear: Callable[[Record], object]
+    keyless: Callable[[Record], object]
+    """Whether it has a value that is under no key of its owner."""
 
     async def seal(
         self,
@@ -187,7 +188,7 @@ class Sealing:
                     secrets.parts.append(secret)
                 else:
                     found[sequence] = _CHANGED
-            if (erased or not to_head) and (clear := list(filter(self.in_the_clear, some))):
+            if (erased or not to_head) and (clear := list(filter(self.keyless, some))):
                 known = erased if to_head else await self.erasures.read(session, deadline)
                 self._hide(clear, known, found)
         return found
@@ -215,7 +216,7 @@ class Sealing:
         return wanted
 
     def _hide(self, clear: list[Record], erased: LastErased, found: dict[int, Secrets]) -> None:
-        """A value in the clear has no key, so only a later `Erased` ends it."""
+        """No key of its owner covers such a value, so only a later `Erased` ends it."""
         for record in clear:
             last = erased.get(self.layout.id_in(record.subject), {})
             owners = [owner for owner, sequence in last.items() if sequence > record.sequence]

@@ -53,8 +53,9 @@ def split(
     secrets = {}
     for owner, own in by_owner.items():
         secret = {mark.member: members[mark.member] for mark in own}
-        if zones:
-            secret[ZONES] = {mark.member: zones[mark.member] for mark in own}
+        own_zones = {mark.member: zones[mark.member] for mark in own if mark.member in zones}
+        if own_zones:
+            secret[ZONES] = own_zones
         secrets[owner] = to_json(secret)
     # Base64 adds a third, and a key's name is the owner's and the aggregate's id, escaped.
     size = sum(
@@ -99,11 +100,19 @@ def _divide_zones(
     marks: Sequence[Mark], event: Event, as_read: Event
 ) -> tuple[dict[str, Zones], Zones]:
     """Those of each marked member, and those of all others. A zone can say where a person lives."""
-    given, read = dict(vars(event)), dict(vars(as_read))
-    secret = {
-        mark.member: name_zones(given.pop(mark.field), read.pop(mark.field)) for mark in marks
-    }
-    return secret, name_zones(given, read)
+    marked = {mark.field for mark in marks}
+    names = [name for name in type(event).model_fields if name not in marked]
+    clear = name_zones(
+        [getattr(event, name) for name in names], [getattr(as_read, name) for name in names]
+    )
+    secret = {}
+    for mark in marks:
+        value = getattr(as_read, mark.field)
+        own = name_zones(getattr(event, mark.field), value)
+        # With no entry, a marked time would get the zone of a clear one that has its offset.
+        if own or with_zones(value, clear) is not value:
+            secret[mark.member] = own
+    return secret, clear
 
 
 def _owner(mark: Mark, id: str, event: Event) -> str | None:

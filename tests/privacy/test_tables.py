@@ -1,0 +1,100 @@
+"""A `StateTable` keeps no erased value, even where the table refuses its replacement."""
+
+# ruff: noqa: F811
+
+from contextlib import asynccontextmanager
+
+import pytest
+import sqlalchemy as sa
+
+from natsoc.sql import SqlCheckpoint, StateTable
+from tests.privacy.support import errors_in
+from tests.projections.conftest import database, quick_retries  # noqa: F401
+from tests.projections.support import SQL, on
+from tests.support import PATIENCE, in_state, running
+
+pytestmark = on(*SQL)
+
+
+@asynccontextmanager
+async def table_of(shop, database, column, value=lambda state: state[0]):
+    engine, schema = database
+    key = sa.Column("id", sa.Text, primary_key=True)
+    table = sa.Table("people", sa.MetaData(schema=schema), key, column)
+    async with engine.begin() as db:
+        await db.run_sync(table.create)
+
+    async def rows(wait=True):
+        if wait:
+            await view.caught_up(PATIENCE)
+        async with engine.connect() as db:
+            return dict((await db.execute(table.select())).all())
+
+    def row(state, _):
+        return {"email": value(state)}
+
+    checkpoint = SqlCheckpoint(engine, schema=schema)
+    view = StateTable("people", shop.customers, table, row, checkpoint=checkpoint)
+    async with running(view):
+        yield view, rows
+        await view.stop()
+
+
+async def test_a_second_replacement_in_a_unique_column_drops_its_row(shop, other, database, caplog):
+    for id in ("c7", "c8", "c9"):
+        await shop.register(id, f"{id}@example.com")
+    async with table_of(other, database, sa.Column("email", sa.Text, unique=True)) as (view, rows):
+        assert len(await rows()) == 3
+        await shop.keyring.erase("c7")
+        assert (await rows())["c7"] == "" and not errors_in(caplog)
+        await shop.keyring.erase("c8")
+        await shop.register("new", "new@example.com")
+        expected = {"c7": "", "c9": "c9@example.com", "new": "new@example.com"}
+        assert await rows() == expected
+        (error,) = errors_in(caplog)
+        assert "table people has no row for customer 'c8'" in error and "@" not in error
+        await view.reset()
+        assert sorted((await rows()).values()) == sorted(expected.values())
+
+
+@pytest.mark.parametrize(
+    ("column", "value"),
+    [
+        (lambda: sa.Column("email", sa.Text, nullable=False), lambda state: state[0] or None),
+        (lambda: sa.Column("email", sa.Text, sa.CheckConstraint("email <> ''")), lambda s: s[0]),
+        (lambda: sa.Column("email", sa.Boolean), lambda state: state[0] and True),
+        (
+            lambda: sa.Column("email", sa.String(5), sa.CheckConstraint("length(email) < 6")),
+            lambda state: state[0] or "a former customer",
+        ),
+    ],
+    ids=["not null", "check", "type", "length"],
+)
+async def test_a_replacement_that_a_column_refuses_drops_its_row(shop, database, column, value):
+    for id in ("c7", "c9"):
+        await shop.register(id, "mail")
+    async with table_of(shop, database, column(), value) as (_, rows):
+        assert set(await rows()) == {"c7", "c9"}
+        await shop.keyring.erase("c9")
+        assert set(await rows()) == {"c7"}
+
+
+async def test_a_conflict_with_no_erasure_drops_nothing_and_commits_no_part_of_its_batch(
+    shop, database, quick_retries
+):
+    for id in ("c7", "c9"):
+        await shop.register(id, "same")
+    async with table_of(shop, database, sa.Column("email", sa.Text, unique=True)) as (view, rows):
+        assert "IntegrityError" in str((await in_state(view, "failing")).error)
+        stored = await rows(wait=False)
+        assert "c9" not in stored and (not stored or (await view.status()).position.sequence == 1)
+
+
+async def test_a_value_from_before_its_field_was_marked_leaves_the_table(shop, database, site):
+    await site.foreign("customer.c9.Registered", {"email": "clear"})
+    async with table_of(shop, database, sa.Column("email", sa.Text)) as (view, rows):
+        assert await rows() == {"c9": "clear"}
+        await shop.keyring.erase("c9")
+        assert await rows() == {"c9": ""}
+        await view.reset()
+        assert await rows() == {"c9": ""}
