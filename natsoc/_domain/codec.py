@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E, Event, check_revision
 from natsoc._domain.personal.clear import find_clear
-from natsoc._domain.personal.erased import find_misfiled, find_owners, read_erased
+from natsoc._domain.personal.erased import find_misfiled, find_owners, is_plainly_owned, read_erased
 from natsoc._domain.personal.erasures import Erasures
 from natsoc._domain.personal.marks import Erased, Mark, find_marks
 from natsoc._domain.personal.nested import may_hold_any_class, refuse_marked_parts
@@ -306,9 +306,9 @@ class Codec(Generic[E]):
         payload = self.by_name.get(self.name_of(record) or "")
         if payload is None or not (marks := self._marks_of(payload.cls)):
             return []
-        marked = stored_marked(record)
-        if marked and all(mark.member in marked for mark in marks):
+        if _all_marked(record, marks):
             return []
+        marked = stored_marked(record)
         try:
             if marked is None and isinstance(secrets, Opened):
                 marked = frozenset(name for part in secrets.parts for name in from_json(part))
@@ -322,13 +322,15 @@ class Codec(Generic[E]):
 
     def keyless(self, record: Record, secrets: Secrets | None = None) -> list[Mark]:
         """The marks of its values that destroying their owners' keys would leave readable."""
-        clear = self.in_the_clear(record, secrets)
-        encrypted_for = stored_owners(record)
-        payload = self.by_name.get(self.name_of(record) or "") if encrypted_for else None
-        if payload is None:
+        payload = self.by_name.get(self.name_of(record) or "")
+        if payload is None or not (marks := self._marks_of(payload.cls)):
+            return []
+        clear = [] if _all_marked(record, marks) else self.in_the_clear(record, secrets)
+        if not (encrypted_for := stored_owners(record)):
             return clear
-        marks = self._marks_of(payload.cls)
         id = self.layout.id_in(record.subject)
+        if all(is_plainly_owned(mark, record.data, id, encrypted_for) for mark in marks):
+            return clear
         try:
             revision = stored_revision(record, may_be_encrypted=True)
             misfiled = find_misfiled(payload, marks, record.data, revision, id, encrypted_for)
@@ -351,6 +353,11 @@ class Codec(Generic[E]):
         revision = stored_revision(record, may_be_encrypted=True)
         id = self.layout.id_in(record.subject)
         return find_owners(payload, self._marks_of(payload.cls), record.data, revision, id)
+
+
+def _all_marked(record: Record, marks: Sequence[Mark]) -> bool:
+    marked = stored_marked(record)
+    return marked is not None and marked.issuperset([mark.member for mark in marks])
 
 
 def unescaped_id(subject: str) -> DecodeError:

@@ -77,8 +77,13 @@ def stored_parts(record: Record) -> list[tuple[str, bytes]] | None:
 
 def stored_owners(record: Record) -> set[str]:
     """Those whom it has encrypted values of."""
-    parts = (find_header(record, _PERSONAL) or b"").split(b",")
-    return {token_text(part.partition(b".")[0].decode(errors="replace")) for part in parts if part}
+    value = find_header(record, _PERSONAL)
+    return {_owner_in(part.partition(b".")[0]) for part in value.split(b",")} if value else set()
+
+
+def _owner_in(token: bytes) -> str:
+    text = token.decode(errors="replace")
+    return token_text(text) if "=" in text else text
 
 
 def marked_value(members: Iterable[str]) -> str:

@@ -388,7 +388,7 @@ def test_a_mark_in_a_value_whose_class_no_annotation_names_is_refused():
 
 
 def test_a_mark_with_no_replacement_is_an_error():
-    with pytest.raises((InvalidInput, TypeError)):
+    with pytest.raises((InvalidInput, TypeError), match="no replacement|positional argument"):
 
         class Noted(Event):
             value: Annotated[str, Personal]

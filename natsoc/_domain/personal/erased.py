@@ -54,8 +54,6 @@ def find_misfiled(
     encrypted_for: Collection[str],
 ) -> list[Mark]:
     """Those whose owner has no key in the event, as after a mark's `owner=` was changed."""
-    if all(_plainly_owned(mark, data, id, encrypted_for) for mark in marks):
-        return []
     owners = find_owners(payload, marks, data, revision, id)
     members = from_json(data)
     if revision < payload.revision:
@@ -64,12 +62,15 @@ def find_misfiled(
     return [mark for mark in present if owners[mark.field] not in (None, *encrypted_for)]
 
 
-def _plainly_owned(mark: Mark, data: bytes, id: str, owners: Collection[str]) -> bool:
+def is_plainly_owned(mark: Mark, data: bytes, id: str, owners: Collection[str]) -> bool:
     """For most events, this saves parsing them."""
     if mark.owner is None:
         return id in owners
-    forms = [form for owner in owners for form in (f'"{owner}"', f"{owner},", f"{owner}}}")]
-    return any(f'"{mark.owner_member}":{form}'.encode() in data for form in forms)
+    for owner in owners:
+        for form in ('"{}":"{}"', '"{}":{},', '"{}":{}}}'):
+            if form.format(mark.owner_member, owner).encode() in data:
+                return True
+    return False
 
 
 def _owner_id(value: Any) -> str | None:
