@@ -1,9 +1,11 @@
 """Finding the stored members that no field of today's class reads.
 
 A read cannot tell a field that was renamed from one that was removed, and would give its default.
+A member that the event would not write as it is stored is a suspect. An alias, a validator or the
+upcast can still read it, so it is taken out, to see whether the event then reads differently.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -11,62 +13,98 @@ from pydantic_core import from_json, to_json
 
 from natsoc._domain.event import Event
 from natsoc._domain.values.faults import declared_names
+from natsoc._domain.values.losses import find_losses
 from natsoc._domain.values.payload import Payload
 
 _Path = tuple[str | int, ...]
+_ABSENT = object()
+_MOST_REMEMBERED = 10_000
+"""A dict's keys can be suspects too, and have no end."""
 
 
 class Dropped:
-    """Of one store. Each member's name is judged once for each class."""
+    """Of one store. Each member is judged once for each class and revision."""
 
     def __init__(self) -> None:
-        self._is_read: dict[tuple[type[Event], str], bool] = {}
+        self._is_read: dict[tuple[type[Event], int, _Path], bool] = {}
 
     def find(self, payload: Payload[Any], event: Event, data: bytes, revision: int) -> set[str]:
         """Their names, such as `address.street`, unless the class lists them as dropped."""
         cls = type(event)
-        written = cls.__pydantic_serializer__.to_json(event, by_alias=True, warnings=False)
-        if written == data:
+        written = _written(event)
+        if written == data and revision == payload.revision:
             return set()
         stored = from_json(data)
-        if revision < payload.revision:
-            stored = from_json(to_json(cls.upcast(stored, revision)))
+        declared = declared_names(cls)
         names = set()
-        for path in _missing(stored, from_json(written), ()):
+
+        def upcast(members: Any) -> Any:
+            if revision == payload.revision:
+                return members
+            return from_json(to_json(cls.upcast(deepcopy(members), revision)))
+
+        def is_read(path: _Path) -> bool:
+            place = (*(part if part in declared else "*" for part in path[:-1]), path[-1])
+            if (cls, revision, place) not in self._is_read:
+                if len(self._is_read) == _MOST_REMEMBERED:
+                    self._is_read.clear()
+                self._is_read[cls, revision, place] = _has_effect(
+                    current, path, lambda members: payload.read_plainly(to_json(members))
+                ) or _has_effect(
+                    stored, path, lambda members: payload.read_plainly(to_json(upcast(members)))
+                )
+            return self._is_read[cls, revision, place]
+
+        current = upcast(stored)
+        for path in _unread(current, from_json(written), (), declared, is_read):
             # A dict's keys are left out: they may be personal.
-            holders = [part for part in path[:-1] if part in declared_names(cls)]
-            name = ".".join(map(str, [*holders, path[-1]]))
-            if (cls, name) not in self._is_read:
-                self._is_read[cls, name] = _has_effect(payload, stored, path)
-            if not self._is_read[cls, name] and name not in cls.__event_dropped__:
-                names.add(name)
-        return names
+            holders = [part for part in path[:-1] if part in declared]
+            names.add(".".join(map(str, [*holders, path[-1]])))
+        return names.difference(cls.__event_dropped__)
 
 
-def _missing(stored: Any, written: Any, path: _Path) -> Iterator[_Path]:
-    if isinstance(stored, dict) and isinstance(written, dict):
-        for name, value in stored.items():
-            if name in written:
-                yield from _missing(value, written[name], (*path, name))
-            else:
-                yield *path, name
-    elif isinstance(stored, list) and isinstance(written, list):
-        for index, pair in enumerate(zip(stored, written, strict=False)):
-            yield from _missing(*pair, (*path, index))
-
-
-def _has_effect(payload: Payload[Any], stored: Any, path: _Path) -> bool:
-    """An alias or a validator can read a member that is not written under that name."""
-    holder = without = deepcopy(stored)
-    for part in path[:-1]:
-        holder = holder[part]
-    del holder[path[-1]]
+def _written(event: Event) -> bytes:
     try:
-        one, other = (payload.read_plainly(to_json(each)) for each in (stored, without))
+        return event.__pydantic_serializer__.to_json(event, by_alias=True, warnings=False)
+    except ValueError:  # An event that cannot be written can still be read.
+        return b"null"
+
+
+def _unread(
+    stored: Any, written: Any, path: _Path, declared: set[str], is_read: Callable[[_Path], bool]
+) -> Iterator[_Path]:
+    if isinstance(stored, list):
+        items = dict(enumerate(written)) if isinstance(written, list) else {}
+        for index, item in enumerate(stored):
+            yield from _unread(item, items.get(index), (*path, index), declared, is_read)
+    elif isinstance(stored, dict):
+        members = written if isinstance(written, dict) else {}
+        for name, value in stored.items():
+            counterpart = members.get(name, _ABSENT)
+            if counterpart == value:
+                continue
+            is_suspect = counterpart is _ABSENT or name in declared
+            if is_suspect and not is_read((*path, name)):
+                yield *path, name
+            else:
+                yield from _unread(value, counterpart, (*path, name), declared, is_read)
+
+
+def _has_effect(members: Any, path: _Path, read: Callable[[Any], Event]) -> bool:
+    holder = without = deepcopy(members)
+    try:
+        for part in path[:-1]:
+            holder = holder[part]
+        del holder[path[-1]]
+    except (LookupError, TypeError):
+        return False
+    try:
+        one = read(members)
+        other = read(without)
+        return _given(one) != _given(other) or any(find_losses(one, other, ""))
     except Exception:
         return True
-    return bool(one != other or _given(one) != _given(other))
 
 
-def _given(event: Event) -> object:
-    return event.model_dump(exclude_unset=True, warnings=False)
+def _given(event: Event) -> str:
+    return event.model_dump_json(exclude_unset=True, warnings=False)

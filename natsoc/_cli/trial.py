@@ -12,6 +12,7 @@ from natsoc._domain.event import Event
 from natsoc._domain.history.states import States
 from natsoc._domain.personal.sealing import Opened, Secrets
 from natsoc._domain.personal.split import join
+from natsoc._domain.values.losses import find_losses
 from natsoc._format.commits import is_marker
 from natsoc._format.events import stored_revision
 from natsoc._format.record import Record
@@ -26,6 +27,9 @@ _FAILURES = (Exception, SystemExit)  # An exit with status 0 would pass for a su
 _RETURNS_NONE = Cause(
     "evolve returns None",
     "return the state, or if None is one, annotate evolve's result with `| None`",
+)
+_VARIES = Cause(
+    "it has another value at each read", "make upcast and the validators use only the stored data"
 )
 _UNESCAPED = Cause(
     "its id is not escaped as natsoc's are",
@@ -95,6 +99,9 @@ class Trial:
         if isinstance(secrets, Opened):
             data, _ = join(data, secrets.parts)
         revision = stored_revision(record, may_be_encrypted=True)
+        runs_code = payload.runs_own_code or revision < payload.revision
+        if runs_code and self._reads_otherwise(record, secrets, event):
+            return self._note(f"{self._store} has no one reading of", record, _VARIES)
         for name in sorted(self._dropped.find(payload, event, data, revision)):
             cause = Cause(
                 f"it has the field {name!r:.80}, which {type(event).__name__} lacks",
@@ -102,6 +109,16 @@ class Trial:
                 "it in the class's dropped=",
             )
             self._note(f"{self._store} reads only part of", record, cause)
+
+    def _reads_otherwise(self, record: Record, secrets: Secrets | None, event: Event) -> bool:
+        try:
+            again = self._codec.decode(record, secrets)
+        except _FAILURES:
+            return True
+        return again is None or any(
+            any(find_losses(value, vars(again).get(name), name))
+            for name, value in vars(event).items()
+        )
 
     def findings(self) -> Iterator[Finding]:
         for (what, cause), first in self._first.items():

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import datetime
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from natsoc._checks import check_count
-from natsoc._domain.keywords import check_keywords
+from natsoc._domain.keywords import check_keywords, own_inits, read_leniently
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import event_id
 from natsoc._format.correlation import stored_causation, stored_correlation
@@ -16,8 +17,6 @@ from natsoc._format.headers import plain
 from natsoc._format.record import Record
 from natsoc._format.subjects import is_token
 from natsoc._format.tokens import Position
-
-_allocate = object.__new__
 
 
 class Event(BaseModel):
@@ -44,11 +43,18 @@ class Event(BaseModel):
 
     if not TYPE_CHECKING:  # which would let it take any arguments
 
-        def __new__(cls, /, *arguments: Any, **keywords: Any) -> "Event":
-            # pydantic gives no keywords when it reads data, even to a class with an `__init__`.
-            if keywords and not cls.__event_keywords__.issuperset(keywords):
-                check_keywords(cls, cls.__event_keywords__, arguments, keywords)
-            return _allocate(cls)
+        def __init__(self, /, **keywords: Any) -> None:
+            __tracebackhide__ = True
+            cls = type(self)
+            if not cls.__event_keywords__.issuperset(keywords):
+                check_keywords(cls, cls.__event_keywords__, keywords, partial(_unchecked, cls))
+            if cls.__pydantic_custom_init__:
+                super().__init__(**keywords)
+            else:  # As `BaseModel` does, without the cost of another call.
+                cls.__pydantic_validator__.validate_python(keywords, self_instance=self)
+
+        # With this mark, pydantic reads data without calling it.
+        __init__.__pydantic_base_init__ = True
 
     def __init_subclass__(
         cls,
@@ -61,6 +67,8 @@ class Event(BaseModel):
     ) -> None:
         super().__init_subclass__(**options)
         cls.__event_keywords__ = set()
+        if own_inits(cls):
+            _adapt_to_own_init(cls)
         if "[" in cls.__name__:  # pydantic's subclass for Changed[int] is the same event.
             return
         cls.__event_name__ = cls.__name__ if name is None else name
@@ -87,10 +95,37 @@ class Event(BaseModel):
         return data
 
 
+def _unchecked(cls: type[Event], /, *arguments: Any, **keywords: Any) -> Event:
+    event = object.__new__(cls)
+    super(Event, event).__init__(*arguments, **keywords)
+    return event
+
+
+def _adapt_to_own_init(cls: Any) -> None:
+    """pydantic reads such a class by calling it, with unknown members too."""
+    validator: Any = classmethod(read_leniently)
+    cls._read_leniently = model_validator(mode="wrap")(validator)
+    if cls.__init__ is not Event.__init__:
+        return
+
+    # The `__init__` is that of a base after `Event`, whose own would hide it from pydantic.
+    @wraps(own_inits(cls)[0])
+    def init(self: Event, /, *arguments: Any, **keywords: Any) -> None:
+        kind = type(self)
+        build = partial(_unchecked, kind, *arguments)
+        check_keywords(kind, kind.__event_keywords__, keywords, build)
+        super(Event, self).__init__(*arguments, **keywords)
+
+    cls.__init__ = init
+
+
 def _names(argument: str, names: Sequence[str]) -> tuple[str, ...]:
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise InvalidInput(f"{argument} is a tuple of names; write {argument}=({names!r},)")
-    return tuple(names)
+    names = tuple(names)
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidInput(f"{argument} takes names as text, not {names!r:.80}")
+    return names
 
 
 def check_revision(cls: type[Event]) -> None:

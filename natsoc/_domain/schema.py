@@ -35,17 +35,23 @@ def runs_own_code(cls: type[BaseModel]) -> bool:
 
 def input_names(cls: type[BaseModel], field: str) -> list[str]:
     """The members of a model's input in which it looks for a field, in that order."""
-    alias = own_fields(cls)[field].get("validation_alias")
-    if alias is None:
+    paths = alias_paths(own_fields(cls)[field])
+    if not paths:
         return [field]
-    # An alias is a name, a path, or a list of paths.
-    paths = (
-        [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
-    )
     config = cls.model_config
     names = [path[0] for path in paths] if config.get("validate_by_alias", True) else []
     by_name = config.get("populate_by_name") or config.get("validate_by_name")
     return [*names, field] if by_name else names
+
+
+def alias_paths(field: Node) -> list[list[Any]]:
+    """A field's alias is a name, a path, or a list of paths."""
+    alias = field.get("validation_alias")
+    if alias is None:
+        return []
+    if isinstance(alias, str):
+        return [[alias]]
+    return list(alias) if isinstance(alias[0], list) else [alias]
 
 
 def model_node(cls: type[BaseModel]) -> Node:

@@ -36,6 +36,8 @@ class Layout:
                 "an attribute can have .> after it"
             )
         self._tokens = tokens
+        self._dotted_names: set[str] = set()
+        """Those that have passed `check_name`."""
         self._id_at = names.index("id")
         self._type_at = names.index("type") if "type" in names else None
         self.attributes = {
@@ -91,6 +93,7 @@ class Layout:
             raise InvalidInput(
                 f"guard_filter does not cover the event {name}, whose name has dots; end it in >"
             )
+        self._dotted_names.add(name)
 
     def filter_and_scope(self, id: str) -> tuple[str, str]:
         """The aggregate's filter, and the scope of its keys, which no `guard_filter` changes."""
@@ -154,9 +157,19 @@ class Layout:
 
     def raw_filter(self, id: str) -> str | None:
         """Where a writer that does not escape ids has this one's events, if no id leads there."""
-        if ids.escape(id) == id or ids.escape(ids.unescape(id)) == id or not is_token(id):
+        if ids.escape(id) == id:
             return None
-        return self._before + id + self._after
+        first, *others = id.split(".")
+        if not others:
+            is_astray = ids.escape(ids.unescape(id)) != id
+        elif self._is_usual and self._after == ".>" and not self._allows_more:
+            rest = id.removeprefix(f"{first}.")  # It may begin the name of an event of `first`.
+            is_astray = not any(name.startswith(f"{rest}.") for name in self._dotted_names)
+        else:
+            is_astray = False  # The tokens after its first dot can be anything of another id's.
+        if is_astray and all(map(is_token, [first, *others])):
+            return self._before + id + self._after
+        return None
 
     def type_in(self, subject: str, known: Container[str]) -> str | None:
         """The event's name. If further tokens are allowed, the longest `known` name wins."""

@@ -244,25 +244,120 @@ async def test_repositories_on_one_store_share_no_state_event_or_failure(shop, c
     ]
 
 
-async def test_natsocs_warnings_are_findings_however_the_module_sets_up_logging(
-    shop, natsoc_url, natsoc_log
-):
+async def test_all_stored_data_that_a_read_refuses_is_found(shop, check, natsoc_log, nc):
     shop("""
-        import logging.config
-        logging.config.dictConfig({"version": 1, "root": {"level": "ERROR"}})
+        from decimal import Decimal
+        from typing import Any
         class Tagged(Event):
             tag: UUID = Field(default_factory=uuid4)
-        store = EventStore(log, "order", Tagged | Paid)
+        class Priced(Event):
+            prices: tuple[Decimal, Any]
+        store = EventStore(log, "order", Tagged | Paid | Priced)
     """)
-    await store_events(natsoc_log, *[("1.Tagged", "{}"), ("1.Paid.late", "{}")] * 2)
-    arguments = ("check", natsoc_log.stream, "--deep", "--with", "shop:store")
-    async with process(natsoc_url, *arguments) as child:
-        out = (await finish(child)).ok()
-    factory, left_over = re.findall(r"^warning: (.*)\n  cure: .", out, re.MULTILINE)
-    assert "default_factory" in factory and "passes over 'late'" in left_over
-    async with process(natsoc_url, *arguments, "--strict") as child:
-        ran = await finish(child)
-    assert ran.status == 1 and "0 errors, 2 warnings" in ran.out
+    number = "12345678901234567.89"
+    for at, data in [
+        ("1.Tagged", "{}"),
+        ("2.Paid.late", "{}"),
+        ("Zoë.Paid", "{}"),
+        ("ann@example.com.Paid", "{}"),
+        ("3.Priced", f'{{"prices":[{number},{number}]}}'),
+    ]:
+        await nc.jetstream().publish(f"order.{at}", data.encode())
+    ran = await check("store")
+    said = ["default_factory", "Paid.late", "not escaped", "com.Paid", "fewer digits"]
+    assert [text for text, error in zip(said, errors(ran), strict=True) if text in error] == said
+    assert "5 of 5 aggregates cannot be read" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        ('EventStore(log, "order", Placed, layout="order.{sku}.{id}")', "before {id}"),
+        (
+            """
+            class Base(Event, revision=2):
+                upcast = classmethod(lambda cls, data, revision: data)
+            class Sub(Base): ...
+            EventStore(log, "order", Sub)
+            """,
+            "states no revision",
+        ),
+    ],
+)
+async def test_a_store_that_cannot_be_made_fails_the_check(shop, check, code, said):
+    shop(code)
+    assert said in (await check("store", more=NOWHERE)).failure()
+
+
+NOTED = """
+    from pydantic import AliasChoices, model_validator
+    class Line(BaseModel):
+        count: int = 0
+    class Noted(Event, {options}):
+        {body}
+    store = EventStore(log, "order", Noted)
+"""
+UPCAST = "cents: int = 0; upcast = classmethod(lambda cls, data, revision: {})"
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "data", "lacks"),
+    [
+        ("", "cents: int = 0", '{"amount":500}', ["amount"]),
+        ("", "cents: int = 0", '{"amount":0,"note":null}', ["amount", "note"]),
+        ("", "lines: list[Line]", '{"lines":[{"count":1},{"n":2}]}', ["lines.n"]),
+        ("", "lines: dict[str, Line]", '{"lines":{"secret":{"n":2}}}', ["lines.n"]),
+        ("", "lines: dict[int, Line]", '{"lines":{"01":{"n":2}}}', ["lines.n"]),
+        ("", "cents: int = Field(0, alias='Cents')", '{"cents":500}', ["cents"]),
+        ("", "cents: int = Field(0, serialization_alias='sum')", '{"sum":500}', ["sum"]),
+        (
+            "",
+            "line: Line = Field(validation_alias=AliasChoices('line', 'old'))",
+            '{"old":{"n":2}}',
+            ["old.n"],
+        ),
+        ("", "rate: float; cents: int = 0", '{"rate":NaN,"amount":500}', ["amount"]),
+        ("revision=2", UPCAST.format("data"), '{"euros":5}', ["euros"]),
+        ("revision=2", UPCAST.format("{'cent': data['euros']}"), '{"euros":5}', ["cent"]),
+        ("dropped=['note']", "cents: int = 0", '{"amount":500,"note":""}', ["amount"]),
+        ("dropped=['note', 'lines.n']", "lines: list[Line]", '{"lines":[{"n":2}],"note":""}', []),
+        ("revision=2", UPCAST.format("{'cents': data['euros']}"), '{"euros":5}', []),
+        ("revision=2", UPCAST.format("data | {'cents': data['euros']}"), '{"euros":5}', []),
+        ("extra='allow'", "cents: int = 0", '{"note":""}', []),
+        ("", "cents: int = Field(0, validation_alias=AliasChoices('cents', 'c'))", '{"c":0}', []),
+        ("", "cents: int = Field(0, exclude=True)", '{"cents":5}', []),
+        ("", "cents: int; id: UUID", f'{{"cents":"5","id":"{"A" * 32}"}}', []),
+        (
+            "",
+            "cents: int = 0; old = model_validator(mode='before')(lambda d: {'cents': d['c']})",
+            '{"c":5}',
+            [],
+        ),
+    ],
+)
+async def test_a_stored_field_that_nothing_reads_fails_unless_it_is_listed_as_dropped(
+    shop, check, natsoc_log, options, body, data, lacks
+):
+    shop(NOTED.format(options=options, body=body))
+    await store_events(natsoc_log, ("1.Noted", data), ("2.Noted", data))
+    ran = await check("store")
+    assert re.findall(r"\(2 events, .* it has the field '(.*)', which Noted", ran.out) == lacks
+    assert (ran.status, ran.err) == (1 if lacks else 0, "")
+    assert "secret" not in ran.out and ("dropped=" in ran.out) == bool(lacks)
+
+
+@pytest.mark.parametrize(
+    ("options", "body"),
+    [
+        ("revision=2", UPCAST.format("{'cents': uuid4().int}")),
+        ("", "id: UUID; fill = model_validator(mode='before')(lambda d: {'id': uuid4()} | d)"),
+    ],
+)
+async def test_an_event_that_differs_at_each_read_fails(shop, check, natsoc_log, options, body):
+    shop(NOTED.format(options=options, body=body))
+    await store_events(natsoc_log, ("1.Noted", "{}"))
+    (error,) = errors(await check("store"))
+    assert "another value at each read" in error
 
 
 async def test_the_audit_goes_by_the_stores_layout_and_guard_filter(shop, check, natsoc_log, nc):

@@ -30,11 +30,13 @@ class Noted(Event):
         ("other.x.{id}.{type}.{visibility}", "other.x.42.Noted.private", "other.x.42.>"),
         ("{store}.{id}", "account.42", "account.42"),
         ("{store}.{type}.{id}", "account.Noted.42", "account.*.42"),
+        ("{store}.{id}.{type}.>", "account.42.Noted", "account.42.>"),
         ("other.{region}.{id}.{type}.v1", "other.eu%2Ewest.42.Noted.v1", "other.*.42.*.v1"),
     ],
 )
 async def test_a_layout_places_events_and_guards_them(site, log, layout, subject, filter):
-    store = EventStore(log, "account", Noted, layout=layout)
+    guard_filter = filter.replace("42", "{id}") if "{region}" in layout else None
+    store = EventStore(log, "account", Noted, layout=layout, guard_filter=guard_filter)
     counts = Repository(store, initial=int, evolve=lambda n, _: n + 1)
     private = Noted(cents=1, visibility=Visibility.PRIVATE)
     await store.append(42, [private, Noted(cents=2)], expect=0)
@@ -81,7 +83,7 @@ async def test_names_may_be_members_of_an_enum(site, log):
 async def test_a_type_header_wins_over_the_subject_where_it_is_present(site):
     store = await site.store(type_header="Event-Type")
     await site.foreign("account.a.whatever", {"cents": 1}, {"Event-Type": "Deposited"})
-    await site.foreign("account.a.Deposited.extra.tokens", {"cents": 2})
+    await site.foreign("account.a.Deposited", {"cents": 2})
     assert amounts(await store.read("a")) == [1, 2]
 
 
@@ -89,7 +91,7 @@ async def test_a_layout_that_starts_with_a_placeholder_does_not_take_markers_for
     class Opened(Event):
         side: str
 
-    store = EventStore(log, "account", Opened, layout="{side}.{id}.{type}")
+    store = EventStore(log, "account", Opened, layout="{side}.{id}.{type}", guard_filter="*.{id}.>")
     await store.append("a", [Opened(side="account"), Opened(side="other")], expect=0)
     async with log.transaction(key="k") as tx:
         tx.publish("other.b.Opened", b'{"side":"other"}')
@@ -98,12 +100,40 @@ async def test_a_layout_that_starts_with_a_placeholder_does_not_take_markers_for
         await store.read(site.stream)
 
 
-async def test_ids_warns_of_a_foreign_subject_that_no_id_leads_to(site, store, caplog):
-    for token in ("a@b:c=d", "50%", "Zoë", "%41", "x" * 300):
-        await site.foreign_deposit(token, 1)
-    assert [id async for id in store.ids()] == ["a@b:c=d"]
+@pytest.mark.parametrize("token", ["50%", "Zoë", "%41", "x" * 300], ids=lambda token: token[:5])
+async def test_ids_gives_all_that_it_can_and_then_raises_for_a_subject_that_no_id_leads_to(
+    site, store, token
+):
+    for each in (token, "a@b:c=d"):
+        await site.foreign_deposit(each, 1)
+    found = []
+    with pytest.raises(DecodeError, match="escape those ids"):
+        async for id in store.ids():
+            found.append(id)
+    assert found == ["a@b:c=d"]
     assert amounts(await store.read("a@b:c=d")) == [1]
-    assert caplog.text.count("no id leads to") == 4
+
+
+@pytest.mark.parametrize(
+    ("layout", "cure"),
+    [
+        ("acc.{region}.{id}.{type}", "acc.*.{id}.>"),
+        ("{region}.{type}.{id}", "*.*.{id}"),
+        ("{store}.{visibility}.{region}.{id}", "account.*.*.{id}"),
+    ],
+)
+def test_an_attribute_before_the_id_is_refused_unless_a_guard_filter_passes_over_it(layout, cure):
+    with pytest.raises(InvalidInput, match="before {id}") as caught:
+        EventStore(Log("S"), "account", Noted, layout=layout)
+    assert f"guard_filter={cure!r}" in str(caught.value)
+    store = EventStore(Log("S"), "account", Noted, layout=layout, guard_filter=cure)
+    assert store.filter(7) == cure.format(id=7)
+
+
+@pytest.mark.parametrize("layout", [">", "a.{id}.>", "a.{id}.{type}.v1.>", "a.{id}.>.{type}"])
+def test_further_tokens_can_only_follow_a_placeholder_after_the_id(layout):
+    with pytest.raises(InvalidInput, match="malformed"):
+        EventStore(Log("S"), "account", Noted, layout=layout)
 
 
 @pytest.mark.parametrize(
@@ -163,4 +193,4 @@ def test_in_any_layout_an_aggregates_filter_matches_its_events_and_no_others(
     assert not overlap(layout.filter(id), layout.filter(other))
     assert layout.matches(subject) and layout.can_reach(subject)
     assert layout.id_in(subject) == id
-    assert layout.type_in(subject, ()) == ("Noted" if "{type}" in template else None, "")
+    assert layout.type_in(subject, ()) == ("Noted" if "{type}" in template else None)

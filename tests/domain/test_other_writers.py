@@ -5,10 +5,22 @@ import json
 
 import pytest
 
-from natsoc import Conflict, DecodeError, Event, EventStore, InvalidInput, Log, Projection
+from natsoc import (
+    ANY,
+    Conflict,
+    DecodeError,
+    Event,
+    EventStore,
+    InvalidInput,
+    Log,
+    Projection,
+    Repository,
+    atomically,
+)
 from tests.domain.support import (
     Deposited,
     amounts,
+    deposit,
     deposits,
     on_one_node_and_three,
     on_three_nodes,
@@ -38,6 +50,7 @@ def names(history):
     ],
 )
 async def test_names_with_dots_are_stored_and_told_apart(log, options, subject, caplog):
+    caplog.clear()
     store = EventStore(log, "account", Payment | Reversal, **options)
     await store.append(1, [Payment(), Reversal()], expect=0)
     history = await store.read(1)
@@ -46,13 +59,83 @@ async def test_names_with_dots_are_stored_and_told_apart(log, options, subject, 
     assert not warnings_in(caplog)
 
 
-async def test_the_longest_known_name_wins_and_left_over_tokens_warn_once(site, log, caplog):
-    store = EventStore(log, "account", Payment | Reversal, ignore=["payment.seen"])
-    for name in ("com.acme.refund", "payment.seen", "payment.reversed.v2", "payment.reversed.v3"):
+@pytest.mark.parametrize(
+    ("layout", "subject"),
+    [
+        ("{store}.{id}.{type}", "account.1.payment.reversed"),
+        ("{store}.{id}.{type}.{channel}", "account.1.payment.reversed.web"),
+        ("{store}.{type}.{id}.{channel}", "account.payment.1.web.reversed"),
+    ],
+)
+async def test_a_token_that_the_layout_lacks_is_an_error_unless_it_ends_in_a_wildcard(
+    site, log, layout, subject
+):
+    await site.foreign(subject, {})
+    store = EventStore(log, "account", Payment, layout=layout)
+    for call in (store.read, Repository(store, initial=int, evolve=lambda n, _: n + 1).load):
+        with pytest.raises(DecodeError, match="layout"):
+            await call(1)
+    lenient = EventStore(await site.log(), "account", Payment, layout=f"{layout}.>")
+    await lenient.append(1, [Payment()], expect=1)
+    assert names(await lenient.read(1)) == ["Payment"] * 2
+
+
+async def test_ignoring_a_name_does_not_ignore_a_longer_one(site):
+    store = await site.store(ignore=["payment"])
+    await site.foreign("account.1.payment.reversed", {})
+    with pytest.raises(DecodeError, match=r"'payment\.reversed' is unknown"):
+        await store.read(1)
+
+
+@pytest.mark.parametrize("id", ["Zoë", "50%", "a%40b", "ann@example.com"])
+async def test_an_aggregate_whose_id_another_writer_left_unescaped_never_passes_for_new(
+    site, log, accounts, id
+):
+    await site.foreign_deposit(id, 100)
+    store = accounts.store
+    for other in range(10):  # after which commands take their aggregates to be new
+        await accounts.execute(other, deposit(1))
+
+    async def follow():
+        async with store.follow(id):
+            pass
+
+    calls = [
+        lambda: accounts.execute(id, deposit(1)),
+        lambda: accounts.execute(id, deposit(1), expect=0, key="k"),
+        lambda: accounts.load(id),
+        lambda: store.read(id),
+        lambda: store.append(id, deposits(1), expect=0),
+        lambda: store.append(id, deposits(1), expect=ANY, key="k"),
+        lambda: atomically(log, lambda unit: unit.execute(accounts, id, deposit(1))),
+        follow,
+    ]
+    for call in calls:
+        with pytest.raises(DecodeError, match="escape those ids"):
+            await call()
+    assert await site.count() == 11
+
+
+async def test_an_id_that_looks_like_the_escaped_form_of_another_is_its_own(store):
+    for id in ("Zoë", "Zo%C3%AB", "ann", "ann.b", "ann.Deposited", "a b", "a..b", "*", "a.>"):
+        await store.append(id, deposits(1), expect=0)
+        assert amounts(await store.read(id)) == [1]
+
+
+async def test_an_id_with_a_dot_is_not_taken_for_a_shorter_id_and_the_start_of_a_name(log):
+    store = EventStore(log, "account", Reversal)
+    for id in ("acme", "acme.payment"):
+        assert (await store.append(id, [Reversal()], expect=0)).version == 1
+
+
+async def test_where_further_tokens_are_allowed_the_longest_known_name_wins(site, log, caplog):
+    options = {"layout": "{store}.{id}.{type}.>", "ignore": ["payment.seen"]}
+    store = EventStore(log, "account", Payment | Reversal, **options)
+    caplog.clear()
+    for name in ("com.acme.refund", "payment.seen", "payment.reversed.v2", "payment.v3"):
         await site.foreign(f"account.1.{name}", {})
-    assert names(await store.read(1)) == ["Reversal"] * 3
-    (warning,) = warnings_in(caplog)
-    assert "'account.1.payment.reversed.v2' as payment.reversed" in warning and "'v2'" in warning
+    assert names(await store.read(1)) == ["Reversal", "Reversal", "Payment"]
+    assert not warnings_in(caplog)
 
     await site.foreign("account.1.com.acme.other", {})
     with pytest.raises(DecodeError, match=r"'com\.acme\.other' is unknown"):

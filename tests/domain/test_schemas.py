@@ -8,7 +8,7 @@ import pytest
 from pydantic import ConfigDict, Field, ValidationError
 from typing_extensions import TypeAliasType
 
-from natsoc import DecodeError, Event, EventStore, Log, Repository
+from natsoc import DecodeError, Event, EventStore, InvalidInput, Log, Repository
 from tests.domain.support import Deposited, Withdrawn, amounts, deposits, versions
 
 
@@ -128,7 +128,7 @@ async def test_a_subclass_has_a_name_of_its_own_and_a_generic_event_keeps_its(si
     class Changed(Event, Generic[T], name="changed", revision=2):
         value: T
 
-    class PaidLate(Paid):
+    class PaidLate(Paid, revision=1):
         pass
 
     store = EventStore(log, "account", Changed[int] | PaidLate | Paid)
@@ -136,6 +136,45 @@ async def test_a_subclass_has_a_name_of_its_own_and_a_generic_event_keeps_its(si
     subject, _, headers = await site.message(1)
     assert (subject, headers["Natsoc-Revision"]) == ("account.a.changed", "2")
     assert (await site.message(2))[0] == "account.a.PaidLate"
+
+
+def test_an_upcast_that_would_never_be_called_is_refused_when_the_store_is_made():
+    class Upcasting:
+        @classmethod
+        def upcast(cls, data, revision):
+            return data
+
+    class Inherits(Paid):
+        pass
+
+    class InheritsFromAfar(Inherits, name="paid"):
+        pass
+
+    class Mixed(Upcasting, Event):
+        pass
+
+    class Own(Event):
+        upcast = classmethod(lambda cls, data, revision: data)
+
+    for cls in (Inherits, InheritsFromAfar, Mixed, Own):
+        with pytest.raises(InvalidInput, match=rf"class {cls.__name__}\(\.\.\., revision=N\)"):
+            EventStore(Log("S"), "account", Deposited | cls)
+
+
+async def test_a_subclass_that_states_its_revision_uses_the_upcast_that_it_inherits(site, log):
+    class PaidLate(Paid, revision=3):
+        pass
+
+    await site.foreign("account.a.PaidLate", {"euros": 3})
+    assert amounts(await EventStore(log, "account", PaidLate).read("a")) == [300]
+
+
+@pytest.mark.parametrize("dropped", ["note", 5, [5]])
+def test_dropped_takes_only_a_sequence_of_names(dropped):
+    with pytest.raises(InvalidInput, match="dropped"):
+
+        class Noted(Event, dropped=dropped):
+            pass
 
 
 async def test_events_may_be_any_spelling_of_a_union(site):

@@ -1,12 +1,10 @@
-"""What JSON does not carry either survives, or is named."""
+"""What JSON does not carry either survives, or is refused."""
 
 import json
-import time as clock
 from base64 import b64decode
 from collections import Counter, OrderedDict, defaultdict, deque
-from contextvars import ContextVar
 from dataclasses import dataclass, field, make_dataclass
-from datetime import UTC, date, datetime, time, timedelta, timezone
+from datetime import UTC, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from enum import IntEnum, StrEnum
 from functools import cached_property, partial
@@ -25,11 +23,11 @@ from pydantic import (
     create_model,
 )
 
-from natsoc import Event, EventStore, InvalidInput, Repository, Snapshots
+from natsoc import DecodeError, Event, EventStore, InvalidInput, Repository, Snapshots
 from natsoc._domain.values import digits, payload
 from natsoc._format.buckets import add_checksum
 from natsoc.testing import given
-from tests.domain.support import Account, Deposited, deposit, deposits, store_on
+from tests.domain.support import Account, deposit
 from tests.support import warnings_in
 
 OSLO = ZoneInfo("Europe/Oslo")
@@ -74,54 +72,61 @@ async def stored_and_read(log, annotation, value):
     return (await store.read("a")).events[0].data.value
 
 
-@pytest.mark.parametrize("fold", [0, 1])
 @pytest.mark.parametrize(
-    ("annotation", "wrap"),
+    ("annotation", "value", "kind"),
     [
-        (datetime, lambda at: at),
-        (list[datetime], lambda at: [at]),
-        (set[datetime], lambda at: {at}),
-        (dict[datetime, int], lambda at: {at: 1}),
+        (str | Colour, Colour.RED, str),
+        (list[int | Level], [Level.LOW], list),
+        (Any, OrderedDict(a=1), dict),
+        (dict[str, Any], {"a": Tags()}, dict),
+        (datetime, TWICE.replace(tzinfo=timezone(timedelta(hours=1), "CET")), datetime),
+        (datetime, TWICE.replace(tzinfo=None, fold=1), datetime),
     ],
 )
-async def test_a_time_in_an_hour_that_occurs_twice_is_stored_as_its_instant(
-    log, annotation, wrap, fold
+async def test_a_value_that_reads_back_equal_but_for_its_class_is_no_fault(
+    log, caplog, annotation, value, kind
 ):
-    value = await stored_and_read(log, annotation, wrap(TWICE.replace(fold=fold)))
-    assert value == wrap(datetime(2027, 10, 31, fold, 30, tzinfo=UTC))
+    caplog.clear()
+    read = await stored_and_read(log, annotation, value)
+    assert (read, type(read)) == (value, kind)
+    assert not warnings_in(caplog)
+
+
+class Shifting(tzinfo):
+    """A zone with rules, and no name."""
+
+    def utcoffset(self, at):
+        return at and timedelta(hours=1 + (3 < at.month < 11))
+
+    def dst(self, at):
+        return None
 
 
 @pytest.mark.parametrize(
     ("annotation", "value", "named"),
     [
-        (str | Colour, Colour.RED, "value has the type Colour, and comes back as str"),
-        (list[int | Level], [Level.LOW], "value[] has the type Level"),
-        (time, time(9, tzinfo=OSLO), "value comes back without its zone, Europe/Oslo"),
-        (datetime, datetime(2027, 1, 1, tzinfo=OSLO), "value comes back without its zone"),
-        (datetime, TWICE.replace(tzinfo=timezone(timedelta(hours=1), "CET")), "zone, CET"),
-        (datetime, TWICE.replace(tzinfo=None, fold=1), "value comes back changed"),
-        (Any, OrderedDict(a=1), "value has the type OrderedDict"),
-        (dict[str, Any], {"a": Tags()}, "value[] has the type Tags"),
+        (datetime, datetime(2027, 1, 1, tzinfo=Shifting()), "value comes back without its zone"),
         (Line, noted(Line()), "value.note does not come back"),
+        (list[Line], [Line(), noted(Line())], r"value\[\].note does not come back"),
     ],
 )
-async def test_an_event_that_loses_a_detail_is_stored_with_one_warning(
-    log, caplog, annotation, value, named
-):
-    await stored_and_read(log, annotation, value)
-    (warning,) = warnings_in(caplog)
-    assert warning.startswith("Noted.value") and named in warning
+async def test_an_event_that_would_lose_a_detail_is_refused(site, log, annotation, value, named):
+    with pytest.raises(InvalidInput, match=f"Noted.{named}"):
+        await stored_and_read(log, annotation, value)
+    assert await site.count() == 0
 
 
-async def test_an_events_private_attribute_is_named(log, caplog):
+async def test_a_private_attribute_that_would_be_lost_is_refused(site, log):
     class Noted(Event):
         _by: str = PrivateAttr("")
 
-    (event := Noted())._by = "ann"
-    await EventStore(log, "account", Noted).append("a", [Noted(), event], expect=0)
-    assert [warning.split(":")[0] for warning in warnings_in(caplog)] == [
-        "Noted._by comes back changed"
-    ]
+    store = EventStore(log, "account", Noted)
+    await store.append("a", [Noted()], expect=0)
+    event = Noted()
+    event._by = "ann"
+    with pytest.raises(InvalidInput, match=r"Noted\._by comes back changed"):
+        await store.append("a", [Noted(), event], expect=1)
+    assert await site.count() == 1
 
 
 @pytest.mark.parametrize(
@@ -141,6 +146,7 @@ async def test_an_events_private_attribute_is_named(log, caplog):
     ],
 )
 async def test_a_value_that_comes_back_as_declared_gives_no_warning(log, caplog, annotation, value):
+    caplog.clear()
     assert await stored_and_read(log, annotation, value) == value
     assert not warnings_in(caplog)
 
@@ -154,12 +160,15 @@ async def test_events_of_plain_types_get_no_closer_look(log, monkeypatch):
         colour: Colour | None
         parts: dict[str, list[Part]]
         weight: float
+        at: datetime
         tags: list[str] = Field(default_factory=list)
 
-    for module, name in [(payload, "find_losses"), (payload, "_was_filled_in")]:
-        monkeypatch.setattr(module, name, lambda *_: pytest.fail("looked"))
+    for name in ("find_losses", "name_zones", "with_zones"):
+        monkeypatch.setattr(payload, name, lambda *_: pytest.fail("looked"))
+    monkeypatch.setattr(payload.FactoryDefault, "filled_in", lambda *_: pytest.fail("looked"))
     monkeypatch.setattr(digits, "parse_with_digits", lambda *_: pytest.fail("looked"))
-    event = Plain(id=uuid4(), colour="red", parts={"a": [Part(price="1.10")]}, weight=0.3)
+    parts = {"a": [Part(price="1.10")]}
+    event = Plain(id=uuid4(), colour="red", parts=parts, weight=0.3, at=datetime.now(UTC))
     store = EventStore(log, "account", Plain)
     await store.append("a", [event], expect=0)
     assert (await store.read("a")).events[0].data == event
@@ -194,6 +203,7 @@ async def read_foreign(site, log, cls, text):
 async def test_another_writers_number_is_read_with_every_digit(
     site, log, caplog, annotation, text, take, number
 ):
+    caplog.clear()
     event = await read_foreign(site, log, event_with(annotation), f'{{"value":{text % number}}}')
     assert repr(take(event.value)) == repr(Decimal(number))
     assert not warnings_in(caplog)
@@ -224,97 +234,47 @@ async def test_digits_pass_through_an_upcast_and_other_fields_are_read_as_ever(s
     )
 
 
-@pytest.mark.parametrize(
-    ("annotation", "text"),
-    [(tuple[Decimal, Any], f"[{LONG},{LONG}]"), (list[int | Decimal], "[12345678901234567.0]")],
-)
-async def test_digits_that_cannot_be_restored_are_named(site, log, caplog, annotation, text):
-    event = await read_foreign(site, log, event_with(annotation), f'{{"value":{text}}}')
-    assert type(event.value[0]) is Decimal
-    assert "Noted.value[] was stored as a JSON number" in warnings_in(caplog)[0]
+async def test_digits_that_cannot_be_restored_are_a_decode_error(site, log):
+    cls = event_with(tuple[Decimal, Any])
+    with pytest.raises(DecodeError, match=r"value\[\] was stored as a JSON number.*upcast"):
+        await read_foreign(site, log, cls, f'{{"value":[{LONG},{LONG}]}}')
+
+
+async def test_a_number_that_loses_only_a_trailing_zero_is_read(site, log):
+    cls = event_with(tuple[Decimal, Any])
+    event = await read_foreign(site, log, cls, '{"value":[1.10,1.10]}')
+    assert event.value == (Decimal("1.1"), 1.1)
+
+
+async def test_a_whole_number_in_a_union_is_never_read_rounded(site, log):
+    cls = event_with(list[int | Decimal])
+    with pytest.raises(DecodeError, match="fewer digits"):
+        await read_foreign(site, log, cls, '{"value":[12345678901234567.0]}')
 
 
 @pytest.mark.parametrize("beside", [0.00001, "was: 1.50, now less"])
 @pytest.mark.parametrize(
-    ("annotation", "value", "changes"),
+    ("annotation", "value"),
     [
-        (float | Decimal, Decimal(LONG), False),
-        (int | Decimal, Decimal(5), False),
-        (bool | Decimal, Decimal(1), False),
-        (dict[str, float | Decimal], {"a": Decimal("0.10")}, False),
-        (frozenset[float | Decimal], frozenset({Decimal("0.10")}), False),
-        (Annotated[Decimal, PlainSerializer(lambda value: float(value))], Decimal(5), True),
+        (float | Decimal, Decimal(LONG)),
+        (int | Decimal, Decimal(5)),
+        (bool | Decimal, Decimal(1)),
+        (dict[str, float | Decimal], {"a": Decimal("0.10")}),
+        (frozenset[float | Decimal], frozenset({Decimal("0.10")})),
+        (Annotated[Decimal, PlainSerializer(lambda value: float(value))], Decimal(5)),
     ],
 )
 async def test_a_decimal_is_the_same_in_the_cache_and_in_a_replay(
-    log, caplog, annotation, value, changes, beside
+    log, caplog, annotation, value, beside
 ):
+    caplog.clear()
     cls = create_model("Noted", __base__=Event, value=(annotation, ...), beside=(Any, ...))
     store = EventStore(log, "account", cls)
     warm, cold = (Repository(store, initial=int, evolve=lambda _, e: e.value) for _ in range(2))
     cached = (await warm.execute("a", lambda _: [cls(value=value, beside=beside)])).state
     assert cached == value
     assert repr((await cold.load("a")).state) == repr(cached)
-    assert ["value comes back changed" in text for text in warnings_in(caplog)] == [True] * changes
-
-
-@pytest.mark.parametrize(
-    ("annotation", "factory", "varies"),
-    [
-        (UUID, uuid4, True),
-        (str, lambda: uuid4().hex, True),
-        (date, date.today, True),
-        (int, lambda: int(clock.time()), True),
-        (list[str], list, False),
-        (Decimal, lambda: Decimal("0.5"), False),
-        (Line, Line, False),
-    ],
-)
-@pytest.mark.parametrize("nested", [None, "model", "dataclass"])
-async def test_a_default_that_varies_is_named_when_an_old_event_gets_it(
-    site, log, caplog, annotation, factory, varies, nested
-):
-    added = {"id": (annotation, Field(default_factory=factory))}
-    if nested == "model":
-        added = {"id": (int, 0), "parts": (list[create_model("Part", **added)], ...)}
-    elif nested:
-        part = make_dataclass("Part", [("id", annotation, field(default_factory=factory))])
-        added = {"id": (int, 0), "parts": (list[part], ...)}
-    store = EventStore(log, "account", cls := create_model("Noted", __base__=Event, **added))
-    await store.append("new", [cls(parts=[{}]), cls(parts=[])], expect=0)
-    await store.read("new")
     assert not warnings_in(caplog)
-
-    await site.foreign("account.old.Noted", {"id": 1, "parts": [{}]} if nested else {})
-    for _ in range(2):
-        await store.read("old")
-    named = ["lacks the field id" in text and "upcast" in text for text in warnings_in(caplog)]
-    assert named == [True] * varies
-
-
-@pytest.mark.parametrize("nested", [False, True])
-async def test_reading_calls_no_default_factory_for_a_field_that_was_stored(log, nested):
-    user, calls = ContextVar("user"), []
-
-    def current_user():
-        calls.append(1)
-        return user.get()
-
-    fields = {"by": (str, Field(default_factory=current_user))}
-    if nested:
-        fields = {"part": (create_model("Part", **fields), ...)}
-    store = EventStore(log, "account", cls := create_model("Noted", __base__=Event, **fields))
-    token = user.set("clerk")
-    await store.append("a", [event := cls(part={}) if nested else cls()], expect=0)
-    user.reset(token)
-    assert (await store.read("a")).events[0].data == event
-    assert len(calls) == 1
-
-
-async def test_a_default_that_can_be_made_only_once_is_read_and_named(site, log, caplog):
-    cls = event_with(int, Field(default_factory=[7].pop))
-    assert (await read_foreign(site, log, cls, "{}")).value == 7
-    assert "lacks the field value" in warnings_in(caplog)[0]
 
 
 def holder(annotation, make):
@@ -339,7 +299,7 @@ def holder(annotation, make):
         (dict[str, int], lambda: {Colour.RED: 1}, "held[] has the type Colour"),
         (Pair, lambda: Pair("a", Colour.RED), "held has a part or a setting that has the type C"),
         (float, lambda: 1, "held has the type int"),
-        (datetime, lambda: datetime(2027, 1, 1, tzinfo=OSLO), "held comes back without its zone"),
+        (datetime, lambda: TWICE.replace(tzinfo=Shifting()), "held comes back without its zone"),
         (Line, lambda: noted(Line()), "held.note does not come back"),
         (list[Line], lambda: [Line()] * 2, "held[] is also held elsewhere"),
         (SecretStr, lambda: SecretStr("hush"), "held has a part"),
@@ -410,46 +370,7 @@ async def test_a_snapshot_that_was_only_checked_for_equality_is_ignored_and_repl
         assert len(calls) == folded
 
 
-def forgets(account: Account, event: Deposited) -> Account:
-    if event.cents:
-        return account
-
-
-def mutates(account: Account, event: Deposited) -> None:
-    pass
-
-
-def closes(account: Account | None, event: Deposited) -> "Account | None":
-    return None
-
-
-@pytest.mark.parametrize("evolve", [forgets, mutates, partial(forgets)])
-async def test_an_evolve_that_returns_no_state_is_an_error(site, store, evolve):
-    accounts = Repository(store, initial=Account, evolve=evolve)
-    text = "evolve returned None for Deposited, which is not a state"
-    with pytest.raises(InvalidInput, match=text):
-        await accounts.execute("a", deposit(0))
-    await store.append("a", deposits(0), expect=0)
-    with pytest.raises(InvalidInput, match=f"(?s){text}.*at sequence 1"):
-        await accounts.load("a")
-    with pytest.raises(InvalidInput, match=text):
-        given(*deposits(0), initial=Account, evolve=evolve)
-
-
-@pytest.mark.parametrize(
-    ("initial", "evolve", "warnings"),
-    [(Account, closes, 0), (lambda: None, forgets, 0), (Account, lambda *_: None, 1)],
-)
-async def test_none_may_be_a_state_and_warns_once_where_that_cannot_be_told(
-    log, caplog, initial, evolve, warnings
-):
-    accounts = Repository(store_on(log), initial=initial, evolve=evolve, cache=0)
-    assert (await accounts.execute("a", deposit(0, 0))).state is None
-    assert (await accounts.load("a")).state is None
-    assert ["returned None" in text for text in warnings_in(caplog)] == [True] * warnings
-
-
-def test_given_refuses_and_changes_what_a_store_would(caplog):
+def test_given_refuses_and_changes_what_a_store_would():
     options = {"initial": lambda: "", "evolve": lambda _, event: event.value}
     secret, coloured = event_with(SecretStr)(value="a"), event_with(str | Colour)(value=Colour.RED)
     when = given(**options).when(lambda _: secret)
@@ -462,4 +383,3 @@ def test_given_refuses_and_changes_what_a_store_would(caplog):
 
     assert type(given(**options).when(lambda _: coloured).then(coloured)) is str
     assert type(given(coloured, **options).when(lambda _: None).then()) is str
-    assert "Noted.value has the type Colour" in caplog.text

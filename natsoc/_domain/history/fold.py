@@ -1,6 +1,8 @@
 """Running an application's `initial` and `evolve`: for loads, for new events and for `given`."""
 
+import ast
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from types import NoneType
@@ -10,6 +12,12 @@ from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E
 from natsoc._domain.history.isolation import S
 from natsoc._errors import InvalidInput
+
+_AS_TEXT: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _AS_TEXT["annotation_format"] = Format.STRING
 
 
 class Fold(Generic[S, E]):
@@ -32,26 +40,60 @@ class Fold(Generic[S, E]):
 
     def _state_annotations(self) -> Iterator[Any]:
         if (evolve := _signature(self.evolve)) is not None:
-            yield from [state.annotation for state in evolve.parameters.values()][:1]
+            for state in list(evolve.parameters.values())[:1]:
+                yield _evaluate(state.annotation, self.evolve)
             if evolve.return_annotation not in (None, "None"):  # which says it returns no state
-                yield evolve.return_annotation
+                yield _evaluate(evolve.return_annotation, self.evolve)
         if not isinstance(self.initial, type) and (initial := _signature(self.initial)):
-            yield initial.return_annotation
+            yield _evaluate(initial.return_annotation, self.initial)
 
 
 def _signature(function: Callable[..., object]) -> inspect.Signature | None:
     """With its annotations as text, if they name something that only a type checker imports."""
-    for evaluate in (True, False):
+    evaluated: dict[str, Any] = {"eval_str": True}
+    for options in (evaluated, _AS_TEXT):
         try:
-            return inspect.signature(function, eval_str=evaluate)
+            return inspect.signature(function, **options)
         except Exception:
             continue
     return None
 
 
+def _evaluate(annotation: Any, function: Callable[..., object]) -> Any:
+    """One annotation may be defined although another of the function's is not."""
+    if not isinstance(annotation, str):
+        return annotation
+    try:
+        return eval(annotation, getattr(inspect.unwrap(function), "__globals__", {}))
+    except Exception:
+        return annotation
+
+
 def _admits_none(annotation: Any) -> bool:
     if isinstance(annotation, str):
-        return "None" in annotation or "Optional" in annotation
-    members = list(union_members(annotation))
-    values = [value for each in members if get_origin(each) is Literal for value in get_args(each)]
-    return any(each is None or each is NoneType for each in (*members, *values))
+        try:
+            return _text_admits_none(ast.parse(annotation.strip(), mode="eval").body)
+        except SyntaxError:
+            return False
+    for member in union_members(annotation):
+        origin = get_origin(member)
+        if member is None or member is NoneType or (origin is Literal and None in get_args(member)):
+            return True
+        if hasattr(origin, "__value__") and _admits_none(origin):  # A generic alias.
+            return True
+    return False
+
+
+def _text_admits_none(node: ast.expr) -> bool:
+    """`Account | None` does, and `dict[str, Account | None]` does not."""
+    match node:
+        case ast.Constant(value=value):
+            return _admits_none(value)
+        case ast.BinOp(left=left, right=right):
+            return _text_admits_none(left) or _text_admits_none(right)
+        case ast.Tuple(elts=members):
+            return any(map(_text_admits_none, members))
+        case ast.Subscript(value=ast.Name(id=name) | ast.Attribute(attr=name), slice=inner):
+            is_frame = name in ("Union", "Annotated", "Literal")
+            return name == "Optional" or (is_frame and _text_admits_none(inner))
+    return False

@@ -1,108 +1,145 @@
 """Defaults that would give an old event another value at each read."""
 
+import sys
 from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass
-from datetime import date, time
-from types import FunctionType
-from typing import Any, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from pydantic import BaseModel
+from pydantic_core import from_json
 
-from natsoc._domain.schema import nodes
+from natsoc._domain.schema import alias_paths, nodes
+from natsoc._domain.values.parts import models_in
 
 _CONSTANT = (None, list, dict, set, frozenset, tuple, str, int)
-_NO_CLOCK = frozenset(
-    {"date", "datetime", "timedelta", "timezone", "dt", "UTC", "utc", "ZoneInfo"}
-    | {"min", "max", "replace", "fromisoformat", "fromtimestamp"}
+_SOURCES = frozenset(
+    {"now", "utcnow", "today", "random", "getrandbits", "urandom", "getpid", "gethostname"}
 )
-"""A function that uses only these names gives a fixed time."""
+"""Built-in functions whose answer can be the same twice in a row, and another at the next read."""
 
 
-class FactoryDefault(NamedTuple):
+@dataclass(slots=True, kw_only=True, eq=False)
+class FactoryDefault:
     field: str
     factory: Callable[..., Any]
     takes_data: bool
     model: type[BaseModel] | None
     """That has the field. `None` for a dataclass or a `TypedDict`."""
-    keys: tuple[bytes, ...]
-    """Each way to write its name in JSON."""
+    is_nested: bool
+    member: str
+    """Its name in JSON."""
+    keys: frozenset[str]
+    """Each name that it is read from."""
+    siblings: frozenset[str]
+    """The names in JSON of all the fields of its class."""
+    is_known_to_vary: bool = False
 
     def filled_in(self, event: BaseModel, data: bytes) -> dict[str, Any] | None:
         """If the event's JSON lacks the field somewhere: the known values beside it."""
         if self.model is None:
             return {} if self._is_missing(event, data) else None
-        for holder in [event] if self.model is type(event) else _models_in(event):
+        for holder in models_in(event) if self.is_nested else [event]:
             if type(holder) is self.model and self.field not in holder.model_fields_set:
                 return vars(holder)
         return None
 
     def varies(self, others: dict[str, Any]) -> bool:
         """This calls the factory, so ask only once a read has had to call it."""
-        arguments = [others] if self.takes_data else []
-        try:
-            value = self.factory(*arguments)
-            if value != self.factory(*arguments):
-                return True
-        except Exception:
-            return not self.takes_data  # It may only lack its data.
-        # A coarse clock gives the same answer twice, as a date or as seconds since 1970.
-        is_seconds = type(value) in (int, float) and value > 10**9
-        return (is_seconds or isinstance(value, date | time)) and self._may_read_clock(value)
+        if not self.is_known_to_vary:
+            make = partial(self.factory, others) if self.takes_data else self.factory
+            try:
+                self.is_known_to_vary = bool(make() != make()) or _asks_a_source(make)
+            except Exception:
+                return not self.takes_data  # It may only lack its data.
+        return self.is_known_to_vary
 
     def _is_missing(self, event: BaseModel, data: bytes) -> bool:
         """Only a model remembers which fields it was given."""
         try:
-            whole = event.__pydantic_serializer__.to_json(event, by_alias=True, warnings=False)
+            whole = event.__pydantic_serializer__.to_json(
+                event, by_alias=True, round_trip=True, warnings=False
+            )
         except ValueError:  # An event that cannot be written can still be read.
             return False
-        return sum(map(whole.count, self.keys)) > sum(map(data.count, self.keys))
+        return whole != data and self._is_missing_in(from_json(data), from_json(whole))
 
-    def _may_read_clock(self, value: object) -> bool:
-        factory = self.factory
-        if not isinstance(factory, FunctionType) or factory.__closure__:
+    def _is_missing_in(self, stored: Any, whole: Any) -> bool:
+        if isinstance(stored, list) and isinstance(whole, list):
+            return any(map(self._is_missing_in, stored, whole))
+        if not (isinstance(stored, dict) and isinstance(whole, dict)):
+            return False
+        is_its_class = self.member in whole and self.siblings.issuperset(whole)
+        if is_its_class and self.keys.isdisjoint(stored):
             return True
-        harmless = _NO_CLOCK | {"time"} if isinstance(value, time) else _NO_CLOCK
+        renamed = [part for name, part in stored.items() if name not in whole]
         return any(
-            name not in harmless
-            and not isinstance(factory.__globals__.get(name), date | time | int)
-            for name in factory.__code__.co_names
+            self._is_missing_in(each, part)
+            for name, part in whole.items()
+            for each in ([stored[name]] if name in stored else renamed)
         )
+
+
+def _asks_a_source(make: Callable[[], object]) -> bool:
+    """Whether it reads a clock, chance or the context: `date.today` gives one answer all day."""
+    called: list[object] = [make]
+    while isinstance(called[0], partial):  # A profiler sees only the calls that Python code makes.
+        called[0] = called[0].func
+
+    def note(_: object, kind: str, function: object) -> None:
+        if kind == "c_call":
+            called.append(function)
+
+    def watch() -> None:
+        sys.setprofile(note)
+        try:
+            make()
+        finally:
+            sys.setprofile(None)
+
+    # A thread of its own leaves the application's profiler in place.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(copy_context().run, watch).result()
+    return any(map(_is_source, called))
+
+
+def _is_source(function: object) -> bool:
+    if isinstance(getattr(function, "__self__", None), ContextVar):
+        return True
+    if not isinstance(function, type(len)):
+        return False
+    return function.__name__ in _SOURCES or function.__module__ == "time"
 
 
 def factory_defaults(cls: type[BaseModel]) -> Iterator[FactoryDefault]:
     """The fields, at any depth, whose `default_factory` may not always give the same value."""
-    for node in nodes(cls.__pydantic_core_schema__):
-        if node["type"] not in ("model", "dataclass", "typed-dict"):
+    schema = cls.__pydantic_core_schema__
+    may_hold_itself = any(node["type"] == "definition-ref" for node in nodes(schema))
+    for node in nodes(schema):
+        if node["type"] not in ("model", "dataclass", "typed-dict") or node.get("root_model"):
             continue
         model = node["cls"] if node["type"] == "model" else None
         fields: Any = next((each["fields"] for each in nodes(node) if _has_fields(each)), {})
-        if getattr(model, "__pydantic_root_model__", False):
-            continue
         if isinstance(fields, list):
             fields = {field["name"]: field for field in fields}
+        members = {name: field.get("serialization_alias", name) for name, field in fields.items()}
         for name, field in fields.items():
-            schema = field["schema"]
-            if (factory := schema.get("default_factory")) not in _CONSTANT:
-                names = (name, field.get("validation_alias"), field.get("serialization_alias"))
-                keys = {f'"{each}"'.encode() for each in names if isinstance(each, str)}
-                takes_data = bool(schema.get("default_factory_takes_data"))
-                yield FactoryDefault(name, factory, takes_data, model, tuple(keys))
+            default = field["schema"]
+            if (factory := default.get("default_factory")) in _CONSTANT:
+                continue
+            yield FactoryDefault(
+                field=name,
+                factory=factory,
+                takes_data=bool(default.get("default_factory_takes_data")),
+                model=model,
+                is_nested=model is not cls or may_hold_itself,
+                member=members[name],
+                keys=frozenset([name, *(path[0] for path in alias_paths(field))]),
+                siblings=frozenset(members.values()),
+            )
 
 
 def _has_fields(node: Any) -> bool:
     return node["type"] in ("model-fields", "dataclass-args", "typed-dict")
-
-
-def _models_in(value: Any) -> Iterator[BaseModel]:
-    parts: Any = ()
-    if isinstance(value, BaseModel):
-        yield value
-        parts = vars(value).values()
-    elif isinstance(value, dict):
-        parts = value.values()
-    elif isinstance(value, list | tuple | set | frozenset):
-        parts = value
-    elif is_dataclass(value):
-        parts = [getattr(value, name, None) for name in value.__dataclass_fields__]
-    for part in parts:
-        yield from _models_in(part)

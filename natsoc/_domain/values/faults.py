@@ -4,7 +4,7 @@ from functools import cache
 
 from pydantic import BaseModel, ValidationError
 
-from natsoc._domain.schema import nodes
+from natsoc._domain.schema import alias_paths, nodes
 
 _FIELDS_SHOWN = 5
 
@@ -30,5 +30,6 @@ def declared_names(cls: type[BaseModel]) -> set[str]:
     """At any depth, with their aliases."""
     names = []
     for node in nodes(cls.__pydantic_core_schema__):
-        names += [node.get("name"), node.get("validation_alias"), *node.get("fields", ())]
+        names += [node.get("name"), node.get("serialization_alias"), *node.get("fields", ())]
+        names += [part for path in alias_paths(node) for part in path]
     return {name for name in names if isinstance(name, str)}

@@ -11,6 +11,7 @@ from datetime import date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel
 
@@ -105,7 +106,8 @@ def _own_loss(before: Any, after: Any) -> str:
     if kind in (datetime, time):
         if not _same_zone(before.tzinfo, after.tzinfo):
             return f"comes back without its zone, {before.tzinfo}"
-        same = before == after and (before.fold == after.fold or _is_fixed(before.tzinfo))
+        same = before.isoformat() == after.isoformat()
+        same = same and (before.fold == after.fold or before.utcoffset() is not None)
     elif kind in (float, Decimal):
         same = repr(before) == repr(after)
     elif kind in _SIMPLE:
@@ -123,6 +125,8 @@ def _is_fixed(zone: tzinfo | None) -> bool:
 
 def _same_zone(before: Any, after: Any) -> bool:
     """A fixed offset comes back as pydantic's class for it, which behaves the same."""
+    if isinstance(before, ZoneInfo) and before.key:
+        return isinstance(after, ZoneInfo) and before.key == after.key
     if before is after or not (_is_fixed(before) and _is_fixed(after)):
         return bool(before == after)
     name = after.tzname(None)

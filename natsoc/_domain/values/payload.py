@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any, Generic
 
 from pydantic import ValidationError
@@ -52,15 +53,16 @@ class Payload(Generic[E]):
             known = self._known or self._look_at_class()
             # A serializer may have written a `Decimal` as a number.
             again: E = self.read(data, self.revision) if known.has_decimals else known.load(data)
-            unequal = again.__dict__ != event.__dict__
-            if unequal or event.__pydantic_extra__ or event.__pydantic_private__:
-                _refuse_changes(event, again)
-                has_losses = True
-            else:
-                has_losses = bool(known.doubtful_fields) and _has_losses(event, again, known)
-            if has_losses:
+            is_doubtful = (
+                again.__dict__ != event.__dict__
+                or event.__pydantic_extra__
+                or event.__pydantic_private__
+                or (known.doubtful_fields and _has_losses(event, again, known))
+            )
+            if is_doubtful:
                 zones = name_zones(event, again)
                 again = with_zones(again, zones) if zones else again
+                _refuse_changes(event, again)
                 _refuse_losses(find_losses(event, again, self.cls.__name__))
         except Exception as error:
             why, cause = self.explain(error)
@@ -166,8 +168,14 @@ def _same_instants(before: Any, after: Any) -> bool:
 
 
 def _has_losses(event: E, again: E, known: _Known) -> bool:
-    before, after = vars(event), vars(again)
-    return any(any(find_losses(before[name], after[name], name)) for name in known.doubtful_fields)
+    before = vars(event)
+    after = vars(again)
+    for name in known.doubtful_fields:
+        value = before[name]
+        is_in_utc = type(value) is datetime and value.tzinfo is UTC
+        if not is_in_utc and any(find_losses(value, after[name], name)):
+            return True
+    return False
 
 
 def _refuse_losses(losses: Iterable[Loss]) -> None:
