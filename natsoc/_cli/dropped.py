@@ -7,6 +7,7 @@ upcast can still read it, so it is taken out, to see whether the event then read
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -18,6 +19,7 @@ from natsoc._domain.values.payload import Payload
 
 _Path = tuple[str | int, ...]
 _ABSENT = object()
+_parse = partial(from_json, cache_strings="keys")  # Values seldom repeat.
 _MOST_REMEMBERED = 10_000
 """A dict's keys can be suspects too, and have no end."""
 
@@ -34,14 +36,14 @@ class Dropped:
         written = _written(event)
         if written == data and revision == payload.revision:
             return set()
-        stored = from_json(data)
+        stored = _parse(data)
         declared = declared_names(cls)
         names = set()
 
         def upcast(members: Any) -> Any:
             if revision == payload.revision:
                 return members
-            return from_json(to_json(cls.upcast(deepcopy(members), revision)))
+            return _parse(to_json(cls.upcast(deepcopy(members), revision)))
 
         def is_read(path: _Path) -> bool:
             place = (*(part if part in declared else "*" for part in path[:-1]), path[-1])
@@ -56,7 +58,7 @@ class Dropped:
             return self._is_read[cls, revision, place]
 
         current = upcast(stored)
-        for path in _unread(current, from_json(written), (), declared, is_read):
+        for path in _unread(current, _parse(written), (), declared, is_read):
             # A dict's keys are left out: they may be personal.
             holders = [part for part in path[:-1] if part in declared]
             names.add(".".join(map(str, [*holders, path[-1]])))
