@@ -15,6 +15,7 @@ from benchmarks.catch_up import catch_up
 from benchmarks.commands import commands, replicated, singles
 from benchmarks.contention import contention
 from benchmarks.ingest import ingest
+from benchmarks.keys import cold_keys, key_memory, keyed_calls
 from benchmarks.load import load, scale
 from benchmarks.memory import memory, stuck
 from benchmarks.overload import overload
@@ -58,6 +59,7 @@ GROUPS: dict[str, list[Benchmark]] = {
     "workflows": [timers, pending, sagas],
     "privacy": [marked_commands, marked_projections],
     "single-calls": [calls],
+    "keys": [keyed_calls, cold_keys, key_memory],
 }
 """Each has its own tables in the docs."""
 BENCHMARKS = {benchmark.__name__: benchmark for group in GROUPS.values() for benchmark in group}

@@ -55,8 +55,8 @@ class Command(ABC, Generic[R]):
                             if commit.is_duplicate:
                                 return await self._end_as_repeat(commit.end)
                             return self.result(commit.end)
-                    if attempt.key and not attempt.key_found_in:
-                        await self._prepare_refusal(proves_leader=_is_refusal(refusal))
+                    if attempt.key and not attempt.key_found_in and self.denies_key(refusal):
+                        await self._prepare_refusal()
                     await self.check()
                 except (Overtaken, Moved) as error:
                     failure = error.with_traceback(None)
@@ -77,13 +77,10 @@ class Command(ABC, Generic[R]):
         if caller := self.attempt.caller:
             self.attempt.session.turns.leave(caller)
 
-    async def _prepare_refusal(self, *, proves_leader: bool) -> None:
-        """Under a key, an end with no write also says that no earlier call has stored one."""
+    async def _prepare_refusal(self) -> None:
         attempt = self.attempt
         assert attempt.key
-        attempt.may_be_stale |= await attempt.session.prepare_refusal(
-            attempt.key, attempt.deadline, proves_leader=proves_leader
-        )
+        attempt.may_be_stale |= await attempt.session.prepare_refusal(attempt.key, attempt.deadline)
 
     async def _last_word(
         self,
@@ -98,7 +95,7 @@ class Command(ABC, Generic[R]):
         if isinstance(failure, Overtaken):
             raise too_late(filter, self.attempt.deadline)
         if self.attempt.key and not was_check:
-            await self._prepare_refusal(proves_leader=True)
+            await self._prepare_refusal()
         version = (await self.read_again(lost)).version  # Its new events may have the key.
         # The state of one aggregate was current when it was read. A unit's may never all have been.
         if was_check and not self.attempt.is_unit:
@@ -137,6 +134,10 @@ class Command(ABC, Generic[R]):
     async def duplicate(self, end: int) -> R:
         """The result of a repeat, whose key's first commit ends at `end`."""
 
+    def denies_key(self, error: Exception | None) -> bool:
+        """Whether this end with no write also says that no earlier call under its key has one."""
+        return isinstance(error, Conflict | InvalidInput) or not isinstance(error, NatsocError)
+
     async def find_duplicate(self) -> int:
         """Where an earlier commit under the key ends; 0 if there is none."""
         first = self.attempt.first_write
@@ -155,10 +156,3 @@ class Command(ABC, Generic[R]):
             self.attempt.key_found_in = earlier.key_found_in
             self.attempt.first_use = earlier.first_write
         return await self.attempt.load_stored(old)
-
-
-def _is_refusal(error: Exception | None) -> bool:
-    """natsoc's other errors say nothing of earlier calls."""
-    if isinstance(error, NatsocError):
-        return isinstance(error, Conflict | InvalidInput)
-    return error is not None

@@ -111,7 +111,8 @@ class _Atomically(Command[Committed[T]]):
     work: Callable[[UnitOfWork], Awaitable[T]]
     metadata: Mapping[str, Any]
     always_finds_key: bool
-    """If not, the search for the key is spared when `work` loads nothing and raises nothing."""
+    """If not, the search for the key is spared when `work` loads nothing and raises nothing. That
+    is for a saga, whose steps are run again after an error, and tell nobody of a no-op."""
     _value: T = field(init=False)
     _is_idle: bool = False
     _key_end: int | None = None
@@ -140,6 +141,9 @@ class _Atomically(Command[Committed[T]]):
         except Moved:
             if not await self._find_key():  # A repeat needs no state that holds.
                 raise
+
+    def denies_key(self, error: Exception | None) -> bool:
+        return self.always_finds_key and Command.denies_key(self, error)
 
     async def find_duplicate(self) -> int:
         step = self.attempt.key_found_in

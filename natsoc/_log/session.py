@@ -234,8 +234,7 @@ class Session:
 
     async def _is_repeat(self, commit: Commit, key: Key, deadline: Deadline) -> bool:
         """For one that has met a conflict. If it is a repeat, it gets the first write's outcome."""
-        # A marker would fail every other writer's guard on the whole stream, and theirs this one's.
-        if await self.prepare_refusal(key, deadline, proves_leader=">" not in commit.guards):
+        if await self.prepare_refusal(key, deadline, commit.guards):
             commit.end = await self.find_key(key, commit.subject, deadline)
             commit.is_duplicate = commit.end > 0
         return commit.is_duplicate

@@ -127,8 +127,7 @@ class Transaction:
         """With no message to carry them, the guards are checked by reading."""
         failed = await self._session.failed_guards(self._guards, deadline)
         if self._key:
-            proves_leader = bool(failed) and ">" not in self._guards
-            await self._session.prepare_refusal(self._key, deadline, proves_leader=proves_leader)
+            await self._session.prepare_refusal(self._key, deadline, self._guards)
             self._end = await self._session.find_key(self._key, None, deadline)
             self._duplicate = self._end > 0
         if self._duplicate:

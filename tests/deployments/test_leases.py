@@ -176,6 +176,7 @@ async def test_a_deposed_leader_refuses_no_repeat_of_what_its_successor_has_stor
 
     outcomes = await asyncio.gather(
         near.orders.execute("a", refuse, key="execute"),
+        near.orders.execute("a", pay(), key="execute"),
         near.orders.execute("a", pay(100), expect=7, key="execute"),
         near.store.append("a", [Paid(cents=0)], expect=2, key="append"),
         atomically(near.log, lambda unit: unit.execute(near.orders, "b", refuse), key="unit"),

@@ -7,7 +7,9 @@ import pytest
 from natsoc import (
     Conflict,
     Guard,
+    LogCheckpoint,
     OutcomeUnknown,
+    Projection,
     Unavailable,
     WrongVersion,
     atomically,
@@ -23,7 +25,7 @@ from tests.domain.support import (
     on_three_nodes,
     withdraw,
 )
-from tests.support import eventually, soon
+from tests.support import PATIENCE, eventually, running, soon
 
 
 def execute(accounts, decide, **options):
@@ -205,11 +207,24 @@ async def test_a_write_since_the_call_began_spares_the_marker(site, accounts):
 async def test_no_other_answer_takes_a_marker(site, accounts, replicas):
     await execute(accounts, deposit(1), key="first")
     await execute(accounts, withdraw(2), key="first")
-    await execute(accounts, deposit(), key="no-op")
+    await execute(accounts, deposit())
     await refused(execute(accounts, withdraw(2)))
     await refused(accounts.store.log.publish("other.1", b"", expect=Guard.stream(0), key="k"))
     if replicas == 1:
         await refused(execute(accounts, withdraw(2), key="k"))
+        await execute(accounts, deposit(), key="k")
+    assert await markers(site) == 0
+
+
+@on_three_nodes
+async def test_the_steps_of_a_saga_that_store_nothing_take_no_marker(site, log, accounts):
+    async def look(event, unit):
+        await unit.load(accounts, "a")
+
+    await accounts.execute("a", deposit(1, 2, 3))
+    saga = Projection("saga", [accounts.store], look, checkpoint=LogCheckpoint(log))
+    async with running(saga):
+        await saga.caught_up(PATIENCE)
     assert await markers(site) == 0
 
 

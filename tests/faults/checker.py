@@ -18,7 +18,7 @@ SLACK = 0.5
 STEPS = {"connect": 5, "erase": 6}
 """Each step of these calls has the whole timeout."""
 _STORES = ("account", "points", "ticket", "person")
-_DECLINED = ("refused", "no-op", "Conflict")
+_DECLINED = ("refused", "no-op", "Conflict", "WrongVersion")
 _STORED_NOTHING = (*_DECLINED, "Unavailable", "Rejected", "InvalidInput", "Unsupported")
 _EXPECTED = ("ok", *_DECLINED, "cancelled", "open", "OutcomeUnknown", "Unavailable")
 
@@ -42,6 +42,8 @@ def commits_are_whole(history: History) -> Found:
         if parts != [(first + n, n + 1) for n in range(size)]:
             yield f"call {call} wrote {size} messages, and the stream has (sequence, part) {parts}"
     for message, following in zip_longest(history.stream, history.stream[1:]):
+        if message["commit"] is None and message["subject"].startswith("_natsoc."):
+            continue  # A marker can stand alone.
         commit, place, size = message["commit"].split()
         if place != size and (following or {}).get("commit") != f"{commit} {int(place) + 1} {size}":
             yield f"commit {commit} breaks off at sequence {message['sequence']}"
@@ -98,7 +100,7 @@ def a_repeat_settles(history: History) -> Found:
             if not (view and seen >= first.sequence):
                 if stored.end["at"] > call.start["at"] or _read_a_deposed_leader(history, call, id):
                     continue
-                # The other exception in docs/guarantees.md: a chain that was still on its way.
+                # The exception in docs/guarantees.md: a chain that was still on its way.
                 rested_on = view and first.body.get("saw", {}).get(view["group"], 0)
                 if view and stored.outcome != "ok" and rested_on > view["count"]:
                     continue
@@ -106,7 +108,9 @@ def a_repeat_settles(history: History) -> Found:
 
 
 def _read_a_deposed_leader(history: History, repeat: Call, stored: str) -> bool:
-    """An exception in docs/guarantees.md: its read was allowed to lack the stored commit."""
+    """An earlier release refuses on a read, which is allowed to lack the stored commit."""
+    if not history.evidence.settings.get("released"):
+        return False
     end = history.commits[stored][-1].sequence
     if repeat.written >= end or not history.met_isolation(repeat):
         return False

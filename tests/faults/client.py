@@ -38,7 +38,7 @@ from tests.faults.writes import (
 
 _FILTERS = [">", "account.>", "pair.*.left"]
 _OPEN = ("OutcomeUnknown", "cancelled")
-_SETTLED = ("ok", "no-op", "refused", "Conflict")
+_SETTLED = ("ok", "no-op", "refused", "Conflict", "WrongVersion")
 
 
 class Client:

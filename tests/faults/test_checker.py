@@ -31,6 +31,7 @@ class Sound:
     """A deposit, a transfer that is settled by a repeat, a guarded publish, and their readers."""
 
     def __init__(self):
+        self.settings = {"timeout": 2}
         saw = {"account.a": 2, "account.b": 0}
         self.stream = [
             message(1, "account.a.Moved", "deposit", 1, 2, "1", amount=4, saw={}),
@@ -119,6 +120,10 @@ class Sound:
         self.add(self.reader, "again", {"kind": kind, "op": "transfer", "spec": {}}, **end)
         return self
 
+    def released(self):
+        self.settings["released"] = 1
+        return self
+
     def tell_reader(self, position):
         self.ends["load"]["position"] = position
 
@@ -127,7 +132,7 @@ class Sound:
         copies = [self.stream, self.replica or self.stream]
         model = self.applied, self.balances
         return check(
-            History(Evidence({"timeout": 2}, self.run, journals, copies, *model, self.stderr))
+            History(Evidence(self.settings, self.run, journals, copies, *model, self.stderr))
         )
 
 
@@ -229,12 +234,16 @@ DOCTORED = {
     "a_repeat_settles": {
         "a conflict with itself": lambda h: h.ends["repeat"].update(outcome="Conflict"),
         "refused by its own effect": lambda h: h.ends["repeat"].update(outcome="refused"),
-        "on an old state, with no partition": lambda h: h.fail_repeat(2),
-        "on an old state, long after a partition": lambda h: h.isolate(0, 5).fail_repeat(2),
-        "by its own effect, in a partition": lambda h: h.isolate().fail_repeat(3),
-        "by a guard, in a partition": lambda h: h.isolate().fail_repeat(),
-        "though its process knew better": lambda h: h.isolate().fail_repeat(2).tell_reader(4),
-        "an append, with no partition": lambda h: h.fail_repeat(kind="append"),
+        "on an old state, in a partition": lambda h: h.isolate().fail_repeat(2),
+        "an append, in a partition": lambda h: h.isolate().fail_repeat(kind="append"),
+        "by a release, with no partition": lambda h: h.released().fail_repeat(2),
+        "by a release, long after a partition": lambda h: h.released().isolate(0, 5).fail_repeat(2),
+        "by a release, on its own effect": lambda h: h.released().isolate().fail_repeat(3),
+        "by a release, on a guard": lambda h: h.released().isolate().fail_repeat(),
+        "by a release that knew better": lambda h: (
+            h.released().isolate().fail_repeat(2).tell_reader(4)
+        ),
+        "a release's append, with no partition": lambda h: h.released().fail_repeat(kind="append"),
     },
     "versions_count_up": {
         "a repeat": lambda h: h.stream[2].update(version="2"),
@@ -308,8 +317,10 @@ ALLOWED = {
     "a cancelled write is stored": lambda h: h.store("lost"),
     "an unknown write is absent": lambda h: h.ends["lost"].update(outcome="OutcomeUnknown"),
     "a read is stale in a partition": lambda h: h.isolate().see("load", 2),
-    "a repeat is refused on such a read": lambda h: h.isolate().fail_repeat(2),
-    "an append conflicts on such a read": lambda h: h.isolate().fail_repeat(kind="append"),
+    "a release refuses a repeat on such a read": lambda h: h.released().isolate().fail_repeat(2),
+    "a release's append conflicts on such a read": lambda h: (
+        h.released().isolate().fail_repeat(kind="append")
+    ),
     "a unit is refused before the transfer": lambda h: h.refuse_unit(2, 0),
     "a call is refused by unfit settings": lambda h: h.edit_settings(0, 100),
     "a frozen process is late": lambda h: h.ends["own load"].update(at=100, lag=90),

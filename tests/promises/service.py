@@ -7,6 +7,7 @@ import asyncio
 import json
 import sys
 from dataclasses import dataclass
+from inspect import signature
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
@@ -16,6 +17,7 @@ from natsoc import (
     ANY,
     Event,
     EventStore,
+    Guard,
     KvCheckpoint,
     Log,
     Position,
@@ -37,6 +39,12 @@ class Tally:
     count: int = 0
 
 
+def snapshots(every, digest=False):
+    """Without a digest, they have the keys that the releases before it gave them."""
+    options = {"digest": digest} if "digest" in signature(Snapshots).parameters else {}
+    return Snapshots(Tally, every=every, **options)
+
+
 class Service:
     def __init__(self, log):
         self.log, self.store, self.folded = log, EventStore(log, "tally", Added), 0
@@ -53,9 +61,7 @@ class Service:
         return natsoc.__file__
 
     async def write(self, kind, id, key, every=None):
-        tallies = (
-            self.repository(snapshots=Snapshots(Tally, every=every)) if every else self.tallies
-        )
+        tallies = self.repository(snapshots=snapshots(every)) if every else self.tallies
 
         def add_two(tally):
             return [Added(by=key, saw=tally.count), Added(by=key, saw=tally.count + 1)]
@@ -80,8 +86,12 @@ class Service:
             for e in (await self.store.read(id)).events
         ]
 
-    async def load_cold(self, id):
-        before, cold = self.folded, self.repository(snapshots=Snapshots(Tally, every=10**6))
+    async def publish(self, key, sequence):
+        guard = None if sequence is None else Guard("tally.raw.>", sequence)
+        return (await self.log.publish("tally.raw.x", b"", expect=guard, key=key)).sequence
+
+    async def load_cold(self, id, digest=False):
+        before, cold = self.folded, self.repository(snapshots=snapshots(10**6, digest))
         return {"count": (await cold.load(id)).state.count, "folded": self.folded - before}
 
     async def undecodable(self, id):

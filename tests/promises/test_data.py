@@ -105,6 +105,16 @@ async def test_each_uses_the_others_snapshot_and_the_keys_in_it(commit, in_order
     is_ignored = lacks_exact and "snapshots without exact" in accepted_breaks(commit)
     assert await reader("load_cold", "a") == {"count": 6, "folded": 6 if is_ignored else 2}
     assert await reader("write", "execute", "a", "first", 4) == first | {"duplicate": True}
+    assert (await reader("load_cold", "a", True))["count"] == 6
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+async def test_each_knows_the_key_of_the_others_publish(in_order):
+    writer, reader = in_order
+    first = await writer("publish", "first", 0)
+    second = await writer("publish", "second", first)
+    for guard in (None, 0, first, second):
+        assert await reader("publish", "first", guard) == first
 
 
 @pytest.mark.parametrize("kind", ["kv", "sql"])

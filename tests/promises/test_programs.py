@@ -10,6 +10,10 @@ import pytest
 from tests.promises.breaks import accepted_breaks
 from tests.promises.support import ROOT, importing_from
 
+RACY = {"fedbae0": ["tests/examples/test_processes.py::test_scarce_stock_stays_right"]}
+"""Tests that can fail by chance on any natsoc, and that the next release has in a sound form. This
+one insists that its kill cuts off a request, and does not make sure that one is under way."""
+
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
@@ -18,8 +22,9 @@ from tests.promises.support import ROOT, importing_from
 def test_a_releases_own_programs_pass_on_todays_package(commit, release, tests):
     shutil.rmtree(release / "natsoc")
     (release / "tests" / "conftest.py").unlink()  # It reaches into that release's private modules.
+    left_out = [f"--deselect={test}" for test in RACY.get(commit, ())]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-n", "2", tests],
+        [sys.executable, "-m", "pytest", "-q", "-n", "2", *left_out, tests],
         cwd=release,
         env=importing_from(release, ROOT),
         capture_output=True,

@@ -1,12 +1,12 @@
-"""What must come before a call under a key is refused.
+"""What must come before a call under a key is refused, or ends as a no-op.
 
-Such a refusal says that no write under the key is stored, and that none will be. Reading cannot
+Such an answer says that no write under the key is stored, and that none will be. Reading cannot
 show that: an earlier write may still be in the network, and a deposed leader does not know what its
 successor has stored.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from time import monotonic
 
@@ -35,12 +35,13 @@ class Refusals:
         self._refused_at = 0.0
         """When the server last refused a marker."""
 
-    async def prepare(self, key: Key, deadline: Deadline, *, proves_leader: bool) -> bool:
+    async def prepare(self, key: Key, deadline: Deadline, guards: Container[str] = ()) -> bool:
         """Returns whether what the call has read so far must be read again."""
         was_resent = await self._settle_earlier_write(key, deadline)
         stream = self._reader.stream
-        can_write = stream.has_markers and not stream.read_only
-        if proves_leader and stream.leadership.group and can_write:
+        # Writers that guard the whole stream would fail each other for ever with their markers.
+        can_write = stream.has_markers and not stream.read_only and ">" not in guards
+        if stream.leadership.group and can_write:
             await self._prove_leader(deadline)
             return True
         return was_resent
