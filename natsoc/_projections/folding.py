@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
+from natsoc._domain.codec import unescaped_id
 from natsoc._domain.event import E, Recorded
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.isolation import S, Trusted
@@ -85,6 +86,8 @@ class Folding(Generic[S, E]):
         return _Folded(self._states.initial().lend())
 
     async def _load_before(self, event: Recorded[E]) -> _Folded[S]:
+        if not self._states.codec.layout.can_reach(event.subject):
+            raise unescaped_id(event.subject)
         session, sequence = self._store.log._connected(), event._record.sequence
         filter = self._store.filter(event.aggregate_id)
         history = await open_history(session, filter, session.deadline(), sequence)

@@ -5,7 +5,8 @@ import sqlite3
 
 import pytest
 
-from natsoc.testing import FaultProxy
+from natsoc import Log
+from natsoc.testing import FaultProxy, Server
 from tests.cli.support import FIXTURE, flood
 
 
@@ -98,3 +99,20 @@ async def test_a_full_temporary_folder_stops_an_import_but_no_export(
     ran = await natsoc("export", natsoc_log.stream, tmp_path / "f")
     assert "Exported 500" in ran.out and "were not checked" in ran.err
     assert "set TMPDIR" in (await natsoc("import", natsoc_log.stream, tmp_path / "f")).failure()
+
+
+async def test_the_markers_of_keyed_publishes_and_refusals_trouble_no_command(
+    natsoc, natsoc_log, nc, tmp_path
+):
+    stream, file = natsoc_log.stream, tmp_path / "export.jsonl"
+    for key in ("one", "two"):
+        await natsoc_log.publish("blob.1", b"", expect=None, key=key)
+        await nc.jetstream().publish(f"_natsoc.{stream}.guard", headers={"Nats-Msg-Id": key})
+    assert (await natsoc("check", stream, "--deep", "--strict")).status == 0
+    assert len((await natsoc("read", stream, "--json")).objects) == 2
+    assert (await natsoc("export", stream, file)).status == 0
+    async with Server() as elsewhere:
+        assert (await natsoc("import", stream, file, "--server", elsewhere.url)).status == 0
+        async with Log(stream).connect(elsewhere.url) as copy:
+            end = await copy.head()
+            assert await copy.publish("blob.1", b"", expect=None, key="two") == end

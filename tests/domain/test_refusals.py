@@ -25,7 +25,7 @@ from tests.domain.support import (
     on_three_nodes,
     withdraw,
 )
-from tests.support import PATIENCE, eventually, running, soon
+from tests.support import PATIENCE, eventually, running, soon, until
 
 
 def execute(accounts, decide, **options):
@@ -184,6 +184,16 @@ async def test_on_a_cluster_keyed_refusals_that_wait_together_share_a_marker(sit
     await asyncio.gather(*(refused(execute(accounts, withdraw(2), key=f"{n}")) for n in range(50)))
     assert 1 <= await markers(site) <= 2
     assert [record.sequence async for record in accounts.store.log.replay()] == [1]
+
+
+@on_three_nodes
+async def test_a_log_whose_last_write_was_such_a_marker_goes_on_after_a_reconnect(network):
+    await network.patiently(lambda: refused(execute(network.accounts, withdraw(11), key="k")))
+    era = network.log._connected().era
+    network.proxy.cut()
+    await until(lambda: network.log._connected()._look._is_on_old_link)
+    assert (await network.patiently(lambda: network.accounts.load("a"))).version == 1
+    assert network.log._connected().era is era
 
 
 @on_three_nodes

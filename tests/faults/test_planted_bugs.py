@@ -45,7 +45,7 @@ async def test_a_write_that_is_not_read_back_is_caught_and_reported(run, folder,
     def has_refused_an_unkeyed_write():
         lines = read_lines(folder / "client-0.0.jsonl")
         unkeyed = {n["id"] for n in lines if n.get("kind") == "append" and not n["key"]}
-        return any(n.get("outcome") == "Conflict" and n["id"] in unkeyed for n in lines)
+        return any(n.get("outcome") == "WrongVersion" and n["id"] in unkeyed for n in lines)
 
     async def lose_acks(world):
         """Not every lost ack shows the bug: the server may know a resend by its key or its id."""

@@ -88,6 +88,19 @@ async def test_rows_are_made_changed_removed_and_rebuilt(tallies):
 
 
 @on(*SQL)
+async def test_a_history_under_an_unescaped_id_gives_no_row_from_a_part_of_it(tallies):
+    def add(n):
+        return tallies.model.log.publish("test.Zoë.Counted", b'{"n": %d}' % n, expect=None)
+
+    view = await tallies.running()
+    await view.wait(await add(1), PATIENCE)
+    await view.stop()
+    await add(2)
+    status = await in_state(await tallies.running(), "failing")
+    assert "escape those ids" in str(status.error) and await tallies.rows() == {"Zoë": 1}
+
+
+@on(*SQL)
 async def test_a_column_that_row_leaves_out_gets_its_default(tallies):
     view = await tallies.running(lambda _, event: {"note": "one"} if event.data.n == 1 else {})
     await view.wait(await tallies.add("a", 1), PATIENCE)

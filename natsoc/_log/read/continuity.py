@@ -20,6 +20,7 @@ from natsoc._format.times import parse_time
 from natsoc._log.read.era import Era
 from natsoc._telemetry import logger
 from natsoc._time import Deadline
+from natsoc._wire.acks import MESSAGE_ID
 from natsoc._wire.look import Look
 from natsoc._wire.stream import Stream
 from natsoc._wire.stream_api import StreamApi, at_sequence, short_of
@@ -116,7 +117,9 @@ class Continuity(Look):
             return False
         (found,) = await self._api.ask_leader([at_sequence(sequence)], deadline)
         if found and isinstance(message, str):
-            return found.stored_headers.get(COMMIT) != from_lines(message)[COMMIT]
+            sent = from_lines(message)
+            name = COMMIT if COMMIT in sent else MESSAGE_ID  # A lone marker is of no commit.
+            return found.stored_headers.get(name) != sent[name]
         return bool(found and found != message)
 
     def _go_on_from(self, now: Stream) -> None:
