@@ -5,13 +5,11 @@ from dataclasses import dataclass, replace
 from inspect import iscoroutinefunction
 from typing import Any, Generic, cast
 
-from pydantic_core import from_json
-
 from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E, Event, check_revision
-from natsoc._domain.personal.clear import find_clear
-from natsoc._domain.personal.erased import find_misfiled, find_owners, is_plainly_owned, read_erased
+from natsoc._domain.personal.erased import read_erased
 from natsoc._domain.personal.erasures import Erasures
+from natsoc._domain.personal.keyless import Keyless, MarkedClass
 from natsoc._domain.personal.marks import Erased, Mark, find_marks
 from natsoc._domain.personal.nested import may_hold_any_class, refuse_marked_parts
 from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Opened, Sealing, Secrets, Unreadable
@@ -30,7 +28,6 @@ from natsoc._format.events import (
     undecodable,
 )
 from natsoc._format.layout import Layout
-from natsoc._format.personal import stored_marked, stored_owners
 from natsoc._format.record import Record, find_header_in_any_case
 from natsoc._format.zones import Zones
 from natsoc._log.session import Session
@@ -89,7 +86,8 @@ class Codec(Generic[E]):
         self._open_ended: set[type] = set()
         """The classes whose values may hold marks that their annotations do not show."""
         erasures = Erasures(layout, self.erasure_in)
-        self.sealing = Sealing(store, layout, keys, erasures, self.keyless) if keys else None
+        self.keyless = Keyless(layout, self._marked_class)
+        self.sealing = Sealing(store, layout, keys, erasures, self.keyless.marks) if keys else None
         for cls in union_members(events):
             self._add(cls)
         if keys and Erased not in self._payloads:
@@ -297,67 +295,10 @@ class Codec(Generic[E]):
             restore_zones(event, marks, named or {}, secret_zones)
         return cast("E", event)
 
-    def in_the_clear(self, record: Record, secrets: Secrets | None = None) -> list[Mark]:
-        """The marks of the fields that its payload has values for.
-
-        An earlier release did not store which members it had replaced. For its encrypted events,
-        this goes by the `secrets`. Without those it can take an old replacement for a value.
-        """
+    def _marked_class(self, record: Record) -> MarkedClass | None:
         payload = self.by_name.get(self.name_of(record) or "")
-        if payload is None or not (marks := self._marks_of(payload.cls)):
-            return []
-        if _all_marked(record, marks):
-            return []
-        marked = stored_marked(record)
-        try:
-            if marked is None and isinstance(secrets, Opened):
-                marked = frozenset(name for part in secrets.parts for name in from_json(part))
-                if destroyed := stored_owners(record).intersection(secrets.erased):
-                    owners = self._owners(record)
-                    marks = [mark for mark in marks if owners[mark.field] not in destroyed]
-            revision = stored_revision(record, may_be_encrypted=True)
-            return find_clear(payload, marks, record.data or b"{}", revision, marked or ())
-        except Exception:  # It fails where it is read as an event.
-            return []
-
-    def keyless(self, record: Record, secrets: Secrets | None = None) -> list[Mark]:
-        """The marks of its values that destroying their owners' keys would leave readable."""
-        payload = self.by_name.get(self.name_of(record) or "")
-        if payload is None or not (marks := self._marks_of(payload.cls)):
-            return []
-        clear = [] if _all_marked(record, marks) else self.in_the_clear(record, secrets)
-        if not (encrypted_for := stored_owners(record)):
-            return clear
-        id = self.layout.id_in(record.subject)
-        if all(is_plainly_owned(mark, record.data, id, encrypted_for) for mark in marks):
-            return clear
-        try:
-            revision = stored_revision(record, may_be_encrypted=True)
-            misfiled = find_misfiled(payload, marks, record.data, revision, id, encrypted_for)
-        except Exception:  # It fails where it is read as an event.
-            return clear
-        return clear + misfiled
-
-    def keyless_owners(self, record: Record, secrets: Secrets | None) -> set[str]:
-        if not (marks := self.keyless(record, secrets)):
-            return set()
-        try:
-            owners = self._owners(record)
-        except Exception:  # No read gives its values.
-            return set()
-        return {owner for mark in marks if (owner := owners[mark.field])}
-
-    def _owners(self, record: Record) -> dict[str, str | None]:
-        payload = self.by_name[self.name_of(record) or ""]
-        assert payload
-        revision = stored_revision(record, may_be_encrypted=True)
-        id = self.layout.id_in(record.subject)
-        return find_owners(payload, self._marks_of(payload.cls), record.data, revision, id)
-
-
-def _all_marked(record: Record, marks: Sequence[Mark]) -> bool:
-    marked = stored_marked(record)
-    return marked is not None and marked.issuperset([mark.member for mark in marks])
+        marks = self._marks_of(payload.cls) if payload else ()
+        return (payload, marks) if payload and marks else None
 
 
 def unescaped_id(subject: str) -> DecodeError:

@@ -80,7 +80,8 @@ class Command(ABC, Generic[R]):
     async def _prepare_refusal(self) -> None:
         attempt = self.attempt
         assert attempt.key
-        attempt.may_be_stale |= await attempt.session.prepare_refusal(attempt.key, attempt.deadline)
+        if await attempt.session.refusals.prepare(attempt.key, attempt.deadline):
+            attempt.may_be_stale = True
 
     async def _last_word(
         self,
@@ -119,7 +120,7 @@ class Command(ABC, Generic[R]):
         """The key's first commit ends at `end`. Even if it was purged, this call is a duplicate."""
         self._leave()
         attempt = self.attempt
-        await attempt.session.check_fingerprint(attempt.key, end, attempt.deadline)
+        await attempt.session.repeats.check_fingerprint(attempt.key, end, attempt.deadline)
         return await self.duplicate(end)
 
     @abstractmethod

@@ -161,7 +161,7 @@ class _Atomically(Command[Committed[T]]):
         if attempt.key is None or (self._is_idle and not self.always_finds_key):
             return 0
         if self._key_end is None:
-            self._key_end = await attempt.session.find_key(attempt.key, None, attempt.deadline)
+            self._key_end = await attempt.session.repeats.find(attempt.key, None, attempt.deadline)
         return self._key_end
 
     async def duplicate(self, end: int) -> Committed[T]:

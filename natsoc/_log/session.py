@@ -8,10 +8,9 @@ from weakref import WeakValueDictionary
 
 from anyio.lowlevel import checkpoint_if_cancelled
 
-from natsoc._errors import Conflict, InvalidInput, KeyReused, Unavailable, Unsupported
+from natsoc._errors import Conflict, InvalidInput, Unavailable, Unsupported
 from natsoc._format.buckets import default_bucket
-from natsoc._format.commits import commit_end
-from natsoc._format.keys import Key, stored_digest
+from natsoc._format.keys import Key
 from natsoc._format.record import Frame, Outgoing, Record, to_frames
 from natsoc._format.tokens import Position
 from natsoc._log.admission import Admission, too_late
@@ -28,8 +27,9 @@ from natsoc._log.read.tail import Tail
 from natsoc._log.write.commit import Commit, Guards, build, new_check
 from natsoc._log.write.key_index import Entries, Hints, KeyIndex, collect_keys
 from natsoc._log.write.lane import NO_EVENTS, Lane, Step, Tip, View
-from natsoc._log.write.lookup import ask_window, failed_guards, search_subject
+from natsoc._log.write.lookup import failed_guards
 from natsoc._log.write.refusals import Refusals
+from natsoc._log.write.repeats import Repeats
 from natsoc._log.write.sequencer import Sequencer
 from natsoc._log.write.turns import Caller, Turns
 from natsoc._telemetry import Telemetry, logger
@@ -84,7 +84,8 @@ class Session:
         self.turns = Turns(reader, self.lanes)
         self._sequencer = Sequencer(reader, self.admission, self.telemetry)
         self.submit = self._sequencer.write
-        self.prepare_refusal = Refusals(reader, self._sequencer.unsettled, self.write_built).prepare
+        self.repeats = Repeats(reader, self._sequencer.unsettled)
+        self.refusals = Refusals(reader, self._sequencer.unsettled, self.write_built)
         self._has_warned_of_size = False
         self._buckets: dict[str, Bucket] = {}
         self._hubs: dict[str, Hub] = {}
@@ -208,7 +209,9 @@ class Session:
             if self.admission.must_wait:
                 await self.admission.wait(deadline)
             if key and key.generated:
-                deadline = await self._search_for_first(commit, key, deadline)
+                with self.admission:
+                    commit.end, deadline = await self.repeats.search(key, commit.subject, deadline)
+                commit.is_duplicate = commit.end > 0
             if not commit.is_duplicate:
                 await self.get_ready(commit, commit.guards, deadline)
                 try:
@@ -217,40 +220,15 @@ class Session:
                     if not key or not await self._is_repeat(commit, key, deadline):
                         raise
             if commit.is_duplicate:
-                await self.check_fingerprint(key, commit.end, deadline)
+                await self.repeats.check_fingerprint(key, commit.end, deadline)
             return commit
-
-    async def _search_for_first(self, commit: Commit, key: Key, deadline: Deadline) -> Deadline:
-        """A generated key has no marker, and the duplicate window may have forgotten it."""
-        after = self._sequencer.unsettled.sent_after(key)
-        with self.admission:
-            commit.end, deadline = await search_subject(
-                self._reader, key.id, commit.subject, after, deadline
-            )
-        if commit.end:
-            commit.is_duplicate = True
-            self.note_write(commit.end)
-        return deadline
 
     async def _is_repeat(self, commit: Commit, key: Key, deadline: Deadline) -> bool:
         """For one that has met a conflict. If it is a repeat, it gets the first write's outcome."""
-        if await self.prepare_refusal(key, deadline, commit.guards):
-            commit.end = await self.find_key(key, commit.subject, deadline)
+        if await self.refusals.prepare(key, deadline, commit.guards):
+            commit.end = await self.repeats.find(key, commit.subject, deadline)
             commit.is_duplicate = commit.end > 0
         return commit.is_duplicate
-
-    async def check_fingerprint(self, key: Key | None, end: int, deadline: Deadline) -> None:
-        """For a repeat, whose key's first commit ends at `end`."""
-        if key is None or key.digest is None:
-            return
-        first = await self.record_at(end, deadline, end)
-        if first is None and key.permanent:
-            _, first = await self.head(self.stream.marker(f"key.{key.id}"), deadline)
-        if first and stored_digest(first) not in (key.digest, None):
-            raise KeyReused(
-                f"key {key.text!r:.80} was first used with another fingerprint, so nothing was "
-                "stored; give a new request a new key"
-            )
 
     def build(
         self,
@@ -299,24 +277,6 @@ class Session:
         await self.get_ready(commit, {}, deadline)
         await self.submit(commit, deadline)
         return commit.end
-
-    async def find_key(self, key: Key, subject: str | None, deadline: Deadline) -> int:
-        """Where the commit under `key` ends, by its marker or the duplicate window; else 0.
-
-        The window is asked through `subject`, or else through the markers' subject.
-        """
-        stream, end = self.stream, 0
-        if key.permanent:
-            _, marker = await self.head(stream.marker(f"key.{key.id}"), deadline)
-            if marker:
-                await self.check_not_torn(marker, deadline)
-                end = commit_end(marker)
-        elif (subject or stream.has_markers) and not stream.read_only:
-            subject = subject or stream.marker("guard")
-            end = await ask_window(self._reader, key.id, subject, b"", deadline)
-        if end:
-            self.note_write(end)
-        return end
 
     async def find_torn_end(self) -> Record | None:
         """The stream's newest record, if the stream ends inside that record's commit."""

@@ -127,11 +127,11 @@ class Transaction:
         """With no message to carry them, the guards are checked by reading."""
         failed = await self._session.failed_guards(self._guards, deadline)
         if self._key:
-            await self._session.prepare_refusal(self._key, deadline, self._guards)
-            self._end = await self._session.find_key(self._key, None, deadline)
+            await self._session.refusals.prepare(self._key, deadline, self._guards)
+            self._end = await self._session.repeats.find(self._key, None, deadline)
             self._duplicate = self._end > 0
         if self._duplicate:
-            await self._session.check_fingerprint(self._key, self._end, deadline)
+            await self._session.repeats.check_fingerprint(self._key, self._end, deadline)
         elif failed:
             filter, actual = next(iter(failed.items()))
             raise stale_guard(filter, self._guards[filter], actual)

@@ -26,12 +26,14 @@ async def owners_in_the_clear(
     codec: Codec[Any], session: Session, records: Sequence[Record]
 ) -> list[tuple[Record, str]]:
     """Each of the records that has such a value, with each of its owners."""
-    suspects = [record for record in records if not is_marker(record) and codec.keyless(record)]
+    suspects = [
+        record for record in records if not is_marker(record) and codec.keyless.marks(record)
+    ]
     secrets = await codec.unseal(session, suspects, session.deadline(), to_head=True)
     return [
         (record, owner)
         for record in suspects
-        for owner in codec.keyless_owners(record, secrets.get(record.sequence))
+        for owner in codec.keyless.owners(record, secrets.get(record.sequence))
     ]
 
 

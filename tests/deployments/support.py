@@ -69,7 +69,8 @@ class Shop:
     def __init__(self, log):
         self.log = log
         self.store = EventStore(log, "order", Paid, layout="order.paid.{id}.{type}")
-        self.orders = self.repository()
+        self.evolve = Counting()
+        self.orders = Repository(self.store, initial=Order, evolve=self.evolve)
         self.snapshotted = self.repository(snapshots=Snapshots(Order, every=SNAPSHOT_EVERY))
 
     def repository(self, **options):

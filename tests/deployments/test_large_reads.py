@@ -63,10 +63,10 @@ async def test_cold_loads_at_once_share_one_read_and_let_other_tasks_run(proxy, 
     seen, loads = set(), asyncio.gather(*(watched.orders.load("a") for _ in range(5)))
     with proxy.record() as requests:
         while not loads.done():
-            seen.add(watched.folded)
+            seen.add(watched.evolve.calls)
             await asyncio.sleep(0)
     assert {loaded.state for loaded in await loads} == {Order(cents=20_000)}
-    assert watched.folded == 20_000 and len(requests) < 20_100
+    assert watched.evolve.calls == 20_000 and len(requests) < 20_100
     assert max(b - a for a, b in pairwise(sorted(seen))) <= 500
 
 
@@ -87,7 +87,7 @@ async def test_a_load_goes_on_when_all_its_callers_have_given_up(proxy, near, wa
     first = asyncio.create_task(getattr(watched.orders, first_call)(*arguments))
     await soon(lost)
     await cancel(first)
-    await until(lambda: watched.folded == 10)
+    await until(lambda: watched.evolve.calls == 10)
     traffic = await measure(proxy, watched.orders.load("a"))
     assert (traffic.result.state, len(traffic.requests)) == (Order(cents=10), 1)
 

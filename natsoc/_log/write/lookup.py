@@ -151,24 +151,6 @@ async def failed_guards(
     return {filter: actual for filter, (actual, _) in heads if actual != guards[filter]}
 
 
-async def search_subject(
-    reader: Reader, id: str, subject: str, after: int, deadline: Deadline
-) -> tuple[int, Deadline]:
-    """Where the commit with this key id ends, or 0. After a long search the deadline is new."""
-    scan = Scan(reader, subject, after, *await reader.head(subject, deadline))
-    for page in count():
-        records = await scan.page(deadline)
-        if not records:
-            break
-        if page:
-            deadline = reader.deadline()
-        for record in records:
-            if stored_key_id(record, read_stamp(record)) == id:
-                await check_not_torn(reader, record, deadline)
-                return commit_end(record), deadline
-    return 0, deadline
-
-
 async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadline: Deadline) -> int:
     """The sequence of the message with this id, or 0 if the duplicate window holds none."""
     connection, stream = reader.connection, reader.stream
