@@ -6,9 +6,12 @@ The baseline is one `js.publish` to the same server, which is about one round tr
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from datetime import datetime
 from functools import partial
 from time import perf_counter
+from typing import Any
 from unittest.mock import patch
+from zoneinfo import ZoneInfo
 
 import nats
 
@@ -16,13 +19,17 @@ from benchmarks.link import slow_link
 from benchmarks.orders import PAYLOAD, Added, Order, evolve, next_line
 from benchmarks.race import NATSOC, Result, check, race
 from benchmarks.setting import Setting, new_store
-from natsoc import ANY, EventStore, Log, Repository, UnitOfWork, atomically
+from natsoc import ANY, Event, EventStore, Log, Repository, UnitOfWork, atomically
 
 SMALL, LARGE = 3, 500
 """Events or messages."""
 PUBLISH = "`js.publish`"
 
 Call = Callable[[], Awaitable[object]]
+
+
+class Booked(Event):
+    at: datetime
 
 
 class Refused(Exception):
@@ -34,18 +41,19 @@ async def calls(setting: Setting) -> AsyncIterator[Result]:
     from opentelemetry.sdk.trace import TracerProvider
 
     async with AsyncExitStack() as stack:
-        near = await stack.enter_async_context(new_store(setting.url))
+        stream = (await stack.enter_async_context(new_store(setting.url))).name
+        near = await stack.enter_async_context(Log(stream).connect(setting.url))
         link = await stack.enter_async_context(slow_link(setting.url, delay=0.02))
-        far = await stack.enter_async_context(Log(near.name).connect(link.url))
+        far = await stack.enter_async_context(Log(stream).connect(link.url))
         with patch("opentelemetry.trace.get_tracer_provider", TracerProvider):
-            traced = await stack.enter_async_context(Log(near.name).connect(setting.url))
+            traced = await stack.enter_async_context(Log(stream).connect(setting.url))
         nc = await stack.enter_async_context(await nats.connect(setting.url))
-        publish = partial(nc.jetstream().publish, f"{near.name}.raw.x", PAYLOAD)
+        publish = partial(nc.jetstream().publish, f"{stream}.raw.x", PAYLOAD)
 
         ways = {
             NATSOC: await _calls_on(near),
-            "traced": await _calls_on(EventStore(traced, near.name, Added)),
-            "20 ms away": await _calls_on(EventStore(far, near.name, Added)),
+            "traced": await _calls_on(traced),
+            "20 ms away": await _calls_on(far),
         }
         timed = partial(_time, seconds=setting.sizes.seconds / 4)
         for work in ways[NATSOC]:
@@ -55,14 +63,18 @@ async def calls(setting: Setting) -> AsyncIterator[Result]:
             yield Result(work, costs, "ms", at_most=float("inf"))
 
 
-async def _calls_on(store: EventStore[Added]) -> dict[str, Call]:
-    log = store.log
+async def _calls_on(log: Log) -> dict[str, Call]:
+    store: EventStore[Any] = EventStore(log, log.stream, Added | Booked)
     orders = Repository(store, initial=Order, evolve=evolve)
     uncached = Repository(store, initial=Order, evolve=evolve, cache=0)
     own = os.urandom(4).hex()
 
     async def append(id: str, size: int) -> None:
         await store.append(f"{own}-{id}", [next_line(Order())] * size, expect=ANY)
+
+    async def append_zoned() -> None:
+        event = Booked(at=datetime.now(ZoneInfo("Europe/Oslo")))
+        await store.append(f"{own}-zoned", [event], expect=ANY)
 
     async def read(size: int) -> None:
         check(len((await store.read(f"{own}-{size}")).events), size)
@@ -90,6 +102,7 @@ async def _calls_on(store: EventStore[Added]) -> dict[str, Call]:
     found: dict[str, Call] = {
         "`execute`": partial(orders.execute, f"{own}-executed", next_line),
         "`append` of 1 event": partial(append, "appended", 1),
+        "`append` of 1 event with a named zone": append_zoned,
         f"`append` of {LARGE} events": partial(append, "appended", LARGE),
     }
     for size in SMALL, LARGE:

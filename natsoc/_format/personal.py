@@ -86,8 +86,9 @@ def _owner_in(token: bytes) -> str:
     return token_text(text) if "=" in text else text
 
 
-def marked_value(members: Iterable[str]) -> str:
-    return json.dumps(list(members), separators=(",", ":"))
+@lru_cache(maxsize=256)
+def marked_value(members: tuple[str, ...]) -> str:
+    return json.dumps(members, separators=(",", ":"))
 
 
 def stored_marked(record: Record) -> frozenset[str] | None:

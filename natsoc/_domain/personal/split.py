@@ -45,7 +45,7 @@ def split(
             by_owner.setdefault(owner, []).append(mark)
     for own in by_owner.values() if len(by_owner) > 1 else ():
         _replace(payload, event, own)  # One of them may be erased alone.
-    headers = {MARKED: marked_value(mark.member for mark in marks)}
+    headers = {MARKED: marked_value(tuple(mark.member for mark in marks))}
     zones: dict[str, Zones] = {}
     if has_zones:
         zones, clear_zones = _divide_zones(marks, event, payload.read(whole, payload.revision))
