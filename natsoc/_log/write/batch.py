@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from natsoc._format.keys import Key
@@ -49,6 +50,7 @@ class Batch:
     acks: Sequence[Ack] = ()
     settling: "asyncio.Task[None] | None" = None
     is_released: bool = False
+    _as_sent: list[Commit] | None = None
 
     @property
     def is_shared(self) -> bool:
@@ -112,6 +114,16 @@ class Batch:
         part.length = sum(commit.length for commit in part.commits)
         part.fix_messages(max_message)
         return part
+
+    def as_sent(self) -> list[Commit]:
+        """Copies of its commits that keep no caller, lane or state alive."""
+        if self._as_sent is None:
+            frames = iter(self.frames)
+            self._as_sent = [
+                commit.with_frames(list(islice(frames, len(commit.frames))), commit.guards.copy())
+                for commit in self.commits
+            ]
+        return self._as_sent
 
     def blame(self, failed_guards: Guards, known_ids: Container[str]) -> list[Commit]:
         """For a shared batch that is absent for good. Returns the commands that have lost.

@@ -159,6 +159,16 @@ class Commit:
             return False
         return self.key.generated or not any(step.indexes for step in self.steps)
 
+    def with_frames(self, frames: list[Frame], guards: dict[str, int]) -> "Commit":
+        """A copy that goes alone. `frames` end with its own, and already carry `guards`."""
+        trailers = len(self.frames) - self.length
+        length = len(frames) - trailers
+        copy = Commit(self.id, self.message_id, guards, frames, length, {}, self.key, self.scope)
+        copy.size = self.size
+        copy.largest = self.largest
+        copy.shares = False
+        return copy
+
     def drop_message_id(self) -> None:
         subject, data, lines = self.frames[self.length - 1]
         lines = lines.removeprefix(f"{MESSAGE_ID}: {self.message_id}\r\n")
