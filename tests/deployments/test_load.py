@@ -27,6 +27,7 @@ from natsoc import (
 )
 from natsoc._domain.history import tips
 from natsoc._log.read import era
+from natsoc._log.write import unsettled
 from natsoc._wire import absence
 from natsoc.testing import FaultProxy
 from tests.deployments.support import STREAM, Order, Shop, new_log, pay
@@ -109,6 +110,7 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
     server, monkeypatch
 ):
     monkeypatch.setattr(tips, "_CACHED", 4)
+    monkeypatch.setattr(unsettled, "_MOST_BYTES", 0)  # What a bounded cache keeps is no leak.
     metadata = {"note": "x" * 2000}
     async with FaultProxy(server.url) as proxy, client(proxy.url) as nc:
         async with new_log(timeout=3).connect(nc) as log:

@@ -168,6 +168,13 @@ async def test_only_the_latest_unknown_writes_are_kept(network, monkeypatch):
     assert repeat.duplicate
 
 
+async def test_an_unknown_write_keeps_only_what_was_sent(network):
+    await network.hold(execute(network.accounts, withdraw(7), key="k"))
+    entries = network.log._connected()._sequencer.unsettled._by_id.values()
+    kept = [commit for entry in entries for commit in entry.batch]
+    assert kept and not any(commit.steps or commit.batch or commit.error for commit in kept)
+
+
 async def markers(site):
     info = await site.api("STREAM.INFO", {"subjects_filter": f"_natsoc.{site.stream}.guard"})
     return sum(info["state"].get("subjects", {}).values())
