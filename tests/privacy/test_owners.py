@@ -5,6 +5,7 @@ import pytest
 from natsoc import EventStore, InvalidInput, atomically
 from natsoc.privacy import Erased
 from tests.privacy.support import Paid, Registered, live_keys, values
+from tests.support import PATIENCE, soon
 
 
 @pytest.fixture
@@ -75,3 +76,17 @@ async def test_a_units_work_may_erase(shop, site):
     assert await shop.customer("c9") == ("", "Erased")
     assert await shop.order("o1") == (None, "Erased", "Paid")
     assert await shop.order("o2") == (None, "Erased")
+
+
+async def test_an_erasure_does_not_wait_for_the_turn_of_the_unit_that_calls_it(open_shop):
+    shop = await open_shop(timeout=10 * PATIENCE)  # A turn lasts a fifth of that.
+    await shop.register("c9", "zoe")
+    runs = []
+
+    async def close(unit):
+        runs.append(await unit.load(shop.customers, "c9"))
+        await shop.keyring.erase("c9")  # The first run loses to this.
+        await unit.execute(shop.orders, "o1", lambda _: Paid())
+
+    await soon(atomically(shop.log, close))
+    assert len(runs) == 2 and await shop.order("o1") == ("Paid",)

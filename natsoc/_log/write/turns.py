@@ -19,6 +19,7 @@ all the same finds out from its lane, or from its guard.
 import asyncio
 from bisect import insort
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from operator import attrgetter
 from time import monotonic
 from typing import NamedTuple
@@ -45,8 +46,6 @@ class Caller:
     def __init__(self, number: int, is_execute: bool) -> None:
         """`number` orders calls by when they began."""
         self.is_execute = is_execute
-        self.task: asyncio.Task[object] | None = None
-        """The one that runs its own code, once it has lost."""
         self.rank: tuple[Ticket, int] = NO_TICKET, number
         self.lines: set[str] = set()
         """The filters of the lines in which it is the holder, the decider or a loser."""
@@ -63,6 +62,10 @@ class Caller:
     @property
     def ticket(self) -> Ticket:
         return self.rank[0]
+
+
+_last_loser: ContextVar[Caller | None] = ContextVar("natsoc loser", default=None)
+"""The call that lost last in this task, or in the one that started it."""
 
 
 class _Waiter(NamedTuple):
@@ -156,7 +159,7 @@ class Turns:
     def lose(self, caller: Caller, filters: Iterable[str]) -> None:
         """Reserve these aggregates for its next attempt. The first is one on which it has lost."""
         caller.has_lost = True
-        caller.task = asyncio.current_task()
+        _last_loser.set(caller)
         self._take_ticket(caller, filters)
         for filter in caller.lines:
             line = self._lines.get(filter)
@@ -194,7 +197,7 @@ class Turns:
         """An erasure from inside another call's `decide` or `work` would wait for itself."""
         line = self._lines.get(filter)
         outer = line.losers[0] if line and line.losers else caller
-        if outer is not caller and outer.task is asyncio.current_task():
+        if outer is not caller and outer is _last_loser.get():
             self.leave(outer)
 
     def _take_ticket(self, caller: Caller, filters: Iterable[str]) -> None:
