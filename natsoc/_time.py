@@ -45,6 +45,11 @@ class Deadline(NamedTuple):
         return Deadline(self.at + seconds, self.seconds, self.margin)
 
     @property
+    def began(self) -> float:
+        """When it was set, unless it has been made `later`."""
+        return self.at - self.seconds
+
+    @property
     def passed(self) -> bool:
         return monotonic() >= self.at
 

@@ -1,7 +1,8 @@
 """The one command loop. `append`, `execute` and `atomically` each supply its steps."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import ClassVar, Generic, TypeVar
 
 from natsoc._domain import submit
@@ -22,10 +23,12 @@ class Command(ABC, Generic[R]):
     """Of the key: the aggregate, or for a unit the whole stream."""
     max_attempts: int | None
     expect: int | Expect | None
+    began: float = field(init=False)
     is_append: ClassVar[bool] = False
 
     async def run(self) -> R:
         """Load, decide, submit; and again, if an aggregate has changed meanwhile."""
+        self.began = monotonic()
         session = self.attempt.session
         if not session.is_ready():
             await session.ready(self.attempt.deadline)
@@ -80,7 +83,7 @@ class Command(ABC, Generic[R]):
     async def _prepare_refusal(self) -> None:
         attempt = self.attempt
         assert attempt.key
-        if await attempt.session.refusals.prepare(attempt.key, attempt.deadline):
+        if await attempt.session.refusals.prepare(attempt.key, self.began, attempt.deadline):
             attempt.may_be_stale = True
 
     async def _last_word(

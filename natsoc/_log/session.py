@@ -225,7 +225,7 @@ class Session:
 
     async def _is_repeat(self, commit: Commit, key: Key, deadline: Deadline) -> bool:
         """For one that has met a conflict. If it is a repeat, it gets the first write's outcome."""
-        if await self.refusals.prepare(key, deadline, commit.guards):
+        if await self.refusals.prepare(key, deadline.began, deadline, commit.guards):
             commit.end = await self.repeats.find(key, commit.subject, deadline)
             commit.is_duplicate = commit.end > 0
         return commit.is_duplicate

@@ -127,7 +127,7 @@ class Transaction:
         """With no message to carry them, the guards are checked by reading."""
         failed = await self._session.failed_guards(self._guards, deadline)
         if self._key:
-            await self._session.refusals.prepare(self._key, deadline, self._guards)
+            await self._session.refusals.prepare(self._key, deadline.began, deadline, self._guards)
             self._end = await self._session.repeats.find(self._key, None, deadline)
             self._duplicate = self._end > 0
         if self._duplicate:

@@ -215,6 +215,8 @@ async def test_a_write_since_the_call_began_spares_the_marker(site, accounts):
     refusal = asyncio.ensure_future(refused(execute(accounts, refuse, key="k")))
     await soon(deciding.wait())
     await accounts.execute("b", deposit(1))
+    for _ in range(200):  # The call's deadline moves on with its slow decide, but its start stays.
+        await accounts.load("b")
     written.set()
     await refusal
     assert await markers(site) == 0

@@ -104,14 +104,25 @@ async def test_a_copy_keeps_the_key_of_a_publish(site, log):
     assert await site.payloads() == [b"first"]
 
 
-@one_and_three
-async def test_a_key_that_an_earlier_release_published_without_a_marker_is_recognised(site, log):
+async def publish_without_a_marker(site):
     id = make_key("k", "order.1.a").id
     headers = {"Nats-Msg-Id": id, "Natsoc-Commit": f"{'0' * 24} 1 1", "Natsoc-Key": id}
     await site.nc.jetstream(timeout=PATIENCE).publish("order.1.a", b"first", headers=headers)
+
+
+@one_and_three
+async def test_a_key_that_an_earlier_release_published_without_a_marker_is_recognised(site, log):
+    await publish_without_a_marker(site)
     for guard in (*GUARDS, Guard("order.1.>", 1)):
         assert (await log.publish("order.1.a", b"again", expect=guard, key="k")).sequence == 1
-    await site.update(**BRIEF)
+    assert [record.data async for record in log.replay("order.>")] == [b"first"]
+
+
+@one_and_three
+async def test_such_a_key_is_recognised_after_the_window_under_its_first_guard(site):
+    # It is brief from the start: the server's timer can miss an update that shortens it.
+    log = await site.log(config=BRIEF)
+    await publish_without_a_marker(site)
     await outlast_the_duplicate_window(site)
     assert (await log.publish("order.1.a", b"again", expect=GUARDS[1], key="k")).sequence == 1
     assert [record.data async for record in log.replay("order.>")] == [b"first"]

@@ -35,14 +35,16 @@ class Refusals:
         self._refused_at = 0.0
         """When the server last refused a marker."""
 
-    async def prepare(self, key: Key, deadline: Deadline, guards: Container[str] = ()) -> bool:
-        """Returns whether what the call has read so far must be read again."""
+    async def prepare(
+        self, key: Key, began: float, deadline: Deadline, guards: Container[str] = ()
+    ) -> bool:
+        """For a call that `began` then. Returns whether what it has read must be read again."""
         was_resent = await self._settle_earlier_write(key, deadline)
         stream = self._reader.stream
         # Writers that guard the whole stream would fail each other for ever with their markers.
         can_write = stream.has_markers and not stream.read_only and ">" not in guards
         if stream.leadership.group and can_write:
-            await self._prove_leader(deadline)
+            await self._prove_leader(began, deadline)
             return True
         return was_resent
 
@@ -56,7 +58,7 @@ class Refusals:
         self._unsettled.forget(key.id)
         return True
 
-    async def _prove_leader(self, deadline: Deadline) -> None:
+    async def _prove_leader(self, began: float, deadline: Deadline) -> None:
         """Only a leader with a majority can store a write, and every later read includes that one.
 
         Any write will do that was sent after the call began. Otherwise all waiting calls share an
@@ -64,7 +66,6 @@ class Refusals:
         """
         reader = self._reader
         subject = reader.stream.marker("guard")
-        began = deadline.at - deadline.seconds
         while max(reader.look.last_stored, self._refused_at) < began:
             if reader.connection.is_denied([subject]):
                 return
