@@ -189,30 +189,31 @@ async def atomically(
     parsed = make_key(key, STREAM_SCOPE, fingerprint)
     attempts = check_attempts(attempts)
     encode_metadata(metadata)
+    attempt = Attempt(session, parsed, session.deadline(), is_unit=True)
     if parsed and parsed.permanent:  # A stream without markers is refused before `work` runs.
-        await session.checked(lambda stream: stream.marker("key"), session.deadline())
-    return await _run(log, work, parsed, metadata or {}, attempts, always_finds_key=True)
+        await session.checked(lambda stream: stream.marker("key"), attempt.deadline)
+    return await _run(log, work, attempt, metadata or {}, attempts, always_finds_key=True)
 
 
 async def run_once(
     log: Log, work: Callable[[UnitOfWork], Awaitable[object]], key: Key
 ) -> Position | None:
     """`atomically` for a saga, most of whose events ask for no command."""
-    return (await _run(log, work, key, {}, attempts=None, always_finds_key=False)).position
+    session = log._connected()
+    attempt = Attempt(session, key, session.deadline(), is_unit=True)
+    return (await _run(log, work, attempt, {}, attempts=None, always_finds_key=False)).position
 
 
 async def _run(
     log: Log,
     work: Callable[[UnitOfWork], Awaitable[T]],
-    key: Key | None,
+    attempt: Attempt,
     metadata: Mapping[str, Any],
     attempts: int | None,
     always_finds_key: bool,
 ) -> Committed[T]:
-    session = log._connected()
-    attempt = Attempt(session, key, session.deadline(), is_unit=True)
     command = _Atomically(
         attempt, STREAM_SCOPE, attempts, None, log, work, metadata, always_finds_key
     )
-    with session.telemetry.span("atomically"):
+    with attempt.session.telemetry.span("atomically"):
         return await command.run()

@@ -313,15 +313,19 @@ class Session:
         return self._buckets[name]
 
     async def read_bucket(
-        self, bucket: Bucket, stream: Stream, last: int, after: int = 0
+        self, bucket: Bucket, stream: Stream, last: int, deadline: Deadline, after: int = 0
     ) -> AsyncGenerator[tuple[str, Record]]:
-        """Each key with its value, up to the revision `last`. `stream` describes the bucket."""
+        """Each key with its value, up to the revision `last`. `stream` describes the bucket.
+
+        `deadline` is for the first page. The timeout starts again for each later one.
+        """
         # In a stream with gaps, the server walks a whole file for each page, to count what is left.
         scan = Scan(Reader(self._api, stream), ">", after, last, page_scale=4)
         try:
-            while records := await scan.page(self.deadline()):
+            while records := await scan.page(deadline):
                 for record in records:
                     yield bucket.key_of(record), record
+                deadline = self.deadline()
         except Replaced:
             raise Unavailable(f"bucket {bucket.name} was created anew as it was read") from None
 

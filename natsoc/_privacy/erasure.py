@@ -120,7 +120,7 @@ class Erasure:
     async def _find(self) -> dict[tuple[str, str], _Found]:
         """By store and id. A key is filed before its first use, so this has all that is stored."""
         found: defaultdict[tuple[str, str], _Found] = defaultdict(_Found)
-        async with self.vault.searching:
+        async with self.vault.searching.held():
             for store in [self.stores[name] for name in self.only or self.stores]:
                 if store._codec.describe_marks():
                     for id in await Search(self.vault, store._codec).run(self.owner):

@@ -10,7 +10,10 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import monotonic
 
+import anyio
+
 from natsoc._domain.personal.sealing import Key, Unreadable
+from natsoc._errors import Unavailable
 from natsoc._format.personal import WITNESS
 from natsoc._format.record import Record
 from natsoc._log.session import Bucket, Session
@@ -31,18 +34,31 @@ class MasterCheck:
     _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def find_fault(self, deadline: Deadline) -> Unreadable | None:
-        async with self._looking:
-            if monotonic() < self._trusted_until:
-                return None
-            entry = await self.bucket.get(WITNESS, deadline)
-            if entry and entry.data:
-                witness = self.open(WITNESS, entry)
-            else:
-                witness = await self._ask_oldest(deadline) or await self.file(WITNESS, deadline)
-            if isinstance(witness, Unreadable):
-                return witness
-            self._trusted_until = monotonic() + TRUST_SECONDS
+        if self._is_trusted():
             return None
+        # The call that holds the lock may have more time left than this one.
+        with anyio.move_on_after(deadline.remaining) as waiting:
+            await self._looking.acquire()
+        if waiting.cancelled_caught:
+            raise Unavailable(f"bucket {self.bucket.name} gave no answer in time; try later")
+        try:
+            return None if self._is_trusted() else await self._look(deadline)
+        finally:
+            self._looking.release()
+
+    def _is_trusted(self) -> bool:
+        return monotonic() < self._trusted_until
+
+    async def _look(self, deadline: Deadline) -> Unreadable | None:
+        entry = await self.bucket.get(WITNESS, deadline)
+        if entry and entry.data:
+            witness = self.open(WITNESS, entry)
+        else:
+            witness = await self._ask_oldest(deadline) or await self.file(WITNESS, deadline)
+        if isinstance(witness, Unreadable):
+            return witness
+        self._trusted_until = monotonic() + TRUST_SECONDS
+        return None
 
     async def _ask_oldest(self, deadline: Deadline) -> Unreadable | None:
         """An earlier release filed no witness, and let any process file keys. So most decide."""
@@ -50,7 +66,7 @@ class MasterCheck:
         if stream is None:
             return None
         keys: list[Key] = []
-        entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence)
+        entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence, deadline)
         async with aclosing(entries):
             async for name, entry in entries:
                 if entry.data and (key := self.open(name, entry)):

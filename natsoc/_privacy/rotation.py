@@ -22,7 +22,8 @@ class Rotation:
     async def run(self, stream: Stream) -> int:
         """An entry that is written meanwhile is a tombstone, or has the present master key."""
         session, bucket, some = self.vault.session, self.vault.bucket, list[Record]()
-        async for _, entry in session.read_bucket(bucket, stream, stream.last_sequence):
+        entries = session.read_bucket(bucket, stream, stream.last_sequence, session.deadline())
+        async for _, entry in entries:
             if len(some) == _AT_ONCE:
                 await run_together(map(self._wrap_anew, some))
                 some.clear()

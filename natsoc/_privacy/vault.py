@@ -4,7 +4,6 @@ An entry is absent, then a key, and at last a tombstone. Each step is a compare-
 can bring a destroyed key back, or replace one that a writer may have.
 """
 
-import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from natsoc._log.session import Bucket, Era, Session, Stream
 from natsoc._privacy import cipher
 from natsoc._privacy.master_check import MasterCheck
 from natsoc._privacy.replicas import Replicas
+from natsoc._privacy.search_lock import SearchLock
 from natsoc._time import Deadline
 
 CACHED_KEYS = 100_000
@@ -41,8 +41,7 @@ class Vault(Keys):
     """When the bucket was created, and a revision. No cached key was destroyed up to there."""
     _is_fit: bool = False
     _master_check: MasterCheck = field(init=False)
-    searching: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """For the values in the clear. The second search then has little left to read."""
+    searching: SearchLock = field(default_factory=SearchLock)
 
     encrypt = staticmethod(cipher.encrypt)
     decrypt = staticmethod(cipher.decrypt)
@@ -174,7 +173,9 @@ class Vault(Keys):
         now = (stream.created, stream.last_sequence) if stream else ("", 0)
         most = min(CACHED_KEYS, _READ_AHEAD * wanted + len(self._cache))
         if stream and created in (stream.created, "") and 0 <= stream.last_sequence - after <= most:
-            entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence, after)
+            entries = self.session.read_bucket(
+                self.bucket, stream, stream.last_sequence, deadline, after
+            )
             # They are kept only at the end: a lagging replica shows a key before its tombstone.
             keys = {name: self.open(name, entry) async for name, entry in entries}
             for name, key in keys.items():

@@ -60,7 +60,8 @@ class TimerStore(KvStore[None]):
                 f"bucket {self.bucket.name} drops old values, so a timer would lose deadlines; use "
                 "one with no TTL (max_age) and with discard: new"
             )
-        async for key, record in self.session.read_bucket(self.bucket, stream, beat):
+        entries = self.session.read_bucket(self.bucket, stream, beat, self.session.deadline())
+        async for key, record in entries:
             if found := read_entry(self.key, key, record.data):
                 yield Entry(*found, record.sequence)
 
