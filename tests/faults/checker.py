@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 
 from tests.faults import office_rules
-from tests.faults.history import Call, History, group_of
+from tests.faults.history import Call, History
 
 Found = Iterator[str]
 
@@ -144,8 +144,7 @@ def no_update_is_lost(history: History) -> Found:
             if version != (actual := history.groups[name].count_at(first.sequence - 1)):
                 yield f"{call} decided on version {version} of {name}, and was stored on {actual}"
         for filter, sequence in first.body.get("guards", {}).items():
-            group = history.groups[group_of(filter)]
-            if sequence != (actual := group.sequences[group.count_at(first.sequence - 1)]):
+            if sequence != (actual := history.newest_before(first, filter)):
                 yield f"{call} guarded {filter} at {sequence}, and was stored after {actual}"
 
 

@@ -78,12 +78,14 @@ class History:
         self.evidence = evidence
         self.stream = max(evidence.copies, key=len)
         self.messages = [_stored(m) for m in self.stream if not m["subject"].startswith("_natsoc.")]
+        self._commit_at = {
+            m["sequence"]: m["commit"].split()[0] for m in self.stream if m["commit"]
+        }
         self.groups: dict[str, Group] = defaultdict(Group)
         self.commits: dict[str, list[Stored]] = {}
         """By the call that wrote them."""
         for message in self.messages:
             self.groups[message.group].add(message)
-            self.groups[">"].add(message)
             self.commits.setdefault(message.body["call"], []).append(message)
         self.calls = [call for lines in evidence.journals.values() for call in _calls(lines)]
         self.calls.sort(key=lambda call: call.start["at"])
@@ -107,6 +109,17 @@ class History:
         """When a client was first told of that sequence, or of a later one."""
         index = bisect_right(self._acked, sequence - 1)
         return self._ack_times[index] if index < len(self._acked) else math.inf
+
+    def newest_before(self, first: Stored, filter: str) -> int:
+        """The last match before a commit. For the whole stream, that may be another's marker."""
+        if filter != ">":
+            group = self.groups[group_of(filter)]
+            return group.sequences[group.count_at(first.sequence - 1)]
+        commit = self._commit_at[first.sequence]
+        sequence = first.sequence - 1
+        while self._commit_at.get(sequence) == commit:
+            sequence -= 1
+        return sequence
 
     def groups_of(self, *stores: str) -> dict[str, Group]:
         return {name: g for name, g in self.groups.items() if name.partition(".")[0] in stores}

@@ -90,6 +90,11 @@ class Sound:
         self.stream.append(message(len(self.stream) + 1, "cell.y", call, 1, 1))
         return self
 
+    def guard_stream_after_a_marker(self, guarded, stamp=None):
+        """The marker is at sequence 6. It stands alone, or opens the commit at 7 with its stamp."""
+        self.stream.append(message(6, "_natsoc.S.guard", "lost", 0, 1) | {"commit": stamp})
+        self.stream.append(message(7, "cell.y", "lost", 1, 1, guards={">": guarded}))
+
     def replay(self, *waits):
         """One that waits so long for each record, and lastly for its error."""
         at = self.line(self.reader, "call", id="replay", kind="replay")["at"]
@@ -253,6 +258,7 @@ DOCTORED = {
         "an old version": lambda h: h.edit(3, saw={"account.a": 0}),
         "a guard that had moved": lambda h: h.edit(5, guards={"account.b.>": 0}),
         "the stream had moved": lambda h: h.edit(5, guards={">": 2}),
+        "a lone marker had moved it": lambda h: h.guard_stream_after_a_marker(5),
     },
     "money_is_conserved": {
         "more arrives than left": lambda h: h.edit(4, amount=8),
@@ -322,6 +328,10 @@ ALLOWED = {
         h.released().isolate().fail_repeat(kind="append")
     ),
     "a unit is refused before the transfer": lambda h: h.refuse_unit(2, 0),
+    "the stream is guarded at a lone marker": lambda h: h.guard_stream_after_a_marker(6),
+    "a commit that guards the stream opens with a marker": lambda h: h.guard_stream_after_a_marker(
+        5, stamp="commit-lost 0 1"
+    ),
     "a call is refused by unfit settings": lambda h: h.edit_settings(0, 100),
     "a frozen process is late": lambda h: h.ends["own load"].update(at=100, lag=90),
     "a replay makes slow progress": lambda h: h.replay(2, 2, 2),
