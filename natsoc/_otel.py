@@ -1,8 +1,8 @@
 """Telemetry through the OpenTelemetry API, by its conventions for messaging."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Protocol
 from urllib.parse import ParseResult
 
@@ -16,7 +16,7 @@ from natsoc._format import headers
 from natsoc._format.checkpoints import describe_error
 from natsoc._format.commits import event_id, new_event_id
 from natsoc._format.record import Frame, Record, find_header
-from natsoc._telemetry import Counter, Operation, Telemetry, logger
+from natsoc._telemetry import Backlog, Counter, Operation, Telemetry, logger
 
 Attributes = dict[str, str | int]
 
@@ -66,21 +66,27 @@ def for_stream(stream: str, client: Client) -> Telemetry:
     return Traced(stream, client, provider.get_tracer("natsoc"))
 
 
-@lru_cache(maxsize=1)
-def _instruments(
-    provider: metrics.MeterProvider,
-) -> "tuple[dict[Counter, metrics.Counter], list[metrics._Gauge]]":
-    """Cached, because the API's stand-in for a provider keeps every meter that it has given."""
-    meter = provider.get_meter("natsoc")
-    counters = {
-        name: meter.create_counter(f"natsoc.{name}", unit, description)
-        for name, (unit, description) in _COUNTERS.items()
-    }
-    gauges = [
-        meter.create_gauge(f"natsoc.projection.{name}", unit, description)
-        for name, (unit, description) in _GAUGES.items()
-    ]
-    return counters, gauges
+class _Instruments:
+    """The gauges are observable ones, so that a worker that has stopped leaves no value behind."""
+
+    def __init__(self, provider: metrics.MeterProvider) -> None:
+        meter = provider.get_meter("natsoc")
+        self.counters = {
+            name: meter.create_counter(f"natsoc.{name}", unit, description)
+            for name, (unit, description) in _COUNTERS.items()
+        }
+        self.backlogs: dict[Callable[[], Backlog], Attributes] = {}
+        for name, (unit, description) in _GAUGES.items():
+            callbacks = [partial(self._observe, name)]
+            meter.create_observable_gauge(f"natsoc.projection.{name}", callbacks, unit, description)
+
+    def _observe(self, name: str, _: metrics.CallbackOptions) -> Iterator[metrics.Observation]:
+        for read, attributes in self.backlogs.copy().items():
+            yield metrics.Observation(getattr(read(), name), attributes)
+
+
+# Cached, because the API's stand-in for a provider keeps every meter that it has given.
+_instruments = lru_cache(maxsize=1)(_Instruments)
 
 
 class Measured(Telemetry):
@@ -94,18 +100,20 @@ class Measured(Telemetry):
             "messaging.system": "nats",
             "messaging.destination.name": stream,
         }
-        self._counters, self._gauges = _instruments(metrics.get_meter_provider())
+        self._instruments = _instruments(metrics.get_meter_provider())
 
     def count(self, counter: Counter) -> None:
-        self._counters[counter].add(1, self._common)
+        self._instruments.counters[counter].add(1, self._common)
 
-    def backlog(self, projection: str, messages: int, seconds: float, parked: int) -> None:
-        attributes = {**self._common, _PROJECTION: projection}
-        for gauge, value in zip(self._gauges, (messages, seconds, parked), strict=True):
-            gauge.set(value, attributes)
+    def show_backlog(self, projection: str, read: Callable[[], Backlog]) -> Callable[[], None]:
+        backlogs = self._instruments.backlogs
+        backlogs[read] = {**self._common, _PROJECTION: projection}
+        return partial(backlogs.__delitem__, read)
 
 
 class Traced(Measured):
+    has_traces = True
+
     def __init__(self, stream: str, client: Client, tracer: trace.Tracer) -> None:
         super().__init__(stream)
         self._client = client

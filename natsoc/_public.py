@@ -36,7 +36,9 @@ from natsoc._log.read.replay import Replay
 from natsoc._log.transaction import Transaction
 from natsoc._projections.definition import OnError
 from natsoc._projections.parked import Parked
-from natsoc._projections.projection import Projection, Status
+from natsoc._projections.projection import Projection
+from natsoc._projections.runnable import Runnable, Status
+from natsoc._projections.running import Workers, running
 from natsoc._projections.sink import Checkpoint, KvCheckpoint
 from natsoc._workflows.saga import LogCheckpoint
 from natsoc._workflows.timer import Timer
@@ -80,6 +82,7 @@ __all__ = [
     "Rejected",
     "Replay",
     "Repository",
+    "Runnable",
     "Snapshots",
     "Status",
     "Timer",
@@ -87,7 +90,9 @@ __all__ = [
     "Unavailable",
     "UnitOfWork",
     "Unsupported",
+    "Workers",
     "WrongVersion",
     "atomically",
     "context",
+    "running",
 ]

@@ -1,8 +1,8 @@
 """Waiting that always ends, and tasks that are cancelled safely."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -97,6 +97,42 @@ async def run_together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
             with anyio.CancelScope(shield=True):
                 await asyncio.wait(running)
     return [task.result() for task in tasks]
+
+
+class Tasks:
+    """Tasks whose owner hears of each one's end, and itself decides what a failure means."""
+
+    def __init__(self, name: str, on_end: Callable[[], None]) -> None:
+        self.error: BaseException | None = None
+        """The first."""
+        self._name = name
+        self._on_end = on_end
+        self._running: set[asyncio.Task[None]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._running)
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work, name=self._name)
+        self._running.add(task)
+        task.add_done_callback(self._note_end)
+
+    def _note_end(self, task: "asyncio.Task[None]") -> None:
+        self._running.discard(task)
+        error = RuntimeError("a task was cancelled") if task.cancelled() else task.exception()
+        if self.error is None:
+            self.error = error
+        self._on_end()
+
+    @staticmethod
+    async def cancel_all(*groups: "Tasks") -> None:
+        """They have ended when this has, even if the caller is cancelled meanwhile."""
+        tasks = [task for group in groups for task in group._running]
+        for task in tasks:
+            task.cancel()
+        while any(groups):
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait(tasks)
 
 
 def _ignore_outcome(task: "asyncio.Future[Any]") -> None:

@@ -1,9 +1,9 @@
 """Where the core reports what it does. This version discards it; `_otel` has the other."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from natsoc._format.record import Frame, Record
 
@@ -12,6 +12,14 @@ Operation = Literal["execute", "atomically", "load", "commit", "project"]
 
 logger = logging.getLogger("natsoc")
 _NOTHING = nullcontext()
+
+
+class Backlog(NamedTuple):
+    """How far a projection is behind, in messages and in time, and what it has parked."""
+
+    lag: int
+    lag_time: float
+    parked: int
 
 
 class Warnings:
@@ -29,6 +37,7 @@ class Warnings:
 
 class Telemetry:
     has_metrics = False
+    has_traces = False
 
     def span(
         self,
@@ -56,5 +65,6 @@ class Telemetry:
     def count(self, counter: Counter) -> None:
         return
 
-    def backlog(self, projection: str, messages: int, seconds: float, parked: int) -> None:
-        """How far a projection is behind, in messages and in time, and what it has parked."""
+    def show_backlog(self, projection: str, read: Callable[[], Backlog]) -> Callable[[], None]:
+        """Until the result is called. `read` is called from any thread."""
+        return lambda: None

@@ -17,8 +17,9 @@ from natsoc._errors import (
     WrongVersion,
 )
 from natsoc._format.tokens import Origin, Position
+from natsoc._log.log import is_of_a_log
 from natsoc._log.session import watch_writes
-from natsoc._projections.projection import Projection
+from natsoc._projections.runnable import Runnable
 from natsoc._telemetry import logger
 from natsoc._time import Deadline
 
@@ -43,10 +44,10 @@ class ReadYourWrites:
     def __init__(
         self,
         app: Callable[[Any, Any, Any], Awaitable[None]],
-        *projections: Projection[Any],
+        *projections: Runnable,
         timeout: float = 0.5,
     ) -> None:
-        given = projections and all(isinstance(each, Projection) for each in projections)
+        given = projections and all(isinstance(each, Runnable) for each in projections)
         if not given or not callable(app):
             raise InvalidInput("ReadYourWrites takes an application, then one or more projections")
         self._app = app
@@ -75,7 +76,7 @@ class ReadYourWrites:
 
             async def send_with_position(message: _Message) -> None:
                 if message["type"] == "http.response.start" and (
-                    tokens := ",".join(str(written[s]) for s in self._streams if s in written)
+                    tokens := ",".join(str(written[stream]) for stream in sorted(written))
                 ):
                     kept = [h for h in message.get("headers", ()) if h[0].lower() != _HEADER]
                     message = {**message, "headers": [*kept, (_HEADER, tokens.encode())]}
@@ -85,14 +86,15 @@ class ReadYourWrites:
 
     async def _wait(self, header: bytes) -> None:
         greatest: dict[str, Position] = {}
-        for token in filter(None, map(str.strip, header.decode("latin-1").split(","))):
-            position = Position.parse(token)
-            stream = next((s for s, name in self._streams.items() if name.same_name(position)), "")
-            if not stream:
-                raise InvalidInput(
-                    f"position {position} is not of a stream that this service reads"
-                )
-            greatest[stream] = max(position, greatest.get(stream, position))
+        tokens = filter(None, map(str.strip, header.decode("latin-1").split(",")))
+        positions = [Position.parse(token) for token in tokens]
+        for position in positions:
+            for stream, origin in self._streams.items():
+                if origin.same_name(position):
+                    greatest[stream] = max(position, greatest.get(stream, position))
+        # A stream that no projection here reads has nothing to wait for.
+        if positions and not greatest and not any(map(is_of_a_log, positions)):
+            raise InvalidInput(f"position {positions[0]} is not of a stream that this service uses")
         deadline = Deadline.after(self._timeout)
         for projection in self._projections:
             await projection.wait(greatest.get(projection.log.stream), deadline.remaining)

@@ -1,23 +1,17 @@
 """One copy of the service: its parts, and their lifetime."""
 
-import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
 
-import anyio
-from anyio.abc import TaskStatus
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from natsoc import HistoryLost, Log, Projection
+from natsoc import HistoryLost, Log, Runnable, Workers, running
 
 from . import workflows
 from .notifier import Notifier
 from .read_model import ReadModel
 from .settings import Settings
 from .shop import SUBJECTS, Shop
-
-_logger = logging.getLogger(__name__)
 
 
 class Service:
@@ -37,13 +31,20 @@ class Service:
         self.confirmations = workflows.confirmations(
             self.shop, notifier, lease=settings.lease, timeout=settings.timeout
         )
-        self.projections: list[Projection[Any]] = [
+        self.projections: list[Runnable] = [
             self.read_model.projection,
             self.expiry,
             self.loyalty,
             self.confirmations,
         ]
-        self.alive = False
+        self._workers: Workers | None = None
+
+    @property
+    def alive(self) -> bool:
+        """A restart would not cure a lost history. The copy stays up, so /ready can tell."""
+        if self._workers is None:
+            return False
+        return all(isinstance(error, HistoryLost) for error in self._workers.failed.values())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -52,20 +53,6 @@ class Service:
             await self.read_model.create_tables()
             await stack.enter_async_context(self.log.connect(self.settings.nats_url.split(",")))
             await self.shop.check_master_key()
-            tasks = await stack.enter_async_context(anyio.create_task_group())
-            for projection in self.projections:
-                await tasks.start(_run, projection)
-            # A projection that fails beyond repair ends this block, but not the web server.
-            self.alive = True
-            stack.callback(setattr, self, "alive", False)
+            self._workers = await stack.enter_async_context(running(*self.projections))
+            stack.callback(setattr, self, "_workers", None)
             yield
-            for projection in self.projections:
-                await projection.stop()  # Another copy takes over at once.
-
-
-async def _run(projection: Projection[Any], *, task_status: TaskStatus[None]) -> None:
-    try:
-        await projection.run(task_status=task_status)
-    except HistoryLost:
-        # A restart would not cure it. Stay up, so that /ready can say what is wrong.
-        _logger.exception("projection %s has stopped", projection.name)

@@ -28,6 +28,7 @@ from natsoc._format.events import (
     undecodable,
 )
 from natsoc._format.layout import Layout
+from natsoc._format.personal import stored_owners
 from natsoc._format.record import Record, find_header_in_any_case
 from natsoc._format.zones import Zones
 from natsoc._log.session import Session
@@ -133,6 +134,16 @@ class Codec(Generic[E]):
             if may_hold_any_class(cls):
                 self._open_ended.add(cls)
         return marks
+
+    @property
+    def classes(self) -> dict[str, type[Event] | None]:
+        """By stored name; `None` for one that is ignored."""
+        return {name: payload.cls if payload else None for name, payload in self.by_name.items()}
+
+    def owners_shown(self, record: Record, secrets: Secrets | None) -> set[str]:
+        """Those whose personal values `decode` gives, and not their replacements."""
+        owners = stored_owners(record) | self.keyless.owners(record, secrets)
+        return owners.difference(secrets.erased) if isinstance(secrets, Opened) else owners
 
     def marked_filters(self) -> list[str]:
         """Where the events with marked fields are."""

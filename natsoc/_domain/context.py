@@ -36,6 +36,10 @@ NO_CONTEXT = Context()
 current_context = ContextVar("natsoc context", default=NO_CONTEXT)
 
 
+def caused_by(record: Record) -> Context:
+    return tuple.__new__(Context, (record, None, NO_CONTEXT.metadata))  # half the cost of a call
+
+
 @contextmanager
 def context(
     *,

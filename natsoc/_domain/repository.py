@@ -72,6 +72,8 @@ class Repository(Generic[S, E]):
         self._store = store
         self._attempts = check_attempts(attempts)
         self._states = States(store._codec, fold, check_count("cache", cache), saved, isolate)
+        if saved and saved.digest:
+            self._states.digests.append(saved.digest)
 
     @property
     def store(self) -> EventStore[E]:

@@ -45,6 +45,24 @@ class Stuck:
     since: int
 
 
+class Attempts(NamedTuple):
+    """How often an event that is not parked has failed."""
+
+    sequence: int
+    made: int
+    counted: int
+    """So many were the event's own failures, and so steps towards parking it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """How far the events of one store are handled, where that is short of the checkpoint."""
+
+    store: str
+    sequence: int
+    ahead: Ahead | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class LastStep:
     """A saga's newest commit in the log that it writes to, with its key's id."""
@@ -64,7 +82,8 @@ class StoredCheckpoint(NamedTuple):
     """Grows with each write; in a bucket it is the key's revision."""
     owner: str = ""
     state: str = ""
-    """Empty, `clearing`, `failing`, `lost` (a gap ahead) or `replaced` (another history)."""
+    """Empty, `clearing`, `failing`, `lost` (a gap ahead), `replaced` (another history) or
+    `superseded` (another projection has taken its table over)."""
     error: str = ""
     """The exception's type, a colon and a space, and its text."""
     stuck: Stuck | None = None
@@ -73,8 +92,31 @@ class StoredCheckpoint(NamedTuple):
     stores: tuple[str, ...] = ()
     """The names of those that the last worker read. Empty if it did not say."""
     late_stores: tuple[str, ...] = ()
-    """Those of them that were added when the checkpoint had passed some of their events."""
+    """Those of them whose first events an earlier release has passed over."""
     last_step: LastStep | None = None
+    began: int | None = None
+    """The sequence after which the projection started. `None` if an earlier release wrote last."""
+    behind: tuple[Place, ...] = ()
+    """Of the stores that were dropped, or that were added and have yet to catch up."""
+    attempts: tuple[Attempts, ...] = ()
+    crashes: int = 0
+    """How many workers in a row have died, or fallen silent, before they had caught up."""
+    alone: tuple[int, ...] = ()
+    """The sequences that the worker is handling, if it has nothing else in hand after a crash."""
+    digest: str = ""
+    """Of the code that derives a table's rows, or a timer's index."""
+    stale_from: str | None = None
+    """The ids from this one on may still have values that other code derived."""
+    table: str = ""
+    """The one that a `StateTable` fills."""
+
+    @property
+    def sequence(self) -> int:
+        return Position.parse(self.position).sequence
+
+    @property
+    def is_lost(self) -> bool:
+        return self.state in ("lost", "replaced")
 
     @property
     def error_text(self) -> str:
@@ -88,7 +130,7 @@ class StoredCheckpoint(NamedTuple):
     def shown(self) -> int:
         """The sequence up to which nothing is left to do: short of any parked event."""
         before_parked = (each.sequences[0] - 1 for each in self.parked)
-        return min([Position.parse(self.position).sequence, *before_parked])
+        return min([self.sequence, *before_parked])
 
     def is_parked(self, sequence: int) -> bool:
         return any(sequence in each.sequences for each in self.parked)
@@ -138,6 +180,14 @@ class _Details(BaseModel):
     stores: tuple[str, ...] = ()
     late_stores: tuple[str, ...] = ()
     last_step: LastStep | None = None
+    began: int | None = None
+    behind: tuple[Place, ...] = ()
+    attempts: tuple[Attempts, ...] = ()
+    crashes: int = 0
+    alone: tuple[int, ...] = ()
+    digest: str = ""
+    stale_from: str | None = None
+    table: str = ""
 
 
 class _Document(_Details):
@@ -162,6 +212,9 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {error}"[:1000]
-    text = str(error) if isinstance(error, Withheld) else text
+    try:
+        words = str(error)
+    except Exception:
+        words = "its __str__ fails"
+    text = words if isinstance(error, Withheld) else f"{type(error).__name__}: {words}"[:1000]
     return text.replace("\0", "").encode(errors="replace").decode()

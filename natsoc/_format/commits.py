@@ -61,6 +61,18 @@ def read_stamp(record: Record) -> Stamp | None:
     return stamp if in_range else None
 
 
+def stands_alone(record: Record) -> bool:
+    """A quick test for the usual commit, which is one message."""
+    value = find_header(record, _COMMIT)
+    return value is None or value.endswith(b" 1 1")
+
+
+def commit_start(record: Record) -> int:
+    """The sequence of the first message of this record's commit that is no marker."""
+    stamp = read_stamp(record)
+    return record.sequence - (max(stamp.place - 1, 0) if stamp else 0)
+
+
 def commit_end(record: Record) -> int:
     """The sequence of the last message of this record's commit."""
     stamp = read_stamp(record)

@@ -12,7 +12,7 @@ from typing import Any
 
 from natsoc._errors import Unavailable
 from natsoc._format.checkpoints import StoredCheckpoint
-from natsoc._tasks import clean_up, wake
+from natsoc._tasks import clean_up
 from natsoc._telemetry import logger
 
 _BEATS_PER_LEASE = 5
@@ -34,6 +34,11 @@ class LeaseStore(ABC):
     lease: float
     """In seconds."""
 
+    @property
+    def poll_seconds(self) -> float:
+        """How often a standby reads the checkpoint."""
+        return min(self.lease / _BEATS_PER_LEASE, 1.0)
+
     @abstractmethod
     async def load(self) -> StoredCheckpoint | None: ...
 
@@ -41,27 +46,30 @@ class LeaseStore(ABC):
     async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
         """Store `new`, with a higher beat, if `old` is what is stored; else raise `Deposed`."""
 
-    async def stand_by(
-        self, owner: str, on_wait: Callable[[StoredCheckpoint], None], patience: float
-    ) -> StoredCheckpoint | None:
-        """Return the checkpoint once it is free to be taken, or `None` if there is none yet.
 
-        A silence of up to `patience` is borne, until the holder has kept to the lease for as long.
-        """
-        seen, since, regular_since = None, 0.0, monotonic()
-        while (stored := await self.load()) and stored.owner not in ("", owner):
-            now = monotonic()
-            if seen and now - since >= self.lease:
-                regular_since = now
-            elif now - regular_since > patience:
-                patience = 0
-            if stored != seen:
-                seen, since = stored, now
-            elif now - since >= max(self.lease, patience):
-                break
-            on_wait(stored)
-            await asyncio.sleep(min(self.lease / _BEATS_PER_LEASE, 0.25))
-        return stored
+class Silence:
+    """What a standby has seen of a holder's writes. `now` is in seconds on a steady clock.
+
+    A silence of up to `patience` is borne, until the holder has kept to the lease for as long.
+    """
+
+    def __init__(self, lease: float, now: float, patience: float = 0) -> None:
+        self._lease = lease
+        self._patience = patience
+        self._seen: StoredCheckpoint | None = None
+        self._since = now
+        self._regular_since = now
+
+    def has_lasted(self, stored: StoredCheckpoint, now: float) -> bool:
+        """Whether the holder of `stored`, which has just been read, may be replaced."""
+        if self._seen and now - self._since >= self._lease:
+            self._regular_since = now
+        elif now - self._regular_since > self._patience:
+            self._patience = 0
+        if stored != self._seen:
+            self._seen = stored
+            self._since = now
+        return now - self._since >= max(self._lease, self._patience)
 
 
 class Lease:
@@ -124,35 +132,37 @@ class Lease:
     ) -> AsyncIterator[None]:
         """Renew the lease for as long as the block runs."""
         loop = asyncio.get_running_loop()
-        ended: asyncio.Future[None] = loop.create_future()
+        renewing: asyncio.Task[None] | None = None
+        timer: asyncio.TimerHandle
 
-        watching: asyncio.TimerHandle
+        def beat(before: float) -> None:
+            nonlocal renewing, timer
+            now = monotonic()
+            if now - before > self._store.lease:
+                self.blocked = now - before
+                logger.warning(_BLOCKED, name, self.blocked, self._store.lease)
+            is_due = now >= self._due - 0.75 * self._interval
+            if is_due and (renewing is None or renewing.done()):
+                renewing = loop.create_task(self._renew(name, on_loss), name="natsoc lease")
+            timer = loop.call_later(self._seconds_to_beat(), beat, now)
 
-        def watch_loop(before: float) -> None:
-            nonlocal watching
-            if (gap := monotonic() - before) > self._store.lease:
-                self.blocked = gap
-                logger.warning(_BLOCKED, name, gap, self._store.lease)
-            watching = loop.call_later(self._interval, watch_loop, monotonic())
-
-        async def renew() -> None:
-            while not ended.done():
-                pause = max(self._due - monotonic(), self._interval / 10)
-                await asyncio.wait([ended], timeout=pause)
-                try:
-                    if monotonic() >= self._due and not ended.done():
-                        await self.write()
-                except Deposed:
-                    return await on_loss() if on_loss else None
-                except Exception as error:
-                    logger.warning("projection %s cannot renew its lease: %r", name, error)
-                    await asyncio.wait([ended], timeout=self._interval)
-
-        renewing = asyncio.create_task(renew(), name="natsoc lease")
-        watching = loop.call_later(self._interval, watch_loop, monotonic())
+        timer = loop.call_later(self._seconds_to_beat(), beat, monotonic())
         try:
             yield
         finally:
-            watching.cancel()
-            wake(ended)  # It is not cancelled at once, since that costs a database connection.
-            await clean_up(renewing)
+            timer.cancel()
+            if renewing:  # It is not cancelled at once, since that costs a database connection.
+                await clean_up(renewing)
+
+    def _seconds_to_beat(self) -> float:
+        """The leases of a process beat at the same instants, and so share their system calls."""
+        return self._interval - monotonic() % self._interval
+
+    async def _renew(self, name: str, on_loss: Callable[[], Awaitable[None]] | None) -> None:
+        try:
+            await self.write()
+        except Deposed:
+            if on_loss:
+                await on_loss()
+        except Exception as error:
+            logger.warning("projection %s cannot renew its lease: %r", name, error)

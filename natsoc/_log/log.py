@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 from typing import Any, Self
 from uuid import UUID
+from weakref import WeakKeyDictionary
 
 from pydantic_core import from_json, to_json
 
@@ -15,7 +16,7 @@ from natsoc._format.headers import check_header
 from natsoc._format.keys import STREAM_SCOPE, make_key
 from natsoc._format.record import Record
 from natsoc._format.subjects import check_filter, check_name, overlap
-from natsoc._format.tokens import Position
+from natsoc._format.tokens import Origin, Position
 from natsoc._log.guard import Guard
 from natsoc._log.jetstream import Needs, connect
 from natsoc._log.read.feed import Feed
@@ -26,6 +27,8 @@ from natsoc._log.transfer.ingest import Ingest, Source
 from natsoc._log.write.commit import check_message
 from natsoc._reruns import check_write
 from natsoc._wire.dial import Target
+
+_logs: "WeakKeyDictionary[Log, Origin]" = WeakKeyDictionary()
 
 
 class Log:
@@ -57,6 +60,7 @@ class Log:
         self._session: Session | None = None
         self._entered = False
         self._stores: dict[str, str] = {}
+        _logs[self] = Origin.of(self._stream, None)
 
     @property
     def stream(self) -> str:
@@ -200,6 +204,11 @@ class Log:
                 f"log {self._stream} is not connected; use it inside `async with log.connect(...)`"
             )
         return self._session
+
+
+def is_of_a_log(position: Position) -> bool:
+    """Whether this process has a `Log` of its stream, and so may have given it out."""
+    return any(origin.same_name(position) for origin in _logs.copy().values())
 
 
 def _check_subjects(subjects: object) -> list[str]:

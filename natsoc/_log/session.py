@@ -23,7 +23,7 @@ from natsoc._log.read.listing import subjects_under
 from natsoc._log.read.reader import Head, Reader, watch_writes
 from natsoc._log.read.replay import Replay
 from natsoc._log.read.scan import Scan
-from natsoc._log.read.tail import Tail
+from natsoc._log.read.whole_tail import WholeTail
 from natsoc._log.write.commit import Commit, Guards, build, new_check
 from natsoc._log.write.key_index import Entries, Hints, KeyIndex, collect_keys
 from natsoc._log.write.lane import NO_EVENTS, Lane, Step, Tip, View
@@ -56,7 +56,6 @@ __all__ = [
     "Session",
     "Step",
     "Stream",
-    "Tail",
     "Tip",
     "View",
     "collect_keys",
@@ -108,7 +107,7 @@ class Session:
         # Many messages, from any replica.
         self.fetch = reader.fetch
         self.scan = partial(Scan, reader)
-        self.tail = partial(Tail, reader)
+        self.whole_tail = partial(WholeTail, Hub(reader, ">"), reader)
         self.replay = partial(Replay, reader)
         self.follow = partial(Feed, reader)
 

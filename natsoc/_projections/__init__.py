@@ -1,1 +1,1 @@
-"""The projections layer: read models, checkpoints and waiting."""
+"""The projections layer. `runner.py` opens with how it works."""

@@ -7,7 +7,6 @@ read model has never seen, and no worker may be running to notice.
 import asyncio
 
 from natsoc._errors import NatsocError, Unavailable
-from natsoc._format.tokens import Position
 from natsoc._log.session import Stream
 from natsoc._projections.state import ProjectionState
 
@@ -37,7 +36,7 @@ class Confirmer:
 
     async def _ask(self) -> NatsocError | None:
         session, stored = self._state.session, self._state.checkpoint
-        sequence = Position.parse(stored.position).sequence if stored else 0
+        sequence = stored.sequence if stored else 0
         if stored and sequence:
             try:
                 await session.check_not_replaced(sequence, stored.time, session.deadline())

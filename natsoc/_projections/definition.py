@@ -1,27 +1,22 @@
 """A projection's arguments."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol
+from typing import Any, Generic, Literal
 
 from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
-from natsoc._domain.event import Recorded
 from natsoc._domain.personal.sealing import Secrets
-from natsoc._errors import InvalidInput, NatsocError
+from natsoc._errors import InvalidInput
 from natsoc._exposure import as_raised
-from natsoc._format.checkpoints import StoredCheckpoint, Stuck
-from natsoc._format.commits import is_marker
-from natsoc._format.events import stored_version
+from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
-from natsoc._leases.lease import Lease
 from natsoc._log.session import Session
-from natsoc._projections.jobs import Item, Rules
+from natsoc._projections.jobs import Rules
 from natsoc._projections.parking import AggregateKey, ParkingLimits
 from natsoc._projections.sink import CheckpointStore, T
-from natsoc._projections.state import ProjectionState
 
 Start = Literal["beginning", "now"] | Position
 Answer = Literal["retry", "skip", "stop"]
@@ -35,35 +30,22 @@ class Stopped(Exception):
     """The run ends, over the error that is the cause."""
 
 
-class TimedJobs(Protocol):
-    """Jobs that a time asks for, and not an event: the firings of a timer."""
-
-    @property
-    def seconds_to_next(self) -> float: ...
-
-    @property
-    def failure(self) -> tuple[Exception, Stuck] | None: ...
-
-    def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
-        """One to start now."""
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Definition(Generic[T]):
     name: str
+    """The checkpoint's."""
     codecs: Mapping[str, Codec[Any]]  # by the store's name
-    handle: Callable[[Any, T], Awaitable[object]]
-    start: Start
-    on_error: OnError | None
-    clear: Callable[[T], Awaitable[object]] | None
-    allow_gaps: bool
-    concurrency: int
-    batch_size: int | None
-    park_after: int | None
-    decodes: bool
-    """If not, the handler gets each event as an `Item`."""
-    on_term: Callable[[ProjectionState, Lease], Awaitable[TimedJobs | None]]
-    """Called each time that this process takes the lease."""
+    kind: str = "projection"
+    """What messages call it."""
+    start: Start = "beginning"
+    on_error: OnError | None = None
+    clear: Callable[[T], Awaitable[object]] | None = None
+    allow_gaps: bool = False
+    concurrency: int = 1
+    batch_size: int | None = None
+    park_after: int | None = None
+    digest: Callable[[], str] = str
+    """Of its code, if it keeps values that have to follow that."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, Position) and self.start not in ("beginning", "now"):
@@ -80,16 +62,24 @@ class Definition(Generic[T]):
                 )
         if self.park_after is not None:
             check_count("park_after", self.park_after, least=1)
-        check_function("handle", self.handle, "events" if self.batch_size else "event", "target")
         if self.on_error is not None:
             check_function("on_error", self.on_error, "error", "record", "attempt")
         if self.clear is not None:
             check_function("clear", self.clear, "target")
 
     @property
+    def title(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    @property
     def clears_first(self) -> bool:
         """Whether a model that has outlived its checkpoint can be built again in full."""
         return self.clear is not None and self.start == "beginning"
+
+    @property
+    def could_repeat(self) -> bool:
+        """Whether a model that has outlived its checkpoint would get its events a second time."""
+        return not self.clears_first and self.start != "now"
 
     @property
     def is_personal(self) -> bool:
@@ -103,19 +93,9 @@ class Definition(Generic[T]):
             self.batch_size or 1,
             self.park_after,
             one_round=store.durable and not (store.transactional or store.idempotent),
-            # The checkpoint lists the unfinished events, and has to fit into one message.
             look_ahead=min(LOOK_AHEAD, max(1, session.max_payload // 64)),
             parking=ParkingLimits(size=session.max_payload * 2 // 3),
         )
-
-    def events_in(self, records: list[Record]) -> list[tuple[Record, AggregateKey]]:
-        events = []
-        for record in records:
-            for store, codec in self.codecs.items():
-                if codec.layout.matches(record.subject) and not is_marker(record):
-                    events.append((record, (store, codec.layout.id_in(record.subject))))
-                    break
-        return events
 
     async def unseal(
         self, session: Session, events: Sequence[tuple[Record, AggregateKey]]
@@ -123,23 +103,10 @@ class Definition(Generic[T]):
         """By sequence, with keys that exist now."""
         secrets: dict[int, Secrets] = {}
         for store, codec in self.codecs.items():
-            if codec.sealing and self.decodes:
+            if codec.sealing:
                 own = [record for record, aggregate in events if aggregate[0] == store]
                 secrets |= await codec.unseal(session, own, session.deadline())
         return secrets
-
-    def event_of(self, item: Item) -> object:
-        """What the handler gets of it: `None` if its name is ignored."""
-        if not self.decodes:
-            return item
-        record, (store, id) = item.record, item.aggregate
-        if store not in self.codecs:
-            raise NatsocError(
-                f"projection {self.name} has a parked event of store {store}, which it no longer "
-                "reads; add that store again, or skip the event"
-            )
-        data = self.codecs[store].decode(record, item.secrets)
-        return None if data is None else Recorded(record, data, store, id, stored_version(record))
 
     async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> Answer:
         error = as_raised(error)
@@ -167,12 +134,18 @@ class Definition(Generic[T]):
             raise
 
     async def first_checkpoint(self, session: Session) -> StoredCheckpoint:
-        record, start = None, self.start if isinstance(self.start, Position) else None
+        record = None
+        start = self.start if isinstance(self.start, Position) else None
         sequence = session.stream.check_position(start)
         if self.start == "now":
             sequence, record = await session.head(">", session.deadline())
-        time = stored_time(record) if record else 0
-        return StoredCheckpoint(str(session.position(sequence)), time)
+        return StoredCheckpoint(
+            str(session.position(sequence)),
+            stored_time(record) if record else 0,
+            stores=tuple(self.codecs),
+            began=sequence,
+            digest=self.digest(),
+        )
 
 
 def check_size(name: str, value: int) -> int:

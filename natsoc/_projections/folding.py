@@ -1,126 +1,344 @@
-"""Each aggregate's state as of the event that a projection is handling."""
+"""A value for each aggregate, derived from its state as of the events that a term is handling.
 
+States are kept, and folded in place, so that each event is folded once. A kept state is used only
+if the next event goes on from it. If not, the aggregate's history is read again:
+
+- after a rollback, a gap, or a takeover;
+- for an aggregate that did not fit into memory;
+- at an `Erased` whose owner's values went into the state. In a rebuild none did.
+"""
+
+import asyncio
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from natsoc._domain.codec import unescaped_id
 from natsoc._domain.event import E, Recorded
 from natsoc._domain.history.events import open_history
-from natsoc._domain.history.isolation import S, Trusted
-from natsoc._domain.history.loading import replay
-from natsoc._domain.personal.marks import Erased
+from natsoc._domain.history.isolation import S
+from natsoc._domain.history.loading import at_head
+from natsoc._domain.personal.sealing import Secrets
 from natsoc._domain.repository import Repository
+from natsoc._errors import DecodeError
 from natsoc._format.checkpoints import StoredCheckpoint
-from natsoc._format.tokens import Position
+from natsoc._format.events import stored_version
+from natsoc._format.record import Record
+from natsoc._log.session import Session
+from natsoc._projections.jobs import Item
 from natsoc._tasks import run_together
 
 RECENT, LONG = 25_000, 1000
 """So many states are kept: those used last, and beyond them those that cost most to load again."""
 _LONG_HISTORY = 100
 _PART = 4000
+_SLICE = 500
+"""So many events of a history are folded before other tasks may run."""
 _LOADS_AT_ONCE = 64
-_SPOILT = 2**64
+
+
+class Derived(NamedTuple):
+    id: str
+    record: Record | None
+    """The event as of which it is. `None` if there is none, or if that is not known."""
+    value: Any = None
+    """`None` if the aggregate has none: no row, or no deadline."""
+    error: Exception | None = None
+    """Why there is no value."""
+
+    @property
+    def sequence(self) -> int:
+        return self.record.sequence if self.record else 0
 
 
 @dataclass(slots=True)
 class _Folded(Generic[S]):
     state: S
-    length: int = 0
+    version: int = 0
     sequence: int = 0
-    """Its last event's. If that event comes again, its transaction was rolled back."""
+    owners: frozenset[str] | None = frozenset()
+    """Those whose personal values went into the state; `None` if that is not known."""
 
 
 class Folding(Generic[S, E]):
-    """The states are its own, and are folded in place: a copy would cost as much as they are large.
+    """One term's. It relies on getting every event in order, also those that are left out."""
 
-    It relies on getting every event within one term, in order.
-    """
-
-    def __init__(self, repository: Repository[S, E]) -> None:
-        self._store = repository.store
+    def __init__(
+        self,
+        repository: Repository[S, E],
+        derive: Callable[[S, Recorded[E]], object],
+        session: Session,
+        stored: StoredCheckpoint,
+    ) -> None:
         self._states = repository._states
-        self._size = max(RECENT, repository._states.cache_size)
+        self._codec = self._states.codec
+        self._derive = derive
+        self._session = session
+        self._size = max(RECENT, self._states.cache_size)
         self._recent: OrderedDict[str, _Folded[S]] = OrderedDict()
         self._long: OrderedDict[str, _Folded[S]] = OrderedDict()
-        self._knows_all = False
+        self._knows_all = stored.sequence == 0 and not stored.ahead
         """Whether an aggregate that is not kept must be new."""
+        self._parked = {each.id for each in stored.parked}
+        """An operator may drop one of their events, and only versions would show that."""
 
-    def begin_term(self, stored: StoredCheckpoint) -> None:
-        self._recent.clear()
-        self._long.clear()
-        self._knows_all = Position.parse(stored.position).sequence == 0 and not stored.ahead
+    async def after(self, items: Sequence[Item], *, each: bool = False) -> list[Derived]:
+        """In stream order: each aggregate's value after its last event, or after `each` one.
 
-    async def fold(self, events: Sequence[Recorded[E]]) -> list[tuple[S, Recorded[E]]]:
-        """For each aggregate among `events`: its state after them, and the last of them."""
-        by_id: dict[str, list[Recorded[E]]] = {}
-        for event in events:
-            by_id.setdefault(event.aggregate_id, []).append(event)
-        found = {id: self._find(own[0]) for id, own in by_id.items()}
-        for event in events if self._states.codec.sealing else ():
-            if type(event.data) is Erased:  # What came before is folded anew, with replacements.
-                id = event.aggregate_id
-                by_id[id], found[id] = by_id[id][by_id[id].index(event) :], None
-        missing = [by_id[id][0] for id, folded in found.items() if folded is None]
-        for start in range(0, len(missing), _LOADS_AT_ONCE):
-            firsts = missing[start : start + _LOADS_AT_ONCE]
-            loaded = await run_together(map(self._load_before, firsts))
-            found |= {first.aggregate_id: each for first, each in zip(firsts, loaded, strict=True)}
-        results = []
-        for id, own in by_id.items():
-            folded = found[id]
-            assert folded
-            self._keep(id, folded)
-            results.append((self._advance(folded, own), own[-1]))
+        An event that is skipped is folded all the same, since the state must be the repository's.
+        """
+        waiting: dict[str, list[Item]] = {}
+        for item in items:
+            if item.parks:
+                self._parked.add(item.aggregate[1])
+            else:
+                waiting.setdefault(item.aggregate[1], []).append(item)
+        results: list[Derived] = []
+        for id, own in list(waiting.items()):
+            folded = self._find(id, own[0])
+            if rest := own if folded is None else self._advance(id, folded, own, each, results):
+                waiting[id] = rest
+            else:
+                del waiting[id]
+        while waiting:
+            some = [waiting.popitem() for _ in range(min(len(waiting), _LOADS_AT_ONCE))]
+            rests = await run_together(self._load_and_advance(*one, each, results) for one in some)
+            waiting |= {id: rest for (id, _), rest in zip(some, rests, strict=True) if rest}
+        return sorted(results, key=lambda result: result.sequence)
+
+    async def as_of(self, ends: Iterable[tuple[str, int]]) -> list[Derived]:
+        """Each aggregate's value from its history up to a sequence. No state is kept."""
+        ends = list(ends)
+        results: list[Derived] = []
+        for start in range(0, len(ends), _LOADS_AT_ONCE):
+            some = ends[start : start + _LOADS_AT_ONCE]
+            results += await run_together(self._read_value(*one) for one in some)
         return results
 
-    def _find(self, first: Recorded[E]) -> _Folded[S] | None:
-        id = first.aggregate_id
+    def _find(self, id: str, first: Item) -> _Folded[S] | None:
+        """The state that `first` may go on from."""
         folded = self._recent.get(id) or self._long.get(id)
-        if folded and folded.sequence < first._record.sequence:
-            return folded
-        return self._new() if first.version == 1 or (self._knows_all and not folded) else None
+        version = _version_of(first.record)
+        if version is None and id in self._parked:
+            return None
+        if folded is None:
+            return self._new() if version == 1 or (version is None and self._knows_all) else None
+        return folded
+
+    def _goes_on(self, folded: _Folded[S], record: Record) -> bool:
+        if record.sequence <= folded.sequence:  # Its transaction was rolled back.
+            return False
+        version = _version_of(record)
+        if version and (version > folded.version + 1 or (version == 1 and folded.version)):
+            return False
+        if folded.owners is None or folded.owners:
+            erased = self._codec.erasure_in(record)
+            return not erased or (folded.owners is not None and erased.owner not in folded.owners)
+        return True
+
+    def _advance(
+        self,
+        id: str,
+        folded: _Folded[S],
+        items: list[Item],
+        each: bool,
+        results: list[Derived],
+        is_loaded: bool = False,
+    ) -> list[Item]:
+        """Fold `items`, and add to `results`. Returns those that need a load first."""
+        last = next((item for item in reversed(items) if not item.passed), None)
+        unused: Recorded[E] | None = None  # the latest event that has not had its value
+        for index, item in enumerate(items):
+            if not (is_loaded and index == 0) and not self._goes_on(folded, item.record):
+                results += [self._value(id, folded, unused)] if unused else []
+                self._forget(id)
+                return items[index:]
+            try:
+                event = self._fold(id, folded, item.record, item.secrets)
+            except Exception as error:
+                self._forget(id)  # `evolve` may have changed a part of the state.
+                results += _blamed(id, items[index:], error)
+                return []
+            if event and not item.passed:
+                unused = event
+            if unused and (each or item is last):
+                results.append(self._value(id, folded, unused))
+                unused = None
+        self._keep(id, folded)
+        return []
+
+    async def _load_and_advance(
+        self, id: str, items: list[Item], each: bool, results: list[Derived]
+    ) -> list[Item]:
+        first = items[0].record
+        folded = self._new()
+        try:
+            if not self._codec.layout.can_reach(first.subject):
+                raise unescaped_id(first.subject)
+            await self._load(id, folded, first.sequence, _version_of(first))
+        except Exception as error:
+            self._forget(id)
+            results += _blamed(id, items, error)
+            return []
+        return self._advance(id, folded, items, each, results, is_loaded=True)
+
+    async def _read_value(self, id: str, sequence: int) -> Derived:
+        folded = self._new()
+        try:
+            last = await self._load(id, folded, sequence + 1, None)
+        except Exception as error:
+            return Derived(id, None, error=error)
+        return self._value(id, folded, last) if last else Derived(id, None)
+
+    async def _load(
+        self, id: str, folded: _Folded[S], before: int, version: int | None
+    ) -> Recorded[E] | None:
+        """Fold the events before a sequence, where there is `version`. Returns the last of them.
+
+        The history is read up to and with that event, since it may be an `Erased`.
+        """
+        session = self._session
+        filter = self._codec.layout.filter(id)
+        history = await open_history(session, filter, session.deadline(), before - 1)
+        end = version or (await history.tip()).version
+        # An `Erased` changes all that came before it, so with a keyring there is one part.
+        step = end + 1 if self._codec.sealing else _PART
+        last = None
+        for after in range(0, end, step):
+            _, numbered = await history.between(after, min(after + step, end))
+            history.deadline = session.deadline()
+            records = [record for _, record in numbered]
+            secrets = await self._codec.unseal(session, records, history.deadline)
+            for count, record in enumerate(records, 1):
+                if record.sequence >= before:
+                    return last
+                last = self._fold(id, folded, record, secrets.get(record.sequence)) or last
+                if count % _SLICE == 0:
+                    await asyncio.sleep(0)
+        return last
 
     def _new(self) -> _Folded[S]:
         return _Folded(self._states.initial().lend())
 
-    async def _load_before(self, event: Recorded[E]) -> _Folded[S]:
-        if not self._states.codec.layout.can_reach(event.subject):
-            raise unescaped_id(event.subject)
-        session, sequence = self._store.log._connected(), event._record.sequence
-        filter = self._store.filter(event.aggregate_id)
-        history = await open_history(session, filter, session.deadline(), sequence)
-        folded, end = self._new(), event.version or (await history.tip()).version
-        # An `Erased` changes all that came before it, so with a keyring there is one part.
-        step = end + 1 if self._states.codec.sealing else _PART
-        for after in range(0, end, step):
-            _, records = await history.between(after, min(after + step, end))
-            start, history.deadline = Trusted(folded.state), session.deadline()
-            folded.state = await replay(
-                self._states, session, start, records, history.deadline, sequence
-            )
-            folded.length += len(records)
-        return folded
+    def _fold(
+        self, id: str, folded: _Folded[S], record: Record, secrets: Secrets | None
+    ) -> Recorded[E] | None:
+        """`None` if the event's name is ignored."""
+        codec = self._codec
+        version = stored_version(record)
+        event = codec.decode(record, secrets)
+        folded.version = version or folded.version + 1
+        folded.sequence = record.sequence
+        if event is None:
+            return None
+        if codec.sealing and folded.owners is not None:
+            folded.owners |= codec.owners_shown(record, secrets)
+        fold = self._states.fold
+        folded.state = fold.evolve(folded.state, event)
+        if folded.state is None:
+            fold.check_none(event)
+        return Recorded(record, event, codec.store, id, version)
 
-    def _advance(self, folded: _Folded[S], events: list[Recorded[E]]) -> S:
-        fold, state = self._states.fold, folded.state
-        folded.sequence = _SPOILT  # in case `evolve` raises half way
-        for event in events:
-            if (state := fold.evolve(state, event.data)) is None:
-                fold.check_none(event.data)
-        folded.state, folded.sequence = state, events[-1]._record.sequence
-        folded.length += len(events)
-        return state
+    def _value(self, id: str, folded: _Folded[S], event: Recorded[E]) -> Derived:
+        try:
+            return Derived(id, event._record, self._derive(folded.state, event))
+        except Exception as error:
+            return Derived(id, event._record, error=error)
 
-    def _keep(self, id: str, folded: _Folded[Any]) -> None:
+    def _keep(self, id: str, folded: _Folded[S]) -> None:
         self._long.pop(id, None)
         self._recent[id] = folded
         self._recent.move_to_end(id)
         if len(self._recent) > self._size:
             self._knows_all = False
             id, oldest = self._recent.popitem(last=False)
-            if oldest.length >= _LONG_HISTORY:
+            if oldest.version >= _LONG_HISTORY:
                 self._long[id] = oldest
                 if len(self._long) > LONG:
                     self._long.popitem(last=False)
+
+    def _forget(self, id: str) -> None:
+        self._recent.pop(id, None)
+        self._long.pop(id, None)
+        self._knows_all = False
+
+
+class FoldingAhead(Folding[S, E]):
+    """For values that may be ahead of the checkpoint, and depend on no event, as a timer's do.
+
+    It loads as the repository does, with snapshots, and up to the head. So even an aggregate that
+    does not fit into memory is loaded only once, however far behind the term is.
+    """
+
+    def __init__(
+        self,
+        repository: Repository[S, E],
+        derive: Callable[[S], object],
+        session: Session,
+        stored: StoredCheckpoint,
+    ) -> None:
+        super().__init__(repository, lambda state, _: derive(state), session, stored)
+        self._derive_from_state = derive
+        self._ahead: dict[str, tuple[int, Derived]] = {}
+        """For each aggregate that was loaded further than it is handled: how far, and its value."""
+
+    async def after(self, items: Sequence[Item], *, each: bool = False) -> list[Derived]:
+        known: dict[str, Derived] = {}
+        others = []
+        for item in items:
+            id = item.aggregate[1]
+            sequence, value = self._ahead.get(id) or (0, None)
+            if value and item.record.sequence <= sequence:
+                known[id] = value
+            else:
+                others.append(item)
+            if value and item.record.sequence >= sequence:
+                del self._ahead[id]
+        known |= {result.id: result for result in await super().after(others)}
+        return list(known.values())
+
+    async def _load_and_advance(
+        self, id: str, items: list[Item], each: bool, results: list[Derived]
+    ) -> list[Item]:
+        last = items[-1].record
+        folded, value = await self._load_to_head(id, last.sequence)
+        results.append(value._replace(record=last))
+        if folded:
+            self._keep(id, folded)
+            if folded.sequence > last.sequence:
+                self._ahead[id] = folded.sequence, value
+        else:
+            self._forget(id)
+        return []
+
+    async def _read_value(self, id: str, sequence: int) -> Derived:
+        return (await self._load_to_head(id, sequence))[1]
+
+    async def _load_to_head(self, id: str, at_least: int) -> tuple[_Folded[S] | None, Derived]:
+        states = self._states
+        session = self._session
+        try:
+            view = states.cached(session, id)
+            if not view or view.tip.sequence < at_least:
+                view, _ = await at_head(states, session, id, session.deadline(), at_least=at_least)
+            if not view.tip.version:  # It was purged.
+                return None, Derived(id, None)
+            owners = None if self._codec.sealing else frozenset[str]()
+            folded = _Folded(view.state.lend(), view.tip.version, view.tip.sequence, owners)
+            return folded, Derived(id, None, self._derive_from_state(folded.state))
+        except Exception as error:
+            return None, Derived(id, None, error=error)
+
+
+def _version_of(record: Record) -> int | None:
+    """A damaged one fails where the event is folded."""
+    try:
+        return stored_version(record)
+    except DecodeError:
+        return None
+
+
+def _blamed(id: str, items: list[Item], error: Exception) -> list[Derived]:
+    """An error that keeps all of `items` from being folded belongs to the first that is wanted."""
+    return [Derived(id, item.record, error=error) for item in items if not item.passed][:1]

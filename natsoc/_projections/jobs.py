@@ -1,4 +1,4 @@
-"""The dispatcher's units of work, and how the events of one lane are divided among them."""
+"""The schedule's units of work, and how the events of one lane are divided among them."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -64,6 +64,7 @@ class Lane:
     """It is dealt with when the commits before it are stored."""
     stuck: Stuck | None = None
     attempt: int = 0  # of `stuck`
+    counted: int = 0  # of those attempts
 
 
 @dataclass(slots=True, eq=False)
@@ -80,18 +81,22 @@ class Job:
     """If set, there is nothing to run, and only this to settle."""
     done: int = 0
     """How many rounds are through."""
+    in_hand: Sequence[Item] = ()
+    """The events that are being decoded or handled."""
+    given: list[Item] = field(default_factory=list)
+    """Those that the handler has been called with."""
 
     def items_done(self) -> list[Item]:
         return [item for items in self.rounds[: self.done] for item in items]
 
 
-def plan(lane: Lane, parking: Parking, rules: Rules) -> list[list[Item]]:
+def plan(lane: Lane, parking: Parking, rules: Rules, one_commit: bool) -> list[list[Item]]:
     """The rounds of the lane's next job. None, if it begins with an event that has to be parked
     behind others, and there is no room."""
     rounds: list[list[Item]] = []
     calls_for = 0  # so many events of the last round go to the handler
     for commit in commits_of(lane, rules):
-        if rounds and commit[0].cut:
+        if rounds and (commit[0].cut or one_commit):
             break
         if (after := hold_back(commit, parking, rules.parking)) is None:
             break
@@ -137,6 +142,11 @@ def hold_back(commit: list[Item], parking: Parking, limits: ParkingLimits) -> Pa
         if item.parks:
             after = after.add(item.aggregate, item.record.sequence, item.parks, 0)
     return after if after is parking or after.fits(limits) else None
+
+
+def wanted_in(items: Iterable[Item]) -> list[Item]:
+    """Those that are to reach the handler."""
+    return [item for item in items if not (item.passed or item.parks)]
 
 
 def calls_of(items: Iterable[Item], size: int) -> list[list[Item]]:

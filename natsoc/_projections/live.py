@@ -2,14 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Self
+from typing import Protocol, Self
 
 from pydantic import BaseModel, ValidationError
 
 from natsoc._format.checkpoints import StoredCheckpoint, Stuck, describe_error
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
-from natsoc._projections.late_stores import describe_late
+from natsoc._projections.health import Health
 from natsoc._projections.state import ProjectionState
 from natsoc._tasks import clean_up
 
@@ -41,13 +41,40 @@ class Report(BaseModel):
         return cls(
             name=name,
             worker=None,
-            state="lost" if stored.state in ("lost", "replaced") else "stopped",
+            state="lost" if stored.is_lost else "stopped",
             position=Position.parse(stored.position),
             error=stored.error or None,
             stuck=stored.stuck if stored.state == "failing" else None,
             parked=stored.parked_count,
-            warning=describe_late(name, stored.late_stores) if stored.late_stores else None,
+            warning=_describe_backlog(name, stored),
         )
+
+
+def _describe_backlog(name: str, stored: StoredCheckpoint) -> str | None:
+    """What the checkpoint's position does not show."""
+    behind = [place.store for place in stored.behind if place.store in stored.stores]
+    if stores := [*stored.late_stores, *behind]:
+        return f"projection {name} has not handled the earlier events of {' and '.join(stores)}"
+    if stored.stale_from is not None:
+        return f"the code of {name} has changed, and it has yet to refresh some aggregates"
+    return None
+
+
+class Worker(Protocol):
+    """What a run tells others, and does for them."""
+
+    health: Health
+
+    @property
+    def owner(self) -> str: ...
+
+    @property
+    def would_take_over(self) -> bool:
+        """From a worker that is failing."""
+
+    def drop(self, sequence: int) -> bool: ...
+
+    def look_at_checkpoint(self) -> None: ...
 
 
 def _subject(session: Session, suffix: str) -> str | None:
@@ -60,33 +87,47 @@ def announce(state: ProjectionState) -> None:
         state.session.notify(subject, b"")
 
 
+def announce_free(state: ProjectionState) -> None:
+    """The lease was given up, or the projection was reset."""
+    if subject := _subject(state.session, f"free.{state.name}"):
+        state.session.notify(subject, b"")
+
+
 async def listen(state: ProjectionState, on_move: Callable[[], None]) -> None:
     """For as long as the log is connected."""
     if subject := _subject(state.session, f"moved.{state.name}"):
         await state.session.subscribe(subject, lambda *_: on_move())
 
 
-async def answer_requests(
-    state: ProjectionState, worker: str, drop: Callable[[int], bool]
-) -> Callable[[], Awaitable[None]]:
+async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[], Awaitable[None]]:
     """Until the result is called."""
     session = state.session
 
     def status(_: bytes) -> bytes:
-        run, report = state.run, Report.of_checkpoint(state.name, state.checkpoint)
-        error = None if run.failure is None else describe_error(run.failure)
-        own = {"worker": worker, "state": run.state, "error": error, "stuck": error and run.stuck}
+        report = Report.of_checkpoint(state.name, state.checkpoint)
+        failing = worker.health.failure
+        error = failing.error if failing else state.fatal
+        own = {
+            "worker": worker.owner,
+            "state": worker.health.state,
+            "error": None if error is None else describe_error(error),
+            "stuck": failing and failing.stuck,
+        }
         return report.model_copy(update=own).model_dump_json().encode()
 
     def parked(_: bytes) -> bytes:
-        return state.checkpoint.to_bytes() if state.run.working and state.checkpoint else b""
+        stored = state.checkpoint
+        return stored.to_bytes() if stored and worker.health.is_working else b""
+
+    def standby(_: bytes) -> bytes:
+        return b"ready" if worker.would_take_over else b""
 
     def skip(token: bytes) -> bytes:
         try:
             sequence = session.stream.check_position(Position.parse(token.decode()))
         except ValueError:
             return b""
-        return b"accepted" if drop(sequence) else b""
+        return b"accepted" if worker.drop(sequence) else b""
 
     stops: list[Callable[[], Awaitable[None]]] = []
 
@@ -95,10 +136,17 @@ async def answer_requests(
             await each()
 
     try:
-        answers = {"status": status, f"parked.{state.name}": parked, f"skip.{state.name}": skip}
-        for suffix, answer in answers.items():
+        sinks = {
+            "status": _replying(session, status),
+            f"parked.{state.name}": _replying(session, parked),
+            f"skip.{state.name}": _replying(session, skip),
+        }
+        if state.store.durable:
+            sinks[f"standby.{state.name}"] = _replying(session, standby)
+            sinks[f"free.{state.name}"] = lambda *_: worker.look_at_checkpoint()
+        for suffix, sink in sinks.items():
             if subject := _subject(session, suffix):
-                stops.append(await session.subscribe(subject, _replying(session, answer)))
+                stops.append(await session.subscribe(subject, sink))
     except BaseException:
         await clean_up(stop())
         raise
@@ -134,6 +182,12 @@ async def ask_for_checkpoint(
     subject = _subject(session, f"parked.{name}")
     data = subject and await session.ask_anyone(subject, b"", seconds)
     return StoredCheckpoint.from_bytes(name, data, 0) if data else None
+
+
+async def ask_for_standby(session: Session, name: str) -> bool:
+    """Whether one is ready to take over from a worker that is failing."""
+    subject = _subject(session, f"standby.{name}")
+    return bool(subject and await session.ask_anyone(subject, b"", session.max_silence))
 
 
 async def ask_to_skip(session: Session, name: str, sequence: int, seconds: float) -> bool:

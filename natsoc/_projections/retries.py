@@ -18,6 +18,7 @@ class Retries:
         self._slots = slots
         self._due: Timetable[AggregateKey] = Timetable()
         self._pauses: dict[AggregateKey, float] = {}
+        self._holds: dict[AggregateKey, float] = {}
         self._yields_until = -math.inf
         for key in parked:
             self._due.set(key, -math.inf)
@@ -32,7 +33,11 @@ class Retries:
             return
         if failed:
             self._pauses[key] = min(LONGEST_PAUSE, 2 * self._pauses.get(key, FIRST_PAUSE / 2))
-        self._due.set(key, now + self._pauses.get(key, 0))
+        self._due.set(key, now + self._holds.pop(key, self._pauses.get(key, 0)))
+
+    def hold(self, key: AggregateKey, doublings: int) -> None:
+        """Make its next pause a long one, since the retry may kill the process."""
+        self._holds[key] = LONGEST_PAUSE * 2 ** min(max(doublings, 0), 10)
 
     def discard(self, key: AggregateKey) -> None:
         self._due.discard(key)

@@ -1,4 +1,4 @@
-"""The dispatcher's decisions: what runs next, what follows a failure, what may be checkpointed.
+"""The runner's decisions: what runs next, what follows a failure, what may be checkpointed.
 
 Nothing here does I/O or reads a clock. `now` is in seconds on a steady clock, and `time` in
 nanoseconds since 1970.
@@ -7,12 +7,19 @@ nanoseconds since 1970.
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from natsoc._domain.personal.sealing import NO_SECRETS, Secrets
-from natsoc._format.checkpoints import Ahead, ParkedEvents, StoredCheckpoint, Stuck, describe_error
+from natsoc._format.checkpoints import (
+    Ahead,
+    Attempts,
+    ParkedEvents,
+    StoredCheckpoint,
+    Stuck,
+    describe_error,
+)
 from natsoc._format.record import Mark, Record, mark_of, stored_size
-from natsoc._format.tokens import Position
 from natsoc._projections import jobs
 from natsoc._projections.jobs import Failure, Item, Job, Lane, Rules
 from natsoc._projections.parking import AggregateKey, Parking, Reason
@@ -32,6 +39,8 @@ class Verdict(NamedTuple):
     """Whether the failure is the event's own, and so a step towards parking it."""
     pause: float = 0
     """Before the next attempt. Parked events have pauses of their own."""
+    kills: bool = False
+    """Whether the event has killed a process. Once it is parked, it is retried only seldom."""
 
 
 class Progress(NamedTuple):
@@ -47,12 +56,14 @@ class Schedule:
     def __init__(self, rules: Rules, stored: StoredCheckpoint) -> None:
         self.rules = rules
         self.running = 0
+        self.one_at_a_time = False
+        """If set, no job has more than one commit, or runs beside another."""
         self.parking = Parking.of(stored.parked)
         self.failing: dict[Lane, Exception] = {}
         """The one that has been failing longest comes first."""
         self.dropped: list[int] = []
         """The parked events that `drop` has left out, for the caller to take."""
-        self._read = Mark(Position.parse(stored.position).sequence, stored.time)
+        self._read = Mark(stored.sequence, stored.time)
         self._unfinished: OrderedDict[int, Item] = OrderedDict()
         self._bytes = 0  # counted only with concurrency, as nothing else reads past a page
         self._lanes: dict[AggregateKey | None, Lane] = {}
@@ -66,6 +77,17 @@ class Schedule:
         self._left_over = set(ahead.unfinished)
         """What an earlier worker left unfinished before `_furthest`."""
         self._stuck_before = stored.stuck
+        self._attempts_before = {each.sequence: each for each in stored.attempts}
+
+    @property
+    def read(self) -> int:
+        """The end of the last commit that was added."""
+        return self._read.sequence
+
+    def has_finished(self, sequence: int) -> bool:
+        """Whether every event up to there is handled, skipped or parked."""
+        oldest = self.oldest
+        return self.read >= sequence and (oldest is None or oldest.record.sequence > sequence)
 
     @property
     def oldest(self) -> Item | None:
@@ -110,7 +132,7 @@ class Schedule:
                 self._requeue(lane)
             else:  # It goes last, or a few old lanes that fail slowly would take every slot.
                 self._ready.set(lane, self._read.sequence)
-        while self.running < self.rules.concurrency:
+        while self.running < self._slots:
             others_wait = self._ready.next_due < math.inf
             if key := self._retries.take(now, others_wait):
                 self.running += 1
@@ -121,7 +143,7 @@ class Schedule:
             lane = self._ready.pop()
             if lane.unreported and lane.unreported.items[0].before == lane.items[0].before:
                 return Job(lane, [], failure=lane.unreported)
-            job = Job(lane, jobs.plan(lane, self.parking, self.rules))
+            job = Job(lane, jobs.plan(lane, self.parking, self.rules, self.one_at_a_time))
             if not job.rounds:
                 job.failure = jobs.no_room(lane)
             if job.failure or self.rules.concurrency == 1 or not lane.items[0].parks:
@@ -131,7 +153,7 @@ class Schedule:
 
     def next_due(self, now: float) -> float:
         """When `take`, which has just given nothing, will give a job if nothing else happens."""
-        if self.running >= self.rules.concurrency:
+        if self.running >= self._slots:
             return math.inf
         return max(now, min(self._paused.next_due, self._retries.next_due))
 
@@ -152,6 +174,29 @@ class Schedule:
             unfinished += sorted(each for each in self._left_over if each > self._read.sequence)
             ahead = Ahead(furthest.sequence, furthest.time, tuple(unfinished))
         return Progress(position, ahead, tuple(parking.by_aggregate.values()))
+
+    def attempts(self, ending: Job | None = None) -> tuple[Attempts, ...]:
+        """Of the events that are failing, here or under an earlier worker. It is bounded."""
+        if not (self.failing or self._attempts_before):
+            return ()
+        own = (
+            Attempts(lane.stuck.sequence, lane.attempt, lane.counted)
+            for lane in self.failing
+            if lane.stuck and not (ending and lane is ending.lane)
+        )
+        self._attempts_before = {
+            sequence: each
+            for sequence, each in self._attempts_before.items()
+            if sequence > self.read or sequence in self._unfinished
+        }
+        every = chain(own, self._attempts_before.values())
+        return tuple(islice(every, max(1, self.rules.look_ahead // 10)))
+
+    def finish_passed(self) -> None:
+        """For a schedule that has ended: count what has taken effect in a job that was cut off."""
+        for item in [item for item in self._unfinished.values() if item.passed]:
+            del self._unfinished[item.record.sequence]
+            self._furthest = max(self._furthest, mark_of(item.record))
 
     def finish(self, job: Job, now: float, time: int) -> None:
         """The rounds that `job` has done have taken effect for good."""
@@ -203,7 +248,12 @@ class Schedule:
             return job.retries.attempts + 1
         lane, record = job.lane, failure.record
         if not lane.stuck or lane.stuck.sequence != record.sequence:
-            lane.stuck, lane.attempt = Stuck(record.sequence, record.subject, time), 0
+            lane.stuck = Stuck(record.sequence, record.subject, time)
+            before = self._attempts_before.pop(record.sequence, None)
+            lane.attempt = before.made if before else 0
+            if before and failure.items:
+                failure.items[-1].failures = before.counted
+            lane.counted = failure.items[-1].failures if failure.items else 0
             if self._stuck_before and self._stuck_before.sequence == record.sequence:
                 lane.stuck = self._stuck_before
         lane.attempt, lane.unreported = lane.attempt + 1, None
@@ -213,9 +263,13 @@ class Schedule:
     def settle(
         self, job: Job, failure: Failure, now: float, time: int, verdict: Verdict
     ) -> Outcome:
-        lane, (skip, counts, pause) = job.lane, verdict
+        lane = job.lane
+        skip, counts, pause, kills = verdict
         if job.retries:
             self.running -= 1
+            if kills and not skip:
+                doublings = job.retries.attempts + 1 - (self.rules.park_after or 1)
+                self._retries.hold(failure.items[0].aggregate, doublings)
             return self._settle_retry(job, failure, now, skip, counts)
         outcome: Outcome = "paused"
         if skip and failure.items:
@@ -224,9 +278,12 @@ class Schedule:
             outcome = "skipped"
         elif counts and failure.items and self.rules.park_after:
             failure.items[-1].failures += 1
-            if (failures := failure.items[-1].failures) >= self.rules.park_after:
-                reason = Reason(describe_error(failure.error), failures)
+            lane.counted = failure.items[-1].failures
+            if lane.counted >= self.rules.park_after:
+                reason = Reason(describe_error(failure.error), lane.counted)
                 outcome = self._park(lane, failure.items, reason)
+        if outcome == "parked" and kills:
+            self._retries.hold(failure.items[0].aggregate, 0)
         if outcome == "parked" and self.rules.concurrency > 1:
             self._park_at_once(lane, now, time)
             return outcome
@@ -237,6 +294,17 @@ class Schedule:
         else:
             self._paused.set(lane, now + pause)
         return outcome
+
+    def park_earlier(
+        self, key: AggregateKey, sequence: int, reason: Reason, now: float, time: int
+    ) -> bool:
+        """Park an event that was finished before. `False` if that cannot be done now."""
+        after = self.parking.add(key, sequence, reason, time)
+        if self.running or key in self.parking.by_aggregate or not after.fits(self.rules.parking):
+            return False
+        self.parking = after
+        self._retries.add(key, now, failed=True)
+        return True
 
     def drop(self, sequence: int, now: float) -> None:
         """Leave out a parked event for good; but a retry of its aggregate ends first."""
@@ -252,6 +320,10 @@ class Schedule:
             self._retries.discard(key)
             if key in self.parking.by_aggregate:
                 self._retries.add(key, now, failed=False)
+
+    @property
+    def _slots(self) -> int:
+        return 1 if self.one_at_a_time else self.rules.concurrency
 
     def _requeue(self, lane: Lane) -> None:
         if lane.items:

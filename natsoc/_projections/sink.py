@@ -1,7 +1,7 @@
-"""The sink: where a projection's checkpoint goes, in memory or in a bucket. SQL is in `sql.py`."""
+"""Where a projection's checkpoint goes: in memory or in a bucket. SQL is in `_sql`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,12 +10,12 @@ from typing import Any, Generic, TypeVar, cast
 from natsoc._checks import check_seconds
 from natsoc._format.buckets import check_bucket_name, key_token
 from natsoc._format.checkpoints import StoredCheckpoint
-from natsoc._format.record import Record
 from natsoc._leases.lease import Changes, Deposed, Lease, LeaseStore
 from natsoc._log.session import Bucket, Replaced, Session
 from natsoc._tasks import clean_up
 
 T = TypeVar("T")
+Handle = Callable[[Any, T], Awaitable[object]]
 
 
 class TargetLost(Replaced):
@@ -36,9 +36,22 @@ class CheckpointStore(LeaseStore, Generic[T]):
     async def begin_term(self, stored: StoredCheckpoint) -> None:
         return
 
-    async def call(self, handle: Callable[[T], Awaitable[None]], target: T, record: Record) -> None:
-        """Run the handler, with `target` from `step`, for events that end with `record`."""
-        await handle(target)
+    @property
+    def address(self) -> Hashable:
+        """Equal for two stores that hold one checkpoint."""
+        return id(self)
+
+    async def check_never_ran(self) -> None:
+        """For a projection that finds no checkpoint: raise if its model has outlived one."""
+        return
+
+    async def note_run(self) -> None:
+        """Leave what `check_never_ran` looks for."""
+        return
+
+    def wrap(self, handle: Handle[T]) -> Handle[T]:
+        """What is called in place of the handler, with the target from `step`."""
+        return handle
 
     def details(self) -> dict[str, Any]:
         """Fields of its own, to be stored with the progress."""
@@ -138,6 +151,11 @@ class KvStore(CheckpointStore[T]):
     @cached_property
     def key(self) -> str:
         return key_token(self.name)
+
+    @property
+    def address(self) -> Hashable:
+        stream = self.session.stream  # Each account can have a stream and a bucket of these names.
+        return stream.origin, stream.created, self.bucket.name, self.name
 
     async def load(self) -> StoredCheckpoint | None:
         entry = await self.bucket.get(self.key, self.session.deadline())

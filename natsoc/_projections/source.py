@@ -2,8 +2,8 @@
 
 from natsoc._errors import HistoryLost
 from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._format.commits import stands_alone
 from natsoc._format.record import Mark, Record, mark_of, was_sourced
-from natsoc._format.tokens import Position
 from natsoc._log.read.commits import Grouper, describe_tear, is_torn
 from natsoc._projections.state import ProjectionState
 
@@ -12,15 +12,14 @@ WholeCommit = tuple[list[Record], Mark]
 
 
 class CommitSource:
-    def __init__(
-        self, state: ProjectionState, after: StoredCheckpoint, allow_gaps: bool, mirrors_part: bool
-    ) -> None:
-        self._session, self._name = state.session, state.name
-        self._seen = Position.parse(after.position).sequence
-        self.tail = state.session.tail(">", self._seen, after.time)
+    def __init__(self, state: ProjectionState, after: StoredCheckpoint) -> None:
+        self._session = state.session
+        self._name = state.name
+        self._seen = after.sequence
+        self.tail = state.session.whole_tail(self._seen, after.time)
         self._ahead = after.ahead
-        self._allow_gaps = allow_gaps
-        self._mirrors_part = mirrors_part
+        self._allow_gaps = state.definition.allow_gaps
+        self._mirrors_part = state.session.stream.mirrors_part
         self._grouper = Grouper()
         self._idle_reads = 0
         self._lost = ""
@@ -32,19 +31,20 @@ class CommitSource:
             deadline = self._session.deadline()
             await self._session.check_not_replaced(ahead.sequence, ahead.time, deadline)
             self._ahead = None
-        records, commits, grouper = await self.tail.next(), [], self._grouper
+        records = await self.tail.next()
+        grouper = self._grouper
         self._idle_reads = 0 if records else self._idle_reads + 1
-        strict = not (self._allow_gaps or self._mirrors_part)
+        commits: list[list[Record]] = []
         for record in records:
             if record.sequence != self._seen + 1 and not self._skip_to(record.sequence - 1):
                 break
-            self._seen, held = record.sequence, grouper.unfinished[-1:]
-            ended = grouper.add(record)
-            cut_short = held and ended and ended[0][-1] is held[0]
-            if cut_short and strict and is_torn(held[0], record, record.sequence):
-                self._lost = str(describe_tear(self._session.stream.name, held[0]))
+            self._seen = record.sequence
+            if not grouper.unfinished and stands_alone(record):
+                commits.append([record])
+                continue
+            commits += self._group(record)
+            if self._lost:
                 break
-            commits += ended
         deleted = not records and self.tail.cursor > self._seen and self._skip_to(self.tail.cursor)
         # A copy of only some subjects can lack the rest of a commit for good, so its part is
         # handled after two idle reads: about two seconds.
@@ -59,6 +59,17 @@ class CommitSource:
             raise HistoryLost(self._lost)
         if self._idle_reads and (unfinished := self._grouper.unfinished):
             await self._session.check_not_torn(unfinished[-1], self._session.deadline())
+
+    def _group(self, record: Record) -> list[list[Record]]:
+        """The commits that end with it, unless it shows one to be torn."""
+        held = self._grouper.unfinished[-1:]
+        ended = self._grouper.add(record)
+        is_cut_short = held and ended and ended[0][-1] is held[0]
+        is_strict = not (self._allow_gaps or self._mirrors_part)
+        if is_cut_short and is_strict and is_torn(held[0], record, record.sequence):
+            self._lost = str(describe_tear(self._session.stream.name, held[0]))
+            return []
+        return ended
 
     def _skip_to(self, last_missing: int) -> bool:
         if not self._allow_gaps:

@@ -3,16 +3,24 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from natsoc._errors import NatsocError, Unavailable
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._projections import live
 from natsoc._projections.confirming import Confirmer
 from natsoc._projections.state import ProjectionState
+from natsoc._projections.stores import check_handled
 from natsoc._tasks import clean_up, run_with_timeout, wait_at_most, wake
 from natsoc._time import Deadline
 
 _POLL_SECONDS = 0.1
+
+
+class Goal(NamedTuple):
+    sequence: int
+    is_fresh: bool = False
+    """Whether any refresh of derived values has to be over too."""
 
 
 class Waiters:
@@ -22,8 +30,7 @@ class Waiters:
         self.read_error: Exception | None = None
         self._state = state
         self._confirmer = Confirmer(state)
-        self._waiting: dict[asyncio.Future[bool], int] = {}
-        """Each with the sequence that it waits for."""
+        self._waiting: dict[asyncio.Future[bool], Goal] = {}
         self._looking_once: set[asyncio.Future[bool]] = set()
         self._poller: asyncio.Task[None] | None = None
         self._hint: asyncio.Future[None] | None = None
@@ -41,40 +48,59 @@ class Waiters:
         """The answer may be from before a reset, so it counts only for those already waiting."""
         asking, writes = list(self._waiting), self._writes
         stored = await run_with_timeout(self._state.store.load(), seconds)
-        if self._state.store.durable and writes == self._writes:
+        if writes != self._writes:
+            return self._state.checkpoint
+        if self._state.store.durable:
             self._state.note_checkpoint(stored)
             self._release(asking)
         return stored
 
-    async def wait(self, sequence: int, timeout: float) -> bool | NatsocError:
-        """Whether the read model shows `sequence` in time; or why that cannot be believed."""
-        state, session = self._state, self._state.session
-        deadline, looks_once = Deadline.after(timeout or session.timeout), not timeout
-        while await self._reaches(sequence, deadline, looks_once) or self._shows_here(sequence):
-            if self._confirmer.is_confirmed():
-                return True
+    async def wait(self, goal: Goal, timeout: float) -> bool | NatsocError:
+        """Whether the read model gets there in time; or why that cannot be believed."""
+        session = self._state.session
+        deadline = Deadline.after(timeout or session.timeout)
+        looks_once = not timeout
+        while await self._reaches(goal, deadline, looks_once) or self._shows_here(goal):
             # Even a wait with no time left has to hear from the stream.
             seconds = (
                 min(deadline.remaining, session.max_silence) if looks_once else deadline.remaining
             )
-            doubt = await self._confirmer.confirm(max(seconds, session.deadline().margin))
-            if doubt is None and sequence <= state.shown:
+            doubt = await self._find_doubt(goal, max(seconds, session.deadline().margin))
+            if doubt is None and self._is_at(goal):
                 return True
             if not looks_once:
-                await asyncio.sleep(min(_POLL_SECONDS, deadline.remaining))  # A reset may cure it.
+                await asyncio.sleep(min(_POLL_SECONDS, deadline.remaining))  # It may get cured.
             if looks_once or deadline.passed:
                 return doubt or False
         return False
 
-    def _shows_here(self, sequence: int) -> bool:
-        return self._state.run.working and sequence <= self._state.shown
+    async def _find_doubt(self, goal: Goal, seconds: float) -> NatsocError | None:
+        state = self._state
+        deadline = Deadline.after(seconds)
+        if not self._confirmer.is_confirmed() and (doubt := await self._confirmer.confirm(seconds)):
+            return doubt
+        try:
+            if stored := state.checkpoint:
+                await check_handled(
+                    state.definition, state.session, stored, goal.sequence, deadline
+                )
+        except NatsocError as error:
+            return error
+        return None
 
-    async def _reaches(self, sequence: int, deadline: Deadline, looks_once: bool) -> bool:
-        state, loop = self._state, asyncio.get_running_loop()
-        if not state.store.durable and (sequence <= state.shown or looks_once):
-            return sequence <= state.shown
+    def _is_at(self, goal: Goal) -> bool:
+        return goal.sequence <= self._state.shown and (not goal.is_fresh or self._state.is_fresh)
+
+    def _shows_here(self, goal: Goal) -> bool:
+        return self._state.health.is_working and self._is_at(goal)
+
+    async def _reaches(self, goal: Goal, deadline: Deadline, looks_once: bool) -> bool:
+        state = self._state
+        loop = asyncio.get_running_loop()
+        if not state.store.durable and (self._is_at(goal) or looks_once):
+            return self._is_at(goal)
         waiter: asyncio.Future[bool] = loop.create_future()
-        self._waiting[waiter] = sequence
+        self._waiting[waiter] = goal
         timer = loop.call_later(deadline.remaining, _give_up, waiter)
         if looks_once:
             self._looking_once.add(waiter)
@@ -101,7 +127,7 @@ class Waiters:
 
     def _release(self, waiters: Iterable["asyncio.Future[bool]"]) -> None:
         for waiter in waiters:
-            if not waiter.done() and self._waiting[waiter] <= self._state.shown:
+            if not waiter.done() and self._is_at(self._waiting[waiter]):
                 waiter.set_result(True)
 
     async def _poll(self) -> None:

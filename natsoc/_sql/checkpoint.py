@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import (
     AbstractAsyncContextManager,
     asynccontextmanager,
@@ -23,6 +23,8 @@ from natsoc._projections.sink import Checkpoint, CheckpointStore
 from natsoc._sql.autocommit import transaction
 from natsoc._sql.sqlite import file_lock
 from natsoc._sql.table import ADD_DETAILS, CheckpointRow, define_table, find_columns
+from natsoc._sql.witness import Witness
+from natsoc._telemetry import logger
 
 
 class SqlCheckpoint(Checkpoint[AsyncConnection]):
@@ -30,7 +32,8 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
 
     The checkpoint is a row of `table`, created if missing, and moves in the handler's transaction.
     A standby takes over after `lease` seconds of silence. The table is also added to `metadata`,
-    so that a tool for migrations does not drop it. The engine's `schema_translate_map` applies.
+    so that a tool for migrations does not drop it. Without that, a projection with no `clear`
+    leaves a view beside it, to notice such a loss. The engine's `schema_translate_map` applies.
 
     Each connection is tried once, with a passing row in `table`, and refused if it cannot roll
     back. On one in autocommit, natsoc sends `BEGIN` itself.
@@ -54,6 +57,7 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
         self._engine = engine
         self._lease = check_seconds("lease", lease)
         self._table = define_table(table, schema, sa.MetaData())
+        self._is_declared = metadata is not None
         if metadata and self._table.key not in metadata.tables:
             define_table(table, schema, metadata)
 
@@ -65,7 +69,8 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
             )
 
     def _open(self, session: Session, name: str) -> CheckpointStore[AsyncConnection]:
-        return _SqlStore(self._engine, self._table, name, self._lease)
+        witness = None if self._is_declared else Witness(self._table, name, session.stream.origin)
+        return _SqlStore(self._engine, self._table, name, self._lease, witness)
 
 
 def _check_engine(engine: AsyncEngine) -> None:
@@ -81,14 +86,53 @@ def _check_engine(engine: AsyncEngine) -> None:
 class _SqlStore(CheckpointStore[AsyncConnection]):
     transactional = True
 
-    def __init__(self, engine: AsyncEngine, table: sa.Table, name: str, lease: float) -> None:
+    def __init__(
+        self, engine: AsyncEngine, table: sa.Table, name: str, lease: float, witness: Witness | None
+    ) -> None:
         self.lease = lease
+        self._name = name
+        self._witness = witness
         self._engine = engine
         self._table = table
         self._row = CheckpointRow(table, name)
         self._has_table = False
         loop = asyncio.get_running_loop()
         self._file_lock = file_lock(loop, engine.url.database) if engine.name == "sqlite" else None
+
+    @property
+    def address(self) -> Hashable:
+        schemas = self._engine.get_execution_options().get("schema_translate_map") or {}
+        schema = schemas.get(self._table.schema, self._table.schema)
+        return self._engine.url, schema, self._table.name, self._name
+
+    async def check_never_ran(self) -> None:
+        if self._witness is None:
+            return
+        async with self._engine.connect() as db:
+            view = await db.run_sync(self._witness.find)
+        if view and await self.load() is None:  # Else another process has just begun.
+            raise InvalidInput(
+                f"projection {self._name} has run on this database, but its checkpoint in "
+                f"{self._table.fullname} is gone, so its model would get every event again; "
+                "restore that, give it clear= and reset it, or empty the model and run: "
+                f"DROP VIEW {view}"
+            )
+
+    async def note_run(self) -> None:
+        if self._witness is None:
+            return
+        try:
+            async with self._turn(), self._engine.begin() as db:
+                await db.run_sync(self._witness.leave)
+        except sa.exc.DBAPIError as error:
+            if not _is_denied(error):
+                raise
+            logger.warning(
+                "projection %s may not create a view (%s), so it cannot notice if its checkpoint "
+                "is dropped; give SqlCheckpoint metadata=, or the projection clear=",
+                self._name,
+                error.orig,
+            )
 
     async def load(self) -> StoredCheckpoint | None:
         if not (self._has_table or await self._find_table()):
@@ -149,7 +193,8 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
                 raise LookupError("its row has just been deleted")
             with _commit_refused(db):
                 await clear(db)
-            stored = await self._finish(db, locked, first._replace(epoch=locked.epoch + 1))
+            new = first._replace(epoch=locked.epoch + 1, table=locked.table)
+            stored = await self._finish(db, locked, new)
         on_write(stored)
 
     async def _finish(
@@ -199,14 +244,18 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
         except sa.exc.DBAPIError as error:
             if "details" in await self._columns():  # Another process has just added it.
                 return
-            is_denied = isinstance(error, sa.exc.ProgrammingError)  # as PostgreSQL says it
-            if not is_denied and not re.search("read-?only", str(error.orig)):
+            if not _is_denied(error):
                 raise
             cure = ADD_DETAILS % {"fullname": self._table.fullname}
             raise Unsupported(
                 f"the checkpoints' table lacks a column that natsoc cannot add ({error.orig}); "
                 f"have the table's owner run: {cure}"
             ) from error
+
+
+def _is_denied(error: sa.exc.DBAPIError) -> bool:
+    is_postgres_denial = isinstance(error, sa.exc.ProgrammingError)
+    return is_postgres_denial or bool(re.search("read-?only", str(error.orig)))
 
 
 @contextmanager

@@ -33,6 +33,16 @@ def find_columns(connection: sa.Connection, table: sa.Table) -> list[str]:
     return [column["name"] for column in inspector.get_columns(table.name, schema)]
 
 
+def schema_of(connection: sa.Connection, table: sa.Table) -> str:
+    return connection.schema_for_object(table) or connection.dialect.default_schema_name or ""
+
+
+def quoted(connection: sa.Connection, schema: str | None, name: str) -> str:
+    """For a statement that is given as text."""
+    quote = connection.dialect.identifier_preparer.quote
+    return f"{quote(schema)}.{quote(name)}" if schema else quote(name)
+
+
 class CheckpointRow:
     """The statements on one projection's row."""
 

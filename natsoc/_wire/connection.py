@@ -31,6 +31,8 @@ from natsoc._wire.pace import Pace
 T = TypeVar("T")
 
 TICK = 0.02
+_IDLE_TICK = 0.5
+"""While all that is open is held by the server on purpose, as an idle consumer's pull is."""
 _FRAMES_PER_FLUSH = 128
 _EXCHANGES_PER_WRITE, _BYTES_PER_WRITE = 16, 2**16
 _logger = logging.getLogger("natsoc")
@@ -70,6 +72,7 @@ class Connection:
         self._submitted = self._sent = self._answered = 0
         self._reconnects = client.stats["reconnects"]
         self._ticker: asyncio.TimerHandle | None = None
+        self._tick_seconds = TICK
         self._idle: asyncio.Future[None] | None = None
         self._is_sending = False
         self._at_close: set[Callable[[], Awaitable[None]]] = set()
@@ -182,9 +185,15 @@ class Connection:
         self._submitted += 1
         exchange.reply_subject = f"{self._inbox}.{self._submitted}".encode()
         self._open[exchange.reply_subject] = exchange
-        if self._ticker is None:
-            self._ticker = self._loop.call_later(TICK, self._tick)
+        if self._ticker is None or self._tick_seconds != TICK:
+            self._tick_after(TICK)
         return True
+
+    def _tick_after(self, seconds: float) -> None:
+        if self._ticker:
+            self._ticker.cancel()
+        self._tick_seconds = seconds
+        self._ticker = self._loop.call_later(seconds, self._tick)
 
     async def drained(self) -> None:
         """Let what was submitted reach the socket, as far as a few turns of the loop allow."""
@@ -405,7 +414,7 @@ class Connection:
                 # reply; nor does waiting behind earlier requests that are being answered.
                 replied = len(exchange.replies) > exchange.replies_at_last_tick
                 moving = replied or 0 < answered < exchange.sent
-                exchange.silence = 0 if moving else exchange.silence + TICK
+                exchange.silence = 0 if moving else exchange.silence + self._tick_seconds
                 exchange.replies_at_last_tick = len(exchange.replies)
             if closed or now >= exchange.expires or exchange.silence > exchange.max_silence:
                 if exchange.sent and exchange.is_prompt:
@@ -417,5 +426,14 @@ class Connection:
             self._outbox.popleft()
         if self._outbox:
             wake(self._idle)
-        waiting = self._open or (self._overdue and not closed)
-        self._ticker = self._loop.call_later(TICK, self._tick) if waiting else None
+        self._ticker = None
+        if self._overdue and not closed:
+            self._tick_after(TICK)
+        elif self._open:
+            is_idle = all(_can_wait(exchange, now) for exchange in self._open.values())
+            self._tick_after(_IDLE_TICK if is_idle else TICK)
+
+
+def _can_wait(exchange: Exchange, now: float) -> bool:
+    is_held = bool(exchange.sent) and not exchange.is_prompt
+    return is_held and exchange.expires > now + _IDLE_TICK

@@ -4,99 +4,87 @@ import math
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from functools import partial
-from time import time_ns
+from time import monotonic, time_ns
 from typing import Any
 
 from natsoc._errors import OutcomeUnknown, Unavailable
 from natsoc._exposure import as_raised, keepable
-from natsoc._format.checkpoints import Stuck
+from natsoc._format.checkpoints import Stuck, describe_error
 from natsoc._format.times import to_nanoseconds
-from natsoc._leases.lease import Lease
-from natsoc._projections.jobs import Item
-from natsoc._projections.state import ProjectionState
+from natsoc._projections.term import Term
 from natsoc._tasks import run_together
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE, Backoff
 from natsoc._workflows.agenda import Agenda
-from natsoc._workflows.index import Index, TimerStore
+from natsoc._workflows.index import Index
 from natsoc._workflows.rule import Rule
 
 AFTER_FAILURE = Backoff(0.025, 60)
+_CLOCK_SECONDS = 1.0
+"""How often the clock is read while a deadline is pending, since it can be set forward."""
 
 
 class Firings:
-    """One term's. The dispatcher runs them, beside the job that keeps the index."""
+    """One term's chores."""
 
-    def __init__(self, rule: Rule[Any], state: ProjectionState, lease: Lease, slots: int) -> None:
-        assert isinstance(state.store, TimerStore)
+    def __init__(self, term: Term, rule: Rule[Any], agenda: Agenda, index: Index) -> None:
+        self._term = term
         self._rule = rule
-        self._state = state
-        self._store = state.store
-        self._lease = lease
-        self._index = Index(state.store, lease)
-        self._agenda = Agenda(slots)
-        self._head = math.inf
-        """Nothing fires until the index has reached this, or the oldest might not be first."""
-
-    async def load(self) -> None:
-        async for id, due, revision in self._store.entries(self._lease.stored.beat):
-            self._index.revisions[id] = revision
-            self._agenda.set(id, due)
-        session = self._state.session
-        self._head, _ = await session.head(">", session.deadline())
-
-    async def update(self, events: list[Item]) -> None:
-        """The projection's handler."""
-        newest = {event.aggregate[1]: event.record.sequence for event in events}
-        due_after = partial(self._rule.due_after, self._state.session)
-        found = await run_together(due_after(id, sequence) for id, sequence in newest.items())
-        times = dict(zip(newest, found, strict=True))
-        for id, due in times.items():
-            self._agenda.set(id, due)
-        await self._index.write(times)
+        self._agenda = agenda
+        self._index = index
 
     @property
     def seconds_to_next(self) -> float:
-        if self._state.reached < self._head:
-            return math.inf
-        return (self._agenda.next_due - time_ns()) / 1e9
+        seconds = self._agenda.pause_ends - monotonic()
+        if (time := self._next_time) < math.inf:
+            seconds = min(seconds, (time - time_ns()) / 1e9, _CLOCK_SECONDS)
+        return seconds
 
     def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
-        time = self._agenda.next_due
-        id = self._agenda.take(time) if self.seconds_to_next <= 0 else None
+        self._agenda.end_pauses(monotonic(), time_ns())
+        time = self._next_time
+        id = self._agenda.take(time) if time <= time_ns() else None
         return None if id is None else partial(self._look, id, time)
 
     @property
-    def failure(self) -> tuple[Exception, Stuck] | None:
-        for id, (error, _, since) in self._agenda.failing.items():
-            return error, Stuck(0, self._rule.repository.store.filter(id), since)
-        return None
+    def _next_time(self) -> float:
+        """Nothing fires until the index has caught up, or the oldest might not be first."""
+        return self._agenda.next_due if self._term.state.reached >= self._term.head else math.inf
 
     async def _look(self, id: str, time: float) -> None:
-        revision = self._index.revisions.get(id)
-        try:
-            fired, due = await self._rule.look(id, datetime.now(UTC))
-            if revision and due is None and not fired:  # No event may come to remove its entry.
-                await self._index.swap(id, None, revision, self._state.session.deadline())
-        except Exception as error:
-            self._state.check_connected()
-            self._fail(id, keepable(error), time)
-        else:
-            self._agenda.finish(id, due)
+        term = self._term
+        async with term.state.step_lock:
+            if not term.may_work:
+                return
+            revision = self._index.revisions.get(id)
+            try:
+                fired, due = await self._rule.look(id, datetime.now(UTC))
+                if revision and due is None and not fired:  # No event may come to remove its entry.
+                    await self._index.swap(id, None, revision, term.session.deadline())
+            except Exception as error:
+                term.state.check_connected()
+                self._fail(id, keepable(error), time)
+            else:
+                self._agenda.finish(id, due)
+                term.health.clear(id)
 
     def _fail(self, id: str, error: Exception, time: float) -> None:
-        """It goes behind all that is due after a pause, so failures cannot take every slot."""
-        attempt, name = self._agenda.attempt(id), self._state.name
+        term = self._term
+        attempt = self._agenda.failures.get(id, 0) + 1
+        where = f"{term.definition.title} failed on {id!r}"
         trace = error if attempt == 1 else None
-        logger.error(
-            "timer %s failed on %r, attempt %d: %r", name, id, attempt, error, exc_info=trace
-        )
+        logger.error("%s, attempt %d: %s", where, attempt, describe_error(error), exc_info=trace)
         is_outage = isinstance(error, Unavailable | OutcomeUnknown)
-        if not (is_outage and self._lease.overdue):  # Then all wait, and this one keeps its place.
-            time = time_ns() + (AFTER_OUTAGE if is_outage else AFTER_FAILURE).seconds(attempt) * 1e9
+        if is_outage and term.lease.overdue:  # All wait until that has ended.
+            self._agenda.fail_in_place(id, time)
+        else:
+            pause = (AFTER_OUTAGE if is_outage else AFTER_FAILURE).seconds(attempt)
+            self._agenda.fail(id, monotonic() + pause)
         # Any number of aggregates can be failing, and a traceback would keep its frames alive.
         as_raised(error).__traceback__ = None
-        self._agenda.fail(id, error, time_ns(), time)
+        earlier = term.health.failure_of(id)
+        filter = self._rule.repository.store.filter(id)
+        term.health.note(id, error, earlier.stuck if earlier else Stuck(0, filter, time_ns()))
 
 
 async def fire_all(

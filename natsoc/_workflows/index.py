@@ -5,17 +5,17 @@ entry that the worker wrote itself, or saw before a write of its lease went thro
 """
 
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from natsoc._errors import InvalidInput, Unsupported
-from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._errors import Unsupported
 from natsoc._format.timers import entry_key, entry_value, read_entry
 from natsoc._leases.lease import Lease
 from natsoc._log.session import Session
 from natsoc._projections.sink import KvCheckpoint, KvStore
 from natsoc._tasks import run_together
 from natsoc._time import Deadline
+
+_REMEMBERED = 25_000
 
 
 class Entry(NamedTuple):
@@ -25,28 +25,12 @@ class Entry(NamedTuple):
 
 
 class TimerCheckpoint(KvCheckpoint):
-    def __init__(self, store: str, bucket: str | None, lease: float) -> None:
-        super().__init__(bucket=bucket, lease=lease)
-        self._store = store
-
     def _open(self, session: Session, name: str) -> "TimerStore":
-        bucket = session.bucket("timers", self._bucket)
-        return TimerStore(session, bucket, name, self._lease, self._store)
+        return TimerStore(session, session.bucket("timers", self._bucket), name, self._lease)
 
 
-@dataclass
 class TimerStore(KvStore[None]):
-    store: str
     idempotent = True
-
-    async def load(self) -> StoredCheckpoint | None:
-        stored = await super().load()
-        if stored and stored.stores and stored.stores != (self.store,):
-            raise InvalidInput(
-                f"timer {self.name} belongs to store {stored.stores[0]}, so it cannot be on "
-                f"{self.store} too; give this one another name"
-            )
-        return stored
 
     async def entries(self, beat: int) -> AsyncIterator[Entry]:
         """Those that were written before the checkpoint's write `beat`.
@@ -73,10 +57,11 @@ class Index:
         self.revisions: dict[str, int] = {}  # by id
         self._store = store
         self._lease = lease
+        self._written: dict[str, int] = {}
+        """Some of the times that it has written itself."""
 
     async def write(self, times: Mapping[str, int | None]) -> None:
-        """An unchanged time is written too, or a deposed worker's write could still replace it."""
-        ids = [id for id, due in times.items() if due is not None or id in self.revisions]
+        ids = [id for id, due in times.items() if self._needs_write(id, due)]
         deadline, bucket = self._store.session.deadline(), self._store.bucket
         while ids:
             writes = (self.swap(id, times[id], self.revisions.get(id, 0), deadline) for id in ids)
@@ -88,13 +73,21 @@ class Index:
                 for id, entry in zip(ids, found, strict=True):
                     self.revisions[id] = entry.sequence if entry else 0
 
+    def _needs_write(self, id: str, due: int | None) -> bool:
+        """Another worker's entry is written even if unchanged, or that one could replace it."""
+        return id in self.revisions if due is None else due != self._written.get(id)
+
     async def swap(self, id: str, due: int | None, revision: int, deadline: Deadline) -> bool:
         """`False` if the entry is no longer at `revision`."""
         key, bucket = entry_key(self._store.key, id), self._store.bucket
+        self._written.pop(id, None)
+        if len(self._written) >= _REMEMBERED:
+            self._written.clear()
         if due is None:
             if is_gone := await bucket.delete(key, deadline, revision=revision):
                 self.revisions.pop(id, None)
             return is_gone
         if new := await bucket.put(key, entry_value(due), deadline, revision=revision):
             self.revisions[id] = new
+            self._written[id] = due
         return new is not None

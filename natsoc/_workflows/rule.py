@@ -9,14 +9,11 @@ from typing import Any, Generic, NamedTuple
 
 from natsoc._checks import check_time
 from natsoc._domain.history.isolation import S
-from natsoc._domain.history.loading import at_head
 from natsoc._domain.repository import Repository
 from natsoc._domain.unit import UnitOfWork, atomically
 from natsoc._errors import InvalidInput
 from natsoc._format.times import to_nanoseconds
-from natsoc._log.session import Session
 from natsoc._tasks import is_cancelled
-from natsoc._workflows.agenda import AT_ONCE
 
 
 class Look(NamedTuple):
@@ -31,23 +28,17 @@ class Rule(Generic[S]):
     due: Callable[[S], datetime | None]
     work: Callable[[UnitOfWork, str, datetime], Awaitable[object]]
 
-    async def due_after(self, session: Session, id: str, sequence: int) -> int | None:
-        """The aggregate's time, from its state at the event at `sequence` or a later one."""
-        states = self.repository._states
-        try:
-            view = states.cached(session, id)
-            if not view or view.tip.sequence < sequence:
-                view, _ = await at_head(states, session, id, session.deadline(), at_least=sequence)
-            return self._time(view.state.lend(), view.tip.version)
-        except Exception:
-            return AT_ONCE  # A look meets the error again, where it holds up no other aggregate.
+    def time_of(self, state: S) -> int | None:
+        """A number, since datetimes of one zone compare by the wall clock, which can go back."""
+        time = self.due(state)
+        return None if time is None else to_nanoseconds(check_time("the result of due", time))
 
     async def look(self, id: str, now: datetime) -> Look:
         """Fire, if the aggregate is due at `now` and stays as it is until the commit."""
 
         async def due_in(unit: UnitOfWork) -> int | None:
             loaded = await unit.load(self.repository, id)
-            return self._time(loaded.state, loaded.version)
+            return self.time_of(loaded.state) if loaded.version else None  # or it was purged
 
         async def fire(unit: UnitOfWork) -> Look:
             before = await due_in(unit)
@@ -70,8 +61,3 @@ class Rule(Generic[S]):
             return Look(True, after)
 
         return (await atomically(self.repository.store.log, fire)).value
-
-    def _time(self, state: S, version: int) -> int | None:
-        """A number, since datetimes of one zone compare by the wall clock, which can go back."""
-        time = self.due(state) if version else None  # An aggregate with no events was purged.
-        return None if time is None else to_nanoseconds(check_time("the result of due", time))

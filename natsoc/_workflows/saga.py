@@ -1,21 +1,21 @@
 """The checkpoint of a projection whose effects are commands."""
 
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from natsoc._checks import check_seconds
+from natsoc._domain.event import Recorded
 from natsoc._domain.unit import UnitOfWork, run_once
 from natsoc._errors import InvalidInput, OutcomeUnknown, Unavailable, Unfit
 from natsoc._format.buckets import check_bucket_name
 from natsoc._format.checkpoints import LastStep, StoredCheckpoint
-from natsoc._format.commits import event_id, read_stamp
+from natsoc._format.commits import read_stamp
 from natsoc._format.keys import STREAM_SCOPE, make_key, step_key, stored_key_id
-from natsoc._format.record import Record
 from natsoc._log.log import Log
 from natsoc._log.session import Replaced, Session
-from natsoc._projections.sink import Checkpoint, KvStore, TargetLost
+from natsoc._projections.sink import Checkpoint, Handle, KvStore, TargetLost
 
 
 class LogCheckpoint(Checkpoint[UnitOfWork]):
@@ -64,13 +64,14 @@ class _SagaStore(KvStore[UnitOfWork]):
         await self._check_kept(stored.last_step)
         self._last_step = stored.last_step
 
-    async def call(
-        self, handle: Callable[[UnitOfWork], Awaitable[None]], target: UnitOfWork, record: Record
-    ) -> None:
-        key = make_key(step_key(self.name, event_id(record)), STREAM_SCOPE)
+    def wrap(self, handle: Handle[UnitOfWork]) -> Handle[UnitOfWork]:
+        return partial(self._step, handle)
+
+    async def _step(self, handle: Handle[UnitOfWork], event: Recorded[Any], _: object) -> None:
+        key = make_key(step_key(self.name, event.event_id), STREAM_SCOPE)
         assert key
         try:
-            position = await run_once(self.target, handle, key)
+            position = await run_once(self.target, partial(handle, event), key)
         except (Unavailable, Replaced):  # The target may have been restored, or made anew.
             with suppress(Unavailable):
                 await self._check_kept(self._last_step)

@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from copy import copy
 from datetime import UTC, datetime
-from functools import partial
 from inspect import iscoroutinefunction
-from typing import Any
 
-from natsoc._checks import check_count, check_time
+from natsoc._checks import check_time
 from natsoc._domain.context import NO_CONTEXT, current_context
 from natsoc._domain.event import E
 from natsoc._domain.history.isolation import S
@@ -17,32 +16,33 @@ from natsoc._domain.unit import UnitOfWork
 from natsoc._errors import Behind, InvalidInput
 from natsoc._format.subjects import check_name
 from natsoc._format.timers import stored_name
-from natsoc._leases.lease import Lease
-from natsoc._projections.definition import check_function, check_size
-from natsoc._projections.projection import Projection
-from natsoc._projections.state import ProjectionState
+from natsoc._projections.definition import Definition, check_function, check_size
+from natsoc._projections.derived import digest_of
+from natsoc._projections.handlers import Handler
+from natsoc._projections.runnable import Runnable
+from natsoc._projections.term import Term
 from natsoc._tasks import background_task
 from natsoc._workflows.agenda import Agenda
+from natsoc._workflows.deadlines import Deadlines
 from natsoc._workflows.firings import Firings, fire_all
 from natsoc._workflows.index import TimerCheckpoint, TimerStore
 from natsoc._workflows.rule import Rule
 
-_BATCH = 256
-"""So many aggregates may be loaded at once."""
+_BATCH = 1000
 
 
-class Timer(Projection[None]):
+class Timer(Runnable):
     """Runs `await work(unit, id, now)` for each aggregate whose time, `due(state)`, has come.
 
     The unit guards the aggregate, and `work` must leave it due later or not at all. `due` is pure,
-    and gives a time with a zone, or `None`. Raise `revision` when its answers change.
+    and gives a time with a zone, or `None`. When its code or the repository's changes, every time
+    is worked out again. Raise `revision` for a change that the code does not show, as in a library,
+    and with `digest=False` for every change.
 
     Up to `concurrency` aggregates fire at once. `work` has no time limit, and `stop` waits for it.
     No two timers in a bucket may share a name. A timer passes gaps in the stream. Its `wait` and
     `caught_up` are about the index of due times, not about firings.
     """
-
-    _decodes = False  # An unreadable event must hold up only its own aggregate.
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class Timer(Projection[None]):
         due: Callable[[S], datetime | None],
         work: Callable[[UnitOfWork, str, datetime], Awaitable[object]],
         revision: int = 1,
+        digest: bool = True,
         concurrency: int = 16,
         bucket: str | None = None,
         lease: float = 5.0,
@@ -70,25 +71,17 @@ class Timer(Projection[None]):
         self._rule = Rule(repository, due, work)
         self._slots = check_size("concurrency", concurrency)
         self._lease_seconds = lease
-        self._firings: Firings | None = None
-        self._make_another = partial(
-            Timer,
-            name,
-            repository,
-            due=due,
-            work=work,
-            revision=revision,
-            bucket=bucket,
-            lease=lease,
-        )
-        super().__init__(
-            stored_name(self._name, check_count("revision", revision, least=1)),
-            [repository.store],
-            self._update,
-            checkpoint=TimerCheckpoint(repository.store.name, bucket, lease),
+        code = digest_of(f"timer {name}", repository, due, revision, digest)
+        definition: Definition[None] = Definition(
+            name=stored_name(self._name, revision),
+            codecs={repository.store.name: repository.store._codec},
+            kind="timer",
             allow_gaps=True,
             batch_size=_BATCH,
+            digest=code,
         )
+        checkpoint = TimerCheckpoint(bucket=bucket, lease=lease)
+        super().__init__(repository.store.log, definition, checkpoint)
 
     @property
     def name(self) -> str:
@@ -101,7 +94,8 @@ class Timer(Projection[None]):
         """
         now = datetime.now(UTC) if now is None else check_time("now", now)
         # A second worker, which fires nothing, keeps the index; or stands by, if another does that.
-        indexer = self._make_another()
+        indexer = copy(self)
+        Runnable.__init__(indexer, self._log, self._definition, self._checkpoint)
         indexer._slots = 0
         async with (
             background_task(indexer.run()) as running,
@@ -133,11 +127,8 @@ class Timer(Projection[None]):
             raise next(iter(failures.values()))
         return total
 
-    async def _begin_term(self, state: ProjectionState, lease: Lease) -> Firings:
-        self._firings = Firings(self._rule, state, lease, self._slots)
-        await self._firings.load()
-        return self._firings
-
-    async def _update(self, events: list[Any], _: None) -> None:
-        assert self._firings
-        await self._firings.update(events)
+    async def _begin_term(self, term: Term) -> Handler[None]:
+        deadlines = Deadlines(term, self._rule, Agenda(self._slots))
+        await deadlines.load()
+        term.chores.append(Firings(term, self._rule, deadlines.agenda, deadlines.index))
+        return deadlines

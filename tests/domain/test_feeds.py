@@ -72,7 +72,7 @@ async def test_a_slow_feed_holds_up_no_other_keeps_little_and_loses_nothing(stor
         reading = asyncio.create_task(take(quick, count + 1))
         await store.log.ingest(Message("account.a.Deposited", data % n) for n in range(count))
         assert await reading == list(range(-1, count))
-        assert len(slow._feed._tail._buffer or ()) * 1000 < hub._BUFFER_BYTES
+        assert len(slow._feed._tail._buffer or ()) * 1000 < hub.BUFFER_BYTES
         assert await waiting + await take(slow, count - 1) == list(range(count))
 
 

@@ -38,7 +38,10 @@ async def test_messaging_spans_name_the_server_and_client_but_no_credentials(
     async with client(natsoc_url if url.username else f"nats://ann:hunter2@{url.netloc}") as nc:
         async with Log(natsoc_stream, subjects=["order.>"]).connect(nc) as log:
             store, orders = orders_on(log)
-            await project(store, (await orders.execute("1", place)).position)
+            position = (await orders.execute("1", place)).position
+            async with running(view := Projection("totals", [store], ignore)):
+                await view.wait(position, timeout=30)
+                lag = measured()["natsoc.projection.lag"]
         for operation in ("load", "commit", "project", "handle"):
             (span,) = spans(operation)
             assert span.attributes["server.address"] == url.hostname
@@ -46,7 +49,7 @@ async def test_messaging_spans_name_the_server_and_client_but_no_credentials(
             assert span.attributes["messaging.client.id"] == str(nc.client_id)
             assert "hunter2" not in span.to_json()
     assert "server.address" not in spans("execute")[0].attributes
-    assert "server.address" not in measured()["natsoc.projection.lag"].attributes
+    assert "server.address" not in lag.attributes
 
 
 async def test_spans_follow_the_client_to_another_server(spans, natsoc_url, natsoc_stream):

@@ -7,13 +7,12 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from natsoc import ANY, EventStore, InvalidInput, Projection, Unsupported
+from natsoc import InvalidInput, Projection, Unsupported
 from natsoc.sql import SqlCheckpoint
 from tests.projections.support import (
     DURABLE,
     SQL,
     Boom,
-    Counted,
     Poison,
     execute,
     named,
@@ -21,7 +20,7 @@ from tests.projections.support import (
     on,
     until_parked,
 )
-from tests.support import PATIENCE, api, cancel, soon, warnings_in
+from tests.support import PATIENCE, api, cancel, soon
 
 pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
 
@@ -230,36 +229,3 @@ if "postgres" in SQL:
             await model.close()
             await engine.dispose()
             await execute(model.engine, f"DROP OWNED BY {role}", f"DROP ROLE {role}")
-
-
-@on(*DURABLE)
-@pytest.mark.parametrize("has_history", [True, False])
-async def test_a_store_that_is_added_too_late_is_warned_of_until_a_reset(
-    model, caplog, has_history
-):
-    async def ignore(*_):
-        pass
-
-    async def warnings_of_a_run(*stores):
-        caplog.clear()
-        await model.start(view := projection(*stores))
-        await view.caught_up(PATIENCE)
-        await view.stop()
-        return warnings_in(caplog)
-
-    def projection(*stores):
-        return Projection("view", stores, ignore, checkpoint=model.checkpoint(60), clear=ignore)
-
-    other = EventStore(model.log, "other", Counted)
-    if has_history:
-        await other.append("1", [Counted(n=1)], expect=ANY)
-    await model.write(1)
-    assert await warnings_of_a_run(model.store) == []
-    await other.append("1", [Counted(n=2)], expect=ANY)
-    for _ in range(2):
-        found = await warnings_of_a_run(model.store, other)
-        assert ["events of other" in text and "reset it" in text for text in found] == [
-            True
-        ] * has_history
-    await projection(model.store, other).reset()
-    assert await warnings_of_a_run(model.store, other) == []

@@ -167,7 +167,7 @@ async def test_skip_of_an_event_that_is_being_retried_waits_for_that(
     await gate.reached.wait()
     await until_parked(view, {"1": 1})
     skipping = asyncio.create_task(view.skip(at[100]))
-    await until(lambda: view._worker._dispatcher._schedule._dropping)
+    await until(lambda: view._runner._term.schedule._dropping)
     assert not skipping.done()
     gate.open.set()
     await soon(skipping)

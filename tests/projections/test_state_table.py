@@ -165,8 +165,9 @@ async def test_each_event_is_folded_once_and_a_long_history_outlasts_many_short_
             await tallies.add(f"{round}-{id}", 1)
     view = await tallies.running()
     await view.caught_up(PATIENCE)
-    assert tallies.folded == 630 and len(view._folding._recent) + len(view._folding._long) == 5
+    assert tallies.folded == 630
     await view.wait(await tallies.add("0-0", 5), PATIENCE)
+    assert tallies.folded == 632, "a short history was not kept, and is read again"
     rows = await tallies.rows()
     assert (rows["long"], rows["0-0"], len(rows)) == (600, 6, 31)
 

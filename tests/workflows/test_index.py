@@ -43,8 +43,8 @@ async def test_a_new_worker_takes_the_deadlines_from_the_index_and_not_from_hist
 
     ids, asked = ["a.b", "Zoë =", "*", *map(str, range(40))], []
     await asyncio.gather(*(shop.place(id, NOON) for id in ids))
-    await shop.timer().fire_due()
-    async with running(timer := (await open_shop()).timer(due=due)):
+    await shop.timer(digest=False).fire_due()
+    async with running(timer := (await open_shop()).timer(due=due, digest=False)):
         await timer.wait(await shop.place("now", after(0)))
         await until(lambda: shop.has_expired("now"))
     assert NOON not in [order.pay_by for order in asked]
@@ -202,7 +202,7 @@ async def test_a_deposed_worker_cannot_undo_its_successors_entry(shop, stale, de
         await deposed.write({"a": stale})
     await successor.write({"a": 7})
     with pytest.raises(Deposed):
-        await deposed.write({"a": 99} if deposed_is_first else {"a": stale})
+        await deposed.write({"a": 98} if deposed_is_first else {"a": stale})
     assert await times_in(timer) == {"a": 7}
 
 
@@ -255,12 +255,13 @@ def test_the_agenda_never_forgets_the_latest_time_nor_looks_twice_at_once(steps)
             agenda.finish(id, looking.pop(id))
         elif step == "fail" and id in looking:
             del looking[id]
-            agenda.fail(id, ValueError(), 0, 0)
+            agenda.fail(id, 5) if time else agenda.fail_in_place(id, 0)
     for id, time in looking.items():
         agenda.finish(id, time)
+    agenda.end_pauses(5, 0)
     looked_at = {}
     while (time := agenda.next_due) < 10:
         looked_at[id := agenda.take(time)] = time
         agenda.finish(id, None)
     assert all(looked_at[id] <= time for id, time in true_times.items() if time)
-    assert not agenda.failing
+    assert not agenda.failures

@@ -3,14 +3,13 @@
 from dataclasses import is_dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic
-from uuid import uuid4
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic_core import to_json
 
 from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
-from natsoc._domain.digest.code import digest_code
+from natsoc._domain.digest.folds import FoldDigest
 from natsoc._domain.history import saved_hints
 from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.isolation import Isolated, S
@@ -84,31 +83,13 @@ class SnapshotStore(Generic[S]):
         self._shape = sha256(to_json(shape)).hexdigest()[:16]
         self._settings = settings
         self._codec = codec
-        self._fold = fold
         self._warnings = Warnings()
         self._isolate = isolate
         self._name: str = getattr(kind, "__name__", "state")
-        self._digest: str | None = None
-
-    def read_code(self) -> None:
-        """Before the first fold, which may change what the code reaches.
-
-        When the repository is made, its module may not yet have defined all that.
-        """
-        if self._digest is not None or not self._settings._digest:
-            return
-        fold = self._fold
-        events = {name: payload and payload.cls for name, payload in self._codec.by_name.items()}
-        try:
-            self._digest = digest_code([fold.initial, fold.evolve], events, self._settings._state)
-        except Exception as error:
-            self._digest = uuid4().hex[:16]
-            logger.warning(
-                "no other process will use the snapshots of store %s, since reading its code "
-                "raises %r; give Snapshots digest=False",
-                self._codec.store,
-                error,
-            )
+        self.digest: FoldDigest | None = None
+        if settings._digest:
+            otherwise = f"no other process will use the Snapshots of store {codec.store}"
+            self.digest = FoldDigest([fold.initial, fold.evolve], codec.classes, kind, otherwise)
 
     async def load(self, session: Session, view: View, deadline: Deadline) -> View | None:
         """Fill in an empty view, if there is a snapshot that can be used."""
@@ -206,10 +187,8 @@ class SnapshotStore(Generic[S]):
         return session.bucket("snapshots", self.bucket_name)
 
     def _key(self, id: str) -> str:
-        self.read_code()
-        return snapshot_key(
-            self._codec.store, id, self._name, self._settings._revision, self._digest
-        )
+        digest = self.digest.read() if self.digest else None
+        return snapshot_key(self._codec.store, id, self._name, self._settings._revision, digest)
 
 
 def _without_docstrings(schema: object) -> object:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic
 
 from natsoc._domain.codec import Codec, Draft
+from natsoc._domain.digest.folds import FoldDigest
 from natsoc._domain.event import E
 from natsoc._domain.history.events import Events
 from natsoc._domain.history.fold import Fold
@@ -34,6 +35,8 @@ class States(Generic[S, E]):
     """How many of the latest aggregates that commands had to read were new."""
     distrust: int = 0
     """It rises with each cached state that proves stale, and falls each time that it is asked."""
+    digests: list[FoldDigest] = field(default_factory=list)
+    """Those that have yet to be read, before the next fold."""
     _cache: OrderedDict[str, View] = field(default_factory=OrderedDict)  # by id
     _era: Era | None = None
 
@@ -53,8 +56,8 @@ class States(Generic[S, E]):
         return View(lane, self, id, era, NO_EVENTS, self.initial(), KeyIndex())
 
     def initial(self) -> Isolated[S]:
-        if self.snapshots:
-            self.snapshots.read_code()
+        while self.digests:
+            self.digests.pop().read()
         return self.isolate(self.fold.initial())
 
     def cached(self, session: Session, id: str) -> View | None:

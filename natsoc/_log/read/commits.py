@@ -7,7 +7,14 @@ single node stops half way if it runs out of storage, and a backup taken under w
 from collections.abc import Sequence
 
 from natsoc._errors import HistoryLost
-from natsoc._format.commits import Stamp, commit_end, is_marker, read_stamp, same_commit
+from natsoc._format.commits import (
+    Stamp,
+    commit_end,
+    commit_start,
+    is_marker,
+    read_stamp,
+    same_commit,
+)
 from natsoc._format.record import Record, was_sourced
 from natsoc._log.read.reader import Reader
 from natsoc._time import Deadline
@@ -60,8 +67,7 @@ def is_torn(record: Record, later: Record | None, head: int) -> bool:
 
 
 def describe_tear(stream: str, record: Record) -> Finding:
-    stamp = read_stamp(record)
-    first = record.sequence - (max(stamp.place - 1, 0) if stamp else 0)
+    first = commit_start(record)
     return Finding(
         True,
         f"stream {stream} holds only a first part of the commit at sequence {first}: the server "

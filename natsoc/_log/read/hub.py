@@ -1,39 +1,59 @@
-"""Many feeds on one consumer.
+"""Many readers on one consumer.
 
-Each feed reads its history by itself. New messages come from a hub, which follows a filter that
-covers them all. A feed that falls too far behind leaves the hub, and catches up by reading again.
+Each feed or projection reads its history by itself. New messages come from a hub, which follows a
+filter that covers them all. One that falls too far behind catches up by reading again.
 """
 
 import asyncio
 from collections.abc import Callable
 from contextvars import Context
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import anyio
 
+from natsoc._errors import Unavailable
 from natsoc._format.record import Record, stored_size, stored_time
-from natsoc._log.read.feed import Feed
 from natsoc._log.read.reader import Head, Reader
 from natsoc._log.read.scan import Pages
 from natsoc._log.read.tail import Tail
-from natsoc._time import Deadline
+from natsoc._telemetry import logger
+from natsoc._time import AFTER_OUTAGE, Deadline
+from natsoc._wire.denials import Denied
 
-_BUFFER_BYTES = 512 * 1024
-_RECORD_BYTES = 200
+BUFFER_BYTES = 512 * 1024
+RECORD_BYTES = 200
+"""What a record takes in memory, beside its stored size."""
+
+
+class Member(Protocol):
+    @property
+    def part(self) -> str | None:
+        """`None` if it wants all that the hub has."""
+
+    def offer(self, record: Record) -> None: ...
+
+    def note_silence(self, outage: Unavailable | None) -> None:
+        """For one that wants all: the leader has nothing new, or cannot be asked for now."""
+
+    def fail(self, error: Exception) -> None:
+        """The hub has ended, and it is no longer a member."""
 
 
 class Hub:
     """It follows `filter` while it has members. `part_of` tells whose each subject is."""
 
-    def __init__(self, reader: Reader, filter: str, part_of: Callable[[str], str]) -> None:
+    def __init__(self, reader: Reader, filter: str, part_of: Callable[[str], str] = str) -> None:
+        self.cursor = 0
+        """Its members are offered every record after this sequence."""
         self._reader = reader
         self._filter = filter
         self._part_of = part_of
-        self._members: dict[str | None, set[SharedTail]] = {}  # by part; `None` wants all
+        self._members: dict[str | None, set[Member]] = {}  # by part
         self._task: asyncio.Task[None] | None = None
+        self._ending: set[asyncio.Task[None]] = set()
         self._begun = asyncio.Event()
 
-    async def join(self, member: "SharedTail") -> None:
+    async def join(self, member: Member) -> None:
         """It is then given every record of its part that a read from now on would miss."""
         self._members.setdefault(member.part, set()).add(member)
         if self._task is None:
@@ -41,7 +61,7 @@ class Hub:
             self._task = asyncio.create_task(self._run(), name="natsoc feeds", context=Context())
         await self._begun.wait()
 
-    async def leave(self, member: "SharedTail") -> None:
+    def leave(self, member: Member) -> None:
         members = self._members.get(member.part, set())
         members.discard(member)
         if not members:
@@ -49,23 +69,27 @@ class Hub:
         if not self._members and (task := self._task):
             self._task = None
             self._begun.set()
+            self._ending.add(task)
+            task.add_done_callback(self._ending.discard)
             task.cancel()
+
+    async def wait_until_ended(self) -> None:
+        """If its last member has left: until its consumer is deleted."""
+        if self._ending:
             with anyio.CancelScope(shield=True):
-                await asyncio.wait([task])
+                await asyncio.wait(self._ending)
 
     async def _run(self) -> None:
-        reader, begun = self._reader, self._begun
+        reader = self._reader
+        begun = self._begun
         try:
-            head, newest = await reader.head(self._filter, reader.deadline())
-            tail = Tail(reader, self._filter, head, stored_time(newest) if newest else None)
+            self.cursor, newest = await reader.head(self._filter, reader.deadline())
+            tail = Tail(reader, self._filter, self.cursor, stored_time(newest) if newest else None)
             begun.set()
-            must_check_fit = False  # Its members do that for themselves.
-            async with Feed(reader, self._filter, head, lambda *_: tail, must_check_fit) as feed:
-                async for record in feed:
-                    reader.note_seen(record.sequence)  # Whoever joins later must read up to here.
-                    for part in (self._part_of(record.subject), None):
-                        for member in self._members.get(part, ()):
-                            member.offer(record)
+            try:
+                await self._follow(tail)
+            finally:
+                await tail.close()
         except Exception as error:
             if self._task is asyncio.current_task():
                 members, self._members, self._task = self._members, {}, None
@@ -73,6 +97,31 @@ class Hub:
                     member.fail(error)
         finally:
             begun.set()
+
+    async def _follow(self, tail: Tail) -> None:
+        failures = 0
+        while True:
+            try:
+                records = await tail.next()
+            except Unavailable as error:
+                if isinstance(error, Denied) or self._reader.connection.closed:
+                    raise
+                logger.warning("still following %s: %s", self._filter, error)
+                self._note_silence(error)
+                await AFTER_OUTAGE.pause(failures := failures + 1)
+                continue
+            failures = 0
+            self.cursor = tail.cursor
+            for record in records:
+                for part in (self._part_of(record.subject), None):
+                    for member in tuple(self._members.get(part, ())):
+                        member.offer(record)
+            if not records:
+                self._note_silence(None)
+
+    def _note_silence(self, outage: Unavailable | None) -> None:
+        for member in tuple(self._members.get(None, ())):
+            member.note_silence(outage)
 
 
 class Part(NamedTuple):
@@ -104,10 +153,13 @@ class SharedTail(Tail):
     def offer(self, record: Record) -> None:
         if self._buffer is not None:
             self._buffer.append(record)
-            self._bytes += stored_size(record) + _RECORD_BYTES
-            if self._bytes > _BUFFER_BYTES and len(self._buffer) > 1:
+            self._bytes += stored_size(record) + RECORD_BYTES
+            if self._bytes > BUFFER_BYTES and len(self._buffer) > 1:
                 self._buffer = None
             self._changed.set()
+
+    def note_silence(self, outage: Unavailable | None) -> None:
+        """A feed waits either way."""
 
     def fail(self, error: Exception) -> None:
         self._buffer, self._error = None, error
@@ -116,7 +168,8 @@ class SharedTail(Tail):
     async def close(self) -> None:
         self._buffer = None
         self._changed.set()
-        await self._hub.leave(self)
+        self._hub.leave(self)
+        await self._hub.wait_until_ended()
 
     def _forget_unread(self) -> None:
         self._buffer = None

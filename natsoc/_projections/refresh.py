@@ -1,0 +1,183 @@
+"""Going over every aggregate again after the code has changed, in place and beside new events.
+
+It goes through the ids in their order, a few at a time, and the checkpoint's `stale_from` says how
+far it has got. Each value is computed as of the checkpoint, while new events go on. It is then
+stored between two jobs, unless one of them has stored a newer value meanwhile.
+
+Aggregates that fail are put aside until the end, and then tried together: their new values may
+only have clashed with old ones, as in a unique column. Only then does a failure count.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
+from time import monotonic, time_ns
+from typing import Any
+
+from natsoc._domain.store import EventStore
+from natsoc._errors import DecodeError, NatsocError
+from natsoc._exposure import keepable
+from natsoc._format.checkpoints import Stuck, describe_error
+from natsoc._format.record import Record
+from natsoc._leases.lease import Deposed
+from natsoc._projections.definition import LOOK_AHEAD, Stopped
+from natsoc._projections.folding import Derived, Folding
+from natsoc._projections.parking import Reason
+from natsoc._projections.term import Term
+from natsoc._telemetry import logger
+from natsoc._time import AFTER_HANDLER_FAILURE
+
+_AT_ONCE = 256
+
+
+class Refresh:
+    """One term's chores."""
+
+    def __init__(
+        self,
+        term: Term,
+        store: EventStore[Any],
+        folding: Folding[Any, Any],
+        replace: Callable[[list[Derived], Any], Awaitable[list[Derived]]],
+        stale_from: str,
+    ) -> None:
+        self._term = term
+        self._store = store
+        self._folding = folding
+        self._replace = replace
+        self._stale_from = stale_from
+        self._ids: list[str] | None = None
+        """Once they are listed: from the first that is stale on, in falling order."""
+        self._stale: set[str] = set()
+        self._untried: list[str] = []  # in falling order
+        self._attempts: dict[str, int] = {}
+        """Of those that are put aside. The one that has waited longest comes first."""
+        self._failures = 0  # in a row
+        self._due = -math.inf
+        logger.info("%s is refreshed, since its code has changed", term.definition.title)
+
+    def details(self) -> dict[str, str | None]:
+        """The checkpoint's fields."""
+        if self._ids is None:
+            return {"stale_from": self._stale_from}
+        while self._ids and self._ids[-1] not in self._stale:
+            self._ids.pop()
+        return {"stale_from": self._ids[-1] if self._ids else None}
+
+    def note_fresh(self, ids: Iterable[str]) -> None:
+        """Today's code has stored their values."""
+        self._stale.difference_update(ids)
+
+    @property
+    def seconds_to_next(self) -> float:
+        return self._due - monotonic()
+
+    def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
+        if self.seconds_to_next > 0:
+            return None
+        self._due = math.inf
+        return self._go_on
+
+    async def _go_on(self) -> None:
+        term = self._term
+        failure: tuple[Exception, Stuck | None] | None
+        try:
+            failure = await (self._list() if self._ids is None else self._refresh_some())
+        except (Deposed, Stopped):
+            raise
+        except Exception as error:
+            term.state.check_connected()
+            failure = keepable(error), None
+            why = describe_error(failure[0])
+            logger.warning("the refresh of %s will try again: %s", term.definition.title, why)
+        if failure:
+            self._failures += 1
+            term.health.note(self, *failure)
+            self._due = monotonic() + AFTER_HANDLER_FAILURE.seconds(self._failures)
+        else:
+            self._failures = 0
+            term.health.clear(self)
+            self._due = -math.inf if self._stale else math.inf
+
+    async def _list(self) -> None:
+        ids = []
+        try:
+            async for id in self._store.ids():
+                if id >= self._stale_from:
+                    ids.append(id)
+        except DecodeError as error:  # It comes last, for events that no id leads to.
+            logger.error(
+                "the refresh of %s passes over some: %s", self._term.definition.title, error
+            )
+        self._ids = sorted(ids, reverse=True)
+        self._stale = set(ids)
+        self._untried = self._ids.copy()
+
+    async def _refresh_some(self) -> tuple[Exception, Stuck] | None:
+        if self._untried:
+            failed = await self._refresh(self._untried[-_AT_ONCE:])
+            del self._untried[-_AT_ONCE:]
+            self._attempts |= {each.id: 0 for each in failed}
+            return None
+        self._attempts = {id: count for id, count in self._attempts.items() if id in self._stale}
+        failed = await self._refresh(list(self._attempts)[:LOOK_AHEAD])
+        failures = [failure for each in failed if (failure := await self._recover(each))]
+        return failures[0] if failures else None
+
+    async def _refresh(self, ids: list[str]) -> list[Derived]:
+        """Returns those that have failed."""
+        term = self._term
+        stored = term.lease.stored
+        ends = {each.id: each.sequences[0] - 1 for each in stored.parked}
+        wanted = [(id, ends.get(id, stored.sequence)) for id in ids if id in self._stale]
+        values = await self._folding.as_of(wanted)
+        async with term.state.step_lock, term.strategy.slot:
+            if not term.may_work:
+                return []
+            values = [each for each in values if each.id in self._stale]
+            async with term.state.store.step(term.lease, self.details) as target:
+                failed = await self._replace(values, target)
+            self.note_fresh({each.id for each in values} - {each.id for each in failed})
+        return failed
+
+    async def _recover(self, failed: Derived) -> tuple[Exception, Stuck] | None:
+        """As for an event. Returns the failure, unless the aggregate is skipped or parked."""
+        assert failed.error is not None
+        term = self._term
+        definition = term.definition
+        id = failed.id
+        error = keepable(failed.error)
+        attempt = self._attempts[id] = self._attempts.pop(id) + 1
+        why = describe_error(error)
+        trace = error if attempt == 1 else None
+        where = f"{definition.title} failed to refresh {id!r}"
+        logger.error("%s, attempt %d: %s", where, attempt, why, exc_info=trace)
+        stuck = Stuck(0, self._store.filter(id), time_ns())
+        if (earlier := term.health.failure_of(self)) and earlier.stuck:
+            stuck = Stuck(0, stuck.subject, earlier.stuck.since)
+        record = failed.record or await self._newest_handled(id)
+        if record is None:
+            return error, stuck
+        if await definition.ask_on_error(error, record, attempt) == "skip":
+            logger.warning("%s does not refresh %r", definition.title, id)
+        elif not self._park(id, record, Reason(why, attempt)):
+            return error, stuck
+        self._stale.discard(id)
+        return None
+
+    async def _newest_handled(self, id: str) -> Record | None:
+        """For an aggregate that cannot be loaded. A later event would meet that failure itself."""
+        session = self._term.session
+        with suppress(NatsocError):
+            sequence, record = await session.head(self._store.filter(id), session.deadline())
+            return record if sequence <= self._term.lease.stored.sequence else None
+        return None
+
+    def _park(self, id: str, record: Record, reason: Reason) -> bool:
+        """Its last event is parked, since a retry of that stores the aggregate's value."""
+        term = self._term
+        park_after = term.definition.park_after
+        if not park_after or reason.attempts < park_after or id not in self._stale:
+            return False
+        key = self._store.name, id
+        return term.schedule.park_earlier(key, record.sequence, reason, monotonic(), time_ns())

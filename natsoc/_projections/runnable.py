@@ -1,0 +1,253 @@
+"""What projections and timers have in common: they run, are waited for, and are reset."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskStatus
+
+from natsoc._checks import check_seconds
+from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unavailable
+from natsoc._format.checkpoints import StoredCheckpoint, describe_error
+from natsoc._format.tokens import Position
+from natsoc._log.log import Log
+from natsoc._projections import live
+from natsoc._projections.definition import Definition
+from natsoc._projections.handlers import Handler
+from natsoc._projections.health import Health, State
+from natsoc._projections.runner import OnLoss, Runner
+from natsoc._projections.sink import Checkpoint, MemoryStore
+from natsoc._projections.state import ProjectionState
+from natsoc._projections.term import Term
+from natsoc._projections.waiting import Goal, Waiters
+from natsoc._tasks import background_task, run_in_own_task, wake
+from natsoc._time import Deadline
+
+_RETRY_AFTER = 1.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Status:
+    state: State
+    """Of this process's run: stopped, standby, working, failing or lost."""
+    position: Position | None
+    """The checkpoint, or `None` if the projection has never started."""
+    head: Position
+    lag: int
+    """How many sequences the checkpoint is behind the head."""
+    error: Exception | None
+    """What the projection is failing on, here or in the process that works it."""
+    parked: int = 0
+    """How many events are parked."""
+
+
+class Runnable(ABC):
+    """A `Projection` or a `Timer`."""
+
+    def __init__(
+        self, _log: Log, _definition: Definition[Any], _checkpoint: Checkpoint[Any] | None, /
+    ) -> None:
+        self._log = _log
+        self._definition = _definition
+        self._checkpoint = _checkpoint
+        self._memory = MemoryStore()
+        self._bound: tuple[ProjectionState, Waiters] | None = None
+        self._runner: Runner | None = None
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    @property
+    def log(self) -> Log:
+        return self._log
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Work, or stand by, until stopped or cancelled. `task_group.start` returns at either.
+
+        A service uses `natsoc.running` instead, which also looks after a run that fails.
+        """
+        await self._run(task_status.started, on_loss=None)
+
+    async def wait(self, position: Position | None, timeout: float | None = None) -> None:
+        """Return once the read model shows `position`; else raise `Behind`.
+
+        `timeout` defaults to the log's; 0 looks once. This works also where it is not running.
+        With no `position` it returns at once.
+        """
+        if position is not None:
+            session = self._bind()[0].session
+            await self._wait(Goal(session.stream.check_position(position)), timeout)
+
+    async def caught_up(self, timeout: float | None = None) -> None:
+        """Wait for all that the log holds now, and for the end of any refresh after new code.
+
+        With no `timeout`, this raises `Behind` only when the checkpoint stands still for the log's.
+        """
+        head = await self._log.head()
+        state, _ = self._bind()
+        while True:
+            before = _progress(state)
+            try:
+                return await self._wait(Goal(head.sequence, is_fresh=True), timeout)
+            except Behind:
+                if timeout is not None or _progress(state) == before:
+                    raise
+
+    async def status(self) -> Status:
+        """Raises `Unavailable` if NATS or the checkpoint cannot be read.
+
+        A failure in another process comes as a `NatsocError` with its text.
+        """
+        state, _ = self._bind()
+        deadline = state.session.deadline()
+        head = await self._log.head()
+        stored = await self._read_checkpoint(deadline)
+        failure = state.error(stored)
+        idle: State = "lost" if isinstance(failure, HistoryLost) else "stopped"
+        return Status(
+            state=self._runner.health.state if self._runner else idle,
+            position=Position.parse(stored.position) if stored else None,
+            head=head,
+            lag=max(0, head.sequence - (stored.sequence if stored else 0)),
+            error=failure,
+            parked=stored.parked_count if stored else 0,
+        )
+
+    async def stop(self) -> None:
+        """Finish the events in hand, hand over to any standby, and let `run` return.
+
+        It returns when `run` has. From a handler, or a task started there, it returns at once.
+        """
+        if self._runner is None:
+            await asyncio.sleep(0)  # A task that was just created for `run` begins.
+        if runner := self._runner:
+            runner.state.session.deadline()  # which refuses a call from another event loop
+            runner.ask_to_stop()
+            if not runner.is_calling:
+                async with runner.state.step_lock.alone():
+                    runner.interrupt()
+                await asyncio.shield(runner.ended)
+
+    async def reset(self) -> None:
+        """Run `clear` and move the checkpoint back to `start`; whoever works it then rebuilds."""
+        state, waiters = self._bind()
+        store = state.store
+        if store.durable and not store.idempotent and self._definition.clear is None:
+            raise InvalidInput(f"projection {self.name} is durable, so reset needs its clear=")
+        if self._runner and self._runner.is_calling:
+            raise InvalidInput("a projection cannot be reset by its own handler")
+
+        from_clear: list[Exception] = []
+        clear = partial(self._definition.run_clear, failures=from_clear)
+        async with state.step_lock.alone():
+            if self._runner:
+                self._runner.interrupt()
+            first = await self._definition.first_checkpoint(state.session)
+            try:
+                await run_in_own_task(store.reset(self.name, first, clear, waiters.note_write))
+            except Exception as error:
+                if error in from_clear or isinstance(error, NatsocError):
+                    raise
+                raise Unavailable(
+                    f"projection {self.name} cannot reach its checkpoint: {error!r}; reset it again"
+                ) from error
+            state.note_fatal(None)
+        if store.durable:
+            live.announce_free(state)
+
+    @abstractmethod
+    async def _begin_term(self, term: Term) -> Handler[Any]:
+        """Called each time that this process has taken the lease."""
+
+    async def _run(self, on_start: Callable[[], None], on_loss: OnLoss | None) -> None:
+        if self._runner:
+            raise InvalidInput(f"projection {self.name} is already running; run each object once")
+        state, waiters = self._bind()
+        if not state.store.durable and self._begins_afresh(state):
+            self._memory.stored = None
+            waiters.note_write(None)
+        self._runner = runner = Runner(state, waiters, self._begin_term, on_loss)
+        state.health = runner.health
+        state.note_fatal(None)
+        state.coming_digest = self._definition.digest()
+        try:
+            async with background_task(runner.run()) as task:
+                try:
+                    await asyncio.wait([task, runner.started], return_when=asyncio.FIRST_COMPLETED)
+                    if runner.started.done() or task.exception() is None:
+                        on_start()
+                    await asyncio.wait([task])
+                finally:
+                    runner.ask_to_stop()  # in case the handler hides its cancellation
+            task.result()
+        except Exception as error:
+            state.note_fatal(runner.exposure.safe(error))
+            raise
+        finally:
+            try:
+                await waiters.finish_reading()
+            finally:
+                self._runner = None
+                state.health = Health()
+                state.coming_digest = ""
+                wake(runner.ended)
+
+    def _begins_afresh(self, state: ProjectionState) -> bool:
+        """A model in memory that cannot be cleared still has what earlier runs gave it."""
+        stored = self._memory.stored
+        if stored is None or self._definition.clear:
+            return True
+        return not state.session.stream.origin.owns(Position.parse(stored.position))
+
+    async def _wait(self, goal: Goal, timeout: float | None) -> None:
+        state, waiters = self._bind()
+        timeout = state.session.timeout if timeout is None else timeout
+        outcome = await waiters.wait(goal, check_seconds("timeout", timeout, zero=True))
+        if outcome is True:
+            return
+        cause: Exception | None
+        where = f"is at sequence {max(state.shown, 0)} and has not reached {goal.sequence}"
+        if isinstance(outcome, NatsocError):
+            where = "has a checkpoint that its stream does not confirm"
+            cause = outcome
+        elif state.shown >= 0 and (cause := state.parked_error(goal.sequence)) is not None:
+            where += ", as an event up to there is parked"
+        elif (cause := state.error(state.checkpoint)) is None:
+            cause = waiters.read_error
+        if outcome is False and goal.sequence <= state.shown and not state.is_fresh:
+            where = "has yet to refresh some aggregates, since its code has changed"
+        why = "" if cause is None else f" ({describe_error(cause)})"
+        raise Behind(
+            f"projection {self.name} {where}{why}; retry, or accept stale data",
+            retry_after=_RETRY_AFTER,
+        ) from cause
+
+    async def _read_checkpoint(self, deadline: Deadline) -> StoredCheckpoint | None:
+        try:
+            return await self._bind()[1].read(deadline.remaining)
+        except NatsocError:
+            raise
+        except Exception as error:
+            raise Unavailable(
+                f"projection {self.name} cannot read its checkpoint: {error!r}"
+            ) from error
+
+    def _bind(self) -> tuple[ProjectionState, Waiters]:
+        session = self._log._connected()
+        session.deadline()  # which refuses a call from another event loop
+        if self._bound is None or self._bound[0].session is not session:
+            checkpoint = self._checkpoint
+            store = checkpoint._open(session, self._definition.name) if checkpoint else self._memory
+            state = ProjectionState(self._definition, session, store)
+            self._bound = state, Waiters(state)
+        return self._bound
+
+
+def _progress(state: ProjectionState) -> object:
+    stored = state.checkpoint
+    return state.shown, stored.behind if stored else (), stored and stored.stale_from

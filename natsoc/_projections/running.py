@@ -1,0 +1,145 @@
+"""Running projections and timers for the length of a block, as in a service's lifespan."""
+
+import asyncio
+from collections.abc import AsyncIterator, Hashable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from types import MappingProxyType
+
+import anyio
+
+from natsoc._errors import HistoryLost, InvalidInput
+from natsoc._format.checkpoints import describe_error
+from natsoc._projections.runnable import Runnable
+from natsoc._tasks import wake
+from natsoc._telemetry import logger
+
+STOP_SECONDS = 5.0
+"""For the events in hand to finish, and as long again for a cancelled handler to end."""
+
+
+class Workers:
+    """What `running` gives."""
+
+    def __init__(self) -> None:
+        self._failed: dict[Runnable, Exception] = {}
+        self._tasks: dict[Runnable, asyncio.Task[None]] = {}
+        self._starting: set[Runnable] = set()
+        self._refusal: Exception | None = None
+        """Why one could not start."""
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    @property
+    def failed(self) -> Mapping[Runnable, Exception]:
+        """Those that have ended over an exception, or are lost. A reset takes a lost one out."""
+        return MappingProxyType(self._failed)
+
+    async def wait(self) -> None:
+        """Raise the first failure, once there is one. It returns if all have been stopped."""
+        while not self._failed and not all(task.done() for task in self._tasks.values()):
+            await self._next_change()
+        for error in self._failed.values():
+            raise error
+
+    async def _start(self, projections: Sequence[Runnable]) -> None:
+        self._starting.update(projections)
+        for each in projections:
+            task = asyncio.create_task(self._run(each), name=f"natsoc {each.name}")
+            task.add_done_callback(lambda _, each=each: self._note_start(each))  # type: ignore[misc]
+            self._tasks[each] = task
+        while self._starting and self._refusal is None:
+            await self._next_change()
+        if self._refusal is not None:
+            raise self._refusal
+
+    async def _run(self, projection: Runnable) -> None:
+        try:
+            await projection._run(
+                partial(self._note_start, projection), partial(self._note_loss, projection)
+            )
+        except Exception as error:
+            if projection not in self._starting:
+                self._failed[projection] = error
+                shown = projection._bound and projection._bound[0].fatal  # with no personal data
+                why = describe_error(error if shown is None else shown)
+                logger.error("%s has ended: %s", projection._definition.title, why, exc_info=shown)
+            elif self._refusal is None:
+                self._refusal = error
+
+    def _note_start(self, projection: Runnable) -> None:
+        self._starting.discard(projection)
+        self._note_change()
+
+    def _note_loss(self, projection: Runnable, error: HistoryLost | None) -> None:
+        if error is None:
+            self._failed.pop(projection, None)
+        else:
+            self._failed[projection] = error
+        self._note_change()
+
+    def _note_change(self) -> None:
+        for waiter in self._waiters:
+            wake(waiter)
+
+    async def _next_change(self) -> None:
+        self._waiters.add(waiter := asyncio.get_running_loop().create_future())
+        try:
+            await waiter
+        finally:
+            self._waiters.discard(waiter)
+
+    async def _stop(self) -> None:
+        tasks = {each: task for each, task in self._tasks.items() if not task.done()}
+        if not tasks:
+            return
+        stops = [asyncio.create_task(each.stop()) for each in tasks]
+        try:
+            await asyncio.wait(tasks.values(), timeout=STOP_SECONDS)
+        finally:
+            for task in (*stops, *tasks.values()):
+                task.cancel()
+        await asyncio.wait([*stops, *tasks.values()], timeout=STOP_SECONDS)
+        for each, task in tasks.items():
+            if not task.done():
+                title = each._definition.title
+                logger.error("%s is left running, since its handler ignores cancellation", title)
+
+
+@asynccontextmanager
+async def running(*projections: Runnable) -> AsyncIterator[Workers]:
+    """Run projections and timers until the block ends. Their logs must be connected.
+
+    It is entered once each works, stands by or is lost. If one cannot start, it stops the rest and
+    raises. One that ends later takes down neither the others nor the block: it is logged, and is
+    in `failed`. One that is lost runs again when it has been reset.
+
+    The block's end lets the events in hand finish for five seconds, and then cancels them. It holds
+    no task group or cancel scope, so errors in the block come out unwrapped.
+    """
+    _check(projections)
+    workers = Workers()
+    try:
+        await workers._start(projections)
+        yield workers
+    finally:
+        with anyio.CancelScope(shield=True):
+            await workers._stop()
+
+
+def _check(projections: Sequence[Runnable]) -> None:
+    addresses: set[Hashable] = set()
+    for each in projections:
+        if not isinstance(each, Runnable):
+            hint = "; write running(*projections)" if isinstance(each, list | tuple | set) else ""
+            raise InvalidInput(
+                f"running takes projections and timers, not {type(each).__name__}{hint}"
+            )
+        if each._runner:
+            raise InvalidInput(f"projection {each.name} is already running; run each object once")
+        address = each._bind()[0].store.address
+        if address in addresses:
+            raise InvalidInput(
+                f"two projections named {each.name} have one checkpoint, so one of them would "
+                "handle nothing; give each its own name"
+            )
+        addresses.add(address)

@@ -1,0 +1,56 @@
+"""What a runner works with for as long as it holds the lease."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from time import monotonic
+from typing import Any, Protocol
+
+from natsoc._leases.lease import Lease
+from natsoc._projections.crashes import Probation
+from natsoc._projections.health import Health
+from natsoc._projections.recorder import Recorder
+from natsoc._projections.schedule import Schedule
+from natsoc._projections.state import ProjectionState
+from natsoc._projections.stores import Leg
+from natsoc._projections.strategies import Strategy
+
+
+class Chores(Protocol):
+    """Work that no event asks for: a timer's firings, or a refresh."""
+
+    @property
+    def seconds_to_next(self) -> float: ...
+
+    def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
+        """One to start now. It causes effects only under the step lock, and if `may_work`."""
+
+
+class Term:
+    def __init__(
+        self,
+        state: ProjectionState,
+        health: Health,
+        lease: Lease,
+        leg: Leg,
+        strategy: type[Strategy],
+        head: int,
+    ) -> None:
+        """`head` is the stream's as the term begins."""
+        self.state = state
+        self.session = state.session
+        self.definition = state.definition
+        self.health = health
+        self.lease = lease
+        self.leg = leg
+        self.head = head
+        self.schedule = Schedule(self.definition.rules(self.session, state.store), leg.start)
+        self.probation = Probation(self.schedule, lease.stored, head, monotonic())
+        self.recorder = Recorder(state, health, lease, self.schedule, leg, self.probation)
+        self.strategy = strategy(self.recorder)
+        self.chores: list[Chores] = []
+        self.changed = asyncio.Event()
+        """Has the runner look at the schedule again."""
+
+    @property
+    def may_work(self) -> bool:
+        return self.health.is_working and not self.health.is_stopping

@@ -1,0 +1,104 @@
+"""Filling a table from a batch of events, so that its rows are what they would be event by event.
+
+Mostly only each aggregate's last row is written. But where rows are tied to one another, by a
+unique column, a foreign key or a trigger, the rows in between can matter, and all are written.
+
+If the table refuses the batch, its commits are written one by one. A commit is atomic, so one whose
+rows do not fit in the order of its events may still be written in another.
+"""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from itertools import groupby
+from typing import Any
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from natsoc._domain.event import Recorded
+from natsoc._domain.personal.marks import Erased
+from natsoc._domain.repository import Repository
+from natsoc._projections.derived import Deriving
+from natsoc._projections.folding import Derived, Folding
+from natsoc._projections.jobs import Item, wanted_in
+from natsoc._projections.term import Term
+from natsoc._sql.rows import Rows
+from natsoc._telemetry import logger
+
+Row = Callable[[Any, Recorded[Any]], Mapping[str, Any] | None]
+
+
+class Filling(Deriving[AsyncConnection]):
+    def __init__(self, term: Term, repository: Repository[Any, Any], rows: Rows, row: Row) -> None:
+        folding = Folding(repository, self._columns, term.session, term.lease.stored)
+        super().__init__(term, repository, folding)
+        self._store = repository.store
+        self._rows = rows
+        self._row = row
+        self._state_moves_on = False
+        """Whether a state may be changed in place, between its row being made and written."""
+
+    async def write(self, items: list[Item], target: AsyncConnection) -> list[Derived]:
+        wanted = wanted_in(items)
+        has_repeats = len({item.aggregate for item in wanted}) < len(wanted)
+        if has_repeats and not any(await self._rows.ties(target)):
+            values = await self._fold(items, each=False)
+            if await self._write_in_order(values, target):
+                return values
+        values = await self._fold(items, each=True)
+        if len(values) == 1 and values[0].error is None and not self._store._keyring:
+            await self._rows.write(values, target)  # There is nothing else to try.
+        elif not await self._write_in_order(values, target):
+            commit_of = {item.record.sequence: item.before for item in wanted}
+            for _, commit in groupby(values, lambda value: commit_of[value.sequence]):
+                if failed := await self._write_commit(list(commit), target):
+                    return failed
+        return [value for value in values if value.error is None]
+
+    async def replace(self, values: list[Derived], target: AsyncConnection) -> list[Derived]:
+        failed = [value for value in values if value.error is not None]
+        sound = [value for value in values if value.error is None]
+        for refused in await self._rows.write_together(sound, target):
+            if not await self._drop_if_erased(refused, target):
+                failed.append(refused)
+        return sorted(failed, key=lambda value: value.sequence)
+
+    async def _fold(self, items: list[Item], *, each: bool) -> list[Derived]:
+        self._state_moves_on = len(items) > 1 and (each or any(item.passed for item in items))
+        return await self._folding.after(items, each=each)
+
+    def _columns(self, state: object, event: Recorded[Any]) -> dict[str, Any] | None:
+        columns = self._rows.columns(self._row(state, event))
+        if columns and self._state_moves_on:
+            for name, value in columns.items():
+                if isinstance(value, list | dict | set):
+                    columns[name] = deepcopy(value)
+        return columns
+
+    async def _write_in_order(self, values: list[Derived], db: AsyncConnection) -> bool:
+        if any(value.error is not None for value in values):
+            return False
+        return not values or await self._rows.try_to_write(values, db) is None
+
+    async def _write_commit(self, values: list[Derived], db: AsyncConnection) -> list[Derived]:
+        """Returns what has failed."""
+        if len(values) > 1 and await self._write_in_order(values, db):
+            return []
+        last = {value.id: value for value in values}
+        return await self.replace(list(last.values()), db)
+
+    async def _drop_if_erased(self, refused: Derived, db: AsyncConnection) -> bool:
+        """A table can refuse a replacement, and must not keep the erased value instead."""
+        if not self._store._keyring:
+            return False
+        history = await self._store.read(refused.id)
+        if not any(isinstance(event.data, Erased) for event in history.events):
+            return False
+        await self._rows.write([Derived(refused.id, refused.record)], db)
+        logger.error(
+            "table %s has no row for %s %r, since it refuses the replacements of its erased "
+            "values; let row give None for those, and allow that in the table",
+            self._rows.table.name,
+            self._store.name,
+            refused.id,
+        )
+        return True

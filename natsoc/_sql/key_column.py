@@ -1,0 +1,71 @@
+"""An aggregate's id as the primary key of its row. No two ids may lead to one row."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any
+from uuid import UUID
+
+import sqlalchemy as sa
+
+from natsoc._errors import InvalidInput
+from natsoc._format.headers import plain
+
+
+class BadKey(InvalidInput):
+    """An id can have no row of its own."""
+
+
+class KeyColumn:
+    def __init__(self, column: sa.Column[Any], dialect: sa.Dialect) -> None:
+        self.column = column
+        self._dialect = dialect
+        self._decorators: list[sa.TypeDecorator[Any]] = []
+        kind = column.type
+        while isinstance(kind, sa.TypeDecorator):
+            self._decorators.append(kind)
+            kind = kind.load_dialect_impl(dialect)
+        self._parse: Callable[[str], object] = str
+        if isinstance(kind, sa.Integer):
+            self._parse = _integer
+        elif isinstance(kind, sa.Uuid):
+            self._parse = UUID if kind.as_uuid else lambda id: str(UUID(id))
+        self.is_exact = self._parse is not str and not self._decorators
+        """Whether it is known that the column tells all values of `value_of` apart.
+
+        Text may have a collation that ignores case, or lose its trailing spaces.
+        """
+
+    def value_of(self, id: str) -> object:
+        """It raises `BadKey` if there is none."""
+        if self._decorators and self._takes_text(id):
+            return id
+        with suppress(ValueError):
+            if str(value := self._parse(id)) == id:  # Else `007` and `7` would share a row.
+                return value
+        raise BadKey(
+            f"the id {id!r} does not fit the key {self.column}, which is {self.column.type}; let "
+            "row give None for it, or park or skip its events"
+        )
+
+    def ids_among(self, stored: Sequence[object], ids: Collection[str]) -> set[str]:
+        """Those of `ids` whose keys these are, as the column gives them back."""
+        if all(isinstance(key, str | int | UUID) for key in stored):
+            return {plain(key) if isinstance(key, str) else str(key) for key in stored} & set(ids)
+        return set(ids)  # A decorator with objects of its own has to be trusted.
+
+    def _takes_text(self, id: str) -> bool:
+        """Whether its decorators turn the id into what the column holds."""
+        value: object = id
+        try:
+            for decorator in self._decorators:
+                with suppress(NotImplementedError):
+                    value = decorator.process_bind_param(value, self._dialect)
+        except Exception:
+            return False
+        return self._parse is str or not isinstance(value, str)
+
+
+def _integer(id: str) -> int:
+    if not -(2**63) <= (number := int(id)) < 2**63:
+        raise ValueError
+    return number

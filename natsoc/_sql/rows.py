@@ -1,0 +1,196 @@
+"""Writing a `StateTable`'s rows. A value is an aggregate's columns, or `None` for no row."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, date, datetime, time
+from itertools import groupby
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from natsoc._errors import InvalidInput
+from natsoc._projections.folding import Derived
+from natsoc._sql.catalog import Ties, count_dependants, find_ties
+from natsoc._sql.key_column import BadKey, KeyColumn
+
+_INSERTS: dict[str, Callable[[sa.Table], Any]] = {
+    "sqlite": sqlite.insert,
+    "postgresql": postgresql.insert,
+}
+
+
+class Rows:
+    def __init__(self, table: sa.Table, dialect: sa.Dialect) -> None:
+        if not isinstance(table, sa.Table):
+            hint = "; pass its __table__" if hasattr(table, "__table__") else ""
+            raise InvalidInput(f"table must be a SQLAlchemy Table, not {table!r:.60}{hint}")
+        if len(table.primary_key) != 1:
+            raise InvalidInput(
+                f"table {table.name} needs a primary key of one column, for the aggregate's id"
+            )
+        if dialect.name not in _INSERTS:
+            raise InvalidInput(
+                f"a StateTable works on SQLite and PostgreSQL, not on {dialect.name}"
+            )
+        self.table = table
+        key = table.primary_key.columns[0]
+        self._key = KeyColumn(key, dialect)
+        self._names = frozenset(table.c.keys())
+        self._zoneless = [c.key for c in table.c if _drops_zones(c.type, dialect)]
+        # A column that `row` leaves out gets its default again, as it would in a rebuild.
+        insert = _INSERTS[dialect.name](table)
+        others = [c.key for c in table.c if c is not key and not c.computed and not c.identity]
+        self._upsert = insert.on_conflict_do_nothing(index_elements=[key])
+        if new := {name: insert.excluded[name] for name in others}:
+            self._upsert = insert.on_conflict_do_update(index_elements=[key], set_=new)
+        self._delete = table.delete().where(key == sa.bindparam("gone"))
+        self._find = sa.select(key).where(key.in_(sa.bindparam("keys", expanding=True)))
+
+    def columns(self, given: object) -> dict[str, Any] | None:
+        """What `row` has returned, as a value."""
+        if given is None:
+            return None
+        if not isinstance(given, Mapping):
+            raise InvalidInput(f"row must return a mapping or None, not {type(given).__name__}")
+        if not self._names.issuperset(given):
+            unknown = [name for name in given if name not in self._names]
+            raise InvalidInput(f"row returns {unknown}, which table {self.table.name} lacks")
+        columns = dict(given)
+        for name in self._zoneless:
+            if name in columns:
+                columns[name] = _in_utc(columns[name])
+        return columns
+
+    async def ties(self, db: AsyncConnection) -> Ties:
+        return await db.run_sync(find_ties, self.table)
+
+    async def write(self, values: Sequence[Derived], db: AsyncConnection) -> None:
+        """In their order, with one statement for each run of rows that have the same columns."""
+        for names, run in groupby(values, lambda each: each.value and tuple(each.value)):
+            write = self._remove if names is None else self._put
+            await write(list(run), db)
+
+    async def try_to_write(
+        self, values: Sequence[Derived], db: AsyncConnection
+    ) -> Exception | None:
+        """All or none. Returns why the table refuses them, if it does."""
+        try:
+            async with db.begin_nested():
+                await self.write(values, db)
+        except (BadKey, OverflowError, StatementError) as error:
+            if isinstance(error, StatementError) and not _refuses_values(error):
+                raise
+            return error
+        return None
+
+    async def write_together(self, values: Sequence[Derived], db: AsyncConnection) -> list[Derived]:
+        """One for each aggregate, in any order that the table takes. Returns those that it refuses.
+
+        Deletions come last, since one can cascade to a row that is about to be moved.
+        """
+        left = [each for each in values if each.value is not None]
+        gone = [each for each in values if each.value is None]
+        if await self.try_to_write([*left, *gone], db) is None:
+            return []
+        left = await self._write_what_fits(left, db)
+        if gone:
+            left = await self._write_what_fits([*gone, *left], db)
+        if len(left) > 1 and await self._may_be_made_anew(db):  # as when two swap a unique value
+            anew = [each._replace(value=None) for each in left]
+            if await self.try_to_write([*anew, *left], db) is None:
+                return []
+        return left
+
+    async def clear(self, db: AsyncConnection) -> None:
+        if await db.scalar(sa.select(sa.literal(1)).select_from(self.table).limit(1)) is None:
+            return
+        before = await db.run_sync(count_dependants, self.table)
+        await db.execute(self.table.delete())
+        after = await db.run_sync(count_dependants, self.table)
+        if changed := [name for name in before if before[name] != after.get(name)]:
+            raise InvalidInput(
+                f"emptying table {self.table.name} would cascade to {' and '.join(changed)}, so "
+                "nothing was changed; raise its revision to refresh it in place, or first stop and "
+                "reset what fills the other"
+            )
+
+    async def _write_what_fits(self, values: list[Derived], db: AsyncConnection) -> list[Derived]:
+        """One by one, until no more fit. Going back and forth frees a chain in two turns."""
+        is_backwards = False
+        while values:
+            refused = [
+                each._replace(error=error)
+                for each in (reversed(values) if is_backwards else values)
+                if (error := await self.try_to_write([each], db)) is not None
+            ]
+            is_stuck = len(refused) == len(values)
+            values = refused[::-1] if is_backwards else refused
+            if is_stuck:
+                break
+            is_backwards = not is_backwards
+        return values
+
+    async def _may_be_made_anew(self, db: AsyncConnection) -> bool:
+        """Whether deleting a row and inserting it again is as good as updating it."""
+        has_identity = any(column.identity for column in self.table.c if not column.primary_key)
+        return not has_identity and not (await self.ties(db)).is_watched
+
+    async def _put(self, values: list[Derived], db: AsyncConnection) -> None:
+        name = self._key.column.key
+        rows = [{**each.value, name: self._key.value_of(each.id)} for each in values]
+        await db.execute(self._upsert, rows)
+        if self._key.is_exact:
+            return
+        # An upsert leaves the key as it is, so a row that is another id's still shows that.
+        keys = {each.id: row[name] for each, row in zip(values, rows, strict=True)}
+        if others := keys.keys() - await self._with_own_row(keys, db):
+            raise BadKey(
+                f"the key {self._key.column} does not tell the id {min(others)!r} from others, as "
+                "when it ignores case, so they would share a row; give it a type and a collation "
+                "that do"
+            )
+
+    async def _remove(self, values: list[Derived], db: AsyncConnection) -> None:
+        keys = {}
+        for each in values:
+            with suppress(BadKey):  # Such an id has no row.
+                keys[each.id] = self._key.value_of(each.id)
+        try:
+            async with db.begin_nested():
+                ids = await self._with_own_row(keys, db)
+        except StatementError as error:
+            if len(keys) > 1 or not _refuses_values(error):
+                raise
+            return  # Nor has one that the database cannot even look for.
+        if gone := [{"gone": key} for id, key in keys.items() if id in ids]:
+            await db.execute(self._delete, gone)
+
+    async def _with_own_row(self, keys: Mapping[str, object], db: AsyncConnection) -> set[str]:
+        """Those of the ids that have a row under their very key."""
+        stored = list(await db.scalars(self._find, {"keys": list(keys.values())}))
+        return self._key.ids_among(stored, keys)
+
+
+def _refuses_values(error: StatementError) -> bool:
+    """As a constraint or a column's type does. With asyncpg, only the SQLSTATE shows the latter."""
+    if isinstance(error, IntegrityError | DataError) or not isinstance(error, DBAPIError):
+        return True
+    return str(getattr(error.orig, "sqlstate", "")).startswith("22")
+
+
+def _drops_zones(kind: sa.types.TypeEngine[Any], dialect: sa.Dialect) -> bool:
+    """SQLite keeps a time's wall clock, and no zone."""
+    while isinstance(kind, sa.TypeDecorator):
+        kind = kind.load_dialect_impl(dialect)
+    return dialect.name == "sqlite" and isinstance(kind, sa.DateTime | sa.Time)
+
+
+def _in_utc(value: object) -> object:
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value.astimezone(UTC)
+    if isinstance(value, time) and value.utcoffset() is not None:
+        return datetime.combine(date(2000, 1, 2), value).astimezone(UTC).timetz()
+    return value
