@@ -14,6 +14,9 @@ from benchmarks.calls import calls
 from benchmarks.catch_up import catch_up
 from benchmarks.commands import commands, replicated, singles
 from benchmarks.contention import contention
+from benchmarks.derived import derived
+from benchmarks.idle import idle
+from benchmarks.in_memory import in_memory
 from benchmarks.ingest import ingest
 from benchmarks.keys import cold_keys, key_memory, keyed_calls
 from benchmarks.load import load, scale
@@ -23,7 +26,7 @@ from benchmarks.parallel import parallel
 from benchmarks.privacy import marked_commands, marked_projections
 from benchmarks.publish import publish
 from benchmarks.race import Result
-from benchmarks.read_models import read_models
+from benchmarks.read_models import by_hand, read_models
 from benchmarks.replay import filtered, replay
 from benchmarks.sagas import sagas
 from benchmarks.setting import TINY, Setting, Sizes
@@ -55,7 +58,7 @@ WRITES: list[Benchmark] = [
 READS: list[Benchmark] = [wait, replay, filtered, catch_up, load, scale, memory]
 GROUPS: dict[str, list[Benchmark]] = {
     "core": WRITES + READS,
-    "projections": [parallel, read_models, stuck],
+    "projections": [in_memory, parallel, read_models, by_hand, derived, idle, stuck],
     "workflows": [timers, pending, sagas],
     "privacy": [marked_commands, marked_projections],
     "single-calls": [calls],

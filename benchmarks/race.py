@@ -21,7 +21,7 @@ class Result:
     work: str
     costs: Mapping[str, list[float]]
     unit: str = "rate"
-    """How a cost is shown: `rate` and `ms` for seconds, `MiB` and `bytes` for bytes."""
+    """How a cost is shown: `rate`, `ms` or `µs`; `MiB` or `bytes`; or `% of a core`."""
     at_least: float | None = None
     """The target for how many times cheaper natsoc is than the baseline."""
     at_most: float | None = None

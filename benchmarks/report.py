@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.race import BASELINE, LIMIT, Result
 
-_SCALES = {"ms": 1000, "MiB": 2**-20, "bytes": 1}
+_SCALES = {"µs": 10**6, "% of a core": 100, "ms": 1000, "MiB": 2**-20, "bytes": 1}
 _PEERS = ("nats-jetstream-extra", "natsio", "jetstreamext")
 
 
@@ -77,9 +77,13 @@ def _cells(result: Result) -> list[str]:
 
 def _others(result: Result) -> list[str]:
     return [
-        f"{name}: {_cost(result, name)} ({_number(result.ratio(name))}x)"
+        f"{name}: {_cost(result, name)} ({_number(_speed_ratio(result, name))}x)"
         for name in result.names[2:]
     ]
+
+
+def _speed_ratio(result: Result, name: str) -> float:
+    return 1 / result.ratio(name) if result.at_most else result.ratio(name)
 
 
 def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -94,7 +98,7 @@ def _cost(result: Result, name: str) -> str:
     cost = result.cost(name)
     if result.unit == "rate":
         return f"{float(f'{1 / cost:.3g}'):,.0f}/s"
-    return f"{_number(cost * _SCALES[result.unit])} {result.unit}"
+    return f"{_number(cost * _SCALES[result.unit])} {result.unit}".replace(" %", "%")
 
 
 def _target(result: Result) -> str:

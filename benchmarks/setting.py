@@ -6,13 +6,11 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import anyio
 import nats
 
 from benchmarks.orders import Added, Order, evolve, next_line
-from natsoc import EventStore, Log, Projection, Repository
+from natsoc import EventStore, Log, Repository, Runnable, running
 
 HISTORY = 20
 WRITERS = 48
@@ -35,6 +33,8 @@ class Sizes:
     provider_calls: int = 3200
     firings: int = 10_000
     """And steps of a saga."""
+    derived: int = 1400
+    idle_logs: int = 50
 
 
 TINY = Sizes(
@@ -50,6 +50,8 @@ TINY = Sizes(
     overload_seconds=0.1,
     provider_calls=20,
     firings=50,
+    derived=3,
+    idle_logs=1,
 )
 
 
@@ -82,11 +84,9 @@ async def fill(store: EventStore[Added], aggregates: int) -> None:
         await asyncio.gather(*[write() for _ in range(WRITERS)])
 
 
-async def run_to_the_head(view: Projection[Any]) -> None:
-    async with anyio.create_task_group() as tasks:
-        await tasks.start(view.run)
+async def run_to_the_head(view: Runnable) -> None:
+    async with running(view):
         await view.caught_up(timeout=600)
-        await view.stop()
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from natsoc._format.headers import needle
-from natsoc._format.record import Outgoing, Record, find_header, stored_time
+from natsoc._format.record import Outgoing, Record, find_header, header_searcher, stored_time
 from natsoc._format.subjects import MARKERS
 
 COMMIT = "Natsoc-Commit"
@@ -16,6 +16,7 @@ MAX_MESSAGES = 1000
 """In one commit, markers included: the most that the server stores in an atomic batch."""
 
 _COMMIT, _ID = map(needle, (COMMIT, ID))
+_search_lone_stamp = header_searcher(COMMIT, rb"[0-9a-f]+ 1 1")
 
 
 def new_commit_id() -> str:
@@ -63,8 +64,8 @@ def read_stamp(record: Record) -> Stamp | None:
 
 def stands_alone(record: Record) -> bool:
     """A quick test for the usual commit, which is one message."""
-    value = find_header(record, _COMMIT)
-    return value is None or value.endswith(b" 1 1")
+    match = _search_lone_stamp(record._block)
+    return match is None or match.lastindex is not None
 
 
 def commit_start(record: Record) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from natsoc._errors import DecodeError, InvalidInput
 from natsoc._format.headers import needle
-from natsoc._format.record import Record, find_header
+from natsoc._format.record import Record, find_header, header_searcher
 
 VERSION = "Natsoc-Version"
 REVISION = "Natsoc-Revision"
@@ -21,6 +21,8 @@ MAX_DEPTH = 200
 
 _VERSION, _REVISION, _METADATA = map(needle, (VERSION, REVISION, METADATA))
 _ENCRYPTED = ENCRYPTED.encode()
+_search_revision = header_searcher(REVISION, b"")
+_search_version = header_searcher(VERSION, rb"[1-9][0-9]{0,17}")
 
 
 def encode_metadata(metadata: Mapping[str, Any] | None) -> str | None:
@@ -61,8 +63,11 @@ def stored_metadata(record: Record) -> dict[str, Any]:
 
 
 def stored_version(record: Record) -> int | None:
-    value = find_header(record, _VERSION)
-    return None if value is None else _number(record, value, VERSION)
+    if (match := _search_version(record._block)) is None:
+        return None
+    if plain := match[1]:
+        return int(plain)
+    return _number(record, find_header(record, _VERSION) or b"", VERSION)
 
 
 def next_version(record: Record, previous: int) -> int:
@@ -71,9 +76,9 @@ def next_version(record: Record, previous: int) -> int:
 
 
 def stored_revision(record: Record, may_be_encrypted: bool = False) -> int:
-    value = find_header(record, _REVISION)
-    if value is None:
+    if _search_revision(record._block) is None:
         return 1
+    value = find_header(record, _REVISION) or b""
     if value.endswith(_ENCRYPTED):
         if not may_be_encrypted:
             raise undecodable(record, NO_KEYRING)

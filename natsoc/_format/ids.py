@@ -42,4 +42,4 @@ def escape(text: str) -> str:
 
 
 def unescape(token: str) -> str:
-    return unquote(token)
+    return unquote(token) if "%" in token else token

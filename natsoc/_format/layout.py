@@ -10,6 +10,7 @@ from natsoc._format.commits import marker_subject
 from natsoc._format.subjects import MARKERS, covers, is_token, matcher, overlap
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
+_TOKEN_PATTERNS = {"*": "[^.]+", ">": ".+"}
 
 
 class Layout:
@@ -63,6 +64,11 @@ class Layout:
         self.every = ".".join(pattern)
         """The filter that matches all of the store's events."""
         self.matches = matcher([self.every])
+        tokens_of_id = [_TOKEN_PATTERNS.get(token) or re.escape(token) for token in pattern]
+        tokens_of_id[self._id_at] = "([^.]+)"
+        not_a_marker = f"(?!{re.escape(MARKERS)})"
+        self.find_id = re.compile(not_a_marker + r"\.".join(tokens_of_id), re.DOTALL).fullmatch
+        """Matches the subjects of the store's events. Its group is the id, still escaped."""
         self._fits = None if covers(".".join(default), self.every) else matcher([".".join(default)])
         self._before = "".join(f"{token}." for token in pattern[: self._id_at])
         self._after, self._default_after = (

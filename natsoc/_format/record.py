@@ -1,6 +1,7 @@
 """Messages: as given to the log, and as read from it."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
@@ -93,8 +94,9 @@ def to_frames(messages: Iterable[Outgoing]) -> list[Frame]:
 
 
 def find_header(record: Record, needle: bytes) -> bytes | None:
-    block = record._block
-    return blocks.find(block, needle) if needle in block else None
+    """As `headers.find` does, without the cost of another call."""
+    _, found, rest = record._block.partition(needle)
+    return rest.partition(b"\r\n")[0].strip() if found else None
 
 
 def find_header_in_any_case(record: Record, needle: bytes) -> bytes | None:
@@ -103,6 +105,12 @@ def find_header_in_any_case(record: Record, needle: bytes) -> bytes | None:
     if needle not in block and (start := block.lower().find(needle.lower())) >= 0:
         needle = block[start : start + len(needle)]
     return blocks.find(block, needle)
+
+
+def header_searcher(name: str, value: bytes) -> Callable[[bytes], "re.Match[bytes] | None"]:
+    """For a header on the path of every event. The match's group is its first value, if that is
+    written as natsoc writes it and fits the pattern `value`. Else `find_header` has to tell."""
+    return re.compile(rb"%b(?: (%b)\r\n)?" % (re.escape(blocks.needle(name)), value)).search
 
 
 def stored_size(record: Record) -> int:

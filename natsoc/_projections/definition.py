@@ -7,15 +7,14 @@ from typing import Any, Generic, Literal
 
 from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
-from natsoc._domain.personal.sealing import Secrets
 from natsoc._errors import InvalidInput
 from natsoc._exposure import as_raised
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
-from natsoc._projections.jobs import Rules
-from natsoc._projections.parking import AggregateKey, ParkingLimits
+from natsoc._projections.jobs import Item, Rules
+from natsoc._projections.parking import ParkingLimits
 from natsoc._projections.sink import CheckpointStore, T
 
 Start = Literal["beginning", "now"] | Position
@@ -97,16 +96,14 @@ class Definition(Generic[T]):
             parking=ParkingLimits(size=session.max_payload * 2 // 3),
         )
 
-    async def unseal(
-        self, session: Session, events: Sequence[tuple[Record, AggregateKey]]
-    ) -> dict[int, Secrets]:
-        """By sequence, with keys that exist now."""
-        secrets: dict[int, Secrets] = {}
+    async def unseal(self, session: Session, items: Sequence[Item]) -> None:
+        """Give them their secrets, with keys that exist now."""
         for store, codec in self.codecs.items():
-            if codec.sealing:
-                own = [record for record, aggregate in events if aggregate[0] == store]
-                secrets |= await codec.unseal(session, own, session.deadline())
-        return secrets
+            if codec.sealing and (own := [item for item in items if item.aggregate[0] == store]):
+                records = [item.record for item in own]
+                secrets = await codec.unseal(session, records, session.deadline())
+                for item in own:
+                    item.secrets = secrets.get(item.record.sequence)
 
     async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> Answer:
         error = as_raised(error)

@@ -43,7 +43,8 @@ class Delivery:
             return
         if job.lane.stuck and self.term.definition.is_personal:
             with suppress(NatsocError):  # A key may have been restored or destroyed since.
-                await self._unseal([item for items in job.rounds for item in items])
+                items = [item for items in job.rounds for item in items]
+                await self.term.definition.unseal(self.term.session, items)
         failure = job.failure or self.term.probation.failure_of(job) or await self._attempt()
         if failure and job.retries and job.done and await self._widen(job.retries):
             failure = await self._attempt() and failure
@@ -207,11 +208,5 @@ class Delivery:
             if record is None:
                 return []
             items.append(Item(record, (parked.store, parked.id), Mark(0)))
-        await self._unseal(items)
+        await self.term.definition.unseal(session, items)
         return items
-
-    async def _unseal(self, items: list[Item]) -> None:
-        events = [(item.record, item.aggregate) for item in items]
-        secrets = await self.term.definition.unseal(self.term.session, events)
-        for item in items:
-            item.secrets = secrets.get(item.record.sequence)

@@ -2,15 +2,13 @@
 
 import asyncio
 
-from natsoc._domain.personal.sealing import NO_SECRETS
 from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import is_marker
-from natsoc._format.record import Record
-from natsoc._format.subjects import MARKERS
+from natsoc._format.ids import unescape
 from natsoc._log.session import Replaced
 from natsoc._projections.health import Outage
-from natsoc._projections.parking import AggregateKey
-from natsoc._projections.source import CommitSource, WholeCommit
+from natsoc._projections.jobs import Item
+from natsoc._projections.source import CommitSource, Page
 from natsoc._projections.term import Term
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE
@@ -24,9 +22,9 @@ class Intake:
         self.gap: HistoryLost | None = None
         """It ends the term once all that came before it is finished."""
         self._term = term
-        self._layouts = [(store, codec.layout) for store, codec in term.leg.codecs.items()]
+        self._stores = [(store, codec.layout.find_id) for store, codec in term.leg.codecs.items()]
         self._room = asyncio.Event()
-        self._page: list[WholeCommit] = []
+        self._page: Page | None = None
         """It is kept if its keys cannot be fetched, since the source has moved on."""
 
     def note_room(self) -> None:
@@ -77,43 +75,44 @@ class Intake:
 
     async def _read_page(self) -> bool:
         """Whether there was anything new."""
-        commits = self._page = self._page or await self.source.next()
-        if commits:
-            await self._add(commits)
+        page = self._page = self._page or await self.source.next()
+        if page:
+            items = self._items_in(page)
+            await self._term.definition.unseal(self._term.session, items)
+            self._page = None
+            await self._add(items, page)
         await self.source.check()
-        return bool(commits)
+        return page is not None
 
-    async def _add(self, commits: list[WholeCommit]) -> None:
-        term = self._term
-        schedule = term.schedule
-        events_of = [self._events_in(records) for records, _ in commits]
-        if (until := term.leg.until) is not None:
-            events_of = [[e for e in events if e[0].sequence <= until] for events in events_of]
-        secrets = NO_SECRETS
-        if term.definition.is_personal:
-            every = [event for events in events_of for event in events]
-            secrets = await term.definition.unseal(term.session, every)
-        self._page = []
-        await self._wait_for_room()
-        for (records, end), events in zip(commits, events_of, strict=True):
-            if schedule.is_full:
-                await self._wait_for_room()
-            schedule.add(events, end, secrets)
-            if not events and schedule.is_idle and records and not is_marker(records[-1]):
-                term.recorder.last_passed = records[-1]
-
-    def _events_in(self, records: list[Record]) -> list[tuple[Record, AggregateKey]]:
-        events = []
-        for record in records:
-            subject = record.subject
-            for store, layout in self._layouts:
-                if layout.matches(subject) and not subject.startswith(MARKERS):
-                    events.append((record, (store, layout.id_in(subject))))
+    def _items_in(self, page: Page) -> list[Item]:
+        items = []
+        for record, before in zip(page.records, page.befores, strict=True):
+            for store, find_id in self._stores:
+                if match := find_id(record.subject):
+                    items.append(Item(record, (store, unescape(match[1])), before))
                     break
-        return events
+        until = self._term.leg.until
+        return items if until is None else [i for i in items if i.record.sequence <= until]
+
+    async def _add(self, items: list[Item], page: Page) -> None:
+        """In parts of whole commits, where there is no room for all."""
+        schedule = self._term.schedule
+        await self._wait_for_room()
+        while len(items) > (cut := schedule.room):
+            while cut < len(items) and items[cut].before is items[cut - 1].before:
+                cut += 1
+            if cut == len(items):
+                break
+            schedule.add(items[:cut], items[cut].before)
+            items = items[cut:]
+            await self._wait_for_room()
+        schedule.add(items, page.end)
+        last = next((record for record in reversed(page.records) if not is_marker(record)), None)
+        if last and schedule.is_idle:
+            self._term.recorder.last_passed = last
 
     async def _wait_for_room(self) -> None:
-        if not self._term.strategy.has_room:
+        while not self._term.strategy.has_room:
             self._note_read()
             self._room.clear()
             await self._room.wait()

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
-from operator import attrgetter
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from natsoc._domain.personal.sealing import Secrets
@@ -65,6 +65,8 @@ class Lane:
     stuck: Stuck | None = None
     attempt: int = 0  # of `stuck`
     counted: int = 0  # of those attempts
+    has_parks: bool = False
+    """Whether any of its items may have `parks` set."""
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +89,7 @@ class Job:
     """Those that the handler has been called with."""
 
     def items_done(self) -> list[Item]:
-        return [item for items in self.rounds[: self.done] for item in items]
+        return list(chain.from_iterable(self.rounds[: self.done]))
 
 
 def plan(lane: Lane, parking: Parking, rules: Rules, one_commit: bool) -> list[list[Item]]:
@@ -98,9 +100,13 @@ def plan(lane: Lane, parking: Parking, rules: Rules, one_commit: bool) -> list[l
     for commit in commits_of(lane, rules):
         if rounds and (commit[0].cut or one_commit):
             break
-        if (after := hold_back(commit, parking, rules.parking)) is None:
-            break
-        parking, wanted = after, len(commit) - (after.count - parking.count)
+        wanted = len(commit)
+        if parking.count or lane.has_parks:
+            lane.has_parks = True
+            if (after := hold_back(commit, parking, rules.parking)) is None:
+                break
+            wanted -= after.count - parking.count
+            parking = after
         if rounds and (calls_for + wanted <= rules.batch_size or not calls_for or not wanted):
             rounds[-1] += commit
             calls_for += wanted
@@ -124,10 +130,8 @@ def no_room(lane: Lane) -> Failure:
 
 def commits_of(lane: Lane, rules: Rules) -> Iterator[list[Item]]:
     if rules.concurrency > 1:
-        yield [lane.items[0]]
-    else:
-        for _, commit in groupby(lane.items, attrgetter("before")):
-            yield list(commit)
+        return iter([[lane.items[0]]])
+    return map(list, map(itemgetter(1), groupby(lane.items, attrgetter("before"))))
 
 
 def hold_back(commit: list[Item], parking: Parking, limits: ParkingLimits) -> Parking | None:

@@ -6,11 +6,10 @@ nanoseconds since 1970.
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, islice
+from collections.abc import Sequence
+from itertools import chain, filterfalse, islice
 from typing import Literal, NamedTuple
 
-from natsoc._domain.personal.sealing import NO_SECRETS, Secrets
 from natsoc._format.checkpoints import (
     Ahead,
     Attempts,
@@ -19,7 +18,7 @@ from natsoc._format.checkpoints import (
     Stuck,
     describe_error,
 )
-from natsoc._format.record import Mark, Record, mark_of, stored_size
+from natsoc._format.record import Mark, mark_of, stored_size
 from natsoc._projections import jobs
 from natsoc._projections.jobs import Failure, Item, Job, Lane, Rules
 from natsoc._projections.parking import AggregateKey, Parking, Reason
@@ -102,26 +101,23 @@ class Schedule:
     def is_full(self) -> bool:
         return len(self._unfinished) >= self.rules.look_ahead or self._bytes >= LOOK_AHEAD_BYTES
 
-    def add(
-        self,
-        events: Iterable[tuple[Record, AggregateKey]],
-        end: Mark,
-        secrets: Mapping[int, Secrets] = NO_SECRETS,
-    ) -> None:
-        """The next commit of the stream, with those of its events that the projection reads."""
-        for record, aggregate in events:
-            sequence = record.sequence
-            if sequence <= self._furthest.sequence and sequence not in self._left_over:
-                continue
-            key = aggregate if self.rules.concurrency > 1 else None
-            if (lane := self._lanes.get(key)) is None:
-                lane = self._lanes[key] = Lane(key)
-                self._ready.set(lane, sequence)
-            self._unfinished[sequence] = item = Item(
-                record, aggregate, self._read, secrets.get(sequence)
-            )
-            self._bytes += stored_size(record) if key else 0
-            lane.items.append(item)
+    @property
+    def room(self) -> int:
+        """For how many more events."""
+        return self.rules.look_ahead - len(self._unfinished)
+
+    def add(self, items: list[Item], end: Mark) -> None:
+        """The projection's events in the stream's next commits, which reach to `end`."""
+        if items and items[0].record.sequence <= self._furthest.sequence:
+            items = [item for item in items if not self._was_finished(item.record.sequence)]
+        for item in items:
+            self._unfinished[item.record.sequence] = item
+        if self.rules.concurrency > 1:
+            for item in items:
+                self._bytes += stored_size(item.record)
+                self._lane_for(item.aggregate, item).items.append(item)
+        elif items:
+            self._lane_for(None, items[0]).items.extend(items)
         self._read = end
 
     def take(self, now: float, time: int) -> Job | None:
@@ -162,13 +158,13 @@ class Schedule:
         done = job.items_done() if job and not job.retries else []
         parking = self._parking_after(job, time) if job else self.parking
         furthest = max(self._furthest, mark_of(done[-1].record)) if done else self._furthest
-        leaving, position, unfinished = set(done), None, []
-        for item in self._unfinished.values():
-            if item not in leaving:
-                position = position or item.before
-                if item.record.sequence > furthest.sequence:
-                    break
-                unfinished.append(item.record.sequence)
+        position = None
+        unfinished = []
+        for item in filterfalse(set(done).__contains__, self._unfinished.values()):
+            position = position or item.before
+            if item.record.sequence > furthest.sequence:
+                break
+            unfinished.append(item.record.sequence)
         position, ahead = position or self._read, None
         if furthest.sequence > position.sequence:
             unfinished += sorted(each for each in self._left_over if each > self._read.sequence)
@@ -209,7 +205,8 @@ class Schedule:
         for item in done:
             lane.items.popleft()
             del self._unfinished[item.record.sequence]
-            self._bytes -= stored_size(item.record) if lane.key else 0
+            if lane.key:
+                self._bytes -= stored_size(item.record)
             if item.parks:
                 self._retries.add(item.aggregate, now, failed=bool(item.parks.attempts))
         if done and done[-1].record.sequence > self._furthest.sequence:
@@ -325,6 +322,16 @@ class Schedule:
     def _slots(self) -> int:
         return 1 if self.one_at_a_time else self.rules.concurrency
 
+    def _was_finished(self, sequence: int) -> bool:
+        """By an earlier worker, ahead of the checkpoint."""
+        return sequence <= self._furthest.sequence and sequence not in self._left_over
+
+    def _lane_for(self, key: AggregateKey | None, first: Item) -> Lane:
+        if (lane := self._lanes.get(key)) is None:
+            lane = self._lanes[key] = Lane(key)
+            self._ready.set(lane, first.record.sequence)
+        return lane
+
     def _requeue(self, lane: Lane) -> None:
         if lane.items:
             self._ready.set(lane, lane.items[0].record.sequence)
@@ -346,6 +353,7 @@ class Schedule:
 
     def _park(self, lane: Lane, items: Sequence[Item], reason: Reason) -> Outcome:
         """They count as parked only when their commit is finished, and so stored with it."""
+        lane.has_parks = True
         for item in items:
             item.parks = reason
         commit = next(jobs.commits_of(lane, self.rules))

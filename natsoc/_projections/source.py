@@ -1,5 +1,7 @@
 """The source: the whole stream as whole commits, for as long as nothing is missing from it."""
 
+from typing import NamedTuple
+
 from natsoc._errors import HistoryLost
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.commits import stands_alone
@@ -7,8 +9,15 @@ from natsoc._format.record import Mark, Record, mark_of, was_sourced
 from natsoc._log.read.commits import Grouper, describe_tear, is_torn
 from natsoc._projections.state import ProjectionState
 
-WholeCommit = tuple[list[Record], Mark]
-"""Its records, and its end. A stretch at the stream's end that was deleted has no records."""
+
+class Page(NamedTuple):
+    """Whole commits."""
+
+    records: list[Record]
+    befores: list[Mark]
+    """For each record, the end of the commit before its own."""
+    end: Mark
+    """It is beyond the last record if a stretch at the stream's end was deleted."""
 
 
 class CommitSource:
@@ -16,6 +25,8 @@ class CommitSource:
         self._session = state.session
         self._name = state.name
         self._seen = after.sequence
+        self._end = Mark(after.sequence, after.time)
+        """Of the last whole commit."""
         self.tail = state.session.whole_tail(self._seen, after.time)
         self._ahead = after.ahead
         self._allow_gaps = state.definition.allow_gaps
@@ -25,40 +36,52 @@ class CommitSource:
         self._lost = ""
         """Why nothing after the commits that were last returned can be trusted."""
 
-    async def next(self) -> list[WholeCommit]:
+    async def next(self) -> Page | None:
         """Call `check` next. These commits are sound even if it raises."""
         if ahead := self._ahead:  # After a restore, new events could pass for the finished ones.
             deadline = self._session.deadline()
             await self._session.check_not_replaced(ahead.sequence, ahead.time, deadline)
             self._ahead = None
         records = await self.tail.next()
-        grouper = self._grouper
         self._idle_reads = 0 if records else self._idle_reads + 1
-        commits: list[list[Record]] = []
+        start = self._end
+        page = Page([], [], start)
         for record in records:
             if record.sequence != self._seen + 1 and not self._skip_to(record.sequence - 1):
                 break
             self._seen = record.sequence
-            if not grouper.unfinished and stands_alone(record):
-                commits.append([record])
+            if not self._grouper.unfinished and stands_alone(record):
+                page.records.append(record)
+                page.befores.append(self._end)
+                self._end = mark_of(record)
                 continue
-            commits += self._group(record)
+            self._add(page, self._group(record))
             if self._lost:
                 break
         deleted = not records and self.tail.cursor > self._seen and self._skip_to(self.tail.cursor)
-        # A copy of only some subjects can lack the rest of a commit for good, so its part is
-        # handled after two idle reads: about two seconds.
-        idle = self._idle_reads > 1 and not self._lost
-        if deleted or (idle and (self._mirrors_part or any(map(was_sourced, grouper.unfinished)))):
-            commits += grouper.flush()
-        whole = [(commit, mark_of(commit[-1])) for commit in commits]
-        return [*whole, ([], Mark(self._seen))] if deleted else whole
+        if deleted or self._has_waited_in_vain():
+            self._add(page, self._grouper.flush())
+        if deleted:
+            self._end = Mark(self._seen)
+        return None if self._end is start else page._replace(end=self._end)
 
     async def check(self) -> None:
         if self._lost:
             raise HistoryLost(self._lost)
         if self._idle_reads and (unfinished := self._grouper.unfinished):
             await self._session.check_not_torn(unfinished[-1], self._session.deadline())
+
+    def _add(self, page: Page, commits: list[list[Record]]) -> None:
+        for commit in commits:
+            page.records.extend(commit)
+            page.befores.extend([self._end] * len(commit))
+            self._end = mark_of(commit[-1])
+
+    def _has_waited_in_vain(self) -> bool:
+        """A copy of only some subjects can lack the rest of a commit for good. So its part is
+        handled after two idle reads: about three seconds."""
+        is_idle = self._idle_reads > 1 and not self._lost
+        return is_idle and (self._mirrors_part or any(map(was_sourced, self._grouper.unfinished)))
 
     def _group(self, record: Record) -> list[list[Record]]:
         """The commits that end with it, unless it shows one to be torn."""

@@ -19,6 +19,7 @@ from natsoc._wire.status import reply_status
 from natsoc._wire.stream_api import StreamApi
 
 PULL_SECONDS = 1.0
+"""A pull that follows an idle one lasts twice as long. Its owner asks the leader after each."""
 _PULL_BYTES = 256 * 1024
 _ABANDONED_SECONDS = 15
 
@@ -35,6 +36,7 @@ class Consumer:
         self._path = f"{stream_api.stream}.{self._name}"
         self._records: list[Record] = []
         self._delivered = 0
+        self._is_idle = False
         self._creating: asyncio.Future[None] | None = None
         self._grace = Deadline.after(0)
         self._pull: Exchange | None = None
@@ -98,13 +100,15 @@ class Consumer:
                 self._waiter = asyncio.get_running_loop().create_future()
                 await self._waiter
         records, self._records = self._records, []
+        self._is_idle = not records
         return records
 
     def _start_pull(self) -> None:
-        expires = int(PULL_SECONDS * 1e9)
+        seconds = 2 * PULL_SECONDS if self._is_idle else PULL_SECONDS
+        expires = int(seconds * 1e9)
         body = {"batch": self._pull_messages, "max_bytes": self._pull_bytes, "expires": expires}
         subject = f"{self._stream_api.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
-        max_silence = PULL_SECONDS + self._connection.max_silence
+        max_silence = seconds + self._connection.max_silence
         self._pull = Wait([(subject, to_json(body), "")], monotonic() + max_silence, max_silence)
         self._received_bytes = self._received_messages = 0
         self._connection.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))

@@ -57,8 +57,9 @@ class World:
     def read(self):
         if self.unread and not self.schedule.is_full:
             commit = self.unread.pop(0)
-            events = [(record(n), ("store", id)) for n, id in commit if id]
-            self.schedule.add(events, Mark(commit[-1][0], commit[-1][0]))
+            before = commit[0][0] - 1
+            items = [Item(record(n), ("store", id), Mark(before, before)) for n, id in commit if id]
+            self.schedule.add(items, Mark(commit[-1][0], commit[-1][0]))
 
     def take(self):
         if job := self.schedule.take(self.now, 0):
@@ -208,7 +209,9 @@ def test_no_event_is_lost_or_out_of_order_and_no_wait_returns_early(world):
 def schedule_of(ids, concurrency=1, batch_size=1, data=b""):
     schedule = Schedule(Rules(concurrency, batch_size, None, True, 100, ROOMY), checkpoint())
     for sequence, id in enumerate(ids, 1):
-        schedule.add([(record(sequence, data), ("store", id))], Mark(sequence))
+        schedule.add(
+            [Item(record(sequence, data), ("store", id), Mark(sequence - 1))], Mark(sequence)
+        )
     return schedule
 
 
@@ -232,7 +235,9 @@ def test_only_unfinished_events_fill_the_look_ahead_by_their_number_or_size():
     schedule = schedule_of(["stuck"], concurrency=2)
     schedule.take(0, 0)
     for sequence in range(2, 1000):
-        schedule.add([(record(sequence), ("store", "other"))], Mark(sequence))
+        schedule.add(
+            [Item(record(sequence), ("store", "other"), Mark(sequence - 1))], Mark(sequence)
+        )
         job = schedule.take(0, 0)
         job.done = 1
         schedule.finish(job, 0, 0)
