@@ -2,26 +2,30 @@
 
 It is timed from start to stop. Each step is one event on one of 500 aggregates, in the stream that
 is read, so the saga also reads its own commits back. The baseline runs as many tasks as the saga's
-`concurrency`.
+`concurrency`. The bare loop adds to that what any saga has to do: it reads and decodes each event,
+makes it the cause of its step, and reads the steps back. It keeps no checkpoint, and no order.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from time import perf_counter
 
 from benchmarks.orders import PAYLOAD, Added, Order, evolve, next_line
 from benchmarks.race import NATSOC, Contender, Result, check, race
-from benchmarks.setting import Setting, new_store, run_to_the_head
+from benchmarks.setting import Setting, new_store
 from natsoc import (
     EventStore,
     LogCheckpoint,
     Message,
     Projection,
+    Record,
     Recorded,
     Repository,
     UnitOfWork,
     atomically,
+    context,
+    running,
 )
 from natsoc.testing import Cluster
 
@@ -40,15 +44,16 @@ async def sagas(setting: Setting) -> AsyncIterator[Result]:
             ):
                 run = partial(_steps, url, replicas, concurrency, steps)
                 contenders: dict[str, Contender] = {
-                    NATSOC: partial(run, as_saga=True),
-                    "`atomically`": partial(run, as_saga=False),
+                    NATSOC: partial(run, "saga"),
+                    "`atomically`": partial(run, "calls"),
+                    "the bare loop": partial(run, "bare"),
                 }
                 costs = await race(contenders, setting.sizes.long_rounds, warm_up=False)
                 work = f"Saga steps, `concurrency={concurrency}`, {where}"
                 yield Result(work, costs, at_least=0.7)
 
 
-async def _steps(url: str, replicas: int, concurrency: int, steps: int, as_saga: bool) -> float:
+async def _steps(url: str, replicas: int, concurrency: int, steps: int, way: str) -> float:
     async def award(id: str, unit: UnitOfWork) -> None:
         await unit.execute(customers, int(id) % _CUSTOMERS, next_line)
 
@@ -59,17 +64,29 @@ async def _steps(url: str, replicas: int, concurrency: int, steps: int, as_saga:
         for id in ids:
             await atomically(log, partial(award, id), key=f"loyalty:{id}")
 
+    async def call_for(records: Iterator[Record]) -> None:
+        for record in records:
+            id = record.subject.split(".")[2]
+            event = Recorded(record, Added.model_validate_json(record.data), name, id, None)
+            with context(caused_by=event):
+                await atomically(log, partial(award, id), key=f"loyalty:{event.event_id}")
+
     async with new_store(url, replicas, layout="{store}.order.{id}.{type}") as orders:
         log, name, ids = orders.log, orders.name, map(str, range(steps))
         store = EventStore(log, "customer", Added, layout=name + ".{store}.{id}.{type}")
         customers = Repository(store, initial=Order, evolve=evolve)
         await log.ingest(Message(f"{name}.order.{n}.Added", PAYLOAD) for n in range(steps))
         began = perf_counter()
-        if as_saga:
+        if way == "saga":
             saga = LogCheckpoint(log)
-            await run_to_the_head(
-                Projection("loyalty", [orders], handle, checkpoint=saga, concurrency=concurrency)
-            )
+            view = Projection("loyalty", [orders], handle, checkpoint=saga, concurrency=concurrency)
+            async with running(view):
+                await view.caught_up(600)
+                await view.caught_up(600)  # with its own commits
+        elif way == "bare":
+            records = iter([record async for record in log.replay()])
+            await asyncio.gather(*[call_for(records) for _ in range(concurrency)])
+            check(len([record async for record in log.replay(after=steps)]), steps)
         else:
             await asyncio.gather(*[call() for _ in range(concurrency)])
         elapsed = perf_counter() - began

@@ -61,7 +61,7 @@ class Delivery:
                     return None
                 if term.probation.begin(job):
                     await term.recorder.save()
-                await self._step()
+                await (self._step_in_span() if term.session.telemetry.has_traces else self._step())
                 self._finish()
         except (Deposed, Stopped, TargetLost):
             raise
@@ -71,22 +71,22 @@ class Delivery:
         return None
 
     async def _step(self) -> None:
+        async with self.term.strategy.step(self.job) as target:
+            try:
+                await self.handler.handle(self.job, self._rounds(), target)
+            except asyncio.CancelledError as error:
+                if self.term.health.is_stopping or is_cancelled():
+                    raise
+                raise RuntimeError("the handler awaited something cancelled") from error
+            self.job.in_hand = ()
+
+    async def _step_in_span(self) -> None:
         telemetry = self.term.session.telemetry
         with telemetry.span("project", self.term.state.name):
             try:
-                async with self.term.strategy.step(self.job) as target:
-                    await self._handle(target)
+                await self._step()
             finally:  # Only as a step ends is it known which events were in it.
                 telemetry.received(item.record for item in self.job.given)
-
-    async def _handle(self, target: Any) -> None:
-        try:
-            await self.handler.handle(self.job, self._rounds(), target)
-        except asyncio.CancelledError as error:
-            if self.term.health.is_stopping or is_cancelled():
-                raise
-            raise RuntimeError("the handler awaited something cancelled") from error
-        self.job.in_hand = ()
 
     def _rounds(self) -> Iterator[list[Item]]:
         """As many as fit into one step."""

@@ -102,6 +102,11 @@ class Schedule:
         return len(self._unfinished) >= self.rules.look_ahead or self._bytes >= LOOK_AHEAD_BYTES
 
     @property
+    def ready(self) -> int:
+        """How many lanes wait only for a free slot."""
+        return len(self._ready)
+
+    @property
     def room(self) -> int:
         """For how many more events."""
         return self.rules.look_ahead - len(self._unfinished)

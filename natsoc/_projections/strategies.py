@@ -13,6 +13,8 @@ from natsoc._projections.health import Outage
 from natsoc._projections.jobs import Job
 from natsoc._projections.recorder import Recorder
 
+_QUEUED_PER_SLOT = 8
+
 
 class Strategy(ABC):
     """One term's."""
@@ -102,7 +104,11 @@ class ByAggregate(Strategy):
 
     @property
     def has_room(self) -> bool:
-        return not self._schedule.is_full
+        # Behind a long queue, new events would only wait. They are cheaper to read in bulk.
+        schedule = self._schedule
+        return (
+            not schedule.is_full and schedule.ready < _QUEUED_PER_SLOT * schedule.rules.concurrency
+        )
 
     @property
     def may_start(self) -> bool:

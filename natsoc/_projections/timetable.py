@@ -19,6 +19,9 @@ class Timetable(Generic[K]):
     def __contains__(self, key: K) -> bool:
         return key in self._numbers
 
+    def __len__(self) -> int:
+        return len(self._numbers)
+
     def set(self, key: K, due: float) -> None:
         self._numbers[key] = number = next(self._counter)
         heappush(self._heap, (due, number, key))
