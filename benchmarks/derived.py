@@ -1,8 +1,8 @@
 """Whether a timer and a `StateTable` cost the same for each event, however much history there is.
 
 The aggregates take turns, and each event has a personal value. For each 500 events, one
-aggregate's owner is erased, and it gets a new one. Each starts from nothing, and the table is on SQLite. The
-baseline is the same on 1,400 aggregates of 20 events, so 1x is linear.
+aggregate's owner is erased, and it gets a new one. Each starts from nothing, and the table is on
+SQLite. The baseline is the same on 1,400 aggregates of 20 events, so 1x is linear.
 
 A refresh is that table's, after its `revision` was raised. Its baseline is the first filling.
 """

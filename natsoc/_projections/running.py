@@ -14,8 +14,10 @@ from natsoc._projections.runnable import Runnable
 from natsoc._tasks import wake
 from natsoc._telemetry import logger
 
-STOP_SECONDS = 5.0
-"""For the events in hand to finish, and as long again for a cancelled handler to end."""
+GRACE_SECONDS = 5.0
+"""For the events in hand to finish."""
+CANCEL_SECONDS = 5.0
+"""For a cancelled handler to end, and the lease to be handed over."""
 
 
 class Workers:
@@ -94,11 +96,11 @@ class Workers:
             return
         stops = [asyncio.create_task(each.stop()) for each in tasks]
         try:
-            await asyncio.wait(tasks.values(), timeout=STOP_SECONDS)
+            await asyncio.wait(tasks.values(), timeout=GRACE_SECONDS)
         finally:
             for task in (*stops, *tasks.values()):
                 task.cancel()
-        await asyncio.wait([*stops, *tasks.values()], timeout=STOP_SECONDS)
+        await asyncio.wait([*stops, *tasks.values()], timeout=CANCEL_SECONDS)
         for each, task in tasks.items():
             if not task.done():
                 title = each._definition.title

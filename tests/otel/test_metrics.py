@@ -94,3 +94,15 @@ async def test_the_lag_in_time_and_the_parked_count_are_gauges(log, measured):
         release.set()
         await view.skip(parked.position)
         await until(lambda: [value(name) for name in ("parked", "lag", "lag_time")] == [0, 0, 0])
+
+
+async def test_a_worker_that_has_stopped_exports_no_lag(log, measured):
+    async def handle(event, _):
+        raise RuntimeError
+
+    store, orders = orders_on(log)
+    await orders.execute("1", place)
+    async with running(view := Projection("totals", [store], handle)):
+        await until(lambda: "natsoc.projection.lag" in measured())
+        await view.stop()
+    assert not [name for name in measured() if name.startswith("natsoc.projection.")]

@@ -7,8 +7,10 @@ from contextlib import asynccontextmanager
 import pytest
 import sqlalchemy as sa
 
+from natsoc import ANY, Repository
+from natsoc._sql import state_table
 from natsoc.sql import SqlCheckpoint, StateTable
-from tests.privacy.support import errors_in
+from tests.privacy.support import errors_in, evolve, placed
 from tests.projections.conftest import database, quick_retries  # noqa: F401
 from tests.projections.support import SQL, on
 from tests.support import PATIENCE, in_state, running
@@ -98,3 +100,23 @@ async def test_a_value_from_before_its_field_was_marked_leaves_the_table(shop, d
         assert await rows() == {"c9": ""}
         await view.reset()
         assert await rows() == {"c9": ""}
+
+
+async def test_erasures_cost_a_rebuild_no_further_folds_and_a_live_table_one_history(
+    shop, other, database, monkeypatch
+):
+    def counting(values, event):
+        folds.append(event)
+        return evolve(values, event)
+
+    monkeypatch.setattr(state_table, "_BATCH", 5)
+    for n in range(6):
+        await shop.orders.store.append("o1", [placed(f"c{n}", f"street {n}")] * 4, expect=ANY)
+        await shop.keyring.erase(f"c{n}") if n else None
+    folds = []
+    other.customers = Repository(other.orders.store, initial=tuple, evolve=counting)
+    column = sa.Column("email", sa.Text)
+    async with table_of(other, database, column, lambda values: values[0]) as (_, rows):
+        assert await rows() == {"o1": "street 0"} and len(folds) == 29
+        await shop.keyring.erase("c0")
+        assert await rows() == {"o1": None} and len(folds) == 29 + 30

@@ -339,3 +339,21 @@ def test_bad_arguments_are_refused():
             ReadYourWrites(*arguments)
     with pytest.raises(InvalidInput, match="timeout"):
         ReadYourWrites(FastAPI(), view, timeout=None)
+
+
+async def test_a_write_to_a_log_that_no_projection_reads_gives_its_token_too(model, serve, nc, url):
+    async def app(scope, receive, send):
+        if scope["method"] == "POST":
+            written.append(await log.publish("unread.a", b"", expect=None))
+        await Response()(scope, receive, send)
+
+    name, written = f"{model.log.stream}_UNREAD", []
+    view = await model.running()
+    async with Log(name, subjects=["unread.>"]).connect(url) as log:
+        client = client_of(ReadYourWrites(app, view, timeout=PATIENCE))
+        token = (await client.post("/")).headers[HEADER]
+    await api(nc, f"STREAM.DELETE.{name}")
+    assert token == str(written[0])
+    unknown = "00000001-0000000000000001-00000000"
+    for tokens in (token, f"{unknown},{await model.write(1)}"):
+        assert (await client.get("/", headers={HEADER: tokens})).status_code == 200

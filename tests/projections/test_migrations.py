@@ -1,18 +1,21 @@
-"""What a deployment changes under a checkpoint: its table, its schema, and the stores."""
+"""What a deployment changes under a checkpoint: its table, its schema and its stream."""
 
 import asyncio
 import os
 
 import pytest
 import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from natsoc import InvalidInput, Projection, Unsupported
+from natsoc import InvalidInput, Log, Projection, Unsupported, running
 from natsoc.sql import SqlCheckpoint
 from tests.projections.support import (
     DURABLE,
     SQL,
     Boom,
+    Gate,
     Poison,
     execute,
     named,
@@ -229,3 +232,80 @@ if "postgres" in SQL:
             await model.close()
             await engine.dispose()
             await execute(model.engine, f"DROP OWNED BY {role}", f"DROP ROLE {role}")
+
+
+@on(*SQL)
+@pytest.mark.parametrize("lost", ["table", "row"])
+async def test_a_model_with_no_clear_is_not_built_again_on_top_of_itself(model, lost):
+    view = await model.running(clear=None)
+    await view.wait(position := await model.write(1, 2), PATIENCE)
+    await view.stop()
+    verb = "DROP TABLE" if lost == "table" else "DELETE FROM"
+    await execute(model.engine, f"{verb} {checkpoints(model)}")
+    await (await model.running(name="another", start="now")).stop()
+    with pytest.raises(InvalidInput, match="would get every event again") as refusal:
+        await soon(model.projection(clear=None).run())
+    assert await model.shown() == [1, 2]
+
+    cure = str(refusal.value).partition("run: ")[2]
+    await execute(model.engine, f"DELETE FROM {named(model, 'numbers')}", cure)
+    await (await model.running(clear=None)).wait(position, PATIENCE)
+    assert await model.shown() == [1, 2]
+
+
+@on("sqlite")
+async def test_each_new_database_builds_under_one_name_and_alembic_leaves_the_witness(
+    model, tmp_path
+):
+    async def ignore(*_):
+        pass
+
+    def autogenerate(db):
+        changes = compare_metadata(MigrationContext.configure(db), sa.MetaData())
+        return [(change, table.name) for change, table in changes]
+
+    position = await model.write(1)
+    for name in "ab":
+        engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/{name}.db")
+        view = Projection("view", [model.store], ignore, checkpoint=SqlCheckpoint(engine))
+        async with running(view):
+            await view.wait(position, PATIENCE)
+        async with engine.connect() as db:
+            assert await db.run_sync(autogenerate) == [("remove_table", "natsoc_checkpoints")]
+        await engine.dispose()
+
+
+@on(*SQL)
+async def test_with_metadata_dropping_all_tables_is_a_fresh_start(model):
+    metadata, position = model.table.metadata, await model.write(1)
+    for _ in range(2):
+        checkpoint = SqlCheckpoint(model.engine, schema=model.schema, metadata=metadata)
+        async with running(view := model.projection(checkpoint=checkpoint, clear=None)):
+            await view.wait(position, PATIENCE)
+        assert await model.shown() == [1]
+        async with model.engine.begin() as db:
+            await db.run_sync(metadata.drop_all)
+            await db.run_sync(metadata.create_all)
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+async def test_in_memory_a_second_run_goes_on_and_one_on_a_new_stream_starts_afresh(
+    model, nc, url, natsoc_subjects, concurrency
+):
+    gate, log = Gate(3), Log(model.log.stream, subjects=natsoc_subjects, timeout=PATIENCE)
+    view = model.projection(gate, log=log, clear=None, concurrency=concurrency)
+    await model.write(1)
+    last = await model.commit(2, 3, 4)
+    async with log.connect(url):
+        run = await model.start(view)
+        await soon(gate.reached.wait())
+        await cancel(run)
+    gate.open.set()
+    async with log.connect(url), running(view):
+        await view.wait(last, PATIENCE)
+    assert await model.shown() == [1, 2, 3, 4]
+
+    await api(nc, f"STREAM.DELETE.{log.stream}")
+    async with log.connect(url), running(view):
+        await view.wait(await log.publish("test.a.Counted", b'{"n": 5}', expect=None), PATIENCE)
+    assert await model.shown() == [1, 2, 3, 4, 5]

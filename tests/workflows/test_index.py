@@ -8,16 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from natsoc import HistoryLost, Unsupported
+from natsoc import HistoryLost, Repository, Unsupported
+from natsoc._format.times import to_nanoseconds
 from natsoc._leases.lease import Deposed, Lease
+from natsoc._projections import folding
 from natsoc._projections.timetable import Timetable
 from natsoc._wire import bucket
+from natsoc._workflows import timer as timer_module
 from natsoc._workflows.agenda import Agenda
 from natsoc._workflows.index import Index
 from tests.deployments.support import back_up, restore
 from tests.domain.support import on_one_node_and_three
 from tests.support import PATIENCE, in_state, running, soon, until
-from tests.workflows.support import DAY, NOON, after, pay, unpaid_until
+from tests.workflows.support import DAY, NOON, Order, Placed, after, evolve, pay, unpaid_until
 
 
 def bucket_of(site):
@@ -265,3 +268,51 @@ def test_the_agenda_never_forgets_the_latest_time_nor_looks_twice_at_once(steps)
         agenda.finish(id, None)
     assert all(looked_at[id] <= time for id, time in true_times.items() if time)
     assert not agenda.failures
+
+
+def a_day_sooner(order):
+    return order.pay_by - DAY  # also of one that is paid
+
+
+@on_one_node_and_three
+async def test_deadlines_follow_a_new_due_with_no_new_revision(shop, open_shop):
+    async def put_off(unit, id, now):
+        new.calls.append(id)
+        await unit.execute(new.orders, id, lambda _: Placed(pay_by=NOON + 9 * DAY))
+
+    for id in ("unpaid", "paid"):
+        await shop.place(id, NOON)
+    await shop.orders.execute("paid", pay)
+    assert await shop.timer().fire_due(now=NOON - DAY) == 0
+    new = await open_shop()
+    assert await new.timer(due=a_day_sooner, work=put_off).fire_due(now=NOON - DAY) == 2
+    assert sorted(new.calls) == ["paid", "unpaid"]
+
+
+async def test_no_deadline_waits_for_a_refresh(shop, monkeypatch):
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    await shop.place("old", after(-1))
+    await shop.timer().fire_due(now=after(-60))
+    monkeypatch.setattr(folding.Folding, "as_of", never)
+    async with running(timer := shop.timer(due=lambda order: unpaid_until(order))):
+        await timer.wait(await shop.place("new", after(0)))
+        await until(lambda: shop.has_expired("old", "new"))
+
+
+@pytest.mark.parametrize("kept", [1000, 5], ids=["all fit into memory", "few do"])
+async def test_a_new_timer_folds_each_event_at_most_twice(shop, monkeypatch, kept):
+    def counting(order, event):
+        folds.append(event)
+        return evolve(order, event)
+
+    monkeypatch.setattr(folding, "RECENT", kept)
+    monkeypatch.setattr(timer_module, "_BATCH", 10)
+    for day in range(10):
+        await asyncio.gather(*(shop.place(id, NOON + day * DAY) for id in range(40)))
+    folds = []
+    shop.orders = Repository(shop.store, initial=Order, evolve=counting, cache=0)
+    await (timer := shop.timer()).fire_due()
+    assert len(folds) <= (400 if kept > 40 else 440)
+    assert list((await times_in(timer)).values()) == [to_nanoseconds(NOON + 9 * DAY)] * 40

@@ -1,12 +1,13 @@
 """Timers: when they fire, and what a failure does."""
 
 import asyncio
+import time
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 
-from natsoc import DecodeError, InvalidInput, Log, NatsocError, Timer, context
+from natsoc import DecodeError, InvalidInput, Log, NatsocError, Runnable, Timer, context
 from natsoc._time import Backoff
 from natsoc._workflows import firings
 from tests.domain.support import on_one_node_and_three
@@ -376,3 +377,25 @@ async def test_a_slow_firing_gets_its_turn_on_an_aggregate_that_another_process_
     async with running(shop.timer(work=expire)):
         await soon(asyncio.gather(keep_busy(), keep_busy()))
     assert len(shop.calls) <= 8
+
+
+async def test_the_pause_after_a_failure_does_not_depend_on_the_clock(shop, monkeypatch):
+    async def work(unit, id, now):
+        if not attempts:
+            attempts.append(now)
+            asyncio.get_running_loop().call_soon(set_the_clock_back)
+            raise Boom
+        await shop.expire(unit, id, now)
+
+    def set_the_clock_back():
+        monkeypatch.setattr(firings, "time_ns", lambda: time.time_ns() - 3600 * 10**9)
+
+    attempts = []
+    await shop.place("a", LONG_AGO)
+    async with running(shop.timer(work=work)):
+        await until(lambda: shop.has_expired("a"))
+
+
+def test_a_timer_has_no_calls_for_parking():
+    timer = Shop(Log("S")).timer()
+    assert isinstance(timer, Runnable) and not {"parked", "skip"} & set(dir(timer))

@@ -1,0 +1,153 @@
+"""Events that kill their process, and workers that keep failing."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from natsoc._projections import crashes
+from tests.projections.support import DURABLE, SQL, Gate, Poison, answering, on, until_parked
+from tests.support import PATIENCE, in_state, soon, until
+
+pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
+ON_THREE = pytest.param("kv", marks=pytest.mark.natsoc(replicas=3, timeout=PATIENCE), id="three")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "how", "options"),
+    [
+        ("kv", "kill", {}),
+        ("kv", "kill", {"concurrency": 8}),
+        ("kv", "exit", {"concurrency": 8}),
+        *((kind, "kill", {"batch_size": 50}) for kind in SQL),
+    ],
+)
+async def test_an_event_that_kills_the_process_is_parked_and_no_other(model, url, how, options):
+    database = model.engine and model.engine.url.render_as_string(hide_password=False)
+    arguments = {"url": url, "stream": model.log.stream, "kind": model.kind, "database": database}
+    arguments |= {"schema": model.schema, "how": how, "options": options | {"park_after": 2}}
+    at = await model.spread(100, 200, 300, 201, 101, 202, 301)
+    for _ in range(6):
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-m", "tests.projections.dying_worker", json.dumps(arguments)),
+            cwd=Path(__file__).parents[2],
+        )
+        if await asyncio.wait_for(process.wait(), 2 * PATIENCE) == 0:
+            break
+    (parked,) = await model.projection().parked()
+    assert (process.returncode, parked.position, parked.attempts) == (0, at[201], 2)
+    assert parked.error.startswith("Crashed")
+    assert not model.engine or await model.shown() == [100, 200, 300, 101, 301]
+
+    cured = await model.running(park_after=2)
+    await cured.caught_up(PATIENCE)
+    assert model.calls == [201, 202]
+
+
+async def leave_as_if_killed(model, **changes):
+    await (await model.running()).stop()
+    store = model.projection()._bind()[0].store
+    await store.swap(stored := await store.load(), stored._replace(owner="killed", **changes))
+
+
+@on(*DURABLE)
+async def test_a_crash_with_nothing_known_to_be_in_hand_counts_against_no_event(model):
+    await leave_as_if_killed(model)
+    last, asked = await model.write(1, 2), []
+    view = await model.running(lease=0.2, park_after=1, on_error=answering("retry", asked))
+    await view.wait(last, PATIENCE)
+    assert await model.shown() == [1, 2] and asked == []
+
+
+@on("kv")
+async def test_a_retry_that_has_killed_a_worker_is_not_repeated_at_once(model):
+    await model.spread(100)
+    first = await model.running(Poison(100), park_after=1)
+    await until_parked(first, {"1": 1})
+    await first.stop()
+    store = first._bind()[0].store
+    await store.swap(stored := await store.load(), stored._replace(owner="killed", alone=(1,)))
+    model.calls.clear()
+    await model.spread(200)
+    view = await model.running(lease=0.2, park_after=1)
+    await until(lambda: 200 in model.calls)
+    (parked,) = await view.parked()
+    assert model.calls == [200] and parked.error.startswith("Crashed")
+
+
+@on("kv")
+async def test_after_a_crash_a_slow_event_holds_up_the_others_only_for_a_while(model, monkeypatch):
+    monkeypatch.setattr(crashes, "PROBATION_SECONDS", 0.2)
+    await leave_as_if_killed(model)
+    await model.spread(100, 200)
+    view = await model.running(Gate(100), lease=0.2, park_after=1, concurrency=4)
+    await until(lambda: model._numbers == [200])
+    assert (await view._bind()[0].store.load()).alone == (), "a crash would be blamed on it"
+
+
+@pytest.mark.parametrize("kind", [*DURABLE, ON_THREE])
+async def test_a_worker_that_keeps_failing_lets_a_standby_with_newer_code_try(model):
+    old = await model.running(Poison(2), lease=0.5)
+    new = await model.running(lease=3600)
+    await new.wait(await model.write(1, 2, 3), PATIENCE)
+    assert await model.shown() == [1, 2, 3]
+    assert (await new.status()).state == "working"
+    await in_state(old, "standby")
+
+
+@on("kv", "sqlite")
+async def test_a_worker_whose_clear_keeps_failing_lets_a_standby_try(model):
+    async def broken(_):
+        raise RuntimeError
+
+    await model.running(lease=0.5, clear=broken)
+    new = await model.running(lease=3600)
+    await new.wait(await model.write(1), PATIENCE)
+    assert await model.shown() == [1]
+
+
+@on("kv")
+async def test_with_no_standby_a_failing_worker_keeps_its_term(model, caplog):
+    await model.write(1)
+    view = await model.running(Poison(1), lease=0.2)
+    await in_state(view, "failing")
+    await model.outlast(lease=1)
+    assert "lets a standby try" not in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "concurrency"), [("kv", 1), ("kv", 4), ("sqlite", 1)])
+async def test_attempts_survive_a_change_of_worker(model, concurrency):
+    async def stop_at_second(error, record, attempt):
+        attempts.append(attempt)
+        if attempt == 2:
+            await first.stop()
+
+    attempts = []
+    await model.write(1)
+    options = {"park_after": 3, "on_error": stop_at_second, "concurrency": concurrency}
+    first = model.projection(Poison(1), **options)
+    await soon(await model.start(first))
+    await until_parked(await model.running(Poison(1), **options), {"a": 1})
+    assert attempts[:3] == [1, 2, 3] and (await first.parked())[0].attempts >= 3
+
+
+@on("memory", "kv", "sqlite")
+async def test_an_exception_that_cannot_be_printed_is_parked(model):
+    class Mute(Exception):
+        def __str__(self):
+            raise ValueError
+
+        __repr__ = __str__
+
+    async def hook(n, _):
+        if n == 100:
+            raise Mute
+
+    await model.spread(100, 200)
+    view = await model.running(hook, park_after=2)
+    await until_parked(view, {"1": 1})
+    assert (await view.parked())[0].error == "Mute: its __str__ fails"
+    await until(lambda: 200 in model.calls)
