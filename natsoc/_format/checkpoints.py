@@ -34,6 +34,8 @@ class ParkedEvents:
     error: str
     attempts: int
     since: int  # in nanoseconds, like every time here
+    crashes: int = 0
+    """How many of its latest attempts, in a row, ended with the death of the worker."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -74,7 +74,7 @@ class Probation:
 
     def begin(self, job: Job) -> bool:
         """Whether the checkpoint has to be written before the job runs."""
-        has_crashed = job.retries and job.retries.error.startswith(f"{Crashed.__name__}:")
+        has_crashed = job.retries and job.retries.crashes
         if not (self._schedule.one_at_a_time or has_crashed):
             return False
         self._in_hand[job] = [item.record.sequence for item in wanted_in(job.rounds[0])]

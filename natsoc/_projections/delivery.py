@@ -130,7 +130,7 @@ class Delivery:
         """Report a failure, and then skip, park, pause or stop."""
         term = self.term
         job = self.job
-        error, record, items = failure
+        error, record, _ = failure
         term.state.check_connected()  # The closing may be the cause, and not the event.
         attempt = term.schedule.count(job, failure, time_ns())
         if not job.retries:
@@ -143,8 +143,8 @@ class Delivery:
         skip = not isinstance(error, ParkingFull) and (
             await term.definition.ask_on_error(error, record, attempt) == "skip"
         )
-        kills = isinstance(error, Crashed) and len(items) == 1
-        self._settle(failure, Verdict(skip, counts, AFTER_HANDLER_FAILURE.seconds(attempt), kills))
+        pause = AFTER_HANDLER_FAILURE.seconds(attempt)
+        self._settle(failure, Verdict(skip, counts, pause, isinstance(error, Crashed)))
 
     def _settle(self, failure: Failure, verdict: Verdict) -> None:
         health = self.term.health

@@ -12,7 +12,7 @@ AggregateKey = tuple[str, str]
 """A store's name, and an id in it."""
 
 _ERROR_BYTES = 300
-_AGGREGATE_BYTES = _ERROR_BYTES + 110
+_AGGREGATE_BYTES = _ERROR_BYTES + 125
 _SEQUENCE_BYTES = 12
 
 
@@ -28,6 +28,7 @@ class Reason(NamedTuple):
 
     error: str = ""
     attempts: int = 0
+    crashes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,19 +59,20 @@ class Parking:
         if old := self.by_aggregate.get(key):
             return self._put(key, replace(old, sequences=(*old.sequences, sequence)))
         error = _shorten(reason.error)
-        return self._put(key, ParkedEvents(*key, (sequence,), error, reason.attempts, time))
+        new = ParkedEvents(*key, (sequence,), error, reason.attempts, time, reason.crashes)
+        return self._put(key, new)
 
     def remove(self, key: AggregateKey, sequence: int) -> "Parking":
         old = self.by_aggregate[key]
         at = old.sequences.index(sequence)
         new = replace(old, sequences=old.sequences[:at] + old.sequences[at + 1 :])
         if at == 0:
-            new = replace(new, error="", attempts=0)
+            new = replace(new, error="", attempts=0, crashes=0)
         return self._put(key, new if new.sequences else None)
 
     def with_reason(self, key: AggregateKey, reason: Reason) -> "Parking":
-        old = self.by_aggregate[key]
-        return self._put(key, replace(old, error=_shorten(reason.error), attempts=reason.attempts))
+        shortened = reason._replace(error=_shorten(reason.error))
+        return self._put(key, replace(self.by_aggregate[key], **shortened._asdict()))
 
     def _put(self, key: AggregateKey, new: ParkedEvents | None) -> "Parking":
         entries, old = dict(self.by_aggregate), self.by_aggregate.get(key)

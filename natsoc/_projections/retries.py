@@ -35,9 +35,9 @@ class Retries:
             self._pauses[key] = min(LONGEST_PAUSE, 2 * self._pauses.get(key, FIRST_PAUSE / 2))
         self._due.set(key, now + self._holds.pop(key, self._pauses.get(key, 0)))
 
-    def hold(self, key: AggregateKey, doublings: int) -> None:
-        """Make its next pause a long one, since the retry may kill the process."""
-        self._holds[key] = LONGEST_PAUSE * 2 ** min(max(doublings, 0), 10)
+    def hold(self, key: AggregateKey, crashes: int) -> None:
+        """Make its next pause a long one, since the retry may kill the process: 15 s to an hour."""
+        self._holds[key] = LONGEST_PAUSE / 4 * 4 ** min(crashes - 1, 4)
 
     def discard(self, key: AggregateKey) -> None:
         self._due.discard(key)

@@ -38,8 +38,8 @@ class Verdict(NamedTuple):
     """Whether the failure is the event's own, and so a step towards parking it."""
     pause: float = 0
     """Before the next attempt. Parked events have pauses of their own."""
-    kills: bool = False
-    """Whether the event has killed a process. Once it is parked, it is retried only seldom."""
+    is_crash: bool = False
+    """Whether the failure is the death of a worker."""
 
 
 class Progress(NamedTuple):
@@ -266,13 +266,10 @@ class Schedule:
         self, job: Job, failure: Failure, now: float, time: int, verdict: Verdict
     ) -> Outcome:
         lane = job.lane
-        skip, counts, pause, kills = verdict
+        skip, counts, pause, is_crash = verdict
         if job.retries:
             self.running -= 1
-            if kills and not skip:
-                doublings = job.retries.attempts + 1 - (self.rules.park_after or 1)
-                self._retries.hold(failure.items[0].aggregate, doublings)
-            return self._settle_retry(job, failure, now, skip, counts)
+            return self._settle_retry(job, failure, now, verdict)
         outcome: Outcome = "paused"
         if skip and failure.items:
             for item in failure.items:
@@ -282,10 +279,10 @@ class Schedule:
             failure.items[-1].failures += 1
             lane.counted = failure.items[-1].failures
             if lane.counted >= self.rules.park_after:
-                reason = Reason(describe_error(failure.error), lane.counted)
+                reason = Reason(describe_error(failure.error), lane.counted, int(is_crash))
                 outcome = self._park(lane, failure.items, reason)
-        if outcome == "parked" and kills:
-            self._retries.hold(failure.items[0].aggregate, 0)
+        if outcome == "parked" and is_crash and len(failure.items) == 1:
+            self._retries.hold(failure.items[0].aggregate, 1)  # Of several, retries show which.
         if outcome == "parked" and self.rules.concurrency > 1:
             self._park_at_once(lane, now, time)
             return outcome
@@ -368,16 +365,17 @@ class Schedule:
             item.parks = None
         return "full"
 
-    def _settle_retry(
-        self, job: Job, failure: Failure, now: float, skip: bool, counts: bool
-    ) -> Outcome:
+    def _settle_retry(self, job: Job, failure: Failure, now: float, verdict: Verdict) -> Outcome:
         assert job.retries
         key, sequence = (job.retries.store, job.retries.id), job.retries.sequences[0]
-        skip = skip and bool(failure.items)
+        skip = verdict.skip and bool(failure.items)
         if skip:
             self.parking = self.parking.remove(key, sequence)
-        elif counts and failure.items:
-            reason = Reason(describe_error(failure.error), job.retries.attempts + 1)
+        elif verdict.counts and failure.items:
+            crashes = job.retries.crashes + 1 if verdict.is_crash else 0
+            if crashes:
+                self._retries.hold(key, crashes)
+            reason = Reason(describe_error(failure.error), job.retries.attempts + 1, crashes)
             self.parking = self.parking.with_reason(key, reason)
         self._end_retry(job, now, failed=not skip)
         return "skipped" if skip else "paused"

@@ -21,7 +21,7 @@ ON_THREE = pytest.param("kv", marks=pytest.mark.natsoc(replicas=3, timeout=PATIE
     [
         ("kv", "kill", {}),
         ("kv", "kill", {"concurrency": 8}),
-        ("kv", "exit", {"concurrency": 8}),
+        ("sqlite", "exit", {}),
         *((kind, "kill", {"batch_size": 50}) for kind in SQL),
     ],
 )

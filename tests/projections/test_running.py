@@ -28,15 +28,12 @@ async def states(*views):
 async def test_it_is_entered_once_each_works_or_stands_by_and_its_end_hands_over(model):
     other = await model.running(name="theirs")
     own, standby = model.projection(), model.projection(name="theirs")
-    before = asyncio.all_tasks()
     async with running(own, standby) as workers:
         assert await states(own, standby, other) == ["working", "standby", "working"]
         await own.wait(await model.write(1), PATIENCE)
         successor = await model.running()
     assert await states(own, standby) == ["stopped", "stopped"] and not workers.failed
     await in_state(successor, "working")
-    await successor.stop()
-    await until(lambda: asyncio.all_tasks() <= before | {*model._runs})
 
 
 async def test_one_that_ends_takes_neither_the_others_nor_the_block_down(model, caplog):

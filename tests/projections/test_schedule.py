@@ -282,7 +282,7 @@ def test_retries_that_fail_slowly_leave_half_of_the_time_to_other_events():
 def test_what_is_parked_takes_no_more_room_than_is_counted(error, id, events):
     parking = Parking()
     for sequence in range(10**10, 10**10 + events):
-        parking = parking.add(("store", id), sequence, Reason(error * 100, 10**6), 2**62)
+        parking = parking.add(("store", id), sequence, Reason(error * 100, 10**6, 99), 2**62)
     full, empty = checkpoint(parked=tuple(parking.by_aggregate.values())), checkpoint()
     assert not parking.fits(ParkingLimits(len(full.to_bytes()) - len(empty.to_bytes()) - 1))
     assert isinstance(full.parked[0], ParkedEvents) and full.parked_count == events

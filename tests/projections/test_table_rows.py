@@ -269,11 +269,16 @@ async def test_an_event_that_is_left_out_still_counts_in_later_rows(
     await folders.create()
     options = {"on_error": answering("skip")} if by == "on_error" else {"park_after": 1}
     view = await folders.running(row=counting, **options)
-    positions = [await add(size) for size in (1, 2, 3)]
+    await view.wait(await add(1), PATIENCE)
+    failing = await add(2)
+    await until(lambda: is_through(view))
     if by == "an operator":
+        behind = await add(3)
         await until_parked(view, {"a": 2})
-        await view.skip(positions[2])
-        await view.skip(positions[1])
+        await view.skip(behind)
+        await view.skip(failing)
+    else:
+        await add(3)
     await view.wait(await add(4), PATIENCE)
     assert await folders.rows("size") == {"a": 4}
 

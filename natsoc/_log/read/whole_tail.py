@@ -3,7 +3,7 @@
 It scans by itself until it has caught up. It then listens to the log's hub, so that all such tails
 share one consumer, and leaves again if it falls far behind.
 
-The hub is trusted only for records that go on from the cursor with no gap. Whenever it is ahead in
+The hub is trusted only for records that go on from the cursor with no gap. Whenever it differs in
 any other way, the tail scans again, and so finds out for itself what is missing or replaced.
 """
 
@@ -67,10 +67,10 @@ class WholeTail(Tail):
 
     def _forget_unread(self) -> None:
         self._scan = None
-        self._buffer = []
+        self._leave()
 
     async def _read(self) -> list[Record]:
-        while self._is_member:
+        while self._is_member and self._era is self._reader.look.era:
             records = [record for record in self._buffer if record.sequence > self.cursor]
             is_idle, self._is_idle = self._is_idle, False
             if records and records[0].sequence == self.cursor + 1:
@@ -80,10 +80,15 @@ class WholeTail(Tail):
                 return records
             if self._hub.cursor > max(self.cursor, self._checked):
                 break
+            if is_idle and self._hub.cursor < self.cursor:  # The stream has become shorter.
+                break
             if is_idle:
                 return []
             self._changed = asyncio.get_running_loop().create_future()
             await self._changed
+        if self._era is not self._reader.look.era:
+            self._era = self._reader.look.era
+            self._forget_unread()
         if error := self._error:
             self._error = None
             raise error
@@ -96,3 +101,4 @@ class WholeTail(Tail):
         if not self._is_member:
             self._is_member = True
             await self._hub.join(self)
+            await self._check_not_replaced(self._reader.deadline())  # before the hub began
