@@ -107,7 +107,6 @@ class Delivery:
         term.probation.end(job)
         term.strategy.note_done()
         term.recorder.last_passed = job.rounds[job.done - 1][-1].record
-        term.health.clear(job.lane)
         for item in job.items_done() if job.retries else ():
             term.health.parked_errors.pop(item.record.sequence, None)
         self.handler.note_done(job)
@@ -150,8 +149,6 @@ class Delivery:
         health = self.term.health
         name = self.term.state.name
         outcome = self.term.schedule.settle(self.job, failure, monotonic(), time_ns(), verdict)
-        if outcome in ("skipped", "parked"):
-            health.clear(self.job.lane)
         for sequence in (item.record.sequence for item in failure.items):
             if outcome == "skipped":
                 logger.warning("projection %s skips sequence %d", name, sequence)

@@ -11,7 +11,7 @@ from typing import Any
 from natsoc._checks import check_count
 from natsoc._domain.digest.folds import FoldDigest
 from natsoc._domain.repository import Repository
-from natsoc._errors import InvalidInput
+from natsoc._errors import InvalidInput, Unavailable
 from natsoc._projections.folding import Derived, Folding
 from natsoc._projections.handlers import Handler
 from natsoc._projections.jobs import Item, Job, wanted_in
@@ -62,17 +62,22 @@ class Deriving(Handler[T]):
         """Store the values after these events, and return them: with an error, if one failed."""
 
     @abstractmethod
-    async def replace(self, values: list[Derived], target: T) -> list[Derived]:
-        """Store as many of these as can be, in any order. Returns the others, with their errors."""
+    async def replace(self, values: list[Derived], target: T, is_last: bool) -> list[Derived]:
+        """Store as many of these as can be, in any order. Returns the others, with their errors.
+
+        Unless this `is_last`, other aggregates are still to come, and any value may be put off.
+        """
 
     async def handle(self, job: Job, rounds: Iterator[list[Item]], target: T) -> None:
         self._written.clear()
         for items in rounds:
             wanted = wanted_in(items)
-            job.in_hand = wanted[:1]
             job.given += wanted
             values = await self.write(items, target)
             for value in values:
+                if isinstance(value.error, Unavailable):  # A history could not be read.
+                    job.given = []  # No event is to blame.
+                    raise value.error
                 if value.error is not None:
                     job.in_hand = [i for i in wanted if i.record.sequence == value.sequence]
                     raise value.error

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Protocol, Self
+from typing import Literal, Protocol, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -68,13 +68,11 @@ class Worker(Protocol):
     @property
     def owner(self) -> str: ...
 
-    @property
-    def would_take_over(self) -> bool:
-        """From a worker that is failing."""
-
     def drop(self, sequence: int) -> bool: ...
 
     def look_at_checkpoint(self) -> None: ...
+
+    def note_standby(self) -> None: ...
 
 
 def _subject(session: Session, suffix: str) -> str | None:
@@ -82,14 +80,9 @@ def _subject(session: Session, suffix: str) -> str | None:
     return None if session.stream.captures(subject) else subject
 
 
-def announce(state: ProjectionState) -> None:
-    if subject := _subject(state.session, f"moved.{state.name}"):
-        state.session.notify(subject, b"")
-
-
-def announce_free(state: ProjectionState) -> None:
-    """The lease was given up, or the projection was reset."""
-    if subject := _subject(state.session, f"free.{state.name}"):
+def announce(state: ProjectionState, news: Literal["moved", "free", "standby"]) -> None:
+    """The checkpoint has moved; the lease is free; or this process would take over."""
+    if subject := _subject(state.session, f"{news}.{state.name}"):
         state.session.notify(subject, b"")
 
 
@@ -119,9 +112,6 @@ async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[]
         stored = state.checkpoint
         return stored.to_bytes() if stored and worker.health.is_working else b""
 
-    def standby(_: bytes) -> bytes:
-        return b"ready" if worker.would_take_over else b""
-
     def skip(token: bytes) -> bytes:
         try:
             sequence = session.stream.check_position(Position.parse(token.decode()))
@@ -142,7 +132,7 @@ async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[]
             f"skip.{state.name}": _replying(session, skip),
         }
         if state.store.durable:
-            sinks[f"standby.{state.name}"] = _replying(session, standby)
+            sinks[f"standby.{state.name}"] = lambda *_: worker.note_standby()
             sinks[f"free.{state.name}"] = lambda *_: worker.look_at_checkpoint()
         for suffix, sink in sinks.items():
             if subject := _subject(session, suffix):
@@ -182,12 +172,6 @@ async def ask_for_checkpoint(
     subject = _subject(session, f"parked.{name}")
     data = subject and await session.ask_anyone(subject, b"", seconds)
     return StoredCheckpoint.from_bytes(name, data, 0) if data else None
-
-
-async def ask_for_standby(session: Session, name: str) -> bool:
-    """Whether one is ready to take over from a worker that is failing."""
-    subject = _subject(session, f"standby.{name}")
-    return bool(subject and await session.ask_anyone(subject, b"", session.max_silence))
 
 
 async def ask_to_skip(session: Session, name: str, sequence: int, seconds: float) -> bool:

@@ -15,7 +15,7 @@ from time import monotonic, time_ns
 from typing import Any
 
 from natsoc._domain.store import EventStore
-from natsoc._errors import DecodeError, NatsocError
+from natsoc._errors import DecodeError, NatsocError, Unavailable
 from natsoc._exposure import keepable
 from natsoc._format.checkpoints import Stuck, describe_error
 from natsoc._format.record import Record
@@ -38,7 +38,7 @@ class Refresh:
         term: Term,
         store: EventStore[Any],
         folding: Folding[Any, Any],
-        replace: Callable[[list[Derived], Any], Awaitable[list[Derived]]],
+        replace: Callable[[list[Derived], Any, bool], Awaitable[list[Derived]]],
         stale_from: str,
     ) -> None:
         self._term = term
@@ -130,13 +130,33 @@ class Refresh:
         stored = term.lease.stored
         ends = {each.id: each.sequences[0] - 1 for each in stored.parked}
         wanted = [(id, ends.get(id, stored.sequence)) for id in ids if id in self._stale]
-        values = await self._folding.as_of(wanted)
+        return await self._store_values(await self._folding.as_of(wanted))
+
+    async def _store_values(self, values: list[Derived]) -> list[Derived]:
+        """A transaction can also fail as a whole, as on a deferred constraint."""
+        term = self._term
+        try:
+            return await self._step(values)
+        except Deposed:
+            raise
+        except Exception as error:
+            if not values or not term.state.store.transactional:
+                raise
+            async with term.state.step_lock:
+                await term.lease.write()  # which raises if the database is to blame
+            if self._untried or len(values) == 1:
+                return [each._replace(error=error) for each in values]
+        half = len(values) // 2
+        return await self._store_values(values[:half]) + await self._store_values(values[half:])
+
+    async def _step(self, values: list[Derived]) -> list[Derived]:
+        term = self._term
         async with term.state.step_lock, term.strategy.slot:
             if not term.may_work:
                 return []
             values = [each for each in values if each.id in self._stale]
             async with term.state.store.step(term.lease, self.details) as target:
-                failed = await self._replace(values, target)
+                failed = await self._replace(values, target, not self._untried)
             self.note_fresh({each.id for each in values} - {each.id for each in failed})
         return failed
 
@@ -156,7 +176,7 @@ class Refresh:
         if (earlier := term.health.failure_of(self)) and earlier.stuck:
             stuck = Stuck(0, stuck.subject, earlier.stuck.since)
         record = failed.record or await self._newest_handled(id)
-        if record is None:
+        if record is None or isinstance(failed.error, Unavailable):
             return error, stuck
         if await definition.ask_on_error(error, record, attempt) == "skip":
             logger.warning("%s does not refresh %r", definition.title, id)
@@ -174,10 +194,12 @@ class Refresh:
         return None
 
     def _park(self, id: str, record: Record, reason: Reason) -> bool:
-        """Its last event is parked, since a retry of that stores the aggregate's value."""
+        """Park its last event, unless one is parked: a retry of that stores the value."""
         term = self._term
         park_after = term.definition.park_after
+        key = self._store.name, id
+        if key in term.schedule.parking.by_aggregate:
+            return True
         if not park_after or reason.attempts < park_after or id not in self._stale:
             return False
-        key = self._store.name, id
         return term.schedule.park_earlier(key, record.sequence, reason, monotonic(), time_ns())

@@ -57,6 +57,8 @@ class Runnable(ABC):
         self._memory = MemoryStore()
         self._bound: tuple[ProjectionState, Waiters] | None = None
         self._runner: Runner | None = None
+        self._ended_by: Exception | None = None
+        """What may be logged of the error that last ended a run."""
 
     @property
     def name(self) -> str:
@@ -158,7 +160,7 @@ class Runnable(ABC):
                 ) from error
             state.note_fatal(None)
         if store.durable:
-            live.announce_free(state)
+            live.announce(state, "free")
 
     @abstractmethod
     async def _begin_term(self, term: Term) -> Handler[Any]:
@@ -186,7 +188,8 @@ class Runnable(ABC):
                     runner.ask_to_stop()  # in case the handler hides its cancellation
             task.result()
         except Exception as error:
-            state.note_fatal(runner.exposure.safe(error))
+            self._ended_by = runner.exposure.safe(error)
+            state.note_fatal(self._ended_by)
             raise
         finally:
             try:

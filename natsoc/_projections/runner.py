@@ -2,17 +2,21 @@
 
 A run is a series of *terms*. In each, the runner stands by until its `Tenure` has the lease, and
 then works until it is stopped, is deposed, or fails in a way that no retry of one job can cure.
-Nothing but the checkpoint is carried from one term to the next.
+Each term begins from the checkpoint. Two kinds are special: one in which an added store catches up
+(`stores.py`), and one after a crash (`crashes.py`).
 
-**An event's way.** `CommitSource` reads whole commits from the stream, and `Intake` adds their
-events to the `Schedule`. That decides which *job* runs next, and `_start_jobs` starts a `Delivery`
-for it. The delivery opens a step of the term's `Strategy`, and has the `Handler` decode the event
-and call the application. `Recorder` writes the schedule's progress to the checkpoint.
+**An event's way.** The log's `WholeTail` gets it from the server. `CommitSource` puts whole commits
+together, and `Intake` adds their events to the `Schedule`. That decides which *job* runs next, and
+`_start_jobs` starts a `Delivery` for it. The delivery opens a *step* of the term's `Strategy`, in
+which the `Handler` decodes the event and calls the application. `Recorder` says what the checkpoint
+is then to be. In stream order, `CheckpointStore.step` writes that as the step ends. All else is
+written by `Recorder.keep_saving`.
 
 **A failure's way.** The delivery asks the schedule which event is to blame, and notes the failure
-in the run's `Health`. `status` reads it there, and `Recorder` copies it to the checkpoint for other
-processes. `on_error` is asked, and the schedule then skips, parks or pauses. A run that goes on
-failing gives way to a standby, which may have newer code.
+in the run's `Health`. `status` reads it there, through `ProjectionState.error`. `Recorder` copies
+it to the checkpoint for other processes, unless it is an `Outage`. `on_error` is asked, and the
+schedule then skips, parks or pauses. A run that goes on failing gives way to a standby, which may
+have newer code.
 
 **Stopping.** Effects happen only under the step lock. Whoever holds that alone may cancel the term.
 """
@@ -52,6 +56,8 @@ from natsoc._time import AFTER_OUTAGE, Deadline
 _DEPOSED = "projection %s was taken over or reset"
 _FAILING_LEASES = 3
 """After so long a failure, a standby gets its turn."""
+_STANDBY_SECONDS = 2.5
+"""A standby says at least once a second that it is there."""
 _TICK_SECONDS = 1.0
 _HAND_OVER_SECONDS = 2.0
 _inside: ContextVar[object] = ContextVar("natsoc runner", default=None)
@@ -84,6 +90,7 @@ class Runner:
         )
         self._term_task: asyncio.Task[None] | None = None
         self._term: Term | None = None
+        self._standby_heard = -math.inf
         self._gives_way = False
         self._has_crashed = False
 
@@ -98,9 +105,8 @@ class Runner:
         """Whether this is its handler, or a task started there, and so may hold the step lock."""
         return _inside.get() is self
 
-    @property
-    def would_take_over(self) -> bool:
-        return self.health.state == "standby" and not self._tenure.is_spent
+    def note_standby(self) -> None:
+        self._standby_heard = monotonic()
 
     def look_at_checkpoint(self) -> None:
         self._tenure.look_at_checkpoint()
@@ -196,9 +202,9 @@ class Runner:
         lease = state.store.lease
         while state.store.durable:
             await self.health.until_failing_for(_FAILING_LEASES * lease)
-            with suppress(NatsocError, TimeoutError):
-                if self._tenure.is_holder and await live.ask_for_standby(state.session, state.name):
-                    # A handler that hangs must not keep the other aggregates waiting at the lock.
+            if self._tenure.is_holder and monotonic() < self._standby_heard + _STANDBY_SECONDS:
+                # A handler that hangs must not keep the other aggregates waiting at the lock.
+                with suppress(TimeoutError):
                     async with asyncio.timeout(lease), state.step_lock.alone():
                         if self.health.failure and self._tenure.is_holder:
                             logger.warning("projection %s lets a standby try", state.name)
@@ -227,14 +233,17 @@ class Runner:
 
         async with term.lease.kept(self.state.name, step_down):
             self._term = term
+            handler = None
             try:
-                await self._work(term, await self._begin(term))
+                handler = await self._begin(term)
+                await self._work(term, handler)
             except Deposed:
                 logger.warning(_DEPOSED, self.state.name)
                 raise
             finally:
                 self._term = None
-                self._tenure.note_end(term.lease, term.strategy.last_changes())
+                # A term that could not begin has no progress, and may be of another history.
+                self._tenure.note_end(term.lease, term.strategy.last_changes() if handler else {})
                 self.health.end_term()
 
     async def _take_lease(self, startup: asyncio.Timeout) -> Term:

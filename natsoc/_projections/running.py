@@ -62,8 +62,8 @@ class Workers:
         except Exception as error:
             if projection not in self._starting:
                 self._failed[projection] = error
-                shown = projection._bound and projection._bound[0].fatal  # with no personal data
-                why = describe_error(error if shown is None else shown)
+                shown = projection._ended_by
+                why = "" if shown is None else describe_error(shown)
                 logger.error("%s has ended: %s", projection._definition.title, why, exc_info=shown)
             elif self._refusal is None:
                 self._refusal = error

@@ -6,7 +6,7 @@ nanoseconds since 1970.
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, filterfalse, islice
 from typing import Literal, NamedTuple
 
@@ -52,14 +52,17 @@ class Progress(NamedTuple):
 class Schedule:
     """Each job from `take` is given back by `finish`, or by `blame` and then perhaps `settle`."""
 
-    def __init__(self, rules: Rules, stored: StoredCheckpoint) -> None:
+    def __init__(
+        self, rules: Rules, stored: StoredCheckpoint, on_cure: Callable[[Lane], None]
+    ) -> None:
+        """`on_cure` hears of each lane that is no longer `failing`."""
         self.rules = rules
+        self._on_cure = on_cure
         self.running = 0
         self.one_at_a_time = False
         """If set, no job has more than one commit, or runs beside another."""
         self.parking = Parking.of(stored.parked)
-        self.failing: dict[Lane, Exception] = {}
-        """The one that has been failing longest comes first."""
+        self.failing: set[Lane] = set()
         self.dropped: list[int] = []
         """The parked events that `drop` has left out, for the caller to take."""
         self._read = Mark(stored.sequence, stored.time)
@@ -180,7 +183,7 @@ class Schedule:
         """Of the events that are failing, here or under an earlier worker. It is bounded."""
         if not (self.failing or self._attempts_before):
             return ()
-        own = (
+        own = sorted(
             Attempts(lane.stuck.sequence, lane.attempt, lane.counted)
             for lane in self.failing
             if lane.stuck and not (ending and lane is ending.lane)
@@ -216,7 +219,7 @@ class Schedule:
                 self._retries.add(item.aggregate, now, failed=bool(item.parks.attempts))
         if done and done[-1].record.sequence > self._furthest.sequence:
             self._furthest = mark_of(done[-1].record)
-        self.failing.pop(lane, None)
+        self._cure(lane)
         self._requeue(lane)
 
     def blame(
@@ -259,7 +262,7 @@ class Schedule:
             if self._stuck_before and self._stuck_before.sequence == record.sequence:
                 lane.stuck = self._stuck_before
         lane.attempt, lane.unreported = lane.attempt + 1, None
-        self.failing[lane] = failure.error
+        self.failing.add(lane)
         return lane.attempt
 
     def settle(
@@ -288,7 +291,7 @@ class Schedule:
             return outcome
         self.running -= 1
         if outcome in ("skipped", "parked"):
-            self.failing.pop(lane, None)
+            self._cure(lane)
             self._requeue(lane)
         else:
             self._paused.set(lane, now + pause)
@@ -297,9 +300,9 @@ class Schedule:
     def park_earlier(
         self, key: AggregateKey, sequence: int, reason: Reason, now: float, time: int
     ) -> bool:
-        """Park an event that was finished before. `False` if that cannot be done now."""
+        """Park a finished event of an aggregate that has none parked. `False` if it has to wait."""
         after = self.parking.add(key, sequence, reason, time)
-        if self.running or key in self.parking.by_aggregate or not after.fits(self.rules.parking):
+        if self.running or not after.fits(self.rules.parking):
             return False
         self.parking = after
         self._retries.add(key, now, failed=True)
@@ -323,6 +326,11 @@ class Schedule:
     @property
     def _slots(self) -> int:
         return 1 if self.one_at_a_time else self.rules.concurrency
+
+    def _cure(self, lane: Lane) -> None:
+        if lane in self.failing:
+            self.failing.remove(lane)
+            self._on_cure(lane)
 
     def _was_finished(self, sequence: int) -> bool:
         """By an earlier worker, ahead of the checkpoint."""

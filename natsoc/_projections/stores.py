@@ -4,7 +4,7 @@ A checkpoint names the stores that it has been moved for.
 
 - A projection that shares none of them is a namesake. It takes no lease, and satisfies no `wait`.
 - A store that is dropped keeps its `Place`, so that it can be added again, as when two versions
-  take turns, and repeat nothing.
+  take turns, and go on from there.
 - An added store's events behind the checkpoint are handled first. That is meant for a rolling
   deployment, so they must be under a day old: the model gets them later than it would have.
 

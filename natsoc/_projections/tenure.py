@@ -37,6 +37,7 @@ class Tenure:
         """The checkpoint before and after an unanswered write that takes the lease."""
         self._patience = 0.0
         self._gave_way = -math.inf
+        self._has_just_given_way = False
         self._epoch = 0
         """The latest that it has held, or has stood by for."""
 
@@ -46,7 +47,7 @@ class Tenure:
         return bool(self._state.checkpoint and self._state.checkpoint.owner == self.owner)
 
     @property
-    def is_spent(self) -> bool:
+    def _is_spent(self) -> bool:
         """Whether it has lately given way, because it was failing."""
         return monotonic() < self._gave_way + _SPENT_LEASES * self._store.lease
 
@@ -80,7 +81,7 @@ class Tenure:
         before = self._state.shown
         self._waiters.note_write(stored)
         if self._store.durable and self._state.shown != before:
-            live.announce(self._state)
+            live.announce(self._state, "moved")
 
     def note_end(self, lease: Lease, unsaved: dict[str, Any]) -> None:
         """A term has ended. If the lease is still this run's, its next write stores `unsaved`."""
@@ -92,6 +93,7 @@ class Tenure:
 
     async def give_way(self) -> None:
         self._gave_way = monotonic()
+        self._has_just_given_way = True
         await self.hand_over()
 
     async def hand_over(self, *, has_crashed: bool = False, **changes: Any) -> None:
@@ -111,7 +113,7 @@ class Tenure:
             with suppress(Deposed):
                 self.note_write(await self._store.swap(stored, new._replace(owner="", **changes)))
                 if self._store.durable:
-                    live.announce_free(self._state)
+                    live.announce(self._state, "free")
                 return
 
     async def wait_for_reset(self) -> None:
@@ -130,6 +132,7 @@ class Tenure:
         state = self._state
         silence = Silence(self._store.lease, monotonic(), self._patience)
         first_seen = None
+        has_just_given_way, self._has_just_given_way = self._has_just_given_way, False
         held_back = 0
         while True:
             self._hint = hint = asyncio.get_running_loop().create_future()
@@ -144,9 +147,12 @@ class Tenure:
                 return stored
             if stored.owner:
                 held_back = 0
+                has_just_given_way = False
                 if silence.has_lasted(stored, monotonic()):
                     return stored
-            elif not (stored.state and self.is_spent) or held_back >= _HOLD_BACK_POLLS:
+            elif held_back >= _HOLD_BACK_POLLS or not (
+                has_just_given_way or (stored.state and self._is_spent)
+            ):
                 return stored
             else:  # A standby that has yet to try gets there first.
                 held_back += 1
@@ -156,6 +162,8 @@ class Tenure:
             elif stored != first_seen:
                 state.coming_digest = ""  # Another worker is alive, and its code counts.
             on_wait()
+            if self._store.durable and not self._is_spent:
+                live.announce(state, "standby")
             await wait_at_most(hint, self._store.poll_seconds)
 
     def _check_is_own(self, stored: StoredCheckpoint) -> None:

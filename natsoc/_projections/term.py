@@ -43,7 +43,8 @@ class Term:
         self.lease = lease
         self.leg = leg
         self.head = head
-        self.schedule = Schedule(self.definition.rules(self.session, state.store), leg.start)
+        rules = self.definition.rules(self.session, state.store)
+        self.schedule = Schedule(rules, leg.start, on_cure=health.clear)
         self.probation = Probation(self.schedule, lease.stored, head, monotonic())
         self.recorder = Recorder(state, health, lease, self.schedule, leg, self.probation)
         self.strategy = strategy(self.recorder)

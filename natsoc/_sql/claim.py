@@ -72,8 +72,11 @@ class Claim:
                     self._lapsed[rival.where] = rival.stored
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def take(self, db: AsyncConnection, session: Session) -> None:
-        """In a transaction that has already written, and so on SQLite keeps all others out."""
+    async def take(self, db: AsyncConnection, session: Session) -> bool:
+        """In a transaction that has already written, and so on SQLite keeps all others out.
+
+        Returns whether it has displaced another projection.
+        """
         if db.dialect.name == "postgresql":
             name = await db.run_sync(self._table_name)
             await db.execute(sa.select(sa.func.pg_advisory_xact_lock(crc32(name.encode()))))
@@ -81,7 +84,8 @@ class Claim:
             f"projection {self._name} has taken table {self._table.name} over; stop running this "
             "one, or stop that one and reset this one"
         )
-        for rival in await self._find_rivals(db, session):
+        rivals = await self._find_rivals(db, session)
+        for rival in rivals:
             old = rival.stored
             new = old._replace(epoch=old.epoch + 1, beat=old.beat + 1, owner="", table="")
             new = new._replace(state="superseded", error=describe_error(error))
@@ -90,6 +94,7 @@ class Claim:
                 raise Unavailable(
                     f"projection {rival.name} has just used table {self._table.name}; try again"
                 )
+        return bool(rivals)
 
     def _is_free(self, rival: _Rival) -> bool:
         return not rival.stored.owner or self._lapsed.get(rival.where) == rival.stored

@@ -21,7 +21,7 @@ from natsoc._projections.derived import Deriving
 from natsoc._projections.folding import Derived, Folding
 from natsoc._projections.jobs import Item, wanted_in
 from natsoc._projections.term import Term
-from natsoc._sql.rows import Rows
+from natsoc._sql.rows import Rows, refuses_values
 from natsoc._telemetry import logger
 
 Row = Callable[[Any, Recorded[Any]], Mapping[str, Any] | None]
@@ -34,33 +34,52 @@ class Filling(Deriving[AsyncConnection]):
         self._store = repository.store
         self._rows = rows
         self._row = row
+        self._erased: set[str] = set()
         self._state_moves_on = False
         """Whether a state may be changed in place, between its row being made and written."""
 
     async def write(self, items: list[Item], target: AsyncConnection) -> list[Derived]:
-        wanted = wanted_in(items)
-        has_repeats = len({item.aggregate for item in wanted}) < len(wanted)
-        if has_repeats and not any(await self._rows.ties(target)):
-            values = await self._fold(items, each=False)
-            if await self._write_in_order(values, target):
-                return values
-        values = await self._fold(items, each=True)
-        if len(values) == 1 and values[0].error is None and not self._store._keyring:
-            await self._rows.write(values, target)  # There is nothing else to try.
-        elif not await self._write_in_order(values, target):
-            commit_of = {item.record.sequence: item.before for item in wanted}
-            for _, commit in groupby(values, lambda value: commit_of[value.sequence]):
-                if failed := await self._write_commit(list(commit), target):
-                    return failed
-        return [value for value in values if value.error is None]
+        values = await self._write_rows(items, target)
+        for item in items if self._store._keyring else ():
+            if (item.passed or item.parks) and self._store._codec.erasure_in(item.record):
+                id = item.aggregate[1]
+                if not any(v.id == id and v.sequence > item.record.sequence for v in values):
+                    await self._drop(id, "its Erased event is skipped or parked", target)
+        return values
 
-    async def replace(self, values: list[Derived], target: AsyncConnection) -> list[Derived]:
+    async def replace(
+        self, values: list[Derived], target: AsyncConnection, is_last: bool = True
+    ) -> list[Derived]:
         failed = [value for value in values if value.error is not None]
         sound = [value for value in values if value.error is None]
+        gone = [value for value in sound if value.value is None]
+        if gone and not is_last:  # A deletion could cascade to a row that has yet to be moved.
+            failed += await self._rows.with_rows(gone, target)
+            sound = [value for value in sound if value.value is not None]
         for refused in await self._rows.write_together(sound, target):
-            if not await self._drop_if_erased(refused, target):
+            if not (is_last and await self._drop_if_erased(refused, target)):
                 failed.append(refused)
         return sorted(failed, key=lambda value: value.sequence)
+
+    async def _write_rows(self, items: list[Item], db: AsyncConnection) -> list[Derived]:
+        wanted = wanted_in(items)
+        has_keyring = self._store._keyring is not None
+        has_repeats = len({item.aggregate for item in wanted}) < len(wanted)
+        if has_repeats and not any(await self._rows.ties(db)):
+            values = await self._fold(items, each=False)
+            if await self._write_in_order(values, db):
+                return values
+            if has_keyring and not await self.replace(values, db):
+                return values
+        values = await self._fold(items, each=True)
+        if len(wanted) == len(values) == 1 and values[0].error is None and not has_keyring:
+            await self._rows.write(values, db)  # There is nothing else to try.
+        elif not await self._write_in_order(values, db):
+            commit_of = {item.record.sequence: item.before for item in wanted}
+            for _, commit in groupby(values, lambda value: commit_of[value.sequence]):
+                if failed := await self._write_commit(list(commit), db):
+                    return failed
+        return [value for value in values if value.error is None]
 
     async def _fold(self, items: list[Item], *, each: bool) -> list[Derived]:
         self._state_moves_on = len(items) > 1 and (each or any(item.passed for item in items))
@@ -88,17 +107,23 @@ class Filling(Deriving[AsyncConnection]):
 
     async def _drop_if_erased(self, refused: Derived, db: AsyncConnection) -> bool:
         """A table can refuse a replacement, and must not keep the erased value instead."""
-        if not self._store._keyring:
+        if not (
+            self._store._keyring and refused.error is not None and refuses_values(refused.error)
+        ):
             return False
-        history = await self._store.read(refused.id)
-        if not any(isinstance(event.data, Erased) for event in history.events):
-            return False
-        await self._rows.write([Derived(refused.id, refused.record)], db)
-        logger.error(
-            "table %s has no row for %s %r, since it refuses the replacements of its erased "
-            "values; let row give None for those, and allow that in the table",
-            self._rows.table.name,
-            self._store.name,
-            refused.id,
+        if refused.id not in self._erased:
+            history = await self._store.read(refused.id)
+            if not any(isinstance(event.data, Erased) for event in history.events):
+                return False
+            self._erased.add(refused.id)
+        why = (
+            "it refuses the replacements of its erased values; let row give None for those, and "
+            "allow that in the table"
         )
+        await self._drop(refused.id, why, db)
         return True
+
+    async def _drop(self, id: str, why: str, db: AsyncConnection) -> None:
+        await self._rows.write([Derived(id, None)], db)
+        table = self._rows.table.name
+        logger.error("table %s has no row for %s %r, since %s", table, self._store.name, id, why)

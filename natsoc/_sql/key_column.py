@@ -24,6 +24,7 @@ class KeyColumn:
         while isinstance(kind, sa.TypeDecorator):
             self._decorators.append(kind)
             kind = kind.load_dialect_impl(dialect)
+        self._is_padded = isinstance(kind, sa.CHAR | sa.NCHAR) and dialect.name == "postgresql"
         self._parse: Callable[[str], object] = str
         if isinstance(kind, sa.Integer):
             self._parse = _integer
@@ -49,20 +50,33 @@ class KeyColumn:
 
     def ids_among(self, stored: Sequence[object], ids: Collection[str]) -> set[str]:
         """Those of `ids` whose keys these are, as the column gives them back."""
-        if all(isinstance(key, str | int | UUID) for key in stored):
-            return {plain(key) if isinstance(key, str) else str(key) for key in stored} & set(ids)
-        return set(ids)  # A decorator with objects of its own has to be trusted.
+        if not all(isinstance(key, str | int | UUID) for key in stored):
+            return set(ids)  # A decorator with objects of its own has to be trusted.
+        texts = {plain(key) if isinstance(key, str) else str(key) for key in stored}
+        if self._is_padded:
+            texts = {text.rstrip(" ") for text in texts}
+        return {id for id in ids if id in texts or self._is_kept_as(id, texts)}
+
+    def _is_kept_as(self, id: str, texts: set[str]) -> bool:
+        """A decorator may change an id with no way back. But no id may lead where it does."""
+        bound = self._bind(id)
+        return str(bound) in texts and self._bind(str(bound)) != bound
 
     def _takes_text(self, id: str) -> bool:
         """Whether its decorators turn the id into what the column holds."""
+        bound = self._bind(id)
+        return bound is not None and (self._parse is str or not isinstance(bound, str))
+
+    def _bind(self, id: str) -> object:
+        """What its decorators make of it; `None` if they refuse it."""
         value: object = id
         try:
             for decorator in self._decorators:
                 with suppress(NotImplementedError):
                     value = decorator.process_bind_param(value, self._dialect)
         except Exception:
-            return False
-        return self._parse is str or not isinstance(value, str)
+            return None
+        return value
 
 
 def _integer(id: str) -> int:

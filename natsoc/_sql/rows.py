@@ -20,6 +20,7 @@ _INSERTS: dict[str, Callable[[sa.Table], Any]] = {
     "sqlite": sqlite.insert,
     "postgresql": postgresql.insert,
 }
+_MOST_TURNS = 32
 
 
 class Rows:
@@ -81,7 +82,7 @@ class Rows:
             async with db.begin_nested():
                 await self.write(values, db)
         except (BadKey, OverflowError, StatementError) as error:
-            if isinstance(error, StatementError) and not _refuses_values(error):
+            if isinstance(error, DBAPIError) and error.connection_invalidated:
                 raise
             return error
         return None
@@ -95,14 +96,29 @@ class Rows:
         gone = [each for each in values if each.value is None]
         if await self.try_to_write([*left, *gone], db) is None:
             return []
+        if await self._make_anew(left, gone, db):
+            return []
         left = await self._write_what_fits(left, db)
         if gone:
             left = await self._write_what_fits([*gone, *left], db)
-        if len(left) > 1 and await self._may_be_made_anew(db):  # as when two swap a unique value
-            anew = [each._replace(value=None) for each in left]
-            if await self.try_to_write([*anew, *left], db) is None:
-                return []
         return left
+
+    async def with_rows(self, values: Sequence[Derived], db: AsyncConnection) -> list[Derived]:
+        """Those whose aggregates have a row."""
+        keys = {}
+        for each in values:
+            with suppress(BadKey):  # Such an id has no row.
+                keys[each.id] = self._key.value_of(each.id)
+        try:
+            async with db.begin_nested():
+                ids = await self._with_own_row(keys, db)
+        except StatementError as error:
+            if not refuses_values(error):
+                raise
+            # Nor has one that the database cannot even look for.
+            alone = values if len(keys) > 1 else ()
+            return [each for each in alone if await self.with_rows([each], db)]
+        return [each for each in values if each.id in ids]
 
     async def clear(self, db: AsyncConnection) -> None:
         if await db.scalar(sa.select(sa.literal(1)).select_from(self.table).limit(1)) is None:
@@ -120,7 +136,7 @@ class Rows:
     async def _write_what_fits(self, values: list[Derived], db: AsyncConnection) -> list[Derived]:
         """One by one, until no more fit. Going back and forth frees a chain in two turns."""
         is_backwards = False
-        while values:
+        for _ in range(_MOST_TURNS):
             refused = [
                 each._replace(error=error)
                 for each in (reversed(values) if is_backwards else values)
@@ -133,10 +149,18 @@ class Rows:
             is_backwards = not is_backwards
         return values
 
-    async def _may_be_made_anew(self, db: AsyncConnection) -> bool:
-        """Whether deleting a row and inserting it again is as good as updating it."""
+    async def _make_anew(
+        self, values: list[Derived], gone: list[Derived], db: AsyncConnection
+    ) -> bool:
+        """Delete their rows and insert them again, if nothing could tell that from an update.
+
+        Only so can two swap a unique value.
+        """
         has_identity = any(column.identity for column in self.table.c if not column.primary_key)
-        return not has_identity and not (await self.ties(db)).is_watched
+        if len(values) < 2 or has_identity or (await self.ties(db)).is_watched:
+            return False
+        deletions = [each._replace(value=None) for each in values]
+        return await self.try_to_write([*gone, *deletions, *values], db) is None
 
     async def _put(self, values: list[Derived], db: AsyncConnection) -> None:
         name = self._key.column.key
@@ -154,19 +178,10 @@ class Rows:
             )
 
     async def _remove(self, values: list[Derived], db: AsyncConnection) -> None:
-        keys = {}
-        for each in values:
-            with suppress(BadKey):  # Such an id has no row.
-                keys[each.id] = self._key.value_of(each.id)
-        try:
-            async with db.begin_nested():
-                ids = await self._with_own_row(keys, db)
-        except StatementError as error:
-            if len(keys) > 1 or not _refuses_values(error):
-                raise
-            return  # Nor has one that the database cannot even look for.
-        if gone := [{"gone": key} for id, key in keys.items() if id in ids]:
-            await db.execute(self._delete, gone)
+        if found := await self.with_rows(values, db):
+            await db.execute(
+                self._delete, [{"gone": self._key.value_of(each.id)} for each in found]
+            )
 
     async def _with_own_row(self, keys: Mapping[str, object], db: AsyncConnection) -> set[str]:
         """Those of the ids that have a row under their very key."""
@@ -174,7 +189,7 @@ class Rows:
         return self._key.ids_among(stored, keys)
 
 
-def _refuses_values(error: StatementError) -> bool:
+def refuses_values(error: Exception) -> bool:
     """As a constraint or a column's type does. With asyncpg, only the SQLSTATE shows the latter."""
     if isinstance(error, IntegrityError | DataError) or not isinstance(error, DBAPIError):
         return True

@@ -78,7 +78,7 @@ class StateTable(Projection[AsyncConnection]):
             allow_gaps=allow_gaps,
             batch_size=_BATCH,
             park_after=park_after,
-            digest=lambda: f"{code()}.{table.name}",
+            digest=lambda: f"{code()}.{table.fullname}",
         )
         Runnable.__init__(self, repository.store.log, definition, checkpoint)
 
@@ -98,7 +98,11 @@ class StateTable(Projection[AsyncConnection]):
             await self._claim.wait_for_rivals(term.session)
             state = term.state
             async with state.step_lock, state.store.step(term.lease, lambda: {"table": name}) as db:
-                await self._claim.take(db, term.session)
+                if (
+                    await self._claim.take(db, term.session)
+                    and term.lease.stored.state == "clearing"
+                ):
+                    await self._rows.clear(db)  # If that is refused, the other keeps the table.
         return Filling(term, self._repository, self._rows, self._row)
 
     async def _clear(self, db: AsyncConnection) -> None:

@@ -7,6 +7,10 @@ from natsoc._format.checkpoints import PARKED_PREFIX, StoredCheckpoint
 
 ADD_DETAILS = "ALTER TABLE %(fullname)s ADD COLUMN details TEXT"
 """The one migration: the first release's table lacks this column."""
+_POSTGRES_SCHEMA = sa.text("""
+    SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+    WHERE pg_class.oid = to_regclass(quote_ident(:name))
+""")
 _FENCE = ("epoch", "position", "beat")
 
 
@@ -34,7 +38,11 @@ def find_columns(connection: sa.Connection, table: sa.Table) -> list[str]:
 
 
 def schema_of(connection: sa.Connection, table: sa.Table) -> str:
-    return connection.schema_for_object(table) or connection.dialect.default_schema_name or ""
+    """On PostgreSQL, one that names none may be anywhere on the search path."""
+    schema = connection.schema_for_object(table)
+    if schema is None and connection.dialect.name == "postgresql":
+        schema = connection.scalar(_POSTGRES_SCHEMA, {"name": table.name})
+    return schema or connection.dialect.default_schema_name or ""
 
 
 def quoted(connection: sa.Connection, schema: str | None, name: str) -> str:

@@ -30,7 +30,7 @@ class Deadlines(Deriving[None]):
     async def write(self, items: list[Item], target: None) -> list[Derived]:
         return await self._store_all(await self._folding.after(items))
 
-    async def replace(self, values: list[Derived], target: None) -> list[Derived]:
+    async def replace(self, values: list[Derived], target: None, is_last: bool) -> list[Derived]:
         await self._store_all(values)
         return []
 

@@ -8,18 +8,19 @@ import pytest
 import sqlalchemy as sa
 
 from natsoc import ANY, Repository
+from natsoc._projections import refresh
 from natsoc._sql import state_table
 from natsoc.sql import SqlCheckpoint, StateTable
 from tests.privacy.support import errors_in, evolve, placed
 from tests.projections.conftest import database, quick_retries  # noqa: F401
-from tests.projections.support import SQL, on
-from tests.support import PATIENCE, in_state, running
+from tests.projections.support import SQL, answering, on
+from tests.support import PATIENCE, in_state, running, until
 
 pytestmark = on(*SQL)
 
 
 @asynccontextmanager
-async def table_of(shop, database, column, value=lambda state: state[0]):
+async def table_of(shop, database, column, value=lambda state: state[0], **options):
     engine, schema = database
     key = sa.Column("id", sa.Text, primary_key=True)
     table = sa.Table("people", sa.MetaData(schema=schema), key, column)
@@ -36,7 +37,7 @@ async def table_of(shop, database, column, value=lambda state: state[0]):
         return {"email": value(state)}
 
     checkpoint = SqlCheckpoint(engine, schema=schema)
-    view = StateTable("people", shop.customers, table, row, checkpoint=checkpoint)
+    view = StateTable("people", shop.customers, table, row, checkpoint=checkpoint, **options)
     async with running(view):
         yield view, rows
         await view.stop()
@@ -120,3 +121,49 @@ async def test_erasures_cost_a_rebuild_no_further_folds_and_a_live_table_one_his
         assert await rows() == {"o1": "street 0"} and len(folds) == 29
         await shop.keyring.erase("c0")
         assert await rows() == {"o1": None} and len(folds) == 29 + 30
+
+
+@pytest.mark.parametrize("option", ["on_error", "park_after"])
+async def test_an_erasure_that_row_fails_on_takes_the_row_away(shop, database, option, caplog):
+    async def is_gone():
+        return await rows(wait=False) == {}
+
+    await shop.register("c7", "ann@example.com")
+    options = {"on_error": answering("skip")} if option == "on_error" else {"park_after": 1}
+    column = sa.Column("email", sa.Text)
+    async with table_of(shop, database, column, lambda s: s[0].split("@")[1], **options) as (
+        _,
+        rows,
+    ):
+        assert await rows() == {"c7": "example.com"}
+        await shop.keyring.erase("c7")
+        await until(is_gone)
+    assert "Erased event is skipped or parked" in caplog.text
+
+
+async def test_a_clash_that_passes_in_a_refresh_drops_no_row(shop, database, monkeypatch):
+    def view(revision):
+        def row(_, event):
+            return {"rank": int(event.aggregate_id[1]) + revision}
+
+        checkpoint = SqlCheckpoint(engine, schema=schema)
+        return StateTable("ranks", shop.customers, table, row, checkpoint=checkpoint)
+
+    engine, schema = database
+    columns = [
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("rank", sa.Integer, unique=True),
+    ]
+    table = sa.Table("ranks", sa.MetaData(schema=schema), *columns)
+    async with engine.begin() as db:
+        await db.run_sync(table.create)
+    monkeypatch.setattr(refresh, "_AT_ONCE", 1)
+    for id in ("c1", "c2"):
+        await shop.register(id, "mail")
+    await shop.keyring.erase("c1")
+    for revision in (0, 1):
+        async with running(ranks := view(revision)):
+            await ranks.caught_up(PATIENCE)
+            await ranks.stop()
+    async with engine.connect() as db:
+        assert dict((await db.execute(table.select())).all()) == {"c1": 2, "c2": 3}

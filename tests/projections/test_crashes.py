@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from natsoc import Unavailable
 from natsoc._projections import crashes
+from natsoc._projections.definition import Definition
 from tests.projections.support import DURABLE, SQL, Gate, Poison, answering, on, until_parked
 from tests.support import PATIENCE, in_state, soon, until
 
@@ -151,3 +153,16 @@ async def test_an_exception_that_cannot_be_printed_is_parked(model):
     await until_parked(view, {"1": 1})
     assert (await view.parked())[0].error == "Mute: its __str__ fails"
     await until(lambda: 200 in model.calls)
+
+
+@on("kv")
+async def test_a_worker_that_cannot_read_lets_a_standby_try(model, monkeypatch):
+    async def unseal(definition, session, items):
+        if definition is old._definition:
+            raise Unavailable("its keys are out of reach")
+
+    monkeypatch.setattr(Definition, "unseal", unseal)
+    old = await model.running(lease=0.5)
+    new = await model.running(lease=3600)
+    await new.wait(await model.write(1), PATIENCE)
+    assert (await new._bind()[0].store.load()).epoch == 2, "the first took the lease back"

@@ -244,3 +244,17 @@ async def test_a_copy_of_the_stream_feeds_a_projection(model, nc, url, copy):
             await model.close()
     finally:
         await api(nc, f"STREAM.DELETE.{name}")
+
+
+@on("kv")
+async def test_a_checkpoint_of_an_earlier_stream_keeps_its_position(
+    model, nc, url, natsoc_subjects
+):
+    await worked_up_to(model, 1)
+    before = str((await model.projection().status()).position)
+    await api(nc, f"STREAM.DELETE.{model.log.stream}")
+    async with Log(model.log.stream, subjects=natsoc_subjects).connect(url) as log:
+        view = model.projection(log=log, concurrency=4)
+        with pytest.raises(HistoryLost, match="an earlier stream"):
+            await view.run()
+        assert str((await view.status()).position) == before

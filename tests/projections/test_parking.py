@@ -223,6 +223,20 @@ async def test_at_the_limit_it_stalls_and_later_recovers(
 
 
 @on("kv")
+async def test_a_failure_for_lack_of_room_ends_when_the_event_is_parked(
+    model, monkeypatch, no_retries
+):
+    monkeypatch.setattr(definition, "ParkingLimits", lambda size: ParkingLimits(size, 2, 2))
+    at = await model.spread(100, 101, 102)
+    view = await model.running(Poison(100), park_after=1, concurrency=2)
+    await until_parked(view, {"1": 2})
+    await in_state(view, "failing")
+    await view.skip(at[101])
+    await until_at(view, at[102])
+    await in_state(view, "working")
+
+
+@on("kv")
 async def test_an_outage_parks_a_thousand_aggregates_and_their_list_can_be_stored(
     model, no_retries, caplog
 ):

@@ -8,7 +8,16 @@ import sqlalchemy as sa
 from natsoc import Behind, Repository
 from natsoc._projections import refresh
 from natsoc._projections.folding import Folding
-from tests.projections.support import SQL, Boom, answering, execute, named, on, until_parked
+from tests.projections.support import (
+    SQL,
+    Boom,
+    answering,
+    enforce_foreign_keys,
+    execute,
+    named,
+    on,
+    until_parked,
+)
 from tests.projections.tables import Folders, Gone, Put, evolve
 from tests.support import PATIENCE, in_state, soon, until
 
@@ -151,3 +160,50 @@ async def test_a_refresh_stops_short_of_parked_events(folders, no_retries):
     await folders.write(("a", Put(size=7)))
     await until_parked(await folders.running(row=failing, park_after=1), {"a": 1})
     await until(is_refreshed)
+
+
+async def test_a_deletion_waits_until_other_rows_have_moved_away(model, monkeypatch):
+    def without_a(events, event):
+        moved = events[-1].parent if events[-1].parent != "a" else None
+        return None if event.aggregate_id == "a" else {"parent": moved}
+
+    monkeypatch.setattr(refresh, "_AT_ONCE", 1)
+    await enforce_foreign_keys(model)
+    tree = Folders(model)
+    await tree.create(tree.refers_to_itself())
+    await tree.write(("a", Put()), ("z", Put(parent="a")), ("b", Put(parent="z")))
+    await tree.catch_up()
+    await tree.catch_up(row=without_a)
+    assert await tree.rows("parent") == {"z": None, "b": "z"}
+
+
+async def test_a_deferred_constraint_fails_only_the_aggregate_that_breaks_it(model, monkeypatch):
+    def chained(_, event):
+        return {"parent": {"a": "c", "b": "missing", "c": None}[event.aggregate_id], "size": 1}
+
+    monkeypatch.setattr(refresh, "_AT_ONCE", 2)
+    await enforce_foreign_keys(model)
+    tree = Folders(model)
+    constraint = tree.refers_to_itself()
+    constraint.deferrable, constraint.initially = True, "DEFERRED"
+    await tree.create(constraint)
+    await tree.write(("a", Put()), ("b", Put()), ("c", Gone()))
+    await tree.catch_up()
+    asked = []
+    await tree.catch_up(row=chained, on_error=answering("skip", asked))
+    assert await tree.rows("size") == {"a": 1, "b": 0, "c": 1}
+    assert [record.subject for _, record, _ in asked] == ["other.b.Put"]
+
+
+async def test_an_aggregate_that_is_parked_already_does_not_keep_a_refresh_failing(
+    folders, no_retries
+):
+    async def is_over():
+        return (await view._bind()[0].store.load()).stale_from is None
+
+    await folders.write(("e", Put(size=7)))
+    await folders.catch_up(row=single)
+    await folders.write(("e", Put(size=7)))
+    view = await folders.running(row=failing, park_after=1)
+    await until_parked(view, {"e": 1})
+    await until(is_over)

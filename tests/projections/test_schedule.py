@@ -21,6 +21,10 @@ ORIGIN = Origin.of("S", None)
 ROOMY = ParkingLimits(10**6)
 
 
+def ignore(_):
+    pass
+
+
 def record(sequence, data=b""):
     return Record(ORIGIN, "s", data, sequence, b"", sequence)
 
@@ -44,7 +48,7 @@ class World:
 
     def start(self):
         self.skipped |= set(self.schedule.dropped if self.schedule else ())
-        self.schedule, self.jobs = Schedule(self.rules, self.stored), []
+        self.schedule, self.jobs = Schedule(self.rules, self.stored, ignore), []
         position = Position.parse(self.stored.position).sequence
         self.unread = [commit for commit in self.commits if commit[-1][0] > position]
         self.in_this_run = []
@@ -207,7 +211,9 @@ def test_no_event_is_lost_or_out_of_order_and_no_wait_returns_early(world):
 
 
 def schedule_of(ids, concurrency=1, batch_size=1, data=b""):
-    schedule = Schedule(Rules(concurrency, batch_size, None, True, 100, ROOMY), checkpoint())
+    schedule = Schedule(
+        Rules(concurrency, batch_size, None, True, 100, ROOMY), checkpoint(), ignore
+    )
     for sequence, id in enumerate(ids, 1):
         schedule.add(
             [Item(record(sequence, data), ("store", id), Mark(sequence - 1))], Mark(sequence)

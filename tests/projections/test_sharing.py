@@ -2,7 +2,7 @@
 
 import pytest
 
-from natsoc import Message, Projection, running
+from natsoc import Log, Message, Projection, running
 from natsoc._log.read import whole_tail
 from tests.projections.support import Gate
 from tests.support import PATIENCE, api, until
@@ -75,3 +75,19 @@ async def test_idle_ones_ask_no_more_than_a_single_one(model, proxied):
         with proxy.record() as asked:
             await until(lambda: pulls() >= 1)
     assert len(asked) <= 4, asked
+
+
+async def test_each_event_after_a_gap_arrives_with_no_further_message(model, nc, url):
+    name = f"{model.log.stream}_COPY"
+    mirror = {"name": model.log.stream, "filter_subject": "test.>"}
+    await api(nc, f"STREAM.CREATE.{name}", {"name": name, "allow_direct": True, "mirror": mirror})
+    try:
+        async with Log(name, read_only=True).connect(url) as log:
+            await model.running(log=log, allow_gaps=True)
+            for n in range(4):
+                await model.log.publish("other.raw", b"", expect=None)
+                await model.write(n)
+                await until(lambda n=n: n in model.calls)
+            await model.close()
+    finally:
+        await api(nc, f"STREAM.DELETE.{name}")

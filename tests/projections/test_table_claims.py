@@ -109,3 +109,16 @@ async def test_a_reset_that_would_cascade_to_another_table_is_refused(folders, m
     await execute(model.engine, f"DELETE FROM {files}")
     await view.reset()
     assert await folders.rows() == {}
+
+
+async def test_a_rename_that_cannot_empty_the_table_leaves_it_to_the_old_name(folders, model):
+    files = named(model, "files")
+    refers = f"REFERENCES {named(model, 'folders')} (id) ON DELETE CASCADE"
+    await folders.catch_up()
+    await execute(model.engine, f"CREATE TABLE {files} (folder TEXT {refers})")
+    await execute(model.engine, f"INSERT INTO {files} VALUES ('a')")
+    with pytest.raises(InvalidInput, match="would cascade"):
+        await soon(folders.view("renamed").run())
+    await folders.write(("b", Put(name="later")))
+    await folders.catch_up()
+    assert await folders.rows() == {"a": "first", "b": "later"}

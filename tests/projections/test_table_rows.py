@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 import pytest
 import sqlalchemy as sa
 
-from natsoc import DecodeError, InvalidInput
+from natsoc import DecodeError, InvalidInput, Unavailable
 from natsoc._projections import folding
 from natsoc._sql import state_table
 from tests.projections.support import (
@@ -16,6 +16,8 @@ from tests.projections.support import (
     Boom,
     answering,
     enforce_foreign_keys,
+    execute,
+    named,
     on,
     until_parked,
 )
@@ -310,3 +312,62 @@ async def test_allow_gaps_passes_a_purged_aggregate_but_never_folds_part_of_a_hi
 
 async def is_through(view):
     return not (await view.status()).lag
+
+
+async def refuse_size_seven(folders):
+    """With an error that is no constraint's."""
+    model = folders.model
+    table = named(model, "folders")
+    if model.kind == "sqlite":
+        return await execute(
+            model.engine,
+            f"CREATE TRIGGER seven BEFORE INSERT ON {table} WHEN NEW.size = 7 "
+            "BEGIN SELECT json('not JSON'); END",
+        )
+    await execute(
+        model.engine,
+        f"CREATE FUNCTION {table}() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE ''; END $$",
+        f"CREATE TRIGGER seven BEFORE INSERT ON {table} FOR EACH ROW WHEN (NEW.size = 7) "
+        f"EXECUTE FUNCTION {table}()",
+    )
+
+
+async def test_any_error_of_the_database_is_blamed_on_its_own_event(folders):
+    await folders.create()
+    await refuse_size_seven(folders)
+    await folders.write(*[(id, Put(size=id)) for id in range(10)])
+    await folders.catch_up(on_error=answering("skip"))
+    assert sorted((await folders.rows("size")).values()) == [0, 1, 2, 3, 4, 5, 6, 8, 9]
+
+
+class Marked(sa.TypeDecorator):
+    impl, cache_ok = sa.Text, True
+
+    def process_bind_param(self, value, dialect):
+        return f"folder-{value}"
+
+
+@pytest.mark.parametrize("key", [sa.CHAR(8), Marked], ids=["padded", "changed for good"])
+async def test_a_key_that_reads_back_otherwise_works_while_it_tells_ids_apart(folders, key):
+    await folders.create(key=key)
+    await folders.write(("a", Put(name="stays")), ("b", Put()))
+    await folders.catch_up()
+    await folders.write(("b", Gone()))
+    await folders.catch_up()
+    assert list((await folders.rows()).values()) == ["stays"]
+
+
+async def test_an_outage_while_a_history_is_read_skips_no_event(folders, monkeypatch):
+    async def flaky(*arguments):
+        if len(asked) < 2:
+            raise Unavailable("no answer")
+        return await open_history(*arguments)
+
+    await folders.create()
+    await folders.write(("a", Put(name="first")))
+    await folders.catch_up()
+    await folders.write(("a", Put(name="second")))
+    asked, open_history = [], folding.open_history
+    monkeypatch.setattr(folding, "open_history", flaky)
+    await folders.catch_up(on_error=answering("skip", asked))
+    assert await folders.rows() == {"a": "second"}

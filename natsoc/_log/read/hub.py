@@ -52,14 +52,20 @@ class Hub:
         self._task: asyncio.Task[None] | None = None
         self._ending: set[asyncio.Task[None]] = set()
         self._begun = asyncio.Event()
+        self._has_read = asyncio.Event()
 
     async def join(self, member: Member) -> None:
         """It is then given every record of its part that a read from now on would miss."""
         self._members.setdefault(member.part, set()).add(member)
         if self._task is None:
             self._begun = asyncio.Event()
+            self._has_read = asyncio.Event()
             self._task = asyncio.create_task(self._run(), name="natsoc feeds", context=Context())
         await self._begun.wait()
+
+    async def until_it_has_read(self) -> None:
+        """Or has failed to. Only that shows whether it may have a consumer."""
+        await self._has_read.wait()
 
     def leave(self, member: Member) -> None:
         members = self._members.get(member.part, set())
@@ -69,6 +75,7 @@ class Hub:
         if not self._members and (task := self._task):
             self._task = None
             self._begun.set()
+            self._has_read.set()
             self._ending.add(task)
             task.add_done_callback(self._ending.discard)
             task.cancel()
@@ -82,6 +89,7 @@ class Hub:
     async def _run(self) -> None:
         reader = self._reader
         begun = self._begun
+        has_read = self._has_read
         try:
             self.cursor, newest = await reader.head(self._filter, reader.deadline())
             tail = Tail(reader, self._filter, self.cursor, stored_time(newest) if newest else None)
@@ -97,6 +105,7 @@ class Hub:
                     member.fail(error)
         finally:
             begun.set()
+            has_read.set()
 
     async def _follow(self, tail: Tail) -> None:
         failures = 0
@@ -111,6 +120,7 @@ class Hub:
                 await AFTER_OUTAGE.pause(failures := failures + 1)
                 continue
             failures = 0
+            self._has_read.set()
             self.cursor = tail.cursor
             for record in records:
                 for part in (self._part_of(record.subject), None):

@@ -89,16 +89,23 @@ class WholeTail(Tail):
         if self._era is not self._reader.look.era:
             self._era = self._reader.look.era
             self._forget_unread()
-        if error := self._error:
-            self._error = None
-            raise error
+        self._raise_any_error()
+        if self._scan and self._scan.last <= self.cursor:
+            self._scan = None  # It would end without asking the leader again.
         ahead = self._hub.cursor if self._is_member else 0
         records = await self._catch_up()
         self._checked = 0 if records else ahead
         return records
 
+    def _raise_any_error(self) -> None:
+        if error := self._error:
+            self._error = None
+            raise error
+
     async def _prepare_to_listen(self) -> None:
         if not self._is_member:
             self._is_member = True
             await self._hub.join(self)
+            await self._hub.until_it_has_read()
+            self._raise_any_error()
             await self._check_not_replaced(self._reader.deadline())  # before the hub began
