@@ -52,7 +52,7 @@ async def _measure(
             store = EventStore(log, name, Added)
             await store.append("1", [next_line(Order())], expect=0)
             views = [
-                Projection(f"view{n}", [store], _ignore, checkpoint=checkpoint)  # type: ignore[arg-type]
+                Projection(f"view{n}", [store], _ignore, checkpoint=checkpoint)
                 for n in range(_EACH)
             ]
             await stack.enter_async_context(running(*views))

@@ -22,7 +22,6 @@ RIGHTLY_ANY = {
     "handle: Callable[[Recorded[Any], T], Awaitable[object]]",
     "handle: Callable[[list[Recorded[Any]], None], Awaitable[object]]",
     "handle: Callable[[list[Recorded[Any]], T], Awaitable[object]]",
-    "projections: Projection[Any]",
     # Each ASGI framework has its own types for the three arguments.
     "app: Callable[[Any, Any, Any], Awaitable[None]]",
 }

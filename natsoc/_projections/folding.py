@@ -119,17 +119,16 @@ class Folding(Generic[S, E]):
     def _find(self, id: str, first: Item) -> _Folded[S] | None:
         """The state that `first` may go on from."""
         folded = self._recent.get(id) or self._long.get(id)
+        if folded and id not in self._parked:
+            return folded
         version = _version_of(first.record)
-        if version is None and id in self._parked:
-            return None
-        if folded is None:
-            return self._new() if version == 1 or (version is None and self._knows_all) else None
-        return folded
+        if version is None:
+            return self._new() if self._knows_all and id not in self._parked else None
+        return folded or (self._new() if version == 1 else None)
 
-    def _goes_on(self, folded: _Folded[S], record: Record) -> bool:
+    def _goes_on(self, folded: _Folded[S], record: Record, version: int | None) -> bool:
         if record.sequence <= folded.sequence:  # Its transaction was rolled back.
             return False
-        version = _version_of(record)
         if version and (version > folded.version + 1 or (version == 1 and folded.version)):
             return False
         if folded.owners is None or folded.owners:
@@ -147,22 +146,26 @@ class Folding(Generic[S, E]):
         is_loaded: bool = False,
     ) -> list[Item]:
         """Fold `items`, and add to `results`. Returns those that need a load first."""
-        last = next((item for item in reversed(items) if not item.passed), None)
+        last = len(items) - 1
+        while last >= 0 and items[last].passed:
+            last -= 1
         unused: Recorded[E] | None = None  # the latest event that has not had its value
         for index, item in enumerate(items):
-            if not (is_loaded and index == 0) and not self._goes_on(folded, item.record):
-                results += [self._value(id, folded, unused)] if unused else []
-                self._forget(id)
-                return items[index:]
+            record = item.record
             try:
-                event = self._fold(id, folded, item.record, item.secrets)
+                version = stored_version(record)
+                if not (is_loaded and index == 0) and not self._goes_on(folded, record, version):
+                    results += [self._value(id, folded, unused)] if unused else []
+                    self._forget(id)
+                    return items[index:]
+                event = self._fold(id, folded, record, version, item.secrets)
             except Exception as error:
                 self._forget(id)  # `evolve` may have changed a part of the state.
                 results += _blamed(id, items[index:], error)
                 return []
             if event and not item.passed:
                 unused = event
-            if unused and (each or item is last):
+            if unused and (each or index == last):
                 results.append(self._value(id, folded, unused))
                 unused = None
         self._keep(id, folded)
@@ -213,7 +216,8 @@ class Folding(Generic[S, E]):
             for count, record in enumerate(records, 1):
                 if record.sequence >= before:
                     return last
-                last = self._fold(id, folded, record, secrets.get(record.sequence)) or last
+                own = secrets.get(record.sequence)
+                last = self._fold(id, folded, record, stored_version(record), own) or last
                 if count % _SLICE == 0:
                     await asyncio.sleep(0)
         return last
@@ -222,11 +226,15 @@ class Folding(Generic[S, E]):
         return _Folded(self._states.initial().lend())
 
     def _fold(
-        self, id: str, folded: _Folded[S], record: Record, secrets: Secrets | None
+        self,
+        id: str,
+        folded: _Folded[S],
+        record: Record,
+        version: int | None,
+        secrets: Secrets | None,
     ) -> Recorded[E] | None:
         """`None` if the event's name is ignored."""
         codec = self._codec
-        version = stored_version(record)
         event = codec.decode(record, secrets)
         folded.version = version or folded.version + 1
         folded.sequence = record.sequence

@@ -25,6 +25,19 @@ _POSTGRES_CASCADES = sa.text("""
     WHERE confrelid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name)))
         AND conrelid <> confrelid AND confdeltype IN ('c', 'n', 'd')
 """)
+_POSTGRES_PLAIN_TEXT = sa.text("""
+    SELECT count(*) FROM pg_attribute JOIN pg_collation ON pg_collation.oid = attcollation
+    WHERE attrelid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name)))
+        AND attname = :key AND atttypid IN ('text'::regtype, 'varchar'::regtype)
+        AND collisdeterministic
+""")
+_SQLITE_PLAIN_TEXT = """
+    SELECT count(*)
+    FROM pragma_table_info(:name, :schema) AS own, pragma_index_list(:name, :schema) AS list,
+        pragma_index_xinfo(list.name, :schema) AS part
+    WHERE own.name = :key AND (own.type LIKE 'TEXT%' OR own.type LIKE 'VARCHAR%')
+        AND list.origin = 'pk' AND part.name = :key AND part.coll = 'BINARY'
+"""
 _POSTGRES_TABLES = sa.text("""
     SELECT relname
     FROM pg_class
@@ -69,6 +82,12 @@ def find_ties(connection: sa.Connection, table: sa.Table) -> Ties:
     return Ties(bool(has_unique), bool(is_watched))
 
 
+def is_plain_text(connection: sa.Connection, key: sa.Column[Any]) -> bool:
+    """Whether it holds text, and takes no two different texts for equal."""
+    found = _ask(connection, key.table, _POSTGRES_PLAIN_TEXT, _SQLITE_PLAIN_TEXT, key=key.name)
+    return bool(found.scalar())
+
+
 def count_dependants(connection: sa.Connection, table: sa.Table) -> dict[str, int]:
     """For each other table that a deletion of its rows would change: how many refer to one."""
     counts: dict[str, int] = {}
@@ -87,13 +106,15 @@ def find_tables_with(connection: sa.Connection, schema: str, columns: Sequence[s
     return list(connection.scalars(query, {"schema": schema, "count": len(columns)}))
 
 
-def _ask(connection: sa.Connection, table: sa.Table, postgres: sa.TextClause, sqlite: str) -> Any:
+def _ask(
+    connection: sa.Connection, table: sa.Table, postgres: sa.TextClause, sqlite: str, **more: str
+) -> Any:
     if connection.dialect.name == "postgresql":  # With no schema, it goes by the search path.
         names = {"schema": connection.schema_for_object(table), "name": table.name}
-        return connection.execute(postgres, names)
+        return connection.execute(postgres, names | more)
     schema = schema_of(connection, table)
     names = {"schema": schema, "name": table.name}
-    return connection.execute(_on_sqlite(connection, schema, sqlite), names)
+    return connection.execute(_on_sqlite(connection, schema, sqlite), names | more)
 
 
 def _on_sqlite(connection: sa.Connection, schema: str, query: str) -> sa.TextClause:

@@ -46,10 +46,9 @@ class Claim:
         self._lapsed: dict[tuple[str, str], StoredCheckpoint] = {}
         """The rivals' checkpoints that have stood still for a lease."""
 
-    async def table_name(self) -> str:
+    def table_name(self, connection: sa.Connection) -> str:
         """As a checkpoint has it."""
-        async with self._engine.connect() as db:
-            return await db.run_sync(self._table_name)
+        return f"{schema_of(connection, self._table)}.{self._table.name}"
 
     async def wait_for_rivals(self, session: Session) -> None:
         """Until their leases have lapsed. It raises if one is alive, or is of another log."""
@@ -78,7 +77,7 @@ class Claim:
         Returns whether it has displaced another projection.
         """
         if db.dialect.name == "postgresql":
-            name = await db.run_sync(self._table_name)
+            name = await db.run_sync(self.table_name)
             await db.execute(sa.select(sa.func.pg_advisory_xact_lock(crc32(name.encode()))))
         error = InvalidInput(
             f"projection {self._name} has taken table {self._table.name} over; stop running this "
@@ -119,7 +118,7 @@ class Claim:
         return rivals
 
     def _read_rivals(self, connection: sa.Connection) -> list[_Rival]:
-        table = self._table_name(connection)
+        table = self.table_name(connection)
         own = f"{schema_of(connection, self._checkpoints)}.{self._checkpoints.name}", self._name
         rivals = []
         for checkpoints in self._tables_of_checkpoints(connection):
@@ -144,6 +143,3 @@ class Claim:
             names = find_tables_with(connection, schema, self._checkpoints.c.keys())
             found += [define_table(name, schema, sa.MetaData()) for name in names]
         return found
-
-    def _table_name(self, connection: sa.Connection) -> str:
-        return f"{schema_of(connection, self._table)}.{self._table.name}"

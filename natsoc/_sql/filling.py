@@ -71,7 +71,7 @@ class Filling(Deriving[AsyncConnection]):
                 return values
             if has_keyring and not await self.replace(values, db):
                 return values
-        values = await self._fold(items, each=True)
+        values = await self._fold(items, each=has_repeats)
         if len(wanted) == len(values) == 1 and values[0].error is None and not has_keyring:
             await self._rows.write(values, db)  # There is nothing else to try.
         elif not await self._write_in_order(values, db):
@@ -82,7 +82,7 @@ class Filling(Deriving[AsyncConnection]):
         return [value for value in values if value.error is None]
 
     async def _fold(self, items: list[Item], *, each: bool) -> list[Derived]:
-        self._state_moves_on = len(items) > 1 and (each or any(item.passed for item in items))
+        self._state_moves_on = each or any(item.passed for item in items)
         return await self._folding.after(items, each=each)
 
     def _columns(self, state: object, event: Recorded[Any]) -> dict[str, Any] | None:

@@ -1,6 +1,6 @@
 """An aggregate's id as the primary key of its row. No two ids may lead to one row."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -30,15 +30,12 @@ class KeyColumn:
             self._parse = _integer
         elif isinstance(kind, sa.Uuid):
             self._parse = UUID if kind.as_uuid else lambda id: str(UUID(id))
-        self.is_exact = self._parse is not str and not self._decorators
-        """Whether it is known that the column tells all values of `value_of` apart.
-
-        Text may have a collation that ignores case, or lose its trailing spaces.
-        """
+        self.is_plain_text = False
+        """Whether the database has said so."""
 
     def value_of(self, id: str) -> object:
         """It raises `BadKey` if there is none."""
-        if self._decorators and self._takes_text(id):
+        if self._takes_text(id) if self._decorators else self._parse is str:
             return id
         with suppress(ValueError):
             if str(value := self._parse(id)) == id:  # Else `007` and `7` would share a row.
@@ -47,6 +44,16 @@ class KeyColumn:
             f"the id {id!r} does not fit the key {self.column}, which is {self.column.type}; let "
             "row give None for it, or park or skip its events"
         )
+
+    def tells_apart(self, ids: Iterable[str]) -> bool:
+        """Whether it is known that no other id leads to their rows.
+
+        Text may have a collation that ignores case, and a `VARCHAR(n)` drops trailing spaces.
+        """
+        if self._decorators:
+            return False
+        is_text = self._parse is str
+        return not is_text or (self.is_plain_text and not any(id[-1] == " " for id in ids))
 
     def ids_among(self, stored: Sequence[object], ids: Collection[str]) -> set[str]:
         """Those of `ids` whose keys these are, as the column gives them back."""

@@ -13,7 +13,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from natsoc._errors import InvalidInput
 from natsoc._projections.folding import Derived
-from natsoc._sql.catalog import Ties, count_dependants, find_ties
+from natsoc._sql.catalog import Ties, count_dependants, find_ties, is_plain_text
 from natsoc._sql.key_column import BadKey, KeyColumn
 
 _INSERTS: dict[str, Callable[[sa.Table], Any]] = {
@@ -64,6 +64,10 @@ class Rows:
             if name in columns:
                 columns[name] = _in_utc(columns[name])
         return columns
+
+    async def look_at_key(self, db: AsyncConnection) -> None:
+        """This spares reading back each key that is written."""
+        self._key.is_plain_text = await db.run_sync(is_plain_text, self._key.column)
 
     async def ties(self, db: AsyncConnection) -> Ties:
         return await db.run_sync(find_ties, self.table)
@@ -166,7 +170,7 @@ class Rows:
         name = self._key.column.key
         rows = [{**each.value, name: self._key.value_of(each.id)} for each in values]
         await db.execute(self._upsert, rows)
-        if self._key.is_exact:
+        if self._key.tells_apart(each.id for each in values):
             return
         # An upsert leaves the key as it is, so a row that is another id's still shows that.
         keys = {each.id: row[name] for each, row in zip(values, rows, strict=True)}

@@ -64,7 +64,7 @@ class StateTable(Projection[AsyncConnection]):
         check_function("row", row, "state", "event", kind="a plain")
         if iscoroutinefunction(row):
             raise InvalidInput("row must not be async; it only turns a state into columns")
-        engine = checkpoint._engine
+        self._engine = engine = checkpoint._engine
         self._repository: Repository[Any, Any] = repository
         self._row = row
         self._rows = Rows(table, engine.dialect)
@@ -93,7 +93,9 @@ class StateTable(Projection[AsyncConnection]):
         await super().reset()
 
     async def _begin_term(self, term: Term) -> Handler[AsyncConnection]:
-        name = await self._claim.table_name()
+        async with self._engine.connect() as db:
+            name = await db.run_sync(self._claim.table_name)
+            await self._rows.look_at_key(db)
         if term.lease.stored.table != name:
             await self._claim.wait_for_rivals(term.session)
             state = term.state

@@ -75,13 +75,13 @@ async def test_all_adds_those_in_the_bucket_that_nobody_runs(natsoc, nc, natsoc_
     await keys.put("broken", b"{")
     await keys.delete("gone")
     async with running(view := projection("up", stock, orders)):
-        await in_state(view, "working")
+        await in_state(view, "failing")
         rows, table = (await listed("--json")).objects, (await listed()).ok()
     await nc.jetstream().delete_key_value(bucket)
     assert [(r["name"], r["state"], r["lag"], r["stuck_sequence"]) for r in rows] == [
         ("broken", "stopped", None, None),
         ("grün", "stopped", 1, 2),
-        ("up", "working", 0, None),
+        ("up", "failing", 0, 2),
     ]
     assert "damaged" in rows[0]["error"] and "earlier events of order" in rows[2]["warning"]
     assert f"warning: {rows[2]['warning']}" in table

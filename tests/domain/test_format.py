@@ -194,7 +194,7 @@ async def test_the_same_calls_still_write_the_same_messages(site):
         (entry,), (earlier,) = ours["messages"], theirs["messages"]
         assert re.sub(r"\.[0-9a-f]{16}$", "", entry["subject"]) == earlier["subject"]
         assert (
-            json.loads(entry["data"]).keys() - {"exact", "stores", "older_keys", "zones"}
+            json.loads(entry["data"]).keys() - {"exact", "stores", "began", "older_keys", "zones"}
             == json.loads(earlier["data"]).keys()
         )
 

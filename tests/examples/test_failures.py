@@ -8,7 +8,7 @@ from examples.orders.domain.stock import Restocked
 from examples.orders.notifier import LogNotifier
 from examples.orders.service import Service
 from examples.orders.settings import Settings
-from natsoc import UnitOfWork, Unsupported
+from natsoc import UnitOfWork
 from natsoc.testing import FaultProxy
 from tests.examples.support import problem, serving
 from tests.support import PATIENCE, until
@@ -153,18 +153,15 @@ async def test_lost_history_leaves_the_service_up_to_say_so(settings, jetstream)
 
 
 async def test_a_copy_whose_projection_has_crashed_asks_to_be_restarted(settings, jetstream):
-    noticed = False
-    with pytest.RaisesGroup(Unsupported):
-        async with serving(settings.model_copy(update={"lease": 1})) as shop:
-            assert await shop.read("/health") == {"alive": True}
-            checkpoints = await jetstream.key_value(f"natsoc-checkpoints-{settings.stream}")
-            await checkpoints.put("loyalty", b"damaged")
+    async with serving(settings.model_copy(update={"lease": 1})) as shop:
+        assert await shop.read("/health") == {"alive": True}
+        checkpoints = await jetstream.key_value(f"natsoc-checkpoints-{settings.stream}")
+        await checkpoints.put("loyalty", b"damaged")
 
-            async def dead():
-                return (await shop.get("/health")).status_code == 503
+        async def dead():
+            return (await shop.get("/health")).status_code == 503
 
-            noticed = await until(dead, 2 * PATIENCE)
-    assert noticed
+        assert await until(dead, 2 * PATIENCE)
 
 
 async def test_copies_can_create_the_tables_at_once(sql_settings):
