@@ -33,6 +33,7 @@ class Probation:
         self._suspects = set(stored.alone)
         self._head = head
         self._in_hand: dict[Job, list[int]] = {}
+        self._is_on = bool(stored.crashes)
         self._ends = math.inf
         if stored.crashes:
             self._ends = now + PROBATION_SECONDS * 2 ** min(stored.crashes - 1, 10)
@@ -53,6 +54,7 @@ class Probation:
             return math.inf
         if now < self._ends:
             return self._ends - now
+        self._is_on = False
         if schedule.rules.concurrency > 1:
             self._in_hand.clear()  # No other event may join that one until this is stored.
         if not stored.alone:
@@ -75,7 +77,7 @@ class Probation:
     def begin(self, job: Job) -> bool:
         """Whether the checkpoint has to be written before the job runs."""
         has_crashed = job.retries and job.retries.crashes
-        if not (self._schedule.one_at_a_time or has_crashed):
+        if not (self._is_on or has_crashed):
             return False
         self._in_hand[job] = [item.record.sequence for item in wanted_in(job.rounds[0])]
         return True

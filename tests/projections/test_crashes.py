@@ -166,3 +166,19 @@ async def test_a_worker_that_cannot_read_lets_a_standby_try(model, monkeypatch):
     new = await model.running(lease=3600)
     await new.wait(await model.write(1), PATIENCE)
     assert (await new._bind()[0].store.load()).epoch == 2, "the first took the lease back"
+
+
+@on("kv")
+async def test_quick_events_do_not_keep_a_worker_on_probation(model, monkeypatch):
+    async def hook(n, _):
+        in_hand.add(n)
+        await asyncio.sleep(0)
+        most.append(len(in_hand))
+        in_hand.remove(n)
+
+    monkeypatch.setattr(crashes, "PROBATION_SECONDS", 0.01)
+    await leave_as_if_killed(model)
+    await model.spread(*range(0, 200_000, 100))
+    in_hand, most = set(), []
+    await (await model.running(hook, lease=0.2, park_after=1, concurrency=4)).caught_up(PATIENCE)
+    assert max(most) == 4
