@@ -279,8 +279,8 @@ class Runner:
                 f"the checkpoint of projection {state.name} is from an earlier stream named "
                 f"{session.stream.name}; reset or rename it"
             )
-        if term.leg.until is not None:  # Its reads begin before the checkpoint, and prove nothing.
-            await session.check_not_replaced(stored.sequence or 1, stored.time, session.deadline())
+        if term.leg.until is not None and stored.sequence:  # Its reads begin earlier.
+            await session.check_not_replaced(stored.sequence, stored.time, session.deadline())
         if state.definition.could_repeat:
             await state.store.note_run()
         await state.store.begin_term(stored)
