@@ -7,6 +7,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from itertools import count
 from time import monotonic
 from typing import Any
 
@@ -16,6 +17,9 @@ from natsoc._tasks import clean_up
 from natsoc._telemetry import logger
 
 _BEATS_PER_LEASE = 5
+_LEASES_PER_GROUP = 25
+_SECONDS_BETWEEN_GROUPS = 0.02
+_lease_numbers = count()
 _BLOCKED = (
     "projection %s could not renew its lease: the event loop was blocked for about %.1f s, and "
     "the lease is %g s, so another worker may repeat the events in hand; move blocking work to a "
@@ -89,6 +93,7 @@ class Lease:
         """The seconds for which the event loop was last blocked, if that risked the lease."""
         self._store = store
         self._interval = store.lease / _BEATS_PER_LEASE
+        self._offset = next(_lease_numbers) // _LEASES_PER_GROUP * _SECONDS_BETWEEN_GROUPS
         self._on_write = on_write
         self.note_write(taken)
 
@@ -155,8 +160,11 @@ class Lease:
                 await clean_up(renewing)
 
     def _seconds_to_beat(self) -> float:
-        """The leases of a process beat at the same instants, and so share their system calls."""
-        return self._interval - monotonic() % self._interval
+        """The leases of a group beat at the same instants, and so share their system calls.
+
+        Groups are small, since a thousand writes in flight set off full garbage collections.
+        """
+        return self._interval - (monotonic() - self._offset) % self._interval
 
     async def _renew(self, name: str, on_loss: Callable[[], Awaitable[None]] | None) -> None:
         try:
