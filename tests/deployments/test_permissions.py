@@ -175,6 +175,28 @@ async def test_every_permission_is_needed_and_its_denial_is_named(caplog):
     assert list(filter(None, faults)) == []
 
 
+async def test_a_projection_that_may_not_have_a_consumer_never_looks_healthy_again(caplog):
+    permissions = {each for each in ALL if "CONSUMER.CREATE" not in each[1]}
+    named = re.compile(r"projection totals .*permission was denied.*CONSUMER\.CREATE")
+    errors = []
+    async with server_with({"shop": permissions}) as server:
+        async with connected(server, "shop", []) as log:
+            shop = Shop(log)
+            await shop.orders.execute("old", pay(1, 2, 3))
+            view, seen = shop.view()
+            async with running(view):
+                await until(lambda: named.search(caplog.text))
+
+                async def has_tried_again():
+                    errors.append(str((await view.status()).error))
+                    return len(named.findall(caplog.text)) >= 3
+
+                await until(has_tried_again)
+                await view.stop()
+    assert all("CONSUMER.CREATE" in error for error in errors)
+    assert len(seen) == 3
+
+
 async def test_the_listed_permissions_cannot_erase_history():
     denials = []
     async with server_with({"shop": ALL}) as server:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import Behind, InvalidInput, Log, running
 from natsoc.sql import SqlCheckpoint
@@ -47,6 +48,23 @@ async def test_a_table_that_another_log_fills_is_refused(
         await second.reset()
     await (await folders.running()).wait(await folders.write(("b", Put(name="later"))), PATIENCE)
     assert await folders.rows() == {"a": "first", "b": "later"}
+
+
+async def test_a_table_is_the_same_one_when_it_is_named_without_its_schema(
+    folders, of_another_log, model
+):
+    """On PostgreSQL it is then found on the search path, though not first."""
+    await folders.catch_up()
+    path = {"server_settings": {"search_path": f"public,{model.schema}"}} if model.schema else {}
+    engine = create_async_engine(model.engine.url, connect_args=path)
+    of_another_log.table = folders.table.to_metadata(sa.MetaData(), schema=None)
+    second = of_another_log.view("second", checkpoint=SqlCheckpoint(engine, schema=model.schema))
+    try:
+        with pytest.raises(InvalidInput, match="filled by projection view of another log"):
+            await second.reset()
+    finally:
+        await engine.dispose()
+    assert await folders.rows() == {"a": "first"}
 
 
 async def test_of_two_logs_that_start_at_once_one_gets_the_table(folders, of_another_log, model):
