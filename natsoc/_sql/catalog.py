@@ -7,8 +7,9 @@ import sqlalchemy as sa
 
 from natsoc._sql.table import quoted, schema_of
 
-_POSTGRES_TIES = sa.text("""
-    WITH own AS (SELECT to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name))) AS id)
+_POSTGRES_TABLE_ID = "to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name)))"
+_POSTGRES_TIES = sa.text(f"""
+    WITH own AS (SELECT {_POSTGRES_TABLE_ID} AS id)
     SELECT
         EXISTS (SELECT FROM pg_index WHERE indrelid = id
                 AND (indisunique OR indisexclusion) AND NOT indisprimary),
@@ -16,18 +17,18 @@ _POSTGRES_TIES = sa.text("""
         OR EXISTS (SELECT FROM pg_trigger WHERE tgrelid = id AND NOT tgisinternal)
     FROM own
 """)
-_POSTGRES_CASCADES = sa.text("""
+_POSTGRES_CASCADES = sa.text(f"""
     SELECT nspname, relname, attname
     FROM pg_constraint
     JOIN pg_class ON pg_class.oid = conrelid
     JOIN pg_namespace ON pg_namespace.oid = relnamespace
     JOIN pg_attribute ON attrelid = conrelid AND attnum = conkey[1]
-    WHERE confrelid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name)))
+    WHERE confrelid = {_POSTGRES_TABLE_ID}
         AND conrelid <> confrelid AND confdeltype IN ('c', 'n', 'd')
 """)
-_POSTGRES_PLAIN_TEXT = sa.text("""
+_POSTGRES_PLAIN_TEXT = sa.text(f"""
     SELECT count(*) FROM pg_attribute JOIN pg_collation ON pg_collation.oid = attcollation
-    WHERE attrelid = to_regclass(concat_ws('.', quote_ident(:schema), quote_ident(:name)))
+    WHERE attrelid = {_POSTGRES_TABLE_ID}
         AND attname = :key AND atttypid IN ('text'::regtype, 'varchar'::regtype)
         AND collisdeterministic
 """)

@@ -35,7 +35,7 @@ class KeyColumn:
 
     def value_of(self, id: str) -> object:
         """It raises `BadKey` if there is none."""
-        if self._takes_text(id) if self._decorators else self._parse is str:
+        if self._takes_text(id):
             return id
         with suppress(ValueError):
             if str(value := self._parse(id)) == id:  # Else `007` and `7` would share a row.

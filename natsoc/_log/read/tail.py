@@ -44,9 +44,7 @@ class Tail:
 
     async def next(self) -> list[Record]:
         """The next records, markers included; none when the cursor is at the leader's head."""
-        if self._era is not self._reader.look.era:
-            self._era = self._reader.look.era
-            self._forget_unread()
+        self._notice_restore()
         if records := await self._read():
             self.cursor = records[-1].sequence
             self._last_read = self.cursor, records[-1]
@@ -58,6 +56,11 @@ class Tail:
         if self._consumer:
             consumer, self._consumer = self._consumer, None
             await clean_up(consumer.delete())
+
+    def _notice_restore(self) -> None:
+        if self._era is not self._reader.look.era:
+            self._era = self._reader.look.era
+            self._forget_unread()
 
     def _forget_unread(self) -> None:
         """What was fetched ahead before a restore may no longer be in the stream."""

@@ -86,9 +86,7 @@ class WholeTail(Tail):
                 return []
             self._changed = asyncio.get_running_loop().create_future()
             await self._changed
-        if self._era is not self._reader.look.era:
-            self._era = self._reader.look.era
-            self._forget_unread()
+        self._notice_restore()
         self._raise_any_error()
         if self._scan and self._scan.last <= self.cursor:
             self._scan = None  # It would end without asking the leader again.
