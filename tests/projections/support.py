@@ -21,6 +21,11 @@ def on(*kinds):
     return pytest.mark.parametrize("kind", kinds)
 
 
+def on_three(kind):
+    """A kind of checkpoint, for `on`, whose stream has three replicas."""
+    return pytest.param(kind, marks=pytest.mark.natsoc(replicas=3, timeout=PATIENCE), id="three")
+
+
 class Counted(Event):
     n: int
 
@@ -78,6 +83,15 @@ class Poison:
     async def __call__(self, n, _):
         if n in self.at:
             raise Boom(n)
+
+
+async def stored_checkpoint(view):
+    return await view._bind()[0].store.load()
+
+
+async def change_checkpoint(view, **changes):
+    stored = await stored_checkpoint(view)
+    await view._bind()[0].store.swap(stored, stored._replace(**changes))
 
 
 async def parked_counts(view):

@@ -10,11 +10,21 @@ import pytest
 from natsoc import Unavailable
 from natsoc._projections import crashes
 from natsoc._projections.definition import Definition
-from tests.projections.support import DURABLE, SQL, Gate, Poison, answering, on, until_parked
+from tests.projections.support import (
+    DURABLE,
+    SQL,
+    Gate,
+    Poison,
+    answering,
+    change_checkpoint,
+    on,
+    on_three,
+    stored_checkpoint,
+    until_parked,
+)
 from tests.support import PATIENCE, in_state, soon, until
 
 pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
-ON_THREE = pytest.param("kv", marks=pytest.mark.natsoc(replicas=3, timeout=PATIENCE), id="three")
 
 
 @pytest.mark.long
@@ -51,8 +61,7 @@ async def test_an_event_that_kills_the_process_is_parked_and_no_other(model, url
 
 async def leave_as_if_killed(model, **changes):
     await (await model.running()).stop()
-    store = model.projection()._bind()[0].store
-    await store.swap(stored := await store.load(), stored._replace(owner="killed", **changes))
+    await change_checkpoint(model.projection(), owner="killed", **changes)
 
 
 @on(*DURABLE)
@@ -70,8 +79,7 @@ async def test_a_retry_that_has_killed_a_worker_is_not_repeated_at_once(model):
     first = await model.running(Poison(100), park_after=1)
     await until_parked(first, {"1": 1})
     await first.stop()
-    store = first._bind()[0].store
-    await store.swap(stored := await store.load(), stored._replace(owner="killed", alone=(1,)))
+    await change_checkpoint(first, owner="killed", alone=(1,))
     model.calls.clear()
     await model.spread(200)
     view = await model.running(lease=0.2, park_after=1)
@@ -87,10 +95,10 @@ async def test_after_a_crash_a_slow_event_holds_up_the_others_only_for_a_while(m
     await model.spread(100, 200)
     view = await model.running(Gate(100), lease=0.2, park_after=1, concurrency=4)
     await until(lambda: model._numbers == [200])
-    assert (await view._bind()[0].store.load()).alone == (), "a crash would be blamed on it"
+    assert (await stored_checkpoint(view)).alone == (), "a crash would be blamed on it"
 
 
-@pytest.mark.parametrize("kind", [*DURABLE, ON_THREE])
+@on(*DURABLE, on_three("kv"))
 async def test_a_worker_that_keeps_failing_lets_a_standby_with_newer_code_try(model):
     old = await model.running(Poison(2), lease=0.5)
     new = await model.running(lease=3600)
@@ -165,7 +173,7 @@ async def test_a_worker_that_cannot_read_lets_a_standby_try(model, monkeypatch):
     old = await model.running(lease=0.5)
     new = await model.running(lease=3600)
     await new.wait(await model.write(1), PATIENCE)
-    assert (await new._bind()[0].store.load()).epoch == 2, "the first took the lease back"
+    assert (await stored_checkpoint(new)).epoch == 2, "the first took the lease back"
 
 
 @on("kv")

@@ -12,10 +12,12 @@ from tests.projections.support import (
     SQL,
     Boom,
     answering,
+    change_checkpoint,
     enforce_foreign_keys,
     execute,
     named,
     on,
+    stored_checkpoint,
     until_parked,
 )
 from tests.projections.tables import Folders, Gone, Put, evolve
@@ -105,7 +107,7 @@ async def test_new_events_and_waits_go_on_meanwhile_and_are_not_undone(folders, 
 @pytest.mark.parametrize("successor", [negative, single])
 async def test_the_last_version_to_work_finishes_the_job(folders, model, held, successor):
     async def has_stored_its_progress():
-        return (await view._bind()[0].store.load()).stale_from == "b"
+        return (await stored_checkpoint(view)).stale_from == "b"
 
     reached, released = held
     view = await folders.running(row=negative)
@@ -120,8 +122,7 @@ async def test_the_last_version_to_work_finishes_the_job(folders, model, held, s
 
 
 async def test_caught_up_waits_for_the_takeover_from_a_killed_worker_with_other_code(folders):
-    store = folders.view()._bind()[0].store
-    await store.swap(stored := await store.load(), stored._replace(owner="killed"))
+    await change_checkpoint(folders.view(), owner="killed")
     await folders.catch_up(row=negative, lease=0.5)
     assert await folders.rows("size") == {"a": -1, "b": -2, "c": -3}
 
@@ -199,7 +200,7 @@ async def test_an_aggregate_that_is_parked_already_does_not_keep_a_refresh_faili
     folders, no_retries
 ):
     async def is_over():
-        return (await view._bind()[0].store.load()).stale_from is None
+        return (await stored_checkpoint(view)).stale_from is None
 
     await folders.write(("e", Put(size=7)))
     await folders.catch_up(row=single)

@@ -12,24 +12,21 @@ import pytest
 from natsoc import ANY, Log, running
 from natsoc._format.times import to_nanoseconds
 from tests.projections.changing_worker import due_in, make, totals_table
-from tests.projections.support import SQL, Counted
+from tests.projections.support import SQL, Counted, on, on_three, stored_checkpoint
 from tests.support import PATIENCE, api, until
 
 pytestmark = [pytest.mark.natsoc(timeout=PATIENCE), pytest.mark.long]
-ON_THREE = pytest.param(
-    "sqlite", marks=pytest.mark.natsoc(replicas=3, timeout=PATIENCE), id="three"
-)
 AGGREGATES = 400
 
 
-@pytest.mark.parametrize("kind", [*SQL, ON_THREE])
+@on(*SQL, on_three("sqlite"))
 async def test_no_row_stays_stale_and_no_deadline_is_lost(model, url, nc):
     async def add(id):
         await model.store.append(id, [Counted(n=1)], expect=ANY)
         totals[id] += 1
 
     async def checkpoints():
-        return [await view._bind()[0].store.load() for view in watchers]
+        return [await stored_checkpoint(view) for view in watchers]
 
     async def has_got_some_way(before, first):
         await add(f"{draw.randrange(AGGREGATES):03}")

@@ -9,11 +9,10 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from natsoc import HistoryLost, InvalidInput, Log, Projection, Unavailable, running
 from natsoc._projections import running as module
 from natsoc.sql import SqlCheckpoint
-from tests.projections.support import DURABLE, EVERY, Boom, Gate, Poison, answering, on
+from tests.projections.support import DURABLE, EVERY, Boom, Gate, Poison, answering, on, on_three
 from tests.support import PATIENCE, api, cancel, in_state, soon, until
 
 pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
-ON_THREE = pytest.param("kv", marks=pytest.mark.natsoc(replicas=3, timeout=PATIENCE), id="three")
 
 
 async def ignore(*_):
@@ -49,7 +48,7 @@ async def test_one_that_ends_takes_neither_the_others_nor_the_block_down(model, 
     assert "projection failing has ended: Boom" in caplog.text
 
 
-@pytest.mark.parametrize("kind", [*EVERY, ON_THREE])
+@on(*EVERY, on_three("kv"))
 async def test_a_lost_one_stays_until_it_is_reset_and_then_runs_again(model, nc):
     view = model.projection(start="now", **{"clear": None} if model.kind == "memory" else {})
     tolerant = Projection("tolerant", [model.store], ignore, allow_gaps=True)

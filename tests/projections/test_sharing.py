@@ -4,15 +4,11 @@ import pytest
 
 from natsoc import Log, Message, Projection, running
 from natsoc._log.read import whole_tail
-from tests.projections.support import Gate
+from tests.projections.support import Gate, on, on_three
 from tests.support import PATIENCE, api, until
 
 pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
-on_one_node_and_three = pytest.mark.parametrize(
-    "kind",
-    ["memory", pytest.param("memory", marks=pytest.mark.natsoc(replicas=3, timeout=PATIENCE))],
-    ids=["R1", "R3"],
-)
+on_one_node_and_three = on("memory", on_three("memory"))
 
 
 def listing(model, hook=None):

@@ -10,11 +10,19 @@ from hypothesis import strategies as st
 from natsoc import ANY, Behind, EventStore, InvalidInput, Projection
 from natsoc._format.checkpoints import Ahead, Place
 from natsoc._projections.stores import Leg
-from tests.projections.support import DURABLE, Boom, Counted, Gate, Poison, on
+from tests.projections.support import (
+    DURABLE,
+    Boom,
+    Counted,
+    Gate,
+    Poison,
+    change_checkpoint,
+    on,
+    on_three,
+)
 from tests.support import PATIENCE, in_state, soon, until
 
 pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
-ON_THREE = pytest.param("kv", marks=pytest.mark.natsoc(replicas=3, timeout=PATIENCE), id="three")
 
 
 @pytest.fixture
@@ -47,17 +55,13 @@ class Stores:
         await view.caught_up(PATIENCE)
         await view.stop()
 
-    async def change_checkpoint(self, **changes):
-        store = self.projection("a")._bind()[0].store
-        await store.swap(stored := await store.load(), stored._replace(**changes))
-
 
 @pytest.fixture
 def stores(model):
     return Stores(model)
 
 
-@pytest.mark.parametrize("kind", [*DURABLE, ON_THREE])
+@on(*DURABLE, on_three("kv"))
 async def test_the_events_of_added_stores_are_handled_first_and_in_order(model, stores):
     await stores.write(a=1, b=2, c=3)
     await stores.write(b=4, a=5, c=6)
@@ -178,7 +182,7 @@ async def test_what_an_earlier_release_may_have_handled_is_not_handled_again(
 ):
     await stores.write(b=1, a=2)
     await stores.catch_up("a")
-    await stores.change_checkpoint(**changes)
+    await change_checkpoint(stores.projection("a"), **changes)
     with pytest.raises(InvalidInput, match=words):
         await soon(stores.projection("ab").run())
     assert await model.shown() == [2]

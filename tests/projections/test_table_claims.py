@@ -8,7 +8,14 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from natsoc import Behind, InvalidInput, Log, running
 from natsoc.sql import SqlCheckpoint
-from tests.projections.support import SQL, enforce_foreign_keys, execute, named, on
+from tests.projections.support import (
+    SQL,
+    change_checkpoint,
+    enforce_foreign_keys,
+    execute,
+    named,
+    on,
+)
 from tests.projections.tables import Folders, Put
 from tests.support import PATIENCE, api, soon
 
@@ -77,8 +84,7 @@ async def test_of_two_logs_that_start_at_once_one_gets_the_table(folders, of_ano
 async def test_a_renamed_one_takes_over_and_the_old_name_is_then_refused(folders, was_killed):
     old = await folders.catch_up()
     if was_killed:
-        store = old._bind()[0].store
-        await store.swap(stored := await store.load(), stored._replace(owner="killed"))
+        await change_checkpoint(old, owner="killed")
     last = await folders.write(("b", Put(name="later")))
     await folders.catch_up(name="renamed", lease=0.3)
     assert await folders.rows() == {"a": "first", "b": "later"}
