@@ -4,18 +4,26 @@ NatsocError
 ├── Conflict          a guard failed; nothing stored       reload, decide again
 │   └── WrongVersion  `expect` does not hold               tell the user
 │       └── NoSuchAggregate
+├── AggregateRemoved  it is closed for good                tell the user
 ├── OutcomeUnknown    may or may not be stored             repeat with key=error.key
 ├── Unavailable       no answer; nothing stored            try later
 ├── InvalidInput      bad argument; nothing sent           fix the call
 │   └── KeyReused     the key is another request's         use a new key
 ├── Rejected          the server refused; nothing stored   read the reason
 ├── Unsupported       the guarantee cannot be given        change the named setting
-├── DecodeError       a stored event is unreadable         repair, or add an upcast
-├── HistoryLost       stored history has a hole            repair
+├── DecodeError       a stored event is unreadable         see docs/stored-data.md
+├── HistoryLost       stored history has a hole            see docs/stored-data.md
 └── Behind            a read model has not caught up       retry, or accept stale data
 """
 
 from typing import Any
+
+REPAIR_EVENT = 'repair it as "A bad event" in docs/stored-data.md shows'
+REPAIR_STREAM = 'stop the writers and run `natsoc repair` ("A torn commit" in docs/stored-data.md)'
+RELOCATE_OR_RESET = (
+    "if this one is a copy of that, relocate it, which repeats no event; or else reset or rename "
+    "it, which repeats every event and its effects (docs/stored-data.md)"
+)
 
 
 class NatsocError(Exception):
@@ -59,6 +67,18 @@ class WrongVersion(Conflict):
 
 class NoSuchAggregate(WrongVersion):
     """`expect=EXISTS` was given for an aggregate that has no event."""
+
+
+class AggregateRemoved(NatsocError):
+    """The aggregate `aggregate_id` of `store` is closed for good. This call stored nothing.
+
+    It says nothing of an earlier call under the same key, since an aggregate's keys end with it.
+    """
+
+    def __init__(self, message: str, *, store: str, aggregate_id: str) -> None:
+        super().__init__(message)
+        self.store = store
+        self.aggregate_id = aggregate_id
 
 
 class OutcomeUnknown(NatsocError):

@@ -7,11 +7,13 @@ from natsoc._domain.event import Event, Recorded
 from natsoc._domain.expect import ANY, EXISTS, Expect
 from natsoc._domain.feed import EventFeed
 from natsoc._domain.history.snapshots import Snapshots
+from natsoc._domain.removal import Removed
 from natsoc._domain.repository import Repository
 from natsoc._domain.results import Executed, Loaded
 from natsoc._domain.store import EventStore, History
 from natsoc._domain.unit import Committed, UnitOfWork, atomically
 from natsoc._errors import (
+    AggregateRemoved,
     Behind,
     Conflict,
     DecodeError,
@@ -46,6 +48,7 @@ from natsoc._workflows.timer import Timer
 __all__ = [
     "ANY",
     "EXISTS",
+    "AggregateRemoved",
     "Appended",
     "Behind",
     "Checkpoint",
@@ -80,6 +83,7 @@ __all__ = [
     "Record",
     "Recorded",
     "Rejected",
+    "Removed",
     "Replay",
     "Repository",
     "Runnable",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from natsoc._checks import check_seconds
 from natsoc._errors import (
+    AggregateRemoved,
     Behind,
     Conflict,
     InvalidInput,
@@ -146,6 +147,8 @@ def _problem_for(error: Exception, scope: _Message) -> _Problem | None:
             return _problem_for(only, scope)
         case NoSuchAggregate():
             return _Problem(404, "Not Found", "It does not exist.")
+        case AggregateRemoved():
+            return _Problem(410, "Gone", "It has been removed.")
         case WrongVersion() if has_if_match:
             return _Problem(412, "Precondition Failed", "It is not at that version.")
         case WrongVersion():

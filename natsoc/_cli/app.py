@@ -16,10 +16,14 @@ from natsoc._cli.check import check
 from natsoc._cli.connection import ServerOptions
 from natsoc._cli.export import export
 from natsoc._cli.importing import import_
+from natsoc._cli.orders import relocate, reset
 from natsoc._cli.parked import parked, skip
 from natsoc._cli.projections import projections
+from natsoc._cli.purge import purge
 from natsoc._cli.read import read
+from natsoc._cli.repair import repair
 from natsoc._cli.signals import Interrupted
+from natsoc._cli.state import state
 from natsoc._cli.terminal import tell
 from natsoc._errors import NatsocError
 
@@ -43,7 +47,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Show natsoc's version.")
     ] = False,
 ) -> None:
-    """Check, read, copy and watch a JetStream stream that is used as an event store."""
+    """Check, read, copy, purge and watch a JetStream stream that is used as an event store."""
 
 
 def _add(name: str, command: Command) -> None:
@@ -61,7 +65,21 @@ def _add(name: str, command: Command) -> None:
     app.command(name, help=inspect.getdoc(command))(bind)
 
 
-for _command in (check, read, export, import_, projections, parked, skip):
+_COMMANDS: Sequence[Command] = (
+    check,
+    read,
+    state,
+    export,
+    import_,
+    purge,
+    repair,
+    projections,
+    parked,
+    skip,
+    reset,
+    relocate,
+)
+for _command in _COMMANDS:
     _add(_command.__name__.rstrip("_"), _command)
 
 

@@ -59,6 +59,13 @@ def find_code(targets: Sequence[str], stream: str) -> list[StoreCode]:
     return list(stores.values())
 
 
+def find_repository(target: str, stream: str) -> States[Any, Any]:
+    (code,) = find_code([target], stream)
+    if not code.repositories:
+        raise typer.BadParameter(f"--with {target} is an EventStore; name a Repository on it")
+    return code.repositories[target]
+
+
 def _find(target: str) -> EventStore[Any] | Repository[Any, Any]:
     module, _, name = target.partition(":")
     if not all([*module.split("."), *name.split(".")]) or "/" in module:

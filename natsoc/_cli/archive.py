@@ -72,7 +72,7 @@ class Archive:
         def numbered(records: list[Record]) -> FileCommit:
             return FileCommit(records, [numbers.popleft() for _ in records])
 
-        for index, (number, record) in enumerate(self._records()):
+        for index, (number, record) in enumerate(self.records()):
             numbers.append(number)
             for records in grouper.add(record):
                 yield numbered(records)
@@ -82,7 +82,8 @@ class Archive:
         for records in grouper.flush():
             yield numbered(records)
 
-    def _records(self) -> Iterator[tuple[int, Record]]:
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Each after its line's number."""
         objects, messages, sequence = self._objects(), 0, 0
         number, _ = next(objects, (0, None))
         for number, fields in objects:

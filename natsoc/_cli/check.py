@@ -1,21 +1,19 @@
 """`natsoc check`."""
 
 from collections import Counter
-from functools import partial
 from typing import Annotated
 
 import typer
 
 from natsoc._cli.aggregates import Aggregates, Layouts
 from natsoc._cli.application import StoreCode, Targets, find_code
-from natsoc._cli.audit import Audit
+from natsoc._cli.audit import gap_findings, missing_findings, run_audit, show_findings
 from natsoc._cli.buckets import check_buckets
 from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.monitoring import Monitors, check_syncing
-from natsoc._cli.scan import scan
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import plural, say
-from natsoc._cli.trial import Trial, unseal
+from natsoc._cli.trial import Trial
 from natsoc._errors import InvalidInput
 from natsoc._format.buckets import check_bucket_name
 from natsoc._log.jetstream import Finding
@@ -52,11 +50,12 @@ async def check(
         old = session.stream.release_findings()
         findings = old or [
             *session.stream.health_findings(),
+            *([] if deep else await _count_missing(session)),
             *await _check_end(session),
             *await check_buckets(session, bucket or (), stores),
             *await check_syncing(session.stream, monitors or (), session.timeout),
         ]
-        _show(findings)
+        show_findings(findings)
         fatal = Counter(finding.fatal for finding in findings)
         if deep and old:
             say("The messages were not read, since that is not safe on this release.")
@@ -83,28 +82,27 @@ async def _check_end(session: Session) -> list[Finding]:
     return [describe_tear(session.stream.name, torn)] if torn else []
 
 
+async def _count_missing(session: Session) -> list[Finding]:
+    """Without a read, a purge that is under way can hide some."""
+    stream = session.stream
+    if stream.last_sequence == stream.messages:
+        return []
+    gaps = session.gaps(stream.last_sequence)
+    await gaps.read()
+    missing = stream.last_sequence - stream.messages - gaps.passed.count
+    return missing_findings(stream.name, missing, stream.last_sequence)
+
+
 async def _check_messages(
     session: Session, aggregates: Aggregates, stores: list[StoreCode]
 ) -> Counter[bool]:
     trials = [Trial(store) for store in stores]
-    # No layout that comes to light changes a store's own, so a second pass needs no trials.
-    for action, tried in (("Checking", trials), ("Checking by layout", [])):
-        audit = Audit(aggregates, session.stream.is_mirror, tried)
-        await scan(session, action, audit.add, partial(unseal, session, tried))
-        findings = list(audit.finish())
-        if not audit.misjudged:
-            break
-    of_code = [finding for trial in trials for finding in trial.findings()]
-    _show(findings + of_code)
+    audit, walked = await run_audit(session, aggregates, trials)
+    others = gap_findings(session, walked)
+    others += [finding for trial in trials for finding in trial.findings()]
+    show_findings(audit.findings + others)
     say(f"Read {plural(audit.messages, 'message')} of {plural(len(audit.versions), 'aggregate')}.")
     for trial in trials:
         for line in trial.summary():
             say(line)
-    return audit.fatal + Counter(finding.fatal for finding in of_code)
-
-
-def _show(findings: list[Finding]) -> None:
-    for finding in sorted(findings, key=lambda finding: not finding.fatal):
-        label, style = ("error: ", "bold red") if finding.fatal else ("warning: ", "yellow")
-        say(finding.problem, label, style)
-        say(finding.cure, "  cure: ", "dim")
+    return audit.fatal + Counter(finding.fatal for finding in others)

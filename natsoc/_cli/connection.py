@@ -81,10 +81,13 @@ class ServerOptions:
             yield jetstream
 
     @asynccontextmanager
-    async def reading(self, stream: str, *, any_release: bool = False) -> AsyncIterator[Session]:
-        """Unlike a `Log`, this admits a stream with unfit settings, so that it can be copied."""
+    async def reading(
+        self, stream: str, *, any_release: bool = False, may_write: bool = False
+    ) -> AsyncIterator[Session]:
+        """Unlike a `Log`, this admits an unfit stream, so that it can be copied or repaired."""
         async with self.open() as jetstream:
-            if (session := await jetstream.inspect(check_name("stream", stream))) is None:
+            session = await jetstream.inspect(check_name("stream", stream), read_only=not may_write)
+            if session is None:
                 raise Unsupported(
                     f"stream {stream} does not exist; check its name, account and domain"
                 )

@@ -7,7 +7,7 @@ import typer
 from natsoc._cli.aggregates import Aggregates, Layouts
 from natsoc._cli.archive import Archive, open_archive
 from natsoc._cli.connection import ServerOptions, StreamName
-from natsoc._cli.plan import ImportPlan
+from natsoc._cli.plan import ImportPlan, messages_of
 from natsoc._cli.signals import interruptible
 from natsoc._cli.soundness import open_soundness
 from natsoc._cli.terminal import plural, say, tell
@@ -15,7 +15,7 @@ from natsoc._errors import Conflict, InvalidInput, Unavailable
 from natsoc._format.subjects import MARKERS, check_filter, check_name
 from natsoc._log.jetstream import JetStream, Needs
 from natsoc._log.session import Session, Stream
-from natsoc._log.transfer.chunk import Chunk, restamp
+from natsoc._log.transfer.chunk import Chunk
 
 
 async def import_(
@@ -103,7 +103,7 @@ class _Loader:
             with self._archive.reading("Importing") as commits:
                 chunk = Chunk(session.max_message)
                 async for commit in self._plan.missing(commits):
-                    messages = restamp(session.stream, commit.records)
+                    messages = messages_of(session.stream, commit)
                     while not chunk.try_add(messages):
                         await chunk.store(session, self._store)
                         chunk = Chunk(session.max_message)

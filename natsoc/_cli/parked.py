@@ -1,6 +1,5 @@
 """`natsoc parked` and `natsoc skip`."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -11,7 +10,7 @@ from natsoc._cli.lines import dump
 from natsoc._cli.projections import BucketName, Json, Wait, stored_checkpoint
 from natsoc._cli.read import A_PLACE, parse_place
 from natsoc._cli.table import print_table
-from natsoc._cli.terminal import printable, say
+from natsoc._cli.terminal import Yes, confirm, say
 from natsoc._errors import InvalidInput, Unavailable
 from natsoc._format.buckets import check_bucket_name
 from natsoc._format.subjects import check_name
@@ -67,7 +66,7 @@ async def skip(
     stream: StreamName,
     name: ProjectionName,
     position: Annotated[str, typer.Argument(metavar="POSITION", help=f"The event: {A_PLACE}.")],
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: Yes = False,
     json: Json = False,
 ) -> None:
     """Have a projection's worker drop one parked event for good."""
@@ -88,8 +87,8 @@ async def skip(
             )
         record = await session.record_at(sequence, session.deadline(), 0)
     what = f"sequence {sequence} ({record.subject if record else 'deleted from the stream'})"
-    if not yes:  # No connection is held, as a person may take long to answer.
-        _confirm(f"Projection {name} will never handle {what}. Skip it? [y/N] ")
+    if not yes:
+        confirm(f"Projection {name} will never handle {what}. Skip it?", "nothing was skipped")
     async with options.reading(stream) as session:
 
         async def is_parked() -> bool:
@@ -102,12 +101,3 @@ async def skip(
         print(dump({"name": name, **place_fields, "subject": record and record.subject}))
     else:
         say(f"Projection {name} no longer has {what} parked.")
-
-
-def _confirm(question: str) -> None:
-    print(printable(question), end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    if not (answer and sys.stdin.isatty()):
-        print(file=sys.stderr)
-    if answer.strip().lower() not in ("y", "yes"):
-        raise InvalidInput("nothing was skipped; answer y, or give --yes")

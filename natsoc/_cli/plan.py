@@ -18,10 +18,11 @@ from natsoc._errors import InvalidInput, Unsupported
 from natsoc._format.commits import MAX_MESSAGES, event_id, is_marker
 from natsoc._format.events import VERSION
 from natsoc._format.headers import needle
-from natsoc._format.record import Record, find_header
+from natsoc._format.keys import kept_key
+from natsoc._format.record import Outgoing, Record, find_header
 from natsoc._log.read.commits import is_whole
 from natsoc._log.session import Session, Stream
-from natsoc._log.transfer.chunk import Chunk, restamp
+from natsoc._log.transfer.chunk import Chunk, bare_key_marker, restamp
 
 _VERSION = needle(VERSION)
 
@@ -50,6 +51,8 @@ class ImportPlan:
         self._clash: Fault | None = None
         self._as_is = as_is
         self._histories: dict[str, _History] = {}
+        self._bare_keys: dict[str, bool] = {}
+        """The ids of the file's markers, each with whether the stream has that key."""
 
     async def check_file(self, stream: Stream) -> None:
         subjects: Counter[str] = Counter()
@@ -57,6 +60,9 @@ class ImportPlan:
         with self._archive.reading("Checking the file") as commits:
             async for commit in commits:
                 self._check_commit(stream, commit)
+                if key := kept_key(commit.records[0]):
+                    self._bare_keys[key] = False
+                    continue
                 if not is_whole(commit.records):
                     torn, first_torn = torn + 1, first_torn or commit.lines[0]
                 self._soundness.add(commit.records, commit.lines)
@@ -69,7 +75,7 @@ class ImportPlan:
             )
         for subject, count in subjects.items():
             self._histories.setdefault(self._filter(subject), _History()).length += count
-        self.messages = subjects.total()
+        self.messages = subjects.total() + len(self._bare_keys)
 
     async def compare(self, session: Session) -> None:
         """For each aggregate, one of the two histories must be the start of the other."""
@@ -84,6 +90,10 @@ class ImportPlan:
     async def missing(self, commits: AsyncIterator[FileCommit]) -> AsyncIterator[FileCommit]:
         passed: dict[str, tuple[int, int]] = {}
         async for commit in commits:
+            if key := kept_key(commit.records[0]):
+                if not self._bare_keys.get(key):
+                    yield commit
+                continue
             present = []
             for record, line in zip(commit.records, commit.lines, strict=True):
                 filter = self._filter(record.subject)
@@ -121,7 +131,11 @@ class ImportPlan:
         return self._aggregates.filter(subject) or subject
 
     def _note_stored(self, record: Record) -> None:
-        if not is_marker(record):
+        if is_marker(record):
+            if self._bare_keys.get(key := kept_key(record) or "") is False:
+                self._bare_keys[key] = True
+                self.present += 1
+        else:
             self.move(record.subject, record.sequence)
             history = self._histories.get(filter := self._filter(record.subject))
             if history and history.stored < history.length:
@@ -149,8 +163,9 @@ class ImportPlan:
         line = commit.lines[0]
         try:
             for record, line in zip(commit.records, commit.lines, strict=True):  # noqa: B007
-                stream.check_subject(record.subject)
-            messages = restamp(stream, commit.records)
+                if len(commit.records) > 1 or not kept_key(record):
+                    stream.check_subject(record.subject)
+            messages = messages_of(stream, commit)
             if len(messages) > MAX_MESSAGES:
                 raise InvalidInput(f"the commit has over {MAX_MESSAGES:,} messages and markers")
             chunk = Chunk(self._archive.max_message)
@@ -158,6 +173,13 @@ class ImportPlan:
                 chunk.check_room_for_guard(message)
         except (InvalidInput, Unsupported) as error:
             raise self._archive.fault(line, error) from None
+
+
+def messages_of(stream: Stream, commit: FileCommit) -> list[Outgoing]:
+    """Those that store it."""
+    if key := kept_key(commit.records[0]):
+        return [bare_key_marker(stream, key, commit.records[0])]
+    return restamp(stream, commit.records)
 
 
 def _chain(digest: int, record: Record) -> int:

@@ -42,10 +42,17 @@ async def projections(
         bool, typer.Option("--all", help="Also list those in the bucket that nobody runs.")
     ] = False,
     bucket: BucketName = None,
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="As --all, and exit 1 if one is failing, lost or has parked events."
+        ),
+    ] = False,
     json: Json = False,
-) -> None:
+) -> int:
     """List the projections that are running on a stream."""
     check_seconds("--wait", wait)
+    all |= check
     if check_bucket_name(bucket) and not all:
         raise typer.BadParameter("--bucket needs --all")
     async with options.reading(stream) as session:
@@ -56,7 +63,7 @@ async def projections(
         if all:
             running = {report.name for report in reports}
             for name in [bucket] if bucket else [default_bucket(p, stream) for p in _PURPOSES]:
-                reports += await _not_running(session, name, running)
+                reports += await not_running(session, name, running)
         reports.sort(key=lambda r: (r.name, r.state == "standby", r.worker or ""))
         rows = [await _row(session, report, head, asked_at) for report in reports]
     if json:
@@ -67,6 +74,11 @@ async def projections(
     else:
         stored = ", and none has a checkpoint in the bucket" if all else ""
         say(f"No projection on {stream} answered within {wait:g} s{stored}.")
+    return int(check and any(map(_is_in_trouble, reports)))
+
+
+def _is_in_trouble(report: Report) -> bool:
+    return report.state in ("failing", "lost") or bool(report.error or report.parked)
 
 
 async def stored_checkpoint(
@@ -78,7 +90,7 @@ async def stored_checkpoint(
     return stored if is_ours else None
 
 
-async def _not_running(session: Session, bucket: str, running: set[str]) -> list[Report]:
+async def not_running(session: Session, bucket: str, running: set[str]) -> list[Report]:
     reports = []
     for key in await session.bucket("checkpoints", bucket).keys(session.deadline()):
         if (name := token_text(key)) not in running:

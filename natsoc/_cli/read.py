@@ -29,7 +29,7 @@ from natsoc._log.session import Feed, Session
 from natsoc._telemetry import logger
 
 A_PLACE = "a sequence or a position token"
-_A_TIME = "a time with its zone, like 2026-01-31T12:00Z, or an age, like 90s, 15m, 2h or 7d"
+A_TIME = "a time with its zone, like 2026-01-31T12:00Z, or an age, like 90s, 15m, 2h or 7d"
 
 T = TypeVar("T")
 Render = Callable[[Sequence[Record]], Iterable[str]]
@@ -42,7 +42,7 @@ async def read(
         str | None, typer.Argument(metavar="[FILTER]", help="A subject, with any wildcards.")
     ] = None,
     after: Annotated[str | None, typer.Option(help=f"Start after {A_PLACE}.")] = None,
-    since: Annotated[str | None, typer.Option(help=f"Start at {_A_TIME}.")] = None,
+    since: Annotated[str | None, typer.Option(help=f"Start at {A_TIME}.")] = None,
     until: Annotated[
         str | None, typer.Option(help="Stop at, and include, what --after or --since takes.")
     ] = None,
@@ -64,11 +64,11 @@ async def read(
         raise typer.BadParameter("--follow and --until cannot go together")
     if follow and correlation is not None:
         raise typer.BadParameter("--follow and --correlation cannot go together")
-    start = None if after is None else _need("--after", parse_place(after), A_PLACE)
-    earliest = None if since is None else _need("--since", _time(since), _A_TIME)
+    start = None if after is None else need("--after", parse_place(after), A_PLACE)
+    earliest = None if since is None else need("--since", parse_time(since), A_TIME)
     stop: Position | int | datetime | None = None
     if until is not None and (stop := parse_place(until)) is None:
-        stop = _need("--until", _time(until), f"{A_PLACE}, or {_A_TIME}")
+        stop = need("--until", parse_time(until), f"{A_PLACE}, or {A_TIME}")
     output = _Output(partial(map, format_line) if json else Table(metadata).lines, limit)
     try:
         async with options.reading(stream) as session:
@@ -198,7 +198,7 @@ def _showing_warnings() -> Iterator[None]:
         logger.removeHandler(handler)
 
 
-def _need(option: str, value: T | None, what: str) -> T:
+def need(option: str, value: T | None, what: str) -> T:
     if value is None:
         raise typer.BadParameter(f"{option} takes {what}")
     return value
@@ -211,7 +211,7 @@ def parse_place(text: str) -> Position | int | None:
         return None
 
 
-def _time(text: str) -> datetime | None:
+def parse_time(text: str) -> datetime | None:
     try:
         if (age := parse_duration(text)) is not None:
             return datetime.now(UTC) - timedelta(seconds=age)

@@ -14,15 +14,29 @@ from natsoc._format.headers import needle
 from natsoc._format.keys import KEY, PERMANENT
 from natsoc._format.personal import MARKED, PERSONAL
 from natsoc._format.record import TIME, Record, find_header
+from natsoc._format.removals import REMOVED, is_removal
 from natsoc._format.zones import ZONES
 
 _NAMES = {
     name.lower(): name
-    for name in (COMMIT, ID, KEY, MARKED, METADATA, PERSONAL, REVISION, TIME, TYPE, VERSION, ZONES)
+    for name in (
+        COMMIT,
+        ID,
+        KEY,
+        MARKED,
+        METADATA,
+        PERSONAL,
+        REMOVED,
+        REVISION,
+        TIME,
+        TYPE,
+        VERSION,
+        ZONES,
+    )
 }
 _KEY = re.compile(rf"[0-9a-f]{{24}}|[0-9a-f]{{32}}( {PERMANENT})?")
 _KEY_HEADER = needle(KEY)
-_ROWS = "SELECT place, subject, version FROM messages ORDER BY place"
+_ROWS = "SELECT place, subject, version, is_removal FROM messages ORDER BY place"
 _OTHER_COMMIT = "SELECT place FROM keys WHERE id = ? AND commit_id != ?"
 _FIRST_REPEAT = """
     SELECT place, id FROM messages
@@ -44,7 +58,9 @@ class Soundness:
         self._notes = notes
         self._faults: list[Fault] = []
         self._has_index = False
-        notes.execute("CREATE TABLE messages (place INTEGER PRIMARY KEY, subject, version, id)")
+        notes.execute(
+            "CREATE TABLE messages (place INTEGER PRIMARY KEY, subject, version, is_removal, id)"
+        )
         notes.execute("CREATE TABLE keys (id PRIMARY KEY, place, commit_id) WITHOUT ROWID")
 
     def add(self, commit: Sequence[Record], places: Sequence[int]) -> None:
@@ -52,8 +68,14 @@ class Soundness:
         for record, place in zip(commit, places, strict=True):
             if not self._faults and (cause := _header_fault(record)):
                 self._faults.append(Fault(place, cause))
-            row = place, record.subject, stored_version(record), event_id(record)
-            self._notes.execute("INSERT INTO messages VALUES (?, ?, ?, ?)", row)
+            row = (
+                place,
+                record.subject,
+                stored_version(record),
+                is_removal(record),
+                event_id(record),
+            )
+            self._notes.execute("INSERT INTO messages VALUES (?, ?, ?, ?, ?)", row)
         if commit and (key := _permanent_key(commit[0])):
             self._notes.execute(
                 "INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key[0], places[0], key[1])
@@ -107,6 +129,8 @@ def _header_fault(record: Record) -> str | None:
             return f"header {name} would be ignored; spell it {proper}"
     if KEY in headers and not _KEY.fullmatch(headers[KEY]):
         return f"header {KEY} is {headers[KEY]!r:.60}, not a key's id in lower-case hex; correct it"
+    if REMOVED in headers and not is_removal(record):
+        return f"header {REMOVED} does not name this message's aggregate; correct its filters"
     if METADATA in headers:
         try:
             stored_metadata(record)

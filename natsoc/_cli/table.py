@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 
 from natsoc._cli.terminal import printable
 from natsoc._format.commits import read_stamp, same_commit
-from natsoc._format.events import METADATA, VERSION
+from natsoc._format.events import METADATA, VERSION, is_encrypted
 from natsoc._format.headers import needle
 from natsoc._format.record import Record, find_header
 
@@ -64,6 +64,8 @@ class Table:
             data = record.data.decode()[: self._columns and self._columns + 20]
         except UnicodeDecodeError:
             data = f"<{len(record.data):,} bytes: {record.data[:16].hex(' ')}>"
+        if is_encrypted(record):  # Its payload has only the replacements.
+            data = f"<encrypted> {data}"
         time = record.time.isoformat(" ", "milliseconds")[:23]
         version = (find_header(record, _VERSION) or b"-").decode(errors="replace")[:20]
         cells = [commit, str(record.sequence), time, branch + record.subject, version]

@@ -6,10 +6,16 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Annotated
 
+import typer
 from rich.console import Console
 from rich.progress import Progress
 from rich.text import Text
+
+from natsoc._errors import InvalidInput
+
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 
 _CREDENTIALS = re.compile(r"(?<=://)\S*@")
 
@@ -36,6 +42,17 @@ def tell(text: str) -> None:
     """One line on standard error."""
     line = printable(_CREDENTIALS.sub("***@", text).replace("\n", "; "))
     print(f"natsoc: {line}", file=sys.stderr, flush=True)
+
+
+def confirm(question: str, otherwise: str) -> None:
+    """No connection should be held meanwhile, as a person may take long to answer."""
+    sys.stdout.flush()
+    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise InvalidInput(f"{otherwise}; answer y, or give --yes")
 
 
 @contextmanager

@@ -13,9 +13,11 @@ from natsoc._domain.history.states import States
 from natsoc._domain.personal.sealing import Opened, Secrets
 from natsoc._domain.personal.split import join
 from natsoc._domain.values.losses import find_losses
+from natsoc._errors import REPAIR_EVENT
 from natsoc._format.commits import is_marker
 from natsoc._format.events import stored_revision
 from natsoc._format.record import Record
+from natsoc._format.removals import is_removal
 from natsoc._log.jetstream import Finding
 from natsoc._log.session import Session
 
@@ -80,7 +82,7 @@ class Trial:
             return self._note(f"{self._store} cannot decode", record, cause)
         if event is not None:
             self._look_closely(record, secrets, event)
-        if aggregate in self._unreadable:
+        if aggregate in self._unreadable or is_removal(record):
             return
         for n, (target, folding) in enumerate(self._folds.items()):
             # A state may keep and change an event's lists, so repositories share no event.
@@ -135,7 +137,7 @@ class Trial:
                 True,
                 f"{self._store} has {field} in the clear in {plural(len(sequences), 'event')}, "
                 f"at sequence {listed}",
-                "erase can only hide them, so purge their aggregates, or repair them in an export",
+                f"erase can only hide them, so remove and purge each aggregate, or {REPAIR_EVENT}",
             )
 
     def summary(self) -> Iterator[str]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from natsoc._cli.aggregates import Aggregates
 from natsoc._format import ids
 
-Row = tuple[int, str, int | None]
-"""A message's place (a line, or a sequence), its subject, and the version that it states."""
+Row = tuple[int, str, int | None, bool]
+"""A message's place (a line, or a sequence), its subject, the version that it states, and whether
+it marks its aggregate as removed."""
 
 _TOKENS_TRIED = 6
 
@@ -28,7 +29,7 @@ class _Histories:
         self._aggregate_of = aggregate_of
         self._versions: dict[str, tuple[int, int]] = {}
 
-    def add(self, place: int, subject: str, stated: int | None) -> None:
+    def add(self, place: int, subject: str, stated: int | None, is_removal: bool) -> None:
         if self.fault:
             return
         filter, id = self._aggregate_of(subject)
@@ -36,7 +37,7 @@ class _Histories:
         self._versions[filter] = stated or counted + 1, stated or last_stated
         if stated is None:  # Another writer's event, or no event at all.
             return
-        if stated > counted + 1:
+        if stated > counted + 1 and not (is_removal and not counted):  # as a purge leaves it
             step = f"jumps from version {counted} to" if counted else "starts at version"
             cause = f"{filter} {step} {stated}, so it could not be loaded; restore what is missing"
         # Not `counted`: on a cluster, natsoc's commit can follow an unguarded write unawares.

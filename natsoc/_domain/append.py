@@ -1,6 +1,6 @@
-"""Appending given events at an expected version."""
+"""Appending given events, or `Removed`, at an expected version."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from natsoc._domain.codec import Draft
@@ -8,6 +8,7 @@ from natsoc._domain.command import Command
 from natsoc._domain.expect import check_version
 from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.states import States
+from natsoc._domain.removal import removed
 from natsoc._format.commits import read_stamp
 from natsoc._format.keys import stored_key_id
 from natsoc._format.tokens import Position
@@ -35,8 +36,10 @@ class Append(Command[Appended]):
     async def prepare(self) -> None:
         attempt = self.attempt
         attempt.session.stream.check_guard_filter(self.filter)
-        step = attempt.steps.get(self.filter) or attempt.take(self.tips, self.id, self.filter)
+        step = attempt.take(self.tips, self.id, self.filter)
         step = step or await attempt.load(self.tips, self.id, self.filter, self.expect)
+        if step.is_removed:
+            raise removed(self.tips.codec.store, self.id)
         check_version(self.tips.codec.store, self.id, self.filter, self.expect, step.version)
         if self.drafts:
             attempt.add_events(step, self.drafts)
@@ -48,10 +51,13 @@ class Append(Command[Appended]):
         return Appended(version=step.version, position=position, duplicate=False)
 
     async def check(self) -> None:
-        """A repeat needs no state that holds, only a first commit that is stored and whole."""
+        """A repeat needs no state that holds, only a first commit that is stored and whole.
+
+        But where aggregates can be removed, the key may have ended.
+        """
         attempt = self.attempt
         first = attempt.first_write
-        if first and attempt.key:
+        if first and attempt.key and not self.tips.codec.removed:
             last = await attempt.session.record_at(first.end, attempt.deadline, 0)
             if last and stored_key_id(last, read_stamp(last)) == attempt.key.id:
                 return
@@ -60,6 +66,25 @@ class Append(Command[Appended]):
             await read_whole_commit(attempt.session, self.filter, first, attempt.deadline)
 
     async def duplicate(self, end: int) -> Appended:
+        if self.tips.codec.removed and not self.attempt.first_write:  # The server saw the key.
+            step = await self.read_again(self.attempt.steps[self.filter])
+            if step.is_removed:
+                raise removed(self.tips.codec.store, self.id)
         first = self.attempt.first_write or await self.attempt.read_commit(end)
         position = self.attempt.session.position(end)
         return Appended(version=first.version, position=position, duplicate=True)
+
+
+@dataclass(slots=True)
+class Remove(Append):
+    headers: str
+
+    async def prepare(self) -> None:
+        attempt = self.attempt
+        attempt.session.stream.check_guard_filter(self.filter)
+        step = attempt.take(self.tips, self.id, self.filter)
+        step = step or await attempt.load(self.tips, self.id, self.filter)
+        await attempt.remove(step, self.expect, self.headers)
+
+    def result(self, end: int) -> Appended:
+        return replace(Append.result(self, end), duplicate=not end)

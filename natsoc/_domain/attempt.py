@@ -1,7 +1,7 @@
 """One attempt of a command: the steps that it takes on lanes, and its decisions."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from inspect import isawaitable
 from itertools import count
 from operator import attrgetter
@@ -9,13 +9,14 @@ from typing import Any, TypeAlias, TypeVar
 
 from natsoc._checks import check_count
 from natsoc._domain.clock import Clock
-from natsoc._domain.codec import Draft
+from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.event import E, Event, as_list
 from natsoc._domain.expect import Expect, check_version
 from natsoc._domain.history.isolation import S
 from natsoc._domain.history.loading import at_head
 from natsoc._domain.history.old_keys import find_old_key
 from natsoc._domain.history.states import States
+from natsoc._domain.removal import removed
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import read_stamp
 from natsoc._format.events import stored_version
@@ -133,7 +134,7 @@ class Attempt:
         self.deadline = max(self.deadline, deadline)
         step: Step = states.step_after(view)
         self.steps[old.lane.filter] = step
-        if self.key and not self.key_found_in:
+        if self.key and not self.key_found_in and not step.is_removed:
             await self._search_for_key(step, self.key)
         return step
 
@@ -243,6 +244,8 @@ class Attempt:
 
     def _look_for_key(self, step: Step, key: Key) -> bool:
         """In what is at hand. Returns whether that is enough to know."""
+        if step.is_removed:  # Its keys have ended with it.
+            return True
         keys = step.view.keys
         if first := step.lane.writes.get(key.id) or keys.find(key.id):
             self.key_found_in = step
@@ -274,6 +277,8 @@ class Attempt:
         states: States[Any, E] = step.view.owner
         id = step.view.id
         before = step.state
+        if step.is_removed:
+            raise removed(states.codec.store, id)
         if expect is not None:
             check_version(states.codec.store, id, step.lane.filter, expect, step.version)
         with Rerunnable(self.session):
@@ -284,7 +289,7 @@ class Attempt:
                     self.session.turns.begin_async_decide(self.as_caller(), step.lane.filter)
                 decision = await self.with_clock_stopped(decision)
                 self.check_open()
-        if step.state is not before:
+        if step.state is not before or step.is_removed:
             raise InvalidInput(
                 f"two commands ran on {states.codec.store} {id!r} at once; await each in turn"
             )
@@ -299,6 +304,35 @@ class Attempt:
             step.state = after
             self.add_events(step, drafts)
         return events
+
+    async def remove(self, step: Step, expect: int | Expect | None, headers: str) -> bool:
+        """Add `Removed` to the step. `False` if its aggregate is removed already."""
+        codec: Codec[Any] = step.view.owner.codec
+        if step.is_removed:
+            return False
+        check_version(codec.store, step.view.id, step.lane.filter, expect, step.version)
+        draft = await self.draft_own_event(step, codec.new_removal(), headers, removes=True)
+        if step.is_removed:  # by another task of this unit
+            return False
+        self.add_events(step, [draft])
+        step.is_removed = True
+        return True
+
+    async def draft_own_event(
+        self, step: Step, event: Event, headers: str, *, removes: bool
+    ) -> Draft:
+        """natsoc's events lack the layout's attributes, and a stream may take only some values."""
+        codec: Codec[Any] = step.view.owner.codec
+        draft = codec.encode(step.view.id, event, headers, removes=removes)
+        if not codec.layout.attributes:
+            return draft
+        if earlier := step.drafts or (step.base and step.base.drafts):
+            other = earlier[-1].subject
+        else:
+            _, newest = await self.session.head(step.lane.filter, self.deadline)
+            self.check_open()
+            other = newest.subject if newest else ""
+        return replace(draft, subject=codec.layout.with_attributes_of(draft.subject, other))
 
     def add_events(self, step: Step, drafts: Sequence[Draft]) -> None:
         step.drafts = [*step.drafts, *drafts] if step.drafts else drafts
@@ -335,6 +369,11 @@ def check_command(decide: object, expect: int | Expect | None = None) -> None:
         raise InvalidInput(
             f"decide must be a function from the state to events, not {type(decide).__name__}"
         )
+    if expect is not None:
+        check_expect(expect)
+
+
+def check_expect(expect: int | Expect | None) -> None:
     if expect is not None and not isinstance(expect, Expect):
         check_count("expect", expect)
 

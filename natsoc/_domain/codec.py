@@ -14,10 +14,11 @@ from natsoc._domain.personal.marks import Erased, Mark, find_marks
 from natsoc._domain.personal.nested import may_hold_any_class, refuse_marked_parts
 from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Opened, Sealing, Secrets, Unreadable
 from natsoc._domain.personal.split import Split, join, restore_zones, split
+from natsoc._domain.removal import Removed
 from natsoc._domain.values.faults import Changed
 from natsoc._domain.values.payload import Payload
 from natsoc._domain.values.zones import with_zones
-from natsoc._errors import DecodeError, InvalidInput
+from natsoc._errors import REPAIR_EVENT, DecodeError, InvalidInput
 from natsoc._exposure import note_exposure
 from natsoc._format import headers, zones
 from natsoc._format.events import (
@@ -30,6 +31,7 @@ from natsoc._format.events import (
 from natsoc._format.layout import Layout
 from natsoc._format.personal import stored_owners
 from natsoc._format.record import Record, find_header_in_any_case
+from natsoc._format.removals import Removal
 from natsoc._format.zones import Zones
 from natsoc._log.session import Session
 from natsoc._time import Deadline
@@ -52,6 +54,8 @@ class Draft:
     split: Split | None
     """If it has marked fields. `data` then has their replacements."""
     zones: Zones | None
+    is_removal: bool = False
+    """Whether it is a `Removed`, or an `Erased` after that. No state is folded from it."""
 
 
 class Codec(Generic[E]):
@@ -89,6 +93,8 @@ class Codec(Generic[E]):
         erasures = Erasures(layout, self.erasure_in)
         self.keyless = Keyless(layout, self._marked_class)
         self.sealing = Sealing(store, layout, keys, erasures, self.keyless.marks) if keys else None
+        self.removed: type[Removed] | None = None
+        """The class that its aggregates are removed by, if it lists one."""
         for cls in union_members(events):
             self._add(cls)
         if keys and Erased not in self._payloads:
@@ -108,17 +114,29 @@ class Codec(Generic[E]):
             if (other := self.by_name.setdefault(name, payload)) is not payload:
                 uses = f"{_full_name(cls)}, and {_full_name(other.cls) if other else 'ignore'}"
                 cure = "take it out of ignore"
-                if other:
+                if other and Removed in (cls, other.cls):
+                    cure = "list a subclass in place of natsoc's: class Closed(natsoc.Removed): ..."
+                elif other:
                     cure = f'store one under another: class {cls.__name__}(Event, name="...")'
                 raise InvalidInput(
                     f"store {self.store} has two uses for the event name {name}: {uses}; {cure}"
                 )
         self.layout.check_name(cls.__event_name__)
-        for attribute in self.layout.attributes.values() if cls is not Erased else ():
+        if issubclass(cls, Removed):
+            self._add_removed(cls)
+        for attribute in () if _is_own_event(cls) else self.layout.attributes.values():
             if attribute not in cls.model_fields and not hasattr(cls, attribute):
                 raise InvalidInput(f"{cls.__name__} has no attribute {attribute} for the layout")
         if cls.__pydantic_complete__ or cls.model_rebuild(raise_errors=False):
             self._marks_of(cls)  # Else its first use does, once its forward references are defined.
+
+    def _add_removed(self, cls: type[Removed]) -> None:
+        if self.removed not in (None, cls) or cls.model_fields or "." in cls.__event_name__:
+            raise InvalidInput(
+                f"store {self.store} can list natsoc.Removed, or else one subclass of it with no "
+                "fields and no dots in its name; give remove metadata= for anything more"
+            )
+        self.removed = cls
 
     def _marks_of(self, cls: type[Event]) -> Sequence[Mark]:
         if (marks := self._marks.get(cls)) is None:
@@ -170,9 +188,14 @@ class Codec(Generic[E]):
         if filter and not await session.is_empty(filter, deadline):
             raise unescaped_id(filter)
 
-    def encode(self, id: str, event: E, given: str) -> Draft:
+    def encode(self, id: str, event: E, given: str, *, removes: bool = False) -> Draft:
         """`given` has the lines of the headers that come from the call, and not from the event."""
         cls = type(event)
+        if cls is self.removed and not removes:
+            raise InvalidInput(
+                f"{cls.__name__} cannot be stored like other events; call store.remove or "
+                "unit.remove"
+            )
         if (payload := self._payloads.get(cls)) is None:
             known = " | ".join(sorted(member.__name__ for member in self._payloads))
             raise InvalidInput(f"{cls.__name__} is not an event of store {self.store}: {known}")
@@ -203,10 +226,20 @@ class Codec(Generic[E]):
         elif payload.revision > 1:
             fields[REVISION] = str(payload.revision)
         lines = headers.to_lines(fields) + given if fields else given
+        if removes:
+            lines += Removal(self.layout.filter(id), self.layout.every, self.store).line
         if lines:
             size += len(lines.encode())
-        subject = self.layout.subject(id, name, None if cls is Erased else shown)
-        return Draft(subject, data, lines, again, size, personal, named)
+        subject = self.layout.subject(id, name, None if removes or cls is Erased else shown)
+        return Draft(subject, data, lines, again, size, personal, named, removes)
+
+    def new_removal(self) -> E:
+        if self.removed is None:
+            raise InvalidInput(
+                f"the events of store {self.store} must include natsoc.Removed before an aggregate "
+                "can be removed; add `| Removed`, and deploy that to every process first"
+            )
+        return cast("E", self.removed())
 
     def read_again(self, draft: Draft) -> Draft:
         """With an event of its own, which no other repository's `evolve` has had."""
@@ -278,7 +311,7 @@ class Codec(Generic[E]):
             raise undecodable(record, str(error)) from error
         except Exception as error:
             fault, cause = payload.explain(error)
-            why = f"it is no {payload.cls.__name__}; repair it, or add an upcast ({fault})"
+            why = f"it is no {payload.cls.__name__} ({fault}); add an upcast, or {REPAIR_EVENT}"
             raise undecodable(record, why) from cause
         return event
 
@@ -320,6 +353,11 @@ def unescaped_id(subject: str) -> DecodeError:
         subject=subject,
         sequence=0,
     )
+
+
+def _is_own_event(cls: type[Event]) -> bool:
+    """natsoc's own events have none of a layout's attributes."""
+    return cls is Erased or issubclass(cls, Removed)
 
 
 def _full_name(cls: type) -> str:

@@ -95,7 +95,10 @@ class EventFeed(Generic[E]):
 
     async def _start_after_version(self, history: AggregateHistory) -> None:
         version, records = await history.select(0, self._to_skip, last=1)
-        if records:
+        if history.is_purged:
+            _, left = await history.between(0, self._to_skip)
+            self._to_skip = len(left)
+        elif records:
             self._to_skip -= version
             self._feed = await self._start(records[-1][1].position).__aenter__()
 

@@ -19,6 +19,7 @@ from natsoc._domain.history.isolation import Isolated, S, Trusted
 from natsoc._domain.history.loading import at_head, replay
 from natsoc._domain.history.snapshots import Snapshots, SnapshotStore
 from natsoc._domain.history.states import States
+from natsoc._domain.removal import in_handler, removed
 from natsoc._domain.results import Executed, Loaded, executed
 from natsoc._domain.store import EventStore, check_store
 from natsoc._errors import InvalidInput
@@ -71,7 +72,11 @@ class Repository(Generic[S, E]):
         saved = SnapshotStore(snapshots, store._codec, fold, isolate) if snapshots else None
         self._store = store
         self._attempts = check_attempts(attempts)
-        self._states = States(store._codec, fold, check_count("cache", cache), saved, isolate)
+        self._states = States(
+            store._codec, fold, check_count("cache", cache), saved, isolate, store._snapshots
+        )
+        if saved:
+            store._snapshots.add(saved)
         if saved and saved.digest:
             self._states.digests.append(saved.digest)
 
@@ -88,13 +93,15 @@ class Repository(Generic[S, E]):
     ) -> Loaded[S]:
         """The state now, or as of the version, time or position `until`.
 
-        Inside a unit's `work`, the unit commits only if the state now stays as it is.
+        Inside a unit's `work`, the unit commits only if the state now stays as it is. A removed
+        aggregate raises `AggregateRemoved`; but until its purge not with `until`, and not in a
+        projection's handler.
         """
         session = self._store._log._connected()
         id = id_text(id)
         if until is not None:
             version, records, deadline = await self._store._select(id, 0, until, None, at_least)
-            state = await replay(self._states, session, self._states.initial(), records, deadline)
+            state = await replay(self._states, session, records, deadline)
             sequence = records[-1][1].sequence if records else 0
         else:
             floor = session.stream.check_position(at_least)
@@ -105,11 +112,18 @@ class Repository(Generic[S, E]):
                 if session.admission.must_wait:
                     await session.admission.wait(deadline)
                 view, _ = await at_head(self._states, session, id, deadline, at_least=floor)
+            if view.tip.is_removed:
+                return await self._load_removed(id, view.tip.version)
             state = view.state.lend()
             version = view.tip.version
             sequence = view.tip.sequence
         position = session.position(sequence) if sequence else None
         return Loaded(state=state, version=version, position=position)
+
+    async def _load_removed(self, id: str, version: int) -> Loaded[S]:
+        if not in_handler.get():
+            raise removed(self._store.name, id)
+        return await self.load(id, until=version)
 
     async def execute(
         self,
@@ -175,6 +189,8 @@ class _Execute(Command[Executed[S, E]]):
         # The server or another task may have seen the key, in a later history than the loaded one.
         if not first or first.version > step.version:
             step = await self.read_again(step)
+            if step.is_removed:
+                raise removed(self.states.codec.store, self.id)
         first = self.attempt.first_write or await self.attempt.read_commit(end)
         records = await read_whole_commit(session, self.filter, first, self.attempt.deadline)
         codec = self.states.codec

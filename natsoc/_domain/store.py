@@ -9,9 +9,10 @@ from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 from uuid import UUID
+from weakref import WeakSet
 
 from natsoc._checks import check_count, check_time
-from natsoc._domain.append import Append, Appended
+from natsoc._domain.append import Append, Appended, Remove
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Codec, unescaped_id
 from natsoc._domain.context import event_headers
@@ -20,13 +21,16 @@ from natsoc._domain.expect import Expect
 from natsoc._domain.feed import EventFeed, Unsealer
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.pages import LinkedPages
+from natsoc._domain.history.snapshots import SnapshotStore
 from natsoc._domain.history.tip import Numbered
 from natsoc._domain.history.tips import KeyedTips, Tips
 from natsoc._domain.personal.sealing import Keys
+from natsoc._domain.removal import purged
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.layout import Layout
+from natsoc._format.removals import is_removal
 from natsoc._format.subjects import MARKERS, check_name
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
@@ -97,7 +101,9 @@ class EventStore(Generic[E]):
         self._codec: Codec[E] = Codec(
             name, self._layout, events, type_header, ignore, headers, keys
         )
-        self._tips = Tips(self._codec)
+        self._snapshots: WeakSet[SnapshotStore[Any]] = WeakSet()
+        """Of its repositories."""
+        self._tips = Tips(self._codec, self._snapshots)
         self._keyed_tips = KeyedTips(self._codec)
         self._unsealer: Unsealer | None = None
         log._claim(name, self._layout.every)
@@ -117,13 +123,14 @@ class EventStore(Generic[E]):
         return self._layout.filter(id_text(id))
 
     async def ids(self) -> AsyncIterator[str]:
-        """The id of every aggregate, once each, in no set order. It holds them all in memory.
+        """The id of every aggregate that is not removed, once each, in no set order.
 
-        Past 100,000 subjects, or about 250 through a leaf node, it has to read the messages.
+        It holds them all in memory. Past 100,000 subjects, or about 250 through a leaf node, it has
+        to read the messages. So it does to find `Removed` in a layout without `{type}`.
         """
         session, layout = self._log._connected(), self._layout
         await session.check_filter(layout.every, session.deadline())
-        seen: set[str] = set()
+        seen = await self._removed_ids(session)
         unreachable = ""
         async for subject in session.subjects(layout.every):
             if subject.startswith(MARKERS):
@@ -136,6 +143,15 @@ class EventStore(Generic[E]):
         if unreachable:
             raise unescaped_id(unreachable)
 
+    async def _removed_ids(self, session: Session) -> set[str]:
+        ids: set[str] = set()
+        if self._codec.removed:
+            filter = self._layout.filter_of_type(self._codec.removed.__event_name__)
+            scan = session.scan(filter, 0, *await session.head(filter, session.deadline()))
+            while page := await scan.page(session.deadline()):
+                ids.update(self._layout.id_in(each.subject) for each in page if is_removal(each))
+        return ids
+
     async def read(
         self,
         id: Id,
@@ -145,7 +161,10 @@ class EventStore(Generic[E]):
         last: int | None = None,
         at_least: Position | None = None,
     ) -> History[E]:
-        """The events above version `after`, or the `last` n, up to a version, time or position."""
+        """The events above version `after`, or the `last` n, up to a version, time or position.
+
+        Of an aggregate that was purged it gives `Removed`, and with `until` raises instead.
+        """
         id, codec = id_text(id), self._codec
         version, records, deadline = await self._select(id, after, until, last, at_least)
         secrets = await codec.unseal(
@@ -209,12 +228,29 @@ class EventStore(Generic[E]):
         drafts = [self._codec.encode(id, event, headers) for event in as_list(events)]
         filter, scope = self._layout.filter_and_scope(id)
         attempt = Attempt(session, make_key(key, scope, fingerprint), session.deadline())
-        if not isinstance(expect, Expect):
-            expect = check_count("expect (a version, EXISTS or ANY)", expect)
+        expect = _check_expect(expect)
         # A write past the index of keys would leave that out of date.
         uses_index = key is not None or self._keyed_tips.is_current(id)
         tips = self._keyed_tips if uses_index else self._tips
         return await Append(attempt, scope, None, expect, tips, id, filter, drafts).run()
+
+    async def remove(
+        self, id: Id, *, expect: int | Expect, metadata: Mapping[str, Any] | None = None
+    ) -> Appended:
+        """Close the aggregate for good by appending `Removed`, if it is at version `expect`.
+
+        Commands and loads then raise `AggregateRemoved`. Its events stay until `natsoc purge`.
+        A repeat stores nothing and is a `duplicate`, whatever its `expect`.
+        """
+        session = self._log._connected()
+        check_write("remove", session, key="a repeat is harmless")
+        self._codec.new_removal()
+        id = id_text(id)
+        filter, scope = self._layout.filter_and_scope(id)
+        attempt = Attempt(session, None, session.deadline())
+        expect = _check_expect(expect)
+        headers = event_headers(metadata)
+        return await Remove(attempt, scope, None, expect, self._tips, id, filter, [], headers).run()
 
     async def _select(
         self,
@@ -244,8 +280,16 @@ class EventStore(Generic[E]):
             if history.head is None:
                 await self._codec.check_new(session, id, deadline)
             version, records = await history.select(after, until, last)
+            if history.is_purged and until is not None:
+                raise purged(self.name, id)
             session.telemetry.received(record for _, record in records)
             return version, records, history.deadline
+
+
+def _check_expect(expect: int | Expect) -> int | Expect:
+    if isinstance(expect, Expect):
+        return expect
+    return check_count("expect (a version, EXISTS or ANY)", expect)
 
 
 def _check_start(id: str | None, after: Position | int | None, after_version: int | None) -> None:

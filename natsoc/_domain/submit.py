@@ -62,7 +62,10 @@ async def commit(attempt: Attempt, scope: str) -> Commit:
         await session.get_ready(built, guards if attempt.used_cache else built.guards, deadline)
         await _submit(attempt, built, steps)
     for step in steps:
-        if step.drafts and (snapshots := step.view.owner.snapshots):
+        if step.drafts and step.is_removed and not built.is_duplicate:
+            for snapshots in list(step.view.owner.all_snapshots):
+                await snapshots.drop(session, step.view.id, deadline)
+        elif step.drafts and (snapshots := step.view.owner.snapshots):
             await snapshots.save_if_due(session, step.view, deadline)
     return built
 

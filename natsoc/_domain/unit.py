@@ -6,13 +6,14 @@ from inspect import isawaitable
 from typing import Any, Generic
 from uuid import UUID
 
-from natsoc._domain.attempt import Attempt, Decide, T, check_attempts, check_command
+from natsoc._domain.attempt import Attempt, Decide, T, check_attempts, check_command, check_expect
 from natsoc._domain.command import Command
 from natsoc._domain.context import event_headers
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
 from natsoc._domain.history.isolation import S
+from natsoc._domain.removal import in_handler
 from natsoc._domain.repository import Repository
 from natsoc._domain.results import Executed, Loaded, executed
 from natsoc._domain.submit import Moved
@@ -67,6 +68,9 @@ class UnitOfWork:
         stored yet.
         """
         step = await self._load(repository, id)
+        # While its removal is pending, a step still has the state from before that.
+        if step.is_removed and (step.tip.is_removed or not in_handler.get()):
+            return await repository._load_removed(step.view.id, step.tip.version)
         sequence = step.base_sequence
         position = self._attempt.session.position(sequence) if sequence else None
         return Loaded(state=step.state.lend(), version=step.version, position=position)
@@ -85,11 +89,27 @@ class UnitOfWork:
         `metadata` is laid over that of `atomically`.
         """
         check_command(decide, expect)
-        encode_metadata(metadata)
-        headers = event_headers({**self._metadata, **(metadata or {})} or None)
+        headers = self._headers(metadata)
         step = await self._load(repository, id, expect)
         events = await self._attempt.run_decide(step, decide, expect, headers)
         return executed(step.state, events, step.version, position=None)
+
+    async def remove(
+        self,
+        repository: Repository[S, E],
+        id: Id,
+        *,
+        expect: int | Expect | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Add `Removed` to the unit, as `EventStore.remove` would store it."""
+        check_expect(expect)
+        headers = self._headers(metadata)
+        await self._attempt.remove(await self._load(repository, id), expect, headers)
+
+    def _headers(self, metadata: Mapping[str, Any] | None) -> str:
+        encode_metadata(metadata)
+        return event_headers({**self._metadata, **(metadata or {})} or None)
 
     async def _load(self, repository: Repository[S, E], id: Id, expect: object = None) -> Step:
         self._attempt.check_open()

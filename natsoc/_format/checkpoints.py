@@ -1,8 +1,10 @@
 """A projection's checkpoint, as a value in a bucket and as a row in SQL."""
 
-from collections.abc import Iterator, Mapping
+from base64 import urlsafe_b64encode
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -13,6 +15,20 @@ from natsoc._format.tokens import Position
 
 PARKED_PREFIX = "parked:"
 """Before a row's position while anything is parked. A reader that does not know it must stop."""
+
+NO_ID = "." * 11
+"""In place of a `short_id` that is not known."""
+
+
+def short_id(event_id: str) -> str:
+    """A checkpoint can list 20,000 events, and has to fit into one message."""
+    return urlsafe_b64encode(sha256(event_id.encode()).digest()).decode()[: len(NO_ID)]
+
+
+class LastEvent(NamedTuple):
+    sequence: int
+    id: str
+    """Empty for the stream's beginning."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +79,8 @@ class Place:
     store: str
     sequence: int
     ahead: Ahead | None = None
+    event: str | None = None
+    """For a store that was dropped: the id of the checkpoint's `last_event` then."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +129,12 @@ class StoredCheckpoint(NamedTuple):
     """The ids from this one on may still have values that other code derived."""
     table: str = ""
     """The one that a `StateTable` fills."""
+    first_head: int = 0
+    """The stream's head at the start or the last reset. Gaps recorded up to there are left out."""
+    last_event: LastEvent | None = None
+    """The newest that is finished, if that is known."""
+    event_ids: str = ""
+    """The `short_id` of each of the `open_sequences`."""
 
     @property
     def sequence(self) -> int:
@@ -134,6 +158,14 @@ class StoredCheckpoint(NamedTuple):
         before_parked = (each.sequences[0] - 1 for each in self.parked)
         return min([self.sequence, *before_parked])
 
+    def open_ids(self) -> dict[int, str]:
+        """By sequence, the `short_id` of each parked or unfinished event."""
+        sequences = open_sequences(self.ahead, self.parked)
+        size = len(NO_ID)
+        if len(self.event_ids) != size * len(sequences):
+            return dict.fromkeys(sequences, NO_ID)
+        return {each: self.event_ids[n * size : (n + 1) * size] for n, each in enumerate(sequences)}
+
     def is_parked(self, sequence: int) -> bool:
         return any(sequence in each.sequences for each in self.parked)
 
@@ -152,7 +184,8 @@ class StoredCheckpoint(NamedTuple):
 
     def to_row(self) -> dict[str, Any]:
         fields = self._asdict()
-        details = _Details(**fields).model_dump_json(exclude_defaults=True)
+        as_of = self.sequence if self.last_event else 0
+        details = _RowDetails(as_of=as_of, **fields).model_dump_json(exclude_defaults=True)
         row = {name: fields[name] for name in fields if name not in _Details.model_fields}
         position = PARKED_PREFIX + self.position if self.parked else self.position
         return row | {"position": position, "details": details}
@@ -161,7 +194,7 @@ class StoredCheckpoint(NamedTuple):
     def from_row(cls, name: str, row: Mapping[str, Any]) -> Self:
         """A row that the first release wrote last can have `details` of an earlier state."""
         with _reading(name):
-            fields = dict(_Details.model_validate_json(row["details"] or "{}"))
+            fields = dict(_RowDetails.model_validate_json(row["details"] or "{}"))
             position = str(row["position"]).removeprefix(PARKED_PREFIX)
             if position == row["position"]:
                 fields["parked"] = ()
@@ -169,10 +202,19 @@ class StoredCheckpoint(NamedTuple):
                 raise ValueError("the list of what is parked is missing")
             if row["state"] != "failing":
                 fields["stuck"] = None
+            if Position.parse(position).sequence != fields.pop("as_of"):
+                fields["last_event"] = None
             fields = dict(_Document.model_validate({**row, **fields, "position": position}))
-            Position.parse(position)
         del fields["format"]
         return cls(beat=row["beat"], **fields)
+
+
+def open_sequences(ahead: Ahead | None, parked: Iterable[ParkedEvents]) -> list[int]:
+    """Of the events that are unfinished or parked, in order."""
+    sequences = list(ahead.unfinished) if ahead else []
+    for each in parked:
+        sequences += each.sequences
+    return sorted(sequences)
 
 
 class _Details(BaseModel):
@@ -190,6 +232,14 @@ class _Details(BaseModel):
     digest: str = ""
     stale_from: str | None = None
     table: str = ""
+    first_head: int = 0
+    last_event: LastEvent | None = None
+    event_ids: str = ""
+
+
+class _RowDetails(_Details):
+    as_of: int = 0
+    """The row's sequence when `last_event` was written."""
 
 
 class _Document(_Details):

@@ -6,7 +6,14 @@ from datetime import datetime
 from typing import NamedTuple
 
 from natsoc._format.headers import needle
-from natsoc._format.record import Outgoing, Record, find_header, header_searcher, stored_time
+from natsoc._format.record import (
+    Outgoing,
+    Record,
+    find_header,
+    header_searcher,
+    stored_time,
+    with_headers,
+)
 from natsoc._format.subjects import MARKERS
 
 COMMIT = "Natsoc-Commit"
@@ -98,8 +105,21 @@ def new_event_id(commit: str, place: int) -> str:
     return f"{commit}-{place}"
 
 
+def as_whole_commit(records: list[Record]) -> list[Record]:
+    """Some of a commit's events, numbered anew as if they were all. Each keeps its id."""
+    stamp = read_stamp(records[0])
+    if stamp is None or stamp.size == len(records):
+        return records
+    return [
+        with_headers(
+            record, {COMMIT: f"{stamp.commit} {place} {len(records)}", ID: event_id(record)}
+        )
+        for place, record in enumerate(records, 1)
+    ]
+
+
 def marker_subject(stream: str, suffix: str) -> str:
-    """`suffix` is `guard`, `key.<key id>`, or `>` for the filter of them all."""
+    """`suffix` is `guard`, `gaps`, `key.<key id>`, or `>` for the filter of them all."""
     return f"{MARKERS}{stream}.{suffix}"
 
 

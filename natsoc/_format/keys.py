@@ -11,6 +11,7 @@ from natsoc._errors import InvalidInput
 from natsoc._format.commits import Stamp
 from natsoc._format.headers import needle
 from natsoc._format.record import Record, find_header
+from natsoc._format.subjects import MARKERS
 
 KEY = "Natsoc-Key"
 FINGERPRINT = "Natsoc-Fingerprint"
@@ -19,6 +20,7 @@ STREAM_SCOPE = ">"
 """The scope of the key of a transaction or a unit of work. Any other is a subject or a filter."""
 
 _KEY, _FINGERPRINT = map(needle, (KEY, FINGERPRINT))
+_KEY_MARKER = re.compile(rf"{re.escape(MARKERS)}[^.]+\.key\.([0-9a-f]{{32}})")
 _GENERATED = re.compile(r"natsoc:([0-9a-f]{24}):[0-9a-f]{8}")
 
 
@@ -84,6 +86,12 @@ def stored_key_id(record: Record, stamp: Stamp | None) -> str | None:
     if value := find_header(record, _KEY):
         return value.partition(b" ")[0].decode(errors="replace")
     return stamp.commit if stamp else None
+
+
+def kept_key(record: Record) -> str | None:
+    """The id of the key that it keeps for good, if it is such a marker."""
+    match = _KEY_MARKER.fullmatch(record.subject)
+    return match[1] if match else None
 
 
 class KeyedCommit(NamedTuple):

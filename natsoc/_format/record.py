@@ -89,6 +89,11 @@ def blank_record(origin: Origin, sequence: int) -> Record:
     return Record(origin, "", b"", sequence, b"", 0)
 
 
+def with_headers(record: Record, changes: Mapping[str, str]) -> Record:
+    block = blocks.render({**record.stored_headers, **changes})
+    return Record(record._origin, record.subject, record.data, record.sequence, block, record._time)
+
+
 def to_frames(messages: Iterable[Outgoing]) -> list[Frame]:
     return [(subject, data, blocks.to_lines(headers)) for subject, data, headers in messages]
 

@@ -21,12 +21,12 @@ class JetStream:
         self._api = api
         self.max_payload = api.connection.client.max_payload
 
-    async def inspect(self, name: str) -> Session | None:
-        """A stream as it is, however unfit, if it exists. It is not checked for writing."""
+    async def inspect(self, name: str, *, read_only: bool = True) -> Session | None:
+        """A stream as it is, however unfit or torn, if it exists."""
         api = self._api
         if (info := await api.find_stream(name, api.connection.deadline())) is None:
             return None
-        return Session(api, Stream(info, read_only=True, route=Route.of(api, info)))
+        return Session(api, Stream(info, read_only, route=Route.of(api, info)))
 
     async def open(
         self, name: str, needs: Needs, replicas: int | None = None

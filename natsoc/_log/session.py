@@ -10,6 +10,7 @@ from anyio.lowlevel import checkpoint_if_cancelled
 
 from natsoc._errors import Conflict, InvalidInput, Unavailable, Unsupported
 from natsoc._format.buckets import default_bucket
+from natsoc._format.gaps import GAPS
 from natsoc._format.keys import Key
 from natsoc._format.record import Frame, Outgoing, Record, to_frames
 from natsoc._format.tokens import Position
@@ -18,13 +19,15 @@ from natsoc._log.read.commits import check_not_torn, ends_torn
 from natsoc._log.read.continuity import Replaced
 from natsoc._log.read.era import Era
 from natsoc._log.read.feed import Feed
+from natsoc._log.read.gaps import Gaps, gaps_filter
 from natsoc._log.read.hub import Hub, Part, SharedTail
 from natsoc._log.read.listing import subjects_under
 from natsoc._log.read.reader import Head, Reader, watch_writes
 from natsoc._log.read.replay import Replay
 from natsoc._log.read.scan import Scan
+from natsoc._log.read.tears import Tears
 from natsoc._log.read.whole_tail import WholeTail
-from natsoc._log.write.commit import Commit, Guards, build, new_check
+from natsoc._log.write.commit import Commit, Guards, build, lone_marker, new_check
 from natsoc._log.write.key_index import Entries, Hints, KeyIndex, collect_keys
 from natsoc._log.write.lane import NO_EVENTS, Lane, Step, Tip, View
 from natsoc._log.write.lookup import failed_guards
@@ -47,6 +50,7 @@ __all__ = [
     "Entries",
     "Era",
     "Feed",
+    "Gaps",
     "Hints",
     "KeyIndex",
     "Lane",
@@ -108,8 +112,15 @@ class Session:
         self.fetch = reader.fetch
         self.scan = partial(Scan, reader)
         self.whole_tail = partial(WholeTail, Hub(reader, ">"), reader)
-        self.replay = partial(Replay, reader)
-        self.follow = partial(Feed, reader)
+        tears = Tears(reader)
+        self.replay = partial(Replay, reader, tears)
+        self.follow = partial(Feed, reader, tears)
+
+        # What is deleted on purpose.
+        self.gaps = partial(Gaps, reader)
+        self.gaps_filter = gaps_filter(reader)
+        self.delete = reader.api.delete
+        self.purge = reader.api.purge
 
         # The stream as a whole.
         self.look_again = reader.look.wait_for_new
@@ -276,6 +287,10 @@ class Session:
         await self.get_ready(commit, {}, deadline)
         await self.submit(commit, deadline)
         return commit.end
+
+    async def write_gap_marker(self, data: bytes, deadline: Deadline) -> int:
+        """Returns its sequence."""
+        return await self.write_built(lone_marker(self.stream.marker(GAPS), data), deadline)
 
     async def find_torn_end(self) -> Record | None:
         """The stream's newest record, if the stream ends inside that record's commit."""

@@ -8,19 +8,18 @@ A value from before its field was marked has no key. There, `Erased` makes reads
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from natsoc._domain.append import Append
 from natsoc._domain.attempt import Attempt
-from natsoc._domain.codec import Draft
 from natsoc._domain.context import event_headers
 from natsoc._domain.expect import ANY
 from natsoc._domain.history.events import open_history
 from natsoc._domain.personal.generations import FIRST, after_erasure
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.store import EventStore
-from natsoc._errors import DecodeError, HistoryLost, InvalidInput
+from natsoc._errors import REPAIR_EVENT, DecodeError, HistoryLost, InvalidInput
 from natsoc._format.personal import KeyName, keys_of, noted_aggregate
 from natsoc._format.record import Record
 from natsoc._format.tokens import Position
@@ -56,16 +55,26 @@ class _EndGeneration(Append):
 
     async def prepare(self) -> None:
         step = await self.attempt.load(self.tips, self.id, self.filter)
-        generation = step.generations.get(self.owner, FIRST)
+        keys = self.found.keys
+        must_end = self.found.has_clear_values and await self._shows_clear_values()
+        if step.is_removed:
+            # Nothing can use its keys again. Its events may be purged, and live on in a file.
+            must_end |= any(map(_is_alive, keys.values()))
+            self.ended = max(keys, default=-1) + 1
+        else:
+            generation = step.generations.get(self.owner, FIRST)
+            must_end |= generation.is_used and generation.number in keys
+            if must_end and generation.is_used:
+                keys.setdefault(generation.number)
+            self.ended = (after_erasure(generation) if must_end else generation).number
         self.drafts = []
-        must_hide = self.found.has_clear_values and await self._shows_clear_values()
-        if must_hide or (generation.is_used and generation.number in self.found.keys):
-            self.drafts = [await self._draft()]
-            if generation.is_used:
-                self.found.keys.setdefault(generation.number)
-            generation = after_erasure(generation)
-        self.ended = generation.number
-        await Append.prepare(self)
+        if must_end:
+            erased = Erased(owner=self.owner)
+            draft = await self.attempt.draft_own_event(
+                step, erased, event_headers(None), removes=step.is_removed
+            )
+            self.drafts = [draft]
+            self.attempt.add_events(step, self.drafts)
 
     async def _shows_clear_values(self) -> bool:
         attempt = self.attempt
@@ -81,15 +90,9 @@ class _EndGeneration(Append):
         later = (record for record in records if record.sequence > self.in_the_clear[-1])
         return Erased(owner=self.owner) not in map(codec.erasure_in, later)
 
-    async def _draft(self) -> Draft:
-        """`Erased` lacks the layout's attributes, and the stream may take only certain values."""
-        codec, attempt = self.tips.codec, self.attempt
-        draft = codec.encode(self.id, Erased(owner=self.owner), event_headers(None))
-        if not codec.layout.attributes:
-            return draft
-        _, newest = await attempt.session.head(self.filter, attempt.deadline)
-        other = newest.subject if newest else ""
-        return replace(draft, subject=codec.layout.with_attributes_of(draft.subject, other))
+
+def _is_alive(entry: Record | None) -> bool:
+    return entry is not None and bool(entry.data) and not is_tombstone(entry)
 
 
 @dataclass(slots=True)
@@ -127,7 +130,7 @@ class Erasure:
                         found[store.name, id].has_clear_values = True
         async for text, entry in self._entries():
             if name := KeyName.parse(text):
-                if name.store in self.stores or (entry and entry.data and not is_tombstone(entry)):
+                if name.store in self.stores or _is_alive(entry):
                     found[name.store, name.id].keys[name.generation] = entry
             elif aggregate := noted_aggregate(text):
                 found[aggregate].has_clear_values = True
@@ -183,11 +186,12 @@ class Erasure:
             logger.error(
                 "owner %r has values from before their fields were marked Personal, with that "
                 "owner, in %s %r, first at sequence %d. Reads now hide them, but they stay on "
-                "disk; purge that aggregate, or repair it in an export",
+                "disk; remove and purge that aggregate, or %s",
                 self.owner,
                 store,
                 id,
                 end.in_the_clear[0],
+                REPAIR_EVENT,
             )
         if position and (end.ended or end.in_the_clear):
             self._newest = max(self._newest, position.sequence)

@@ -46,7 +46,7 @@ class Keyring(KeyHolder):
 
         Returns a position that includes all those events, or `None` if nothing was left to do.
         After an error or a crash, call it again. If it keeps naming a damaged aggregate, the
-        others are erased: repair or purge that one.
+        others are erased: see docs/stored-data.md for that one.
 
         `stores` limits it to those stores, or store names. A number needs that if it is the id of
         an aggregate with data of its own in several, since those may be different people.

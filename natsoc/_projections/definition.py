@@ -9,7 +9,8 @@ from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
 from natsoc._errors import InvalidInput
 from natsoc._exposure import as_raised
-from natsoc._format.checkpoints import StoredCheckpoint
+from natsoc._format.checkpoints import LastEvent, StoredCheckpoint
+from natsoc._format.commits import event_id, is_marker
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
@@ -40,6 +41,8 @@ class Definition(Generic[T]):
     on_error: OnError | None = None
     clear: Callable[[T], Awaitable[object]] | None = None
     allow_gaps: bool = False
+    drops_torn: bool = False
+    """With `allow_gaps`: whether it leaves a torn commit out, as a repair will."""
     concurrency: int = 1
     batch_size: int | None = None
     park_after: int | None = None
@@ -92,7 +95,7 @@ class Definition(Generic[T]):
             self.batch_size or 1,
             self.park_after,
             one_round=store.durable and not (store.transactional or store.idempotent),
-            look_ahead=min(LOOK_AHEAD, max(1, session.max_payload // 64)),
+            look_ahead=min(LOOK_AHEAD, max(1, session.max_payload // 80)),
             parking=ParkingLimits(size=session.max_payload * 2 // 3),
         )
 
@@ -134,14 +137,21 @@ class Definition(Generic[T]):
         record = None
         start = self.start if isinstance(self.start, Position) else None
         sequence = session.stream.check_position(start)
+        head, newest = await session.head(">", session.deadline())
         if self.start == "now":
-            sequence, record = await session.head(">", session.deadline())
+            sequence = head
+            record = newest
+        last_event = None if sequence else LastEvent(0, "")
+        if record and not is_marker(record):
+            last_event = LastEvent(sequence, event_id(record))
         return StoredCheckpoint(
             str(session.position(sequence)),
             stored_time(record) if record else 0,
             stores=tuple(self.codecs),
             began=sequence,
             digest=self.digest(),
+            first_head=head,
+            last_event=last_event,
         )
 
 

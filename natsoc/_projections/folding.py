@@ -20,11 +20,13 @@ from natsoc._domain.history.events import open_history
 from natsoc._domain.history.isolation import S
 from natsoc._domain.history.loading import at_head
 from natsoc._domain.personal.sealing import Secrets
+from natsoc._domain.removal import purged, removed
 from natsoc._domain.repository import Repository
-from natsoc._errors import DecodeError
+from natsoc._errors import AggregateRemoved, DecodeError
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.events import stored_version
 from natsoc._format.record import Record
+from natsoc._format.removals import is_removal
 from natsoc._log.session import Session
 from natsoc._projections.jobs import Item
 from natsoc._tasks import run_together
@@ -89,12 +91,19 @@ class Folding(Generic[S, E]):
         An event that is skipped is folded all the same, since the state must be the repository's.
         """
         waiting: dict[str, list[Item]] = {}
-        for item in items:
-            if item.parks:
-                self._parked.add(item.aggregate[1])
-            else:
-                waiting.setdefault(item.aggregate[1], []).append(item)
         results: list[Derived] = []
+        ended = set()
+        for item in items:
+            id = item.aggregate[1]
+            if item.parks:
+                self._parked.add(id)
+            elif not is_removal(item.record):
+                waiting.setdefault(id, []).append(item)
+            elif not item.passed and (each or id not in ended):
+                ended.add(id)
+                results.append(Derived(id, item.record))
+                if not each:
+                    waiting.pop(id, None)
         for id, own in list(waiting.items()):
             folded = self._find(id, own[0])
             if rest := own if folded is None else self._advance(id, folded, own, each, results):
@@ -105,6 +114,9 @@ class Folding(Generic[S, E]):
             some = [waiting.popitem() for _ in range(min(len(waiting), _LOADS_AT_ONCE))]
             rests = await run_together(self._load_and_advance(*one, each, results) for one in some)
             waiting |= {id: rest for (id, _), rest in zip(some, rests, strict=True) if rest}
+        for id in ended:
+            self._recent.pop(id, None)
+            self._long.pop(id, None)
         return sorted(results, key=lambda result: result.sequence)
 
     async def as_of(self, ends: Iterable[tuple[str, int]]) -> list[Derived]:
@@ -180,6 +192,9 @@ class Folding(Generic[S, E]):
             if not self._codec.layout.can_reach(first.subject):
                 raise unescaped_id(first.subject)
             await self._load(id, folded, first.sequence, _version_of(first))
+        except AggregateRemoved:
+            results.append(Derived(id, items[-1].record))
+            return []
         except Exception as error:
             self._forget(id)
             results += _blamed(id, items, error)
@@ -190,6 +205,8 @@ class Folding(Generic[S, E]):
         folded = self._new()
         try:
             last = await self._load(id, folded, sequence + 1, None)
+        except AggregateRemoved:
+            return Derived(id, None)
         except Exception as error:
             return Derived(id, None, error=error)
         return self._value(id, folded, last) if last else Derived(id, None)
@@ -199,7 +216,8 @@ class Folding(Generic[S, E]):
     ) -> Recorded[E] | None:
         """Fold the events before a sequence, where there is `version`. Returns the last of them.
 
-        The history is read up to and with that event, since it may be an `Erased`.
+        The history is read up to and with that event, since it may be an `Erased`. It raises
+        `AggregateRemoved` if there is no state there: after `Removed`, or since a purge.
         """
         session = self._session
         filter = self._codec.layout.filter(id)
@@ -210,12 +228,16 @@ class Folding(Generic[S, E]):
         last = None
         for after in range(0, end, step):
             _, numbered = await history.between(after, min(after + step, end))
+            if history.is_purged:
+                raise purged(self._codec.store, id)
             history.deadline = session.deadline()
             records = [record for _, record in numbered]
             secrets = await self._codec.unseal(session, records, history.deadline)
             for count, record in enumerate(records, 1):
                 if record.sequence >= before:
                     return last
+                if is_removal(record):
+                    raise removed(self._codec.store, id)
                 own = secrets.get(record.sequence)
                 last = self._fold(id, folded, record, stored_version(record), own) or last
                 if count % _SLICE == 0:
@@ -330,7 +352,7 @@ class FoldingAhead(Folding[S, E]):
             view = states.cached(session, id)
             if not view or view.tip.sequence < at_least:
                 view, _ = await at_head(states, session, id, session.deadline(), at_least=at_least)
-            if not view.tip.version:  # It was purged.
+            if view.tip.is_removed or not view.tip.version:  # or all its events are deleted
                 return None, Derived(id, None)
             owners = None if self._codec.sealing else frozenset[str]()
             folded = _Folded(view.state.lend(), view.tip.version, view.tip.sequence, owners)

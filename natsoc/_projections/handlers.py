@@ -7,6 +7,7 @@ from typing import Any, Generic
 
 from natsoc._domain.context import NO_CONTEXT, caused_by, current_context
 from natsoc._domain.event import Recorded
+from natsoc._domain.removal import in_handler
 from natsoc._errors import InvalidInput, NatsocError
 from natsoc._format.events import stored_version
 from natsoc._projections.definition import Stopped
@@ -65,6 +66,7 @@ class EachEvent(_Calling[T]):
             self._call = call_in_span
 
     async def handle(self, job: Job, rounds: Iterator[list[Item]], target: T) -> None:
+        in_handler.set(True)  # for this job's own task
         try:
             for items in rounds:
                 for item in items:
@@ -86,6 +88,7 @@ class InBatches(_Calling[T]):
         self._size = term.schedule.rules.batch_size
 
     async def handle(self, job: Job, rounds: Iterator[list[Item]], target: T) -> None:
+        in_handler.set(True)
         for items in rounds:
             for call in calls_of(items, self._size):
                 await self._handle_batch(job, call, target)

@@ -16,7 +16,7 @@ from natsoc._time import AFTER_OUTAGE
 
 class Intake:
     def __init__(self, term: Term) -> None:
-        self.source = CommitSource(term.state, term.leg.start)
+        self.source = CommitSource(term.state, term.leg)
         self.has_read = False
         """Only a read shows that the checkpoint is of this history."""
         self.gap: HistoryLost | None = None

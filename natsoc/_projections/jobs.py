@@ -122,7 +122,7 @@ def no_room(lane: Lane) -> Failure:
     """For a lane of which `plan` has made nothing."""
     record = next(item.record for item in lane.items if item.parks)
     error = ParkingFull(
-        f"sequence {record.sequence} has to be parked, but no more can be; repair or skip what is "
+        f"sequence {record.sequence} has to be parked, but no more can be; mend or skip what is "
         "parked"
     )
     return Failure(error, record, ())

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal, Protocol, Self
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +11,7 @@ from natsoc._format.checkpoints import StoredCheckpoint, Stuck, describe_error
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
 from natsoc._projections.health import Health
+from natsoc._projections.orders import Action, Answer, Order, Orders
 from natsoc._projections.state import ProjectionState
 from natsoc._tasks import clean_up
 
@@ -23,6 +25,12 @@ class Report(BaseModel):
     stuck: Stuck | None
     parked: int
     warning: str | None
+    is_durable: bool = True
+    stores: tuple[str, ...] = ()
+    """The names of those that it reads; none if that is not known."""
+    handled: int | None = None
+    """The sequence up to which nothing is left to do in any of them."""
+    first_head: int = 0
 
     @classmethod
     def of_checkpoint(cls, name: str, stored: StoredCheckpoint | None) -> Self:
@@ -47,6 +55,11 @@ class Report(BaseModel):
             stuck=stored.stuck if stored.state == "failing" else None,
             parked=stored.parked_count,
             warning=_describe_backlog(name, stored),
+            stores=stored.stores,
+            handled=min(
+                [stored.shown, *(p.sequence for p in stored.behind if p.store in stored.stores)]
+            ),
+            first_head=stored.first_head,
         )
 
 
@@ -64,6 +77,7 @@ class Worker(Protocol):
     """What a run tells others, and does for them."""
 
     health: Health
+    orders: Orders
 
     @property
     def owner(self) -> str: ...
@@ -105,6 +119,7 @@ async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[]
             "state": worker.health.state,
             "error": None if error is None else describe_error(error),
             "stuck": failing and failing.stuck,
+            "is_durable": state.store.durable,
         }
         return report.model_copy(update=own).model_dump_json().encode()
 
@@ -131,6 +146,9 @@ async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[]
             f"parked.{state.name}": _replying(session, parked),
             f"skip.{state.name}": _replying(session, skip),
         }
+        for action in worker.orders.actions:
+            answer = partial(worker.orders.answer, action)
+            sinks[f"{action}.{state.name}"] = _replying(session, answer)
         if state.store.durable:
             sinks[f"standby.{state.name}"] = lambda *_: worker.note_standby()
             sinks[f"free.{state.name}"] = lambda *_: worker.look_at_checkpoint()
@@ -178,3 +196,11 @@ async def ask_to_skip(session: Session, name: str, sequence: int, seconds: float
     """Whether the worker has taken the request. Only the checkpoint shows that it is done."""
     subject, token = _subject(session, f"skip.{name}"), str(session.position(sequence))
     return bool(subject and await session.ask_anyone(subject, token.encode(), seconds))
+
+
+async def give_order(session: Session, name: str, action: Action, order: Order) -> Answer | None:
+    """`None` if the worker does not answer."""
+    subject = _subject(session, f"{action}.{name}")
+    body = order.model_dump_json().encode()
+    data = subject and await session.ask_anyone(subject, body, session.max_silence)
+    return Answer.model_validate_json(data) if data else None

@@ -13,7 +13,8 @@ AggregateKey = tuple[str, str]
 
 _ERROR_BYTES = 300
 _AGGREGATE_BYTES = _ERROR_BYTES + 125
-_SEQUENCE_BYTES = 12
+_SEQUENCE_BYTES = 23
+"""With its event's short id."""
 
 
 class ParkingLimits(NamedTuple):

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from time import time_ns
 from typing import Any
 
-from natsoc._format.checkpoints import Stuck, describe_error
+from natsoc._format.checkpoints import LastEvent, Stuck, describe_error, open_sequences
+from natsoc._format.commits import event_id
 from natsoc._format.record import Record
 from natsoc._leases.lease import Deposed, Lease
 from natsoc._projections.crashes import Probation
 from natsoc._projections.health import Health, Outage
 from natsoc._projections.jobs import Job
+from natsoc._projections.landmarks import Landmarks
 from natsoc._projections.schedule import Schedule
 from natsoc._projections.sink import TargetLost
 from natsoc._projections.state import ProjectionState
@@ -34,6 +36,7 @@ class Recorder:
     schedule: Schedule
     leg: Leg
     probation: Probation
+    landmarks: Landmarks
     details: Callable[[], Mapping[str, Any]] = dict
     """Further fields, to be stored with the progress."""
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -49,12 +52,24 @@ class Recorder:
             fields |= {"position": token, "time": position.time, "ahead": ahead}
         else:
             fields["behind"] = self.leg.behind(position.sequence, ahead)
+        still_open = open_sequences(fields.get("ahead", self.lease.stored.ahead), parked)
         return {
             **fields,
+            "last_event": self._last_event(job),
+            "event_ids": self.landmarks.ids_of(still_open, self.schedule),
             **self.probation.details(job),
             **self.state.store.details(),
             **self.details(),
         }
+
+    def _last_event(self, job: Job | None) -> LastEvent | None:
+        known = self.lease.stored.last_event
+        newest = self.schedule.newest_finished(job)
+        if newest is None or (known and known.sequence >= newest.sequence):
+            return known
+        if known is None and self.leg.until is not None:  # Other stores have got further.
+            return None
+        return LastEvent(newest.sequence, event_id(newest))
 
     def changes(self, job: Job | None = None) -> dict[str, Any]:
         """The checkpoint's fields as they are now, or will be if `job` succeeds."""

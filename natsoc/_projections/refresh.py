@@ -202,4 +202,4 @@ class Refresh:
             return True
         if not park_after or reason.attempts < park_after or id not in self._stale:
             return False
-        return term.schedule.park_earlier(key, record.sequence, reason, monotonic(), time_ns())
+        return term.schedule.park_earlier(key, record, reason, monotonic(), time_ns())

@@ -14,20 +14,26 @@ from natsoc._checks import check_seconds
 from natsoc._errors import Behind, HistoryLost, InvalidInput, NatsocError, Unavailable
 from natsoc._format.checkpoints import StoredCheckpoint, describe_error
 from natsoc._format.tokens import Position
+from natsoc._leases.lease import Deposed
 from natsoc._log.log import Log
 from natsoc._projections import live
 from natsoc._projections.definition import Definition
 from natsoc._projections.handlers import Handler
 from natsoc._projections.health import Health, State
+from natsoc._projections.orders import Actions
+from natsoc._projections.relocation import is_in_place, relocated
 from natsoc._projections.runner import OnLoss, Runner
 from natsoc._projections.sink import Checkpoint, MemoryStore
 from natsoc._projections.state import ProjectionState
+from natsoc._projections.stores import refusal
 from natsoc._projections.term import Term
 from natsoc._projections.waiting import Goal, Waiters
 from natsoc._tasks import background_task, run_in_own_task, wake
 from natsoc._time import Deadline
 
 _RETRY_AFTER = 1.0
+_RELOCATIONS = 3
+"""Workers that start meanwhile write the checkpoint too, as they find it lost."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -162,6 +168,56 @@ class Runnable(ABC):
         if store.durable:
             live.announce(state, "free")
 
+    async def relocate(self) -> None:
+        """Move the checkpoint to a copy of its stream, as `natsoc export` and `import` make one.
+
+        It goes on after its last event, and repeats none. If the copy lacks that event, this raises
+        `HistoryLost` and changes nothing. Nor does it change a checkpoint that is in its place.
+        """
+        state, _ = self._bind()
+        session = state.session
+        if self._runner and self._runner.is_calling:
+            raise InvalidInput("a projection cannot be relocated by its own handler")
+        for _ in range(_RELOCATIONS):
+            old = await self._read_checkpoint(session.deadline())
+            if old is None:
+                raise InvalidInput(
+                    f"projection {self.name} has no checkpoint to relocate, and would handle every "
+                    "event; give it the bucket or the table that it had"
+                )
+            if refused := refusal(self._definition, old):
+                raise refused
+            new = old
+            if not await is_in_place(session, old):
+                new = await relocated(self._definition, session, old)
+            new = await state.store.relocated(new)
+            if new is old or await self._replace_checkpoint(old, new):
+                return
+        raise Unavailable(
+            f"the checkpoint of projection {self.name} keeps changing; stop its workers on the old "
+            "stream, and relocate it again"
+        )
+
+    async def _replace_checkpoint(self, old: StoredCheckpoint, new: StoredCheckpoint) -> bool:
+        """Under a new epoch, which deposes any worker. `False` if it is no longer `old`."""
+        state, waiters = self._bind()
+        new = new._replace(epoch=old.epoch + 1, owner="")
+        if new.is_lost:
+            new = new._replace(state="", error="")
+        async with state.step_lock.alone():
+            if self._runner:
+                self._runner.interrupt()
+            try:
+                waiters.note_write(await run_in_own_task(state.store.swap(old, new)))
+            except Deposed:
+                return False
+            state.note_fatal(None)
+        if state.store.durable:
+            live.announce(state, "free")
+        elif self._runner:
+            self._runner.look_at_checkpoint()
+        return True
+
     @abstractmethod
     async def _begin_term(self, term: Term) -> Handler[Any]:
         """Called each time that this process has taken the lease."""
@@ -173,7 +229,8 @@ class Runnable(ABC):
         if not state.store.durable and self._begins_afresh(state):
             self._memory.stored = None
             waiters.note_write(None)
-        self._runner = runner = Runner(state, waiters, self._begin_term, on_loss)
+        actions: Actions = {"reset": self.reset, "relocate": self.relocate}
+        self._runner = runner = Runner(state, waiters, self._begin_term, actions, on_loss)
         state.health = runner.health
         state.note_fatal(None)
         state.coming_digest = self._definition.digest()

@@ -30,7 +30,16 @@ from time import monotonic, time_ns
 from typing import Any
 
 from natsoc._domain.context import NO_CONTEXT, current_context
-from natsoc._errors import HistoryLost, InvalidInput, NatsocError, Unavailable, Unfit, Unsupported
+from natsoc._domain.removal import in_handler
+from natsoc._errors import (
+    RELOCATE_OR_RESET,
+    HistoryLost,
+    InvalidInput,
+    NatsocError,
+    Unavailable,
+    Unfit,
+    Unsupported,
+)
 from natsoc._exposure import Exposure
 from natsoc._format.checkpoints import describe_error
 from natsoc._format.tokens import Position
@@ -43,6 +52,7 @@ from natsoc._projections.delivery import Delivery
 from natsoc._projections.handlers import Handler
 from natsoc._projections.health import Health, Outage
 from natsoc._projections.intake import Intake
+from natsoc._projections.orders import Actions, Orders
 from natsoc._projections.state import ProjectionState
 from natsoc._projections.stores import next_leg
 from natsoc._projections.strategies import ByAggregate, InOrder, Strategy
@@ -72,6 +82,7 @@ class Runner:
         state: ProjectionState,
         waiters: Waiters,
         begin_term: Callable[[Term], Awaitable[Handler[Any]]],
+        actions: Actions,
         on_loss: OnLoss | None,
     ) -> None:
         """With `on_loss`, a run that is lost does not end, and waits to be reset."""
@@ -85,6 +96,7 @@ class Runner:
         self._begin_term = begin_term
         self._on_loss = on_loss
         self._tenure = Tenure(state, waiters)
+        self.orders = Orders(state.session, self.owner, actions, self._describe)
         self._strategy: type[Strategy] = (
             ByAggregate if state.definition.concurrency > 1 else InOrder
         )
@@ -131,11 +143,15 @@ class Runner:
             self._term.changed.set()
         return self._term is not None
 
+    def _describe(self, error: Exception) -> str:
+        return describe_error(self.exposure.safe(error))
+
     # One term after another.
 
     async def run(self) -> None:
         _inside.set(self)
         current_context.set(NO_CONTEXT)
+        in_handler.set(False)
         unsubscribe = await live.answer_requests(self.state, self)
         try:
             with self.exposure:
@@ -277,7 +293,7 @@ class Runner:
         if not session.stream.origin.owns(Position.parse(stored.position)):
             raise Replaced(
                 f"the checkpoint of projection {state.name} is from an earlier stream named "
-                f"{session.stream.name}; reset or rename it"
+                f"{session.stream.name}; {RELOCATE_OR_RESET}"
             )
         if term.leg.until is not None and stored.sequence:  # Its reads begin earlier.
             await session.check_not_replaced(stored.sequence, stored.time, session.deadline())

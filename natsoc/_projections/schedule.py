@@ -18,7 +18,7 @@ from natsoc._format.checkpoints import (
     Stuck,
     describe_error,
 )
-from natsoc._format.record import Mark, mark_of, stored_size
+from natsoc._format.record import Mark, Record, mark_of, stored_size
 from natsoc._projections import jobs
 from natsoc._projections.jobs import Failure, Item, Job, Lane, Rules
 from natsoc._projections.parking import AggregateKey, Parking, Reason
@@ -53,9 +53,14 @@ class Schedule:
     """Each job from `take` is given back by `finish`, or by `blame` and then perhaps `settle`."""
 
     def __init__(
-        self, rules: Rules, stored: StoredCheckpoint, on_cure: Callable[[Lane], None]
+        self,
+        rules: Rules,
+        stored: StoredCheckpoint,
+        on_cure: Callable[[Lane], None],
+        on_park: Callable[[Record], None] = lambda _: None,
     ) -> None:
         """`on_cure` hears of each lane that is no longer `failing`."""
+        self._on_park = on_park
         self.rules = rules
         self._on_cure = on_cure
         self.running = 0
@@ -76,6 +81,8 @@ class Schedule:
         """Parked events that were to be dropped while their aggregate was being retried."""
         ahead = stored.ahead or Ahead(0, 0, ())
         self._furthest = Mark(ahead.sequence, ahead.time)  # of all finished events
+        self._newest: Record | None = None
+        """The event there, if it was finished in this term."""
         self._left_over = set(ahead.unfinished)
         """What an earlier worker left unfinished before `_furthest`."""
         self._stuck_before = stored.stuck
@@ -113,6 +120,18 @@ class Schedule:
     def room(self) -> int:
         """For how many more events."""
         return self.rules.look_ahead - len(self._unfinished)
+
+    def unfinished_at(self, sequence: int) -> Record | None:
+        item = self._unfinished.get(sequence)
+        return item.record if item else None
+
+    def newest_finished(self, job: Job | None = None) -> Record | None:
+        """Counting the rounds that `job` has done. `None` if an earlier worker finished it."""
+        if job and job.done and not job.retries:
+            record = job.rounds[job.done - 1][-1].record
+            if record.sequence > self._furthest.sequence:
+                return record
+        return self._newest
 
     def add(self, items: list[Item], end: Mark) -> None:
         """The projection's events in the stream's next commits, which reach to `end`."""
@@ -200,7 +219,7 @@ class Schedule:
         """For a schedule that has ended: count what has taken effect in a job that was cut off."""
         for item in [item for item in self._unfinished.values() if item.passed]:
             del self._unfinished[item.record.sequence]
-            self._furthest = max(self._furthest, mark_of(item.record))
+            self._note_finished(item.record)
 
     def finish(self, job: Job, now: float, time: int) -> None:
         """The rounds that `job` has done have taken effect for good."""
@@ -216,9 +235,10 @@ class Schedule:
             if lane.key:
                 self._bytes -= stored_size(item.record)
             if item.parks:
+                self._on_park(item.record)
                 self._retries.add(item.aggregate, now, failed=bool(item.parks.attempts))
-        if done and done[-1].record.sequence > self._furthest.sequence:
-            self._furthest = mark_of(done[-1].record)
+        if done:
+            self._note_finished(done[-1].record)
         self._cure(lane)
         self._requeue(lane)
 
@@ -298,13 +318,14 @@ class Schedule:
         return outcome
 
     def park_earlier(
-        self, key: AggregateKey, sequence: int, reason: Reason, now: float, time: int
+        self, key: AggregateKey, record: Record, reason: Reason, now: float, time: int
     ) -> bool:
         """Park a finished event of an aggregate that has none parked. `False` if it has to wait."""
-        after = self.parking.add(key, sequence, reason, time)
+        after = self.parking.add(key, record.sequence, reason, time)
         if self.running or not after.fits(self.rules.parking):
             return False
         self.parking = after
+        self._on_park(record)
         self._retries.add(key, now, failed=True)
         return True
 
@@ -331,6 +352,11 @@ class Schedule:
         if lane in self.failing:
             self.failing.remove(lane)
             self._on_cure(lane)
+
+    def _note_finished(self, record: Record) -> None:
+        if record.sequence > self._furthest.sequence:
+            self._furthest = mark_of(record)
+            self._newest = record
 
     def _was_finished(self, sequence: int) -> bool:
         """By an earlier worker, ahead of the checkpoint."""

@@ -94,6 +94,10 @@ class CheckpointStore(LeaseStore, Generic[T]):
         with suppress(Deposed):  # Whoever took over has found that state, or has reset it again.
             await lease.write(owner="", state="")
 
+    async def relocated(self, new: StoredCheckpoint) -> StoredCheckpoint:
+        """With its own `details` moved to the copy too."""
+        return new
+
     async def overwrite(self, new: StoredCheckpoint) -> StoredCheckpoint:
         return await self.swap(await self.load(), new)
 

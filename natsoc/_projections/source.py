@@ -1,13 +1,17 @@
-"""The source: the whole stream as whole commits, for as long as nothing is missing from it."""
+"""The source: the whole stream as whole commits, for as long as nothing is lost from it.
 
+`Gaps` says which missing messages are no loss, and which present ones are left out.
+"""
+
+from itertools import pairwise
 from typing import NamedTuple
 
 from natsoc._errors import HistoryLost
-from natsoc._format.checkpoints import StoredCheckpoint
-from natsoc._format.commits import stands_alone
+from natsoc._format.commits import commit_end, stands_alone
 from natsoc._format.record import Mark, Record, mark_of, was_sourced
 from natsoc._log.read.commits import Grouper, describe_tear, is_torn
 from natsoc._projections.state import ProjectionState
+from natsoc._projections.stores import Leg
 
 
 class Page(NamedTuple):
@@ -21,7 +25,8 @@ class Page(NamedTuple):
 
 
 class CommitSource:
-    def __init__(self, state: ProjectionState, after: StoredCheckpoint) -> None:
+    def __init__(self, state: ProjectionState, leg: Leg) -> None:
+        after = leg.start
         self._session = state.session
         self._name = state.name
         self._seen = after.sequence
@@ -30,6 +35,12 @@ class CommitSource:
         self.tail = state.session.whole_tail(self._seen, after.time)
         self._ahead = after.ahead
         self._allow_gaps = state.definition.allow_gaps
+        self._drops_torn = state.definition.drops_torn
+        stores = [codec.layout.every for codec in leg.codecs.values()]
+        self._gaps = state.session.gaps(after.first_head, stores, after.sequence)
+        self._has_read_gaps = False
+        self._held: list[Record] = []
+        """They are kept if the gaps cannot be read, since the tail has moved on."""
         self._mirrors_part = state.session.stream.mirrors_part
         self._grouper = Grouper()
         self._idle_reads = 0
@@ -42,11 +53,11 @@ class CommitSource:
             deadline = self._session.deadline()
             await self._session.check_not_replaced(ahead.sequence, ahead.time, deadline)
             self._ahead = None
-        records = await self.tail.next()
+        records = await self._read()
         self._idle_reads = 0 if records else self._idle_reads + 1
         start = self._end
         page = Page([], [], start)
-        for record in records:
+        for record in self._gaps.without(records):
             if record.sequence != self._seen + 1 and not self._skip_to(record.sequence - 1):
                 break
             self._seen = record.sequence
@@ -71,6 +82,21 @@ class CommitSource:
         if self._idle_reads and (unfinished := self._grouper.unfinished):
             await self._session.check_not_torn(unfinished[-1], self._session.deadline())
 
+    async def _read(self) -> list[Record]:
+        records = self._held = self._held or await self.tail.next()
+        if not self._has_read_gaps or (not self._allow_gaps and self._lacks_some(records)):
+            await self._gaps.read()
+            self._has_read_gaps = True
+        self._held = []
+        return records
+
+    def _lacks_some(self, records: list[Record]) -> bool:
+        """Whether there is a gap up to the tail's cursor that is not known to be no loss."""
+        if self.tail.cursor - self._seen <= len(records):
+            return False
+        sequences = [self._seen, *(record.sequence for record in records), self.tail.cursor + 1]
+        return not all(self._gaps.passed.covers(a + 1, b - 1) for a, b in pairwise(sequences))
+
     def _add(self, page: Page, commits: list[list[Record]]) -> None:
         for commit in commits:
             page.records.extend(commit)
@@ -88,18 +114,23 @@ class CommitSource:
         held = self._grouper.unfinished[-1:]
         ended = self._grouper.add(record)
         is_cut_short = held and ended and ended[0][-1] is held[0]
-        is_strict = not (self._allow_gaps or self._mirrors_part)
-        if is_cut_short and is_strict and is_torn(held[0], record, record.sequence):
-            self._lost = str(describe_tear(self._session.stream.name, held[0]))
-            return []
-        return ended
+        # Beyond the commit's end, its rest lay in a gap that has been passed.
+        is_in_its_place = is_cut_short and record.sequence <= commit_end(held[0])
+        if not is_in_its_place or self._mirrors_part or not is_torn(held[0], record, self._seen):
+            return ended
+        if self._allow_gaps:
+            return ended[1:] if self._drops_torn else ended
+        self._lost = str(describe_tear(self._session.stream.name, held[0]))
+        return []
 
     def _skip_to(self, last_missing: int) -> bool:
-        if not self._allow_gaps:
+        may_pass = self._allow_gaps or self._gaps.passed.covers(self._seen + 1, last_missing)
+        if not may_pass:
             self._lost = (
                 f"stream {self._session.stream.name} lacks sequences {self._seen + 1} to "
                 f"{last_missing}, which projection {self._name} has not seen; restore them, or "
-                "pass allow_gaps=True"
+                "pass allow_gaps=True; if `natsoc purge` or `natsoc repair` has recorded them, "
+                "reset it (docs/stored-data.md)"
             )
         self._seen = last_missing
-        return self._allow_gaps
+        return may_pass

@@ -50,7 +50,8 @@ async def with_own_stores(
     places = {place.store: place for place in stored.behind}
     for store in stored.stores:
         if store not in definition.codecs:
-            places.setdefault(store, Place(store, stored.sequence, stored.ahead))
+            event = stored.last_event.id if stored.last_event else None
+            places.setdefault(store, Place(store, stored.sequence, stored.ahead, event))
     for place in lagging(definition, stored):
         store = place.store
         if store in stored.stores and store not in stored.late_stores:

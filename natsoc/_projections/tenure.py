@@ -8,6 +8,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from natsoc._errors import RELOCATE_OR_RESET, NatsocError
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc._format.tokens import Position
 from natsoc._leases.lease import Deposed, Lease, Silence
@@ -40,6 +41,8 @@ class Tenure:
         self._has_just_given_way = False
         self._epoch = 0
         """The latest that it has held, or has stood by for."""
+        self._head = 0
+        """The stream's when it last took the lease."""
 
     @property
     def is_holder(self) -> bool:
@@ -71,6 +74,7 @@ class Tenure:
         new = await self._store.swap(*self._taking)
         self._taking = self._unsaved = None
         self._epoch = new.epoch
+        self._head = stream.last_sequence
         if old and old.owner not in ("", self.owner):
             logger.warning("projection %s takes over from silent worker %s", state.name, old.owner)
         elif self._store.durable:
@@ -117,7 +121,7 @@ class Tenure:
                 return
 
     async def wait_for_reset(self) -> None:
-        """For a run that is lost. A worker that has got past the loss counts too."""
+        """For a run that is lost. A repair counts too, and a worker that has got past the loss."""
         state = self._state
         while True:
             state.check_connected()
@@ -125,7 +129,16 @@ class Tenure:
             stored = await self._store.load()
             if (stored.epoch if stored else 0) != self._epoch and not (stored and stored.is_lost):
                 return
+            if stored and stored.state == "lost" and await self._has_new_gaps():
+                return
             await wait_at_most(hint, self._store.poll_seconds)
+
+    async def _has_new_gaps(self) -> bool:
+        session = self._state.session
+        with suppress(NatsocError):
+            newest, _ = await session.head(session.gaps_filter, session.deadline())
+            return newest > self._head
+        return False
 
     async def _stand_by(self, on_wait: Callable[[], None]) -> StoredCheckpoint | None:
         """Return the checkpoint once it is free to be taken, or `None` if there is none."""
@@ -172,7 +185,7 @@ class Tenure:
         if not stream.origin.same_name(Position.parse(stored.position)):
             raise Replaced(
                 f"the checkpoint of projection {self._state.name} is from another stream than "
-                f"{stream.name}; reset or rename it"
+                f"{stream.name}; {RELOCATE_OR_RESET}"
             )
         if refused := refusal(self._state.definition, stored):
             raise refused

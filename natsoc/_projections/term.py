@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from natsoc._leases.lease import Lease
 from natsoc._projections.crashes import Probation
 from natsoc._projections.health import Health
+from natsoc._projections.landmarks import Landmarks
 from natsoc._projections.recorder import Recorder
 from natsoc._projections.schedule import Schedule
 from natsoc._projections.state import ProjectionState
@@ -44,9 +45,12 @@ class Term:
         self.leg = leg
         self.head = head
         rules = self.definition.rules(self.session, state.store)
-        self.schedule = Schedule(rules, leg.start, on_cure=health.clear)
+        landmarks = Landmarks(lease.stored)
+        self.schedule = Schedule(rules, leg.start, on_cure=health.clear, on_park=landmarks.note)
         self.probation = Probation(self.schedule, lease.stored, head, monotonic())
-        self.recorder = Recorder(state, health, lease, self.schedule, leg, self.probation)
+        self.recorder = Recorder(
+            state, health, lease, self.schedule, leg, self.probation, landmarks
+        )
         self.strategy = strategy(self.recorder)
         self.chores: list[Chores] = []
         self.changed = asyncio.Event()

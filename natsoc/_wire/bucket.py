@@ -139,11 +139,15 @@ class Bucket:
         """The new revision; `None` if `revision` is stale. After an error it may be stored."""
         return await self._write(key, value, {}, revision, deadline)
 
-    async def delete(self, key: str, deadline: Deadline, *, revision: int) -> bool:
+    async def delete(self, key: str, deadline: Deadline, *, revision: int | None) -> bool:
         """`False` if `revision` is stale."""
         await self._ensure(deadline)
         headers = {"KV-Operation": "DEL"} | ({"Nats-TTL": DELETED_FOR} if self._allows_ttl else {})
         return await self._write(key, b"", headers, revision, deadline) is not None
+
+    async def purge(self, keys: str, revision: int, deadline: Deadline) -> None:
+        """Delete the values of the matching keys up to `revision`, and leave no mark."""
+        await self._stream_api.purge(self.prefix + keys, revision + 1, deadline)
 
     async def _write(
         self,

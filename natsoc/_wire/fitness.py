@@ -230,7 +230,8 @@ def _loses_history(config: Mapping[str, Any], setting: str) -> bool:
 
 def check_health(info: Json, cures: Cures) -> Iterator[Finding]:
     """All that `natsoc check` can tell from a stream's description."""
-    config, state, name = info["config"], info["state"], info["config"]["name"]
+    config = info["config"]
+    name = config["name"]
     read_only = bool(config.get("mirror") or config.get("sealed"))
     yield from check_known_bugs(config)
     yield from check_settings(config, Needs(read_only=read_only), cures)
@@ -246,12 +247,4 @@ def check_health(info: Json, cures: Cures) -> Iterator[Finding]:
             "the duplicate window, and a transaction can have neither a key nor more guards than "
             "messages",
             f"add it with: {cures.add_subjects(config.get('subjects', ()), [markers])}",
-        )
-    if (gone := state["last_seq"] - state["messages"]) > 0:
-        sequences = "1 sequence" if state["last_seq"] == 1 else f"{state['last_seq']:,} sequences"
-        yield Finding(
-            False,
-            f"stream {name} lacks {gone:,} of its {sequences}, so a "
-            "new projection stops with HistoryLost",
-            "restore them, or give projections allow_gaps=True",
         )

@@ -54,6 +54,8 @@ class Stream:
         self.origin = Origin.of(self.name, self.incarnation)
         self.created: str = info.get("created", "")
         self.first_sequence: int = state.get("first_seq", 0)
+        self.starts_at: int = config.get("first_seq") or 1
+        """The sequence that its very first message was given."""
         self.first_time: str = state.get("first_ts", "")
         self.read_only = read_only
         self.route = route
@@ -88,6 +90,12 @@ class Stream:
         is_bounded = max(config.get("max_msgs", 0), config.get("max_bytes", 0)) > 0
         makes_room = is_bounded and config.get("discard") == "old"
         self.drops_old_messages = bool(config.get("max_age")) or makes_room
+        self.bytes: int = state.get("bytes", 0)
+        self.max_bytes: int = max(config.get("max_bytes", 0), 0)
+        self.max_messages: int = max(config.get("max_msgs", 0), 0)
+        self.denies_delete = bool(config.get("deny_delete"))
+        self.denies_purge = bool(config.get("deny_purge"))
+        self.is_sealed = bool(config.get("sealed"))
         self.is_in_memory = config.get("storage") == "memory"
         self.allows_direct = bool(config.get("allow_direct"))
         self.allows_ttl = bool(config.get("allow_msg_ttl"))
@@ -95,6 +103,7 @@ class Stream:
         self.duplicate_window: float = config.get("duplicate_window", 0) / 1e9
         self.max_message: int = max(config.get("max_msg_size", 0), 0) or 2**62
         self.is_mirror = bool(mirror)
+        self.mirrored: str = mirror.get("name", "")
         self.mirrors_part = bool(mirror.get("filter_subject") or mirror.get("subject_transforms"))
         self.has_sources = bool(config.get("sources"))
         self.copies_others = self.is_mirror or self.has_sources

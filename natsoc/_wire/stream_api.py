@@ -135,6 +135,32 @@ class StreamApi:
                 watched.pop(exchange.reply_subject, None)
                 exchange.done.cancel()
 
+    async def delete(self, sequences: Sequence[int], deadline: Deadline) -> None:
+        """One that is gone already is no error.
+
+        Overwriting each on disk would take hundreds of times as long, so that is left out.
+        """
+        path = f"STREAM.MSG.DELETE.{self.stream}"
+        started = [self.api.start(path, {"seq": n, "no_erase": True}, deadline) for n in sequences]
+        try:
+            for sequence, request in zip(sequences, started, strict=True):
+                try:
+                    await self._result(request, deadline)
+                except Rejected:
+                    if await self.ask_leader([at_sequence(sequence)], deadline) != [None]:
+                        raise
+        finally:
+            for request in started:
+                request.done.cancel()
+
+    async def purge(self, filter: str, before: int, deadline: Deadline) -> None:
+        """Delete the matches below a sequence. Its cost grows with the stream."""
+        if filter and before > 1:  # The server takes an empty filter, or 0, for everything.
+            body = {"filter": filter, "seq": before}
+            await self._result(
+                self.api.start(f"STREAM.PURGE.{self.stream}", body, deadline), deadline
+            )
+
     async def describe(self, deadline: Deadline) -> Stream:
         """From whichever node answers. A `Look` has one that a call can rest on."""
         return await self.described(self.start_describing(deadline), deadline)

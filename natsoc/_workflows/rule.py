@@ -11,7 +11,7 @@ from natsoc._checks import check_time
 from natsoc._domain.history.isolation import S
 from natsoc._domain.repository import Repository
 from natsoc._domain.unit import UnitOfWork, atomically
-from natsoc._errors import InvalidInput
+from natsoc._errors import AggregateRemoved, InvalidInput
 from natsoc._format.times import to_nanoseconds
 from natsoc._tasks import is_cancelled
 
@@ -37,8 +37,11 @@ class Rule(Generic[S]):
         """Fire, if the aggregate is due at `now` and stays as it is until the commit."""
 
         async def due_in(unit: UnitOfWork) -> int | None:
-            loaded = await unit.load(self.repository, id)
-            return self.time_of(loaded.state) if loaded.version else None  # or it was purged
+            try:
+                loaded = await unit.load(self.repository, id)
+            except AggregateRemoved:
+                return None
+            return self.time_of(loaded.state) if loaded.version else None  # or it is all deleted
 
         async def fire(unit: UnitOfWork) -> Look:
             before = await due_in(unit)

@@ -89,12 +89,26 @@ class _SagaStore(KvStore[UnitOfWork]):
         return isinstance(error, Unavailable | OutcomeUnknown | Unfit)
 
     async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
-        if old and new.last_step != old.last_step:
+        is_relocated = (
+            old and old.last_step and new.last_step and old.last_step.key == new.last_step.key
+        )
+        if old and new.last_step != old.last_step and not is_relocated:
             if new.state == "replaced":  # The next worker has to notice it too.
                 new = new._replace(last_step=old.last_step)
             else:  # A newer step vouches for this one only if the log still has it.
                 await self._check_kept(old.last_step)
         return await super().swap(old, new)
+
+    async def relocated(self, new: StoredCheckpoint) -> StoredCheckpoint:
+        """If the target was copied too, the last step is found by its key's marker."""
+        session = self.target._connected()
+        step = new.last_step
+        if step is None or session.stream.origin.owns(step.position):
+            return new
+        _, marker = await session.head(session.stream.marker(f"key.{step.key}"), session.deadline())
+        if marker is None:
+            raise self._lost(step)
+        return new._replace(last_step=LastStep(marker.position, step.key))
 
     async def _check_kept(self, step: LastStep | None) -> None:
         if step is None:
@@ -109,8 +123,11 @@ class _SagaStore(KvStore[UnitOfWork]):
                     )
                 if stored_key_id(record, read_stamp(record)) == step.key:
                     return
-        raise TargetLost(
+        raise self._lost(step)
+
+    def _lost(self, step: LastStep) -> TargetLost:
+        return TargetLost(
             f"stream {self.target.stream} no longer has what projection {self.name} stored at "
-            f"sequence {position.sequence}: it was restored from a backup, or replaced; reset the "
-            "projection, which stores only the steps that are missing"
+            f"sequence {step.position.sequence}: it was restored from a backup, or replaced; reset "
+            "the projection, which stores only the steps that are missing"
         )

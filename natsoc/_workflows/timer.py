@@ -77,6 +77,7 @@ class Timer(Runnable):
             codecs={repository.store.name: repository.store._codec},
             kind="timer",
             allow_gaps=True,
+            drops_torn=True,
             batch_size=_BATCH,
             digest=code,
         )

@@ -172,7 +172,7 @@ async def test_whole_aggregates_can_be_picked_from_a_file(natsoc, natsoc_log, tm
 
 
 def test_a_layout_that_nothing_names_is_told_of_and_a_given_one_decides():
-    rows = [(1, "a.b.1.X", 1), (2, "a.b.2.X", 1), (3, "a.b.1.Y", 2)]
+    rows = [(1, "a.b.1.X", 1, False), (2, "a.b.2.X", 1, False), (3, "a.b.1.Y", 2, False)]
     assert check_versions(lambda: rows, Aggregates(None, "S")) == ([], ["a"])
     assert check_versions(lambda: rows, Aggregates(["a.b.{id}.{type}"], "S")) == ([], [])
     ((place, _),), _ = check_versions(lambda: rows, Aggregates(["a.b.{type}.{id}"], "S"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -29,6 +28,7 @@ from natsoc import (
     atomically,
 )
 from natsoc.privacy import Erased, Keyring, Personal
+from tests.cli.support import finish, process
 from tests.support import PATIENCE, api, running, until
 
 PAGE = Path(__file__).parents[2] / "docs" / "operations.md"
@@ -271,8 +271,7 @@ async def roll_back(nc, backup):
 
 
 async def repair(nc, stream):
-    """Runs the page's own repair."""
-    blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
-    (code,) = [block for block in blocks if "def drop_torn_commit" in block]
-    exec(code, names := {})
-    return await names["drop_torn_commit"](nc.jetstream(timeout=PATIENCE), stream)
+    """Runs `natsoc repair`, and returns the sequences that it deleted."""
+    async with process(nc.connected_url.geturl(), "repair", stream, "--yes", "--json") as child:
+        (outcome,) = (await finish(child)).objects
+    return outcome["deleted"]

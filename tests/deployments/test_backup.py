@@ -113,12 +113,12 @@ async def test_a_stream_that_ends_inside_a_commit_is_refused_until_repaired(nc):
     await api(nc, "STREAM.DELETE.NEW")
     await edit_stream(nc, STREAM, subjects=config["subjects"])
 
-    assert await repair(nc, STREAM) == [3, 2]
+    assert await repair(nc, STREAM) == [2, 3]
     async with log.connect(nc):
         assert (await shop.orders.load("a")).state.cents == 9
         done = await atomically(log, move, key="move")
         assert not done.duplicate
-        view, seen = shop.view(allow_gaps=True)
+        view, seen = shop.view()
         async with running(view):
             await view.wait(done.position)
         assert seen == [("a", 1, 9), ("a", 2, -5), ("b", 1, 5)]

@@ -12,6 +12,7 @@ from natsoc import (
     Guard,
     HistoryLost,
     KvCheckpoint,
+    Log,
     Message,
     NatsocError,
     Rejected,
@@ -123,9 +124,12 @@ async def test_a_full_store_refuses_a_single_message(store):
 @pytest.mark.parametrize("store", STORES.values(), ids=STORES)
 async def test_a_full_store_tears_a_commit_on_one_node_and_the_writer_is_told(store):
     async with Server(config=store) as server, client(server.url) as nc:
+        await api(nc, "STREAM.CREATE.BALLAST", {"name": "BALLAST"})
+        await nc.jetstream().publish("BALLAST", BLOCK * 8)
         async with new_log().connect(nc) as log:
             acknowledged, error = await fill(log, 8)
         assert isinstance(error, HistoryLost), error
+        await api(nc, "STREAM.PURGE.BALLAST")  # which makes room for the repair's record
         assert 0 < len(await repair(nc, STREAM)) < 8
         async with log.connect(nc):
             assert len([record async for record in log.replay()]) == acknowledged > 0
@@ -222,6 +226,7 @@ async def test_the_whole_commits_before_the_cut_of_a_chain_stand():
                 calls = (orders.execute("a", pay(1, 1, 1), metadata=metadata) for _ in range(12))
                 results += await asyncio.gather(*calls, return_exceptions=True)
             whole = [result for result in results if not isinstance(result, Exception)]
+        async with Log(STREAM, read_only=True).connect(nc) as log:
             records = [record async for record in log.replay()]
         assert results[: len(whole)] == whole and len(records) // 3 == len(whole)
         assert [done.position for done in whole] == [r.position for r in records[2::3]]

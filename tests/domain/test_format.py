@@ -23,6 +23,7 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"
 VECTORS = json.loads((DOCS / "format-vectors.json").read_text(encoding="utf-8"))
 STORED = json.loads((HERE / "stream-v1.json").read_text(encoding="utf-8"))
+LATER_FIELDS = {"exact", "stores", "began", "older_keys", "zones", "first_head", "last_event"}
 
 
 def test_id_vectors():
@@ -193,10 +194,7 @@ async def test_the_same_calls_still_write_the_same_messages(site):
     for ours, theirs in zip(now[1:], then[1:], strict=True):
         (entry,), (earlier,) = ours["messages"], theirs["messages"]
         assert re.sub(r"\.[0-9a-f]{16}$", "", entry["subject"]) == earlier["subject"]
-        assert (
-            json.loads(entry["data"]).keys() - {"exact", "stores", "began", "older_keys", "zones"}
-            == json.loads(earlier["data"]).keys()
-        )
+        assert json.loads(entry["data"]).keys() - LATER_FIELDS == json.loads(earlier["data"]).keys()
 
 
 @pytest.mark.parametrize("case", VECTORS["checkpoints"])

@@ -67,7 +67,7 @@ class Chaining(RuleBasedStateMachine):
             saw = call.saw[filter] = base.state if base else view.state
             events = [b"event %d" % next(self.numbers) for _ in range(count)]
             after = saw + events
-            step = Step(lane, view, lane.changes, base, lane.tip, (), len(after), after, {})
+            step = Step(lane, view, lane.changes, base, lane.tip, (), len(after), after, {}, False)
             step.drafts, step.sizes = events, (10,) * count
             call.steps.append(step)
         self.deciding.append(call)

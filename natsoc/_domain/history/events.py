@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 from operator import attrgetter, lt
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from natsoc._domain.history.tip import (
     BadLinks,
@@ -18,13 +18,15 @@ from natsoc._domain.history.tip import (
     plan_fetches,
     read_links,
     relink,
+    tip_at,
 )
 from natsoc._errors import HistoryLost
-from natsoc._format.commits import commit_end, count_until, event_id
+from natsoc._format.commits import commit_end, count_until
 from natsoc._format.events import next_version, stored_version
 from natsoc._format.keys import KeyedCommit
-from natsoc._format.links import SMALL_SCALE
+from natsoc._format.links import SMALL_SCALE, HistoryLinks
 from natsoc._format.record import Record, stored_size
+from natsoc._format.removals import is_removal
 from natsoc._format.subjects import matches
 from natsoc._format.tokens import Position
 from natsoc._log.session import NO_EVENTS, Era, Session, Tip
@@ -87,9 +89,15 @@ class AggregateHistory:
     head: Record | None
     deadline: Deadline  # replaced by a later one while a long read makes progress
     era: Era
+    is_purged: bool = False
+    """Whether a read has found the events before its `Removed` gone. It then gives the rest."""
     _scanned: Events | None = None
     _head_checked: bool = False
     _parsed: tuple[Linked | None] | None = None
+
+    @property
+    def is_removed(self) -> bool:
+        return self.head is not None and is_removal(self.head)
 
     @property
     def _top(self) -> Linked | None:
@@ -173,9 +181,7 @@ class AggregateHistory:
         if known.version and not known.is_at(records.pop(0)[1]):
             return None
         self.deadline = self.session.deadline()
-        return Events(
-            Tip(version, last.sequence, event_id(last), top.links.without_runs()), records
-        )
+        return Events(tip_at(last, version, top.links.without_runs()), records)
 
     async def linked_after(self, sequence: int, version: int | None) -> list[Numbered] | None:
         """The next few records after `sequence`, if the links hold. It checks for no tear.
@@ -282,7 +288,8 @@ class AggregateHistory:
         while page := await scan.page(self.deadline):
             for record in page:
                 if (following := next_version(record, version)) > version + 1:
-                    await self._confirm_gap(previous, version, record)
+                    if await self._is_gap(previous, record):
+                        return await self._after_purge() or _raise_gap(self.filter, version, record)
                     scan = self.session.scan(
                         self.filter, previous, head.sequence, head, is_narrow=True
                     )
@@ -292,18 +299,41 @@ class AggregateHistory:
                 progress += 1 + stored_size(record) // 1024
             if progress >= _PROGRESS and scan.cursor < scan.last:
                 self.deadline, progress = self.session.deadline(), 0
+        if previous < head.sequence and (left := await self._after_purge()):
+            return left
         return Events(relink(start, records), records)
 
-    async def _confirm_gap(self, previous: int, version: int, record: Record) -> None:
-        """Raise if the leader too has nothing between `previous` and `record`."""
-        session, sequence = self.session, record.sequence
-        following = await session.next_match(self.filter, previous, self.deadline, sequence)
-        if following is None or following.sequence >= sequence:
-            raise HistoryLost(
-                f"{self.filter} jumps from version {version} to {stored_version(record)} at "
-                f"sequence {record.sequence}: events were deleted, purged or have expired; restore "
-                "them from a backup"
-            )
+    async def _is_gap(self, previous: int, record: Record) -> bool:
+        """Whether the leader too has nothing between `previous` and `record`."""
+        sequence = record.sequence
+        following = await self.session.next_match(self.filter, previous, self.deadline, sequence)
+        return following is None or following.sequence >= sequence
+
+    async def _after_purge(self) -> Events | None:
+        """For a history that lacks events: what a purge leaves, or `None` if it is not removed.
+
+        It may have been removed and purged since its head was read.
+        """
+        _, head = await self.session.head(self.filter, self.deadline)
+        if head is None or not is_removal(head):
+            return None
+        self.head = head
+        self._parsed = None
+        self.is_purged = True
+        records: list[Numbered] = []
+        scan = self.session.scan(self.filter, 0, head.sequence, head, is_narrow=True)
+        while page := await scan.page(self.deadline):
+            records += [(next_version(each, 0), each) for each in page if is_removal(each)]
+            self.deadline = self.session.deadline()
+        return Events(tip_at(head, next_version(head, 0), HistoryLinks()), records)
+
+
+def _raise_gap(filter: str, version: int, record: Record) -> NoReturn:
+    raise HistoryLost(
+        f"{filter} jumps from version {version} to {stored_version(record)} at sequence "
+        f"{record.sequence}: events were deleted, purged or have expired; restore them from a "
+        "backup"
+    )
 
 
 def _in_order(found: dict[int, Record], after: int, until: int) -> list[Numbered] | None:

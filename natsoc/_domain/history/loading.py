@@ -5,7 +5,6 @@ what is new belongs to the lane: other loads join it, and it goes on if its call
 """
 
 import asyncio
-import math
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from natsoc._domain.history.tip import Numbered
 from natsoc._domain.history.tips import Tips
 from natsoc._domain.personal.sealing import NO_SECRETS, Secrets
 from natsoc._errors import HistoryLost, Unavailable
+from natsoc._format.removals import is_removal
 from natsoc._log.session import NO_EVENTS, KeyIndex, Lane, Session, Tip, View, collect_keys
 from natsoc._tasks import background_task, wake
 from natsoc._time import Deadline
@@ -67,6 +67,10 @@ async def at_head(
         is_ahead = view and view.tip is not views_tip and view.tip.sequence >= load.head
         if view and (is_ahead or view.tip.is_at(history.head)):
             session.telemetry.received(())
+            load.keep(view)
+        elif history.is_removed:  # It has no state, so nothing else is read.
+            view = states.empty(lane, id, history.era)
+            view.tip = await history.tip()
             load.keep(view)
         elif isinstance(states, Tips):
             view = await states.read(lane, id, view, history)
@@ -201,6 +205,8 @@ class _Load:
         states = self.states
         if view is None or not view.tip.version:  # Any history can follow an empty one.
             view = self._empty()
+        if new.tip.is_removed:  # since its head was read
+            return view.moved_to(new.tip, view.state)
         state = await _evolve(states, view.state, new.records, secrets, view.keys)
         return view.moved_to(states.tip_after(view.tip, new), states.isolate(state, view.state))
 
@@ -208,18 +214,13 @@ class _Load:
 async def replay(
     states: States[S, E],
     session: Session,
-    start: Isolated[S],
     records: Sequence[Numbered],
     deadline: Deadline,
-    before: float = math.inf,
 ) -> S:
-    """The state after a part of a history, which may stop short of its head.
-
-    Records from the sequence `before` on are not folded, but an `Erased` among them counts.
-    """
+    """The state after the first part of a history. From its `Removed` on, nothing is folded."""
     secrets = await states.codec.unseal(session, [record for _, record in records], deadline)
-    earlier = [numbered for numbered in records if numbered[1].sequence < before]
-    return await _evolve(states, start, earlier, secrets, None)
+    earlier = [numbered for numbered in records if not is_removal(numbered[1])]
+    return await _evolve(states, states.initial(), earlier, secrets, None)
 
 
 async def _evolve(

@@ -1,5 +1,6 @@
 """States saved as JSON, so that a long history need not be read from its start."""
 
+import asyncio
 from dataclasses import is_dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic
@@ -19,9 +20,10 @@ from natsoc._errors import InvalidInput
 from natsoc._format.buckets import check_bucket_name
 from natsoc._format.keys import KeyedCommit
 from natsoc._format.links import HistoryLinks
-from natsoc._format.snapshots import Snapshot, snapshot_key
+from natsoc._format.snapshots import Snapshot, keys_of, snapshot_key
 from natsoc._format.zones import Zones
 from natsoc._log.session import Bucket, Hints, KeyIndex, Session, Tip, View
+from natsoc._tasks import run_together
 from natsoc._telemetry import Warnings, logger
 from natsoc._time import Deadline
 
@@ -132,8 +134,9 @@ class SnapshotStore(Generic[S]):
 
     async def save_if_due(self, session: Session, view: View, deadline: Deadline) -> None:
         tip = view.tip
-        is_due = tip.version - view.saved >= self.every and not session.stream.read_only
-        if not is_due or view.era is not session.era or tip.sequence < view.lane.tip.sequence:
+        if tip.version - view.saved < self.every or tip.is_removed or session.stream.read_only:
+            return
+        if view.era is not session.era or tip.sequence < view.lane.tip.sequence:
             return
         bucket = self._bucket(session)
         key = self._key(view.id)
@@ -163,6 +166,19 @@ class SnapshotStore(Generic[S]):
             await bucket.put(key, snapshot.to_bytes(), _brief(session, deadline))
         except Exception as error:
             logger.warning("could not save the snapshot %s: %s", key, error)
+
+    async def drop(self, session: Session, id: str, deadline: Deadline) -> None:
+        """All of a removed aggregate's, whatever code made them. A purge drops any that stay."""
+        bucket = self._bucket(session)
+        own = keys_of(self._codec.store, id)
+        brief = _brief(session, deadline)
+        try:
+            async with asyncio.timeout(brief.remaining):
+                stream = await bucket.find(brief)
+                keys = {k async for k in session.list_bucket(bucket, stream, own)} if stream else ()
+                await run_together(bucket.delete(key, brief, revision=None) for key in keys)
+        except Exception as error:
+            logger.warning("could not drop the snapshots %s: %r", own, error)
 
     def _write_state(self, state: S, key: str) -> tuple[bytes, Zones] | None:
         """`None` if it would not read back exactly."""

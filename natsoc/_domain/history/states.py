@@ -1,9 +1,9 @@
 """One repository's aggregates: its cache of views, and the state that a command decides on."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Generic
+from typing import Any, ClassVar, Generic
 
 from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.digest.folds import FoldDigest
@@ -29,6 +29,8 @@ class States(Generic[S, E]):
     cache_size: int = 0
     snapshots: SnapshotStore[S] | None = None
     isolate: type[Isolated[S]] = Isolated
+    all_snapshots: Iterable[SnapshotStore[Any]] = ()
+    """Those of every repository on its store."""
     learns_keys: ClassVar[bool] = True
     reads_events: ClassVar[bool] = True
     new_in_a_row: int = 0
@@ -107,15 +109,24 @@ class States(Generic[S, E]):
             if view is None:
                 return None
             state = view.state
+        base = others[0] if others else pending
         if others and (state := self._after_others(state, others[::-1])) is None:
             return None
-        base = others[0] if others else pending
         indexes = (view.keys,) if self.learns_keys else ()
         for other in others if indexes else ():
             if not any(index is view.keys for index in other.indexes):
                 other.indexes += indexes
         return Step(
-            lane, view, lane.changes, base, lane.tip, indexes, base.version, state, base.generations
+            lane,
+            view,
+            lane.changes,
+            base,
+            lane.tip,
+            indexes,
+            base.version,
+            state,
+            base.generations,
+            base.is_removed,
         )
 
     def step_after(self, view: View) -> Step:
@@ -124,7 +135,16 @@ class States(Generic[S, E]):
         tip = view.tip
         indexes = (view.keys,) if self.learns_keys else ()
         return Step(
-            lane, view, lane.changes, None, tip, indexes, tip.version, view.state, tip.generations
+            lane,
+            view,
+            lane.changes,
+            None,
+            tip,
+            indexes,
+            tip.version,
+            view.state,
+            tip.generations,
+            tip.is_removed,
         )
 
     def _view_at_tip(self, lane: Lane, id: str, view: View | None) -> View | None:
@@ -132,7 +152,12 @@ class States(Generic[S, E]):
 
     def _after_others(self, start: Isolated[S], steps: Sequence[Step]) -> Isolated[S] | None:
         """The state after other repositories' new events, or `None` if they cannot be folded."""
-        drafts = [self.codec.read_again(draft) for step in steps for draft in step.drafts]
+        drafts = [
+            self.codec.read_again(draft)
+            for step in steps
+            for draft in step.drafts
+            if not draft.is_removal
+        ]
         try:
             return self.apply(start, drafts)
         except InvalidInput:

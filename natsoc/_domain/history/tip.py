@@ -10,6 +10,7 @@ from natsoc._format.events import stored_version
 from natsoc._format.headers import needle
 from natsoc._format.links import LARGE, LINKS, STEPS, HistoryLinks, Run
 from natsoc._format.record import Record, find_header, stored_size, was_sourced
+from natsoc._format.removals import is_removal
 from natsoc._log.session import Tip
 
 Numbered = tuple[int, Record]
@@ -31,7 +32,11 @@ class Linked(NamedTuple):
     floor: int
 
     def tip(self, record: Record) -> Tip:
-        return Tip(self.own.version, record.sequence, event_id(record), self.links.then(self.own))
+        return tip_at(record, self.own.version, self.links.then(self.own))
+
+
+def tip_at(record: Record, version: int, links: HistoryLinks) -> Tip:
+    return Tip(version, record.sequence, event_id(record), links, is_removed=is_removal(record))
 
 
 def read_links(record: Record, floor: int = 0) -> Linked | None:
@@ -106,7 +111,7 @@ def relink(start: Tip, records: list[Numbered]) -> Tip:
     newest = records[-1][1]
     links = start.links.with_sizes([stored_size(record) for _, record in records])
     if not ascending:  # Links cannot describe a version that repeats, so later loads scan too.
-        return Tip(version, newest.sequence, event_id(newest), links.without_runs())
+        return tip_at(newest, version, links.without_runs())
 
     def is_linked(run: Run) -> bool:
         return read_links(records[run.version - start.version - 1][1]) is not None
@@ -119,4 +124,4 @@ def relink(start: Tip, records: list[Numbered]) -> Tip:
     else:
         for run in runs[:end]:
             links = links.then(run, linked=is_linked(run))
-    return Tip(version, newest.sequence, event_id(newest), links.listing(runs[end:]))
+    return tip_at(newest, version, links.listing(runs[end:]))

@@ -1,12 +1,14 @@
 """Where histories end, for `append`, which needs no state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from natsoc._domain.codec import Codec
 from natsoc._domain.event import E
 from natsoc._domain.history.events import AggregateHistory
 from natsoc._domain.history.fold import Fold
 from natsoc._domain.history.isolation import Isolated, Trusted
+from natsoc._domain.history.snapshots import SnapshotStore
 from natsoc._domain.history.states import States
 from natsoc._errors import HistoryLost
 from natsoc._log.session import NO_EVENTS, Lane, Step, Tip, View
@@ -17,10 +19,10 @@ _CACHED, _CACHED_WITH_KEYRING = 1024, 10_000
 class _Stateless(States[None, E]):
     reads_events = False
 
-    def __init__(self, codec: Codec[E]) -> None:
+    def __init__(self, codec: Codec[E], all_snapshots: Iterable[SnapshotStore[Any]] = ()) -> None:
         size = _CACHED_WITH_KEYRING if codec.sealing else _CACHED
         fold: Fold[None, E] = Fold(lambda: None, lambda *_: None)
-        super().__init__(codec, fold, size, isolate=Trusted)
+        super().__init__(codec, fold, size, isolate=Trusted, all_snapshots=all_snapshots)
 
     def _after_others(self, start: Isolated[None], steps: Sequence[Step]) -> Isolated[None]:
         return start

@@ -6,7 +6,7 @@ single node stops half way if it runs out of storage, and a backup taken under w
 
 from collections.abc import Sequence
 
-from natsoc._errors import HistoryLost
+from natsoc._errors import REPAIR_STREAM, HistoryLost
 from natsoc._format.commits import (
     Stamp,
     commit_end,
@@ -72,7 +72,7 @@ def describe_tear(stream: str, record: Record) -> Finding:
         True,
         f"stream {stream} holds only a first part of the commit at sequence {first}: the server "
         "ran out of storage, or a backup was taken under writes",
-        'delete every message of that commit, as "A torn commit" in docs/operations.md shows',
+        REPAIR_STREAM,
     )
 
 

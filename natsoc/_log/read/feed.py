@@ -12,6 +12,7 @@ from natsoc._format.subjects import check_filter
 from natsoc._format.tokens import Position
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.tail import Tail
+from natsoc._log.read.tears import Tears
 from natsoc._tasks import wake
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE
@@ -24,6 +25,7 @@ class Feed:
     def __init__(
         self,
         _reader: Reader,
+        _tears: Tears,
         filter: str | None,
         after: Position | int | None,
         _tail: Callable[[Reader, str, int, int | None], Tail] = Tail,
@@ -31,6 +33,7 @@ class Feed:
         /,
     ) -> None:
         self._reader = _reader
+        self._tears = _tears
         self._filter = ">" if filter is None else check_filter(filter)
         start = _reader.stream.check_place("after", after)
         self._tail = _tail(_reader, self._filter, start, 0 if isinstance(after, Position) else None)
@@ -115,9 +118,10 @@ class Feed:
                 if self._must_check_fit:
                     await self._reader.check_fit(self._reader.deadline())
                     self._must_check_fit = False
-                if self._on_page and self._page:
-                    await self._on_page(self._page)
-                page, self._page = self._page, []
+                page = self._page[: await self._tears.count_sound(self._page)]
+                if self._on_page and page:
+                    await self._on_page(page)
+                del self._page[: len(page)]
                 return page
             except Unavailable as error:
                 if isinstance(error, Denied) or self._reader.connection.closed:

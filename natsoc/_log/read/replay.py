@@ -13,6 +13,7 @@ from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.scan import Scan
+from natsoc._log.read.tears import Tears
 from natsoc._time import Deadline
 from natsoc._wire.stream_api import first_since
 
@@ -23,6 +24,7 @@ class Replay:
     def __init__(
         self,
         _reader: Reader,
+        _tears: Tears,
         filter: str | None,
         after: Position | int | None,
         since: datetime | None,
@@ -33,6 +35,7 @@ class Replay:
     ) -> None:
         stream = _reader.stream
         self._reader = _reader
+        self._tears = _tears
         self._filter = ">" if filter is None else check_filter(filter)
         self._after = stream.check_place("after", after)
         self._since = None if since is None else check_time("since", since)
@@ -52,6 +55,8 @@ class Replay:
         self._unchecked = False
         """Whether the stream may have been restored from a backup since the first page."""
         self._page: list[Record] = []
+        self._selected: list[Record] = []
+        """They are handed out once their commits are known not to be torn."""
         self._pending: list[Record] = []
         self._previous: Record | None = None
         self._cut = False
@@ -75,7 +80,8 @@ class Replay:
     @property
     def guard(self) -> Guard:
         """The guard for a write that rests on all of this history."""
-        unread = self._page or self._pending or self._cut or (self._unchecked and self._newest)
+        in_hand = self._page or self._selected or self._pending
+        unread = in_hand or self._cut or (self._unchecked and self._newest)
         if not self._scan or unread or self._scan.cursor < self._head:
             raise InvalidInput(
                 f"the replay of {self._filter} has not reached the newest message, so a write "
@@ -86,7 +92,7 @@ class Replay:
     async def _fill(self) -> None:
         deadline = self._reader.deadline()
         scan = self._scan = self._scan or await self._begin(deadline)
-        while not self._pending:
+        while not self._selected:
             if not (self._page or self._cut or self._limit == 0):
                 # Between two pages the caller may have paused through a restore.
                 self._unchecked |= self._after < scan.cursor < scan.last
@@ -97,8 +103,12 @@ class Replay:
                 self._unchecked = False
             if not self._page:
                 raise StopAsyncIteration
-            self._pending, self._page = self._select(self._page)[::-1], []
+            self._selected = self._select(self._page)
+            self._page = []
             deadline = self._reader.deadline()  # A page with nothing to return is progress too.
+        count = await self._tears.count_sound(self._selected)
+        self._pending = self._selected[:count][::-1]
+        del self._selected[:count]
 
     async def _begin(self, deadline: Deadline) -> Scan:
         reader, after = self._reader, self._after

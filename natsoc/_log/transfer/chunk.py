@@ -10,7 +10,7 @@ from natsoc._errors import Disallowed
 from natsoc._format import commits
 from natsoc._format.commits import COMMIT, ID, MAX_MESSAGES, new_commit_id, read_stamp
 from natsoc._format.headers import check_header, to_lines
-from natsoc._format.keys import FINGERPRINT, KEY, PERMANENT
+from natsoc._format.keys import FINGERPRINT, KEY, PERMANENT, stored_digest
 from natsoc._format.links import LINK_HEADERS
 from natsoc._format.record import TIME, Outgoing, Record, original_time, to_frames
 from natsoc._format.times import format_time
@@ -66,7 +66,7 @@ class Chunk:
         """How many messages its first commits have: up to `most`, but those of one at least."""
         if len(self.messages) <= most:
             return len(self.messages)
-        stamps = (headers[COMMIT].split() for _, _, headers in self.messages)
+        stamps = (headers.get(COMMIT, "- 1 1").split() for _, _, headers in self.messages)
         ends = (n for n, (_, place, size) in enumerate(stamps, 1) if place == size)
         return max([next(ends), *takewhile(most.__ge__, ends)])
 
@@ -81,6 +81,14 @@ class Chunk:
         return Commit(
             id, id, dict(filter(None, guards)), frames, len(frames), carried, shares=False
         )
+
+
+def bare_key_marker(stream: Stream, key_id: str, record: Record) -> Outgoing:
+    """The copy of a marker whose commit has no event left. It belongs to no commit."""
+    headers = {KEY: f"{key_id} {PERMANENT}", TIME: format_time(original_time(record))}
+    if digest := stored_digest(record):
+        headers[FINGERPRINT] = digest
+    return stream.marker(f"key.{key_id}"), b"", headers
 
 
 def restamp(stream: Stream, records: Sequence[Record]) -> list[Outgoing]:

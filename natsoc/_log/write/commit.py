@@ -179,10 +179,10 @@ def new_check() -> Commit:
     return Commit("", "", {}, [], 0, {})
 
 
-def lone_marker(subject: str) -> Commit:
-    """An empty marker that belongs to no commit."""
+def lone_marker(subject: str, data: bytes = b"") -> Commit:
+    """A marker that belongs to no commit."""
     id = new_commit_id()
-    return Commit(id, id, {}, [(subject, b"", f"{MESSAGE_ID}: {id}\r\n")], 1, {}, shares=False)
+    return Commit(id, id, {}, [(subject, data, f"{MESSAGE_ID}: {id}\r\n")], 1, {}, shares=False)
 
 
 def build(

@@ -39,6 +39,7 @@ class Tip:
     links: HistoryLinks = field(default_factory=HistoryLinks)
     generations: Mapping[str, Any] = field(default_factory=dict)
     """Of a store with a keyring."""
+    is_removed: bool = False
 
     def is_at(self, record: Record | None) -> bool:
         """Whether `record` is the last event. After a restore, another may have its sequence."""
@@ -88,10 +89,11 @@ class Step:
     tip: Tip
     indexes: tuple[KeyIndex, ...]
     """Those that get its commit's key: of each view whose state has this step's events."""
-    # The next three are as of its own events.
+    # The next four are as of its own events.
     version: int
     state: Any
     generations: Mapping[str, Any]
+    is_removed: bool
     drafts: Sequence[Any] = ()
     """Its events, which the log does not look into."""
     sizes: tuple[int, ...] = ()
@@ -217,7 +219,9 @@ class Lane:
             view = step.view
             last_event = new_event_id(commit.id, step.last_event)
             after = links.stored_at(step.sequence)
-            view.tip = Tip(step.version, step.sequence, last_event, after, step.generations)
+            view.tip = Tip(
+                step.version, step.sequence, last_event, after, step.generations, step.is_removed
+            )
             view.state = step.state
             view.era.note_newest(self.filter, step.sequence)
             self.tip = view.tip

@@ -1,0 +1,77 @@
+"""`natsoc state`."""
+
+import json as json_text
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+from pydantic_core import to_jsonable_python
+
+from natsoc._cli.application import find_repository
+from natsoc._cli.connection import ServerOptions, StreamName
+from natsoc._cli.lines import dump
+from natsoc._cli.projections import Json
+from natsoc._cli.read import A_TIME, need, parse_place, parse_time
+from natsoc._cli.terminal import printable, say
+from natsoc._domain.history.events import open_history
+from natsoc._domain.history.loading import replay
+from natsoc._domain.removal import purged, removed
+from natsoc._errors import InvalidInput
+from natsoc._format.ids import id_text
+from natsoc._format.tokens import Position
+
+_AN_END = f"a version, a position token, or {A_TIME}"
+
+
+async def state(
+    options: ServerOptions,
+    stream: StreamName,
+    id: Annotated[str, typer.Argument(metavar="ID", help="The aggregate's id, not escaped.")],
+    target: Annotated[
+        str, typer.Option("--with", metavar="MODULE:NAME", help="The Repository that folds it.")
+    ],
+    until: Annotated[str | None, typer.Option(help=f"Show it as of {_AN_END}.")] = None,
+    json: Json = False,
+) -> None:
+    """Show an aggregate's state, folded from its events by the application's code."""
+    end: Position | int | datetime | None = None
+    if until is not None and (end := parse_place(until)) is None:
+        end = need("--until", parse_time(until), _AN_END)
+    states = find_repository(target, stream)
+    store = states.codec.store
+    filter = states.codec.layout.filter(id_text(id))
+    async with options.reading(stream) as session:
+        floor = session.stream.check_position(end) if isinstance(end, Position) else 0
+        history = await open_history(session, filter, session.deadline(), floor)
+        if history.head is None:
+            await states.codec.check_new(session, id, session.deadline())
+            raise InvalidInput(f"{store} {id!r} has no events; check the id")
+        if history.is_removed and end is None:
+            error = removed(store, id)
+            error.add_note("--until shows an earlier state")
+            raise error
+        version, records = await history.select(0, end, None)
+        if history.is_purged:
+            raise purged(store, id)
+        value = to_jsonable_python(
+            await replay(states, session, records, session.deadline()),
+            fallback=_members,
+            bytes_mode="base64",
+            inf_nan_mode="strings",
+        )
+    position = str(records[-1][1].position) if records else None
+    if json:
+        print(
+            dump(
+                {"store": store, "id": id, "version": version, "position": position, "state": value}
+            )
+        )
+    else:
+        say(f"{store} {id!r} at version {version}:")
+        for line in json_text.dumps(value, indent=2, ensure_ascii=False).split("\n"):
+            print(printable(line))
+
+
+def _members(value: Any) -> object:
+    """Of an object that pydantic does not know."""
+    return getattr(value, "__dict__", None) or repr(value)
