@@ -5,7 +5,7 @@ from zlib import crc32
 
 from natsoc import Event, EventStore, Log, Repository, Snapshots
 
-SUBJECTS = ["account.>", "cell.>", "pair.>", "points.>", "ticket.>", "person.>"]
+SUBJECTS = ["account.>", "cell.>", "pair.>", "points.>", "ticket.>", "person.>", "tab.>"]
 
 
 class Stamped(Event):

@@ -1,15 +1,18 @@
 """The rules that every history must keep. Nothing here comes from natsoc.
 
 Each payload names the call that wrote it and what that call had seen, so the rules need only three
-headers of the stored format: `Natsoc-Commit`, `Natsoc-Version` and the guard's filter.
+headers of the stored format: `Natsoc-Commit`, `Natsoc-Version` and the guard's filter. `Removed`
+has no payload, and is known by `Natsoc-Removed` and its metadata. Purged events are taken from the
+purges' files, so every rule holds for them too.
 """
 
 import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from tests.faults import office_rules
+from tests.faults import office_rules, removal_rules
 from tests.faults.history import Call, History
+from tests.faults.removal_rules import SAYS_REMOVED
 
 Found = Iterator[str]
 
@@ -17,20 +20,21 @@ SLACK = 0.5
 """Seconds by which a call may pass its timeout."""
 STEPS = {"connect": 5, "erase": 6}
 """Each step of these calls has the whole timeout."""
-_STORES = ("account", "points", "ticket", "person")
+_STORES = ("account", "points", "ticket", "person", "tab")
 _DECLINED = ("refused", "no-op", "Conflict", "WrongVersion")
-_STORED_NOTHING = (*_DECLINED, "Unavailable", "Rejected", "InvalidInput", "Unsupported")
-_EXPECTED = ("ok", *_DECLINED, "cancelled", "open", "OutcomeUnknown", "Unavailable")
+_FAILED = ("Unavailable", "Rejected", "InvalidInput", "Unsupported")
+_STORED_NOTHING = (*_DECLINED, *SAYS_REMOVED, *_FAILED)
+_EXPECTED = ("ok", *_DECLINED, *SAYS_REMOVED, "cancelled", "open", "OutcomeUnknown", "Unavailable")
 
 
 def replicas_agree(history: History) -> Found:
     for node, copy in enumerate(history.evidence.copies):
-        for own, other in zip_longest(copy, history.stream):
+        for own, other in zip_longest(copy, history.left):
             if own != other:
                 yield f"node {node} has {own} where another has {other}"
                 break
     if [message["sequence"] for message in history.stream] != [*range(1, len(history.stream) + 1)]:
-        yield "the stream's sequences have a gap"
+        yield "the stream's sequences have a gap that no purge's file fills"
     if len(history.stream) < history.head:
         yield f"the stream ends at {len(history.stream)}, and once ended at {history.head}"
 
@@ -132,7 +136,7 @@ def every_commit_is_guarded(history: History) -> Found:
     for call, messages in history.commits.items():
         for name in {m.group for m in messages if m.group.startswith(_STORES)}:
             last = max(message.sequence for message in messages if message.group == name)
-            carriers = history.stream[last - 1 : messages[-1].sequence]
+            carriers = [history.raw[m.sequence] for m in messages if m.sequence >= last]
             if f"{name}.>" not in [message["guard"] for message in carriers]:
                 yield f"{call} has no guard on {name} from its last event there on"
 
@@ -212,18 +216,22 @@ def reads_are_fresh(history: History) -> Found:
 
 
 def followers_see_each_message_once(history: History) -> Found:
+    """A follower may lack only what was being purged by the time that it went past."""
     for name, lines in history.evidence.journals.items():
         for follow in (line for line in lines if line["type"] == "follow"):
             pattern = re.escape(follow["filter"]).replace(r"\*", "[^.]+").replace(">", ".+")
             matches = re.compile(pattern).fullmatch
-            fed = [(line["sequence"], line["digest"]) for line in lines if line["type"] == "fed"]
             due = (
                 (message.sequence, message.digest)
                 for message in history.messages
                 if message.sequence > follow["after"] and matches(message.subject)
             )
-            for got in fed:
-                if got != (wanted := next(due, None)):
+            for line in (line for line in lines if line["type"] == "fed"):
+                got = line["sequence"], line["digest"]
+                wanted = next(due, None)
+                while wanted and wanted[0] < got[0] and history.purged_from(wanted[0]) < line["at"]:
+                    wanted = next(due, None)
+                if got != wanted:
                     yield f"{name} was fed (sequence, digest) {got} instead of {wanted}"
                     break
             else:
@@ -250,7 +258,8 @@ def the_read_model_equals_a_replay(history: History) -> Found:
     following = dict(zip([0, *sequences], events, strict=False))
     for name, lines in history.evidence.journals.items():
         for line in (line for line in lines if line["type"] == "model"):
-            if (unseen := following.get(line["newest"])) and unseen.body["part"] > 1:
+            unseen = following.get(line["newest"])
+            if unseen and history.commits[unseen.body["call"]][0].sequence <= line["newest"]:
                 yield f"{name} saw the read model inside a commit, at {line['newest']}"
             elif unseen and unseen.sequence <= line["waited"]:
                 yield f"{name} waited for {line['waited']}, and saw only {line['newest']}"
@@ -304,6 +313,7 @@ RULES = [
     followers_see_each_message_once,
     the_read_model_equals_a_replay,
     *office_rules.RULES,
+    *removal_rules.RULES,
     calls_end_in_time,
     only_natsoc_errors_escape,
     work_resumes,

@@ -28,17 +28,27 @@ from tests.faults.settings import STREAM, Settings
 from tests.faults.writes import (
     MIX,
     OFFICE_WRITES,
+    TAB_MIX,
     WRITES,
     pick,
     pick_hot,
     pick_owner,
     pick_person,
+    pick_tab,
     plan,
 )
 
 _FILTERS = [">", "account.>", "pair.*.left"]
 _OPEN = ("OutcomeUnknown", "cancelled")
-_SETTLED = ("ok", "no-op", "refused", "Conflict", "WrongVersion")
+_SETTLED = (
+    "ok",
+    "no-op",
+    "refused",
+    "Conflict",
+    "WrongVersion",
+    "AggregateRemoved",
+    "removed already",
+)
 
 
 class Client:
@@ -56,6 +66,8 @@ class Client:
             from tests.faults.office import Office
 
             self.bank = Office(log, self.journal, self.caller.new_id)
+            if "tabs" in self.office:
+                self.bank.open_tabs()
             self.workers = {n: w for n, w in self.bank.workers.items() if n in self.office}
         else:
             self.bank, self.workers = Bank(log), {}
@@ -98,6 +110,8 @@ class Client:
                 if "erasure" in self.office:
                     workers.create_task(self.erase(self.random("eraser")))
                     workers.create_task(self.read_notes(self.random("notes")))
+                if "tabs" in self.office:
+                    workers.create_task(self.read_tabs(self.random("tabs")))
                 await finish
                 self.working = False
             print("quiet", flush=True)
@@ -131,6 +145,8 @@ class Client:
     async def write(self, number: int) -> None:
         random, own = self.random(f"writer {number}"), [f"{self.number}-{number}{c}" for c in "abc"]
         mix = MIX | {kind: 10 for kind, part in OFFICE_WRITES.items() if part in self.office}
+        if "tabs" in self.office:
+            mix |= TAB_MIX
         mix = {kind: mix[kind] for kind in self.settings.writes or mix}
         while self.working:
             (kind,) = random.choices(list(mix), list(mix.values()))
@@ -220,6 +236,19 @@ class Client:
             run = partial(self.bank.read_notes, id, until)
             await self.caller.call(
                 self.caller.new_id(), run, random, kind="notes", group=f"person.{id}"
+            )
+            await asyncio.sleep(random.uniform(0, 0.1))
+
+    async def read_tabs(self, random: Random) -> None:
+        reads = {"load tab": self.bank.tabs.load, "read tab": self.bank.tabs.read}
+        while self.working:
+            kind = random.choice(list(reads))
+            tab = pick_tab(random)
+            at_least = self.heard() if random.random() < 0.5 else None
+            run = partial(reads[kind], tab, at_least)
+            floor = at_least.sequence if at_least else 0
+            await self.caller.call(
+                self.caller.new_id(), run, random, kind=kind, tab=tab, at_least=floor
             )
             await asyncio.sleep(random.uniform(0, 0.1))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nats
 
+from tests.faults.evidence import plain
 from tests.faults.settings import STREAM
 from tests.support import routed
 
@@ -97,26 +98,18 @@ async def _read_on(url: str, copy: list[dict], last: int) -> None:
     async with _connect(url) as nc:
         while (first := copy[-1]["sequence"] + 1 if copy else 1) <= last:
             inbox = await nc.subscribe(nc.new_inbox())
-            query = json.dumps({"seq": first, "batch": min(2000, last + 1 - first)}).encode()
+            size = min(2000, last + 1 - first)
+            # Without a subject, the server gives nothing if the first sequence has been purged.
+            query = json.dumps({"seq": first, "next_by_subj": ">", "batch": size}).encode()
             await nc.publish(f"$JS.API.DIRECT.GET.{STREAM}", query, reply=inbox.subject)
             try:
                 while "Nats-Sequence" in (message := await inbox.next_msg(5)).headers:
-                    copy.append(_plain(message))
+                    headers = message.headers
+                    sequence = int(headers["Nats-Sequence"])
+                    data = message.data.decode()
+                    copy.append(plain(sequence, headers["Nats-Subject"], data, headers))
             except (nats.errors.TimeoutError, nats.errors.NoRespondersError):
                 return
             await inbox.unsubscribe()
             if not copy or copy[-1]["sequence"] < first:
                 return
-
-
-def _plain(message) -> dict:
-    headers = message.headers
-    return {
-        "sequence": int(headers["Nats-Sequence"]),
-        "subject": headers["Nats-Subject"],
-        "data": message.data.decode(),
-        "commit": headers.get("Natsoc-Commit"),
-        "version": headers.get("Natsoc-Version"),
-        "guard": headers.get("Nats-Expected-Last-Subject-Sequence-Subject"),
-        "batch": headers.get("Nats-Batch-Id"),
-    }

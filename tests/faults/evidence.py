@@ -22,6 +22,31 @@ class Evidence:
     """The sequences that the read model was given, in order."""
     balances: dict[str, int] = field(default_factory=dict)
     stderr: dict[str, str] = field(default_factory=dict)
+    files: dict[str, list[dict]] = field(default_factory=dict)
+    """The messages in each purge's file, by its name."""
+
+
+def plain(sequence: int, subject: str, data: str, headers: dict[str, str]) -> dict:
+    """What the checker needs of a message."""
+    return {
+        "sequence": sequence,
+        "subject": subject,
+        "data": data,
+        "commit": headers.get("Natsoc-Commit"),
+        "version": headers.get("Natsoc-Version"),
+        "guard": headers.get("Nats-Expected-Last-Subject-Sequence-Subject"),
+        "batch": headers.get("Nats-Batch-Id"),
+        "metadata": headers.get("Natsoc-Metadata"),
+        "is_removal": "Natsoc-Removed" in headers,
+    }
+
+
+def _exported(path: Path) -> list[dict]:
+    """A file that lacks its closing line cannot be imported, and so keeps nothing."""
+    lines = read_lines(path)
+    if not lines or not lines[-1].get("natsoc_end"):
+        return []
+    return [plain(m["sequence"], m["subject"], m["data"], m["headers"]) for m in lines[1:-1]]
 
 
 def load(folder: Path) -> Evidence:
@@ -31,6 +56,7 @@ def load(folder: Path) -> Evidence:
         journals={path.stem: read_lines(path) for path in sorted(folder.glob("client-*.jsonl"))},
         copies=[read_lines(path) for path in sorted(folder.glob("stream-*.jsonl"))],
         stderr={path.stem: path.read_text() for path in folder.glob("*.stderr")},
+        files={path.name: _exported(path) for path in folder.glob("purge-*.jsonl")},
     )
     if evidence.settings["projection"]:
         with closing(sqlite3.connect(folder / "model.db")) as db:

@@ -20,7 +20,7 @@ from tests.faults.settings import STREAM, Settings
 from tests.promises.support import RELEASED, unpack
 from tests.support import until
 
-_PATIENCE = 90
+PATIENCE = 90
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 CREATE TABLE applied (sequence INTEGER, account TEXT, amount INTEGER);
@@ -42,6 +42,8 @@ class World:
     cluster: Cluster | None = None
     servers: tuple[Server, ...]
     clients: list[ClientProcess]
+    purge_proxies: list[FaultProxy]
+    """`natsoc purge` reaches each node through one of these."""
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.settings = settings
@@ -59,19 +61,19 @@ class World:
     def projected(self) -> int:
         if not self.settings.projection:
             return 0
-        with closing(sqlite3.connect(self.folder / "model.db", timeout=_PATIENCE)) as db:
+        with closing(sqlite3.connect(self.folder / "model.db", timeout=PATIENCE)) as db:
             return db.execute("SELECT count(*) FROM applied").fetchone()[0]
 
     async def until(self, what: str, condition: Callable[[], bool], work=lambda: 0) -> None:
         """A slow machine is not stuck: the wait goes on for as long as `work()` changes."""
-        deadline, done = monotonic() + _PATIENCE, work()
+        deadline, done = monotonic() + PATIENCE, work()
         while not condition():
             if monotonic() > deadline and done != (done := work()):
-                deadline = monotonic() + _PATIENCE
+                deadline = monotonic() + PATIENCE
             if any(client.crashed for client in self.clients):
                 raise Stuck(f"a client crashed before {what}")
             if monotonic() > deadline:
-                raise Stuck(f"{_PATIENCE} s passed without {what}")
+                raise Stuck(f"{PATIENCE} s passed without {what}")
             await asyncio.sleep(0.02)
 
     async def progress(self, commits: int, client: ClientProcess | None = None) -> None:
@@ -103,6 +105,9 @@ async def run(settings: Settings, folder: Path, schedule: Callable[[World], Awai
         stack.callback(world.journal.close)
         await _start_servers(world, stack)
         await _start_clients(world, stack)
+        world.purge_proxies = [
+            await stack.enter_async_context(FaultProxy(server.url)) for server in world.servers
+        ]
         world.journal.write("start", server=world.servers[0].version)
         try:
             for client in world.clients:
@@ -128,7 +133,7 @@ async def _note_health(world: World) -> bool:
 
     answers: list[str] = []
     with suppress(TimeoutError):
-        await until(are_healthy, _PATIENCE)
+        await until(are_healthy, PATIENCE)
     world.journal.write("health", nodes=answers)
     return set(answers) == {"ok"}
 
@@ -143,7 +148,7 @@ async def _start_servers(world: World, stack: AsyncExitStack) -> None:
     for n, server in enumerate(world.servers):
         keep = (world.folder / f"server-{n}.log").write_bytes
         stack.callback(lambda s=server, keep=keep: keep(s._process._output.read_bytes()))
-    log = Log(STREAM, subjects=SUBJECTS, replicas=replicas, timeout=_PATIENCE)
+    log = Log(STREAM, subjects=SUBJECTS, replicas=replicas, timeout=PATIENCE)
     async with log.connect(world.servers[0].url):
         await world.leader()
 

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from zlib import crc32
 
 from tests.faults.evidence import Evidence
@@ -13,7 +14,7 @@ from tests.faults.evidence import Evidence
 
 @dataclass(slots=True)
 class Stored:
-    """A message of the final stream, other than a marker."""
+    """A message of the final stream or of a purge's file, other than a marker."""
 
     sequence: int
     subject: str
@@ -21,6 +22,7 @@ class Stored:
     version: str | None
     digest: int
     group: str
+    is_removal: bool
 
 
 @dataclass(slots=True)
@@ -36,6 +38,12 @@ class Call:
     @property
     def outcome(self) -> str:
         return self.end["outcome"]
+
+    @property
+    def tab(self) -> str | None:
+        """The group of the tab that it is about, if any."""
+        id = self.start.get("spec", self.start).get("tab")
+        return id and f"tab.{id}"
 
     @property
     def seconds(self) -> float:
@@ -76,7 +84,21 @@ def group_of(subject: str) -> str:
 class History:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
-        self.stream = max(evidence.copies, key=len)
+        self.left = max(evidence.copies, key=len)
+        """The final stream, with its gaps."""
+        self.purged = _purged(evidence, self.left)
+        """By sequence, the messages that are only in a purge's file."""
+        self.stream = self.left
+        """The stream as if nothing had been purged, so that the rules hold for those too."""
+        if self.purged:
+            self.stream = sorted([*self.left, *self.purged.values()], key=itemgetter("sequence"))
+        self.raw = {message["sequence"]: message for message in self.stream}
+        self.purges = [line for line in evidence.run if line["type"] == "purge"]
+        """Each run of `natsoc purge`."""
+        self._purged_from: dict[int, float] = {}
+        for purge in self.purges:
+            for message in evidence.files.get(purge["file"], ()):
+                self._purged_from.setdefault(message["sequence"], purge["start"])
         self.messages = [_stored(m) for m in self.stream if not m["subject"].startswith("_natsoc.")]
         self._commit_at = {
             m["sequence"]: m["commit"].split()[0] for m in self.stream if m["commit"]
@@ -110,6 +132,10 @@ class History:
         index = bisect_right(self._acked, sequence - 1)
         return self._ack_times[index] if index < len(self._acked) else math.inf
 
+    def purged_from(self, sequence: int) -> float:
+        """The earliest time at which that message can have been deleted."""
+        return self._purged_from.get(sequence, math.inf) if sequence in self.purged else math.inf
+
     def newest_before(self, first: Stored, filter: str) -> int:
         """The last match before a commit. For the whole stream, that may be another's marker."""
         if filter != ">":
@@ -131,6 +157,9 @@ class History:
         journals = self.evidence.journals.values()
         return [line for lines in journals for line in lines if line["type"] == type]
 
+    def has_drained(self, worker: str) -> bool:
+        return any(line["worker"] == worker for line in self.lines("drained"))
+
     @property
     def chained(self) -> set[str]:
         """The calls whose commit follows another on the same account in one batch."""
@@ -139,8 +168,8 @@ class History:
             for group in self.groups_of("account").values()
             for earlier, later in pairwise(group.messages)
             if earlier.body["call"] != later.body["call"]
-            and (batch := self.stream[later.sequence - 1].get("batch"))
-            and batch == self.stream[earlier.sequence - 1].get("batch")
+            and (batch := self.raw[later.sequence].get("batch"))
+            and batch == self.raw[earlier.sequence].get("batch")
         }
 
     def met_isolation(self, call: Call) -> bool:
@@ -167,13 +196,28 @@ def _overlaps(call: Call, start: float, end: float) -> bool:
     return start <= call.end["at"] and call.start["at"] <= end
 
 
+def _purged(evidence: Evidence, left: list[dict]) -> dict[int, dict]:
+    """A file numbers its share of a commit anew, so each gets back the place that it had."""
+    present = {message["sequence"] for message in left}
+    purged = {}
+    for messages in evidence.files.values():
+        for message in (m for m in messages if m["sequence"] not in present):
+            body = _stored(message).body
+            stamp = f"{message['commit'].split()[0]} {body['part']} {body['of']}"
+            purged[message["sequence"]] = message | {"commit": stamp}
+    return purged
+
+
 def _stored(message: dict) -> Stored:
     subject, data = message["subject"], message["data"]
     digest = crc32((subject + data).encode())
     body, group = json.loads(data), group_of(subject)
     if subject.endswith(".Erased"):  # natsoc's own event names no call.
         body |= {"call": message["commit"].split()[0], "by": "erase", "part": 1, "of": 1}
-    return Stored(message["sequence"], subject, body, message["version"], digest, group)
+    is_removal = message.get("is_removal", False)
+    if is_removal:
+        body = json.loads(message["metadata"])
+    return Stored(message["sequence"], subject, body, message["version"], digest, group, is_removal)
 
 
 def _calls(lines: list[dict]) -> list[Call]:

@@ -11,6 +11,7 @@ from urllib.parse import urlparse
 from tests import changes
 from tests.faults import copies
 from tests.faults.harness import Stuck, World
+from tests.faults.purges import Purger
 from tests.faults.settings import STREAM
 from tests.faults.writes import pick_hot
 from tests.support import client as plain_client
@@ -140,6 +141,7 @@ class Nemesis:
         world = self.world
         await copies.begin_new_file(nodes[0].url)
         proxies = [proxy for client in world.clients for proxy in client.proxies]
+        proxies += world.purge_proxies
         # One read that got through after the restart would bring the history back into memory.
         gates = [proxy.drop_request(count=10**9) for proxy in proxies]
         await asyncio.gather(*(node.stop() for node in nodes))
@@ -268,7 +270,7 @@ async def storm(world: World, *, longest: float, calm: int, enough=None, servers
     """Server faults and client faults side by side, in rounds that have every kind.
 
     It ends after one round, or else once `enough()`. The clients must make `calm` commits between
-    two server faults.
+    two server faults. If there are tabs, purges run meanwhile, and a complete one follows.
     """
 
     async def lane(name: str, faults: list[str], commits: int) -> None:
@@ -284,7 +286,18 @@ async def storm(world: World, *, longest: float, calm: int, enough=None, servers
 
     servers = servers or (CLUSTER_FAULTS if world.cluster else SINGLE_FAULTS)
     # Not a task group: a lane that is cancelled would leave its fault in place.
-    lanes = lane("servers", servers, calm), lane("clients", CLIENT_FAULTS, calm // 4)
-    for outcome in await asyncio.gather(*lanes, return_exceptions=True):
+    lanes = [
+        asyncio.create_task(lane("servers", servers, calm)),
+        asyncio.create_task(lane("clients", CLIENT_FAULTS, calm // 4)),
+    ]
+
+    def is_over() -> bool:
+        return all(task.done() for task in lanes)
+
+    purger = Purger(world) if "tabs" in world.settings.office else None
+    purging = [purger.purge_until(is_over, 2 * calm)] if purger else []
+    for outcome in await asyncio.gather(*lanes, *purging, return_exceptions=True):
         if outcome:
             raise outcome
+    if purger:
+        await purger.complete_one()

@@ -30,7 +30,7 @@ from natsoc.privacy import Erased, Keyring, Personal
 from tests.faults.bank import Bank, Moved, Stamped
 from tests.faults.journal import Journal
 
-_LEASE = 2
+LEASE = 2
 _PARK_AFTER = 2
 _ONE_FAILS_IN = 100
 _LATENESS = 60
@@ -76,6 +76,7 @@ def evolve_notes(notes: str, event: Noted | Erased) -> str:
 class Office(Bank):
     def __init__(self, log: Log, journal: Journal, new_id: Callable[[], str]) -> None:
         super().__init__(log)
+        self.tabs = None
         self.steps = 0
         """Calls of the workers' functions, which show that a backlog is shrinking."""
         self._journal, self._new_id, self._failures = journal, new_id, Counter()
@@ -90,18 +91,24 @@ class Office(Bank):
             "mails",
             [self.store],
             self._send,
-            checkpoint=KvCheckpoint(lease=_LEASE),
+            checkpoint=KvCheckpoint(lease=LEASE),
             concurrency=16,
             park_after=_PARK_AFTER,
         )
-        steps = LogCheckpoint(log, lease=_LEASE)
+        steps = LogCheckpoint(log, lease=LEASE)
         self.workers = {
             "mails": self.mails,
             "saga": Projection("saga", [self.store], self._award, checkpoint=steps, concurrency=16),
             "timer": Timer(
-                "timer", self.tickets, due=lambda t: t.due, work=self._expire, lease=_LEASE
+                "timer", self.tickets, due=lambda t: t.due, work=self._expire, lease=LEASE
             ),
         }
+
+    def open_tabs(self) -> None:
+        from tests.faults.tabs import Tabs  # A released natsoc lacks what that module imports.
+
+        self.tabs = Tabs(self, self._journal)
+        self.workers["tabs"] = self.tabs.projection
 
     async def _send(self, event: Recorded[Moved], _: None) -> None:
         """Some mails are slow, and some fail in each process until they have been parked."""

@@ -12,10 +12,6 @@ from tests.faults.history import Call, History, Stored
 Found = Iterator[str]
 
 
-def _has_drained(history: History, worker: str) -> bool:
-    return any(line["worker"] == worker for line in history.lines("drained"))
-
-
 def _returned(history: History, kind: str) -> list[Call]:
     return [call for call in history.calls if (call.start["kind"], call.outcome) == (kind, "ok")]
 
@@ -35,7 +31,7 @@ def mail_is_sent_in_order(history: History) -> Found:
     for call in _returned(history, "wait for mails"):
         if all_sent[bisect_right(sequences, call.start["until"])] > call.end["at"]:
             yield f"{call} returned with mail up to {call.start['until']} still to send"
-    for sequence in sequences if _has_drained(history, "mails") else ():
+    for sequence in sequences if history.has_drained("mails") else ():
         if ended[sequence] == math.inf and sequence <= history.last_acknowledged:
             yield f"sequence {sequence} was never mailed"
 
@@ -47,7 +43,7 @@ def each_step_is_stored_once(history: History) -> Found:
         if step.body["source"] < newest[step.group]:
             yield f"the step for {step.body['source']} follows that for {newest[step.group]}"
         newest[step.group] = step.body["source"]
-    is_drained = _has_drained(history, "saga")
+    is_drained = history.has_drained("saga")
     for event in history.messages_of("account"):
         most = int(event.body["part"] == 1 and event.body["amount"] > 0)
         least = most if is_drained and event.sequence <= history.last_acknowledged else 0
@@ -57,7 +53,7 @@ def each_step_is_stored_once(history: History) -> Found:
 
 def deadlines_fire_once(history: History) -> Found:
     """A firing follows directly on a deadline that has come, and none is left at the end."""
-    is_drained = _has_drained(history, "timer")
+    is_drained = history.has_drained("timer")
     for name, group in history.groups_of("ticket").items():
         due = None
         for event in group.messages:

@@ -1,9 +1,12 @@
-"""Bugs to plant in a client process, to show that the checker catches them.
+"""Bugs to plant in a client process or in a purge, to show that the checker catches them.
+
+`python -m tests.faults.plants PLANT ARGUMENT...` is the `natsoc` command with such a bug.
 
 `patch.object` raises if natsoc no longer has the attribute, so a plant cannot quietly do nothing.
 """
 
 import os
+import sys
 from contextvars import ContextVar
 from unittest.mock import patch
 
@@ -222,6 +225,41 @@ def old_probe() -> None:
     patch.object(acks, "probe", probe).start()
 
 
+def reopened_aggregate() -> None:
+    """A command goes ahead although its aggregate is removed."""
+    from natsoc._domain.attempt import Attempt
+
+    run_decide = Attempt.run_decide
+
+    def overlook_removal(self, step, *args):
+        step.is_removed = False
+        return run_decide(self, step, *args)
+
+    patch.object(Attempt, "run_decide", overlook_removal).start()
+
+
+def unrecorded_purge() -> None:
+    """A purge deletes without having recorded the sequences."""
+    from natsoc._cli.deleting import Deletion
+
+    async def record_nothing(_):
+        return 0
+
+    patch.object(Deletion, "record", record_nothing).start()
+
+
+def short_file() -> None:
+    """A purge leaves the first event of each aggregate out of its file."""
+    from natsoc._cli.files import ExportWriter
+
+    add = ExportWriter.add
+
+    def skip_first_events(self, records):
+        add(self, [each for each in records if each.stored_headers["Natsoc-Version"] != "1"])
+
+    patch.object(ExportWriter, "add", skip_first_events).start()
+
+
 PLANTS = {
     plant.__name__: plant
     for plant in (
@@ -229,5 +267,12 @@ PLANTS = {
         *(pending_refusal, no_base, first_guard_only, old_probe),
         *(trusted_turn, endless_patience),
         *(nothing_held_back, forgetful_saga, trusted_index, kept_keys),
+        *(reopened_aggregate, unrecorded_purge, short_file),
     )
 }
+
+if __name__ == "__main__":
+    from natsoc._cli import main
+
+    PLANTS[sys.argv.pop(1)]()
+    main()

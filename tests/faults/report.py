@@ -15,6 +15,14 @@ def _tally(names) -> str:
     return f"{counts.total():,}: " + ", ".join(f"{n:,} {name}" for name, n in counts.most_common())
 
 
+def _end_of(purge: dict) -> str:
+    if purge["is_finished"]:
+        return "complete" if purge["events"] else "with nothing to do"
+    if purge["status"] < 0:
+        return "killed"
+    return "refused for a projection" if "let it catch up" in purge["error"] else "failed"
+
+
 def figures(history: History) -> str:
     evidence, commits = history.evidence, history.commits
     writes = [call for calls in history.ops.values() for call in calls]
@@ -22,7 +30,7 @@ def figures(history: History) -> str:
     kinds = {call.start["id"]: call.start["kind"] for call in writes}
     mails, erasures = history.lines("mailed"), [c for c in reads if c.start["kind"] == "erase"]
     ages = [age for call in views(history) if (age := history.staleness(call))]
-    batches = Counter(history.stream[m[0].sequence - 1]["batch"] for m in commits.values())
+    batches = Counter(history.raw[m[0].sequence]["batch"] for m in commits.values())
     single = (call for call in history.calls if call.start["kind"] not in STEPS)
     longest = max((call.seconds for call in single), default=0)
     start, end = evidence.run[0], evidence.run[-1]
@@ -54,6 +62,9 @@ def figures(history: History) -> str:
         "mailed again": f"{len(mails) - len({line['sequence'] for line in mails}):,}",
         "erasures": _tally(call.outcome for call in erasures),
         "notes read": _tally(NOTES[key] for call in reads for key in call.end.get("notes", "")),
+        "removals": _tally(kinds.get(m.body["call"]) for m in history.messages if m.is_removal),
+        "purges": _tally(map(_end_of, history.purges)),
+        "purged events": f"{len(history.purged):,}",
         "longest call": f"{longest:.2f} s, with a timeout of {evidence.settings['timeout']:g} s",
     }
     return "\n".join(f"{name:<17}{value}" for name, value in rows.items())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 STREAM = "BANK"
-OFFICE = ("mails", "saga", "timer", "erasure")
+OFFICE = ("mails", "saga", "timer", "erasure", "tabs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,5 +28,10 @@ class Settings:
     """The kinds of write, if not all."""
     projection: bool = True
     office: tuple[str, ...] = OFFICE
-    """The parts of the back office that run."""
+    """The parts of the back office that run. With "tabs" come removals and purges."""
     plant: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.released:  # The release knows no removal, and its projections stop at any gap.
+            office = tuple(part for part in self.office if part != "tabs")
+            object.__setattr__(self, "office", office)

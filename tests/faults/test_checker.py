@@ -8,7 +8,7 @@ from zlib import crc32
 
 import pytest
 
-from tests.faults import office_rules
+from tests.faults import office_rules, removal_rules
 from tests.faults.checker import RULES, check
 from tests.faults.evidence import Evidence
 from tests.faults.history import History
@@ -59,6 +59,7 @@ class Sound:
         self.run = [{"type": "quiet", "head": 5}]
         self.applied, self.balances = [1, 2, 3, 4], {"account.a": 3, "account.b": 7}
         self.stderr = {"reader": ""}
+        self.files, self.gone = {}, set()
 
     def line(self, journal, type, **fields):
         at = len(self.writer) + len(self.reader)
@@ -134,11 +135,10 @@ class Sound:
 
     def check(self):
         journals = {"writer": self.writer, "reader": self.reader}
-        copies = [self.stream, self.replica or self.stream]
-        model = self.applied, self.balances
-        return check(
-            History(Evidence(self.settings, self.run, journals, copies, *model, self.stderr))
-        )
+        left = [stored for stored in self.stream if stored["sequence"] not in self.gone]
+        copies = [left, self.replica or left]
+        rest = self.applied, self.balances, self.stderr, self.files
+        return check(History(Evidence(self.settings, self.run, journals, copies, *rest)))
 
 
 class Office(Sound):
@@ -176,8 +176,104 @@ class Office(Sound):
         self.ends[id]["notes"] = notes
 
 
+class Tabs(Sound):
+    """After those, tab t is charged, closed and purged, and tab u stays open."""
+
+    def __init__(self):
+        super().__init__()
+        self.stream += [
+            message(6, "tab.t.Moved", "charge", 1, 1, "1"),
+            message(7, "tab.t.Moved", "close", 1, 2, "2"),
+            message(8, "tab.t.Removed", "close", 2, 2, "3"),
+            message(9, "tab.u.Moved", "other", 1, 1, "1"),
+            message(10, "_natsoc.S.gaps", "purge", 1, 1) | {"commit": None},
+        ]
+        self.stream[7].update(data="{}", metadata=self.stream[7]["data"], is_removal=True)
+        self.record(store="tab.*.>", record="r", part=1, parts=1, ranges=[[6, 7]])
+        self.call("charge", "charge", "ok", position=6, duplicate=False)
+        self.call("close", "close", "ok", position=8, duplicate=False)
+        self.call("other", "charge", "ok", tab="u", position=9, duplicate=False)
+        self.call("late", "charge", "AggregateRemoved")
+        self.call("remove", "remove", "removed already", sequence=8, version=3)
+        self.tallied = [self.line(self.writer, "tallied", sequence=n) for n in (6, 7, 8, 9)]
+        self.line(self.writer, "drained", worker="tabs")
+        began = self.line(self.writer, "beat")["at"]
+        self.purge = {"type": "purge", "file": "f", "start": began}
+        self.purge |= {"status": 0, "error": "", "is_finished": True}
+        self.run.append(self.purge)
+        self.files["f"] = [{"is_removal": False} | stored for stored in self.stream[5:8]]
+        self.gone = {6, 7}
+        self.call("read", "read tab", "purged", version=3)
+
+    def call(self, id, kind, outcome, tab="t", op=None, **end):
+        is_read = kind.endswith(" tab")
+        start = {"tab": tab} if is_read else {"op": op or id, "spec": {"tab": tab}}
+        self.add(self.writer, id, {"kind": kind, **start}, outcome=outcome, **end)
+
+    def record(self, **fields):
+        self.edit(10, **fields)
+
+    def purge_too(self, sequence):
+        """It is recorded and filed like the others."""
+        self.record(ranges=[[6, 7], [sequence, sequence]])
+        self.files["f"].append({"is_removal": False} | self.stream[sequence - 1])
+        self.gone.add(sequence)
+
+    def kill_purge(self):
+        """After its first deletion."""
+        self.purge.update(status=-9, is_finished=False)
+        self.gone.remove(7)
+
+    def follow_tabs(self, *sequences):
+        self.line(self.writer, "follow", filter="tab.>", after=0)
+        return [self.line(self.writer, "fed", sequence=n, digest=self.digest(n)) for n in sequences]
+
+
 NOON = "2030-01-01T12:00:00Z"
 DOCTORED = {
+    "removal_is_final": {
+        "an event follows": lambda h: h.stream.append(
+            message(11, "tab.t.Moved", "lost", 1, 1, "4")
+        ),
+        "a later command is acknowledged": lambda h: h.ends["late"].update(
+            outcome="ok", position=9
+        ),
+        "a command's key outlasts it": lambda h: h.call(
+            "again", "charge", "ok", op="charge", position=6, duplicate=True
+        ),
+        "a later load gives a state": lambda h: h.call("loaded", "load tab", "ok"),
+        "a repeat minds its version": lambda h: h.ends["remove"].update(outcome="WrongVersion"),
+    },
+    "only_the_removed_are_called_so": {
+        "an open tab": lambda h: h.call("wrong", "charge", "AggregateRemoved", tab="u"),
+        "an account": lambda h: h.ends["loser"].update(outcome="AggregateRemoved"),
+        "before the removal began": lambda h: h.ends["late"].update(at=h.ends["charge"]["at"]),
+        "another position": lambda h: h.ends["remove"].update(sequence=7),
+        "another version": lambda h: h.ends["read"].update(version=2),
+        "no history before the purge": lambda h: h.purge.update(start=100),
+        "a unit's key ends": lambda h: h.call("again", "close", "AggregateRemoved", op="close"),
+    },
+    "a_purge_loses_nothing": {
+        "not recorded": lambda h: h.record(ranges=[[6, 6]]),
+        "a part of the record is lacking": lambda h: h.record(parts=2),
+        "recorded for another store": lambda h: h.record(store="account.*.>"),
+        "in no file": lambda h: h.files["f"].pop(0),
+        "recorded before it is in a file": lambda h: (h.kill_purge(), h.files["f"].pop(1)),
+        "an open tab": lambda h: h.purge_too(9),
+        "the removal itself": lambda h: h.purge_too(8),
+        "the file differs": lambda h: h.files["f"][2].update(version="4"),
+    },
+    "a_purge_finishes_or_says_why": {
+        "an event is left": lambda h: h.gone.remove(7),
+        "a crash": lambda h: h.purge.update(status=1, error="natsoc: unexpected KeyError: 7"),
+        "a false tear": lambda h: h.purge.update(status=1, error="run natsoc repair"),
+        "wrong arguments": lambda h: h.purge.update(status=2),
+    },
+    "no_purge_overtakes_a_projection": {
+        "a purged event is missed": lambda h: h.writer.remove(h.tallied[0]),
+        "the last is missed": lambda h: h.writer.remove(h.tallied[3]),
+        "out of order": lambda h: h.tallied[0].update(at=100),
+    },
     "mail_is_sent_in_order": {
         "out of order": lambda h: h.mailed[3].update(sequence=2) or h.mailed[2].update(sequence=3),
         "two at once": lambda h: h.mailed[2].update(began=h.mailed[0]["began"] - 0.5),
@@ -337,11 +433,42 @@ ALLOWED = {
     "a replay makes slow progress": lambda h: h.replay(2, 2, 2),
     "a killed follower is behind": lambda h: (h.reader.pop(), h.reader.pop()),
 }
+ALLOWED_OF_TABS = {
+    "nothing is changed": lambda h: None,
+    "a purge is killed": lambda h: h.kill_purge(),
+    "a purge is refused": lambda h: h.run.insert(
+        0, h.purge | {"status": 1, "error": "let it catch up", "is_finished": False}
+    ),
+    "a unit is repeated after its purge": lambda h: h.call(
+        "again", "close", "ok", op="close", position=8, duplicate=True
+    ),
+    "a command's key has ended": lambda h: h.call(
+        "again", "charge", "AggregateRemoved", op="charge"
+    ),
+    "a load is stale in a partition": lambda h: h.isolate().call("loaded", "load tab", "ok"),
+    "an event is tallied again": lambda h: h.line(h.writer, "tallied", sequence=6),
+    "a follower comes after the purge": lambda h: h.follow_tabs(8, 9),
+}
+DOCTORED_AROUND_A_PURGE = {
+    "replicas_agree": lambda h: setattr(h, "replica", h.stream),
+    "commits_are_whole": lambda h: h.files["f"][1].update(commit="another 1 2"),
+    "acknowledged_means_stored": lambda h: h.files["f"].pop(0),
+    "refused_means_absent": lambda h: h.ends["charge"].update(outcome="AggregateRemoved"),
+    "versions_count_up": lambda h: h.files["f"][0].update(version="2"),
+    "every_commit_is_guarded": lambda h: h.files["f"][0].update(guard=None),
+    "followers_see_each_message_once": lambda h: h.follow_tabs(8, 9)[0].update(at=0),
+}
+
+
+def sound_history_for(rule):
+    if rule in {each.__name__ for each in office_rules.RULES}:
+        return Office()
+    return Tabs() if rule in {each.__name__ for each in removal_rules.RULES} else Sound()
 
 
 @pytest.mark.parametrize(("rule", "case"), [(r, case) for r in DOCTORED for case in DOCTORED[r]])
 def test_a_doctored_history_breaks_the_rule(rule, case):
-    history = Office() if rule in {each.__name__ for each in office_rules.RULES} else Sound()
+    history = sound_history_for(rule)
     DOCTORED[rule][case](history)
     assert rule in history.check()
 
@@ -351,6 +478,20 @@ def test_what_the_guarantees_allow_is_no_violation(case):
     history = Sound()
     ALLOWED[case](history)
     assert history.check() == {}
+
+
+@pytest.mark.parametrize("case", ALLOWED_OF_TABS)
+def test_what_removal_and_purge_allow_is_no_violation(case):
+    history = Tabs()
+    ALLOWED_OF_TABS[case](history)
+    assert history.check() == {}
+
+
+@pytest.mark.parametrize("rule", DOCTORED_AROUND_A_PURGE)
+def test_the_other_rules_hold_for_purged_events_too(rule):
+    history = Tabs()
+    DOCTORED_AROUND_A_PURGE[rule](history)
+    assert rule in history.check()
 
 
 def test_a_sound_back_office_is_no_violation_even_with_a_repeat_and_a_stale_read():

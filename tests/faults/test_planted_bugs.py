@@ -6,12 +6,13 @@ from time import monotonic
 import pytest
 
 from tests import changes
-from tests.faults import copies, evidence, office_rules, soak
+from tests.faults import copies, evidence, office_rules, removal_rules, soak
 from tests.faults.checker import check
 from tests.faults.harness import Stuck
 from tests.faults.history import History
 from tests.faults.journal import read_lines
 from tests.faults.nemesis import ACK, WRITE, Nemesis, forge_ticket
+from tests.faults.purges import Purger
 from tests.faults.settings import STREAM, Settings
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
@@ -220,3 +221,19 @@ async def test_a_saga_that_repeats_its_steps_in_a_new_process_is_caught(run):
 
     settings = planted("forgetful_saga", writes=("any",), office=("saga",))
     assert set(check(await run(settings, lose_the_checkpoint))) == {"each_step_is_stored_once"}
+
+
+async def test_a_command_on_a_removed_aggregate_is_caught(run):
+    settings = planted("reopened_aggregate", writes=("charge", "remove"), office=("tabs",))
+    rule = removal_rules.removal_is_final
+    history = await run(settings, lambda world: until_history(world, rule))
+    assert any("goes on to" in found for found in check(history)["removal_is_final"])
+
+
+@pytest.mark.parametrize(
+    ("plant", "finding"), [("unrecorded_purge", "not recorded"), ("short_file", "in no file")]
+)
+async def test_a_purge_that_skips_a_safeguard_is_caught(run, plant, finding):
+    settings = planted(plant, writes=("charge", "remove"), office=("tabs",))
+    history = await run(settings, lambda world: Purger(world).complete_one())
+    assert any(finding in found for found in check(history)["a_purge_loses_nothing"])

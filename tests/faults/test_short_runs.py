@@ -1,15 +1,16 @@
 """The soak in small. `FAULTS_SEED` in the environment chooses another seed."""
 
+import asyncio
 import os
-from functools import partial
 
 import pytest
 
 from tests.faults.checker import check, views
+from tests.faults.journal import read_lines
 from tests.faults.nemesis import CHANGES, CLIENT_FAULTS, storm
 from tests.faults.report import figures, verdict
 from tests.faults.settings import Settings
-from tests.faults.writes import MIX, OFFICE_WRITES
+from tests.faults.writes import MIX, OFFICE_WRITES, TAB_MIX
 
 SEED = int(os.environ.get("FAULTS_SEED", 1))
 CLUSTER = [
@@ -24,6 +25,17 @@ CLUSTER = [
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 
+def has_met_every_case_of_removal(folder):
+    """Each kind of write on tabs is stored, and a command has met a removal."""
+    due = {(kind, "ok") for kind in TAB_MIX}
+    due.add(("charge", "AggregateRemoved"))
+    for lines in map(read_lines, folder.glob("client-*.jsonl")):
+        kinds = {line["id"]: line["kind"] for line in lines if line["type"] == "call"}
+        ends = (line for line in lines if line["type"] == "end")
+        due -= {(kinds[end["id"]], end["outcome"]) for end in ends}
+    return not due
+
+
 @pytest.mark.parametrize(
     ("replicas", "faults"),
     [
@@ -34,14 +46,23 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
     ids=["three", "one", "changes"],
 )
 async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
+    async def schedule(world):
+        await storm(world, longest=1, calm=60, servers=faults)
+        async with asyncio.timeout(120):
+            while not has_met_every_case_of_removal(folder):
+                await world.progress(50)
+
     settings = Settings(seed=SEED, replicas=replicas, clients=max(2, replicas), width=8)
-    history = await run(settings, partial(storm, longest=1, calm=60, servers=faults))
+    history = await run(settings, schedule)
 
     violations = check(history)
     assert not violations, f"{figures(history)}\n{verdict(history, violations, folder)}"
     assert {fault["name"] for fault in history.faults} == {*faults, *CLIENT_FAULTS}
     stored = {call.start["kind"] for call in history.calls if call.start["id"] in history.commits}
-    assert stored == {*MIX, *OFFICE_WRITES}
+    assert stored == {*MIX, *OFFICE_WRITES, *TAB_MIX}
     assert {m.body.get("by") for m in history.messages} == {None, "saga", "timer", "erase"}
     assert history.lines("mailed")
     assert history.chained and views(history) and history.evidence.applied
+    assert any(call.outcome == "AggregateRemoved" for call in history.calls)
+    assert any(purge["status"] == 0 and purge["events"] for purge in history.purges)
+    assert history.purged and history.has_drained("tabs")

@@ -18,6 +18,8 @@ MIX = {
 }
 OFFICE_WRITES = {"ticket": "timer", "note": "erasure"}
 """Further kinds, each with the part of the back office that it is for."""
+TAB_MIX = {"charge": 12, "pay": 5, "remove": 2, "close": 2}
+"""Further kinds, if the back office has tabs. The last two remove one."""
 _GENERATION_SECONDS = 5
 
 
@@ -43,6 +45,12 @@ def pick_person(random: Random) -> str:
     return f"{int(monotonic() / _GENERATION_SECONDS - random.random())}-{random.randrange(8)}"
 
 
+def pick_tab(random: Random) -> str:
+    """One of the last seconds, which all clients race for; or an old one, which may be purged."""
+    age = random.uniform(0, 2 if random.random() < 0.9 else 30)
+    return f"{int(monotonic() - age)}-{random.randrange(6)}"
+
+
 async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
     ids = list(dict.fromkeys(ids))
     amounts = [random.randint(1, 30) for _ in range(random.choice([1, 1, 2, 3]))]
@@ -66,6 +74,15 @@ async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
             return {"id": ids[0], "seconds": seconds}
         case "note":
             return {"id": pick_person(random), "owner": pick_owner(random)}
+        case "charge":
+            return {"tab": pick_tab(random)}
+        case "pay" | "close":
+            return {"tab": pick_tab(random), "account": ids[0], "amounts": amounts[:1]}
+        case "remove":
+            tab = pick_tab(random)
+            if random.random() < 0.5:
+                return {"tab": tab, "version": None}
+            return {"tab": tab, "version": (await bank.tabs.store.read(tab, last=1)).version}
         case "publish":
             subjects, filters = random.choice(
                 [
@@ -167,4 +184,8 @@ WRITES = {
     "transaction": transaction,
     "ticket": lambda office, *call, **spec: office.set_ticket(*call, **spec),
     "note": lambda office, *call, **spec: office.note(*call, **spec),
+    "charge": lambda office, *call, **spec: office.tabs.charge(*call, **spec),
+    "pay": lambda office, *call, **spec: office.tabs.pay(*call, **spec),
+    "remove": lambda office, *call, **spec: office.tabs.remove(*call, **spec),
+    "close": lambda office, *call, **spec: office.tabs.close(*call, **spec),
 }
