@@ -109,12 +109,13 @@ class Purger:
             events = json.loads(stdout)["events"] if status == 0 else 0
             is_finished = status == 0 or bool(_FILE_IS_FINISHED.search(error))
             end = {"status": status, "error": error, "events": events, "is_finished": is_finished}
-            world.journal.write("purge", file=file.name, start=start, **end)
+            world.journal.write("purge", file=file.name, start=start, kill_at=kill_at, **end)
         if not done:
             raise Stuck(f"a purge had not ended after {_LONGEST} s")
         if not is_finished:
             return None
-        self._files += 1
+        if file.exists():
+            self._files += 1
         return events
 
     def _command(self, before: str, file: Path) -> list[str]:

@@ -19,7 +19,7 @@ def _end_of(purge: dict) -> str:
     if purge["is_finished"]:
         return "complete" if purge["events"] else "with nothing to do"
     if purge["status"] < 0:
-        return "killed"
+        return f"killed {purge['kill_at']}"
     return "refused for a projection" if "let it catch up" in purge["error"] else "failed"
 
 

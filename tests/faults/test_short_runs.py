@@ -8,6 +8,7 @@ import pytest
 from tests.faults.checker import check, views
 from tests.faults.journal import read_lines
 from tests.faults.nemesis import CHANGES, CLIENT_FAULTS, storm
+from tests.faults.purges import Purger
 from tests.faults.report import figures, verdict
 from tests.faults.settings import Settings
 from tests.faults.writes import MIX, OFFICE_WRITES, TAB_MIX
@@ -66,3 +67,23 @@ async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
     assert any(call.outcome == "AggregateRemoved" for call in history.calls)
     assert any(purge["status"] == 0 and purge["events"] for purge in history.purges)
     assert history.purged and history.has_drained("tabs")
+
+
+async def test_a_purge_whose_file_is_finished_goes_on_with_another(run, folder):
+    """The runs above meet this only if a purge fails after its last deletion."""
+
+    def has_met_a_finished_file():
+        purges = (line for line in read_lines(folder / "run.jsonl") if line["type"] == "purge")
+        return any(purge["status"] == 1 and purge["is_finished"] for purge in purges)
+
+    async def begin_again_with_the_first_file(world):
+        async with asyncio.timeout(200):
+            while not has_met_a_finished_file():
+                await Purger(world).complete_one()
+
+    settings = Settings(seed=SEED, replicas=1, clients=1, writes=tuple(TAB_MIX), office=("tabs",))
+    history = await run(settings, begin_again_with_the_first_file)
+
+    violations = check(history)
+    assert not violations, verdict(history, violations, folder)
+    assert len(history.evidence.files) > 1
