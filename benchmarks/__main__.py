@@ -25,6 +25,7 @@ from benchmarks.overload import overload
 from benchmarks.parallel import parallel
 from benchmarks.privacy import marked_commands, marked_projections
 from benchmarks.publish import publish
+from benchmarks.purging import purging, purging_beside_commands
 from benchmarks.race import Result
 from benchmarks.read_models import by_hand, read_models
 from benchmarks.replay import filtered, replay
@@ -61,6 +62,7 @@ GROUPS: dict[str, list[Benchmark]] = {
     "projections": [in_memory, parallel, read_models, by_hand, derived, idle, stuck],
     "workflows": [timers, pending, sagas],
     "privacy": [marked_commands, marked_projections],
+    "purging": [purging, purging_beside_commands],
     "single-calls": [calls],
     "keys": [keyed_calls, cold_keys, key_memory],
 }

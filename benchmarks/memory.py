@@ -80,7 +80,7 @@ async def _run(job: str, url: str, stream: str, events: int) -> None:
     check(count, events)
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     if sys.platform == "linux":  # where getrusage would include the parent's peak
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -88,4 +88,4 @@ def _peak_bytes() -> int:
 
 if __name__ == "__main__":
     asyncio.run(_run(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4])))
-    print(_peak_bytes())
+    print(peak_bytes())

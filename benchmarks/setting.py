@@ -35,6 +35,8 @@ class Sizes:
     """And steps of a saga."""
     derived: int = 1400
     idle_logs: int = 50
+    purged: int = 10_000
+    """Aggregates, among a hundred times as many events; and then ten times both."""
 
 
 TINY = Sizes(
@@ -52,6 +54,7 @@ TINY = Sizes(
     firings=50,
     derived=3,
     idle_logs=1,
+    purged=10,
 )
 
 

@@ -7,6 +7,7 @@ that of an earlier run, and checked to have each message that is to be deleted.
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 
 import typer
@@ -16,6 +17,7 @@ from natsoc._cli.files import ExportWriter, sync_folder, whole_file
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import COMMIT, ID, event_id
 from natsoc._format.record import TIME, Record
+from natsoc._format.removals import is_removal
 from natsoc._log.session import Stream
 
 Keep = Callable[[list[Record]], None]
@@ -79,7 +81,8 @@ def _whole(archive: Archive) -> Iterator[Record]:
 
 
 def _check_kept(path: Path, rest: Iterator[Record], records: list[Record]) -> None:
-    for record in records:
+    """An erasure since the file was written has added an event, but that stays in the stream."""
+    for record in filterfalse(is_removal, records):
         kept = next((each for each in rest if each.sequence >= record.sequence), None)
         if kept is None or _content(kept) != _content(record):
             raise taken(path, f"the message at sequence {record.sequence}")

@@ -22,21 +22,21 @@ from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.deleting import Deletion, DryRun, check_can_record, denied
 from natsoc._cli.keeping import check_path, kept_in, records_in, taken
 from natsoc._cli.lines import dump
-from natsoc._cli.projections import Json, Wait, not_running
+from natsoc._cli.projections import Json, Wait
 from natsoc._cli.read import A_TIME, need, parse_time
+from natsoc._cli.readers import Readers
 from natsoc._cli.removed import Aggregate, RemovedAggregates, Selection
 from natsoc._cli.scan import Walk, scan, walk
 from natsoc._cli.signals import interruptible
 from natsoc._cli.stale_snapshots import find_stale
 from natsoc._cli.terminal import plural, progress, say, tell
-from natsoc._errors import REPAIR_STREAM, HistoryLost, Unavailable
+from natsoc._errors import REPAIR_STREAM, HistoryLost, InvalidInput
 from natsoc._format.buckets import check_bucket_name, default_bucket
 from natsoc._format.commits import event_id
 from natsoc._format.removals import is_removal
 from natsoc._format.snapshots import keys_of
 from natsoc._format.times import to_nanoseconds
 from natsoc._log.session import Session
-from natsoc._projections.live import Report, survey
 
 
 async def purge(
@@ -67,14 +67,9 @@ async def purge(
     check_seconds("--wait", wait)
     async with options.reading(stream, may_write=True) as session:
         with interruptible():
-            run = _Purge(
-                session,
-                path,
-                _buckets("checkpoints", stream, checkpoints),
-                _buckets("snapshots", stream, snapshots),
-                wait,
-                dry_run,
-            )
+            readers = Readers(session, await _buckets(session, "checkpoints", checkpoints), wait)
+            snapshot_buckets = await _buckets(session, "snapshots", snapshots)
+            run = _Purge(session, path, readers, snapshot_buckets, dry_run)
             outcome = await run.purge(time)
     if json:
         print(dump({"stream": stream, "dry_run": dry_run, **asdict(outcome)}))
@@ -82,10 +77,11 @@ async def purge(
         _show(stream, outcome, dry_run)
 
 
-def _buckets(purpose: str, stream: str, named: list[str] | None) -> list[str]:
+async def _buckets(session: Session, purpose: str, named: list[str] | None) -> list[str]:
     for name in named or ():
-        check_bucket_name(name)
-    return list(dict.fromkeys([default_bucket(purpose, stream), *(named or ())]))
+        if not await session.bucket(purpose, check_bucket_name(name)).find(session.deadline()):
+            raise InvalidInput(f"bucket {name} does not exist; check the name after --{purpose}")
+    return list(dict.fromkeys([default_bucket(purpose, session.stream.name), *(named or ())]))
 
 
 @dataclass(slots=True)
@@ -103,9 +99,8 @@ class _Outcome:
 class _Purge:
     session: Session
     path: Path | None
-    checkpoint_buckets: list[str]
+    readers: Readers
     snapshot_buckets: list[str]
-    wait: float
     dry_run: bool
 
     async def purge(self, before: int) -> _Outcome:
@@ -130,13 +125,18 @@ class _Purge:
                 raise taken(self.path, plural(left, "aggregate"))
             deletion = Deletion(session, era, walked.head, selection.to_record)
             recorded_at = math.inf if deletion.has_new_record else walked.gaps.newest
-            await self._check_projections(chosen, recorded_at)
+            await self.readers.check(chosen, selection.to_delete, recorded_at)
             await deletion.check_room()
+            if self.path and not self.path.exists() and selection.recorded_before:
+                tell(
+                    f"warning: an earlier purge has recorded {selection.recorded_before:,} of "
+                    "these events, and may have deleted others; keep that one's file too"
+                )
 
         try:
             if not self.dry_run:
                 if recorded_at := await deletion.record():
-                    await self._check_projections(chosen, recorded_at)
+                    await self.readers.check(chosen, selection.to_delete, recorded_at)
                 await self._delete(deletion, selection, chosen)
             snapshots = await self._drop_snapshots(due)
         except BaseException as error:
@@ -160,37 +160,11 @@ class _Purge:
         for aggregate in removed:
             if aggregate.goes_on:
                 filter = aggregate.removal.filter
-                tell(f"warning: {filter} is not purged, as it was written to after its removal")
+                tell(f"warning: {filter} was written to after its removal; remove it again")
             elif aggregate.time < before:
                 aggregate.is_chosen = in_file is None or aggregate.event_id in in_file
                 due.append(aggregate)
         return due
-
-    async def _check_projections(self, chosen: Sequence[Aggregate], recorded_at: float) -> None:
-        """One that began after the record leaves those events out, and need not reach them."""
-        needed: dict[str, int] = {}  # by store
-        for each in chosen:
-            needed[each.removal.store] = max(needed.get(each.removal.store, 0), each.sequence)
-        for report in await self._find_projections() if chosen else ():
-            if report.position is None or not self.session.stream.origin.owns(report.position):
-                continue
-            handled = report.position.sequence if report.handled is None else report.handled
-            last = max(needed.get(store, 0) for store in report.stores or needed)
-            if handled < last and report.first_head < recorded_at:
-                raise Unavailable(
-                    f"projection {report.name} has handled all only up to sequence {handled}, and "
-                    f"needs the events up to {last}, so nothing was deleted; let it catch up, give "
-                    "an earlier --before, or delete its checkpoint if it is gone for good"
-                )
-
-    async def _find_projections(self) -> list[Report]:
-        """A standby's checkpoint can be out of date, so it counts only if it has no worker."""
-        reports = await survey(self.session, self.wait)
-        worked = {report.name for report in reports if report.state != "standby"}
-        reports = [each for each in reports if each.state != "standby" or each.name not in worked]
-        for bucket in self.checkpoint_buckets:
-            reports += await not_running(self.session, bucket, set())
-        return reports
 
     async def _delete(
         self, deletion: Deletion, selection: Selection, chosen: Sequence[Aggregate]

@@ -12,7 +12,7 @@ from natsoc._format.commits import as_whole_commit, event_id, is_marker
 from natsoc._format.gaps import Ranges
 from natsoc._format.ids import unescape
 from natsoc._format.record import Record, original_time, stored_size
-from natsoc._format.removals import Removal, is_removal, read_removal
+from natsoc._format.removals import Removal, read_removal
 from natsoc._log.read.commits import Grouper, describe_tear
 
 _WILDCARDS = {"*": "[^.]+", ">": ".+"}
@@ -53,7 +53,8 @@ class RemovedAggregates:
             raise HistoryLost(str(describe_tear(self._stream, commit[0])))
         for record in commit:
             removal = read_removal(record)
-            if known := self.owner_of(record):
+            known = self.owner_of(record)
+            if known and not (known.goes_on and removal):
                 known.goes_on |= removal is None
             elif removal and not is_marker(record):
                 if removal.store_filter not in self._stores:
@@ -94,6 +95,8 @@ class Selection:
     def __init__(self, removed: RemovedAggregates, recorded: Ranges, keep: Keep) -> None:
         self.to_delete = Ranges()
         self.to_record: defaultdict[str, Ranges] = defaultdict(Ranges)  # by the store's filter
+        self.recorded_before = 0
+        """How many of those to delete an earlier purge has recorded."""
         self.bytes = 0
         self._removed = removed
         self._recorded = recorded
@@ -105,14 +108,16 @@ class Selection:
         if aggregate is None:
             return
         sequence = record.sequence
-        is_earlier = sequence < aggregate.sequence and not is_removal(record)
+        is_earlier = sequence < aggregate.sequence
         aggregate.events += is_earlier
         if not (aggregate.is_chosen and aggregate.events):
             return
         if is_earlier:
             self.bytes += stored_size(record) + len(record.subject)
             self.to_delete.add(sequence, sequence)
-            if sequence not in self._recorded:
+            if sequence in self._recorded:
+                self.recorded_before += 1
+            else:
                 self.to_record[aggregate.removal.store_filter].add(sequence, sequence)
         for commit in self._grouper.add(record):
             self._keep(as_whole_commit(commit))

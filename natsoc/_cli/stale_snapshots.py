@@ -2,12 +2,15 @@
 
 from collections.abc import Container
 
-from natsoc._format.snapshots import is_chunk_key
+from natsoc._format.snapshots import Snapshot, chunk_name
 from natsoc._log.session import Bucket, Session
 
 
 async def find_stale(session: Session, bucket: Bucket, removed: Container[str]) -> dict[str, int]:
-    """Their keys and revisions. `removed` has the filter for each removed aggregate's keys."""
+    """Their keys and revisions. `removed` has the filter for each removed aggregate's keys.
+
+    A bucket may be shared, so each entry has to show by its value that it is a snapshot or a chunk.
+    """
     stream = await bucket.find(session.deadline())
     if stream is None:
         return {}
@@ -16,14 +19,21 @@ async def find_stale(session: Session, bucket: Bucket, removed: Container[str]) 
     entries = session.read_bucket(bucket, stream, stream.last_sequence, session.deadline())
     async for key, entry in entries:
         tokens = key.split(".")
-        if len(tokens) < 4 or not entry.data:
-            continue
+        is_snapshot = _is_snapshot_of(session, entry.data)
         if ".".join([*tokens[:2], ">"]) in removed:
-            stale[key] = entry.sequence
-        elif not is_chunk_key(key):
+            if is_snapshot or tokens[2:] == ["keys", chunk_name(entry.data)]:
+                stale[key] = entry.sequence
+        elif is_snapshot:
             kind = tuple(tokens[:3])
             if kind in latest:
                 replaced, revision = latest[kind]
                 stale[replaced] = revision
             latest[kind] = key, entry.sequence
     return stale
+
+
+def _is_snapshot_of(session: Session, value: bytes) -> bool:
+    try:
+        return session.stream.origin.same_name(Snapshot.from_bytes(value).position)
+    except ValueError:
+        return False

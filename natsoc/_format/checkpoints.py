@@ -28,7 +28,9 @@ def short_id(event_id: str) -> str:
 class LastEvent(NamedTuple):
     sequence: int
     id: str
-    """Empty for the stream's beginning."""
+
+
+BEGINNING = LastEvent(0, "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +131,10 @@ class StoredCheckpoint(NamedTuple):
     """The ids from this one on may still have values that other code derived."""
     table: str = ""
     """The one that a `StateTable` fills."""
+    filters: tuple[str, ...] = ()
+    """Of its `stores`, so that a purge can tell whose events it needs."""
+    is_of_a_copy: bool = False
+    """Whether its refresh is after a relocation, and so must also drop what the copy lacks."""
     first_head: int = 0
     """The stream's head at the start or the last reset. Gaps recorded up to there are left out."""
     last_event: LastEvent | None = None
@@ -232,6 +238,8 @@ class _Details(BaseModel):
     digest: str = ""
     stale_from: str | None = None
     table: str = ""
+    filters: tuple[str, ...] = ()
+    is_of_a_copy: bool = False
     first_head: int = 0
     last_event: LastEvent | None = None
     event_ids: str = ""

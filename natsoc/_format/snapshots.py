@@ -1,6 +1,5 @@
 """Snapshots, and the hints of older keys that are kept beside them."""
 
-import re
 import struct
 from array import array
 from hashlib import sha256
@@ -90,10 +89,6 @@ def snapshot_key(store: str, id: str, state_type: str, revision: int, digest: st
 def keys_of(store: str, id: str) -> str:
     """The filter for an aggregate's snapshots and chunks."""
     return f"{key_token(store)}.{key_token(id)}.>"
-
-
-def is_chunk_key(key: str) -> bool:
-    return re.fullmatch(r"[^.]+\.[^.]+\.keys\.[0-9a-f]{32}", key) is not None
 
 
 def chunk_key(store: str, id: str, name: str) -> str:

@@ -9,7 +9,7 @@ from natsoc._checks import check_count
 from natsoc._domain.codec import Codec
 from natsoc._errors import InvalidInput
 from natsoc._exposure import as_raised
-from natsoc._format.checkpoints import LastEvent, StoredCheckpoint
+from natsoc._format.checkpoints import BEGINNING, LastEvent, StoredCheckpoint
 from natsoc._format.commits import event_id, is_marker
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
@@ -74,6 +74,10 @@ class Definition(Generic[T]):
         return f"{self.kind} {self.name}"
 
     @property
+    def filters(self) -> tuple[str, ...]:
+        return tuple(codec.layout.every for codec in self.codecs.values())
+
+    @property
     def clears_first(self) -> bool:
         """Whether a model that has outlived its checkpoint can be built again in full."""
         return self.clear is not None and self.start == "beginning"
@@ -134,25 +138,34 @@ class Definition(Generic[T]):
             raise
 
     async def first_checkpoint(self, session: Session) -> StoredCheckpoint:
-        record = None
         start = self.start if isinstance(self.start, Position) else None
         sequence = session.stream.check_position(start)
         head, newest = await session.head(">", session.deadline())
+        time = 0
+        last_event = None if sequence else BEGINNING
         if self.start == "now":
             sequence = head
-            record = newest
-        last_event = None if sequence else LastEvent(0, "")
-        if record and not is_marker(record):
-            last_event = LastEvent(sequence, event_id(record))
+            time = stored_time(newest) if newest else 0
+            last_event = await self._last_event(session, head)
         return StoredCheckpoint(
             str(session.position(sequence)),
-            stored_time(record) if record else 0,
+            time,
             stores=tuple(self.codecs),
+            filters=self.filters,
             began=sequence,
             digest=self.digest(),
             first_head=head,
             last_event=last_event,
         )
+
+    async def _last_event(self, session: Session, head: int) -> LastEvent | None:
+        """The newest of its own stores, since a purge may take another's without waiting."""
+        heads = await session.heads(self.filters, session.deadline())
+        sequence, record = max(heads, key=lambda each: each[0])
+        if record is None:
+            return BEGINNING
+        is_sure = sequence <= head and not is_marker(record)
+        return LastEvent(sequence, event_id(record)) if is_sure else None
 
 
 def check_size(name: str, value: int) -> int:

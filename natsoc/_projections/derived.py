@@ -53,7 +53,9 @@ class Deriving(Handler[T]):
         self._written: set[str] = set()
         """The ids whose values the present job has stored."""
         if (stale_from := term.lease.stored.stale_from) is not None:
-            self._refresh = Refresh(term, repository.store, folding, self.replace, stale_from)
+            self._refresh = Refresh(
+                term, repository.store, folding, self.replace, self.stored_ids, stale_from
+            )
             term.chores.append(self._refresh)
             term.recorder.details = self._refresh.details
 
@@ -67,6 +69,10 @@ class Deriving(Handler[T]):
 
         Unless this `is_last`, other aggregates are still to come, and any value may be put off.
         """
+
+    async def stored_ids(self) -> list[str]:
+        """Those that have a value, where one without an aggregate would do harm."""
+        return []
 
     async def handle(self, job: Job, rounds: Iterator[list[Item]], target: T) -> None:
         self._written.clear()

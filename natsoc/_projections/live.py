@@ -7,7 +7,7 @@ from typing import Literal, Protocol, Self
 
 from pydantic import BaseModel, ValidationError
 
-from natsoc._format.checkpoints import StoredCheckpoint, Stuck, describe_error
+from natsoc._format.checkpoints import Place, StoredCheckpoint, Stuck, describe_error
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
 from natsoc._projections.health import Health
@@ -28,8 +28,11 @@ class Report(BaseModel):
     is_durable: bool = True
     stores: tuple[str, ...] = ()
     """The names of those that it reads; none if that is not known."""
-    handled: int | None = None
-    """The sequence up to which nothing is left to do in any of them."""
+    filters: tuple[str, ...] = ()
+    reached: int | None = None
+    """The sequence up to which it has handled or parked the events of them all."""
+    first_parked: tuple[int, ...] = ()
+    """The sequence of each aggregate's first parked event."""
     first_head: int = 0
 
     @classmethod
@@ -56,16 +59,20 @@ class Report(BaseModel):
             parked=stored.parked_count,
             warning=_describe_backlog(name, stored),
             stores=stored.stores,
-            handled=min(
-                [stored.shown, *(p.sequence for p in stored.behind if p.store in stored.stores)]
-            ),
+            filters=stored.filters,
+            reached=min([stored.sequence, *(place.sequence for place in _catching_up(stored))]),
+            first_parked=tuple(each.sequences[0] for each in stored.parked),
             first_head=stored.first_head,
         )
 
 
+def _catching_up(stored: StoredCheckpoint) -> list[Place]:
+    return [place for place in stored.behind if place.store in stored.stores]
+
+
 def _describe_backlog(name: str, stored: StoredCheckpoint) -> str | None:
     """What the checkpoint's position does not show."""
-    behind = [place.store for place in stored.behind if place.store in stored.stores]
+    behind = [place.store for place in _catching_up(stored)]
     if stores := [*stored.late_stores, *behind]:
         return f"projection {name} has not handled the earlier events of {' and '.join(stores)}"
     if stored.stale_from is not None:

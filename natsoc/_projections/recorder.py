@@ -63,7 +63,7 @@ class Recorder:
         }
 
     def _last_event(self, job: Job | None) -> LastEvent | None:
-        known = self.lease.stored.last_event
+        known = self.lease.stored.last_event or self.landmarks.last_event
         newest = self.schedule.newest_finished(job)
         if newest is None or (known and known.sequence >= newest.sequence):
             return known

@@ -39,12 +39,14 @@ class Refresh:
         store: EventStore[Any],
         folding: Folding[Any, Any],
         replace: Callable[[list[Derived], Any, bool], Awaitable[list[Derived]]],
+        stored_ids: Callable[[], Awaitable[list[str]]],
         stale_from: str,
     ) -> None:
         self._term = term
         self._store = store
         self._folding = folding
         self._replace = replace
+        self._stored_ids = stored_ids
         self._stale_from = stale_from
         self._ids: list[str] | None = None
         """Once they are listed: from the first that is stale on, in falling order."""
@@ -56,13 +58,15 @@ class Refresh:
         self._due = -math.inf
         logger.info("%s is refreshed, since its code has changed", term.definition.title)
 
-    def details(self) -> dict[str, str | None]:
+    def details(self) -> dict[str, object]:
         """The checkpoint's fields."""
         if self._ids is None:
             return {"stale_from": self._stale_from}
         while self._ids and self._ids[-1] not in self._stale:
             self._ids.pop()
-        return {"stale_from": self._ids[-1] if self._ids else None}
+        if self._ids:
+            return {"stale_from": self._ids[-1]}
+        return {"stale_from": None, "is_of_a_copy": False}
 
     def note_fresh(self, ids: Iterable[str]) -> None:
         """Today's code has stored their values."""
@@ -100,17 +104,17 @@ class Refresh:
             self._due = -math.inf if self._stale else math.inf
 
     async def _list(self) -> None:
-        ids = []
+        term = self._term
+        ids = set()
+        if term.lease.stored.is_of_a_copy and not term.definition.allow_gaps:
+            ids.update(await self._stored_ids())  # An aggregate may have been cut out of the copy.
         try:
             async for id in self._store.ids():
-                if id >= self._stale_from:
-                    ids.append(id)
+                ids.add(id)
         except DecodeError as error:  # It comes last, for events that no id leads to.
-            logger.error(
-                "the refresh of %s passes over some: %s", self._term.definition.title, error
-            )
-        self._ids = sorted(ids, reverse=True)
-        self._stale = set(ids)
+            logger.error("the refresh of %s passes over some: %s", term.definition.title, error)
+        self._stale = {id for id in ids if id >= self._stale_from}
+        self._ids = sorted(self._stale, reverse=True)
         self._untried = self._ids.copy()
 
     async def _refresh_some(self) -> tuple[Exception, Stuck] | None:

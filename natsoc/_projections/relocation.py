@@ -4,11 +4,13 @@ The checkpoint names the newest event that is finished, and the earlier ones tha
 found by its id. One that an earlier release wrote names none, and is matched by its time.
 """
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from natsoc._errors import HistoryLost
 from natsoc._format.checkpoints import (
+    BEGINNING,
     NO_ID,
     Ahead,
     LastEvent,
@@ -49,13 +51,15 @@ async def relocated(
     new = StoredCheckpoint(
         str(session.position(0)),
         stores=old.stores,
+        filters=old.filters,
         late_stores=old.late_stores,
         began=old.began,
-        last_event=LastEvent(0, ""),
+        last_event=BEGINNING,
         last_step=old.last_step,
         state="clearing" if old.state == "clearing" else "",
         digest=old.digest,
         stale_from="" if old.digest else None,  # The copy may have been edited.
+        is_of_a_copy=bool(old.digest),
         table=old.table,
     )
     return search.placed_after(last, new) if last else new
@@ -80,9 +84,23 @@ class _Search:
     async def run(self) -> Record | None:
         """The newest finished event; `None` if it has not got past the beginning."""
         old = self.old
-        if old.last_event is None:
-            return await self._find_by_time() if old.sequence or old.ahead else None
-        return await self._find_by_id(old.last_event.id) if old.last_event.id else None
+        if old.last_event == BEGINNING or not (old.sequence or old.ahead):
+            return None
+        stream = self.session.stream.name
+        if old.last_event:
+            async for record, id in self._read():
+                if id == old.last_event.id:
+                    return record
+            id = old.last_event.id
+            raise self.refusal(f"last handled the event {id!r:.80}, which stream {stream} lacks")
+        time = old.ahead.time if old.ahead else old.time
+        matches = [each async for each, _ in self._read() if _is_copy_from(each, time)]
+        if not matches:
+            raise self.refusal(f"last passed a message that stream {stream} has no copy of")
+        is_in_doubt = commit_start(matches[0]) != commit_start(matches[-1])
+        if is_in_doubt or (old.ahead and len(matches) > 1):
+            raise self.refusal("knows its last event only by its time, which several have")
+        return matches[-1]
 
     def placed_after(self, last: Record, new: StoredCheckpoint) -> StoredCheckpoint:
         old = self.old
@@ -120,33 +138,21 @@ class _Search:
             return Place(old.store, 0, event="")
         return Place(old.store, self._store_ends.get(old.event or "", position), event=old.event)
 
-    async def _find_by_id(self, last_id: str) -> Record:
+    async def _read(self) -> AsyncIterator[tuple[Record, str]]:
+        """Each message with its id. It notes the others that the checkpoint names as it goes."""
+        session = self.session
         wanted = {id: sequence for sequence, id in self.old.open_ids().items()}
         store_ends = {place.event for place in self.old.behind}
-        scan = self.session.scan(">", 0, *await self.session.head(">", self.session.deadline()))
-        while page := await scan.page(self.session.deadline()):
+        scan = session.scan(">", 0, *await session.head(">", session.deadline()))
+        while page := await scan.page(session.deadline()):
             for record in page:
                 id = event_id(record)
                 if wanted and (sequence := wanted.get(short_id(id))):
                     self._open[sequence] = record
                 if id in store_ends:
                     self._store_ends[id] = record.sequence
-                if id == last_id:
-                    return record
-        stream = self.session.stream.name
-        raise self.refusal(f"last handled the event {last_id!r:.80}, which stream {stream} lacks")
+                yield record, id
 
-    async def _find_by_time(self) -> Record:
-        time = self.old.ahead.time if self.old.ahead else self.old.time
-        matches: list[Record] = []
-        scan = self.session.scan(">", 0, *await self.session.head(">", self.session.deadline()))
-        while page := await scan.page(self.session.deadline()):
-            copies = (each for each in page if was_ingested(each) and not is_marker(each))
-            matches += [each for each in copies if original_time(each) == time]
-        stream = self.session.stream.name
-        if not matches:
-            raise self.refusal(f"last passed a message that stream {stream} has no copy of")
-        is_in_doubt = commit_start(matches[0]) != commit_start(matches[-1])
-        if is_in_doubt or (self.old.ahead and len(matches) > 1):
-            raise self.refusal("knows its last event only by its time, which several have")
-        return matches[-1]
+
+def _is_copy_from(record: Record, time: int) -> bool:
+    return was_ingested(record) and not is_marker(record) and original_time(record) == time

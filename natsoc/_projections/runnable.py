@@ -190,6 +190,8 @@ class Runnable(ABC):
             new = old
             if not await is_in_place(session, old):
                 new = await relocated(self._definition, session, old)
+            elif old.state == "lost":  # at a gap, which no move cures
+                raise HistoryLost(old.error_text)
             new = await state.store.relocated(new)
             if new is old or await self._replace_checkpoint(old, new):
                 return

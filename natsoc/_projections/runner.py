@@ -297,6 +297,7 @@ class Runner:
             )
         if term.leg.until is not None and stored.sequence:  # Its reads begin earlier.
             await session.check_not_replaced(stored.sequence, stored.time, session.deadline())
+        await term.recorder.landmarks.look_up(session)
         if state.definition.could_repeat:
             await state.store.note_run()
         await state.store.begin_term(stored)

@@ -74,6 +74,7 @@ async def with_own_stores(
             logger.warning("%s does without the earlier events of %s", definition.title, store)
     return stored._replace(
         stores=tuple(definition.codecs),
+        filters=definition.filters,
         late_stores=(),
         behind=tuple(places.values()),
         began=_began(definition, stored),

@@ -12,7 +12,7 @@ from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy.ext.asyncio import AsyncConnection
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from natsoc._domain.event import Recorded
 from natsoc._domain.personal.marks import Erased
@@ -28,10 +28,18 @@ Row = Callable[[Any, Recorded[Any]], Mapping[str, Any] | None]
 
 
 class Filling(Deriving[AsyncConnection]):
-    def __init__(self, term: Term, repository: Repository[Any, Any], rows: Rows, row: Row) -> None:
+    def __init__(
+        self,
+        term: Term,
+        repository: Repository[Any, Any],
+        engine: AsyncEngine,
+        rows: Rows,
+        row: Row,
+    ) -> None:
         folding = Folding(repository, self._columns, term.session, term.lease.stored)
         super().__init__(term, repository, folding)
         self._store = repository.store
+        self._engine = engine
         self._rows = rows
         self._row = row
         self._erased: set[str] = set()
@@ -60,6 +68,10 @@ class Filling(Deriving[AsyncConnection]):
             if not (is_last and await self._drop_if_erased(refused, target)):
                 failed.append(refused)
         return sorted(failed, key=lambda value: value.sequence)
+
+    async def stored_ids(self) -> list[str]:
+        async with self._engine.connect() as db:
+            return await self._rows.ids(db)
 
     async def _write_rows(self, items: list[Item], db: AsyncConnection) -> list[Derived]:
         wanted = wanted_in(items)

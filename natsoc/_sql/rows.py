@@ -12,6 +12,7 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from natsoc._errors import InvalidInput
+from natsoc._format.ids import id_text
 from natsoc._projections.folding import Derived
 from natsoc._sql.catalog import Ties, count_dependants, find_ties, is_plain_text
 from natsoc._sql.key_column import BadKey, KeyColumn
@@ -123,6 +124,14 @@ class Rows:
             alone = values if len(keys) > 1 else ()
             return [each for each in alone if await self.with_rows([each], db)]
         return [each for each in values if each.id in ids]
+
+    async def ids(self, db: AsyncConnection) -> list[str]:
+        """The keys as text. One that no id could be is left out."""
+        ids = []
+        for key in await db.scalars(sa.select(self._key.column)):
+            with suppress(InvalidInput):
+                ids.append(id_text(key))
+        return ids
 
     async def clear(self, db: AsyncConnection) -> None:
         if await db.scalar(sa.select(sa.literal(1)).select_from(self.table).limit(1)) is None:

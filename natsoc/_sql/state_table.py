@@ -105,7 +105,7 @@ class StateTable(Projection[AsyncConnection]):
                     and term.lease.stored.state == "clearing"
                 ):
                     await self._rows.clear(db)  # If that is refused, the other keeps the table.
-        return Filling(term, self._repository, self._rows, self._row)
+        return Filling(term, self._repository, self._engine, self._rows, self._row)
 
     async def _clear(self, db: AsyncConnection) -> None:
         await self._claim.take(db, self._bind()[0].session)

@@ -23,7 +23,8 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"
 VECTORS = json.loads((DOCS / "format-vectors.json").read_text(encoding="utf-8"))
 STORED = json.loads((HERE / "stream-v1.json").read_text(encoding="utf-8"))
-LATER_FIELDS = {"exact", "stores", "began", "older_keys", "zones", "first_head", "last_event"}
+LATER_FIELDS = {"exact", "stores", "began", "older_keys", "zones"}
+LATER_FIELDS |= {"filters", "first_head", "last_event"}
 
 
 def test_id_vectors():

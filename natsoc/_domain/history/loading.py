@@ -233,13 +233,14 @@ async def _evolve(
     state = start.lend()
     decode = states.codec.decode
     evolve = states.fold.evolve
+    removed = states.codec.removed
     for first in range(0, len(records), _SLICE):
         if first:
             await asyncio.sleep(0)
         some = records[first : first + _SLICE]
         for _, record in some if states.reads_events else ():
             event = decode(record, secrets.get(record.sequence) if secrets else None)
-            if event is None:
+            if event is None or type(event) is removed:  # A foreign writer may go on after that.
                 continue
             try:
                 state = evolve(state, event)

@@ -176,7 +176,8 @@ class SnapshotStore(Generic[S]):
             async with asyncio.timeout(brief.remaining):
                 stream = await bucket.find(brief)
                 keys = {k async for k in session.list_bucket(bucket, stream, own)} if stream else ()
-                await run_together(bucket.delete(key, brief, revision=None) for key in keys)
+                if keys:
+                    await run_together(bucket.delete(key, brief, revision=None) for key in keys)
         except Exception as error:
             logger.warning("could not drop the snapshots %s: %r", own, error)
 

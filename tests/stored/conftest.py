@@ -1,0 +1,60 @@
+import asyncio
+
+import pytest
+
+from natsoc._cli.app import run
+from tests.cli.support import Ran
+from tests.domain.conftest import proxy, replicas, site, urls  # noqa: F401
+from tests.projections.conftest import database, no_retries  # noqa: F401
+from tests.stored.support import Bank, server_options, until_deleted
+
+
+@pytest.fixture
+def kind():
+    """Of the `database`."""
+    return "sqlite"
+
+
+@pytest.fixture
+def open_bank(site):  # noqa: F811
+    """Each call stands for another process."""
+
+    async def open(url=None, config=None, timeout=30, **options):
+        return Bank(await site.log(url, config=config, timeout=timeout), **options)
+
+    return open
+
+
+@pytest.fixture
+async def bank(open_bank):
+    return await open_bank()
+
+
+@pytest.fixture
+async def other(bank, open_bank):
+    return await open_bank()
+
+
+@pytest.fixture
+def natsoc(site, capsys):  # noqa: F811
+    """Runs a command on the test's stream, in a thread of this process."""
+
+    async def invoke(command, *arguments, url=None, stream=None):
+        words = [command, stream or site.stream, *arguments, *server_options(url or site.urls[0])]
+        status = await asyncio.to_thread(run, list(map(str, words)))
+        if command in ("purge", "repair"):
+            await until_deleted(site)
+        return Ran(status, *capsys.readouterr())
+
+    return invoke
+
+
+@pytest.fixture
+def purge(natsoc):
+    """Of all that is removed. It hardly waits for running projections to answer."""
+
+    async def invoke(*arguments, wait="1ms"):
+        keep = () if "--to" in arguments else ("--discard",)
+        return await natsoc("purge", "--before", "0s", "--wait", wait, *keep, *arguments)
+
+    return invoke
