@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from natsoc._cli.terminal import progress
 from natsoc._errors import Unavailable
-from natsoc._format.commits import commit_end
+from natsoc._format.commits import commit_end, stands_alone
 from natsoc._format.gaps import Ranges
 from natsoc._format.record import Record
 from natsoc._log.read.commits import Grouper, is_torn, is_whole
@@ -73,6 +73,9 @@ class Walk:
         self._seen = sequence
         if sequence in self.gaps.passed:
             self.left_over.add(sequence, sequence)
+            return
+        if not self._grouper.unfinished and stands_alone(record):  # as most do
+            self._take([record], Condition.WHOLE)
             return
         for commit in self._grouper.add(record):
             last = commit[-1]

@@ -42,7 +42,7 @@ def natsoc(site, capsys):  # noqa: F811
     async def invoke(command, *arguments, url=None, stream=None):
         words = [command, stream or site.stream, *arguments, *server_options(url or site.urls[0])]
         status = await asyncio.to_thread(run, list(map(str, words)))
-        if command in ("purge", "repair"):
+        if command in ("purge", "repair") and url is None:
             await until_deleted(site)
         return Ran(status, *capsys.readouterr())
 

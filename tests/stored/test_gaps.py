@@ -98,6 +98,7 @@ async def test_a_projection_that_has_caught_up_goes_on_through_a_purge(bank, pur
     assert seen == [*whole, ("c", 8)]
 
 
+@pytest.mark.long
 @on_one_node_and_three
 @pytest.mark.parametrize("request_", ["MSG.DELETE", '{"seq":2,"no_erase"'], ids=["before", "while"])
 async def test_a_reset_once_the_record_is_written_gets_only_removed(site, bank, request_):
@@ -116,6 +117,7 @@ async def test_a_reset_once_the_record_is_written_gets_only_removed(site, bank, 
     assert seen == [*LEFT_BY_A_PURGE, ("c", 8)]
 
 
+@pytest.mark.long
 @on_one_node_and_three
 @pytest.mark.parametrize("part", [1, 2])
 async def test_a_reset_before_the_record_is_whole_holds_the_purge_back(site, bank, purge, part):

@@ -335,3 +335,31 @@ async def test_a_large_record_takes_several_markers_that_fit_the_stream(site, op
     assert json.loads((await site.message(1202))[1])["parts"] > 3
     async with Log(site.stream, timeout=PATIENCE).connect(site.urls[0]) as log:
         assert len([record async for record in log.replay()]) == 601
+
+
+async def test_it_needs_only_the_permissions_that_the_page_lists(natsoc):
+    reads = [f"$JS.API.{call}.S" for call in ("STREAM.INFO", "STREAM.MSG.GET", "DIRECT.GET")]
+    own = ["_natsoc.S.gaps", "$JS.API.STREAM.MSG.DELETE.S", "_natsoc-live.S.status"]
+    calls = {
+        "checkpoints": ["STREAM.INFO", "STREAM.MSG.GET"],
+        "snapshots": ["STREAM.INFO", "STREAM.MSG.GET", "DIRECT.GET", "STREAM.PURGE"],
+    }
+    buckets = [f"$JS.API.{call}.KV_natsoc-{name}-S" for name in calls for call in calls[name]]
+    permissions = {"publish": reads + own + buckets, "subscribe": ["_INBOX.>"]}
+    users = [{"user": "app"}, {"user": "purger", "password": "x", "permissions": permissions}]
+    config = f"authorization: {json.dumps({'users': users})}\nno_auth_user: app"
+    async with Server(config=config) as server:
+        for revision in (1, 2):
+            async with Log("S", subjects=["account.>"], timeout=PATIENCE).connect(
+                server.url
+            ) as log:
+                bank = Bank(log, Snapshots(int, every=1, revision=revision))
+                await bank.pay("kept", 1)
+                await bank.pay(revision, 1)
+                await bank.remove(revision)
+                await catch_up(bank.view(checkpoint=KvCheckpoint())[0])
+        login = "--user", "purger", "--password", "x"
+        ran = await natsoc(
+            "purge", "--before", "0s", "--discard", *login, url=server.url, stream="S"
+        )
+    assert "Purged 2 events" in ran.ok() and "1 snapshot." in ran.out
