@@ -32,6 +32,7 @@ from benchmarks.replay import filtered, replay
 from benchmarks.sagas import sagas
 from benchmarks.setting import TINY, Setting, Sizes
 from benchmarks.states import states
+from benchmarks.tears import tears
 from benchmarks.timers import pending, timers
 from benchmarks.versus_postgres import postgres
 from benchmarks.wait import wait
@@ -62,7 +63,7 @@ GROUPS: dict[str, list[Benchmark]] = {
     "projections": [in_memory, parallel, read_models, by_hand, derived, idle, stuck],
     "workflows": [timers, pending, sagas],
     "privacy": [marked_commands, marked_projections],
-    "purging": [purging, purging_beside_commands],
+    "stored-data": [tears, purging_beside_commands, purging],
     "single-calls": [calls],
     "keys": [keyed_calls, cold_keys, key_memory],
 }

@@ -25,7 +25,6 @@ from natsoc._log.read.listing import subjects_under
 from natsoc._log.read.reader import Head, Reader, watch_writes
 from natsoc._log.read.replay import Replay
 from natsoc._log.read.scan import Scan
-from natsoc._log.read.tears import Tears
 from natsoc._log.read.whole_tail import WholeTail
 from natsoc._log.write.commit import Commit, Guards, build, lone_marker, new_check
 from natsoc._log.write.key_index import Entries, Hints, KeyIndex, collect_keys
@@ -112,9 +111,8 @@ class Session:
         self.fetch = reader.fetch
         self.scan = partial(Scan, reader)
         self.whole_tail = partial(WholeTail, Hub(reader, ">"), reader)
-        tears = Tears(reader)
-        self.replay = partial(Replay, reader, tears)
-        self.follow = partial(Feed, reader, tears)
+        self.replay = partial(Replay, reader)
+        self.follow = partial(Feed, reader)
 
         # What is deleted on purpose.
         self.gaps = partial(Gaps, reader)

@@ -1,6 +1,10 @@
 """A stream's history, for as long as there is no sign that it may have been restored."""
 
+import asyncio
+from collections import OrderedDict
+
 REMEMBERED = 10_000
+_REMEMBERED_COMMITS = 1000
 
 
 class Era:
@@ -9,12 +13,15 @@ class Era:
     Within an era, the newest match of a filter goes back only if messages are deleted.
     """
 
-    __slots__ = ("_earlier", "_latest")
+    __slots__ = ("_earlier", "_latest", "_whole", "being_checked")
 
     def __init__(self) -> None:
         # Dropping the earlier half at once is cheaper than keeping them all in the order of use.
         self._latest: dict[str, int] = {}
         self._earlier: dict[str, int] = {}
+        self._whole: OrderedDict[str, None] = OrderedDict()
+        self.being_checked: dict[str, asyncio.Event] = {}
+        """The ids of the commits whose ends are being read. Each event is set at the answer."""
 
     def note_newest(self, filter: str, sequence: int) -> None:
         if sequence > self._latest.get(filter, 0):
@@ -25,3 +32,12 @@ class Era:
     def newest(self, filter: str) -> int:
         """A sequence that has matched `filter`; 0 if none is remembered."""
         return self._latest.get(filter) or self._earlier.get(filter, 0)
+
+    def note_whole(self, commit_id: str) -> None:
+        self._whole[commit_id] = None
+        if len(self._whole) > _REMEMBERED_COMMITS:
+            self._whole.popitem(last=False)
+
+    def is_whole(self, commit_id: str) -> bool:
+        """Whether it has lately been found not to be torn."""
+        return commit_id in self._whole

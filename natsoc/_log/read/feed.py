@@ -12,7 +12,7 @@ from natsoc._format.subjects import check_filter
 from natsoc._format.tokens import Position
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.tail import Tail
-from natsoc._log.read.tears import Tears
+from natsoc._log.read.tears import count_sound
 from natsoc._tasks import wake
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE
@@ -25,7 +25,6 @@ class Feed:
     def __init__(
         self,
         _reader: Reader,
-        _tears: Tears,
         filter: str | None,
         after: Position | int | None,
         _tail: Callable[[Reader, str, int, int | None], Tail] = Tail,
@@ -33,7 +32,6 @@ class Feed:
         /,
     ) -> None:
         self._reader = _reader
-        self._tears = _tears
         self._filter = ">" if filter is None else check_filter(filter)
         start = _reader.stream.check_place("after", after)
         self._tail = _tail(_reader, self._filter, start, 0 if isinstance(after, Position) else None)
@@ -118,7 +116,7 @@ class Feed:
                 if self._must_check_fit:
                     await self._reader.check_fit(self._reader.deadline())
                     self._must_check_fit = False
-                page = self._page[: await self._tears.count_sound(self._page)]
+                page = self._page[: await count_sound(self._reader, self._page)]
                 if self._on_page and page:
                     await self._on_page(page)
                 del self._page[: len(page)]

@@ -13,7 +13,7 @@ from natsoc._format.tokens import Position
 from natsoc._log.guard import Guard
 from natsoc._log.read.reader import Reader
 from natsoc._log.read.scan import Scan
-from natsoc._log.read.tears import Tears
+from natsoc._log.read.tears import count_sound
 from natsoc._time import Deadline
 from natsoc._wire.stream_api import first_since
 
@@ -24,7 +24,6 @@ class Replay:
     def __init__(
         self,
         _reader: Reader,
-        _tears: Tears,
         filter: str | None,
         after: Position | int | None,
         since: datetime | None,
@@ -35,7 +34,6 @@ class Replay:
     ) -> None:
         stream = _reader.stream
         self._reader = _reader
-        self._tears = _tears
         self._filter = ">" if filter is None else check_filter(filter)
         self._after = stream.check_place("after", after)
         self._since = None if since is None else check_time("since", since)
@@ -106,7 +104,7 @@ class Replay:
             self._selected = self._select(self._page)
             self._page = []
             deadline = self._reader.deadline()  # A page with nothing to return is progress too.
-        count = await self._tears.count_sound(self._selected)
+        count = await count_sound(self._reader, self._selected)
         self._pending = self._selected[:count][::-1]
         del self._selected[:count]
 

@@ -1,77 +1,36 @@
-"""Keeping torn commits from a replay and a feed, which may be given only some of a commit."""
+"""Keeping torn commits from a replay and a feed, which may be given only some of a commit.
+
+All the feeds of a log meet a new commit at once. So they share what they ask about it.
+"""
 
 import asyncio
-from collections import OrderedDict
 
 from natsoc._errors import HistoryLost
 from natsoc._format.commits import commit_end, read_stamp, same_commit, stands_alone
 from natsoc._format.record import Record
 from natsoc._log.read.commits import describe_tear, ends_torn
 from natsoc._log.read.reader import Reader
-from natsoc._time import Deadline
-from natsoc._wire.stream_api import at_sequence
+from natsoc._tasks import run_together
 
-_REMEMBERED = 1000
 _AT_ONCE = 256
+_FETCH_BYTES = 16 * 2**20
 
 
-class Tears:
-    """One log's. Its feeds all meet a new commit at once, and share what they ask about it."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        self._era = reader.look.era
-        self._whole: OrderedDict[str, None] = OrderedDict()  # by commit id
-        self._asking: dict[str, asyncio.Event] = {}
-
-    async def count_sound(self, records: list[Record]) -> int:
-        """How many come before the first torn commit. If none does, it raises `HistoryLost`."""
-        stream = self._reader.stream
-        if stream.read_only or stream.copies_others:
-            return len(records)
-        open_ended = _open_ended(records)
-        ids = list(open_ended)
-        for start in range(0, len(ids), _AT_ONCE):
-            some = {id: open_ended[id] for id in ids[start : start + _AT_ONCE]}
-            if torn := await self._first_torn(some, self._reader.deadline()):
-                count = records.index(torn)
-                while count and same_commit(records[count - 1], torn):
-                    count -= 1
-                if not count:
-                    raise HistoryLost(str(describe_tear(stream.name, torn)))
-                return count
+async def count_sound(reader: Reader, records: list[Record]) -> int:
+    """How many come before the first torn commit. If that comes first, it raises `HistoryLost`."""
+    stream = reader.stream
+    if stream.read_only or stream.copies_others:
         return len(records)
-
-    async def _first_torn(self, commits: dict[str, Record], deadline: Deadline) -> Record | None:
-        for answered in {self._asking[id] for id in commits if id in self._asking}:
-            await answered.wait()
-        if self._era is not self._reader.look.era:
-            self._era = self._reader.look.era
-            self._whole.clear()
-        doubtful = {id: record for id, record in commits.items() if id not in self._whole}
-        if not doubtful:
-            return None
-        answered = asyncio.Event()
-        self._asking |= dict.fromkeys(doubtful, answered)
-        try:
-            return await self._ask(doubtful, deadline)
-        finally:
-            answered.set()
-            for id in doubtful:
-                self._asking.pop(id, None)
-
-    async def _ask(self, commits: dict[str, Record], deadline: Deadline) -> Record | None:
-        reader = self._reader
-        queries = [at_sequence(commit_end(record)) for record in commits.values()]
-        ends = await reader.api.ask_leader(queries, deadline)
-        for (id, record), end in zip(commits.items(), ends, strict=True):
-            is_whole = end is not None and same_commit(record, end)
-            if not is_whole and await ends_torn(reader, record, reader.deadline()):
-                return record
-            self._whole[id] = None
-            if len(self._whole) > _REMEMBERED:
-                self._whole.popitem(last=False)
-        return None
+    open_ended = list(_open_ended(records).items())
+    for start in range(0, len(open_ended), _AT_ONCE):
+        if torn := await _first_torn(reader, dict(open_ended[start : start + _AT_ONCE])):
+            count = records.index(torn)
+            while count and same_commit(records[count - 1], torn):
+                count -= 1
+            if not count:
+                raise HistoryLost(str(describe_tear(stream.name, torn)))
+            return count
+    return len(records)
 
 
 def _open_ended(records: list[Record]) -> dict[str, Record]:
@@ -84,3 +43,40 @@ def _open_ended(records: list[Record]) -> dict[str, Record]:
             else:
                 found.pop(stamp.commit, None)
     return found
+
+
+async def _first_torn(reader: Reader, commits: dict[str, Record]) -> Record | None:
+    era = reader.look.era
+    for answered in {era.being_checked[id] for id in commits if id in era.being_checked}:
+        await answered.wait()
+    doubtful = {id: record for id, record in commits.items() if not era.is_whole(id)}
+    if not doubtful:
+        return None
+    answered = asyncio.Event()
+    era.being_checked |= dict.fromkeys(doubtful, answered)
+    try:
+        ends = {id: commit_end(record) for id, record in doubtful.items()}
+        found = await _commits_at(reader, list(ends.values()))
+        for id, record in doubtful.items():
+            if found.get(ends[id]) != id and await ends_torn(reader, record, reader.deadline()):
+                return record
+            era.note_whole(id)
+        return None
+    finally:
+        answered.set()
+        for id in doubtful:
+            era.being_checked.pop(id, None)
+
+
+async def _commits_at(reader: Reader, sequences: list[int]) -> dict[int, str]:
+    """The id of the commit at each that a replica has. Any of them may be of the largest size."""
+    largest = reader.connection.client.max_payload
+    step = max(1, _FETCH_BYTES // largest)
+    deadline = reader.deadline()
+
+    async def fetch(some: list[int]) -> dict[int, str]:
+        records = await reader.api.fetch(some, len(some) * largest, deadline)
+        return {n: stamp.commit for n, each in records.items() if (stamp := read_stamp(each))}
+
+    parts = (sequences[start : start + step] for start in range(0, len(sequences), step))
+    return {n: id for part in await run_together(map(fetch, parts)) for n, id in part.items()}
