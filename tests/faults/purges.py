@@ -30,6 +30,8 @@ _FILE_IS_FINISHED = re.compile(r"exists, and lacks [\d,]+ aggregates?;")
 """The answer to a repeat if an earlier run had deleted all that its file has."""
 _LONGEST = 300
 """Seconds for one run, which reads the whole stream twice."""
+_FEWEST_RUNS = 5
+"""So many get their chance however long they take, since one can outlast the harness's patience."""
 
 
 class Purger:
@@ -57,8 +59,10 @@ class Purger:
         await self._wait_for_the_projection()
         deadline = monotonic() + PATIENCE
         events = 0
+        runs = 0
         while not events:
-            if monotonic() > deadline:
+            runs += 1
+            if runs > _FEWEST_RUNS and monotonic() > deadline:
                 raise Stuck(f"{PATIENCE} s passed without a complete purge")
             await self._world.progress(20)
             if events is not None:
