@@ -161,6 +161,7 @@ async def run_audit(
         audit.finish()
         if not audit.misjudged:
             break
+    await walked.confirm_left_over(session)
     return audit, walked
 
 

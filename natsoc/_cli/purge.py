@@ -111,11 +111,12 @@ class _Purge:
         era = session.era
         removed = RemovedAggregates(session.stream.name)
         walked = await walk(session, "Finding what is removed", removed.add)
+        await walked.confirm_left_over(session)
         self._check_repair_has_ended(walked)
         due = self._choose(removed, before)
 
         with kept_in(self.path, session.stream, dry_run=self.dry_run) as keep:
-            selection = Selection(removed, walked.gaps.passed, keep)
+            selection = Selection(removed, walked, keep)
             if due:
                 await scan(session, "Reading its events", selection.add, until=walked.head)
             selection.finish()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from natsoc._cli.keeping import Keep
-from natsoc._cli.scan import Condition
+from natsoc._cli.scan import Condition, Walk
 from natsoc._errors import HistoryLost
 from natsoc._format.commits import as_whole_commit, event_id, is_marker
 from natsoc._format.gaps import Ranges
@@ -92,14 +92,15 @@ class Selection:
     That includes `Removed` and what follows it, although those stay in the stream.
     """
 
-    def __init__(self, removed: RemovedAggregates, recorded: Ranges, keep: Keep) -> None:
+    def __init__(self, removed: RemovedAggregates, walked: Walk, keep: Keep) -> None:
         self.to_delete = Ranges()
         self.to_record: defaultdict[str, Ranges] = defaultdict(Ranges)  # by the store's filter
         self.recorded_before = 0
         """How many of those to delete an earlier purge has recorded."""
         self.bytes = 0
         self._removed = removed
-        self._recorded = recorded
+        self._recorded = walked.gaps.passed
+        self._left_over = walked.left_over
         self._keep = keep
         self._grouper = Grouper()
 
@@ -108,6 +109,9 @@ class Selection:
         if aggregate is None:
             return
         sequence = record.sequence
+        is_recorded = sequence in self._recorded
+        if is_recorded and sequence not in self._left_over:  # It came from a replica that lags.
+            return
         is_earlier = sequence < aggregate.sequence
         aggregate.events += is_earlier
         if not (aggregate.is_chosen and aggregate.events):
@@ -115,7 +119,7 @@ class Selection:
         if is_earlier:
             self.bytes += stored_size(record) + len(record.subject)
             self.to_delete.add(sequence, sequence)
-            if sequence in self._recorded:
+            if is_recorded:
                 self.recorded_before += 1
             else:
                 self.to_record[aggregate.removal.store_filter].add(sequence, sequence)

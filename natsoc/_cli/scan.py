@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from enum import Enum, auto
+from itertools import islice
 
 from natsoc._cli.terminal import progress
 from natsoc._errors import Unavailable
@@ -12,6 +13,8 @@ from natsoc._log.read.commits import Grouper, is_torn, is_whole
 from natsoc._log.session import Gaps, Session
 
 OnPage = Callable[[list[Record]], Awaitable[None]]
+
+_AT_ONCE = 64
 
 
 async def scan(
@@ -90,6 +93,14 @@ class Walk:
             self._take(
                 commit, Condition.UNFINISHED if is_unfinished else self._condition_of(commit)
             )
+
+    async def confirm_left_over(self, session: Session) -> None:
+        """A replica that lags still gives what has been deleted, so the leader is asked."""
+        sequences = self.left_over.sequences()
+        self.left_over = Ranges()
+        while some := list(islice(sequences, _AT_ONCE)):
+            for record in filter(None, await session.records_at(some, session.deadline())):
+                self.left_over.add(record.sequence, record.sequence)
 
     def _note_gap(self, last: int) -> None:
         for stretch in self.gaps.passed.lacks(self._seen + 1, last):

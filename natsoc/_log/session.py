@@ -101,6 +101,7 @@ class Session:
         self.is_empty = reader.absences.is_empty
         self.was_just_empty = reader.absences.was_just_empty
         self.record_at = reader.record_at
+        self.records_at = reader.records_at
         self.next_match = reader.next_match
         self.note_write = reader.note_write
         self.check_not_torn = partial(check_not_torn, reader)

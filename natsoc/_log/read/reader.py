@@ -105,6 +105,9 @@ class Reader:
     async def record_at(self, sequence: int, deadline: Deadline, reach: int) -> Record | None:
         return (await self.ask([at_sequence(sequence)], deadline, reach))[0]
 
+    async def records_at(self, sequences: Sequence[int], deadline: Deadline) -> list[Record | None]:
+        return await self.ask(list(map(at_sequence, sequences)), deadline, 0, is_latest=True)
+
     async def next_match(
         self, filter: str, after: int, deadline: Deadline, reach: int
     ) -> Record | None:
