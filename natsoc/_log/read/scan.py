@@ -11,6 +11,8 @@ from natsoc._wire.stream_api import PAGE_MESSAGES, Page
 _LONGEST_RUN = 256
 _LONG, _SAMPLE = 10_000, 64
 _MANY_SUBJECTS = 200_000
+_MESSAGES_PER_SCALE = 400_000
+_LARGEST_SCALE = 8
 
 
 class Pages(Protocol):
@@ -89,10 +91,18 @@ class Scan:
         return records
 
     def _start(self, after: int, deadline: Deadline, wanted: int | None) -> Page:
-        count = min(self.last - after, wanted or self._page_scale * PAGE_MESSAGES)
+        scale = self._scale_after(after)
+        count = min(self.last - after, wanted or scale * PAGE_MESSAGES)
         filter = ">" if self._is_dense else self._filter
         count = _SAMPLE if self._is_sampling else count
-        return self._reader.api.start_page(filter, after + 1, count, deadline, self._page_scale)
+        return self._reader.api.start_page(filter, after + 1, count, deadline, scale)
+
+    def _scale_after(self, after: int) -> int:
+        """In a stream with gaps, the server visits every later file for each page, to count what is
+        left. Pages grow with that, so that a message costs about the same in any stream."""
+        stream = self._reader.stream
+        left = 0 if stream.is_gapless else min(stream.last_sequence - after, stream.messages)
+        return max(self._page_scale, min(left // _MESSAGES_PER_SCALE, _LARGEST_SCALE))
 
     async def _from_replica(self, deadline: Deadline, wanted: int | None) -> list[Record]:
         if self._reader.api.gets_one_reply:
