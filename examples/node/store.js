@@ -64,6 +64,7 @@ export async function openStore(nc, stream, store, timeout = 5000) {
     let [seq, version] = [0, 0];
     while (seq < guard) {
       const message = await firstAfter(seq, `${prefix}>`);
+      if (message.header.has("Natsoc-Removed")) throw new Error(`${store} ${id} is removed`);
       const next = numberIn(message, "Natsoc-Version", version + 1);
       if (next > version + 1 || message.seq > guard) {
         throw new Error(`${store} ${id} has lost events after version ${version}`);

@@ -89,10 +89,7 @@ class _SagaStore(KvStore[UnitOfWork]):
         return isinstance(error, Unavailable | OutcomeUnknown | Unfit)
 
     async def swap(self, old: StoredCheckpoint | None, new: StoredCheckpoint) -> StoredCheckpoint:
-        is_relocated = (
-            old and old.last_step and new.last_step and old.last_step.key == new.last_step.key
-        )
-        if old and new.last_step != old.last_step and not is_relocated:
+        if old and new.last_step != old.last_step and not _is_copy(new.last_step, old.last_step):
             if new.state == "replaced":  # The next worker has to notice it too.
                 new = new._replace(last_step=old.last_step)
             else:  # A newer step vouches for this one only if the log still has it.
@@ -131,3 +128,10 @@ class _SagaStore(KvStore[UnitOfWork]):
             f"sequence {step.position.sequence}: it was restored from a backup, or replaced; reset "
             "the projection, which stores only the steps that are missing"
         )
+
+
+def _is_copy(new: LastStep | None, old: LastStep | None) -> bool:
+    """Whether they are one step in two streams, as after a relocation."""
+    if new is None or old is None:
+        return False
+    return new.key == old.key and not new.position._origin.owns(old.position)

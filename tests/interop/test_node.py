@@ -13,7 +13,7 @@ from subprocess import PIPE
 import anyio
 import pytest
 
-from natsoc import Event, EventStore, Log, Repository, atomically
+from natsoc import Event, EventStore, Log, Removed, Repository, atomically
 from natsoc.testing import FaultProxy, Server
 from tests.support import PATIENCE, api, client, routed, soon
 
@@ -46,7 +46,7 @@ def decide(balance, amounts):
 
 
 def accounts_on(log):
-    store = EventStore(log, "account", Deposited | Withdrawn)
+    store = EventStore(log, "account", Deposited | Withdrawn | Removed)
     return Repository(store, initial=int, evolve=lambda n, event: n + change(event), attempts=1000)
 
 
@@ -326,3 +326,11 @@ async def test_the_command_line():
         assert await main("alice") == (0, "alice has 70 at version 2")
         assert (await main("alice", "ten"))[0] == 2
         assert (await accounts_on(log).load("alice")).state == 70
+
+
+async def test_node_writes_nothing_to_an_aggregate_that_is_removed(node, python):
+    store = python.accounts.store
+    await node.execute("a", [5], hold=None)
+    with pytest.raises(NodeError, match="is removed"):
+        await node.execute("a", [6], hold=lambda: store.remove("a", expect=1))
+    assert (await store.read("a")).version == 2
