@@ -46,7 +46,7 @@ async def purging(setting: Setting) -> AsyncIterator[Result]:
                 costs[job, count] = await _in_a_process(setting, job, setting.url, store, count)
             by_hand = await _by_hand(setting.url, store.name, min(count, _BY_HAND))
         each = {NATSOC: [costs["purge", count].seconds / count], BASELINE: [by_hand]}
-        yield Result(f"Purging {_size(count)}, aggregates", each, at_least=1)
+        yield Result(f"Purging {_size(count)}, aggregates", each)
 
     for job, title in (("purge", "A purge"), ("rebuild", "A rebuild after it")):
         of = {f"natsoc at {count:,}": (count, costs[job, count]) for count in (large, small)}
