@@ -26,7 +26,7 @@ from natsoc._domain.history.tip import Numbered
 from natsoc._domain.history.tips import KeyedTips, Tips
 from natsoc._domain.personal.sealing import Keys
 from natsoc._domain.removal import purged
-from natsoc._errors import InvalidInput
+from natsoc._errors import InvalidInput, OutcomeUnknown
 from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.keys import make_key
 from natsoc._format.layout import Layout
@@ -250,7 +250,12 @@ class EventStore(Generic[E]):
         attempt = Attempt(session, None, session.deadline())
         expect = _check_expect(expect)
         headers = event_headers(metadata)
-        return await Remove(attempt, scope, None, expect, self._tips, id, filter, [], headers).run()
+        command = Remove(attempt, scope, None, expect, self._tips, id, filter, [], headers)
+        try:
+            return await command.run()
+        except OutcomeUnknown as error:
+            text = f"{self.name} {id!r} may or may not be removed; repeat it, which needs no key"
+            raise OutcomeUnknown(text, key=error.key) from error
 
     async def _select(
         self,

@@ -12,17 +12,19 @@ from natsoc import (
     EventStore,
     InvalidInput,
     NoSuchAggregate,
+    OutcomeUnknown,
     Projection,
     Removed,
     Repository,
     Snapshots,
+    Unavailable,
     WrongVersion,
     atomically,
 )
 from natsoc.asgi import Problems
 from tests.domain.support import Deposited, deposit, deposits, on_one_node_and_three, store_on
 from tests.stored.support import add, catch_up, entries
-from tests.support import soon, warnings_in
+from tests.support import eventually, soon, warnings_in
 
 CALLS = {
     "load": lambda bank: bank.accounts.load("a"),
@@ -76,6 +78,19 @@ async def test_expect_must_hold_and_a_repeat_changes_nothing_whatever_it_expects
     await atomically(other.log, lambda unit: unit.remove(other.accounts, "a", expect=7))
     assert await site.count() == 3
     assert (await other.store.read("a")).events[-1].metadata == {"by": "ann"}
+
+
+async def test_a_removal_of_unknown_outcome_is_finished_by_a_plain_repeat(site, bank, open_bank):
+    await bank.pay("a", 1)
+    proxy = await site.proxy()
+    hasty = await eventually(lambda: open_bank(proxy.url, timeout=2), Unavailable)
+    await eventually(lambda: hasty.accounts.load("a"), Unavailable)
+    proxy.stall(requests=False)
+    with pytest.raises(OutcomeUnknown, match="needs no key"):
+        await hasty.store.remove("a", expect=1)
+    proxy.resume()
+    assert (await bank.store.remove("a", expect=1)).version == 2
+    assert await site.count() == 2
 
 
 async def test_the_history_stays_until_the_purge_and_evolve_never_gets_removed(bank, other, purge):
