@@ -20,10 +20,11 @@ from tests.support import until
 
 pytestmark = [on_one_node_and_three, pytest.mark.long]
 
-# The request at which each is killed; whether its file exists then, and its record, and any gap.
+# The request at which each is killed, and without whose answer it cannot go on; then whether its
+# file exists, and its record, and any gap.
 PURGE_STEPS = {
-    "reading": ("DIRECT.GET", (False, False, False)),
-    "before the file has its name": ("_natsoc-live", (False, False, False)),
+    "reading": ('{"seq":1,', (False, False, False)),
+    "before the file has its name": ("STREAM.INFO.KV_natsoc-checkpoints", (False, False, False)),
     "before the record": ('"part":1', (True, False, False)),
     "inside the record": ('"part":2', (True, False, False)),
     "before deleting": ("MSG.DELETE", (True, True, False)),
@@ -31,7 +32,7 @@ PURGE_STEPS = {
     "before the snapshots": ("STREAM.PURGE", (True, True, True)),
 }
 REPAIR_STEPS = {
-    "reading": ("DIRECT.GET", (False, False, False)),
+    "reading": ('{"seq":1,', (False, False, False)),
     "before the record": ('"part":1', (True, False, False)),
     "inside the record": ('"part":2', (True, False, False)),
     "before deleting": ("MSG.DELETE", (True, True, False)),
@@ -54,9 +55,15 @@ async def kill(site, request, last_deleted, *command):
 async def test_a_purge_loses_nothing_and_is_finished_by_the_next(
     site, open_bank, natsoc, purge, tmp_path, step
 ):
-    bank = await open_bank()
+    async def has_saved_a_snapshot():
+        """A load does not wait long for a bucket that is slow to be created."""
+        await (await open_bank(snapshots=Snapshots(int, every=1))).accounts.load("z")
+        bucket = await site.api("STREAM.INFO", stream=snapshots, check=False)
+        return bucket.get("state", {}).get("messages")
+
+    bank, snapshots = await open_bank(), f"KV_natsoc-snapshots-{site.stream}"
     await bank.pay("z", 1)
-    await (await open_bank(snapshots=Snapshots(int, every=1))).accounts.load("z")
+    await until(has_saved_a_snapshot)
     await bank.remove("z")
     await bank.fill()
     whole, before, file = await bank.rebuilt(), await stored(site), tmp_path / "old"
@@ -79,7 +86,7 @@ async def test_a_purge_loses_nothing_and_is_finished_by_the_next(
             (await purge("--to", file)).ok()
             expected = True, True, True
     assert len(gone) == PURGED + 1
-    assert await site.count(f"KV_natsoc-snapshots-{site.stream}") == 0
+    assert await site.count(snapshots) == 0
     (await natsoc("check", "--deep", "--strict")).ok()
 
 
