@@ -305,18 +305,17 @@ class Attempt:
             self.add_events(step, drafts)
         return events
 
-    async def remove(self, step: Step, expect: int | Expect | None, headers: str) -> bool:
-        """Add `Removed` to the step. `False` if its aggregate is removed already."""
+    async def remove(self, step: Step, expect: int | Expect | None, headers: str) -> None:
+        """Add `Removed` to the step, unless its aggregate is removed already."""
         codec: Codec[Any] = step.view.owner.codec
         if step.is_removed:
-            return False
+            return
         check_version(codec.store, step.view.id, step.lane.filter, expect, step.version)
         draft = await self.draft_own_event(step, codec.new_removal(), headers, removes=True)
         if step.is_removed:  # by another task of this unit
-            return False
+            return
         self.add_events(step, [draft])
         step.is_removed = True
-        return True
 
     async def draft_own_event(
         self, step: Step, event: Event, headers: str, *, removes: bool

@@ -109,9 +109,9 @@ class States(Generic[S, E]):
             if view is None:
                 return None
             state = view.state
-        base = others[0] if others else pending
         if others and (state := self._after_others(state, others[::-1])) is None:
             return None
+        base = others[0] if others else pending
         indexes = (view.keys,) if self.learns_keys else ()
         for other in others if indexes else ():
             if not any(index is view.keys for index in other.indexes):
