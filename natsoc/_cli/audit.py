@@ -168,7 +168,7 @@ async def run_audit(
 def gap_findings(session: Session, walked: Walk) -> list[Finding]:
     stream = session.stream.name
     findings = missing_findings(stream, walked.missing.count, walked.head)
-    torn = sum(sequence in walked.gaps.torn for sequence in walked.left_over.sequences())
+    torn = len(walked.torn_left_over())
     if torn:
         problem = f"a repair has left {plural(torn, 'message')} of torn commits in stream {stream}"
         findings.append(Finding(True, problem, REPAIR_STREAM))

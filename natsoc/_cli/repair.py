@@ -92,7 +92,7 @@ async def _examine(session: Session, aggregates: Aggregates) -> _Damage:
     head = await session.head(">", session.deadline())
     audit, walked = await run_audit(session, aggregates)
     left_over = []
-    for sequence in filter(walked.gaps.torn.__contains__, walked.left_over.sequences()):
+    for sequence in walked.torn_left_over():
         if record := await session.record_at(sequence, session.deadline(), walked.head):
             left_over.append(record)
     findings = audit.findings + gap_findings(session, walked)

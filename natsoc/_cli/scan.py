@@ -102,6 +102,10 @@ class Walk:
             for record in filter(None, await session.records_at(some, session.deadline())):
                 self.left_over.add(record.sequence, record.sequence)
 
+    def torn_left_over(self) -> list[int]:
+        """The sequences of torn commits that a repair has recorded, and not yet deleted."""
+        return [sequence for sequence in self.left_over.sequences() if sequence in self.gaps.torn]
+
     def _note_gap(self, last: int) -> None:
         for stretch in self.gaps.passed.lacks(self._seen + 1, last):
             self.missing.add(*stretch)
