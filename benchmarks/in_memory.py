@@ -15,7 +15,7 @@ from benchmarks.orders import Added
 from benchmarks.race import NATSOC, Contender, Result, check, race
 from benchmarks.setting import Setting, run_to_the_head
 from natsoc import EventStore, Projection, Recorded
-from natsoc._domain.context import NO_CONTEXT, caused_by, current_context
+from natsoc._domain.context import NO_CONTEXT, current_context, handling
 from natsoc._format.commits import stands_alone
 from natsoc._format.events import stored_version
 from natsoc._format.ids import unescape
@@ -72,7 +72,8 @@ async def _bare(store: EventStore[Added]) -> int:
         is_next = record.sequence == count + 1 and stands_alone(record)
         if is_next and (match := layout.find_id(record.subject)) and (data := codec.decode(record)):
             id = unescape(match[1])
-            current_context.set(caused_by(record))
-            await handle(Recorded(record, data, codec.store, id, stored_version(record)), None)
+            event = Recorded(record, data, codec.store, id, stored_version(record))
+            current_context.set(handling(event))
+            await handle(event, None)
     current_context.set(NO_CONTEXT)
     return count

@@ -5,6 +5,7 @@ NatsocError
 │   └── WrongVersion  `expect` does not hold               tell the user
 │       └── NoSuchAggregate
 ├── AggregateRemoved  it is closed for good                tell the user
+├── Taken             a unique value is another's          tell the user
 ├── OutcomeUnknown    may or may not be stored             repeat with key=error.key
 ├── Unavailable       no answer; nothing stored            try later
 ├── InvalidInput      bad argument; nothing sent           fix the call
@@ -16,7 +17,10 @@ NatsocError
 └── Behind            a read model has not caught up       retry, or accept stale data
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from natsoc._format.unique import Owner
 
 REPAIR_EVENT = 'repair it as "A bad event" in docs/stored-data.md shows'
 REPAIR_STREAM = 'stop the writers and run `natsoc repair` ("A torn commit" in docs/stored-data.md)'
@@ -79,6 +83,17 @@ class AggregateRemoved(NatsocError):
         super().__init__(message)
         self.store = store
         self.aggregate_id = aggregate_id
+
+
+class Taken(NatsocError):
+    """A unique value belongs to another `owner`, who may be of another tenant.
+
+    Its text names neither the value nor the owner.
+    """
+
+    def __init__(self, message: str, *, owner: "Owner") -> None:
+        super().__init__(message)
+        self.owner = owner
 
 
 class OutcomeUnknown(NatsocError):

@@ -16,6 +16,7 @@ from natsoc._format import headers
 from natsoc._format.checkpoints import describe_error
 from natsoc._format.commits import event_id, new_event_id
 from natsoc._format.record import Frame, Record, find_header
+from natsoc._format.tenants import own_id, tenant_of
 from natsoc._telemetry import Backlog, Counter, Operation, Telemetry, logger
 
 Attributes = dict[str, str | int]
@@ -131,7 +132,9 @@ class Traced(Measured):
             return self._open(operation, {_PROJECTION: subject}, Context())
         attributes: Attributes = {"natsoc.store": subject} if subject else {}
         if aggregate_id is not None:
-            attributes["natsoc.aggregate.id"] = aggregate_id
+            attributes["natsoc.aggregate.id"] = own_id(aggregate_id)
+            if tenant := tenant_of(aggregate_id):
+                attributes["natsoc.tenant"] = tenant
         if count is not None and count > 1:
             attributes[_COUNT] = count
         return self._open(operation, attributes)

@@ -2,7 +2,7 @@
 
 from natsoc._domain.append import Appended
 from natsoc._domain.attempt import Decide
-from natsoc._domain.context import context
+from natsoc._domain.context import context, current_tenant
 from natsoc._domain.event import Event, Recorded
 from natsoc._domain.expect import ANY, EXISTS, Expect
 from natsoc._domain.feed import EventFeed
@@ -11,6 +11,7 @@ from natsoc._domain.removal import Removed
 from natsoc._domain.repository import Repository
 from natsoc._domain.results import Executed, Loaded
 from natsoc._domain.store import EventStore, History
+from natsoc._domain.unique import Unique
 from natsoc._domain.unit import Committed, UnitOfWork, atomically
 from natsoc._errors import (
     AggregateRemoved,
@@ -24,6 +25,7 @@ from natsoc._errors import (
     NoSuchAggregate,
     OutcomeUnknown,
     Rejected,
+    Taken,
     Unavailable,
     Unsupported,
     WrongVersion,
@@ -31,6 +33,7 @@ from natsoc._errors import (
 from natsoc._format.ids import Id
 from natsoc._format.record import Message, Record
 from natsoc._format.tokens import Position
+from natsoc._format.unique import Owner
 from natsoc._log.guard import Guard
 from natsoc._log.log import Log
 from natsoc._log.read.feed import Feed
@@ -77,6 +80,7 @@ __all__ = [
     "NoSuchAggregate",
     "OnError",
     "OutcomeUnknown",
+    "Owner",
     "Parked",
     "Position",
     "Projection",
@@ -89,14 +93,17 @@ __all__ = [
     "Runnable",
     "Snapshots",
     "Status",
+    "Taken",
     "Timer",
     "Transaction",
     "Unavailable",
+    "Unique",
     "UnitOfWork",
     "Unsupported",
     "Workers",
     "WrongVersion",
     "atomically",
     "context",
+    "current_tenant",
     "running",
 ]

@@ -45,7 +45,7 @@ async def run_with_timeout(work: Awaitable[T], seconds: float) -> T:
         return task.result()
     finally:
         task.cancel()
-        task.add_done_callback(_ignore_outcome)
+        task.add_done_callback(ignore_outcome)
 
 
 async def clean_up(work: Awaitable[object], seconds: float = 1.0) -> None:
@@ -65,7 +65,7 @@ async def background_task(work: Coroutine[Any, Any, T]) -> AsyncIterator["asynci
     written for plain asyncio, such as database drivers.
     """
     task = asyncio.create_task(work)
-    task.add_done_callback(_ignore_outcome)
+    task.add_done_callback(ignore_outcome)
     try:
         yield task
     finally:
@@ -89,7 +89,7 @@ async def run_together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """
     tasks = [asyncio.create_task(work) for work in works]
     for task in tasks:
-        task.add_done_callback(_ignore_outcome)
+        task.add_done_callback(ignore_outcome)
     try:
         await asyncio.wait(tasks)
     finally:
@@ -135,6 +135,6 @@ class Tasks:
                 await asyncio.wait(tasks)
 
 
-def _ignore_outcome(task: "asyncio.Future[Any]") -> None:
+def ignore_outcome(task: "asyncio.Future[Any]") -> None:
     if not task.cancelled():
         task.exception()

@@ -14,6 +14,7 @@ from natsoc._errors import (
     KeyReused,
     NoSuchAggregate,
     OutcomeUnknown,
+    Taken,
     Unavailable,
     WrongVersion,
 )
@@ -155,6 +156,8 @@ def _problem_for(error: Exception, scope: _Message) -> _Problem | None:
             return _Problem(409, "Conflict", "It is not at the expected version.")
         case Conflict():
             return _Problem(409, "Conflict", "Another request changed it first.", 1)
+        case Taken():
+            return _Problem(409, "Conflict", "That value is taken.")
         case KeyReused():
             return _Problem(422, "Unprocessable Content", "The key belongs to another request.")
         case Unavailable():

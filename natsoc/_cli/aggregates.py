@@ -12,6 +12,7 @@ from natsoc._format.layout import Layout
 from natsoc._format.links import LINKS
 from natsoc._format.record import Record, find_header
 from natsoc._format.subjects import matcher, matches
+from natsoc._format.tenants import TenantFilter, read_tenant_filter
 
 Layouts = Annotated[
     list[str] | None,
@@ -26,7 +27,7 @@ Shape = tuple[str, ...]
 """A filter with its literal tokens left blank."""
 
 _DEFAULT: Shape = ("", "", ">")
-_ANY_STORE = "natsoc-any-store"
+ANY_STORE = "natsoc-any-store"
 _VERSION = headers.needle(VERSION)
 _LINKS = headers.needle(LINKS)
 _GUARDED = headers.needle("Nats-Expected-Last-Subject-Sequence")
@@ -42,6 +43,12 @@ def stored_guards(records: Iterable[Record]) -> set[str]:
     }
 
 
+def given_layout(template: str, stream: str) -> Layout:
+    """For `--layout`, in which `{store}` stands for any, and `{tenant}` means `per_tenant`."""
+    before_id = template.partition("{id}")[0]
+    return Layout(template, ANY_STORE, stream, per_tenant="{tenant}" in before_id)
+
+
 class Aggregates:
     """Tries the given layouts, then those learnt from stored guards, then the default one."""
 
@@ -51,20 +58,22 @@ class Aggregates:
         """Tokens that may be a layout's own, and so need not be escaped as an id is."""
         for template in templates or ():
             self._fixed.update(template.split("."))
-            layout = Layout(template, _ANY_STORE, stream)
-            every = matcher([layout.every.replace(_ANY_STORE, "*")])
-            self._given.append((every, _shape(layout.filter("id"))))
+            layout = given_layout(template, stream)
+            every = matcher([layout.every.replace(ANY_STORE, "*")])
+            self._given.append((every, _shape(layout.template_of_filter)))
+        self._tenant_filters: set[TenantFilter] = set()
         self._learnt: dict[Shape, set[str]] = {}
         self._shown: set[str] = set()
         """The first tokens under which natsoc's own commits show the default layout."""
 
     def prefer(self, layout: Layout) -> None:
         """Try a store's own layout, with its `guard_filter`, before all others."""
-        self._given.insert(0, (layout.matches, _shape(layout.filter("id"))))
+        self._given.insert(0, (layout.matches, _shape(layout.template_of_filter)))
 
     def learn(self, commit: Sequence[Record]) -> bool:
         """natsoc guards an event with its aggregate's filter. Returns whether that was news."""
-        guards, news = stored_guards(commit), False
+        guards = stored_guards(commit)
+        news = self._learn_tenants(commit)
         for record in commit:
             if not guards:
                 break
@@ -80,6 +89,15 @@ class Aggregates:
                         self._fixed.add(_last_literal(guard))
                         news |= self.filter(record.subject) == guard
         return news
+
+    def _learn_tenants(self, commit: Sequence[Record]) -> bool:
+        """An event of a `per_tenant` store names its layout, also in a copy that has no guards."""
+        new = set(filter(None, map(read_tenant_filter, commit))) - self._tenant_filters
+        self._tenant_filters |= new
+        for each in new:
+            self._given.append((matcher([each.every]), _shape(each.template)))
+            self._fixed.update(each.template.split("."))
+        return bool(new)
 
     def filter(self, subject: str) -> str | None:
         return self._named_filter(subject) or _fill(_DEFAULT, subject)

@@ -45,6 +45,7 @@ async def check(
     async with options.reading(stream, any_release=True) as session:
         for store in stores:
             _check_subjects(session, store)
+            await store.codec.tenancy.check(session, session.deadline())
             aggregates.prefer(store.codec.layout)
         # An old server lacks the settings that the other findings would ask for.
         old = session.stream.release_findings()

@@ -15,6 +15,7 @@ from natsoc._cli.rehearsal import Rehearsal
 from natsoc._cli.scan import Condition, walk
 from natsoc._cli.signals import interruptible
 from natsoc._cli.soundness import open_soundness
+from natsoc._cli.tenants import Tenant, TenantLayouts, choose_tenant
 from natsoc._cli.terminal import plural, say, tell
 from natsoc._format.commits import as_whole_commit, is_marker
 from natsoc._format.keys import kept_key
@@ -26,21 +27,26 @@ async def export(
     stream: StreamName,
     file: Annotated[str, typer.Argument(metavar="FILE", help="A path, or - for standard output.")],
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+    tenant: Tenant = None,
+    layout: TenantLayouts = None,
 ) -> None:
     """Write a stream's messages to a JSON Lines file."""
+    own = choose_tenant(tenant, layout, stream)
     path = Path(file)
     is_file = file != "-" and (path.is_file() or not path.exists())
     async with options.reading(stream) as session:
         with (
             interruptible(),
             whole_file(path, force) if is_file else _device(file) as output,
-            open_soundness(Aggregates(None, stream)) as soundness,
+            open_soundness(Aggregates(layout, stream)) as soundness,
         ):
             writer = ExportWriter(output, session.stream)
             rehearsal = Rehearsal(session.stream.own_subjects, soundness)
 
             def take(commit: list[Record], condition: Condition) -> None:
                 events = [record for record in commit if not is_marker(record)]
+                if own and not (events := list(filter(own.has, events))):
+                    return
                 # An import would make a whole commit of one whose end the stream never had. But a
                 # stream that sources another may hold any selection of its messages.
                 if condition is Condition.UNFINISHED and not session.stream.has_sources:
@@ -57,6 +63,8 @@ async def export(
             await walk(session, "Exporting", take)
             writer.finish()
             warnings = list(rehearsal.warnings())
+    if own:
+        own.report()
     for warning in warnings:
         tell(f"warning: {warning}")
     if is_file:

@@ -45,6 +45,8 @@ async def parked(
     if json:
         for each in found:
             fields = {"store": each.store, "aggregate_id": each.aggregate_id}
+            if each.tenant is not None:
+                fields["tenant"] = each.tenant
             place = {"position": str(each.position), "sequence": each.position.sequence}
             why = {"error": each.error, "attempts": each.attempts, "since": each.since.isoformat()}
             print(dump({**fields, **place, **why, "count": each.count}))
@@ -56,7 +58,11 @@ async def parked(
             ]
             for each in found
         ]
-        print_table(_TITLES, rows)
+        if any(each.tenant for each in found):
+            with_tenants = [[each.tenant, *row] for each, row in zip(found, rows, strict=True)]
+            print_table(("TENANT", *_TITLES), with_tenants)
+        else:
+            print_table(_TITLES, rows)
     else:
         say(f"Projection {name} has nothing parked.")
 

@@ -182,7 +182,7 @@ class _Purge:
 
     async def _drop_snapshots(self, due: Sequence[Aggregate]) -> int:
         session = self.session
-        removed = {keys_of(each.removal.store, each.id) for each in due}
+        removed = {keys_of(each.removal.store, each.removal.id) for each in due}
         total = 0
         for name in self.snapshot_buckets:
             bucket = session.bucket("snapshots", name)

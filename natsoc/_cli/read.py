@@ -18,6 +18,7 @@ from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.durations import parse_duration
 from natsoc._cli.lines import format_line
 from natsoc._cli.table import Table
+from natsoc._cli.tenants import Tenant, TenantLayouts, TenantsEvents, choose_tenant
 from natsoc._cli.terminal import tell
 from natsoc._cli.tree import as_tree
 from natsoc._errors import InvalidInput, NatsocError, Unsupported
@@ -57,6 +58,8 @@ async def read(
         str | None,
         typer.Option(metavar="ID", help="Show what one request caused, as a tree by causation."),
     ] = None,
+    tenant: Tenant = None,
+    layout: TenantLayouts = None,
     json: Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")] = False,
 ) -> None:
     """Show a stream's messages, grouped by commit."""
@@ -69,7 +72,8 @@ async def read(
     stop: Position | int | datetime | None = None
     if until is not None and (stop := parse_place(until)) is None:
         stop = need("--until", parse_time(until), f"{A_PLACE}, or {A_TIME}")
-    output = _Output(partial(map, format_line) if json else Table(metadata).lines, limit)
+    own = choose_tenant(tenant, layout, stream)
+    output = _Output(partial(map, format_line) if json else Table(metadata).lines, limit, own)
     try:
         async with options.reading(stream) as session:
             if follow and (retention := session.stream.retention) != "limits":
@@ -79,14 +83,18 @@ async def read(
                 )
             if correlation is not None:
                 everything = session.replay(filter, start, earliest, stop, None, None)
-                records = await _correlated(everything, correlation, limit)
+                records = await _correlated(everything, correlation, limit, own)
                 return _show_correlated(records, None if json else Table(metadata))
-            replay = session.replay(filter, start, earliest, stop, limit, None)
+            replay = session.replay(filter, start, earliest, stop, None if own else limit, None)
             try:
                 async for record in replay:
+                    if output.wanted == 0:
+                        break
                     output.add(record)
             finally:
                 output.flush()
+            if own and limit != 0:
+                own.report()
             if filter and output.is_empty:
                 await _suggest_wildcard(session, filter)
             if follow and output.wanted != 0:
@@ -96,13 +104,16 @@ async def read(
         pass
 
 
-async def _correlated(records: AsyncIterable[Record], id: str, limit: int | None) -> list[Record]:
+async def _correlated(
+    records: AsyncIterable[Record], id: str, limit: int | None, own: TenantsEvents | None
+) -> list[Record]:
     """An event that was written with no correlation id is found by its own id."""
     found: list[Record] = []
     async for record in records:
         if len(found) == limit:
             break
-        if (stored_correlation(record) or event_id(record)) == id:
+        is_wanted = own is None or own.has(record)
+        if is_wanted and (stored_correlation(record) or event_id(record)) == id:
             found.append(record)
     if not found and limit != 0:
         tell(f"no event has the correlation id {id!r}")
@@ -130,14 +141,17 @@ async def _suggest_wildcard(session: Session, filter: str) -> None:
 
 
 class _Output:
-    def __init__(self, render: Render, wanted: int | None) -> None:
+    def __init__(self, render: Render, wanted: int | None, own: TenantsEvents | None) -> None:
         self.wanted = wanted
+        self._own = own
         self.is_empty = True
         self._render = render
         self._held: list[Record] = []
         self._size = 0
 
     def add(self, record: Record) -> None:
+        if self._own and not self._own.has(record):
+            return
         self._held.append(record)
         self.is_empty = False
         self._size += len(record.data) + 200

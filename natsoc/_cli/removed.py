@@ -10,7 +10,6 @@ from natsoc._cli.scan import Condition, Walk
 from natsoc._errors import HistoryLost
 from natsoc._format.commits import as_whole_commit, event_id, is_marker
 from natsoc._format.gaps import Ranges
-from natsoc._format.ids import unescape
 from natsoc._format.record import Record, original_time, stored_size
 from natsoc._format.removals import Removal, read_removal
 from natsoc._log.read.commits import Grouper, describe_tear
@@ -30,10 +29,6 @@ class Aggregate:
     is_chosen: bool = False
     events: int = 0
     """How many are stored before its `Removed`."""
-
-    @property
-    def id(self) -> str:
-        return unescape(self.removal.filter.split(".")[self.removal.id_places[-1]])
 
 
 class RemovedAggregates:

@@ -15,6 +15,7 @@ from natsoc._format.keys import KEY, PERMANENT
 from natsoc._format.personal import MARKED, PERSONAL
 from natsoc._format.record import TIME, Record, find_header
 from natsoc._format.removals import REMOVED, is_removal
+from natsoc._format.tenants import PER_TENANT, is_per_tenant
 from natsoc._format.zones import ZONES
 
 _NAMES = {
@@ -25,6 +26,7 @@ _NAMES = {
         KEY,
         MARKED,
         METADATA,
+        PER_TENANT,
         PERSONAL,
         REMOVED,
         REVISION,
@@ -131,6 +133,8 @@ def _header_fault(record: Record) -> str | None:
         return f"header {KEY} is {headers[KEY]!r:.60}, not a key's id in lower-case hex; correct it"
     if REMOVED in headers and not is_removal(record):
         return f"header {REMOVED} does not name this message's aggregate; correct its filters"
+    if PER_TENANT in headers and not is_per_tenant(record):
+        return f"header {PER_TENANT} does not fit this message's subject; correct its filter"
     if METADATA in headers:
         try:
             stored_metadata(record)

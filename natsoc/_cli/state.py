@@ -18,6 +18,7 @@ from natsoc._domain.history.loading import replay
 from natsoc._domain.removal import purged, removed
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import id_text
+from natsoc._format.tenants import full_id, own_id, quoted
 from natsoc._format.tokens import Position
 
 _AN_END = f"a version, a position token, or {A_TIME}"
@@ -31,6 +32,9 @@ async def state(
         str, typer.Option("--with", metavar="MODULE:NAME", help="The Repository that folds it.")
     ],
     until: Annotated[str | None, typer.Option(help=f"Show it as of {_AN_END}.")] = None,
+    tenant: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose it is, in a per_tenant store.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Show an aggregate's state, folded from its events by the application's code."""
@@ -39,13 +43,17 @@ async def state(
         end = need("--until", parse_time(until), _AN_END)
     states = find_repository(target, stream)
     store = states.codec.store
-    filter = states.codec.layout.filter(id_text(id))
+    if states.codec.tenancy.per_tenant != (tenant is not None):
+        need_or_not = "is per_tenant, so give" if tenant is None else "is shared, so leave out"
+        raise typer.BadParameter(f"store {store} {need_or_not} --tenant")
+    id = full_id(None if tenant is None else id_text(tenant, "--tenant"), id_text(id))
+    filter = states.codec.layout.filter(id)
     async with options.reading(stream) as session:
         floor = session.stream.check_position(end) if isinstance(end, Position) else 0
         history = await open_history(session, filter, session.deadline(), floor)
+        await states.codec.check_found(session, id, history.head, session.deadline())
         if history.head is None:
-            await states.codec.check_new(session, id, session.deadline())
-            raise InvalidInput(f"{store} {id!r} has no events; check the id")
+            raise InvalidInput(f"{store} {quoted(id)} has no events; check the id")
         if history.is_removed and end is None:
             error = removed(store, id)
             error.add_note("--until shows an earlier state")
@@ -61,13 +69,10 @@ async def state(
         )
     position = str(records[-1][1].position) if records else None
     if json:
-        print(
-            dump(
-                {"store": store, "id": id, "version": version, "position": position, "state": value}
-            )
-        )
+        names = {"store": store, "tenant": tenant, "id": own_id(id)}
+        print(dump({**names, "version": version, "position": position, "state": value}))
     else:
-        say(f"{store} {id!r} at version {version}:")
+        say(f"{store} {quoted(id)} at version {version}:")
         for line in json_text.dumps(value, indent=2, ensure_ascii=False).split("\n"):
             print(printable(line))
 

@@ -43,7 +43,7 @@ class _Histories:
         # Not `counted`: on a cluster, natsoc's commit can follow an unguarded write unawares.
         elif stated <= last_stated:
             cause = f"{filter} repeats version {stated}; remove or renumber the event"
-        elif not last_stated and not _is_id(id):
+        elif not last_stated and not ids.is_escaped(id):
             cause = (
                 f"no id leads to {subject:.100}; escape its id as docs/format.md shows, within "
                 f"{ids.MAX_BYTES} bytes"
@@ -55,11 +55,6 @@ class _Histories:
     def is_telling(self) -> bool:
         """One history alone, or first versions alone, fit some other layout by chance."""
         return len(self._versions) > 1 and any(stated > 1 for _, stated in self._versions.values())
-
-
-def _is_id(token: str) -> bool:
-    id = ids.unescape(token)
-    return ids.escape(id) == token and len(id.encode()) <= ids.MAX_BYTES
 
 
 def check_versions(

@@ -21,6 +21,7 @@ from natsoc._errors import InvalidInput
 from natsoc._format.commits import read_stamp
 from natsoc._format.events import stored_version
 from natsoc._format.keys import Key, KeyedCommit
+from natsoc._format.tenants import quoted
 from natsoc._log.session import NO_EVENTS, Caller, Lane, Session, Step, View, too_late
 from natsoc._reruns import Rerunnable
 from natsoc._tasks import wait_at_most
@@ -291,7 +292,7 @@ class Attempt:
                 self.check_open()
         if step.state is not before or step.is_removed:
             raise InvalidInput(
-                f"two commands ran on {states.codec.store} {id!r} at once; await each in turn"
+                f"two commands ran on {states.codec.store} {quoted(id)} at once; await each in turn"
             )
         events = as_list(decision)
         if events:

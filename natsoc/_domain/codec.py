@@ -15,6 +15,7 @@ from natsoc._domain.personal.nested import may_hold_any_class, refuse_marked_par
 from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Opened, Sealing, Secrets, Unreadable
 from natsoc._domain.personal.split import Split, join, restore_zones, split
 from natsoc._domain.removal import Removed
+from natsoc._domain.tenancy import Tenancy
 from natsoc._domain.values.faults import Changed
 from natsoc._domain.values.payload import Payload
 from natsoc._domain.values.zones import with_zones
@@ -82,7 +83,9 @@ class Codec(Generic[E]):
             raise InvalidInput("headers must be a plain function from an event to a mapping")
         self.store = store
         self.layout = layout
+        self.tenancy = Tenancy(store, layout)
         self._own_headers = own_headers
+        self._tenant_line = layout.tenant_filter.line if layout.tenant_filter else ""
         self._type_header = type_header or (None if layout.has_type else TYPE)
         self._type_needle = headers.needle(self._type_header) if self._type_header else None
         self._payloads: dict[type[Event], Payload[Any]] = {}
@@ -182,8 +185,18 @@ class Codec(Generic[E]):
     def ids_are_owners(self) -> bool:
         return any(mark.owner is None for cls in self._payloads for mark in self._marks_of(cls))
 
+    async def check_found(
+        self, session: Session, id: str, head: Record | None, deadline: Deadline
+    ) -> None:
+        """Raise if the aggregate, whose newest event that is, may have its history elsewhere."""
+        if head is None:
+            await self.check_new(session, id, deadline)
+        elif self.tenancy.is_in_doubt(session, head):
+            await self.tenancy.check(session, deadline)
+
     async def check_new(self, session: Session, id: str, deadline: Deadline) -> None:
         """For an aggregate that has no events. Another writer may have spelt its id otherwise."""
+        await self.tenancy.check(session, deadline)
         filter = self.layout.raw_filter(id)
         if filter and not await session.is_empty(filter, deadline):
             raise unescaped_id(filter)
@@ -226,6 +239,7 @@ class Codec(Generic[E]):
         elif payload.revision > 1:
             fields[REVISION] = str(payload.revision)
         lines = headers.to_lines(fields) + given if fields else given
+        lines += self._tenant_line
         if removes:
             lines += Removal(self.layout.filter(id), self.layout.every, self.store).line
         if lines:

@@ -10,7 +10,7 @@ from natsoc._domain.attempt import Attempt
 from natsoc._domain.expect import Expect, wrong_version
 from natsoc._domain.retry import Retries
 from natsoc._domain.submit import Moved, Overtaken
-from natsoc._errors import Conflict, InvalidInput, NatsocError
+from natsoc._errors import Conflict, InvalidInput, NatsocError, Taken
 from natsoc._log.session import Step, too_late
 
 R = TypeVar("R")
@@ -140,7 +140,8 @@ class Command(ABC, Generic[R]):
 
     def denies_key(self, error: Exception | None) -> bool:
         """Whether this end with no write also says that no earlier call under its key has one."""
-        return isinstance(error, Conflict | InvalidInput) or not isinstance(error, NatsocError)
+        is_refusal = isinstance(error, Conflict | InvalidInput | Taken)
+        return is_refusal or not isinstance(error, NatsocError)
 
     async def find_duplicate(self) -> int:
         """Where an earlier commit under the key ends; 0 if there is none."""

@@ -17,7 +17,7 @@ from natsoc._format.commits import event_id
 from natsoc._format.correlation import CAUSATION, CORRELATION, header_value, stored_correlation
 from natsoc._format.events import METADATA, encode_metadata
 from natsoc._format.headers import to_lines
-from natsoc._format.ids import id_text
+from natsoc._format.ids import Id, id_text
 from natsoc._format.record import Record
 from natsoc._telemetry import logger
 
@@ -30,26 +30,35 @@ class Context(NamedTuple):
     cause: Record | None = None
     correlation_id: str | None = None
     metadata: Mapping[str, Any] = MappingProxyType({})
+    tenant: str | None = None
 
 
 NO_CONTEXT = Context()
 current_context = ContextVar("natsoc context", default=NO_CONTEXT)
 
 
-def caused_by(record: Record) -> Context:
-    return tuple.__new__(Context, (record, None, NO_CONTEXT.metadata))  # half the cost of a call
+def handling(event: Recorded[Event]) -> Context:
+    fields = event._record, None, NO_CONTEXT.metadata, event.tenant
+    return tuple.__new__(Context, fields)  # half the cost of a call
+
+
+def current_tenant() -> str | None:
+    """The tenant of the present `context`, if it has one."""
+    return current_context.get().tenant
 
 
 @contextmanager
 def context(
     *,
+    tenant: Id | None = None,
     correlation_id: str | UUID | None = None,
     caused_by: Recorded[Event] | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Iterator[None]:
     """Applies to every event that is written inside the block, and in tasks started there.
 
-    `caused_by` makes that event the causation, and passes on its correlation id, or else its own
+    `tenant` says whose aggregates the calls on `per_tenant` stores read and write. `caused_by`
+    makes that event the causation, and passes on its tenant and its correlation id, or else its own
     id. An inner context lies over an outer one, and a call's `metadata` over both.
     """
     inner = current_context.get()
@@ -57,6 +66,9 @@ def context(
         if not isinstance(caused_by, Recorded):
             raise InvalidInput(f"caused_by takes a Recorded event, not {type(caused_by).__name__}")
         inner = inner._replace(cause=caused_by._record, correlation_id=None)
+        tenant = caused_by.tenant if tenant is None else tenant
+    if tenant is not None:
+        inner = inner._replace(tenant=id_text(tenant, "a tenant"))
     if correlation_id is not None:
         inner = inner._replace(correlation_id=id_text(correlation_id, "a correlation_id"))
     if text := encode_metadata(metadata):
@@ -93,7 +105,9 @@ def event_headers(metadata: Mapping[str, Any] | None) -> str:
     context = current_context.get()
     if metadata is None and context is NO_CONTEXT:
         return ""
-    cause, correlation_id, shared = context
+    cause, correlation_id, shared, _ = context
+    if metadata is None and not (cause or correlation_id or shared):
+        return ""
     text = encode_metadata(metadata)
     if shared:
         text = encode_metadata({**shared, **(metadata or {})})

@@ -16,6 +16,7 @@ from natsoc._format.events import stored_metadata
 from natsoc._format.headers import plain
 from natsoc._format.record import Record
 from natsoc._format.subjects import is_token
+from natsoc._format.tenants import SEPARATOR, full_id, quoted
 from natsoc._format.tokens import Position
 
 
@@ -161,10 +162,11 @@ def as_list(events: Iterable[E] | E | None) -> list[E]:
 class Recorded(Generic[E_co]):
     """A stored event, `data`, with where and when it was stored.
 
-    In a projection or a feed, `version` is `None` if the event's writer stored none.
+    `tenant` is `None` in a shared store. In a projection or a feed, `version` is `None` if the
+    event's writer stored none.
     """
 
-    __slots__ = ("_data", "_record", "aggregate_id", "store", "version")
+    __slots__ = ("_data", "_record", "aggregate_id", "store", "tenant", "version")
 
     def __init__(
         self, _record: Record, _data: E_co, store: str, aggregate_id: str, version: int | None, /
@@ -173,6 +175,9 @@ class Recorded(Generic[E_co]):
         self._data = _data
         self.store = store
         self.aggregate_id = aggregate_id
+        self.tenant: str | None = None
+        if SEPARATOR in aggregate_id:
+            self.tenant, self.aggregate_id = aggregate_id.split(SEPARATOR)
         self.version = version
 
     @property
@@ -225,5 +230,7 @@ class Recorded(Generic[E_co]):
         return hash(self._record)
 
     def __repr__(self) -> str:
-        where = f"{self.store} {self.aggregate_id!r} version {self.version}"
+        where = (
+            f"{self.store} {quoted(full_id(self.tenant, self.aggregate_id))} version {self.version}"
+        )
         return f"<Recorded {where}: {self._data!r}>"

@@ -4,6 +4,7 @@ from enum import Enum
 from typing import Final
 
 from natsoc._errors import NoSuchAggregate, WrongVersion
+from natsoc._format.tenants import own_id, quoted
 
 
 class Expect(Enum):
@@ -35,10 +36,10 @@ def wrong_version(
     wanted = "to exist" if expected is None else f"at version {expected}"
     kind = NoSuchAggregate if expected is None else WrongVersion
     return kind(
-        f"{store} {id!r} was expected {wanted} but is at version {version}, so nothing was stored; "
-        "load it and decide again",
+        f"{store} {quoted(id)} was expected {wanted} but is at version {version}, so nothing "
+        "was stored; load it and decide again",
         filter=filter,
         expected=expected,
         actual=version,
-        aggregate_id=id,
+        aggregate_id=own_id(id),
     )

@@ -59,6 +59,7 @@ class EventFeed(Generic[E]):
     def __init__(
         self,
         _start: Callable[[Position | int | None], Feed],
+        _filter: str,
         _id: str | None,
         _after: Position | int | None,
         _after_version: int,
@@ -68,6 +69,7 @@ class EventFeed(Generic[E]):
     ) -> None:
         self._start = _start
         self._feed = _start(_after)
+        self._filter = _filter
         self._id = _id
         self._to_skip = _after_version
         """How many of the feed's records are not above that version."""
@@ -80,11 +82,11 @@ class EventFeed(Generic[E]):
         session = self._session
         layout = self._codec.layout
         deadline = session.deadline()
-        filter = layout.every if self._id is None else layout.filter(self._id)
-        await session.check_filter(filter, deadline)
+        await session.check_filter(self._filter, deadline)
+        await self._codec.tenancy.check(session, deadline)
         await self._feed.__aenter__()
         if self._id is not None and (self._to_skip or layout.raw_filter(self._id)):
-            history = await open_history(session, filter, deadline)
+            history = await open_history(session, self._filter, deadline)
             if history.head is None:
                 await self._codec.check_new(session, self._id, deadline)
             elif self._to_skip:

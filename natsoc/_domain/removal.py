@@ -4,6 +4,7 @@ from contextvars import ContextVar
 
 from natsoc._domain.event import Event
 from natsoc._errors import AggregateRemoved
+from natsoc._format.tenants import own_id, quoted
 
 
 class Removed(Event):
@@ -20,16 +21,17 @@ still give the state, or it would fail on that event for ever."""
 
 def removed(store: str, id: str) -> AggregateRemoved:
     return AggregateRemoved(
-        f"{store} {id!r} has been removed for good, and takes no more commands; use another id",
+        f"{store} {quoted(id)} has been removed for good, and takes no more commands; use "
+        "another id",
         store=store,
-        aggregate_id=id,
+        aggregate_id=own_id(id),
     )
 
 
 def purged(store: str, id: str) -> AggregateRemoved:
     return AggregateRemoved(
-        f"{store} {id!r} has been removed, and its history purged; import the purge's file into "
-        "another stream to read it",
+        f"{store} {quoted(id)} has been removed, and its history purged; import the purge's "
+        "file into another stream to read it",
         store=store,
-        aggregate_id=id,
+        aggregate_id=own_id(id),
     )

@@ -23,7 +23,7 @@ from natsoc._domain.removal import in_handler, removed
 from natsoc._domain.results import Executed, Loaded, executed
 from natsoc._domain.store import EventStore, check_store
 from natsoc._errors import InvalidInput
-from natsoc._format.ids import Id, id_text
+from natsoc._format.ids import Id
 from natsoc._format.keys import make_key
 from natsoc._format.tokens import Position
 from natsoc._log.session import Step
@@ -97,8 +97,12 @@ class Repository(Generic[S, E]):
         aggregate raises `AggregateRemoved`; but until its purge not with `until`, and not in a
         projection's handler.
         """
+        return await self._load(self._store._tenancy.identify(id), until, at_least)
+
+    async def _load(
+        self, id: str, until: int | datetime | Position | None, at_least: Position | None
+    ) -> Loaded[S]:
         session = self._store._log._connected()
-        id = id_text(id)
         if until is not None:
             version, records, deadline = await self._store._select(id, 0, until, None, at_least)
             state = await replay(self._states, session, records, deadline)
@@ -123,7 +127,7 @@ class Repository(Generic[S, E]):
     async def _load_removed(self, id: str, version: int) -> Loaded[S]:
         if not in_handler.get():
             raise removed(self._store.name, id)
-        return await self.load(id, until=version)
+        return await self._load(id, version, None)
 
     async def execute(
         self,
@@ -144,7 +148,7 @@ class Repository(Generic[S, E]):
         session = self._store._log._connected()
         check_write("execute", session, key)
         states = self._states
-        id = id_text(id)
+        id = states.codec.tenancy.identify(id)
         filter, scope = states.codec.layout.filter_and_scope(id)
         headers = event_headers(metadata)
         check_command(decide, expect)

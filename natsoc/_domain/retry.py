@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.submit import Moved, Overtaken
 from natsoc._errors import Conflict, NatsocError, Unavailable
+from natsoc._format.tenants import own_id, quoted
 from natsoc._log.session import Step, too_late
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_CONFLICT
@@ -81,7 +82,7 @@ class Retries:
     def exhausted(self, lost: Step, version: int, is_append: bool) -> NatsocError:
         """`version` is the aggregate's present one."""
         id = lost.view.id
-        name = f"{lost.view.owner.codec.store} {id!r}"
+        name = f"{lost.view.owner.codec.store} {quoted(id)}"
         if not self.counted:  # The change may be this process's own, whose outcome was unknown.
             return Unavailable(
                 f"the cached state of {name} was out of date, with no time left to decide again, "
@@ -97,5 +98,9 @@ class Retries:
             return Unavailable(text)
         expected = lost.version - len(lost.drafts)
         return Conflict(
-            text, filter=lost.lane.filter, expected=expected, actual=version, aggregate_id=id
+            text,
+            filter=lost.lane.filter,
+            expected=expected,
+            actual=version,
+            aggregate_id=own_id(id),
         )

@@ -14,7 +14,7 @@ from weakref import WeakSet
 from natsoc._checks import check_count, check_time
 from natsoc._domain.append import Append, Appended, Remove
 from natsoc._domain.attempt import Attempt
-from natsoc._domain.codec import Codec, unescaped_id
+from natsoc._domain.codec import Codec
 from natsoc._domain.context import event_headers
 from natsoc._domain.event import E, Recorded, as_list
 from natsoc._domain.expect import Expect
@@ -24,17 +24,18 @@ from natsoc._domain.history.pages import LinkedPages
 from natsoc._domain.history.snapshots import SnapshotStore
 from natsoc._domain.history.tip import Numbered
 from natsoc._domain.history.tips import KeyedTips, Tips
+from natsoc._domain.listing import list_ids
 from natsoc._domain.personal.sealing import Keys
 from natsoc._domain.removal import purged
 from natsoc._errors import InvalidInput, OutcomeUnknown
-from natsoc._format.ids import Id, escape, id_text
+from natsoc._format.ids import Id
 from natsoc._format.keys import make_key
-from natsoc._format.layout import Layout
-from natsoc._format.removals import is_removal
-from natsoc._format.subjects import MARKERS, check_name
+from natsoc._format.layout import DEFAULT, DEFAULT_PER_TENANT, Layout
+from natsoc._format.subjects import check_name
+from natsoc._format.tenants import own_id, quoted, tenant_of
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
-from natsoc._log.session import Part, Session
+from natsoc._log.session import Session
 from natsoc._reruns import check_write, running_unit
 from natsoc._time import Deadline
 
@@ -65,6 +66,9 @@ class History(Generic[E]):
 class EventStore(Generic[E]):
     """The aggregates of one kind on a log. `events` is an `Event` class or a union of them.
 
+    With `per_tenant`, each tenant has aggregates of its own, and every call needs a tenant in its
+    `context`. The default layout then has `{tenant}` before `{id}`, and any other must too.
+
     `layout` and `type_header` adopt an existing stream. `guard_filter` and `headers` make writes
     like those of its other writers. Stored events whose names are in `ignore` are passed over, but
     still count as versions. `keyring` encrypts the fields that are marked `Personal`.
@@ -76,6 +80,7 @@ class EventStore(Generic[E]):
         name: str,
         events: TypeForm[E],
         *,
+        per_tenant: bool = False,
         layout: str = "{store}.{id}.{type}",
         type_header: str | None = None,
         ignore: Iterable[str] = (),
@@ -87,20 +92,26 @@ class EventStore(Generic[E]):
             raise InvalidInput(f"an EventStore is built on a Log, not on {type(log).__name__}")
         if keyring is not None and not (isinstance(keyring, KeyHolder) and keyring._log is log):
             raise InvalidInput("keyring must be a natsoc.privacy.Keyring on the store's own Log")
+        if not isinstance(per_tenant, bool):
+            raise InvalidInput(f"per_tenant takes True or False, not {per_tenant!r:.60}")
         self._log = log
         self._keyring = keyring
         name = check_name("store", name)
-        self._layout = Layout(layout, name, log.stream, guard_filter)
+        if per_tenant and layout == DEFAULT:
+            layout = DEFAULT_PER_TENANT
+        self._layout = Layout(layout, name, log.stream, guard_filter, per_tenant)
         for attribute in self._layout.ambiguous:
+            cure = "give per_tenant=True" if attribute == "tenant" else "make it a part of the id"
             raise InvalidInput(
                 f"layout {layout!r} has {{{attribute}}} before {{id}}, but equal ids would share "
-                "one history whatever that is; make it a part of the id, or if they should, give "
+                f"one history whatever that is; {cure}, or if they should, give "
                 f"guard_filter={self._layout.template_of_filter!r}"
             )
         keys = keyring._keys if keyring else None
         self._codec: Codec[E] = Codec(
             name, self._layout, events, type_header, ignore, headers, keys
         )
+        self._tenancy = self._codec.tenancy
         self._snapshots: WeakSet[SnapshotStore[Any]] = WeakSet()
         """Of its repositories."""
         self._tips = Tips(self._codec, self._snapshots)
@@ -120,37 +131,35 @@ class EventStore(Generic[E]):
 
     def filter(self, id: Id) -> str:
         """The filter that guards every write to an aggregate."""
-        return self._layout.filter(id_text(id))
+        return self._layout.filter(self._tenancy.identify(id))
 
     async def ids(self) -> AsyncIterator[str]:
         """The id of every aggregate that is not removed, once each, in no set order.
 
+        In a `per_tenant` store, those are the present tenant's.
+
         It holds them all in memory. Past 100,000 subjects, or about 250 through a leaf node, it has
         to read the messages. So it does to find `Removed` in a layout without `{type}`.
         """
-        session, layout = self._log._connected(), self._layout
-        await session.check_filter(layout.every, session.deadline())
-        seen = await self._removed_ids(session)
-        unreachable = ""
-        async for subject in session.subjects(layout.every):
-            if subject.startswith(MARKERS):
-                continue
-            if not layout.can_reach(subject):
-                unreachable = subject
-            elif (id := layout.id_in(subject)) not in seen:
-                seen.add(id)
+        session = self._log._connected()
+        tenant = self._tenancy.tenant()
+        async for page in list_ids(self._codec, session, tenant):
+            for id in page if tenant is None else map(own_id, page):
                 yield id
-        if unreachable:
-            raise unescaped_id(unreachable)
 
-    async def _removed_ids(self, session: Session) -> set[str]:
-        ids: set[str] = set()
-        if self._codec.removed:
-            filter = self._layout.filter_of_type(self._codec.removed.__event_name__)
-            scan = session.scan(filter, 0, *await session.head(filter, session.deadline()))
-            while page := await scan.page(session.deadline()):
-                ids.update(self._layout.id_in(each.subject) for each in page if is_removal(each))
-        return ids
+    async def tenants(self) -> AsyncIterator[str]:
+        """Every tenant that has an aggregate which is not removed, once each, in no set order.
+
+        It needs no tenant, and costs as much as `ids` would for them all.
+        """
+        if not self._tenancy.per_tenant:
+            raise InvalidInput(f"store {self.name} is not per_tenant, so it has no tenants")
+        seen = set()
+        async for page in list_ids(self._codec, self._log._connected(), None):
+            for tenant in map(tenant_of, page):
+                if tenant and tenant not in seen:
+                    seen.add(tenant)
+                    yield tenant
 
     async def read(
         self,
@@ -165,7 +174,17 @@ class EventStore(Generic[E]):
 
         Of an aggregate that was purged it gives `Removed`, and with `until` raises instead.
         """
-        id, codec = id_text(id), self._codec
+        return await self._read(self._tenancy.identify(id), after, until, last, at_least)
+
+    async def _read(
+        self,
+        id: str,
+        after: int = 0,
+        until: int | datetime | Position | None = None,
+        last: int | None = None,
+        at_least: Position | None = None,
+    ) -> History[E]:
+        codec = self._codec
         version, records, deadline = await self._select(id, after, until, last, at_least)
         secrets = await codec.unseal(
             self._log._connected(),
@@ -187,21 +206,27 @@ class EventStore(Generic[E]):
         after: Position | int | None = None,
         after_version: int | None = None,
     ) -> EventFeed[E]:
-        """One aggregate's events, or all: history, then new ones, without end.
+        """One aggregate's events, or all (of the present tenant): history, then new ones, for ever.
 
         It starts `after` a position, or for all aggregates also a stream sequence; or for one,
         `after_version`. The feeds of a store share one consumer.
         """
         session = self._log._connected()
         layout = self._layout
-        text = None if id is None else id_text(id)
+        text = None if id is None else self._tenancy.identify(id)
         _check_start(text, after, after_version)
-        filter = layout.every if text is None else layout.filter(text)
-        part = None if text is None else Part(escape(text), partial(LinkedPages, session, filter))
-        start = partial(session.follow_part, layout.every, layout.id_token, part, filter)
+        if text is None:
+            filter = layout.filter_of_tenant(self._tenancy.tenant())
+            pages = None
+        else:
+            filter = layout.filter(text)
+            pages = partial(LinkedPages, session, filter)
+        start = partial(session.follow_part, layout.every, layout.filters_over, filter, pages)
         if self._unsealer is None or self._unsealer.session is not session:
             self._unsealer = Unsealer(self._codec, session)
-        return EventFeed(start, text, after, after_version or 0, self._codec, self._unsealer)
+        return EventFeed(
+            start, filter, text, after, after_version or 0, self._codec, self._unsealer
+        )
 
     async def append(
         self,
@@ -221,7 +246,7 @@ class EventStore(Generic[E]):
         """
         session = self._log._connected()
         check_write("append", session, key)
-        id = id_text(id)
+        id = self._tenancy.identify(id)
         headers = event_headers(metadata)
         if events is None:
             raise InvalidInput("expected a list of events, not None")
@@ -245,7 +270,7 @@ class EventStore(Generic[E]):
         session = self._log._connected()
         check_write("remove", session, key="a repeat is harmless")
         self._codec.new_removal()
-        id = id_text(id)
+        id = self._tenancy.identify(id)
         filter, scope = self._layout.filter_and_scope(id)
         attempt = Attempt(session, None, session.deadline())
         expect = _check_expect(expect)
@@ -254,7 +279,8 @@ class EventStore(Generic[E]):
         try:
             return await command.run()
         except OutcomeUnknown as error:
-            text = f"{self.name} {id!r} may or may not be removed; repeat it, which needs no key"
+            name = f"{self.name} {quoted(id)}"
+            text = f"{name} may or may not be removed; repeat it, which needs no key"
             raise OutcomeUnknown(text, key=error.key) from error
 
     async def _select(
@@ -281,9 +307,8 @@ class EventStore(Generic[E]):
         if session.admission.must_wait:
             await session.admission.wait(deadline)
         with session.telemetry.span("load", self.name, id), session.admission:
-            history = await open_history(session, self.filter(id), deadline, floor)
-            if history.head is None:
-                await self._codec.check_new(session, id, deadline)
+            history = await open_history(session, self._layout.filter(id), deadline, floor)
+            await self._codec.check_found(session, id, history.head, deadline)
             version, records = await history.select(after, until, last)
             if history.is_purged and until is not None:
                 raise purged(self.name, id)

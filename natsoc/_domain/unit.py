@@ -8,7 +8,7 @@ from uuid import UUID
 
 from natsoc._domain.attempt import Attempt, Decide, T, check_attempts, check_command, check_expect
 from natsoc._domain.command import Command
-from natsoc._domain.context import event_headers
+from natsoc._domain.context import current_tenant, event_headers
 from natsoc._domain.event import E
 from natsoc._domain.expect import Expect
 from natsoc._domain.history.events import read_whole_commit
@@ -19,8 +19,8 @@ from natsoc._domain.results import Executed, Loaded, executed
 from natsoc._domain.submit import Moved
 from natsoc._errors import InvalidInput
 from natsoc._format.events import encode_metadata
-from natsoc._format.ids import Id, id_text
-from natsoc._format.keys import STREAM_SCOPE, Key, make_key
+from natsoc._format.ids import Id
+from natsoc._format.keys import STREAM_SCOPE, Key, make_key, unit_scope
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._log.session import Step
@@ -117,7 +117,7 @@ class UnitOfWork:
             raise InvalidInput(
                 "a unit takes only repositories that are on the Log given to atomically"
             )
-        id = id_text(id)
+        id = repository._store._tenancy.identify(id)
         filter = repository._states.codec.layout.filter(id)
         if self._repositories.setdefault(filter, repository) is not repository:
             raise InvalidInput(f"a unit reaches {filter} through one repository only")
@@ -199,20 +199,25 @@ async def atomically(
 ) -> Committed[T]:
     """Run `work(unit)` and store all its events in one commit; after a conflict, run it again.
 
-    Every aggregate that it loaded is guarded, also one that it only read. A `key` is kept for good.
-    It is tried until the log's timeout, or at most `attempts` times.
+    Every aggregate that it loaded is guarded, also one that it only read. A `key` is kept for good,
+    and each tenant has its own. It is tried until the log's timeout, or at most `attempts` times.
     """
     if not isinstance(log, Log) or not callable(work):
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
     session = log._connected()
     check_write("atomically", session, key)
-    parsed = make_key(key, STREAM_SCOPE, fingerprint)
+    scope = unit_scope(current_tenant())
+    parsed = make_key(key, scope, fingerprint)
     attempts = check_attempts(attempts)
     encode_metadata(metadata)
     attempt = Attempt(session, parsed, session.deadline(), is_unit=True)
     if parsed and parsed.permanent:  # A stream without markers is refused before `work` runs.
         await session.checked(lambda stream: stream.marker("key"), attempt.deadline)
-    return await _run(log, work, attempt, metadata or {}, attempts, always_finds_key=True)
+    return await _run(
+        _Atomically(
+            attempt, scope, attempts, None, log, work, metadata or {}, always_finds_key=True
+        )
+    )
 
 
 async def run_once(
@@ -221,19 +226,10 @@ async def run_once(
     """`atomically` for a saga, most of whose events ask for no command."""
     session = log._connected()
     attempt = Attempt(session, key, session.deadline(), is_unit=True)
-    return (await _run(log, work, attempt, {}, attempts=None, always_finds_key=False)).position
+    command = _Atomically(attempt, STREAM_SCOPE, None, None, log, work, {}, always_finds_key=False)
+    return (await _run(command)).position
 
 
-async def _run(
-    log: Log,
-    work: Callable[[UnitOfWork], Awaitable[T]],
-    attempt: Attempt,
-    metadata: Mapping[str, Any],
-    attempts: int | None,
-    always_finds_key: bool,
-) -> Committed[T]:
-    command = _Atomically(
-        attempt, STREAM_SCOPE, attempts, None, log, work, metadata, always_finds_key
-    )
-    with attempt.session.telemetry.span("atomically"):
+async def _run(command: _Atomically[T]) -> Committed[T]:
+    with command.attempt.session.telemetry.span("atomically"):
         return await command.run()

@@ -5,18 +5,21 @@ from urllib.parse import unquote
 from zlib import crc32
 
 from natsoc._errors import InvalidInput
+from natsoc._format.tenants import SEPARATOR
 
 PURPOSES = ("keys", "checkpoints", "timers", "snapshots")
 
 
 def key_token(text: str) -> str:
-    """Any text as one token of a key."""
+    """Any text as one token of a key. A full id has a slash between its tenant and its id."""
+    if SEPARATOR in text:
+        return "/".join(map(key_token, text.split(SEPARATOR)))
     return re.sub(rb"[^A-Za-z0-9_-]", lambda odd: b"=%02X" % odd[0][0], text.encode()).decode()
 
 
 def token_text(token: str) -> str:
     """What `key_token` was given."""
-    return unquote(token.replace("=", "%"))
+    return unquote(token.replace("=", "%").replace("/", SEPARATOR, 1))
 
 
 def default_bucket(purpose: str, stream: str) -> str:

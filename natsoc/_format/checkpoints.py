@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from natsoc._errors import Unsupported
 from natsoc._exposure import Withheld
+from natsoc._format.tenants import full_id
 from natsoc._format.tokens import Position
 
 PARKED_PREFIX = "parked:"
@@ -54,6 +55,15 @@ class ParkedEvents:
     since: int  # in nanoseconds, like every time here
     crashes: int = 0
     """How many of its latest attempts, in a row, ended with the death of the worker."""
+    tenant: str | None = None
+
+    @property
+    def full_id(self) -> str:
+        return full_id(self.tenant, self.id)
+
+    @property
+    def aggregate(self) -> tuple[str, str]:
+        return self.store, self.full_id
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +138,7 @@ class StoredCheckpoint(NamedTuple):
     digest: str = ""
     """Of the code that derives a table's rows, or a timer's index."""
     stale_from: str | None = None
-    """The ids from this one on may still have values that other code derived."""
+    """The ids from this one on, each `as_text`, may still have values that other code derived."""
     table: str = ""
     """The one that a `StateTable` fills."""
     filters: tuple[str, ...] = ()

@@ -62,6 +62,11 @@ def stored_metadata(record: Record) -> dict[str, Any]:
     return metadata
 
 
+def has_version(record: Record) -> bool:
+    """Every event that natsoc writes has one. Another program's need not."""
+    return _search_version(record._block) is not None
+
+
 def stored_version(record: Record) -> int | None:
     if (match := _search_version(record._block)) is None:
         return None

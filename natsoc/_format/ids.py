@@ -28,7 +28,7 @@ def id_text(id: Id, what: str = "an id") -> str:
     try:
         size = len(id.encode())
     except UnicodeEncodeError:
-        raise InvalidInput(f"id {id!r:.60} is not valid Unicode") from None
+        raise InvalidInput(f"{what} must be valid Unicode, and {id!r:.60} is not") from None
     if not 0 < size <= MAX_BYTES:
         raise InvalidInput(f"{what} must have 1 to {MAX_BYTES} bytes; {id!r:.60} has {size}")
     return id
@@ -43,3 +43,9 @@ def escape(text: str) -> str:
 
 def unescape(token: str) -> str:
     return unquote(token) if "%" in token else token
+
+
+def is_escaped(token: str) -> bool:
+    """Whether `escape` gives this token for some id."""
+    id = unescape(token)
+    return escape(id) == token and len(id.encode()) <= MAX_BYTES

@@ -10,6 +10,7 @@ from zlib import crc32
 from natsoc._errors import InvalidInput
 from natsoc._format.commits import Stamp
 from natsoc._format.headers import needle
+from natsoc._format.ids import escape
 from natsoc._format.record import Record, find_header
 from natsoc._format.subjects import MARKERS
 
@@ -40,6 +41,11 @@ def generated_key(commit_id: str, scope: str) -> str:
     return f"natsoc:{commit_id}:{crc32(scope.encode()):08x}"
 
 
+def unit_scope(tenant: str | None) -> str:
+    """The scope of the key of `atomically`. No subject or filter has a space."""
+    return STREAM_SCOPE if tenant is None else f"{STREAM_SCOPE} {escape(tenant)}"
+
+
 def step_key(projection: str, event_id: str) -> str:
     """The key of the commit that a saga makes for an event."""
     return f"{projection}:{event_id}"
@@ -60,7 +66,8 @@ def make_key(
     if (match := _GENERATED.fullmatch(text)) and text == generated_key(match[1], scope):
         return Key(text, match[1], generated=True, permanent=False, digest=digest)
     id = sha256(f"{scope}\n{text}".encode(errors="surrogatepass")).hexdigest()[:32]
-    return Key(text, id, generated=False, permanent=scope == STREAM_SCOPE, digest=digest)
+    is_stream_wide = scope.partition(" ")[0] == STREAM_SCOPE
+    return Key(text, id, generated=False, permanent=is_stream_wide, digest=digest)
 
 
 def _digest(fingerprint: str | bytes, key: str) -> str:

@@ -8,14 +8,25 @@ from natsoc._errors import InvalidInput
 from natsoc._format import ids
 from natsoc._format.commits import marker_subject
 from natsoc._format.subjects import MARKERS, covers, is_token, matcher, overlap
+from natsoc._format.tenants import SEPARATOR, TenantFilter, full_id, own_id, quoted, tenant_of
+
+DEFAULT = "{store}.{id}.{type}"
+DEFAULT_PER_TENANT = "{store}.{tenant}.{id}.{type}"
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
 _TOKEN_PATTERNS = {"*": "[^.]+", ">": ".+"}
 
 
 class Layout:
+    """It takes and gives full ids. Unless it is `per_tenant`, `{tenant}` is an attribute."""
+
     def __init__(
-        self, template: str, store: str, stream: str, guard_filter: str | None = None
+        self,
+        template: str,
+        store: str,
+        stream: str,
+        guard_filter: str | None = None,
+        per_tenant: bool = False,
     ) -> None:
         tokens = template.replace("{store}", store).split(".") if isinstance(template, str) else []
         self._allows_more = tokens[-1:] == [">"]
@@ -41,8 +52,11 @@ class Layout:
         """Those that have passed `check_name`."""
         self._id_at = names.index("id")
         self._type_at = names.index("type") if "type" in names else None
+        self.per_tenant = per_tenant
+        self._tenant_at = _find_tenant(template, names) if per_tenant else None
+        identity = {n: f"{{{names[n]}}}" for n in (self._tenant_at, self._id_at) if n is not None}
         self.attributes = {
-            n: name for n, name in enumerate(names) if name and name not in ("id", "type")
+            n: name for n, name in enumerate(names) if name and name != "type" and n not in identity
         }
         self._is_usual = not self.attributes and names[-2:] == ["id", "type"]
 
@@ -56,7 +70,7 @@ class Layout:
             default.append(">")
         pattern = default
         if guard_filter is not None:
-            pattern = _parse_guard_filter(guard_filter, store, written, self._id_at)
+            pattern = _parse_guard_filter(guard_filter, store, written, identity)
         self.ambiguous = [
             name for n, name in self.attributes.items() if n < self._id_at and guard_filter is None
         ]
@@ -65,12 +79,24 @@ class Layout:
         """The filter that matches all of the store's events."""
         self.matches = matcher([self.every])
         tokens_of_id = [_TOKEN_PATTERNS.get(token) or re.escape(token) for token in pattern]
-        tokens_of_id[self._id_at] = "([^.]+)"
+        for place in identity:
+            tokens_of_id[place] = "([^.]+)"
         not_a_marker = f"(?!{re.escape(MARKERS)})"
         self.find_id = re.compile(not_a_marker + r"\.".join(tokens_of_id), re.DOTALL).fullmatch
-        """Matches the subjects of the store's events. Its group is the id, still escaped."""
+        """Matches the subjects of the store's events. `id_of` reads a match."""
+        self.id_of = _tenant_and_id if per_tenant else _id_alone
         self._fits = None if covers(".".join(default), self.every) else matcher([".".join(default)])
-        self._before = "".join(f"{token}." for token in pattern[: self._id_at])
+        self.template_of_filter = ".".join(identity.get(n, each) for n, each in enumerate(pattern))
+        self._before, _, self._between = self.template_of_filter.partition("{id}")[0].partition(
+            "{tenant}"
+        )
+        """What precedes the tenant, or else the id; and what lies between those two."""
+        self.tenant_filter = TenantFilter(self.template_of_filter) if per_tenant else None
+        shared = ".".join(token for n, token in enumerate(default) if n != self._tenant_at)
+        self.either_way = [shared] if covers(shared, self.every) else [self.every]
+        """Filters for the store's events, and for those that it had if it was shared before."""
+        if per_tenant and shared not in self.either_way:
+            self.either_way.append(shared)
         self._after, self._default_after = (
             "".join(f".{token}" for token in each[self._id_at + 1 :]) for each in (pattern, default)
         )
@@ -81,10 +107,6 @@ class Layout:
     @property
     def has_type(self) -> bool:
         return self._type_at is not None
-
-    @property
-    def template_of_filter(self) -> str:
-        return f"{self._before}{{id}}{self._after}"
 
     def check_name(self, name: str) -> None:
         """Raise unless the subject of an event called `name` is under its aggregate's filter."""
@@ -103,23 +125,39 @@ class Layout:
 
     def filter_and_scope(self, id: str) -> tuple[str, str]:
         """The aggregate's filter, and the scope of its keys, which no `guard_filter` changes."""
-        start = self._before + ids.escape(id)
+        start = self._with_tenant(id) if self.per_tenant else self._before + ids.escape(id)
         filter = start + self._after
         if self._markers and any(overlap(filter, marker) for marker in self._markers):
             raise InvalidInput(
-                f"the filter {filter} of id {id!r} would match natsoc's markers; use another id, "
-                "or a layout that starts with a literal token"
+                f"the filter {filter} of id {quoted(id)} would match natsoc's markers; use another "
+                "id, or a layout that starts with a literal token"
             )
         return filter, start + self._default_after
 
     def filter(self, id: str) -> str:
         return self.filter_and_scope(id)[0]
 
+    def filter_of_tenant(self, tenant: str | None) -> str:
+        """For all of a tenant's aggregates; with `None`, for all of the store's."""
+        if tenant is None:
+            return self.every
+        return f"{self._before}{ids.escape(tenant)}{self._between}*{self._after}"
+
+    def _with_tenant(self, id: str) -> str:
+        """The aggregate's filter, up to its id."""
+        tenant, own = id.split(SEPARATOR)
+        return f"{self._before}{ids.escape(tenant)}{self._between}{ids.escape(own)}"
+
     def subject(self, id: str, type_name: str, event: object) -> str:
         """`event` has the attributes that the layout names. For `None`, each is `_`."""
         if self._is_usual:
+            if self.per_tenant:
+                return f"{self._with_tenant(id)}.{type_name}"
             return f"{self._before}{ids.escape(id)}.{type_name}"
         tokens = self._tokens.copy()
+        if self._tenant_at is not None:
+            tenant, id = id.split(SEPARATOR)
+            tokens[self._tenant_at] = ids.escape(tenant)
         tokens[self._id_at] = ids.escape(id)
         if self._type_at is not None:
             tokens[self._type_at] = type_name
@@ -142,39 +180,55 @@ class Layout:
             tokens[index] = theirs[index - len(tokens) if follows_type else index]
         return ".".join(tokens)
 
-    def filter_of_type(self, name: str) -> str:
+    def filter_of_type(self, name: str, tenant: str | None = None) -> str:
         """For the events of that name in all aggregates; for all events, if subjects do not say."""
         tokens = ["*" if _PLACEHOLDER.fullmatch(token) else token for token in self._tokens]
         if self._type_at is not None:
             tokens[self._type_at] = name
+        if self._tenant_at is not None and tenant is not None:
+            tokens[self._tenant_at] = ids.escape(tenant)
         return ".".join(tokens)
 
-    def id_token(self, subject: str) -> str:
-        return subject.split(".")[self._id_at]
+    def filters_over(self, subject: str) -> tuple[str, ...]:
+        """Those of its aggregate, and of its tenant if it has one."""
+        tokens = subject.split(".")
+        if self._tenant_at is None:
+            return (f"{self._before}{tokens[self._id_at]}{self._after}",)
+        start = f"{self._before}{tokens[self._tenant_at]}{self._between}"
+        return f"{start}{tokens[self._id_at]}{self._after}", f"{start}*{self._after}"
 
     def id_in(self, subject: str) -> str:
-        return ids.unescape(subject.split(".")[self._id_at])
+        tokens = subject.split(".")
+        id = ids.unescape(tokens[self._id_at])
+        return id if self._tenant_at is None else full_id(ids.unescape(tokens[self._tenant_at]), id)
 
     def can_reach(self, subject: str) -> bool:
         """Whether some id leads here. Another writer may have escaped its ids differently."""
-        token = self.id_token(subject)
-        id = ids.unescape(token)
-        return ids.escape(id) == token and len(id.encode()) <= ids.MAX_BYTES
+        tokens = subject.split(".")
+        if self._tenant_at is not None and not ids.is_escaped(tokens[self._tenant_at]):
+            return False
+        return ids.is_escaped(tokens[self._id_at])
 
     def raw_filter(self, id: str) -> str | None:
         """Where a writer that does not escape ids has this one's events, if no id leads there."""
+        before = self._before
+        if (tenant := tenant_of(id)) is not None:
+            id = own_id(id)
+            if not ids.is_escaped(tenant) and is_token(tenant) and is_token(id):
+                return f"{before}{tenant}{self._between}{id}{self._after}"
+            before += ids.escape(tenant) + self._between
         if ids.escape(id) == id:
             return None
         first, *others = id.split(".")
         if not others:
-            is_astray = ids.escape(ids.unescape(id)) != id
+            is_astray = not ids.is_escaped(id)
         elif self._is_usual and self._after == ".>" and not self._allows_more:
             rest = id.removeprefix(f"{first}.")  # It may begin the name of an event of `first`.
             is_astray = not any(name.startswith(f"{rest}.") for name in self._dotted_names)
         else:
             is_astray = False  # The tokens after its first dot can be anything of another id's.
         if is_astray and all(map(is_token, [first, *others])):
-            return self._before + id + self._after
+            return before + id + self._after
         return None
 
     def type_in(self, subject: str, known: Container[str]) -> str | None:
@@ -192,23 +246,49 @@ class Layout:
         return next((name for name in names if self._allows_more and name in known), names[0])
 
 
+def _id_alone(match: re.Match[str]) -> str:
+    token = match[1]
+    return ids.unescape(token) if "%" in token else token
+
+
+def _tenant_and_id(match: re.Match[str]) -> str:
+    return f"{ids.unescape(match[1])}{SEPARATOR}{ids.unescape(match[2])}"
+
+
+def _find_tenant(template: str, names: list[str | None]) -> int:
+    if names.count("tenant") != 1 or names.index("tenant") > names.index("id"):
+        raise InvalidInput(
+            f"layout {template!r} is of a per_tenant store, so it needs one {{tenant}} before "
+            f"{{id}}, as in {DEFAULT_PER_TENANT!r}"
+        )
+    return names.index("tenant")
+
+
 def _is_literal(token: str) -> bool:
     return is_token(token) and not re.search("[{}]", token)
 
 
-def _parse_guard_filter(template: str, store: str, written: list[str], id_at: int) -> list[str]:
-    """Its tokens, with `*` for the id. `written` is the layout, with `*` for each placeholder."""
+def _parse_guard_filter(
+    template: str, store: str, written: list[str], identity: dict[int, str]
+) -> list[str]:
+    """Its tokens, with `*` for the tenant and the id.
+
+    `written` is the layout, with `*` for each placeholder. `identity` has those two by place.
+    """
     tokens = template.replace("{store}", store).split(".") if isinstance(template, str) else []
-    pattern = ["*" if token == "{id}" else token for token in tokens]
+    given = {n: token for n, token in enumerate(tokens) if token in identity.values()}
+    pattern = ["*" if n in given else token for n, token in enumerate(tokens)]
+    id_at = max(identity)
     inner = pattern[:-1] if pattern[-1:] == [">"] else pattern
-    example = ".".join([*written[:id_at], "{id}", *written[id_at + 1 :]])
+    example = ".".join(identity.get(n, token) for n, token in enumerate(written))
+    names = " and ".join(identity.values())
     if not tokens or not all(token == "*" or _is_literal(token) for token in inner):
-        problem = "is malformed: it takes literal tokens, {store}, {id}, * and a final >"
+        problem = f"is malformed: it takes literal tokens, {{store}}, {names}, * and a final >"
     elif not covers(".".join(pattern), ".".join(written)):
         problem = f"does not cover all of the store's subjects, {example}"
-    elif tokens.count("{id}") > 1 or ("{id}" in tokens and tokens.index("{id}") != id_at):
-        problem = "does not have {id} where the layout has it"
-    elif "{id}" not in tokens or pattern[:id_at] != written[:id_at]:
+    elif not given.items() <= identity.items():
+        problem = f"does not have {names} where the layout has it"
+    elif given != identity or pattern[:id_at] != written[:id_at]:
         problem = "covers the subjects of other aggregates too"
     else:
         return pattern

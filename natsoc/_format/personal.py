@@ -26,7 +26,8 @@ MOST_HEADER_BYTES = 60_000
 
 _PERSONAL = needle(PERSONAL)
 _MARKED = needle(MARKED)
-_NAME = re.compile(r"([\w=-]{1,768})\.([\w=-]{1,768})\.([\w=-]{1,768})\.(0|[1-9]\d{0,17})", re.A)
+_TEXT = r"[\w=-]{1,768}"
+_NAME = re.compile(rf"({_TEXT})\.({_TEXT})\.({_TEXT}(?:/{_TEXT})?)\.(0|[1-9]\d{{0,17}})", re.A)
 
 
 class KeyName(NamedTuple):
@@ -44,9 +45,8 @@ class KeyName(NamedTuple):
     def parse(cls, text: str) -> Self | None:
         if not (match := _NAME.fullmatch(text)):
             return None
-        owner, store, id = (
-            map(token_text, match.groups()[:3]) if "=" in text else match.groups()[:3]
-        )
+        tokens = match.groups()[:3]
+        owner, store, id = map(token_text, tokens) if "=" in text or "/" in text else tokens
         return cls(owner, store, id, int(match[4]))
 
 
@@ -110,10 +110,14 @@ def note_name(owner: str, store: str, id: str) -> str:
     return ".".join([*map(key_token, (owner, store, id)), "clear"])
 
 
-def noted_aggregate(name: str) -> tuple[str, str] | None:
-    """The store and the id, if that is a note's name."""
+def is_note(name: str) -> bool:
+    return name.endswith(".clear")
+
+
+def aggregate_in(name: str) -> tuple[str, str] | None:
+    """The store and the full id in the name of a key or a note."""
     match name.split("."):
-        case [_, store, id, "clear"]:
+        case [_, store, id, _]:
             return token_text(store), token_text(id)
     return None
 

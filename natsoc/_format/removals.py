@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from natsoc._format.headers import needle
+from natsoc._format.ids import unescape
 from natsoc._format.record import Record, find_header
 from natsoc._format.subjects import is_token, matches
+from natsoc._format.tenants import SEPARATOR
 
 REMOVED = "Natsoc-Removed"
 
@@ -21,6 +23,12 @@ class Removal(NamedTuple):
     @property
     def line(self) -> str:
         return f"{REMOVED}: {' '.join(self)}\r\n"
+
+    @property
+    def id(self) -> str:
+        """The full one. A tenant's token comes before the id's."""
+        tokens = self.filter.split(".")
+        return SEPARATOR.join(unescape(tokens[place]) for place in self.id_places[-2:])
 
     @property
     def id_places(self) -> list[int]:

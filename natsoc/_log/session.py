@@ -20,7 +20,7 @@ from natsoc._log.read.continuity import Replaced
 from natsoc._log.read.era import Era
 from natsoc._log.read.feed import Feed
 from natsoc._log.read.gaps import Gaps, gaps_filter
-from natsoc._log.read.hub import Hub, Part, SharedTail
+from natsoc._log.read.hub import Hub, PartPages, PartsOf, SharedTail
 from natsoc._log.read.listing import subjects_under
 from natsoc._log.read.reader import Head, Reader, watch_writes
 from natsoc._log.read.replay import Replay
@@ -53,7 +53,6 @@ __all__ = [
     "Hints",
     "KeyIndex",
     "Lane",
-    "Part",
     "Replaced",
     "Scan",
     "Session",
@@ -103,6 +102,7 @@ class Session:
         self.record_at = reader.record_at
         self.records_at = reader.records_at
         self.next_match = reader.next_match
+        self.first_match = reader.first_match
         self.note_write = reader.note_write
         self.check_not_torn = partial(check_not_torn, reader)
         self.check_not_replaced = reader.check_not_replaced
@@ -305,18 +305,18 @@ class Session:
     def follow_part(
         self,
         whole: str,
-        part_of: Callable[[str], str],
-        part: Part | None,
+        parts_of: PartsOf,
         filter: str,
+        pages: PartPages | None,
         after: Position | int | None,
     ) -> Feed:
         """A feed of `filter`, which shares one consumer with all others under the filter `whole`.
 
-        `filter` matches the subjects for which `part_of` gives the name of `part`, or else all.
+        `filter` is that one, or one of those that `parts_of` gives for a subject.
         """
         if whole not in self._hubs:
-            self._hubs[whole] = Hub(self._reader, whole, part_of)
-        return self.follow(filter, after, partial(SharedTail, self._hubs[whole], part))
+            self._hubs[whole] = Hub(self._reader, whole, parts_of)
+        return self.follow(filter, after, partial(SharedTail, self._hubs[whole], pages))
 
     def bucket(self, purpose: str, name: str | None) -> Bucket:
         """A key-value bucket beside the stream, created at its first write."""

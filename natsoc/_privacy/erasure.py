@@ -20,8 +20,9 @@ from natsoc._domain.personal.generations import FIRST, after_erasure
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.store import EventStore
 from natsoc._errors import REPAIR_EVENT, DecodeError, HistoryLost, InvalidInput
-from natsoc._format.personal import KeyName, keys_of, noted_aggregate
+from natsoc._format.personal import KeyName, aggregate_in, is_note, keys_of
 from natsoc._format.record import Record
+from natsoc._format.tenants import own_id, quoted, tenant_of
 from natsoc._format.tokens import Position
 from natsoc._privacy.clear_values import Search, owners_in_the_clear
 from natsoc._privacy.vault import Vault, is_tombstone
@@ -37,6 +38,10 @@ class _Found:
 
     keys: dict[int, Record | None] = field(default_factory=dict)  # by generation
     has_clear_values: bool = False
+
+    @property
+    def is_readable(self) -> bool:
+        return self.has_clear_values or any(map(_is_alive, self.keys.values()))
 
 
 @dataclass(slots=True)
@@ -102,6 +107,8 @@ class Erasure:
     owner: str
     only: set[str] | None
     """The names of the stores that it is limited to."""
+    tenant: str | None
+    """The one whose aggregates it is limited to, in stores that have tenants."""
     _newest: int = 0
     """The last sequence of the aggregates that the owner has been erased from."""
     _has_written: bool = False
@@ -125,19 +132,25 @@ class Erasure:
         found: defaultdict[tuple[str, str], _Found] = defaultdict(_Found)
         async with self.vault.searching.held():
             for store in [self.stores[name] for name in self.only or self.stores]:
+                await store._tenancy.check(self.vault.session, self.vault.session.deadline())
                 if store._codec.describe_marks():
-                    for id in await Search(self.vault, store._codec).run(self.owner):
+                    ids = await Search(self.vault, store._codec).run(self.owner)
+                    for id in filter(self._covers, ids):
                         found[store.name, id].has_clear_values = True
         async for text, entry in self._entries():
             if name := KeyName.parse(text):
                 if name.store in self.stores or _is_alive(entry):
                     found[name.store, name.id].keys[name.generation] = entry
-            elif aggregate := noted_aggregate(text):
+            elif is_note(text) and (aggregate := aggregate_in(text)):
                 found[aggregate].has_clear_values = True
         if self.only is None:
             self._check_whole(found)
+            self._check_not_shared(found)
             return found
         return {aggregate: each for aggregate, each in found.items() if aggregate[0] in self.only}
+
+    def _covers(self, id: str) -> bool:
+        return self.tenant is None or tenant_of(id) in (None, self.tenant)
 
     async def _entries(self) -> AsyncIterator[tuple[str, Record | None]]:
         """The owner's, in the bucket."""
@@ -146,9 +159,9 @@ class Erasure:
         stream = await self.vault.describe(session.deadline())
         if stream is None:
             return
-        names = sorted(
-            {name async for name in session.list_bucket(bucket, stream, keys_of(self.owner))}
-        )
+        listed = {name async for name in session.list_bucket(bucket, stream, keys_of(self.owner))}
+        aggregates = {name: aggregate_in(name) for name in sorted(listed)}
+        names = [name for name, each in aggregates.items() if each and self._covers(each[1])]
         for start in range(0, len(names), 1000):
             some = names[start : start + 1000]
             for entry in zip(some, await bucket.get_many(some, session.deadline()), strict=True):
@@ -161,15 +174,26 @@ class Erasure:
                 f"owner {self.owner!r} has data in store {', '.join(sorted(unknown))}, which this "
                 "keyring was not given, so nothing was erased; make that EventStore with it first"
             )
-        own = sorted(
-            store
-            for store, id in aggregates
-            if id == self.owner and self.stores[store]._codec.ids_are_owners
-        )
+        named = {store for store, id in aggregates if own_id(id) == self.owner}
+        own = sorted(store for store in named if self.stores[store]._codec.ids_are_owners)
         if len(own) > 1 and self.owner.lstrip("-").isdecimal():
             raise InvalidInput(
                 f"{self.owner} is an id in the stores {', '.join(own)}, and may stand for several "
                 "people, so nothing was erased; give erase this person's stores=[...]"
+            )
+
+    def _check_not_shared(self, found: Mapping[tuple[str, str], _Found]) -> None:
+        """Other tenants may use the same name for someone else, and an erasure is final."""
+        shared = {
+            store
+            for (store, id), each in found.items()
+            if tenant_of(id) is None and each.is_readable
+        }
+        if self.tenant is not None and shared:
+            raise InvalidInput(
+                f"owner {self.owner!r} also has data in the shared store "
+                f"{', '.join(sorted(shared))}, which may not be of tenant {self.tenant!r}, so "
+                "nothing was erased; give erase this person's stores=[...]"
             )
 
     async def _erase(self, store: str, id: str, found: _Found) -> None:
@@ -185,11 +209,11 @@ class Erasure:
         if end.in_the_clear:
             logger.error(
                 "owner %r has values from before their fields were marked Personal, with that "
-                "owner, in %s %r, first at sequence %d. Reads now hide them, but they stay on "
+                "owner, in %s %s, first at sequence %d. Reads now hide them, but they stay on "
                 "disk; remove and purge that aggregate, or %s",
                 self.owner,
                 store,
-                id,
+                quoted(id),
                 end.in_the_clear[0],
                 REPAIR_EVENT,
             )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from natsoc._domain.context import current_tenant
 from natsoc._domain.store import EventStore, KeyHolder
 from natsoc._errors import InvalidInput, NatsocError
 from natsoc._format.buckets import check_bucket_name
@@ -40,7 +41,11 @@ class Keyring(KeyHolder):
         self._vault: Vault | None = None
 
     async def erase(
-        self, owner: Id, *, stores: Iterable[EventStore[Any] | str] | None = None
+        self,
+        owner: Id,
+        *,
+        stores: Iterable[EventStore[Any] | str] | None = None,
+        all_tenants: bool = False,
     ) -> Position | None:
         """Append `Erased` to each aggregate that has data of `owner`, and destroy its keys.
 
@@ -50,9 +55,14 @@ class Keyring(KeyHolder):
 
         `stores` limits it to those stores, or store names. A number needs that if it is the id of
         an aggregate with data of its own in several, since those may be different people.
+
+        In `per_tenant` stores it erases the present tenant's owner, or that of `all_tenants`. A
+        tenant's owner is not taken for that of a shared store, unless `stores` lists that store.
         """
         vault = self._writable()
-        erasure = Erasure(vault, self._stores, id_text(owner, "an owner"), self._names(stores))
+        names = self._names(stores)
+        tenant = self._tenant(names, all_tenants)
+        erasure = Erasure(vault, self._stores, id_text(owner, "an owner"), names, tenant)
         try:
             await self._find_bucket(vault)
             return await erasure.run()
@@ -78,6 +88,21 @@ class Keyring(KeyHolder):
             known = ", ".join(self._stores) or "none"
             raise InvalidInput(f"stores is a list of one or more of this keyring's stores: {known}")
         return names
+
+    def _tenant(self, names: set[str] | None, all_tenants: bool) -> str | None:
+        """The one that an erasure from those stores is limited to."""
+        if not isinstance(all_tenants, bool):
+            raise InvalidInput(f"all_tenants takes True or False, not {all_tenants!r:.60}")
+        stores = [self._stores[name] for name in names or self._stores]
+        if all_tenants or not any(store._tenancy.per_tenant for store in stores):
+            return None
+        tenant = current_tenant()
+        if tenant is None:
+            raise InvalidInput(
+                "each tenant has its own owners, and this erase has no tenant, so nothing was "
+                "erased; call it inside `with natsoc.context(tenant=...)`, or give all_tenants=True"
+            )
+        return tenant
 
     async def _find_bucket(self, vault: Vault) -> Stream | None:
         """`None` if no key was ever made. A bucket that is lost must not pass for that."""

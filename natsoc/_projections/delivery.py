@@ -176,7 +176,7 @@ class Delivery:
                 f"stream {session.stream.name} lacks sequence {sequence}, which is parked; "
                 "restore it, or skip it"
             )
-            failure = Failure(lost, blank, [Item(blank, (parked.store, parked.id), Mark(0))])
+            failure = Failure(lost, blank, [Item(blank, parked.aggregate, Mark(0))])
             self._settle(failure, Verdict(skip=self.term.definition.allow_gaps, counts=True))
             return False
         self.job.rounds = [items]
@@ -204,6 +204,6 @@ class Delivery:
             record = await session.record_at(sequence, session.deadline(), sequence)
             if record is None:
                 return []
-            items.append(Item(record, (parked.store, parked.id), Mark(0)))
+            items.append(Item(record, parked.aggregate, Mark(0)))
         await self.term.definition.unseal(session, items)
         return items

@@ -82,7 +82,7 @@ class Folding(Generic[S, E]):
         self._long: OrderedDict[str, _Folded[S]] = OrderedDict()
         self._knows_all = stored.sequence == 0 and not stored.ahead
         """Whether an aggregate that is not kept must be new."""
-        self._parked = {each.id for each in stored.parked}
+        self._parked = {each.full_id for each in stored.parked}
         """An operator may drop one of their events, and only versions would show that."""
 
     async def after(self, items: Sequence[Item], *, each: bool = False) -> list[Derived]:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any, Generic
 
-from natsoc._domain.context import NO_CONTEXT, caused_by, current_context
+from natsoc._domain.context import NO_CONTEXT, current_context, handling
 from natsoc._domain.event import Recorded
 from natsoc._domain.removal import in_handler
 from natsoc._errors import InvalidInput, NatsocError
@@ -75,7 +75,7 @@ class EachEvent(_Calling[T]):
                     job.in_hand = (item,)
                     if event := self._decode(item):
                         job.given.append(item)
-                        current_context.set(caused_by(item.record))
+                        current_context.set(handling(event))
                         await self._call(event, target)
                     item.passed = self._is_final
         finally:

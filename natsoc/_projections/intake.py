@@ -4,7 +4,6 @@ import asyncio
 
 from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import is_marker
-from natsoc._format.ids import unescape
 from natsoc._log.session import Replaced
 from natsoc._projections.health import Outage
 from natsoc._projections.jobs import Item
@@ -22,7 +21,10 @@ class Intake:
         self.gap: HistoryLost | None = None
         """It ends the term once all that came before it is finished."""
         self._term = term
-        self._stores = [(store, codec.layout.find_id) for store, codec in term.leg.codecs.items()]
+        self._stores = [
+            (store, codec.layout.find_id, codec.layout.id_of)
+            for store, codec in term.leg.codecs.items()
+        ]
         self._room = asyncio.Event()
         self._page: Page | None = None
         """It is kept if its keys cannot be fetched, since the source has moved on."""
@@ -87,9 +89,9 @@ class Intake:
     def _items_in(self, page: Page) -> list[Item]:
         items = []
         for record, before in zip(page.records, page.befores, strict=True):
-            for store, find_id in self._stores:
+            for store, find_id, id_of in self._stores:
                 if match := find_id(record.subject):
-                    items.append(Item(record, (store, unescape(match[1])), before))
+                    items.append(Item(record, (store, id_of(match)), before))
                     break
         until = self._term.leg.until
         return items if until is None else [i for i in items if i.record.sequence <= until]

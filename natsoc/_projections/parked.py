@@ -29,6 +29,7 @@ class Parked:
     attempts: int
     since: datetime
     count: int
+    tenant: str | None = None
 
 
 def list_parked(session: Session, stored: StoredCheckpoint | None) -> list[Parked]:
@@ -42,6 +43,7 @@ def list_parked(session: Session, stored: StoredCheckpoint | None) -> list[Parke
             attempts=each.attempts,
             since=to_datetime(each.since),
             count=len(each.sequences),
+            tenant=each.tenant,
         )
         for each in sorted(stored.parked if stored else (), key=lambda each: each.sequences[0])
     ]

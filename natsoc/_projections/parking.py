@@ -7,9 +7,10 @@ from typing import NamedTuple
 from pydantic_core import to_json
 
 from natsoc._format.checkpoints import ParkedEvents
+from natsoc._format.tenants import own_id, tenant_of
 
 AggregateKey = tuple[str, str]
-"""A store's name, and an id in it."""
+"""A store's name, and a full id in it."""
 
 _ERROR_BYTES = 300
 _AGGREGATE_BYTES = _ERROR_BYTES + 125
@@ -42,7 +43,7 @@ class Parking:
     def of(cls, stored: Iterable[ParkedEvents]) -> "Parking":
         parking = cls()
         for each in stored:
-            parking = parking._put((each.store, each.id), each)
+            parking = parking._put(each.aggregate, each)
         return parking
 
     def fits(self, limits: ParkingLimits) -> bool:
@@ -60,7 +61,17 @@ class Parking:
         if old := self.by_aggregate.get(key):
             return self._put(key, replace(old, sequences=(*old.sequences, sequence)))
         error = _shorten(reason.error)
-        new = ParkedEvents(*key, (sequence,), error, reason.attempts, time, reason.crashes)
+        store, id = key
+        new = ParkedEvents(
+            store,
+            own_id(id),
+            (sequence,),
+            error,
+            reason.attempts,
+            time,
+            reason.crashes,
+            tenant_of(id),
+        )
         return self._put(key, new)
 
     def remove(self, key: AggregateKey, sequence: int) -> "Parking":
@@ -83,7 +94,14 @@ class Parking:
             del entries[key]
         count = self.count + len(new.sequences if new else ()) - len(old.sequences if old else ())
         added = len(entries) - len(self.by_aggregate)
-        return Parking(entries, count, self._size + added * (_AGGREGATE_BYTES + len(to_json(key))))
+        return Parking(entries, count, self._size + added * _size_of(key))
+
+
+def _size_of(key: AggregateKey) -> int:
+    store, id = key
+    tenant = tenant_of(id)
+    size = _AGGREGATE_BYTES + len(to_json((store, own_id(id))))
+    return size if tenant is None else size + len(to_json({"tenant": tenant}))
 
 
 def _shorten(error: str) -> str:

@@ -14,11 +14,13 @@ from contextlib import suppress
 from time import monotonic, time_ns
 from typing import Any
 
+from natsoc._domain.listing import list_ids
 from natsoc._domain.store import EventStore
 from natsoc._errors import DecodeError, NatsocError, Unavailable
 from natsoc._exposure import keepable
 from natsoc._format.checkpoints import Stuck, describe_error
 from natsoc._format.record import Record
+from natsoc._format.tenants import as_text, quoted
 from natsoc._leases.lease import Deposed
 from natsoc._projections.definition import LOOK_AHEAD, Stopped
 from natsoc._projections.folding import Derived, Folding
@@ -65,7 +67,7 @@ class Refresh:
         while self._ids and self._ids[-1] not in self._stale:
             self._ids.pop()
         if self._ids:
-            return {"stale_from": self._ids[-1]}
+            return {"stale_from": as_text(self._ids[-1])}
         return {"stale_from": None, "is_of_a_copy": False}
 
     def note_fresh(self, ids: Iterable[str]) -> None:
@@ -109,12 +111,12 @@ class Refresh:
         if term.lease.stored.is_of_a_copy and not term.definition.allow_gaps:
             ids.update(await self._stored_ids())  # An aggregate may have been cut out of the copy.
         try:
-            async for id in self._store.ids():
-                ids.add(id)
+            async for page in list_ids(self._store._codec, term.session, None):
+                ids.update(page)
         except DecodeError as error:  # It comes last, for events that no id leads to.
             logger.error("the refresh of %s passes over some: %s", term.definition.title, error)
-        self._stale = {id for id in ids if id >= self._stale_from}
-        self._ids = sorted(self._stale, reverse=True)
+        self._stale = {id for id in ids if as_text(id) >= self._stale_from}
+        self._ids = sorted(self._stale, key=as_text, reverse=True)
         self._untried = self._ids.copy()
 
     async def _refresh_some(self) -> tuple[Exception, Stuck] | None:
@@ -132,7 +134,7 @@ class Refresh:
         """Returns those that have failed."""
         term = self._term
         stored = term.lease.stored
-        ends = {each.id: each.sequences[0] - 1 for each in stored.parked}
+        ends = {each.full_id: each.sequences[0] - 1 for each in stored.parked}
         wanted = [(id, ends.get(id, stored.sequence)) for id in ids if id in self._stale]
         return await self._store_values(await self._folding.as_of(wanted))
 
@@ -174,16 +176,16 @@ class Refresh:
         attempt = self._attempts[id] = self._attempts.pop(id) + 1
         why = describe_error(error)
         trace = error if attempt == 1 else None
-        where = f"{definition.title} failed to refresh {id!r}"
+        where = f"{definition.title} failed to refresh {quoted(id)}"
         logger.error("%s, attempt %d: %s", where, attempt, why, exc_info=trace)
-        stuck = Stuck(0, self._store.filter(id), time_ns())
+        stuck = Stuck(0, self._store._layout.filter(id), time_ns())
         if (earlier := term.health.failure_of(self)) and earlier.stuck:
             stuck = Stuck(0, stuck.subject, earlier.stuck.since)
         record = failed.record or await self._newest_handled(id)
         if record is None or isinstance(failed.error, Unavailable):
             return error, stuck
         if await definition.ask_on_error(error, record, attempt) == "skip":
-            logger.warning("%s does not refresh %r", definition.title, id)
+            logger.warning("%s does not refresh %s", definition.title, quoted(id))
         elif not self._park(id, record, Reason(why, attempt)):
             return error, stuck
         self._stale.discard(id)
@@ -193,7 +195,9 @@ class Refresh:
         """For an aggregate that cannot be loaded. A later event would meet that failure itself."""
         session = self._term.session
         with suppress(NatsocError):
-            sequence, record = await session.head(self._store.filter(id), session.deadline())
+            sequence, record = await session.head(
+                self._store._layout.filter(id), session.deadline()
+            )
             return record if sequence <= self._term.lease.stored.sequence else None
         return None
 

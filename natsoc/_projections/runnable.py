@@ -224,6 +224,12 @@ class Runnable(ABC):
     async def _begin_term(self, term: Term) -> Handler[Any]:
         """Called each time that this process has taken the lease."""
 
+    async def _check_and_begin(self, term: Term) -> Handler[Any]:
+        """Under the other `per_tenant` setting, it would pass a store's events by."""
+        for codec in self._definition.codecs.values():
+            await codec.tenancy.check(term.session, term.session.deadline())
+        return await self._begin_term(term)
+
     async def _run(self, on_start: Callable[[], None], on_loss: OnLoss | None) -> None:
         if self._runner:
             raise InvalidInput(f"projection {self.name} is already running; run each object once")
@@ -232,7 +238,7 @@ class Runnable(ABC):
             self._memory.stored = None
             waiters.note_write(None)
         actions: Actions = {"reset": self.reset, "relocate": self.relocate}
-        self._runner = runner = Runner(state, waiters, self._begin_term, actions, on_loss)
+        self._runner = runner = Runner(state, waiters, self._check_and_begin, actions, on_loss)
         state.health = runner.health
         state.note_fatal(None)
         state.coming_digest = self._definition.digest()

@@ -401,7 +401,7 @@ class Schedule:
 
     def _settle_retry(self, job: Job, failure: Failure, now: float, verdict: Verdict) -> Outcome:
         assert job.retries
-        key, sequence = (job.retries.store, job.retries.id), job.retries.sequences[0]
+        key, sequence = job.retries.aggregate, job.retries.sequences[0]
         skip = verdict.skip and bool(failure.items)
         if skip:
             self.parking = self.parking.remove(key, sequence)
@@ -416,7 +416,7 @@ class Schedule:
 
     def _end_retry(self, job: Job, now: float, failed: bool) -> None:
         assert job.retries
-        key = job.retries.store, job.retries.id
+        key = job.retries.aggregate
         self._retries.end(key, job.began, now, failed)
         if key in self.parking.by_aggregate:
             self._retries.add(key, now, failed=failed)

@@ -17,6 +17,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 from natsoc._domain.event import Recorded
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.repository import Repository
+from natsoc._format.tenants import quoted
 from natsoc._projections.derived import Deriving
 from natsoc._projections.folding import Derived, Folding
 from natsoc._projections.jobs import Item, wanted_in
@@ -71,7 +72,7 @@ class Filling(Deriving[AsyncConnection]):
 
     async def stored_ids(self) -> list[str]:
         async with self._engine.connect() as db:
-            return await self._rows.ids(db)
+            return await self._rows.key.all_ids(db)
 
     async def _write_rows(self, items: list[Item], db: AsyncConnection) -> list[Derived]:
         wanted = wanted_in(items)
@@ -124,7 +125,7 @@ class Filling(Deriving[AsyncConnection]):
         ):
             return False
         if refused.id not in self._erased:
-            history = await self._store.read(refused.id)
+            history = await self._store._read(refused.id)
             if not any(isinstance(event.data, Erased) for event in history.events):
                 return False
             self._erased.add(refused.id)
@@ -138,4 +139,5 @@ class Filling(Deriving[AsyncConnection]):
     async def _drop(self, id: str, why: str, db: AsyncConnection) -> None:
         await self._rows.write([Derived(id, None)], db)
         table = self._rows.table.name
-        logger.error("table %s has no row for %s %r, since %s", table, self._store.name, id, why)
+        name = f"{self._store.name} {quoted(id)}"
+        logger.error("table %s has no row for %s, since %s", table, name, why)

@@ -1,6 +1,6 @@
-"""An aggregate's id as the primary key of its row. No two ids may lead to one row."""
+"""An aggregate's id, or its tenant, in a column of its row's key. No two may lead to one value."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -16,8 +16,9 @@ class BadKey(InvalidInput):
 
 
 class KeyColumn:
-    def __init__(self, column: sa.Column[Any], dialect: sa.Dialect) -> None:
+    def __init__(self, column: sa.Column[Any], dialect: sa.Dialect, holds: str) -> None:
         self.column = column
+        self._holds = holds
         self._dialect = dialect
         self._decorators: list[sa.TypeDecorator[Any]] = []
         kind = column.type
@@ -41,8 +42,8 @@ class KeyColumn:
             if str(value := self._parse(id)) == id:  # Else `007` and `7` would share a row.
                 return value
         raise BadKey(
-            f"the id {id!r} does not fit the key {self.column}, which is {self.column.type}; let "
-            "row give None for it, or park or skip its events"
+            f"the {self._holds} {id!r} does not fit the key {self.column}, which is "
+            f"{self.column.type}; let row give None for it, or park or skip its events"
         )
 
     def tells_apart(self, ids: Iterable[str]) -> bool:
@@ -55,19 +56,17 @@ class KeyColumn:
         is_text = self._parse is str
         return not is_text or (self.is_plain_text and not any(id[-1] == " " for id in ids))
 
-    def ids_among(self, stored: Sequence[object], ids: Collection[str]) -> set[str]:
-        """Those of `ids` whose keys these are, as the column gives them back."""
-        if not all(isinstance(key, str | int | UUID) for key in stored):
-            return set(ids)  # A decorator with objects of its own has to be trusted.
-        texts = {plain(key) if isinstance(key, str) else str(key) for key in stored}
-        if self._is_padded:
-            texts = {text.rstrip(" ") for text in texts}
-        return {id for id in ids if id in texts or self._is_kept_as(id, texts)}
+    def text_of(self, stored: object) -> str | None:
+        """Of a value that the column gives back. `None` for an object of a decorator's own."""
+        if not isinstance(stored, str | int | UUID):
+            return None
+        text = plain(stored) if isinstance(stored, str) else str(stored)
+        return text.rstrip(" ") if self._is_padded else text
 
-    def _is_kept_as(self, id: str, texts: set[str]) -> bool:
+    def spellings(self, id: str) -> list[str]:
         """A decorator may change an id with no way back. But no id may lead where it does."""
         bound = self._bind(id)
-        return str(bound) in texts and self._bind(str(bound)) != bound
+        return [id] if self._bind(str(bound)) == bound else [id, str(bound)]
 
     def _takes_text(self, id: str) -> bool:
         """Whether its decorators turn the id into what the column holds."""

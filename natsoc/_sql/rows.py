@@ -12,10 +12,11 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError, StatementError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from natsoc._errors import InvalidInput
-from natsoc._format.ids import id_text
+from natsoc._format.tenants import quoted
 from natsoc._projections.folding import Derived
-from natsoc._sql.catalog import Ties, count_dependants, find_ties, is_plain_text
-from natsoc._sql.key_column import BadKey, KeyColumn
+from natsoc._sql.catalog import Ties, count_dependants, find_ties
+from natsoc._sql.key_column import BadKey
+from natsoc._sql.row_key import RowKey
 
 _INSERTS: dict[str, Callable[[sa.Table], Any]] = {
     "sqlite": sqlite.insert,
@@ -25,31 +26,26 @@ _MOST_TURNS = 32
 
 
 class Rows:
-    def __init__(self, table: sa.Table, dialect: sa.Dialect) -> None:
+    def __init__(self, table: sa.Table, dialect: sa.Dialect, per_tenant: bool) -> None:
         if not isinstance(table, sa.Table):
             hint = "; pass its __table__" if hasattr(table, "__table__") else ""
             raise InvalidInput(f"table must be a SQLAlchemy Table, not {table!r:.60}{hint}")
-        if len(table.primary_key) != 1:
-            raise InvalidInput(
-                f"table {table.name} needs a primary key of one column, for the aggregate's id"
-            )
         if dialect.name not in _INSERTS:
             raise InvalidInput(
                 f"a StateTable works on SQLite and PostgreSQL, not on {dialect.name}"
             )
         self.table = table
-        key = table.primary_key.columns[0]
-        self._key = KeyColumn(key, dialect)
+        self.key = RowKey(table, dialect, per_tenant)
+        key = self.key.columns
         self._names = frozenset(table.c.keys())
         self._zoneless = [c.key for c in table.c if _drops_zones(c.type, dialect)]
         # A column that `row` leaves out gets its default again, as it would in a rebuild.
         insert = _INSERTS[dialect.name](table)
-        others = [c.key for c in table.c if c is not key and not c.computed and not c.identity]
-        self._upsert = insert.on_conflict_do_nothing(index_elements=[key])
+        others = [c.key for c in table.c if not (c.primary_key or c.computed or c.identity)]
+        self._upsert = insert.on_conflict_do_nothing(index_elements=key)
         if new := {name: insert.excluded[name] for name in others}:
-            self._upsert = insert.on_conflict_do_update(index_elements=[key], set_=new)
-        self._delete = table.delete().where(key == sa.bindparam("gone"))
-        self._find = sa.select(key).where(key.in_(sa.bindparam("keys", expanding=True)))
+            self._upsert = insert.on_conflict_do_update(index_elements=key, set_=new)
+        self._delete = table.delete().where(*(c == sa.bindparam(c.key) for c in key))
 
     def columns(self, given: object) -> dict[str, Any] | None:
         """What `row` has returned, as a value."""
@@ -65,10 +61,6 @@ class Rows:
             if name in columns:
                 columns[name] = _in_utc(columns[name])
         return columns
-
-    async def look_at_key(self, db: AsyncConnection) -> None:
-        """This spares reading back each key that is written."""
-        self._key.is_plain_text = await db.run_sync(is_plain_text, self._key.column)
 
     async def ties(self, db: AsyncConnection) -> Ties:
         return await db.run_sync(find_ties, self.table)
@@ -113,10 +105,10 @@ class Rows:
         keys = {}
         for each in values:
             with suppress(BadKey):  # Such an id has no row.
-                keys[each.id] = self._key.value_of(each.id)
+                keys[each.id] = self.key.values_of(each.id)
         try:
             async with db.begin_nested():
-                ids = await self._with_own_row(keys, db)
+                ids = await self.key.with_own_row(keys, db)
         except StatementError as error:
             if not refuses_values(error):
                 raise
@@ -124,14 +116,6 @@ class Rows:
             alone = values if len(keys) > 1 else ()
             return [each for each in alone if await self.with_rows([each], db)]
         return [each for each in values if each.id in ids]
-
-    async def ids(self, db: AsyncConnection) -> list[str]:
-        """The keys as text. One that no id could be is left out."""
-        ids = []
-        for key in await db.scalars(sa.select(self._key.column)):
-            with suppress(InvalidInput):
-                ids.append(id_text(key))
-        return ids
 
     async def clear(self, db: AsyncConnection) -> None:
         if await db.scalar(sa.select(sa.literal(1)).select_from(self.table).limit(1)) is None:
@@ -176,30 +160,21 @@ class Rows:
         return await self.try_to_write([*gone, *deletions, *values], db) is None
 
     async def _put(self, values: list[Derived], db: AsyncConnection) -> None:
-        name = self._key.column.key
-        rows = [{**each.value, name: self._key.value_of(each.id)} for each in values]
-        await db.execute(self._upsert, rows)
-        if self._key.tells_apart(each.id for each in values):
+        keys = {each.id: self.key.values_of(each.id) for each in values}
+        await db.execute(self._upsert, [each.value | keys[each.id] for each in values])
+        if self.key.tells_apart(keys):
             return
         # An upsert leaves the key as it is, so a row that is another id's still shows that.
-        keys = {each.id: row[name] for each, row in zip(values, rows, strict=True)}
-        if others := keys.keys() - await self._with_own_row(keys, db):
+        if others := keys.keys() - await self.key.with_own_row(keys, db):
             raise BadKey(
-                f"the key {self._key.column} does not tell the id {min(others)!r} from others, as "
+                f"the key {self.key} does not tell the id {quoted(min(others))} from others, as "
                 "when it ignores case, so they would share a row; give it a type and a collation "
                 "that do"
             )
 
     async def _remove(self, values: list[Derived], db: AsyncConnection) -> None:
         if found := await self.with_rows(values, db):
-            await db.execute(
-                self._delete, [{"gone": self._key.value_of(each.id)} for each in found]
-            )
-
-    async def _with_own_row(self, keys: Mapping[str, object], db: AsyncConnection) -> set[str]:
-        """Those of the ids that have a row under their very key."""
-        stored = list(await db.scalars(self._find, {"keys": list(keys.values())}))
-        return self._key.ids_among(stored, keys)
+            await db.execute(self._delete, [self.key.values_of(each.id) for each in found])
 
 
 def refuses_values(error: Exception) -> bool:

@@ -32,7 +32,8 @@ class StateTable(Projection[AsyncConnection]):
 
     `row(state, event)` gets the state and the last event folded into it, and must change neither.
     It returns the columns, or `None` for no row. A column that it leaves out gets its default. It
-    is not called for every event. The key is text, an integer or a `Uuid`.
+    is not called for every event. The key is text, an integer or a `Uuid`. For a `per_tenant` store
+    it has two such columns, of which the first is the tenant.
 
     When the code of `row` or the repository changes, every row is refreshed in place. Raise
     `revision` for a change that the code does not show, as in a library, and with `digest=False`
@@ -67,7 +68,7 @@ class StateTable(Projection[AsyncConnection]):
         self._engine = engine = checkpoint._engine
         self._repository: Repository[Any, Any] = repository
         self._row = row
-        self._rows = Rows(table, engine.dialect)
+        self._rows = Rows(table, engine.dialect, repository.store._tenancy.per_tenant)
         self._claim = Claim(name, table, engine, checkpoint._table, checkpoint._lease)
         code = digest_of(f"StateTable {name}", repository, row, revision, digest)
         definition = Definition(
@@ -95,7 +96,7 @@ class StateTable(Projection[AsyncConnection]):
     async def _begin_term(self, term: Term) -> Handler[AsyncConnection]:
         async with self._engine.connect() as db:
             name = await db.run_sync(self._claim.table_name)
-            await self._rows.look_at_key(db)
+            await self._rows.key.look_at_columns(db)
         if term.lease.stored.table != name:
             await self._claim.wait_for_rivals(term.session)
             state = term.state

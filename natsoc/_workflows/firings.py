@@ -10,6 +10,7 @@ from typing import Any
 from natsoc._errors import OutcomeUnknown, Unavailable
 from natsoc._exposure import as_raised, keepable
 from natsoc._format.checkpoints import Stuck, describe_error
+from natsoc._format.tenants import quoted
 from natsoc._format.times import to_nanoseconds
 from natsoc._projections.term import Term
 from natsoc._tasks import run_together
@@ -71,7 +72,7 @@ class Firings:
     def _fail(self, id: str, error: Exception, time: float) -> None:
         term = self._term
         attempt = self._agenda.failures.get(id, 0) + 1
-        where = f"{term.definition.title} failed on {id!r}"
+        where = f"{term.definition.title} failed on {quoted(id)}"
         trace = error if attempt == 1 else None
         logger.error("%s, attempt %d: %s", where, attempt, describe_error(error), exc_info=trace)
         is_outage = isinstance(error, Unavailable | OutcomeUnknown)
@@ -83,7 +84,7 @@ class Firings:
         # Any number of aggregates can be failing, and a traceback would keep its frames alive.
         as_raised(error).__traceback__ = None
         earlier = term.health.failure_of(id)
-        filter = self._rule.repository.store.filter(id)
+        filter = self._rule.repository.store._layout.filter(id)
         term.health.note(id, error, earlier.stuck if earlier else Stuck(0, filter, time_ns()))
 
 

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from inspect import isawaitable
 from typing import Any, Generic, NamedTuple
 
 from natsoc._checks import check_time
+from natsoc._domain.context import context
 from natsoc._domain.history.isolation import S
 from natsoc._domain.repository import Repository
 from natsoc._domain.unit import UnitOfWork, atomically
 from natsoc._errors import AggregateRemoved, InvalidInput
+from natsoc._format.tenants import own_id, tenant_of
 from natsoc._format.times import to_nanoseconds
 from natsoc._tasks import is_cancelled
 
@@ -35,7 +38,13 @@ class Rule(Generic[S]):
 
     async def look(self, id: str, now: datetime) -> Look:
         """Fire, if the aggregate is due at `now` and stays as it is until the commit."""
+        tenant = tenant_of(id)
+        if (tenant is not None) != self.repository.store._tenancy.per_tenant:
+            return Look(False, None)  # The entry is left from another store that the timer had.
+        with nullcontext() if tenant is None else context(tenant=tenant):
+            return await self._look(own_id(id), now)
 
+    async def _look(self, id: str, now: datetime) -> Look:
         async def due_in(unit: UnitOfWork) -> int | None:
             try:
                 loaded = await unit.load(self.repository, id)

@@ -39,7 +39,9 @@ class Timer(Runnable):
     is worked out again. Raise `revision` for a change that the code does not show, as in a library,
     and with `digest=False` for every change.
 
-    Up to `concurrency` aggregates fire at once. `work` has no time limit, and `stop` waits for it.
+    Up to `concurrency` aggregates fire at once, each in its own tenant. `work` has no time limit,
+    and `stop` waits for it.
+
     No two timers in a bucket may share a name. A timer passes gaps in the stream. Its `wait` and
     `caught_up` are about the index of due times, not about firings.
     """

@@ -14,6 +14,7 @@ from natsoc._format.commits import COMMIT, new_commit_id
 from natsoc._format.events import VERSION
 from natsoc._format.ids import Id, escape, id_text
 from natsoc._format.record import Record
+from natsoc._format.tenants import SEPARATOR, full_id
 from natsoc._format.times import to_nanoseconds
 from natsoc._format.tokens import Origin
 
@@ -24,6 +25,7 @@ def recorded(
     event: E,
     *,
     aggregate_id: Id = "1",
+    tenant: Id | None = None,
     version: int = 1,
     metadata: Mapping[str, Any] | None = None,
     time: datetime | None = None,
@@ -31,14 +33,17 @@ def recorded(
     """`event` as if read from a store named `test`, at the sequence `version`, with a new id.
 
     It goes through JSON, and takes the present `context`, as in a store. `time` defaults to now.
+    With a `tenant`, that store is `per_tenant`.
     """
     if not isinstance(event, Event):
         raise InvalidInput(f"recorded takes an Event, not {event!r:.60}")
-    id, version = id_text(aggregate_id), check_count("version", version, least=1)
+    id = full_id(None if tenant is None else id_text(tenant, "a tenant"), id_text(aggregate_id))
+    version = check_count("version", version, least=1)
     stored_at = to_nanoseconds(datetime.now(UTC) if time is None else check_time("time", time))
     fields = {COMMIT: f"{new_commit_id()} 1 1", VERSION: str(version)}
     fields |= headers.from_lines(event_headers(metadata))
     data, as_read, _ = Payload(type(event)).write(event)
-    subject, block = f"{_NAME}.{escape(id)}.{event.__event_name__}", headers.render(fields)
+    subject = ".".join([_NAME, *map(escape, id.split(SEPARATOR)), event.__event_name__])
+    block = headers.render(fields)
     record = Record(Origin.of(_NAME, None), subject, data, version, block, stored_at)
     return Recorded(record, as_read, _NAME, id, version)

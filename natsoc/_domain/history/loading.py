@@ -59,8 +59,7 @@ async def at_head(
         if view and view.era is not history.era:
             view = None
 
-        if history.head is None:
-            await states.codec.check_new(session, id, deadline)
+        await states.codec.check_found(session, id, history.head, deadline)
 
         load = _Load(states, id, lane, lanes_tip, history)
         # A commit of this process may have been stored since the head was asked for.

@@ -17,6 +17,7 @@ from natsoc._domain.personal.marks import Mark
 from natsoc._domain.values.payload import Payload
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import id_text
+from natsoc._format.tenants import own_id
 
 
 def read_erased(
@@ -36,7 +37,8 @@ def read_erased(
 def find_owners(
     payload: Payload[Any], marks: Sequence[Mark], data: bytes, revision: int, id: str
 ) -> dict[str, str | None]:
-    """By marked field. `id` is the aggregate's."""
+    """By marked field. `id` is the aggregate's full one."""
+    id = own_id(id)
     if not any(mark.owner for mark in marks):
         return {mark.field: id for mark in marks}
     event = _read_without(payload, marks, data, revision)
@@ -65,7 +67,7 @@ def find_misfiled(
 def is_plainly_owned(mark: Mark, data: bytes, id: str, owners: Collection[str]) -> bool:
     """For most events, this saves parsing them."""
     if mark.owner is None:
-        return id in owners
+        return own_id(id) in owners
     for owner in owners:
         for form in ('"{}":"{}"', '"{}":{},', '"{}":{}}}'):
             if form.format(mark.owner_member, owner).encode() in data:

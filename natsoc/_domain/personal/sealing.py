@@ -18,6 +18,7 @@ from natsoc._format.events import is_encrypted
 from natsoc._format.layout import Layout
 from natsoc._format.personal import KeyName, header_value, stored_parts
 from natsoc._format.record import Record
+from natsoc._format.tenants import quoted
 from natsoc._log.session import Session
 from natsoc._tasks import run_together
 from natsoc._time import Deadline
@@ -140,7 +141,7 @@ class Sealing:
             if isinstance(key, bytes):
                 return number, name, key
             if key:
-                text = f"cannot write to {self.store} {id!r}: {key}"
+                text = f"cannot write to {self.store} {quoted(id)}: {key}"
                 raise DecodeError(text, subject=self.layout.filter(id), sequence=0)
             number, is_used = number + 1, False
 
@@ -232,7 +233,7 @@ class Sealing:
             return Unreadable(
                 "its encrypted fields were moved from another aggregate",
                 "keep a store's name and its ids when you copy events",
-                f"{name.store} {name.id!r}",
+                f"{name.store} {quoted(name.id)}",
             )
         return name
 

@@ -13,6 +13,7 @@ from natsoc._domain.values.zones import name_zones, with_zones
 from natsoc._errors import InvalidInput
 from natsoc._format.ids import id_text
 from natsoc._format.personal import MARKED, MOST_HEADER_BYTES, marked_value
+from natsoc._format.tenants import own_id
 from natsoc._format.zones import ZONES, Zones, header_value
 
 
@@ -59,7 +60,8 @@ def split(
         secrets[owner] = to_json(secret)
     # Base64 adds a third, and a key's name is the owner's and the aggregate's id, escaped.
     size = sum(
-        len(s) * 4 // 3 + 3 * len(f"{owner}{id}".encode()) + 64 for owner, s in secrets.items()
+        len(secret) * 4 // 3 + 3 * len(f"{owner}{id}".encode(errors="replace")) + 64
+        for owner, secret in secrets.items()
     )
     if size > MOST_HEADER_BYTES:
         raise InvalidInput(
@@ -118,7 +120,7 @@ def _divide_zones(
 def _owner(mark: Mark, id: str, event: Event) -> str | None:
     """`None` if the field has neither an owner nor a value."""
     if mark.owner is None:
-        return id
+        return own_id(id)
     owner = getattr(event, mark.owner)
     if owner is None and getattr(event, mark.field) == mark.replacement:
         return None

@@ -5,9 +5,9 @@ filter that covers them all. One that falls too far behind catches up by reading
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import Context
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import anyio
 
@@ -25,10 +25,16 @@ RECORD_BYTES = 200
 """What a record takes in memory, beside its stored size."""
 
 
+PartsOf = Callable[[str], Iterable[str]]
+"""Gives the filters, narrower than the hub's, that members may follow and that match a subject."""
+PartPages = Callable[[int, Record], Pages]
+"""Gives a part's records after a sequence, up to its newest, more cheaply than a scan."""
+
+
 class Member(Protocol):
     @property
     def part(self) -> str | None:
-        """`None` if it wants all that the hub has."""
+        """Its filter; `None` if it wants all that the hub has."""
 
     def offer(self, record: Record) -> None: ...
 
@@ -40,14 +46,14 @@ class Member(Protocol):
 
 
 class Hub:
-    """It follows `filter` while it has members. `part_of` tells whose each subject is."""
+    """It follows `filter` while it has members."""
 
-    def __init__(self, reader: Reader, filter: str, part_of: Callable[[str], str] = str) -> None:
+    def __init__(self, reader: Reader, filter: str, parts_of: PartsOf = lambda _: ()) -> None:
         self.cursor = 0
         """Its members are offered every record after this sequence."""
         self._reader = reader
-        self._filter = filter
-        self._part_of = part_of
+        self.filter = filter
+        self._parts_of = parts_of
         self._members: dict[str | None, set[Member]] = {}  # by part
         self._task: asyncio.Task[None] | None = None
         self._ending: set[asyncio.Task[None]] = set()
@@ -91,8 +97,8 @@ class Hub:
         begun = self._begun
         has_read = self._has_read
         try:
-            self.cursor, newest = await reader.head(self._filter, reader.deadline())
-            tail = Tail(reader, self._filter, self.cursor, stored_time(newest) if newest else None)
+            self.cursor, newest = await reader.head(self.filter, reader.deadline())
+            tail = Tail(reader, self.filter, self.cursor, stored_time(newest) if newest else None)
             begun.set()
             try:
                 await self._follow(tail)
@@ -115,7 +121,7 @@ class Hub:
             except Unavailable as error:
                 if isinstance(error, Denied) or self._reader.connection.closed:
                     raise
-                logger.warning("still following %s: %s", self._filter, error)
+                logger.warning("still following %s: %s", self.filter, error)
                 self._note_silence(error)
                 await AFTER_OUTAGE.pause(failures := failures + 1)
                 continue
@@ -123,7 +129,7 @@ class Hub:
             self._has_read.set()
             self.cursor = tail.cursor
             for record in records:
-                for part in (self._part_of(record.subject), None):
+                for part in (*self._parts_of(record.subject), None):
                     for member in tuple(self._members.get(part, ())):
                         member.offer(record)
             if not records:
@@ -134,23 +140,21 @@ class Hub:
             member.note_silence(outage)
 
 
-class Part(NamedTuple):
-    """The subjects that one feed wants of its hub's. The server finds their newest quickly."""
-
-    name: str
-    pages: Callable[[int, Record], Pages]
-    """Its records after a sequence, up to that newest one."""
-
-
 class SharedTail(Tail):
-    """A tail with no consumer of its own. With no `part`, it wants all that the hub has."""
+    """A tail with no consumer of its own. Its filter is the hub's, or that of a part."""
 
     def __init__(
-        self, hub: Hub, part: Part | None, reader: Reader, filter: str, after: int, time: int | None
+        self,
+        hub: Hub,
+        pages: PartPages | None,
+        reader: Reader,
+        filter: str,
+        after: int,
+        time: int | None,
     ) -> None:
         super().__init__(reader, filter, after, time)
-        self.part = part.name if part else None
-        self._pages = part.pages if part else None
+        self.part = None if filter == hub.filter else filter
+        self._pages = pages
         self._hub = hub
         self._buffer: list[Record] | None = None
         """`None` if records may have been missed."""

@@ -113,6 +113,10 @@ class Reader:
     ) -> Record | None:
         return (await self.ask([next_match(filter, after)], deadline, reach))[0]
 
+    async def first_match(self, filter: str, deadline: Deadline) -> Record | None:
+        """It takes one request, since a "none" is not confirmed."""
+        return (await self._ask_leader([next_match(filter, 0)], deadline, 0, is_latest=True))[0]
+
     async def ask(
         self, queries: Sequence[Query], deadline: Deadline, reach: int, *, is_latest: bool = False
     ) -> list[Record | None]:

@@ -1,0 +1,193 @@
+"""Values that each belong to at most one owner.
+
+Each value is an aggregate, whose guard is what makes it unique. Each owner is one too. It lists the
+owner's values, so that they can be freed when nobody knows them any more. One more aggregate, the
+*witness*, has the secret's check: under another secret, every value would look free.
+"""
+
+from uuid import UUID
+
+from natsoc._domain.context import current_tenant
+from natsoc._domain.event import Event
+from natsoc._domain.repository import Repository
+from natsoc._domain.store import EventStore
+from natsoc._domain.unit import UnitOfWork
+from natsoc._errors import InvalidInput, Taken, Unsupported
+from natsoc._format.ids import Id, id_text
+from natsoc._format.tenants import own_id
+from natsoc._format.unique import WITNESS, Digests, Owner, check_in
+from natsoc._log.log import Log
+from natsoc._log.session import Era
+from natsoc._tasks import run_together
+
+MOST_VALUES = 500
+"""Of one owner. Freeing them all has to fit into one commit."""
+_SHORTEST_SECRET = 16
+
+
+class Claimed(Event):
+    tenant: str | None
+    owner: str
+
+
+class Released(Event):
+    pass
+
+
+class Gained(Event):
+    value: str
+
+
+class Lost(Event):
+    values: tuple[str, ...]
+
+
+class Began(Event):
+    check: str
+
+
+Change = Claimed | Released | Gained | Lost
+
+
+def _owner_after(_: Owner | None, event: Change) -> Owner | None:
+    return Owner(tenant=event.tenant, id=event.owner) if isinstance(event, Claimed) else None
+
+
+def _values_after(values: frozenset[str], event: Change) -> frozenset[str]:
+    if isinstance(event, Gained):
+        return values | {event.value}
+    return values.difference(event.values) if isinstance(event, Lost) else values
+
+
+class Unique:
+    """Values, such as e-mail addresses, that each belong to at most one owner.
+
+    It keeps its events under `<name>.>`, which the stream's subjects must cover. They name a value
+    only by its HMAC under `secret`, which is 16 or more random bytes and can never be changed.
+
+    Values are compared exactly, so normalise them first. They are unique across all tenants, or
+    with `per_tenant` within each. An owner can have up to 500.
+    """
+
+    def __init__(
+        self, log: Log, name: str, *, secret: bytes | str, per_tenant: bool = False
+    ) -> None:
+        key = _check_secret(secret)
+        store: EventStore[Change] = EventStore(log, name, Change, per_tenant=per_tenant)
+        self._store = store
+        self._digests = Digests(store.name, key)
+        self._values = Repository(store, initial=lambda: None, evolve=_owner_after, copy=False)
+        self._owners = Repository(store, initial=frozenset[str], evolve=_values_after, copy=False)
+        witnesses = EventStore(log, f"{name}-{WITNESS}", Began, layout=f"{name}.{{id}}")
+        self._witness = Repository(witnesses, initial=str, evolve=lambda _, event: event.check)
+        self._witnessed_in: Era | None = None
+
+    async def claim(self, unit: UnitOfWork, value: str | int | UUID, *, owner: Id) -> None:
+        """Give `value` to the present tenant's `owner`, as the unit commits.
+
+        It raises `Taken`, unless the value is free or already theirs.
+        """
+        _check_unit(unit)
+        id = self._id_of(value)
+        claimant = Owner(tenant=current_tenant(), id=owner)
+        holder = self._digests.of_owner(claimant)
+        if not await self._check_witness():
+            await unit.execute(self._witness, WITNESS, self._begin)
+        held = (await unit.load(self._owners, holder)).state
+
+        def take(present: Owner | None) -> Claimed | None:
+            if present == claimant:
+                return None
+            if present is not None:
+                raise Taken(f"that {self._store.name} is taken; use another", owner=present)
+            if len(held) >= MOST_VALUES:
+                raise InvalidInput(
+                    f"an owner can have at most {MOST_VALUES} values of {self._store.name}; "
+                    "release some, or make what each value names its owner"
+                )
+            return Claimed(tenant=claimant.tenant, owner=claimant.id)
+
+        if (await unit.execute(self._values, id, take)).events:
+            await unit.execute(self._owners, holder, lambda _: Gained(value=id))
+
+    async def release(
+        self, unit: UnitOfWork, value: str | int | UUID | None = None, *, owner: Id
+    ) -> None:
+        """Free `value` as the unit commits, if the present tenant's `owner` has it.
+
+        With no `value`, it frees all that they have.
+        """
+        _check_unit(unit)
+        wanted = None if value is None else {self._id_of(value)}
+        holder = self._digests.of_owner(Owner(tenant=current_tenant(), id=owner))
+        await self._check_witness()
+        held = (await unit.load(self._owners, holder)).state
+        chosen = held if wanted is None else held & wanted
+        if not chosen:
+            return
+        # All are loaded first, so that no failure and no other task comes between the changes.
+        await run_together(unit.load(self._values, id) for id in chosen)
+        lost = sorted(chosen & (await unit.load(self._owners, holder)).state)
+        for id in lost:
+            await unit.execute(self._values, id, lambda _: Released())
+        if lost:
+            await unit.execute(self._owners, holder, lambda _: Lost(values=tuple(lost)))
+
+    async def owner(self, value: str | int | UUID) -> Owner | None:
+        """Whose `value` is now, or `None` if it is free."""
+        id = self._id_of(value)
+        await self._check_witness()
+        return (await self._values.load(id)).state
+
+    def _id_of(self, value: str | int | UUID) -> str:
+        """No error quotes the value, which is likely to be personal."""
+        text = str.__str__(value) if isinstance(value, str) else id_text(value, "a unique value")
+        if not text:
+            raise InvalidInput("a unique value must not be empty")
+        return self._digests.of_value(self._store._tenancy.tenant(), text)
+
+    def _begin(self, stored: str) -> Began | None:
+        if stored:
+            self._compare(stored)
+        return None if stored else Began(check=self._digests.check)
+
+    async def _check_witness(self) -> bool:
+        """Raise if the stream shows another secret. Returns whether it has a witness."""
+        session = self._store.log._connected()
+        era = session.era
+        if self._witnessed_in is era:
+            return True
+        # It never changes, and with `until` a unit takes no guard on it.
+        if stored := (await self._witness.load(WITNESS, until=1)).state:
+            self._compare(stored)
+            self._witnessed_in = era
+            return True
+        layout = self._store._layout
+        async for record in self._store.log.replay(layout.every, limit=1):  # as in a tenant's copy
+            self._compare(check_in(own_id(layout.id_in(record.subject))))
+        return False
+
+    def _compare(self, stored: str) -> None:
+        if stored != self._digests.check:
+            raise Unsupported(
+                f"the values of {self._store.name} were claimed under another secret, and would "
+                "all look free; give Unique the secret that it had, which cannot be changed"
+            )
+
+
+def _check_secret(secret: bytes | str) -> bytes:
+    key = secret.encode(errors="surrogatepass") if isinstance(secret, str) else secret
+    if not isinstance(key, bytes) or len(key) < _SHORTEST_SECRET:
+        raise InvalidInput(
+            f"secret must be {_SHORTEST_SECRET} or more random bytes; make it once with "
+            "secrets.token_hex(32), and keep it with your other secrets"
+        )
+    return key
+
+
+def _check_unit(unit: UnitOfWork) -> None:
+    if not isinstance(unit, UnitOfWork):
+        raise InvalidInput(
+            f"a unique value is claimed and released through the unit of `atomically`, not through "
+            f"a {type(unit).__name__}"
+        )
