@@ -37,6 +37,7 @@ class Sizes:
     idle_logs: int = 50
     purged: int = 10_000
     """Aggregates, among a hundred times as many events; and then ten times both."""
+    tenants: int = 10_000
 
 
 TINY = Sizes(
@@ -55,6 +56,7 @@ TINY = Sizes(
     derived=3,
     idle_logs=1,
     purged=10,
+    tenants=20,
 )
 
 

@@ -38,6 +38,7 @@ async def commit(attempt: Attempt, scope: str) -> Commit:
     session = attempt.session
     deadline = attempt.deadline
     steps = list(attempt.steps.values())
+    await _check_tenancy(attempt, steps)
     if attempt.must_seal:
         await _seal_all(attempt, steps)
     guards: dict[str, int] = {}
@@ -75,7 +76,15 @@ async def check(attempt: Attempt) -> None:
     steps = list(attempt.steps.values())
     for step in steps:
         step.drop_events()
+    await _check_tenancy(attempt, steps)
     await _submit(attempt, new_check(), steps)
+
+
+async def _check_tenancy(attempt: Attempt, steps: list[Step]) -> None:
+    """An aggregate may have been cached as new while its store had no first event to go by."""
+    for step in steps:
+        if not step.tip.sequence and not step.base and attempt.used_cache:
+            await step.view.owner.codec.tenancy.check(attempt.session, attempt.deadline)
 
 
 async def _submit(attempt: Attempt, commit: Commit, steps: list[Step]) -> None:

@@ -28,7 +28,7 @@ def id_text(id: Id, what: str = "an id") -> str:
     try:
         size = len(id.encode())
     except UnicodeEncodeError:
-        raise InvalidInput(f"{what} must be valid Unicode, and {id!r:.60} is not") from None
+        raise InvalidInput(f"{id!r:.60} is not valid Unicode, as {what} must be") from None
     if not 0 < size <= MAX_BYTES:
         raise InvalidInput(f"{what} must have 1 to {MAX_BYTES} bytes; {id!r:.60} has {size}")
     return id

@@ -31,6 +31,7 @@ class Scene:
         self.began = datetime.now(UTC) - timedelta(seconds=1)
         await self.shop.orders.execute("old", pay(1, 2))
         await self.keyed()
+        await self.shop.store.read("none")  # A store reads its first event once, and not later.
         for _ in range(10):
             await self.log.publish("order.raw.filler", b"x" * 900_000, expect=None)
         await self.restart()

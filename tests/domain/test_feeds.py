@@ -165,7 +165,9 @@ async def test_a_feed_of_one_aggregate_finds_its_history_by_links(site, proxy, s
     for n in range(60):
         await store.append("a", deposits(n), expect=n)
         await store.append("b", deposits(-1), expect=n)
-    watched, scanned = store_on(await site.log(proxy.url)), proxy.wait_for_request("next_by_subj")
+    watched = store_on(await site.log(proxy.url))
+    await watched.read("none")  # which also reads the store's first event, once and for all
+    scanned = proxy.wait_for_request("next_by_subj")
     positions = [None, *[record.position async for record in store.log.replay()]]
     for after, first in (0, 0), (1, 1), (44, 22), (45, 23), (118, 59):
         async with watched.follow("a", after=positions[after]) as feed:

@@ -32,6 +32,7 @@ async def test_a_unit_on_cached_aggregates_is_one_round_trip(proxy, watched):
         await unit.execute(watched, "a", deposit(1))
         await unit.execute(watched, "b", deposit(1))
 
+    await watched.execute("first", deposit(1))
     await atomically(watched.store.log, work)
     traffic = await measure(proxy, atomically(watched.store.log, work, key="k"))
     assert (traffic.round_trips, traffic.result.duplicate) == (1, False)
@@ -39,14 +40,18 @@ async def test_a_unit_on_cached_aggregates_is_one_round_trip(proxy, watched):
 
 async def test_an_append_is_two_round_trips_and_then_one(proxy, watched, store):
     await store.append("old", deposits(1), expect=0)
+    await watched.load("none")
     for id, expect, round_trips in ("a", 0, 2), ("a", 1, 1), ("a", ANY, 1), ("old", 1, 2):
         traffic = await measure(proxy, watched.store.append(id, deposits(1), expect=expect))
         assert traffic.round_trips == round_trips
 
 
-async def test_a_first_command_confirms_only_once_that_its_aggregate_is_new(proxy, watched):
-    traffic = await measure(proxy, watched.execute("a", deposit(1)))
-    assert (traffic.round_trips, len(traffic.requests)) == (3, 3)
+async def test_a_first_command_confirms_only_once_that_its_aggregate_is_new(proxy, watched, store):
+    await store.append("old", deposits(1), expect=0)
+    # The very first also reads the store's first event, to see whether that has a tenant.
+    for id, requests in ("a", 4), ("b", 3):
+        traffic = await measure(proxy, watched.execute(id, deposit(1)))
+        assert (traffic.round_trips, len(traffic.requests)) == (requests, requests)
 
 
 @on_one_node_and_three

@@ -297,6 +297,7 @@ async def test_an_append_whose_ack_is_lost_is_stored_once_and_is_no_conflict(sit
 
 
 async def test_an_append_of_unknown_outcome_is_finished_by_its_key(site, store):
+    await store.append("first", deposits(1), expect=0)
     proxy = await site.proxy()
     hasty = store_on(await site.log(proxy.url, timeout=1))
     await eventually(lambda: hasty.read("a"), Unavailable)  # The write need not check its guard.
@@ -305,7 +306,7 @@ async def test_an_append_of_unknown_outcome_is_finished_by_its_key(site, store):
         await hasty.append("a", deposits(1, 2), expect=0)
     proxy.resume()
     again = await store.append("a", deposits(1, 2), expect=0, key=caught.value.key)
-    assert (again.version, again.duplicate, await site.count()) == (2, True, 2)
+    assert (again.version, again.duplicate, await site.count()) == (2, True, 3)
 
 
 async def test_a_store_is_built_before_its_log_connects_and_outlives_a_connection(site):

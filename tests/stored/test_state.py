@@ -37,6 +37,7 @@ async def test_it_shows_the_state_now_and_earlier(bank, state):
     (now,) = (await state("a.b", "--json")).objects
     assert now == {
         "store": "account",
+        "tenant": None,
         "id": "a.b",
         "version": 2,
         "position": str(last.position),
