@@ -33,8 +33,9 @@ from benchmarks.sagas import sagas
 from benchmarks.setting import TINY, Setting, Sizes
 from benchmarks.states import states
 from benchmarks.tears import tears
-from benchmarks.tenants import tenants, unique_values
+from benchmarks.tenants import many_tenants
 from benchmarks.timers import pending, timers
+from benchmarks.unique import unique_values
 from benchmarks.versus_postgres import postgres
 from benchmarks.wait import wait
 from benchmarks.workers import contested, created, stale, uncached
@@ -64,7 +65,7 @@ GROUPS: dict[str, list[Benchmark]] = {
     "projections": [in_memory, parallel, read_models, by_hand, derived, idle, stuck],
     "workflows": [timers, pending, sagas],
     "privacy": [marked_commands, marked_projections],
-    "tenants": [tenants, unique_values],
+    "tenants": [many_tenants, unique_values],
     "stored-data": [tears, purging_beside_commands, purging],
     "single-calls": [calls],
     "keys": [keyed_calls, cold_keys, key_memory],

@@ -1,11 +1,8 @@
-"""What tenants cost, and unique values.
+"""What tenants cost.
 
 Three streams each have 10,000 aggregates of five events: in a shared store, in one tenant, and in a
 tenant each. Every call is made in a `context` of its own, as a request's is. For `ids`, a further
 tenant has 100 aggregates, of which ten are removed: among the 10,000 others, or alone.
-
-A sign-up claims an address and creates an aggregate in one unit. Its baseline is the same unit with
-no claim. A sign-in's is a cached load.
 """
 
 import asyncio
@@ -29,9 +26,6 @@ from natsoc import (
     Projection,
     Removed,
     Repository,
-    Unique,
-    UnitOfWork,
-    atomically,
     context,
     running,
 )
@@ -59,7 +53,7 @@ class _Shop:
                 await self.orders.execute(number, next_line)
 
         self.events += self.aggregates
-        return await _time_all(command, range(self.aggregates))
+        return await time_each(command, range(self.aggregates))
 
     async def project(self) -> float:
         handled = count()
@@ -99,7 +93,7 @@ class _Shop:
             return (process_time() - used) / seconds
 
 
-async def tenants(setting: Setting) -> AsyncIterator[Result]:
+async def many_tenants(setting: Setting) -> AsyncIterator[Result]:
     sizes = setting.sizes
     many = f"{sizes.tenants:,} tenants"
     async with AsyncExitStack() as stack:
@@ -141,47 +135,7 @@ async def tenants(setting: Setting) -> AsyncIterator[Result]:
         yield Result(f"An idle projection, {many}", costs, "% of a core", at_most=float("inf"))
 
 
-async def unique_values(setting: Setting) -> AsyncIterator[Result]:
-    users = setting.sizes.tenants // 5
-    async with _shop(setting.url, users, tenants=1) as shop:
-        log = shop.orders.store.log
-        emails = Unique(log, f"{log.stream}-email", secret=os.urandom(32))
-        numbers = count()
-        claimed: list[int] = []
-
-        async def sign_up(claims: bool, _: int) -> None:
-            number = next(numbers)
-
-            async def work(unit: UnitOfWork) -> None:
-                if claims:
-                    await emails.claim(unit, f"{number}@example.com", owner=number)
-                await unit.execute(shop.orders, number, next_line, expect=0)
-
-            await atomically(log, work, key=str(number))
-            if claims:
-                claimed.append(number)
-
-        async def sign_in(number: int) -> None:
-            owner = await emails.owner(f"{number}@example.com")
-            check(owner and owner.id, str(number))
-
-        async def load(number: int) -> None:
-            check((await shop.orders.load(number)).version, 1)
-
-        with context(tenant="acme"):
-            sign_ups = {
-                NATSOC: partial(_time_all, partial(sign_up, True), range(users)),
-                "no claim": partial(_time_all, partial(sign_up, False), range(users)),
-            }
-            yield Result("Sign-ups", await race(sign_ups, setting.sizes.rounds))
-            sign_ins = {
-                NATSOC: partial(_time_all, sign_in, claimed[:users]),
-                "`load`": partial(_time_all, load, claimed[:users]),
-            }
-            yield Result("Sign-ins, by `owner`", await race(sign_ins, setting.sizes.rounds))
-
-
-async def _time_all(call: Callable[[int], Awaitable[None]], numbers: Iterable[int]) -> float:
+async def time_each(call: Callable[[int], Awaitable[None]], numbers: Iterable[int]) -> float:
     """For each, from 48 callers."""
     given = list(numbers)
     left = iter(given)
@@ -202,7 +156,7 @@ def _evolve(order: Order, event: Added | Removed) -> Order:
 @asynccontextmanager
 async def _shop(url: str, aggregates: int, tenants: int) -> AsyncIterator[_Shop]:
     name = f"t{os.urandom(2).hex()}"
-    log = Log(name, subjects=[f"{name}.>", f"{name}-email.>"], timeout=30)
+    log = Log(name, subjects=[f"{name}.>"], timeout=30)
     store: EventStore[Added | Removed]
     store = EventStore(log, name, Added | Removed, per_tenant=tenants > 0)
     async with await nats.connect(url) as nc:

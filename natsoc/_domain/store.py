@@ -143,9 +143,8 @@ class EventStore(Generic[E]):
         """
         session = self._log._connected()
         tenant = self._tenancy.tenant()
-        async for page in list_ids(self._codec, session, tenant):
-            for id in page if tenant is None else map(own_id, page):
-                yield id
+        async for id in list_ids(self._codec, session, tenant):
+            yield id if tenant is None else own_id(id)
 
     async def tenants(self) -> AsyncIterator[str]:
         """Every tenant that has an aggregate which is not removed, once each, in no set order.
@@ -155,11 +154,11 @@ class EventStore(Generic[E]):
         if not self._tenancy.per_tenant:
             raise InvalidInput(f"store {self.name} is not per_tenant, so it has no tenants")
         seen = set()
-        async for page in list_ids(self._codec, self._log._connected(), None):
-            for tenant in map(tenant_of, page):
-                if tenant and tenant not in seen:
-                    seen.add(tenant)
-                    yield tenant
+        async for id in list_ids(self._codec, self._log._connected(), None):
+            tenant = tenant_of(id)
+            if tenant and tenant not in seen:
+                seen.add(tenant)
+                yield tenant
 
     async def read(
         self,

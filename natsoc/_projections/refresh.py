@@ -111,8 +111,8 @@ class Refresh:
         if term.lease.stored.is_of_a_copy and not term.definition.allow_gaps:
             ids.update(await self._stored_ids())  # An aggregate may have been cut out of the copy.
         try:
-            async for page in list_ids(self._store._codec, term.session, None):
-                ids.update(page)
+            async for id in list_ids(self._store._codec, term.session, None):
+                ids.add(id)
         except DecodeError as error:  # It comes last, for events that no id leads to.
             logger.error("the refresh of %s passes over some: %s", term.definition.title, error)
         self._stale = {id for id in ids if as_text(id) >= self._stale_from}
