@@ -137,7 +137,8 @@ class Unique:
         """Whose `value` is now, or `None` if it is free."""
         id = self._id_of(value)
         await self._check_witness()
-        return (await self._values.load(id)).state
+        newest = (await self._store.read(id, last=1)).events
+        return _owner_after(None, newest[0].data) if newest else None
 
     def _id_of(self, value: str | int | UUID) -> str:
         """No error quotes the value, which is likely to be personal."""
