@@ -45,8 +45,11 @@ async def export(
 
             def take(commit: list[Record], condition: Condition) -> None:
                 events = [record for record in commit if not is_marker(record)]
-                if own and not (events := list(filter(own.has, events))):
-                    return
+                if own:
+                    own.keys_left_out += not events and any(map(kept_key, commit))
+                    events = list(filter(own.has, events))
+                    if not events:
+                        return
                 # An import would make a whole commit of one whose end the stream never had. But a
                 # stream that sources another may hold any selection of its messages.
                 if condition is Condition.UNFINISHED and not session.stream.has_sources:

@@ -38,15 +38,17 @@ class TenantsEvents:
             if filter is None:
                 raise typer.BadParameter(f"--layout {template} has no {{tenant}} before {{id}}")
             self._filters[TenantFilter(filter.template.replace(ANY_STORE, "*"))] = None
+        self.keys_left_out = 0
+        """Those of purged commits, which do not say whose they are."""
         self._found = 0
         self._unknown = 0
 
     def has(self, record: Record) -> bool:
         if filter := read_tenant_filter(record):
             self._filters[filter] = None
-        elif not has_version(record):
+        else:
             filter = next((f for f in self._filters if matches(f.every, record.subject)), None)
-            self._unknown += filter is None
+            self._unknown += filter is None and not has_version(record)
         is_own = filter is not None and filter.tenant_in(record.subject) == self._tenant
         self._found += is_own
         return is_own
@@ -56,6 +58,11 @@ class TenantsEvents:
             tell(
                 f"warning: left out {plural(self._unknown, 'message')} with no sign of a tenant; "
                 "if another program writes tenants' events, give its --layout"
+            )
+        if self.keys_left_out:
+            tell(
+                f"warning: left out {plural(self.keys_left_out, 'key')} of any tenant's purged "
+                "commits; a copy would not recognise their repeats"
             )
         if not self._found:
             tell(f"warning: found no event of tenant {self._tenant!r}")

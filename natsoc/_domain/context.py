@@ -5,9 +5,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from inspect import CO_GENERATOR
+from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
+from itertools import pairwise
 from traceback import walk_stack
-from types import MappingProxyType
+from types import EllipsisType, FrameType, MappingProxyType
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -50,25 +51,26 @@ def current_tenant() -> str | None:
 @contextmanager
 def context(
     *,
-    tenant: Id | None = None,
+    tenant: Id | EllipsisType | None = ...,
     correlation_id: str | UUID | None = None,
     caused_by: Recorded[Event] | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Iterator[None]:
     """Applies to every event that is written inside the block, and in tasks started there.
 
-    `tenant` says whose aggregates the calls on `per_tenant` stores read and write. `caused_by`
-    makes that event the causation, and passes on its tenant and its correlation id, or else its own
-    id. An inner context lies over an outer one, and a call's `metadata` over both.
+    `tenant` says whose aggregates the calls on `per_tenant` stores read and write; `None` is
+    nobody's. `caused_by` makes that event the causation, and passes on any tenant that it has, and
+    its correlation id or else its own id. An inner context lies over an outer one, and a call's
+    `metadata` over both.
     """
-    inner = current_context.get()
+    inner = outer = current_context.get()
     if caused_by is not None:
         if not isinstance(caused_by, Recorded):
             raise InvalidInput(f"caused_by takes a Recorded event, not {type(caused_by).__name__}")
         inner = inner._replace(cause=caused_by._record, correlation_id=None)
-        tenant = caused_by.tenant if tenant is None else tenant
-    if tenant is not None:
-        inner = inner._replace(tenant=id_text(tenant, "a tenant"))
+        inner = inner._replace(tenant=caused_by.tenant or outer.tenant)
+    if tenant is not ...:
+        inner = inner._replace(tenant=None if tenant is None else id_text(tenant, "a tenant"))
     if correlation_id is not None:
         inner = inner._replace(correlation_id=id_text(correlation_id, "a correlation_id"))
     if text := encode_metadata(metadata):
@@ -77,6 +79,11 @@ def context(
         raise InvalidInput(
             "natsoc.context was entered in a worker thread that only starts a generator, so no "
             "event would get it; in FastAPI, make the dependency `async def`"
+        )
+    if outer.tenant not in (None, inner.tenant) and _is_entered_by_async_generator():
+        raise InvalidInput(
+            "natsoc.context would switch the tenant inside an async generator, and so for the code "
+            "that iterates over it too; move the block into a function that does not yield"
         )
     token = current_context.set(inner)
     try:
@@ -94,10 +101,29 @@ def context(
 def _is_entered_for_another_thread() -> bool:
     """A thread pool runs each job in a copy of the context, and drops that when the job yields."""
     for frame, _ in walk_stack(sys._getframe(1)):
-        module = frame.f_globals.get("__name__", "")
+        module = _module_of(frame)
         if module != "contextlib" and not frame.f_code.co_flags & CO_GENERATOR:
-            return bool(module.startswith(_THREAD_POOLS))
+            return module.startswith(_THREAD_POOLS)
     return False
+
+
+def _is_entered_by_async_generator() -> bool:
+    """It shares its consumer's context, which keeps what was set in it if the loop ends early.
+
+    One that `contextlib` runs is always ended, so there the code that uses it counts.
+    """
+    for frame, caller in pairwise(frame for frame, _ in walk_stack(sys._getframe(1))):
+        flags = frame.f_code.co_flags
+        is_managed = (
+            flags & (CO_GENERATOR | CO_ASYNC_GENERATOR) and _module_of(caller) == "contextlib"
+        )
+        if _module_of(frame) != "contextlib" and not is_managed:
+            return bool(flags & CO_ASYNC_GENERATOR)
+    return False
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
 
 
 def event_headers(metadata: Mapping[str, Any] | None) -> str:

@@ -133,7 +133,7 @@ class EventStore(Generic[E]):
         """The filter that guards every write to an aggregate."""
         return self._layout.filter(self._tenancy.identify(id))
 
-    async def ids(self) -> AsyncIterator[str]:
+    def ids(self) -> AsyncIterator[str]:
         """The id of every aggregate that is not removed, once each, in no set order.
 
         In a `per_tenant` store, those are the present tenant's.
@@ -141,9 +141,10 @@ class EventStore(Generic[E]):
         It holds them all in memory. Past 100,000 subjects, or about 250 through a leaf node, it has
         to read the messages. So it does to find `Removed` in a layout without `{type}`.
         """
-        session = self._log._connected()
-        tenant = self._tenancy.tenant()
-        async for id in list_ids(self._codec, session, tenant):
+        return self._ids(self._tenancy.tenant())
+
+    async def _ids(self, tenant: str | None) -> AsyncIterator[str]:
+        async for id in list_ids(self._codec, self._log._connected(), tenant):
             yield id if tenant is None else own_id(id)
 
     async def tenants(self) -> AsyncIterator[str]:

@@ -11,7 +11,8 @@ from natsoc._format.events import has_version
 from natsoc._format.ids import Id, id_text
 from natsoc._format.layout import Layout
 from natsoc._format.record import Record
-from natsoc._format.tenants import full_id, is_per_tenant
+from natsoc._format.subjects import covers
+from natsoc._format.tenants import PER_TENANT, full_id, is_per_tenant, read_tenant_filter
 from natsoc._log.session import Era, Session
 from natsoc._tasks import ignore_outcome
 from natsoc._time import Deadline
@@ -69,19 +70,37 @@ class Tenancy:
     async def _read(self, session: Session) -> None:
         era = session.era
         deadline = session.deadline()
-        firsts = [await session.first_match(each, deadline) for each in self._layout.either_way]
-        found = [record for record in firsts if record]
+        firsts = [await session.first_match(each, deadline) for each in self._filters(session)]
+        found = [record for record in firsts if record and self._may_be_own(record)]
         if not found:
             return
         first = min(found, key=lambda record: record.sequence)
         if not is_marker(first) and self._has_tenant(first) != self.per_tenant:
             raise Unsupported(
                 f"store {self._store} has per_tenant={self.per_tenant}, but its first event, at "
-                f"sequence {first.sequence}, was written with per_tenant={not self.per_tenant}, so "
-                "its aggregates would look new; set that back, and copy them to a store of another "
-                "name (docs/tenants.md)"
+                f"sequence {first.sequence}, {'lacks' if self.per_tenant else 'has'} the header "
+                f"{PER_TENANT}, so its aggregates would look new; set per_tenant back, and copy "
+                "them to a store of another name (docs/tenants.md)"
             )
         self._agrees_in = era
+
+    def _filters(self, session: Session) -> list[str]:
+        """For its events under either setting. With the default layout, one covers both."""
+        every = self._layout.every
+        others = [
+            other
+            for other in self._layout.under_the_other_setting()
+            if session.stream.captures(other) and not covers(every, other)
+        ]
+        return others if any(covers(other, every) for other in others) else [every, *others]
+
+    def _may_be_own(self, record: Record) -> bool:
+        """Outside the store's subjects, an event with a tenant may be another store's."""
+        named = read_tenant_filter(record)
+        if named is None:
+            return self.per_tenant or bool(self._layout.matches(record.subject))
+        is_same_layout = named.template.replace("{tenant}.", "") == self._layout.template_of_filter
+        return is_same_layout or bool(self._layout.matches(record.subject))
 
     def _has_tenant(self, record: Record) -> bool:
         """Another program's event does not say, so it is taken for what the layout can read."""

@@ -44,6 +44,8 @@ class Lost(Event):
 
 class Began(Event):
     check: str
+    in_tenant: bool
+    """Whether the first claim was made in one."""
 
 
 Change = Claimed | Released | Gained | Lost
@@ -57,6 +59,10 @@ def _values_after(values: frozenset[str], event: Change) -> frozenset[str]:
     if isinstance(event, Gained):
         return values | {event.value}
     return values.difference(event.values) if isinstance(event, Lost) else values
+
+
+def _first(earlier: Began | None, event: Began) -> Began | None:
+    return earlier or event
 
 
 class Unique:
@@ -79,8 +85,8 @@ class Unique:
         self._values = Repository(store, initial=lambda: None, evolve=_owner_after, copy=False)
         self._owners = Repository(store, initial=frozenset[str], evolve=_values_after, copy=False)
         witnesses = EventStore(log, f"{name}-{WITNESS}", Began, layout=f"{name}.{{id}}")
-        self._witness = Repository(witnesses, initial=str, evolve=lambda _, event: event.check)
-        self._witnessed_in: Era | None = None
+        self._witness = Repository(witnesses, initial=lambda: None, evolve=_first, copy=False)
+        self._witnessed: tuple[Era, Began] | None = None
 
     async def claim(self, unit: UnitOfWork, value: str | int | UUID, *, owner: Id) -> None:
         """Give `value` to the present tenant's `owner`, as the unit commits.
@@ -91,8 +97,10 @@ class Unique:
         id = self._id_of(value)
         claimant = Owner(tenant=current_tenant(), id=owner)
         holder = self._digests.of_owner(claimant)
-        if not await self._check_witness():
+        if await self._read_witness() is None:
             await unit.execute(self._witness, WITNESS, self._begin)
+        # Both are loaded first, so that no other task comes between the check and the changes.
+        await unit.load(self._values, id)
         held = (await unit.load(self._owners, holder)).state
 
         def take(present: Owner | None) -> Claimed | None:
@@ -120,9 +128,11 @@ class Unique:
         _check_unit(unit)
         wanted = None if value is None else {self._id_of(value)}
         holder = self._digests.of_owner(Owner(tenant=current_tenant(), id=owner))
-        await self._check_witness()
-        held = (await unit.load(self._owners, holder)).state
-        chosen = held if wanted is None else held & wanted
+        began = await self._read_witness()
+        held = await unit.load(self._owners, holder)
+        if began and not held.version:
+            self._check_tenant(began)
+        chosen = held.state if wanted is None else held.state & wanted
         if not chosen:
             return
         # All are loaded first, so that no failure and no other task comes between the changes.
@@ -136,7 +146,7 @@ class Unique:
     async def owner(self, value: str | int | UUID) -> Owner | None:
         """Whose `value` is now, or `None` if it is free."""
         id = self._id_of(value)
-        await self._check_witness()
+        await self._read_witness()
         newest = (await self._store.read(id, last=1)).events
         return _owner_after(None, newest[0].data) if newest else None
 
@@ -147,26 +157,36 @@ class Unique:
             raise InvalidInput("a unique value must not be empty")
         return self._digests.of_value(self._store._tenancy.tenant(), text)
 
-    def _begin(self, stored: str) -> Began | None:
-        if stored:
-            self._compare(stored)
-        return None if stored else Began(check=self._digests.check)
+    def _check_tenant(self, began: Began) -> None:
+        """For an owner who has never claimed a value, which is how a forgotten tenant looks."""
+        if began.in_tenant != (current_tenant() is not None):
+            tenant = "..." if began.in_tenant else "None"
+            raise InvalidInput(
+                f"the values of {self._store.name} were claimed "
+                f"{'in tenants' if began.in_tenant else 'with no tenant'}, unlike this release, so "
+                f"nothing was freed; make it inside `with natsoc.context(tenant={tenant})`"
+            )
 
-    async def _check_witness(self) -> bool:
-        """Raise if the stream shows another secret. Returns whether it has a witness."""
-        session = self._store.log._connected()
-        era = session.era
-        if self._witnessed_in is era:
-            return True
+    def _begin(self, stored: Began | None) -> Began | None:
+        if stored:
+            self._compare(stored.check)
+            return None
+        return Began(check=self._digests.check, in_tenant=current_tenant() is not None)
+
+    async def _read_witness(self) -> Began | None:
+        """It raises if the stream shows another secret."""
+        era = self._store.log._connected().era
+        if self._witnessed and self._witnessed[0] is era:
+            return self._witnessed[1]
         # It never changes, and with `until` a unit takes no guard on it.
         if stored := (await self._witness.load(WITNESS, until=1)).state:
-            self._compare(stored)
-            self._witnessed_in = era
-            return True
+            self._compare(stored.check)
+            self._witnessed = era, stored
+            return stored
         layout = self._store._layout
         async for record in self._store.log.replay(layout.every, limit=1):  # as in a tenant's copy
             self._compare(check_in(own_id(layout.id_in(record.subject))))
-        return False
+        return None
 
     def _compare(self, stored: str) -> None:
         if stored != self._digests.check:

@@ -55,7 +55,10 @@ class Committed(Generic[T]):
 class UnitOfWork:
     """What the `work` of `atomically` loads and changes aggregates through."""
 
-    def __init__(self, _log: Log, _attempt: Attempt, _metadata: Mapping[str, Any], /) -> None:
+    def __init__(
+        self, _log: Log, _attempt: Attempt, _metadata: Mapping[str, Any], _has_shared_key: bool, /
+    ) -> None:
+        self._has_shared_key = _has_shared_key
         self._log = _log
         self._attempt = _attempt
         self._metadata = _metadata
@@ -117,7 +120,14 @@ class UnitOfWork:
             raise InvalidInput(
                 "a unit takes only repositories that are on the Log given to atomically"
             )
-        id = repository._store._tenancy.identify(id)
+        tenancy = repository._store._tenancy
+        id = tenancy.identify(id)
+        if self._has_shared_key and tenancy.per_tenant:
+            raise InvalidInput(
+                f"this unit uses the per_tenant store {repository.store.name}, but atomically was "
+                "called with no tenant, so its key would be shared by all of them; call it inside "
+                "`with natsoc.context(tenant=...)`"
+            )
         filter = repository._states.codec.layout.filter(id)
         if self._repositories.setdefault(filter, repository) is not repository:
             raise InvalidInput(f"a unit reaches {filter} through one repository only")
@@ -133,6 +143,8 @@ class _Atomically(Command[Committed[T]]):
     always_finds_key: bool
     """If not, the search for the key is spared when `work` loads nothing and raises nothing. That
     is for a saga, whose steps are run again after an error, and tell nobody of a no-op."""
+    has_shared_key: bool = False
+    """Whether the caller has given a key, outside any tenant."""
     _value: T = field(init=False)
     _is_idle: bool = False
     _key_end: int | None = None
@@ -144,7 +156,9 @@ class _Atomically(Command[Committed[T]]):
         self._key_end = None
         try:
             with Rerunnable(attempt.session, unit=attempt):
-                running = self.work(UnitOfWork(self.log, attempt, self.metadata))
+                running = self.work(
+                    UnitOfWork(self.log, attempt, self.metadata, self.has_shared_key)
+                )
                 if not isawaitable(running):
                     raise InvalidInput("work must be an async function of the unit")
                 self._value = await attempt.with_clock_stopped(running)
@@ -206,18 +220,19 @@ async def atomically(
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
     session = log._connected()
     check_write("atomically", session, key)
-    scope = unit_scope(current_tenant())
+    tenant = current_tenant()
+    scope = unit_scope(tenant)
     parsed = make_key(key, scope, fingerprint)
     attempts = check_attempts(attempts)
     encode_metadata(metadata)
     attempt = Attempt(session, parsed, session.deadline(), is_unit=True)
     if parsed and parsed.permanent:  # A stream without markers is refused before `work` runs.
         await session.checked(lambda stream: stream.marker("key"), attempt.deadline)
-    return await _run(
-        _Atomically(
-            attempt, scope, attempts, None, log, work, metadata or {}, always_finds_key=True
-        )
+    command = _Atomically(
+        attempt, scope, attempts, None, log, work, metadata or {}, always_finds_key=True
     )
+    command.has_shared_key = tenant is None and parsed is not None and not parsed.generated
+    return await _run(command)
 
 
 async def run_once(

@@ -92,11 +92,7 @@ class Layout:
         )
         """What precedes the tenant, or else the id; and what lies between those two."""
         self.tenant_filter = TenantFilter(self.template_of_filter) if per_tenant else None
-        shared = ".".join(token for n, token in enumerate(default) if n != self._tenant_at)
-        self.either_way = [shared] if covers(shared, self.every) else [self.every]
-        """Filters for the store's events, and for those that it had if it was shared before."""
-        if per_tenant and shared not in self.either_way:
-            self.either_way.append(shared)
+        self._default = default
         self._after, self._default_after = (
             "".join(f".{token}" for token in each[self._id_at + 1 :]) for each in (pattern, default)
         )
@@ -107,6 +103,14 @@ class Layout:
     @property
     def has_type(self) -> bool:
         return self._type_at is not None
+
+    def under_the_other_setting(self) -> list[str]:
+        """Filters for where its events would be without `{tenant}`, or else with that added."""
+        tokens = self._default
+        if self._tenant_at is not None:
+            return [".".join([*tokens[: self._tenant_at], *tokens[self._tenant_at + 1 :]])]
+        places = range(self._id_at + 1)
+        return [".".join([*tokens[:place], "*", *tokens[place:]]) for place in places]
 
     def check_name(self, name: str) -> None:
         """Raise unless the subject of an event called `name` is under its aggregate's filter."""

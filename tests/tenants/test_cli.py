@@ -63,7 +63,7 @@ async def test_read_shows_one_tenants_events(service, natsoc):
 async def test_another_programs_events_are_never_left_out_in_silence(site, service, natsoc):
     await site.foreign("account.a.1.Deposited", {"cents": 1})
     await service.pay("a", "1", 2)
-    await site.foreign("account.a.1.Deposited", {"cents": 3})
+    await site.foreign("account.a.1.Deposited", {"cents": 3}, {"Natsoc-Version": "3"})
     ran = await natsoc("read", "--tenant=a", "--json")
     assert ran.out.count("\n") == 2 and "left out 1 message" in ran.err
     layout = "--layout={store}.{tenant}.{id}.{type}"
@@ -137,3 +137,14 @@ async def test_a_purge_drops_the_snapshots_of_that_tenants_aggregate_alone(site,
     assert "2 events of 1 aggregate" in (await purge()).ok()
     assert [key.split(".")[1] for key in await entries(site, "snapshots")] == ["a/1"]
     assert await service.balance("a", "1") == 2
+
+
+async def test_an_export_of_one_tenant_says_that_it_lacks_the_keys_of_purged_commits(
+    service, natsoc, purge, tmp_path
+):
+    with context(tenant="a"):
+        await atomically(service.log, lambda u: u.execute(service.accounts, 1, deposit(1)), key="k")
+        await service.store.remove(1, expect=1)
+    (await purge()).ok()
+    ran = await natsoc("export", tmp_path / "a.jsonl", "--tenant", "a")
+    assert "left out 1 key" in ran.err and len(kept_in(tmp_path / "a.jsonl")) == 1

@@ -39,7 +39,7 @@ async def test_unique_vectors(site, vector):
     start = "email.a%2Eb" if tenant else "email"
     value, holder = vector["value_id"], vector["owner_id"]
     assert {record.subject: json.loads(record.data) async for record in log.replay()} == {
-        "email.secret": {"check": vector["check"]},
+        "email.secret": {"check": vector["check"], "in_tenant": tenant is not None},
         f"{start}.{value}.Claimed": {"tenant": tenant, "owner": owner},
         f"{start}.{holder}.Gained": {"value": value},
         f"{start}.{value}.Released": {},

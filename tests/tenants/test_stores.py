@@ -1,6 +1,7 @@
 """`per_tenant` stores: where the tenant comes from, layouts, and the setting's check."""
 
 import asyncio
+from contextlib import asynccontextmanager
 from enum import StrEnum
 from typing import Annotated
 from uuid import uuid4
@@ -16,6 +17,7 @@ from natsoc import (
     EventStore,
     InvalidInput,
     Log,
+    LogCheckpoint,
     OutcomeUnknown,
     Projection,
     Repository,
@@ -27,7 +29,7 @@ from natsoc import (
 )
 from natsoc.testing import recorded
 from tests.domain.support import Deposited, deposit, deposits, measure, on_one_node_and_three
-from tests.stored.support import entries
+from tests.stored.support import catch_up, entries
 from tests.support import soon
 from tests.tenants.support import ODD_NAMES, SUBJECTS, Service, add, claim, listed
 
@@ -296,7 +298,7 @@ async def test_so_is_one_whose_layout_had_the_tenant_as_an_attribute(site):
     )
     await old.append("1", [Paid(tenant="acme", cents=1)], expect=0)
     new = EventStore(await site.log(), "account", Paid, per_tenant=True)
-    with context(tenant="acme"), pytest.raises(Unsupported, match="per_tenant=False"):
+    with context(tenant="acme"), pytest.raises(Unsupported, match="lacks the header"):
         await new.read("1")
 
 
@@ -316,3 +318,77 @@ async def test_a_tenant_costs_no_request_of_its_own(service, open_service, proxy
     one = await requests_to_read([20])
     assert await requests_to_read(range(21, 41)) == 20 * one
     assert cold == 20 * one + 1  # for the store's first event
+
+
+async def test_a_key_with_no_tenant_is_refused_in_a_unit_that_reaches_one(site, service):
+    async def pay(unit):
+        with context(tenant="acme"):
+            await unit.execute(service.accounts, "1", deposit(1))
+
+    with pytest.raises(InvalidInput, match="its key would be shared"):
+        await atomically(service.log, pay, key="request-1")
+    assert await site.count() == 0
+    await atomically(service.log, pay)
+    assert await service.balance("acme", "1") == 1
+
+
+async def test_a_saga_on_a_shared_store_may_enter_a_tenant(service):
+    async def reward(event, unit):
+        with context(tenant=event.aggregate_id):
+            await unit.execute(service.accounts, "1", deposit(event.data.cents))
+
+    shared = EventStore(service.log, "other", Deposited)
+    await shared.append("acme", deposits(5), expect=0)
+    await catch_up(Projection("saga", [shared], reward, checkpoint=LogCheckpoint(service.log)))
+    assert await service.balance("acme", "1") == 5
+
+
+async def test_an_async_generator_cannot_leave_its_consumer_in_another_tenant():
+    async def each_tenant():
+        with context(tenant="zeta"):
+            yield current_tenant()
+
+    with context(tenant="acme"):
+        with pytest.raises(InvalidInput, match="async generator"):
+            await anext(each_tenant())
+        async with asynccontextmanager(each_tenant)() as inside:
+            assert inside == "zeta"
+        assert current_tenant() == "acme"
+    assert await listed(each_tenant()) == ["zeta"]  # as a streaming response does
+
+
+def test_none_as_the_tenant_is_no_tenant_and_not_the_outer_one():
+    with context(tenant="acme"), context(tenant=None):
+        assert current_tenant() is None
+
+
+async def test_ids_are_of_the_tenant_that_asked_for_them(service):
+    await service.pay("acme", "1", 1)
+    await service.pay("zeta", "2", 1)
+    with context(tenant="acme"):
+        ids = service.store.ids()
+    with context(tenant="zeta"):
+        assert await listed(ids) == ["1"]
+
+
+@pytest.mark.parametrize("was_per_tenant", [False, True])
+@pytest.mark.parametrize("layout", ["other.{tenant}.x.{id}.{type}", "other.x.{tenant}.{id}"])
+async def test_the_other_setting_is_also_found_in_a_custom_layout(
+    open_service, layout, was_per_tenant
+):
+    def open(per_tenant):
+        own = layout if per_tenant else layout.replace("{tenant}.", "")
+        return open_service(per_tenant=per_tenant, layout=own)
+
+    await (await open(was_per_tenant)).pay("acme", "1", 5)
+    with pytest.raises(Unsupported, match="would look new"):
+        await (await open(not was_per_tenant)).pay("acme", "1", 5)
+
+
+async def test_a_neighbour_with_tenants_is_not_taken_for_the_other_setting(site):
+    log = await site.log()
+    tenants = EventStore(log, "a", Deposited, layout="other.x.{tenant}.{id}", per_tenant=True)
+    with context(tenant="y"):
+        await tenants.append("1", deposits(1), expect=0)
+    shared = EventStore(log, "b", Deposited, layout="other.y.{id}")
+    assert (await shared.append("1", deposits(1), expect=0)).version == 1

@@ -167,11 +167,17 @@ async def test_of_two_secrets_that_race_for_the_first_claim_one_fails(emails, op
     assert await rival.owner(ANN) == Owner(id="bob")
 
 
-async def test_a_sign_in_takes_one_request(emails, open_emails, proxy):
+async def test_a_sign_in_reads_only_the_newest_event_and_its_commits_end(
+    emails, open_emails, proxy
+):
+    for owner in range(10):
+        await claim(emails, ANN, owner)
+        await release(emails, ANN, owner)
     await claim(emails, ANN, "ann")
     other = await open_emails(proxy.url)
-    await other.owner(ANN)
-    assert len((await measure(proxy, other.owner(ANN))).requests) == 1
+    await other.owner("nobody")
+    traffic = await measure(proxy, other.owner(ANN))
+    assert (traffic.result, len(traffic.requests)) == (Owner(id="ann"), 2)
 
 
 async def test_bad_input_is_refused_and_never_quoted(site, emails):
@@ -251,3 +257,27 @@ async def test_processes_that_claim_release_and_swap_never_share_a_value(site, e
     counts = [json.loads(out) for out, _ in reports]
     assert len(changes) == sum(each["stored"] for each in counts)
     assert handovers > 10 and sum(each["taken"] for each in counts) > 10
+
+
+@pytest.mark.parametrize(("claims_in", "releases_in"), [("acme", None), (None, "acme")])
+@pytest.mark.parametrize("value", [ANN, None])
+async def test_a_release_on_the_wrong_side_of_a_context_is_an_error(
+    emails, claims_in, releases_in, value
+):
+    with context(tenant=claims_in):
+        await claim(emails, ANN, 1)
+        await release(emails, value, "one who has none")
+    with context(tenant=releases_in), pytest.raises(InvalidInput, match="nothing was freed"):
+        await release(emails, value, 1)
+
+
+async def test_claims_that_run_together_keep_to_the_limit(emails):
+    async def claim_all(unit):
+        claims = [emails.claim(unit, value, owner=1) for value in range(1, MOST_VALUES + 10)]
+        refused = await asyncio.gather(*claims, return_exceptions=True)
+        assert len(list(filter(None, refused))) == 10
+        raise LookupError
+
+    await claim(emails, 0, 1)
+    with pytest.raises(LookupError):
+        await atomically(emails._store.log, claim_all)
