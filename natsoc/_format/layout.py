@@ -87,9 +87,8 @@ class Layout:
         self.id_of = _tenant_and_id if per_tenant else _id_alone
         self._fits = None if covers(".".join(default), self.every) else matcher([".".join(default)])
         self.template_of_filter = ".".join(identity.get(n, each) for n, each in enumerate(pattern))
-        self._before, _, self._between = self.template_of_filter.partition("{id}")[0].partition(
-            "{tenant}"
-        )
+        before_id = self.template_of_filter.partition("{id}")[0]
+        self._before, _, self._between = before_id.partition("{tenant}")
         """What precedes the tenant, or else the id; and what lies between those two."""
         self.tenant_filter = TenantFilter(self.template_of_filter) if per_tenant else None
         self._default = default

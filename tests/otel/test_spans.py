@@ -6,7 +6,8 @@ import pytest
 from opentelemetry import baggage, context, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from natsoc import Conflict, Guard, Log, Message, Projection, atomically
+import natsoc
+from natsoc import Conflict, EventStore, Guard, Log, Message, Projection, atomically
 from tests.otel.support import Placed, orders_on, place
 from tests.support import running
 
@@ -132,3 +133,13 @@ asyncio.run(main())
 print([name for name in sys.modules if "opentelemetry" in name])
 """
     assert (await anyio.run_process([sys.executable, "-c", program])).stdout == b"[]\n"
+
+
+async def test_a_span_has_the_tenant_beside_the_id(log, spans):
+    with natsoc.context(tenant="acme"):
+        await EventStore(log, "order", Placed, per_tenant=True).read("42")
+    (load,) = spans("load")
+    assert (load.attributes["natsoc.tenant"], load.attributes["natsoc.aggregate.id"]) == (
+        "acme",
+        "42",
+    )
