@@ -47,5 +47,7 @@ def unescape(token: str) -> str:
 
 def is_escaped(token: str) -> bool:
     """Whether `escape` gives this token for some id."""
+    if _PLAIN.fullmatch(token):
+        return len(token) <= MAX_BYTES
     id = unescape(token)
     return escape(id) == token and len(id.encode()) <= MAX_BYTES
