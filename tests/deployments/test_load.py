@@ -126,6 +126,7 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
                 if n % 3:
                     await eventually(partial(log.guard, shop.store.filter(n)), Unavailable)
             await shop.orders.execute("first", pay())  # From now on the log listens for turns.
+            await shop.store.read("none")  # And the store has seen its first event.
             tasks, before = len(asyncio.all_tasks()), allocations()
             proxy.stall()
             async with growing_at_most(COMMANDS * BYTES_PER_COMMAND * 1.5):

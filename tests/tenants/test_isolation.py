@@ -176,8 +176,10 @@ class World:
         async def batch(events, _):
             assert natsoc.current_tenant() is None
             for event in events:
+                # An erasure writes to several people at once, and so in no set order.
+                where = "batches" if event.store == "account" else ("batches", event.aggregate_id)
                 with context(caused_by=event):
-                    self.note(event.tenant, "batches", shown(event))
+                    self.note(event.tenant, where, shown(event))
 
         stores = [self.service.store, self.service.people.store]
         parking = Projection(
