@@ -86,8 +86,9 @@ async def outcome_of(call):
     return "stored"
 
 
-async def stored_numbers(log):
-    return [Order.model_validate_json(record.data).cents async for record in log.replay()]
+async def stored_numbers(log, after=None):
+    records = log.replay(after=after)
+    return [Order.model_validate_json(record.data).cents async for record in records]
 
 
 @pytest.mark.long
@@ -125,8 +126,9 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
             for n in range(COMMANDS):  # Else an append would first check that it is new.
                 if n % 3:
                     await eventually(partial(log.guard, shop.store.filter(n)), Unavailable)
-            await shop.orders.execute("first", pay())  # From now on the log listens for turns.
-            await shop.store.read("none")  # And the store has seen its first event.
+            # From now on the log listens for turns, and the store has seen its first event.
+            first = (await shop.orders.execute("first", pay(0))).position
+            await shop.store.read("none")
             tasks, before = len(asyncio.all_tasks()), allocations()
             proxy.stall()
             async with growing_at_most(COMMANDS * BYTES_PER_COMMAND * 1.5):
@@ -147,9 +149,9 @@ async def test_ten_thousand_commands_on_a_stalled_link_fail_clearly_and_leave_li
         async with new_log().connect(nc) as log:
             shop = Shop(log)
             unknown = [n for n, outcome in enumerate(outcomes) if outcome == "unknown"]
-            assert set(await stored_numbers(log)) <= set(unknown)
+            assert set(await stored_numbers(log, first)) <= set(unknown)
             await asyncio.gather(*map(command, unknown[:100]))
-            stored = Counter(await stored_numbers(log))
+            stored = Counter(await stored_numbers(log, first))
             assert all(stored[n] == n % 3 for n in {*unknown[:100], *stored})
 
 

@@ -310,7 +310,8 @@ async def test_a_new_timer_folds_each_event_at_most_twice(shop, monkeypatch, kep
     monkeypatch.setattr(folding, "RECENT", kept)
     monkeypatch.setattr(timer_module, "_BATCH", 10)
     for day in range(10):
-        await asyncio.gather(*(shop.place(id, NOON + day * DAY) for id in range(40)))
+        for id in range(40):  # The count depends on their order, which only this makes sure of.
+            await shop.place(id, NOON + day * DAY)
     folds = []
     shop.orders = Repository(shop.store, initial=Order, evolve=counting, cache=0)
     await (timer := shop.timer()).fire_due()
