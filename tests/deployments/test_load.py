@@ -229,9 +229,12 @@ async def test_a_long_mixed_run_leaks_no_task_subscription_consumer_or_memory(
 
         await until(has_no_consumer)
         warm, before = await census(), allocations()
-        await run(range(40, 200))
+        rounds = range(
+            40, 520
+        )  # With no leak the count drifts by up to 200, however many they are.
+        await run(rounds)
         await returns_to(warm)
-        assert allocations() - before < 160, "an object is kept for each round"
+        assert allocations() - before < len(rounds), "an object is kept for each round"
     await returns_to(unconnected)
     assert "_process_msg" not in vars(nc)
 
