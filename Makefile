@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= $(if $(NATS_URL),0,4)
 
 # The tests that use the server at NATS_URL.
-INTEGRATION ?= $(wildcard tests/log tests/domain tests/projections tests/workflows tests/privacy)
+INTEGRATION ?= $(wildcard tests/log tests/format tests/domain tests/projections tests/sql tests/asgi tests/workflows tests/privacy)
 
 # Older servers that tests/releases.py offers.
 RELEASES := 2.10.26 2.11.11 2.12.8 2.14.4

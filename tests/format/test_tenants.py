@@ -9,8 +9,8 @@ from natsoc._format.buckets import key_token, token_text
 from natsoc._format.keys import make_key, unit_scope
 from natsoc._format.layout import Layout
 from natsoc._format.tenants import full_id
-from tests.domain.test_format import VECTORS
-from tests.tenants.support import claim, release
+from tests.domain.tenants.support import claim, release
+from tests.format.test_stream import VECTORS
 
 
 @pytest.mark.parametrize("vector", VECTORS["tenants"])

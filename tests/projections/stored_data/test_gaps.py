@@ -9,9 +9,16 @@ import sqlalchemy as sa
 from natsoc import HistoryLost, KvCheckpoint
 from natsoc.sql import SqlCheckpoint, StateTable
 from tests.cli.support import finish
+from tests.domain.removal.support import (
+    LEFT_BY_A_PURGE,
+    Bank,
+    catch_up,
+    held_at,
+    stored,
+    until_deleted,
+)
 from tests.domain.support import on_one_node_and_three
 from tests.projections.support import SQL, on
-from tests.stored.support import LEFT_BY_A_PURGE, Bank, catch_up, held_at, stored, until_deleted
 from tests.support import PATIENCE, running, soon, until
 
 

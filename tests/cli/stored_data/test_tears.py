@@ -12,8 +12,8 @@ import pytest
 
 from natsoc import HistoryLost, KvCheckpoint, Timer, running
 from tests.cli.support import finish, process
+from tests.domain.removal.support import catch_up, server_options, stored, tear
 from tests.domain.support import deposit, on_one_node_and_three
-from tests.stored.support import catch_up, server_options, stored, tear
 from tests.support import PATIENCE, in_state, soon
 
 

@@ -21,8 +21,8 @@ from natsoc import (
     atomically,
 )
 from natsoc.privacy import Erased, Keyring, Personal
+from tests.domain.removal.support import add, catch_up, entries, held_at
 from tests.domain.support import Deposited, deposit, deposits, on_one_node_and_three
-from tests.stored.support import add, catch_up, entries, held_at
 from tests.support import as_rival, soon
 
 pytestmark = on_one_node_and_three

@@ -19,8 +19,7 @@ from natsoc import (
     Snapshots,
 )
 from natsoc.testing import Server
-from tests.domain.support import Deposited, on_one_node_and_three
-from tests.stored.support import (
+from tests.domain.removal.support import (
     LEFT_BY_A_PURGE,
     PURGED,
     Bank,
@@ -32,6 +31,7 @@ from tests.stored.support import (
     stored,
     tear,
 )
+from tests.domain.support import Deposited, on_one_node_and_three
 from tests.support import PATIENCE, eventually, running, until
 
 

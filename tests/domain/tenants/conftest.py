@@ -1,13 +1,12 @@
 import pytest
 
-from tests.domain.conftest import proxy, replicas, site, urls  # noqa: F401
+from tests.domain.removal.conftest import kind, natsoc, purge  # noqa: F401
+from tests.domain.tenants.support import SUBJECTS, Service
 from tests.projections.conftest import database, no_retries  # noqa: F401
-from tests.stored.conftest import kind, natsoc, purge  # noqa: F401
-from tests.tenants.support import SUBJECTS, Service
 
 
 @pytest.fixture
-def open_service(site):  # noqa: F811
+def open_service(site):
     """Each call stands for another process."""
 
     async def open(url=None, stream=None, **options):

@@ -4,9 +4,8 @@ import pytest
 
 from natsoc._cli.app import run
 from tests.cli.support import Ran
-from tests.domain.conftest import proxy, replicas, site, urls  # noqa: F401
+from tests.domain.removal.support import Bank, server_options, until_deleted
 from tests.projections.conftest import database, no_retries  # noqa: F401
-from tests.stored.support import Bank, server_options, until_deleted
 
 
 @pytest.fixture
@@ -16,7 +15,7 @@ def kind():
 
 
 @pytest.fixture
-def open_bank(site):  # noqa: F811
+def open_bank(site):
     """Each call stands for another process."""
 
     async def open(url=None, config=None, timeout=30, **options):
@@ -36,7 +35,7 @@ async def other(bank, open_bank):
 
 
 @pytest.fixture
-def natsoc(site, capsys):  # noqa: F811
+def natsoc(site, capsys):
     """Runs a command on the test's stream, in a thread of this process."""
 
     async def invoke(command, *arguments, url=None, stream=None):

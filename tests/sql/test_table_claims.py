@@ -16,7 +16,7 @@ from tests.projections.support import (
     named,
     on,
 )
-from tests.projections.tables import Folders, Put
+from tests.sql.tables import Folders, Put
 from tests.support import PATIENCE, api, soon
 
 pytestmark = [pytest.mark.natsoc(timeout=PATIENCE), on(*SQL)]

@@ -15,9 +15,9 @@ from natsoc._format.layout import Layout
 from natsoc._format.links import HistoryLinks
 from natsoc._format.tokens import Origin
 from natsoc.testing import Server
-from tests.domain import shop
-from tests.domain.shop import ODD_ID, Order, Paid, Placed, Shop
 from tests.domain.support import measure
+from tests.format import shop
+from tests.format.shop import ODD_ID, Order, Paid, Placed, Shop
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent.parent / "docs"

@@ -22,8 +22,8 @@ from natsoc import (
     atomically,
 )
 from natsoc.asgi import Problems
+from tests.domain.removal.support import add, catch_up, entries
 from tests.domain.support import Deposited, deposit, deposits, on_one_node_and_three, store_on
-from tests.stored.support import add, catch_up, entries
 from tests.support import eventually, soon, warnings_in
 
 CALLS = {

@@ -10,11 +10,11 @@ import natsoc
 from natsoc import ANY, EventStore, InvalidInput, KvCheckpoint, Projection, Repository, context
 from natsoc._format.checkpoints import StoredCheckpoint
 from natsoc.sql import SqlCheckpoint
+from tests.domain.removal.support import catch_up, entries
 from tests.domain.support import Deposited, deposit
+from tests.domain.tenants.support import ODD_NAMES, START, add, due_if_odd, rows_of
 from tests.projections.support import DURABLE, SQL, change_checkpoint, on, stored_checkpoint
-from tests.stored.support import catch_up, entries
 from tests.support import PATIENCE, until
-from tests.tenants.support import ODD_NAMES, START, add, due_if_odd, rows_of
 
 
 @on(*SQL)

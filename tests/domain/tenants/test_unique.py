@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from natsoc import InvalidInput, Log, Owner, Taken, Unique, Unsupported, atomically, context
 from natsoc._domain.unique import MOST_VALUES
 from natsoc.asgi import Problems
+from tests.domain.removal.support import stored
 from tests.domain.support import (
     accounts_on,
     deposit,
@@ -20,9 +21,8 @@ from tests.domain.support import (
     on_one_node_and_three,
     on_three_nodes,
 )
-from tests.stored.support import stored
+from tests.domain.tenants.support import SECRET, SUBJECTS, claim, release
 from tests.support import PATIENCE, as_rival
-from tests.tenants.support import SECRET, SUBJECTS, claim, release
 
 ANN = "ann@example.com"
 
@@ -222,8 +222,8 @@ async def test_processes_that_claim_release_and_swap_never_share_a_value(site, e
     """Each unit also adds its change to its user's own aggregate, as a service would."""
     workers = [
         await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "tests.tenants.claimant", url, site.stream, str(number)),
-            cwd=Path(__file__).parents[2],
+            *(sys.executable, "-m", "tests.domain.tenants.claimant", url, site.stream, str(number)),
+            cwd=Path(__file__).parents[3],
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
         )

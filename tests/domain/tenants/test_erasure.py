@@ -5,7 +5,7 @@ import pytest
 from natsoc import Event, EventStore, InvalidInput, context
 from natsoc.privacy import Erased, Keyring
 from tests.domain.support import on_one_node_and_three
-from tests.tenants.support import MASTER_KEY, SUBJECTS, Named
+from tests.domain.tenants.support import MASTER_KEY, SUBJECTS, Named
 
 
 async def fill(service):

@@ -21,7 +21,7 @@ from tests.projections.support import (
     on,
     until_parked,
 )
-from tests.projections.tables import Folders, Gone, Put, row
+from tests.sql.tables import Folders, Gone, Put, row
 from tests.support import PATIENCE, api, in_state, until
 
 pytestmark = [pytest.mark.natsoc(timeout=PATIENCE), on(*SQL)]

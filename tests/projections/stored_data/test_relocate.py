@@ -20,9 +20,9 @@ from natsoc import (
     running,
 )
 from natsoc.sql import SqlCheckpoint, StateTable
+from tests.domain.removal.support import catch_up
 from tests.domain.support import Deposited, deposit, on_one_node_and_three
 from tests.projections.support import SQL, change_checkpoint, on, stored_checkpoint
-from tests.stored.support import catch_up
 from tests.support import PATIENCE, eventually, in_state, soon, until
 
 

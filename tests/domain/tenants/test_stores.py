@@ -28,10 +28,10 @@ from natsoc import (
     current_tenant,
 )
 from natsoc.testing import recorded
+from tests.domain.removal.support import catch_up, entries
 from tests.domain.support import Deposited, deposit, deposits, measure, on_one_node_and_three
-from tests.stored.support import catch_up, entries
+from tests.domain.tenants.support import ODD_NAMES, SUBJECTS, Service, add, claim, listed
 from tests.support import soon
-from tests.tenants.support import ODD_NAMES, SUBJECTS, Service, add, claim, listed
 
 
 async def first_of(feed):

@@ -6,8 +6,7 @@ import pytest
 
 from natsoc import HistoryLost, Snapshots
 from natsoc._format.keys import make_key
-from tests.domain.support import on_one_node_and_three
-from tests.stored.support import (
+from tests.domain.removal.support import (
     LEFT_BY_A_PURGE,
     PURGED,
     held_at,
@@ -16,6 +15,7 @@ from tests.stored.support import (
     stored,
     tear,
 )
+from tests.domain.support import on_one_node_and_three
 from tests.support import until
 
 pytestmark = [on_one_node_and_three, pytest.mark.long]

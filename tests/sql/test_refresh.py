@@ -20,7 +20,7 @@ from tests.projections.support import (
     stored_checkpoint,
     until_parked,
 )
-from tests.projections.tables import Folders, Gone, Put, evolve
+from tests.sql.tables import Folders, Gone, Put, evolve
 from tests.support import PATIENCE, in_state, soon, until
 
 pytestmark = [pytest.mark.natsoc(timeout=PATIENCE), on(*SQL)]

@@ -21,10 +21,9 @@ from sqlalchemy.ext.asyncio import create_async_engine
 import natsoc
 from natsoc import ANY, KvCheckpoint, LogCheckpoint, NatsocError, Projection, atomically, context
 from natsoc._cli.app import run
+from tests.domain.removal.support import kept_in, server_options, until_deleted
 from tests.domain.support import Deposited, Site, deposit, deposits
-from tests.stored.support import kept_in, server_options, until_deleted
-from tests.support import PATIENCE, until
-from tests.tenants.support import (
+from tests.domain.tenants.support import (
     ODD_NAMES,
     START,
     SUBJECTS,
@@ -34,6 +33,7 @@ from tests.tenants.support import (
     listed,
     rows_of,
 )
+from tests.support import PATIENCE, until
 
 IDS = ["1", "b", "b.c"]
 """With the tenants `a` and `a.b`, a careless join would make two of these the same."""

@@ -6,14 +6,14 @@ import pytest
 
 import natsoc as library
 from natsoc import EventStore, KvCheckpoint, Projection, Unique, Unsupported, atomically, context
+from tests.domain.removal.support import entries, kept_in
 from tests.domain.support import Deposited, deposit, deposits
-from tests.stored.support import entries, kept_in
+from tests.domain.tenants.support import SUBJECTS, claim, listed
 from tests.support import until
-from tests.tenants.support import SUBJECTS, claim, listed
 
 APPLICATION = """
 from natsoc import Log
-from tests.tenants.support import Service
+from tests.domain.tenants.support import Service
 
 accounts = Service(Log({stream!r})).accounts
 shared = Service(Log({stream!r}), per_tenant=False).accounts

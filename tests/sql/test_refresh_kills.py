@@ -11,8 +11,8 @@ import pytest
 
 from natsoc import ANY, Log, running
 from natsoc._format.times import to_nanoseconds
-from tests.projections.changing_worker import due_in, make, totals_table
 from tests.projections.support import SQL, Counted, on, on_three, stored_checkpoint
+from tests.sql.changing_worker import due_in, make, totals_table
 from tests.support import PATIENCE, api, until
 
 pytestmark = [pytest.mark.natsoc(timeout=PATIENCE), pytest.mark.long]
@@ -51,7 +51,7 @@ async def test_no_row_stays_stale_and_no_deadline_is_lost(model, url, nc):
         for version in (2, 1, 2, 2, 1, 1):
             before, goal = await checkpoints(), f"{draw.randrange(1, AGGREGATES // 2):03}"
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "tests.projections.changing_worker"),
+                *(sys.executable, "-m", "tests.sql.changing_worker"),
                 json.dumps(arguments | {"schema": model.schema, "version": version}),
                 cwd=Path(__file__).parents[2],
             )

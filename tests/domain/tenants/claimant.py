@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 
 from natsoc import Event, EventStore, Log, Repository, Taken, Unique, atomically, context
-from tests.tenants.support import SECRET
+from tests.domain.tenants.support import SECRET
 
 
 class Chose(Event):
