@@ -27,9 +27,9 @@ from natsoc._time import Deadline
 
 __all__ = ["Problems", "ReadYourWrites"]
 
-_Message = MutableMapping[str, Any]
-_Receive = Callable[[], Awaitable[_Message]]
-_Send = Callable[[_Message], Awaitable[None]]
+_AsgiMessage = MutableMapping[str, Any]
+_Receive = Callable[[], Awaitable[_AsgiMessage]]
+_Send = Callable[[_AsgiMessage], Awaitable[None]]
 
 _HEADER = b"natsoc-position"
 
@@ -58,7 +58,7 @@ class ReadYourWrites:
         self._streams = {stream: Origin.of(stream, None) for stream in streams}
         self._projections = projections
 
-    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+    async def __call__(self, scope: _AsgiMessage, receive: _Receive, send: _Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         if scope["method"] in ("GET", "HEAD"):
@@ -76,7 +76,7 @@ class ReadYourWrites:
 
         with watch_writes() as written:
 
-            async def send_with_position(message: _Message) -> None:
+            async def send_with_position(message: _AsgiMessage) -> None:
                 if message["type"] == "http.response.start" and (
                     tokens := ",".join(str(written[stream]) for stream in sorted(written))
                 ):
@@ -113,12 +113,12 @@ class Problems:
             raise InvalidInput("Problems takes an application: app.add_middleware(Problems)")
         self._app = app
 
-    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+    async def __call__(self, scope: _AsgiMessage, receive: _Receive, send: _Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         has_answered = False
 
-        async def note_and_send(message: _Message) -> None:
+        async def note_and_send(message: _AsgiMessage) -> None:
             nonlocal has_answered
             has_answered = True
             await send(message)
@@ -141,7 +141,7 @@ class _Problem(NamedTuple):
     retry_after: float = 0
 
 
-def _problem_for(error: Exception, scope: _Message) -> _Problem | None:
+def _problem_for(error: Exception, scope: _AsgiMessage) -> _Problem | None:
     has_if_match = any(name.lower() == b"if-match" for name, _ in scope["headers"])
     match error:
         case ExceptionGroup(exceptions=[only]):  # as from a task group
@@ -172,7 +172,7 @@ def _problem_for(error: Exception, scope: _Message) -> _Problem | None:
 
 
 async def _refuse(
-    scope: _Message, send: _Send, status: int, title: str, detail: str, retry_after: float = 0
+    scope: _AsgiMessage, send: _Send, status: int, title: str, detail: str, retry_after: float = 0
 ) -> None:
     body = json.dumps(
         {"type": "about:blank", "title": title, "status": status, "detail": detail}

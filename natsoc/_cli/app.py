@@ -30,7 +30,7 @@ from natsoc._errors import NatsocError
 FAILED, MISUSED, PIPE_CLOSED = 1, 2, 141
 _SECRET = re.compile(r"--(?:password|token|user)[=\0](?=([^\0]+))")  # A user can be a token.
 
-Command = Callable[..., Coroutine[Any, Any, int | None]]
+CommandFunction = Callable[..., Coroutine[Any, Any, int | None]]
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -50,12 +50,12 @@ def _root(
     """Check, read, copy, purge and watch a JetStream stream that is used as an event store."""
 
 
-def _add(name: str, command: Command) -> None:
+def _add(name: str, command: CommandFunction) -> None:
     """Give `command` the connection's options in place of its first parameter."""
     shared = inspect.signature(ServerOptions).parameters
     _, *own = inspect.signature(command).parameters.values()
 
-    def bind(**values: Any) -> Command:
+    def bind(**values: Any) -> CommandFunction:
         options = ServerOptions(**{name: values.pop(name) for name in shared})
         return partial(command, options, **values)
 
@@ -65,7 +65,7 @@ def _add(name: str, command: Command) -> None:
     app.command(name, help=inspect.getdoc(command))(bind)
 
 
-_COMMANDS: Sequence[Command] = (
+_COMMANDS: Sequence[CommandFunction] = (
     check,
     read,
     state,

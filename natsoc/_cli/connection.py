@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 import typer
 
 from natsoc._checks import check_seconds
-from natsoc._cli.context import Context, selected_context
+from natsoc._cli.context import SavedSettings, selected_context
 from natsoc._cli.durations import parse_seconds
 from natsoc._cli.terminal import tell
 from natsoc._errors import InvalidInput, Unsupported
@@ -104,10 +104,10 @@ class ServerOptions:
         if self.no_context or not (name := self.context or selected_context()):
             return self
         if self.context or not self.server:
-            return self._filled_from(Context(name))
+            return self._filled_from(SavedSettings(name))
         # A context that is merely selected serves only its own servers, and stops no command.
         try:
-            context = Context(name)
+            context = SavedSettings(name)
         except InvalidInput:
             return self
         try:
@@ -116,7 +116,7 @@ class ServerOptions:
             tell(f"warning: going on without a context, since {error}")
             return self
 
-    def _filled_from(self, context: Context) -> Self:
+    def _filled_from(self, context: SavedSettings) -> Self:
         given = {name for name, value in vars(self).items() if value}
         return replace(self, **context.options(given, bool(self.user) or self._has_other_login()))
 

@@ -41,7 +41,7 @@ def selected_context() -> str | None:
         return None
 
 
-class Context:
+class SavedSettings:
     """`name` can also be the path of a `.json` file."""
 
     def __init__(self, name: str) -> None:

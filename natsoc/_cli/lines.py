@@ -26,22 +26,22 @@ _NOWHERE = Origin.of("", None)
 dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class _Line(BaseModel):
+class _FileLine(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
 
 
-class Opening(_Line):
+class Opening(_FileLine):
     natsoc_export: int
     stream: str
     subjects: list[str]
 
 
-class Closing(_Line):
+class Closing(_FileLine):
     natsoc_end: bool
     messages: int
 
 
-class _Message(_Line):
+class _MessageLine(_FileLine):
     sequence: int = Field(ge=1, le=MAX_SEQUENCE)
     subject: str
     time: str
@@ -51,7 +51,7 @@ class _Message(_Line):
     data_base64: str | None = None
 
 
-L = TypeVar("L", bound=_Line)
+L = TypeVar("L", bound=_FileLine)
 
 
 def format_line(record: Record) -> str:
@@ -70,7 +70,7 @@ def format_line(record: Record) -> str:
 
 
 def parse_record(fields: dict[str, Any]) -> Record:
-    message = validate(_Message, fields)
+    message = validate(_MessageLine, fields)
     time = _parse_time(message.time)
     stored = {**message.headers, ID: message.id, TIME: times.format_time(time)}
     for name, value in stored.items():
@@ -116,7 +116,7 @@ def _parse_time(text: str) -> int:
     return time
 
 
-def _parse_data(message: _Message) -> bytes:
+def _parse_data(message: _MessageLine) -> bytes:
     if message.data is not None and message.data_base64 is None:
         return message.data.encode()
     if message.data is not None or message.data_base64 is None:

@@ -41,7 +41,7 @@ Monitors = Annotated[
 ]
 
 
-class _Server(BaseModel):
+class _ServerSettings(BaseModel):
     server_name: str
     sync_always: bool = Field(
         False, validation_alias=AliasPath("jetstream", "config", "sync_always")
@@ -71,10 +71,10 @@ async def check_syncing(stream: Stream, urls: Sequence[str], timeout: float) -> 
     return findings
 
 
-def _read(url: str, timeout: float) -> _Server:
+def _read(url: str, timeout: float) -> _ServerSettings:
     try:
         with urlopen(url, timeout=timeout) as response:
-            return _Server.model_validate_json(response.read(_MOST_BYTES))
+            return _ServerSettings.model_validate_json(response.read(_MOST_BYTES))
     except (OSError, HTTPException, ValidationError) as error:
         if isinstance(error, HTTPError):
             error.close()  # It holds the response's socket.

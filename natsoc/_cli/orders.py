@@ -7,13 +7,13 @@ from natsoc._checks import check_seconds
 from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.lines import dump
 from natsoc._cli.parked import ProjectionName
-from natsoc._cli.projections import Json, Wait
+from natsoc._cli.projections import JsonOption, WaitOption
 from natsoc._cli.terminal import Yes, confirm, say
 from natsoc._errors import NatsocError, Unavailable
 from natsoc._format.subjects import check_name
 from natsoc._log.session import Session
 from natsoc._projections.live import give_order, survey
-from natsoc._projections.orders import Action, Order
+from natsoc._projections.orders import Order, OrderKind
 
 _POLL_SECONDS = 0.05
 
@@ -23,8 +23,8 @@ async def reset(
     stream: StreamName,
     name: ProjectionName,
     yes: Yes = False,
-    wait: Wait = 1.0,
-    json: Json = False,
+    wait: WaitOption = 1.0,
+    json: JsonOption = False,
 ) -> None:
     """Have a projection's worker clear its model, and handle every event again."""
     workers = await _find_workers(options, stream, name, wait, "reset")
@@ -39,8 +39,8 @@ async def relocate(
     options: ServerOptions,
     stream: StreamName,
     name: ProjectionName,
-    wait: Wait = 1.0,
-    json: Json = False,
+    wait: WaitOption = 1.0,
+    json: JsonOption = False,
 ) -> None:
     """Have a projection's worker go on after its last event, in an imported copy of its stream."""
     workers = await _find_workers(options, stream, name, wait, "relocate")
@@ -49,7 +49,7 @@ async def relocate(
 
 
 async def _find_workers(
-    options: ServerOptions, stream: str, name: str, wait: float, action: Action
+    options: ServerOptions, stream: str, name: str, wait: float, action: OrderKind
 ) -> list[str]:
     """One is enough for a durable checkpoint. In memory, each has a model of its own."""
     check_name("projection", name)
@@ -68,14 +68,14 @@ async def _find_workers(
 
 
 async def _give_orders(
-    options: ServerOptions, stream: str, name: str, workers: list[str], action: Action
+    options: ServerOptions, stream: str, name: str, workers: list[str], action: OrderKind
 ) -> None:
     async with options.reading(stream) as session:
         for worker in workers:
             await _see_through(session, name, action, Order(id=os.urandom(8).hex(), worker=worker))
 
 
-async def _see_through(session: Session, name: str, action: Action, order: Order) -> None:
+async def _see_through(session: Session, name: str, action: OrderKind, order: Order) -> None:
     """It waits for as long as the worker says that it is at it."""
     deadline = session.deadline()
     while not deadline.passed:

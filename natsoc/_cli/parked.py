@@ -7,7 +7,7 @@ import typer
 from natsoc._checks import check_seconds
 from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.lines import dump
-from natsoc._cli.projections import BucketName, Json, Wait, stored_checkpoint
+from natsoc._cli.projections import BucketName, JsonOption, WaitOption, stored_checkpoint
 from natsoc._cli.read import A_PLACE, parse_place
 from natsoc._cli.table import print_table
 from natsoc._cli.terminal import Yes, confirm, say
@@ -26,9 +26,9 @@ async def parked(
     options: ServerOptions,
     stream: StreamName,
     name: ProjectionName,
-    wait: Wait = 1.0,
+    wait: WaitOption = 1.0,
     bucket: BucketName = None,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """List the aggregates of which a projection has parked events."""
     check_name("projection", name)
@@ -73,7 +73,7 @@ async def skip(
     name: ProjectionName,
     position: Annotated[str, typer.Argument(metavar="POSITION", help=f"The event: {A_PLACE}.")],
     yes: Yes = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Have a projection's worker drop one parked event for good."""
     check_name("projection", name)

@@ -28,7 +28,7 @@ _VERSION = needle(VERSION)
 
 
 @dataclass(slots=True)
-class _History:
+class _FileAggregate:
     """One aggregate of the file."""
 
     length: int = 0
@@ -50,7 +50,7 @@ class ImportPlan:
         self._soundness = soundness
         self._clash: Fault | None = None
         self._as_is = as_is
-        self._histories: dict[str, _History] = {}
+        self._histories: dict[str, _FileAggregate] = {}
         self._bare_keys: dict[str, bool] = {}
         """The ids of the file's markers, each with whether the stream has that key."""
 
@@ -74,7 +74,7 @@ class ImportPlan:
                 f"{first_torn}; each part becomes a commit by itself"
             )
         for subject, count in subjects.items():
-            self._histories.setdefault(self._filter(subject), _History()).length += count
+            self._histories.setdefault(self._filter(subject), _FileAggregate()).length += count
         self.messages = subjects.total() + len(self._bare_keys)
 
     async def compare(self, session: Session) -> None:

@@ -21,14 +21,14 @@ from natsoc._log.session import Session
 from natsoc._projections.live import Report, survey
 from natsoc._projections.sink import KvCheckpoint
 
-Wait = Annotated[
+WaitOption = Annotated[
     float,
     typer.Option(help="How long to wait for answers.", parser=parse_seconds, metavar="DURATION"),
 ]
 BucketName = Annotated[
     str | None, typer.Option(help="The checkpoints' bucket, if it is not the default one.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Write one JSON object a line.")]
 
 _PURPOSES = ("checkpoints", "timers")
 _TITLES = ("NAME", "WORKER", "STATE", "POSITION", "LAG", "BEHIND", "PARKED", "LAST ERROR")
@@ -37,7 +37,7 @@ _TITLES = ("NAME", "WORKER", "STATE", "POSITION", "LAG", "BEHIND", "PARKED", "LA
 async def projections(
     options: ServerOptions,
     stream: StreamName,
-    wait: Wait = 1.0,
+    wait: WaitOption = 1.0,
     all: Annotated[
         bool, typer.Option("--all", help="Also list those in the bucket that nobody runs.")
     ] = False,
@@ -48,7 +48,7 @@ async def projections(
             "--check", help="As --all, and exit 1 if one is failing, lost or has parked events."
         ),
     ] = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> int:
     """List the projections that are running on a stream."""
     check_seconds("--wait", wait)

@@ -22,7 +22,7 @@ from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.deleting import Deletion, DryRun, check_can_record, denied
 from natsoc._cli.keeping import check_path, kept_in, records_in, taken
 from natsoc._cli.lines import dump
-from natsoc._cli.projections import Json, Wait
+from natsoc._cli.projections import JsonOption, WaitOption
 from natsoc._cli.read import A_TIME, need, parse_time
 from natsoc._cli.readers import Readers
 from natsoc._cli.removed import Aggregate, RemovedAggregates, Selection
@@ -55,9 +55,9 @@ async def purge(
         list[str] | None,
         typer.Option(metavar="BUCKET", help="Another bucket of snapshots. Repeatable."),
     ] = None,
-    wait: Wait = 1.0,
+    wait: WaitOption = 1.0,
     dry_run: DryRun = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Free the space of removed aggregates. After any interruption, run it again."""
     if (to is not None) == discard:
@@ -85,7 +85,7 @@ async def _buckets(session: Session, purpose: str, named: list[str] | None) -> l
 
 
 @dataclass(slots=True)
-class _Outcome:
+class _PurgeSummary:
     aggregates: int
     events: int
     bytes: int
@@ -103,7 +103,7 @@ class _Purge:
     snapshot_buckets: list[str]
     dry_run: bool
 
-    async def purge(self, before: int) -> _Outcome:
+    async def purge(self, before: int) -> _PurgeSummary:
         session = self.session
         check_can_record(session.stream)
         if session.stream.denies_purge:
@@ -145,7 +145,7 @@ class _Purge:
             raise
         file = str(self.path) if self.path and chosen else None
         events = selection.to_delete.count
-        return _Outcome(len(chosen), events, selection.bytes, snapshots, file, left)
+        return _PurgeSummary(len(chosen), events, selection.bytes, snapshots, file, left)
 
     def _check_repair_has_ended(self, walked: Walk) -> None:
         if walked.torn_left_over():
@@ -195,7 +195,7 @@ class _Purge:
         return total
 
 
-def _show(stream: str, outcome: _Outcome, dry_run: bool) -> None:
+def _show(stream: str, outcome: _PurgeSummary, dry_run: bool) -> None:
     what = f"{plural(outcome.events, 'event')} of {plural(outcome.aggregates, 'aggregate')}"
     size = plural(outcome.bytes, "byte")
     snapshots = plural(outcome.snapshots, "snapshot")

@@ -196,7 +196,7 @@ def _reader_is_gone() -> bool:
     return any(events & (select.POLLERR | select.POLLHUP) for _, events in poll.poll(0))
 
 
-class _Warnings(logging.Handler):
+class _WarningPrinter(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tell(f"warning: {record.getMessage()}")
 
@@ -204,7 +204,7 @@ class _Warnings(logging.Handler):
 @contextmanager
 def _showing_warnings() -> Iterator[None]:
     """A feed outlasts an outage, and its silence should not pass for a quiet stream."""
-    handler = _Warnings(logging.WARNING)
+    handler = _WarningPrinter(logging.WARNING)
     logger.addHandler(handler)
     try:
         yield

@@ -14,7 +14,7 @@ _ALLOWANCE = 1400
 """For the links, and for the server's headers."""
 
 
-class _End(NamedTuple):
+class _HistoryEnd(NamedTuple):
     """Where an aggregate's stored events end. Links take far less memory as text."""
 
     sequence: int = 0
@@ -23,7 +23,7 @@ class _End(NamedTuple):
     large: int = 0
 
     @classmethod
-    def of(cls, sequence: int, version: int, links: HistoryLinks) -> "_End":
+    def of(cls, sequence: int, version: int, links: HistoryLinks) -> "_HistoryEnd":
         return cls(sequence, version, links.header(1), links.large)
 
     def start_batch(self) -> BatchLinks | None:
@@ -38,12 +38,12 @@ class Relinker:
     """An aggregate whose versions do not count up from 1 gets no more links."""
 
     def __init__(self) -> None:
-        self._ends: dict[str, _End | None] = {}
+        self._ends: dict[str, _HistoryEnd | None] = {}
 
     def note_stored(self, filter: str, record: Record) -> None:
         linked = read_links(record)
         tip = linked and linked.tip(record)
-        self._ends[filter] = _End.of(tip.sequence, tip.version, tip.links) if tip else None
+        self._ends[filter] = _HistoryEnd.of(tip.sequence, tip.version, tip.links) if tip else None
 
     def link(
         self, messages: Sequence[Outgoing], filters: Sequence[str | None], max_message: int
@@ -54,7 +54,7 @@ class Relinker:
         for place, (message, filter) in enumerate(zip(messages, filters, strict=True), 1):
             subject, data, headers = message
             if filter is not None:
-                end = self._ends.get(filter, _End())
+                end = self._ends.get(filter, _HistoryEnd())
                 links = batch[filter] if filter in batch else end and end.start_batch()
                 version = 1 + (
                     links.version if links and links.length else end.version if end else 0
@@ -75,6 +75,8 @@ class Relinker:
                 self._ends[filter] = None
                 if links and links.length:
                     sequence = start + links.sequence - links.before
-                    self._ends[filter] = _End.of(sequence, links.version, links.stored_at(sequence))
+                    self._ends[filter] = _HistoryEnd.of(
+                        sequence, links.version, links.stored_at(sequence)
+                    )
 
         return linked, note_stored

@@ -14,7 +14,7 @@ from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.deleting import Deletion, DryRun, check_can_record, denied
 from natsoc._cli.keeping import check_path, kept_in
 from natsoc._cli.lines import dump
-from natsoc._cli.projections import Json
+from natsoc._cli.projections import JsonOption
 from natsoc._cli.signals import interruptible
 from natsoc._cli.terminal import Yes, confirm, plural, say
 from natsoc._errors import REPAIR_EVENT, HistoryLost, Unavailable
@@ -34,7 +34,7 @@ async def repair(
     layout: Layouts = None,
     yes: Yes = False,
     dry_run: DryRun = False,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Delete torn commits, and record every gap as accepted. Stop all writers first."""
     if json and not (yes or dry_run):

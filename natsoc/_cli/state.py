@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from natsoc._cli.application import find_repository
 from natsoc._cli.connection import ServerOptions, StreamName
 from natsoc._cli.lines import dump
-from natsoc._cli.projections import Json
+from natsoc._cli.projections import JsonOption
 from natsoc._cli.read import A_TIME, need, parse_place, parse_time
 from natsoc._cli.terminal import printable, say
 from natsoc._domain.history.events import open_history
@@ -35,7 +35,7 @@ async def state(
     tenant: Annotated[
         str | None, typer.Option(metavar="NAME", help="Whose it is, in a per_tenant store.")
     ] = None,
-    json: Json = False,
+    json: JsonOption = False,
 ) -> None:
     """Show an aggregate's state, folded from its events by the application's code."""
     end: Position | int | datetime | None = None

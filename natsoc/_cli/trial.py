@@ -44,7 +44,7 @@ class Trial:
 
     def __init__(self, code: StoreCode) -> None:
         self._codec = code.codec
-        self._folds = {target: _Folding(states) for target, states in code.repositories.items()}
+        self._folds = {target: _TrialStates(states) for target, states in code.repositories.items()}
         self._store = f"store {code.codec.store}"
         self._events = 0
         self._aggregates: set[str] = set()
@@ -163,7 +163,7 @@ async def unseal(session: Session, trials: Sequence[Trial], page: list[Record]) 
         await trial.unseal(session, page)
 
 
-class _Folding:
+class _TrialStates:
     """One repository's states. `replay` would copy a mutable state at each event."""
 
     def __init__(self, states: States[Any, Any]) -> None:

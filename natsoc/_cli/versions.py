@@ -9,7 +9,7 @@ from typing import NamedTuple
 from natsoc._cli.aggregates import Aggregates
 from natsoc._format import ids
 
-Row = tuple[int, str, int | None, bool]
+VersionRow = tuple[int, str, int | None, bool]
 """A message's place (a line, or a sequence), its subject, the version that it states, and whether
 it marks its aggregate as removed."""
 
@@ -58,7 +58,7 @@ class _Histories:
 
 
 def check_versions(
-    rows: Callable[[], Iterable[Row]], aggregates: Aggregates
+    rows: Callable[[], Iterable[VersionRow]], aggregates: Aggregates
 ) -> tuple[list[Fault], list[str]]:
     """Some faults, the earliest among them; and the first tokens that need another layout.
 
@@ -81,7 +81,7 @@ def check_versions(
     return [*faults, known.fault] if known.fault else faults, explained
 
 
-def _fit_other_layouts(rows: Iterable[Row]) -> list[str]:
+def _fit_other_layouts(rows: Iterable[VersionRow]) -> list[str]:
     """Try each choice of the tokens that tell aggregates apart."""
     trials: dict[str, list[_Histories]] = {}
     longest: dict[str, int] = {}

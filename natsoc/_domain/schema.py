@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-Node = Mapping[str, Any]
+SchemaNode = Mapping[str, Any]
 
 _SCALARS = {"none", "bool", "int", "str", "bytes", "decimal", "date", "timedelta", "uuid", "enum"}
 _FRAMES = {"literal", "nullable", "default", "tagged-union", "model", "model-fields", "model-field"}
@@ -44,7 +44,7 @@ def input_names(cls: type[BaseModel], field: str) -> list[str]:
     return [*names, field] if by_name else names
 
 
-def alias_paths(field: Node) -> list[list[Any]]:
+def alias_paths(field: SchemaNode) -> list[list[Any]]:
     """A field's alias is a name, a path, or a list of paths."""
     alias = field.get("validation_alias")
     if alias is None:
@@ -54,23 +54,25 @@ def alias_paths(field: Node) -> list[list[Any]]:
     return list(alias) if isinstance(alias[0], list) else [alias]
 
 
-def model_node(cls: type[BaseModel]) -> Node:
+def model_node(cls: type[BaseModel]) -> SchemaNode:
     return next(node for node in nodes(cls.__pydantic_core_schema__) if node.get("cls") is cls)
 
 
-def own_fields(cls: type[BaseModel]) -> Mapping[str, Node]:
-    fields: Mapping[str, Node] = next(n["fields"] for n in nodes(model_node(cls)) if "fields" in n)
+def own_fields(cls: type[BaseModel]) -> Mapping[str, SchemaNode]:
+    fields: Mapping[str, SchemaNode] = next(
+        n["fields"] for n in nodes(model_node(cls)) if "fields" in n
+    )
     return fields
 
 
-def _hides(node: Node) -> bool:
+def _hides(node: SchemaNode) -> bool:
     """Whether it can hold something that is no stored field."""
     has_extras = node["type"] == "model" and node["cls"].model_config.get("extra") == "allow"
     unstored = node.get("serialization_exclude") or node.get("init") is False
     return bool(has_extras or unstored or node.get("post_init"))
 
 
-def nodes(schema: Any) -> Iterator[Node]:
+def nodes(schema: Any) -> Iterator[SchemaNode]:
     """A schema, and every schema within it."""
     if isinstance(schema, Mapping):
         if isinstance(schema.get("type"), str):

@@ -48,14 +48,14 @@ class Began(Event):
     """Whether the first claim was made in one."""
 
 
-Change = Claimed | Released | Gained | Lost
+UniqueEvent = Claimed | Released | Gained | Lost
 
 
-def _owner_after(_: Owner | None, event: Change) -> Owner | None:
+def _owner_after(_: Owner | None, event: UniqueEvent) -> Owner | None:
     return Owner(tenant=event.tenant, id=event.owner) if isinstance(event, Claimed) else None
 
 
-def _values_after(values: frozenset[str], event: Change) -> frozenset[str]:
+def _values_after(values: frozenset[str], event: UniqueEvent) -> frozenset[str]:
     if isinstance(event, Gained):
         return values | {event.value}
     return values.difference(event.values) if isinstance(event, Lost) else values
@@ -79,7 +79,7 @@ class Unique:
         self, log: Log, name: str, *, secret: bytes | str, per_tenant: bool = False
     ) -> None:
         key = _check_secret(secret)
-        store: EventStore[Change] = EventStore(log, name, Change, per_tenant=per_tenant)
+        store: EventStore[UniqueEvent] = EventStore(log, name, UniqueEvent, per_tenant=per_tenant)
         self._store = store
         self._digests = Digests(store.name, key)
         self._values = Repository(store, initial=lambda: None, evolve=_owner_after, copy=False)

@@ -127,7 +127,7 @@ def progress_name(store: str, marks: str) -> str:
     return f"=.{key_token(store)}.{sha256(marks.encode()).hexdigest()[:16]}"
 
 
-class Progress(BaseModel):
+class SearchProgress(BaseModel):
     """All values in the clear up to this event have their notes. It reads as a tombstone."""
 
     format: Literal[1] = 1

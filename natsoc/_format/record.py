@@ -138,7 +138,7 @@ def _nanoseconds(time: bytes | int) -> int:
     return time if isinstance(time, int) else times.parse_time(time.decode()) or 0
 
 
-class Mark(NamedTuple):
+class Locator(NamedTuple):
     """Where a message is and when it was stored, without the message."""
 
     sequence: int
@@ -150,8 +150,8 @@ class Mark(NamedTuple):
         return _nanoseconds(self.timestamp)
 
 
-def mark_of(record: Record) -> Mark:
-    return tuple.__new__(Mark, (record.sequence, record._time))  # half the cost of Mark(...)
+def mark_of(record: Record) -> Locator:
+    return tuple.__new__(Locator, (record.sequence, record._time))  # half the cost of Mark(...)
 
 
 def original_time(record: Record) -> int:

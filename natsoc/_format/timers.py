@@ -5,7 +5,7 @@ from pydantic import BaseModel, ValidationError
 from natsoc._format.buckets import key_token, token_text
 
 
-class _Entry(BaseModel):
+class _StoredDue(BaseModel):
     due: int  # in nanoseconds since 1970
 
 
@@ -27,6 +27,6 @@ def read_entry(timer: str, key: str, value: bytes) -> tuple[str, int] | None:
     if owner != timer or not token or not value:
         return None
     try:
-        return token_text(token), _Entry.model_validate_json(value).due
+        return token_text(token), _StoredDue.model_validate_json(value).due
     except ValidationError:
         return token_text(token), 0

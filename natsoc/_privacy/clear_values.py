@@ -11,7 +11,7 @@ from typing import Any
 
 from natsoc._domain.codec import Codec
 from natsoc._format.commits import is_marker
-from natsoc._format.personal import Progress, key_entry, note_name, progress_name
+from natsoc._format.personal import SearchProgress, key_entry, note_name, progress_name
 from natsoc._format.record import Record, stored_time
 from natsoc._log.session import Replaced, Session
 from natsoc._privacy.vault import Vault
@@ -38,7 +38,7 @@ async def owners_in_the_clear(
 
 
 @dataclass(slots=True)
-class Search:
+class ClearValueSearch:
     """Of one store."""
 
     vault: Vault
@@ -68,7 +68,7 @@ class Search:
         session = self.vault.session
         entry = await self.vault.bucket.get(name, session.deadline(), confirm=False)
         with suppress(ValueError, Replaced):
-            progress = Progress.model_validate_json(entry.data if entry else b"")
+            progress = SearchProgress.model_validate_json(entry.data if entry else b"")
             sequence = session.stream.check_position(progress.position)
             await session.check_not_replaced(sequence, progress.time, session.deadline())
             return sequence
@@ -83,6 +83,6 @@ class Search:
             await run_together(
                 bucket.put(note, key_entry(None), session.deadline()) for note in some
             )
-        progress = Progress(position=last.position, time=stored_time(last))
+        progress = SearchProgress(position=last.position, time=stored_time(last))
         await bucket.put(name, progress.model_dump_json().encode(), session.deadline())
         self._unsaved.clear()

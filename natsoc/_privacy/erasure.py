@@ -24,7 +24,7 @@ from natsoc._format.personal import KeyName, aggregate_in, is_note, keys_of
 from natsoc._format.record import Record
 from natsoc._format.tenants import own_id, quoted, tenant_of
 from natsoc._format.tokens import Position
-from natsoc._privacy.clear_values import Search, owners_in_the_clear
+from natsoc._privacy.clear_values import ClearValueSearch, owners_in_the_clear
 from natsoc._privacy.vault import Vault, is_tombstone
 from natsoc._tasks import run_together
 from natsoc._telemetry import logger
@@ -134,7 +134,7 @@ class Erasure:
             for store in [self.stores[name] for name in self.only or self.stores]:
                 await store._tenancy.check(self.vault.session, self.vault.session.deadline())
                 if store._codec.describe_marks():
-                    ids = await Search(self.vault, store._codec).run(self.owner)
+                    ids = await ClearValueSearch(self.vault, store._codec).run(self.owner)
                     for id in filter(self._covers, ids):
                         found[store.name, id].has_clear_values = True
         async for text, entry in self._entries():

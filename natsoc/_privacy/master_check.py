@@ -12,7 +12,7 @@ from time import monotonic
 
 import anyio
 
-from natsoc._domain.personal.sealing import Key, Unreadable
+from natsoc._domain.personal.sealing import FoundKey, Unreadable
 from natsoc._errors import Unavailable
 from natsoc._format.personal import WITNESS
 from natsoc._format.record import Record
@@ -28,8 +28,8 @@ _VOTERS = 64
 class MasterCheck:
     session: Session
     bucket: Bucket
-    open: Callable[[str, Record | None], Key]
-    file: Callable[[str, Deadline], Awaitable[Key]]
+    open: Callable[[str, Record | None], FoundKey]
+    file: Callable[[str, Deadline], Awaitable[FoundKey]]
     _trusted_until: float = 0.0
     _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -65,7 +65,7 @@ class MasterCheck:
         stream = await self.bucket.describe_at_quorum(deadline)
         if stream is None:
             return None
-        keys: list[Key] = []
+        keys: list[FoundKey] = []
         entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence, deadline)
         async with aclosing(entries):
             async for name, entry in entries:

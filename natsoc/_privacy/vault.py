@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from natsoc._domain.personal.sealing import Key, Keys, Unreadable
+from natsoc._domain.personal.sealing import FoundKey, Keys, Unreadable
 from natsoc._errors import Unavailable, Unsupported
 from natsoc._format.personal import key_entry, wrapped_key
 from natsoc._format.record import Record
@@ -51,12 +51,12 @@ class Vault(Keys):
 
     async def to_read(
         self, names: Collection[str], deadline: Deadline, *, confirm: bool
-    ) -> dict[str, Key]:
+    ) -> dict[str, FoundKey]:
         cache = self._cache
         if confirm and len(names) > _FEW:
             await self._catch_up(len(names), deadline)
             confirm = False
-        found: dict[str, Key] = {}
+        found: dict[str, FoundKey] = {}
         for name in () if confirm else names:
             if key := cache.get(name):
                 found[name] = key
@@ -65,7 +65,7 @@ class Vault(Keys):
             found |= await self._fetch([name for name in names if name not in found], deadline)
         return found
 
-    async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> Key:
+    async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> FoundKey:
         """Only a key that the history uses is vouched for by the guard, and so may be cached."""
         if is_used:
             return (await self.to_read([name], deadline, confirm=False))[name]
@@ -74,11 +74,11 @@ class Vault(Keys):
         await self._check_fit(deadline)
         return await self._master_check.find_fault(deadline) or await self._file(name, deadline)
 
-    async def _file(self, name: str, deadline: Deadline) -> Key:
+    async def _file(self, name: str, deadline: Deadline) -> FoundKey:
         """The key of that name, which is made unless the bucket has it."""
         confirmed = self._confirmed
         made = cipher.new_key()
-        key: Key = made
+        key: FoundKey = made
 
         def unless_present(entry: Record | None) -> bytes | None:
             nonlocal key
@@ -125,7 +125,7 @@ class Vault(Keys):
             self._refuse_unfit(stream)
         return stream
 
-    async def _fetch(self, names: list[str], deadline: Deadline) -> dict[str, Key]:
+    async def _fetch(self, names: list[str], deadline: Deadline) -> dict[str, FoundKey]:
         confirmed, entries = self._confirmed, await self.bucket.get_many(names, deadline)
         # A deposed leader lacks the newest keys.
         if None in entries and await self.bucket.describe_at_quorum(deadline):
@@ -135,7 +135,7 @@ class Vault(Keys):
             for name, entry in zip(names, entries, strict=True)
         }
 
-    def open(self, name: str, entry: Record | None) -> Key:
+    def open(self, name: str, entry: Record | None) -> FoundKey:
         if entry is None or not entry.data:
             cure = "restore the bucket, or name the right one"
             return self._unreadable(name, "is missing, and was not erased", cure)
@@ -153,7 +153,7 @@ class Vault(Keys):
     def _unreadable(self, name: str, problem: str, cure: str) -> Unreadable:
         return Unreadable(f"a key in bucket {self.bucket.name} {problem}", cure, name)
 
-    def _keep(self, name: str, key: Key, confirmed: tuple[str, int]) -> Key:
+    def _keep(self, name: str, key: FoundKey, confirmed: tuple[str, int]) -> FoundKey:
         """`confirmed` is from before it was read. A later look may have passed its tombstone."""
         if not isinstance(key, bytes):
             self._cache.pop(name, None)

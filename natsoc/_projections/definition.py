@@ -19,8 +19,8 @@ from natsoc._projections.parking import ParkingLimits
 from natsoc._projections.sink import CheckpointStore, T
 
 Start = Literal["beginning", "now"] | Position
-Answer = Literal["retry", "skip", "stop"]
-OnError = Callable[[Exception, Record, int], Awaitable[Answer | None]]
+OnErrorAnswer = Literal["retry", "skip", "stop"]
+OnError = Callable[[Exception, Record, int], Awaitable[OnErrorAnswer | None]]
 
 LOOK_AHEAD = 10_000
 """Events. It also bounds `concurrency` and `batch_size`, which could never be reached above it."""
@@ -112,7 +112,7 @@ class Definition(Generic[T]):
                 for item in own:
                     item.secrets = secrets.get(item.record.sequence)
 
-    async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> Answer:
+    async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> OnErrorAnswer:
         error = as_raised(error)
         try:
             answer = (self.on_error and await self.on_error(error, record, attempt)) or "retry"

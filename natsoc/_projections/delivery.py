@@ -11,14 +11,14 @@ from natsoc._errors import HistoryLost, NatsocError
 from natsoc._exposure import as_raised, keepable
 from natsoc._format.checkpoints import ParkedEvents, describe_error
 from natsoc._format.commits import commit_end
-from natsoc._format.record import Mark, blank_record
+from natsoc._format.record import Locator, blank_record
 from natsoc._leases.lease import Deposed
 from natsoc._projections.crashes import Crashed
 from natsoc._projections.definition import Stopped
 from natsoc._projections.handlers import Handler
 from natsoc._projections.jobs import Failure, Item, Job, ParkingFull
 from natsoc._projections.recorder import log_failure
-from natsoc._projections.schedule import Verdict
+from natsoc._projections.schedule import Ruling
 from natsoc._projections.sink import TargetLost
 from natsoc._projections.term import Term
 from natsoc._tasks import is_cancelled
@@ -41,7 +41,7 @@ class Delivery:
         job = self.job
         if job.retries and not await self._read_parked(job.retries):
             return
-        if job.lane.stuck and self.term.definition.is_personal:
+        if job.track.stuck and self.term.definition.is_personal:
             with suppress(NatsocError):  # A key may have been restored or destroyed since.
                 items = [item for items in job.rounds for item in items]
                 await self.term.definition.unseal(self.term.session, items)
@@ -133,7 +133,7 @@ class Delivery:
         term.state.check_connected()  # The closing may be the cause, and not the event.
         attempt = term.schedule.count(job, failure, time_ns())
         if not job.retries:
-            term.health.note(job.lane, error, job.lane.stuck)
+            term.health.note(job.track, error, job.track.stuck)
         log_failure(term.state.name, error, record, attempt)
         store = term.state.store
         counts = not store.is_own_failure(as_raised(error))
@@ -143,9 +143,9 @@ class Delivery:
             await term.definition.ask_on_error(error, record, attempt) == "skip"
         )
         pause = AFTER_HANDLER_FAILURE.seconds(attempt)
-        self._settle(failure, Verdict(skip, counts, pause, isinstance(error, Crashed)))
+        self._settle(failure, Ruling(skip, counts, pause, isinstance(error, Crashed)))
 
-    def _settle(self, failure: Failure, verdict: Verdict) -> None:
+    def _settle(self, failure: Failure, verdict: Ruling) -> None:
         health = self.term.health
         name = self.term.state.name
         outcome = self.term.schedule.settle(self.job, failure, monotonic(), time_ns(), verdict)
@@ -169,15 +169,15 @@ class Delivery:
             items = await self._fetch(parked, [sequence])
         except NatsocError as error:
             logger.warning("cannot read parked sequence %d for now: %s", sequence, error)
-            self._settle(Failure(error, blank, ()), Verdict(skip=False, counts=False))
+            self._settle(Failure(error, blank, ()), Ruling(skip=False, counts=False))
             return False
         if not items:
             lost = HistoryLost(
                 f"stream {session.stream.name} lacks sequence {sequence}, which is parked; "
                 "restore it, or skip it"
             )
-            failure = Failure(lost, blank, [Item(blank, parked.aggregate, Mark(0))])
-            self._settle(failure, Verdict(skip=self.term.definition.allow_gaps, counts=True))
+            failure = Failure(lost, blank, [Item(blank, parked.aggregate, Locator(0))])
+            self._settle(failure, Ruling(skip=self.term.definition.allow_gaps, counts=True))
             return False
         self.job.rounds = [items]
         return True
@@ -204,6 +204,6 @@ class Delivery:
             record = await session.record_at(sequence, session.deadline(), sequence)
             if record is None:
                 return []
-            items.append(Item(record, parked.aggregate, Mark(0)))
+            items.append(Item(record, parked.aggregate, Locator(0)))
         await self.term.definition.unseal(session, items)
         return items

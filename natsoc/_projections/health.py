@@ -39,7 +39,7 @@ class Health:
         self.is_lost = False
         self.parked_errors: dict[int, Exception] = {}  # by sequence
         self._failing: dict[object, Failing] = {}
-        """By what fails: a lane of events, a chore, or an `Outage`. The oldest comes first."""
+        """By what fails: a track of events, a chore, or an `Outage`. The oldest comes first."""
         self._has_failed = asyncio.Event()
 
     @property

@@ -7,7 +7,7 @@ from natsoc._format.commits import is_marker
 from natsoc._log.session import Replaced
 from natsoc._projections.health import Outage
 from natsoc._projections.jobs import Item
-from natsoc._projections.source import CommitSource, Page
+from natsoc._projections.source import CommitPage, CommitSource
 from natsoc._projections.term import Term
 from natsoc._telemetry import logger
 from natsoc._time import AFTER_OUTAGE
@@ -26,7 +26,7 @@ class Intake:
             for store, codec in term.leg.codecs.items()
         ]
         self._room = asyncio.Event()
-        self._page: Page | None = None
+        self._page: CommitPage | None = None
         """It is kept if its keys cannot be fetched, since the source has moved on."""
 
     def note_room(self) -> None:
@@ -86,7 +86,7 @@ class Intake:
         await self.source.check()
         return page is not None
 
-    def _items_in(self, page: Page) -> list[Item]:
+    def _items_in(self, page: CommitPage) -> list[Item]:
         items = []
         for record, before in zip(page.records, page.befores, strict=True):
             for store, find_id, id_of in self._stores:
@@ -96,7 +96,7 @@ class Intake:
         until = self._term.leg.until
         return items if until is None else [i for i in items if i.record.sequence <= until]
 
-    async def _add(self, items: list[Item], page: Page) -> None:
+    async def _add(self, items: list[Item], page: CommitPage) -> None:
         """In parts of whole commits, where there is no room for all."""
         schedule = self._term.schedule
         await self._wait_for_room()

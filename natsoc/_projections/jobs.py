@@ -1,4 +1,4 @@
-"""The schedule's units of work, and how the events of one lane are divided among them."""
+"""The schedule's units of work, and how the events of one track are divided among them."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from natsoc._domain.personal.sealing import Secrets
 from natsoc._errors import NatsocError
 from natsoc._format.checkpoints import ParkedEvents, Stuck
-from natsoc._format.record import Mark, Record
+from natsoc._format.record import Locator, Record
 from natsoc._projections.parking import AggregateKey, Parking, ParkingLimits, Reason
 
 
@@ -31,7 +31,7 @@ class Item:
 
     record: Record
     aggregate: AggregateKey
-    before: Mark
+    before: Locator
     """The end of the commit before its own. It also tells the events of one commit."""
     secrets: Secrets | None = None
     passed: bool = False
@@ -55,7 +55,7 @@ class Failure(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
+class Track:
     """Events that are handled in order: one aggregate's, or with no concurrency all of them."""
 
     key: AggregateKey | None
@@ -73,7 +73,7 @@ class Lane:
 class Job:
     """Work under one write of the checkpoint. It may end after any round."""
 
-    lane: Lane
+    track: Track
     rounds: list[list[Item]]
     """Each is one or more whole commits. With concurrency, a job is a single event."""
     retries: ParkedEvents | None = None
@@ -92,17 +92,17 @@ class Job:
         return list(chain.from_iterable(self.rounds[: self.done]))
 
 
-def plan(lane: Lane, parking: Parking, rules: Rules, one_commit: bool) -> list[list[Item]]:
-    """The rounds of the lane's next job. None, if it begins with an event that has to be parked
+def plan(track: Track, parking: Parking, rules: Rules, one_commit: bool) -> list[list[Item]]:
+    """The rounds of the track's next job. None, if it begins with an event that has to be parked
     behind others, and there is no room."""
     rounds: list[list[Item]] = []
     calls_for = 0  # so many events of the last round go to the handler
-    for commit in commits_of(lane, rules):
+    for commit in commits_of(track, rules):
         if rounds and (commit[0].cut or one_commit):
             break
         wanted = len(commit)
-        if parking.count or lane.has_parks:
-            lane.has_parks = True
+        if parking.count or track.has_parks:
+            track.has_parks = True
             if (after := hold_back(commit, parking, rules.parking)) is None:
                 break
             wanted -= after.count - parking.count
@@ -118,9 +118,9 @@ def plan(lane: Lane, parking: Parking, rules: Rules, one_commit: bool) -> list[l
     return rounds
 
 
-def no_room(lane: Lane) -> Failure:
-    """For a lane of which `plan` has made nothing."""
-    record = next(item.record for item in lane.items if item.parks)
+def no_room(track: Track) -> Failure:
+    """For a track of which `plan` has made nothing."""
+    record = next(item.record for item in track.items if item.parks)
     error = ParkingFull(
         f"sequence {record.sequence} has to be parked, but no more can be; mend or skip what is "
         "parked"
@@ -128,10 +128,10 @@ def no_room(lane: Lane) -> Failure:
     return Failure(error, record, ())
 
 
-def commits_of(lane: Lane, rules: Rules) -> Iterator[list[Item]]:
+def commits_of(track: Track, rules: Rules) -> Iterator[list[Item]]:
     if rules.concurrency > 1:
-        return iter([[lane.items[0]]])
-    return map(list, map(itemgetter(1), groupby(lane.items, attrgetter("before"))))
+        return iter([[track.items[0]]])
+    return map(list, map(itemgetter(1), groupby(track.items, attrgetter("before"))))
 
 
 def hold_back(commit: list[Item], parking: Parking, limits: ParkingLimits) -> Parking | None:
@@ -169,14 +169,14 @@ def calls_of(items: Iterable[Item], size: int) -> list[list[Item]]:
     return calls
 
 
-def halve(lane: Lane, suspects: Sequence[Item]) -> None:
+def halve(track: Track, suspects: Sequence[Item]) -> None:
     """Have the two halves of `suspects` tried apart, from each other and from what follows."""
     first, middle, last = suspects[0], suspects[len(suspects) // 2], suspects[-1]
     first.cut = middle.cut = True
-    later = (item for item in lane.items if item.record.sequence > last.record.sequence)
+    later = (item for item in track.items if item.record.sequence > last.record.sequence)
     if following := next(later, None):
         following.cut = True
 
 
-def first_of_commit(lane: Lane, item: Item) -> Item:
-    return next(each for each in lane.items if each.before == item.before)
+def first_of_commit(track: Track, item: Item) -> Item:
+    return next(each for each in track.items if each.before == item.before)

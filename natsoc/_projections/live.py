@@ -11,7 +11,7 @@ from natsoc._format.checkpoints import Place, StoredCheckpoint, Stuck, describe_
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
 from natsoc._projections.health import Health
-from natsoc._projections.orders import Action, Answer, Order, Orders
+from natsoc._projections.orders import Order, OrderKind, OrderReply, Orders
 from natsoc._projections.state import ProjectionState
 from natsoc._tasks import clean_up
 
@@ -205,9 +205,11 @@ async def ask_to_skip(session: Session, name: str, sequence: int, seconds: float
     return bool(subject and await session.ask_anyone(subject, token.encode(), seconds))
 
 
-async def give_order(session: Session, name: str, action: Action, order: Order) -> Answer | None:
+async def give_order(
+    session: Session, name: str, action: OrderKind, order: Order
+) -> OrderReply | None:
     """`None` if the worker does not answer."""
     subject = _subject(session, f"{action}.{name}")
     body = order.model_dump_json().encode()
     data = subject and await session.ask_anyone(subject, body, session.max_silence)
-    return Answer.model_validate_json(data) if data else None
+    return OrderReply.model_validate_json(data) if data else None

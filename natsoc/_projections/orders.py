@@ -13,8 +13,8 @@ from pydantic import BaseModel, ValidationError
 
 from natsoc._log.session import Session
 
-Action = Literal["reset", "relocate"]
-Actions = Mapping[Action, Callable[[], Awaitable[None]]]
+OrderKind = Literal["reset", "relocate"]
+Actions = Mapping[OrderKind, Callable[[], Awaitable[None]]]
 
 
 class Order(BaseModel):
@@ -22,7 +22,7 @@ class Order(BaseModel):
     worker: str
 
 
-class Answer(BaseModel):
+class OrderReply(BaseModel):
     is_done: bool
     error: str | None = None
 
@@ -37,7 +37,7 @@ class Orders:
     describe: Callable[[Exception], str]
     _tasks: "dict[str, asyncio.Task[str | None]]" = field(default_factory=dict)  # by id
 
-    def answer(self, action: Action, data: bytes) -> bytes:
+    def answer(self, action: OrderKind, data: bytes) -> bytes:
         """Nothing, for an order to another worker."""
         try:
             order = Order.model_validate_json(data)
@@ -52,9 +52,9 @@ class Orders:
         if task.cancelled():
             return b""
         error = task.result() if task.done() else None
-        return Answer(is_done=task.done(), error=error).model_dump_json().encode()
+        return OrderReply(is_done=task.done(), error=error).model_dump_json().encode()
 
-    async def _carry_out(self, action: Action) -> str | None:
+    async def _carry_out(self, action: OrderKind) -> str | None:
         try:
             await self.actions[action]()
         except Exception as error:

@@ -73,7 +73,7 @@ class Recorder:
 
     def changes(self, job: Job | None = None) -> dict[str, Any]:
         """The checkpoint's fields as they are now, or will be if `job` succeeds."""
-        if failing := self.health.failure_of_work(but=job and job.lane):
+        if failing := self.health.failure_of_work(but=job and job.track):
             error = describe_error(failing.error)
             return self.progress(job) | {"state": "failing", "error": error, "stuck": failing.stuck}
         return self.progress(job) | {"state": "", "error": "", "stuck": None}

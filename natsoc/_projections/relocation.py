@@ -42,7 +42,7 @@ async def relocated(
     definition: Definition[Any], session: Session, old: StoredCheckpoint
 ) -> StoredCheckpoint:
     """`old`, with the sequences that its events have in this stream."""
-    search = _Search(definition.title, session, old)
+    search = _PlaceSearch(definition.title, session, old)
     if any(place.store in old.stores for place in lagging(definition, old)):
         raise search.refusal("was still catching up on a store that was added")
     if NO_ID in old.open_ids().values():
@@ -66,7 +66,7 @@ async def relocated(
 
 
 @dataclass(slots=True)
-class _Search:
+class _PlaceSearch:
     title: str
     session: Session
     old: StoredCheckpoint

@@ -9,7 +9,7 @@ from natsoc._projections.timetable import Timetable
 FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
 
 
-class Retries:
+class ParkedRetries:
     """Retries that fail slowly must not starve the other events. So at most `slots` run at once,
     and after a failed one the others come first for as long as it took."""
 

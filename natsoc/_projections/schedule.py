@@ -18,21 +18,21 @@ from natsoc._format.checkpoints import (
     Stuck,
     describe_error,
 )
-from natsoc._format.record import Mark, Record, mark_of, stored_size
+from natsoc._format.record import Locator, Record, mark_of, stored_size
 from natsoc._projections import jobs
-from natsoc._projections.jobs import Failure, Item, Job, Lane, Rules
+from natsoc._projections.jobs import Failure, Item, Job, Rules, Track
 from natsoc._projections.parking import AggregateKey, Parking, Reason
-from natsoc._projections.retries import Retries
+from natsoc._projections.retries import ParkedRetries
 from natsoc._projections.timetable import Timetable
 
 LOOK_AHEAD_BYTES = 16 * 2**20
 _ATTEMPTS_IN_PLACE = 2
 
-Outcome = Literal["skipped", "parked", "paused", "full"]
+AfterFailure = Literal["skipped", "parked", "paused", "full"]
 """`full`: paused, where it would have been parked if there were room."""
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     skip: bool
     counts: bool
     """Whether the failure is the event's own, and so a step towards parking it."""
@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
 
 
 class Progress(NamedTuple):
-    position: Mark
+    position: Locator
     """The end of a commit. Every event up to there is handled, skipped or in `parked`."""
     ahead: Ahead | None
     parked: tuple[ParkedEvents, ...]
@@ -56,10 +56,10 @@ class Schedule:
         self,
         rules: Rules,
         stored: StoredCheckpoint,
-        on_cure: Callable[[Lane], None],
+        on_cure: Callable[[Track], None],
         on_park: Callable[[Record], None] = lambda _: None,
     ) -> None:
-        """`on_cure` hears of each lane that is no longer `failing`."""
+        """`on_cure` hears of each track that is no longer `failing`."""
         self._on_park = on_park
         self.rules = rules
         self._on_cure = on_cure
@@ -67,20 +67,20 @@ class Schedule:
         self.one_at_a_time = False
         """If set, no job has more than one commit, or runs beside another."""
         self.parking = Parking.of(stored.parked)
-        self.failing: set[Lane] = set()
+        self.failing: set[Track] = set()
         self.dropped: list[int] = []
         """The parked events that `drop` has left out, for the caller to take."""
-        self._read = Mark(stored.sequence, stored.time)
+        self._read = Locator(stored.sequence, stored.time)
         self._unfinished: OrderedDict[int, Item] = OrderedDict()
         self._bytes = 0  # counted only with concurrency, as nothing else reads past a page
-        self._lanes: dict[AggregateKey | None, Lane] = {}
-        self._ready: Timetable[Lane] = Timetable()  # by their first sequences, not by time
-        self._paused: Timetable[Lane] = Timetable()
-        self._retries = Retries(self.parking.by_aggregate, max(1, rules.concurrency // 2))
+        self._tracks: dict[AggregateKey | None, Track] = {}
+        self._ready: Timetable[Track] = Timetable()  # by their first sequences, not by time
+        self._paused: Timetable[Track] = Timetable()
+        self._retries = ParkedRetries(self.parking.by_aggregate, max(1, rules.concurrency // 2))
         self._dropping: set[int] = set()
         """Parked events that were to be dropped while their aggregate was being retried."""
         ahead = stored.ahead or Ahead(0, 0, ())
-        self._furthest = Mark(ahead.sequence, ahead.time)  # of all finished events
+        self._furthest = Locator(ahead.sequence, ahead.time)  # of all finished events
         self._newest: Record | None = None
         """The event there, if it was finished in this term."""
         self._left_over = set(ahead.unfinished)
@@ -113,7 +113,7 @@ class Schedule:
 
     @property
     def ready(self) -> int:
-        """How many lanes wait only for a free slot."""
+        """How many tracks wait only for a free slot."""
         return len(self._ready)
 
     @property
@@ -133,7 +133,7 @@ class Schedule:
                 return record
         return self._newest
 
-    def add(self, items: list[Item], end: Mark) -> None:
+    def add(self, items: list[Item], end: Locator) -> None:
         """The projection's events in the stream's next commits, which reach to `end`."""
         if items and items[0].record.sequence <= self._furthest.sequence:
             items = [item for item in items if not self._was_finished(item.record.sequence)]
@@ -150,28 +150,28 @@ class Schedule:
     def take(self, now: float, time: int) -> Job | None:
         """A job to start now."""
         while self._paused.next_due <= now:
-            lane = self._paused.pop()
-            if lane.attempt <= _ATTEMPTS_IN_PLACE:
-                self._requeue(lane)
-            else:  # It goes last, or a few old lanes that fail slowly would take every slot.
-                self._ready.set(lane, self._read.sequence)
+            track = self._paused.pop()
+            if track.attempt <= _ATTEMPTS_IN_PLACE:
+                self._requeue(track)
+            else:  # It goes last, or a few old tracks that fail slowly would take every slot.
+                self._ready.set(track, self._read.sequence)
         while self.running < self._slots:
             others_wait = self._ready.next_due < math.inf
             if key := self._retries.take(now, others_wait):
                 self.running += 1
-                return Job(Lane(key), [], self.parking.by_aggregate[key], now)
+                return Job(Track(key), [], self.parking.by_aggregate[key], now)
             if not others_wait:
                 break
             self.running += 1
-            lane = self._ready.pop()
-            if lane.unreported and lane.unreported.items[0].before == lane.items[0].before:
-                return Job(lane, [], failure=lane.unreported)
-            job = Job(lane, jobs.plan(lane, self.parking, self.rules, self.one_at_a_time))
+            track = self._ready.pop()
+            if track.unreported and track.unreported.items[0].before == track.items[0].before:
+                return Job(track, [], failure=track.unreported)
+            job = Job(track, jobs.plan(track, self.parking, self.rules, self.one_at_a_time))
             if not job.rounds:
-                job.failure = jobs.no_room(lane)
-            if job.failure or self.rules.concurrency == 1 or not lane.items[0].parks:
+                job.failure = jobs.no_room(track)
+            if job.failure or self.rules.concurrency == 1 or not track.items[0].parks:
                 return job
-            self._park_at_once(lane, now, time)
+            self._park_at_once(track, now, time)
         return None
 
     def next_due(self, now: float) -> float:
@@ -203,9 +203,9 @@ class Schedule:
         if not (self.failing or self._attempts_before):
             return ()
         own = sorted(
-            Attempts(lane.stuck.sequence, lane.attempt, lane.counted)
-            for lane in self.failing
-            if lane.stuck and not (ending and lane is ending.lane)
+            Attempts(track.stuck.sequence, track.attempt, track.counted)
+            for track in self.failing
+            if track.stuck and not (ending and track is ending.track)
         )
         self._attempts_before = {
             sequence: each
@@ -228,93 +228,93 @@ class Schedule:
         self.parking = self._parking_after(job, time)
         if job.retries:
             return self._end_retry(job, now, failed=False)
-        lane = job.lane
+        track = job.track
         for item in done:
-            lane.items.popleft()
+            track.items.popleft()
             del self._unfinished[item.record.sequence]
-            if lane.key:
+            if track.key:
                 self._bytes -= stored_size(item.record)
             if item.parks:
                 self._on_park(item.record)
                 self._retries.add(item.aggregate, now, failed=bool(item.parks.attempts))
         if done:
             self._note_finished(done[-1].record)
-        self._cure(lane)
-        self._requeue(lane)
+        self._cure(track)
+        self._requeue(track)
 
     def blame(
         self, job: Job, error: Exception, suspects: Sequence[Item], *, by_commit: bool = False
     ) -> Failure | None:
         """`job` has failed over one of `suspects`; with `by_commit`, over one of their commits.
 
-        `None` if its lane is first tried again: in halves, or up to the commit that fails.
+        `None` if its track is first tried again: in halves, or up to the commit that fails.
         """
-        lane, failure = job.lane, Failure(error, suspects[-1].record, suspects)
+        track, failure = job.track, Failure(error, suspects[-1].record, suspects)
         if job.retries:
             return failure
-        lane.unreported = None
+        track.unreported = None
         if by_commit and suspects[0].before != suspects[-1].before:
             commits = {item.before for item in suspects}
-            firsts = (commit[0] for commit in jobs.commits_of(lane, self.rules))
-            jobs.halve(lane, [item for item in firsts if item.before in commits])
+            firsts = (commit[0] for commit in jobs.commits_of(track, self.rules))
+            jobs.halve(track, [item for item in firsts if item.before in commits])
         elif len(suspects) > 1 and not by_commit:
-            jobs.halve(lane, suspects)
-        elif (first := jobs.first_of_commit(lane, suspects[0])) is not lane.items[0]:
-            first.cut, lane.unreported = True, failure
+            jobs.halve(track, suspects)
+        elif (first := jobs.first_of_commit(track, suspects[0])) is not track.items[0]:
+            first.cut, track.unreported = True, failure
         else:
             return failure
         self.running -= 1
-        self._requeue(lane)
+        self._requeue(track)
         return None
 
     def count(self, job: Job, failure: Failure, time: int) -> int:
         """Note a failure that is about to be settled. Returns the number of the attempt."""
         if job.retries:
             return job.retries.attempts + 1
-        lane, record = job.lane, failure.record
-        if not lane.stuck or lane.stuck.sequence != record.sequence:
-            lane.stuck = Stuck(record.sequence, record.subject, time)
+        track, record = job.track, failure.record
+        if not track.stuck or track.stuck.sequence != record.sequence:
+            track.stuck = Stuck(record.sequence, record.subject, time)
             before = self._attempts_before.pop(record.sequence, None)
-            lane.attempt = before.made if before else 0
+            track.attempt = before.made if before else 0
             if before and failure.items:
                 failure.items[-1].failures = before.counted
-            lane.counted = failure.items[-1].failures if failure.items else 0
+            track.counted = failure.items[-1].failures if failure.items else 0
             if self._stuck_before and self._stuck_before.sequence == record.sequence:
-                lane.stuck = self._stuck_before
-        lane.attempt, lane.unreported = lane.attempt + 1, None
-        self.failing.add(lane)
-        return lane.attempt
+                track.stuck = self._stuck_before
+        track.attempt, track.unreported = track.attempt + 1, None
+        self.failing.add(track)
+        return track.attempt
 
     def settle(
-        self, job: Job, failure: Failure, now: float, time: int, verdict: Verdict
-    ) -> Outcome:
-        lane = job.lane
+        self, job: Job, failure: Failure, now: float, time: int, verdict: Ruling
+    ) -> AfterFailure:
+        track = job.track
         skip, counts, pause, is_crash = verdict
         if job.retries:
             self.running -= 1
             return self._settle_retry(job, failure, now, verdict)
-        outcome: Outcome = "paused"
+        outcome: AfterFailure = "paused"
         if skip and failure.items:
             for item in failure.items:
                 item.passed = True
             outcome = "skipped"
         elif counts and failure.items and self.rules.park_after:
             failure.items[-1].failures += 1
-            lane.counted = failure.items[-1].failures
-            if lane.counted >= self.rules.park_after:
-                reason = Reason(describe_error(failure.error), lane.counted, int(is_crash))
-                outcome = self._park(lane, failure.items, reason)
+            track.counted = failure.items[-1].failures
+            if track.counted >= self.rules.park_after:
+                reason = Reason(describe_error(failure.error), track.counted, int(is_crash))
+                outcome = self._park(track, failure.items, reason)
         if outcome == "parked" and is_crash and len(failure.items) == 1:
             self._retries.hold(failure.items[0].aggregate, 1)  # Of several, retries show which.
         if outcome == "parked" and self.rules.concurrency > 1:
-            self._park_at_once(lane, now, time)
+            self._park_at_once(track, now, time)
             return outcome
         self.running -= 1
         if outcome in ("skipped", "parked"):
-            self._cure(lane)
-            self._requeue(lane)
+            self._cure(track)
+            self._requeue(track)
         else:
-            self._paused.set(lane, now + pause)
+            self._paused.set(track, now + pause)
         return outcome
 
     def park_earlier(
@@ -348,10 +348,10 @@ class Schedule:
     def _slots(self) -> int:
         return 1 if self.one_at_a_time else self.rules.concurrency
 
-    def _cure(self, lane: Lane) -> None:
-        if lane in self.failing:
-            self.failing.remove(lane)
-            self._on_cure(lane)
+    def _cure(self, track: Track) -> None:
+        if track in self.failing:
+            self.failing.remove(track)
+            self._on_cure(track)
 
     def _note_finished(self, record: Record) -> None:
         if record.sequence > self._furthest.sequence:
@@ -362,21 +362,21 @@ class Schedule:
         """By an earlier worker, ahead of the checkpoint."""
         return sequence <= self._furthest.sequence and sequence not in self._left_over
 
-    def _lane_for(self, key: AggregateKey | None, first: Item) -> Lane:
-        if (lane := self._lanes.get(key)) is None:
-            lane = self._lanes[key] = Lane(key)
-            self._ready.set(lane, first.record.sequence)
-        return lane
+    def _lane_for(self, key: AggregateKey | None, first: Item) -> Track:
+        if (track := self._tracks.get(key)) is None:
+            track = self._tracks[key] = Track(key)
+            self._ready.set(track, first.record.sequence)
+        return track
 
-    def _requeue(self, lane: Lane) -> None:
-        if lane.items:
-            self._ready.set(lane, lane.items[0].record.sequence)
+    def _requeue(self, track: Track) -> None:
+        if track.items:
+            self._ready.set(track, track.items[0].record.sequence)
         else:
-            del self._lanes[lane.key]
+            del self._tracks[track.key]
 
-    def _park_at_once(self, lane: Lane, now: float, time: int) -> None:
-        """With concurrency, another lane could else take the room that was found."""
-        self.finish(Job(lane, [[lane.items[0]]], done=1), now, time)
+    def _park_at_once(self, track: Track, now: float, time: int) -> None:
+        """With concurrency, another track could else take the room that was found."""
+        self.finish(Job(track, [[track.items[0]]], done=1), now, time)
 
     def _parking_after(self, job: Job, time: int) -> Parking:
         parking = self.parking
@@ -387,19 +387,21 @@ class Schedule:
                 parking = parking.add(item.aggregate, item.record.sequence, item.parks, time)
         return parking
 
-    def _park(self, lane: Lane, items: Sequence[Item], reason: Reason) -> Outcome:
+    def _park(self, track: Track, items: Sequence[Item], reason: Reason) -> AfterFailure:
         """They count as parked only when their commit is finished, and so stored with it."""
-        lane.has_parks = True
+        track.has_parks = True
         for item in items:
             item.parks = reason
-        commit = next(jobs.commits_of(lane, self.rules))
+        commit = next(jobs.commits_of(track, self.rules))
         if jobs.hold_back(commit, self.parking, self.rules.parking):
             return "parked"
         for item in items:
             item.parks = None
         return "full"
 
-    def _settle_retry(self, job: Job, failure: Failure, now: float, verdict: Verdict) -> Outcome:
+    def _settle_retry(
+        self, job: Job, failure: Failure, now: float, verdict: Ruling
+    ) -> AfterFailure:
         assert job.retries
         key, sequence = job.retries.aggregate, job.retries.sequences[0]
         skip = verdict.skip and bool(failure.items)

@@ -8,19 +8,19 @@ from typing import NamedTuple
 
 from natsoc._errors import HistoryLost
 from natsoc._format.commits import commit_end, stands_alone
-from natsoc._format.record import Mark, Record, mark_of, was_sourced
+from natsoc._format.record import Locator, Record, mark_of, was_sourced
 from natsoc._log.read.commits import Grouper, describe_tear, is_torn
 from natsoc._projections.state import ProjectionState
 from natsoc._projections.stores import Leg
 
 
-class Page(NamedTuple):
+class CommitPage(NamedTuple):
     """Whole commits."""
 
     records: list[Record]
-    befores: list[Mark]
+    befores: list[Locator]
     """For each record, the end of the commit before its own."""
-    end: Mark
+    end: Locator
     """It is beyond the last record if a stretch at the stream's end was deleted."""
 
 
@@ -30,7 +30,7 @@ class CommitSource:
         self._session = state.session
         self._name = state.name
         self._seen = after.sequence
-        self._end = Mark(after.sequence, after.time)
+        self._end = Locator(after.sequence, after.time)
         """Of the last whole commit."""
         self.tail = state.session.whole_tail(self._seen, after.time)
         self._ahead = after.ahead
@@ -47,7 +47,7 @@ class CommitSource:
         self._lost = ""
         """Why nothing after the commits that were last returned can be trusted."""
 
-    async def next(self) -> Page | None:
+    async def next(self) -> CommitPage | None:
         """Call `check` next. These commits are sound even if it raises."""
         if ahead := self._ahead:  # After a restore, new events could pass for the finished ones.
             deadline = self._session.deadline()
@@ -56,7 +56,7 @@ class CommitSource:
         records = await self._read()
         self._idle_reads = 0 if records else self._idle_reads + 1
         start = self._end
-        page = Page([], [], start)
+        page = CommitPage([], [], start)
         for record in self._gaps.without(records):
             if record.sequence != self._seen + 1 and not self._skip_to(record.sequence - 1):
                 break
@@ -73,7 +73,7 @@ class CommitSource:
         if deleted or self._has_waited_in_vain():
             self._add(page, self._grouper.flush())
         if deleted:
-            self._end = Mark(self._seen)
+            self._end = Locator(self._seen)
         return None if self._end is start else page._replace(end=self._end)
 
     async def check(self) -> None:
@@ -97,7 +97,7 @@ class CommitSource:
         sequences = [self._seen, *(record.sequence for record in records), self.tail.cursor + 1]
         return not all(self._gaps.passed.covers(a + 1, b - 1) for a, b in pairwise(sequences))
 
-    def _add(self, page: Page, commits: list[list[Record]]) -> None:
+    def _add(self, page: CommitPage, commits: list[list[Record]]) -> None:
         for commit in commits:
             page.records.extend(commit)
             page.befores.extend([self._end] * len(commit))

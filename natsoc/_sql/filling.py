@@ -25,7 +25,7 @@ from natsoc._projections.term import Term
 from natsoc._sql.rows import Rows, refuses_values
 from natsoc._telemetry import logger
 
-Row = Callable[[Any, Recorded[Any]], Mapping[str, Any] | None]
+RowFunction = Callable[[Any, Recorded[Any]], Mapping[str, Any] | None]
 
 
 class Filling(Deriving[AsyncConnection]):
@@ -35,7 +35,7 @@ class Filling(Deriving[AsyncConnection]):
         repository: Repository[Any, Any],
         engine: AsyncEngine,
         rows: Rows,
-        row: Row,
+        row: RowFunction,
     ) -> None:
         folding = Folding(repository, self._columns, term.session, term.lease.stored)
         super().__init__(term, repository, folding)

@@ -14,7 +14,7 @@ from natsoc._format.tenants import SEPARATOR
 from natsoc._sql.catalog import is_plain_text
 from natsoc._sql.key_column import KeyColumn
 
-Values = dict[str, object]
+KeyValues = dict[str, object]
 """Of one key, by column."""
 
 _FOUND_AT_ONCE = 1000
@@ -42,7 +42,7 @@ class RowKey:
         for part in self._parts:
             part.is_plain_text = await db.run_sync(is_plain_text, part.column)
 
-    def values_of(self, id: str) -> Values:
+    def values_of(self, id: str) -> KeyValues:
         """It raises `BadKey` if there are none."""
         if len(self._parts) == 1:
             return {self.columns[0].key: self._parts[0].value_of(id)}
@@ -62,7 +62,7 @@ class RowKey:
                 ids.append(SEPARATOR.join(map(id_text, key)))
         return ids
 
-    async def with_own_row(self, keys: Mapping[str, Values], db: AsyncConnection) -> set[str]:
+    async def with_own_row(self, keys: Mapping[str, KeyValues], db: AsyncConnection) -> set[str]:
         """Those of the ids that have a row under their very key."""
         wanted: list[Any] = [tuple(values.values()) for values in keys.values()]
         if len(self._parts) == 1:

@@ -18,7 +18,7 @@ from natsoc._time import Deadline
 _REMEMBERED = 25_000
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     id: str
     due: int
     revision: int
@@ -32,7 +32,7 @@ class TimerCheckpoint(KvCheckpoint):
 class TimerStore(KvStore[None]):
     idempotent = True
 
-    async def entries(self, beat: int) -> AsyncIterator[Entry]:
+    async def entries(self, beat: int) -> AsyncIterator[IndexEntry]:
         """Those that were written before the checkpoint's write `beat`.
 
         An entry that has been replaced since is missed. That is safe: its aggregate is no longer
@@ -47,7 +47,7 @@ class TimerStore(KvStore[None]):
         entries = self.session.read_bucket(self.bucket, stream, beat, self.session.deadline())
         async for key, record in entries:
             if found := read_entry(self.key, key, record.data):
-                yield Entry(*found, record.sequence)
+                yield IndexEntry(*found, record.sequence)
 
 
 class Index:

@@ -19,7 +19,7 @@ from natsoc._format.times import to_nanoseconds
 from natsoc._tasks import is_cancelled
 
 
-class Look(NamedTuple):
+class DueCheck(NamedTuple):
     fired: bool
     due: int | None
     """When the aggregate is due next."""
@@ -36,15 +36,15 @@ class Rule(Generic[S]):
         time = self.due(state)
         return None if time is None else to_nanoseconds(check_time("the result of due", time))
 
-    async def look(self, id: str, now: datetime) -> Look:
+    async def look(self, id: str, now: datetime) -> DueCheck:
         """Fire, if the aggregate is due at `now` and stays as it is until the commit."""
         tenant = tenant_of(id)
         if (tenant is not None) != self.repository.store._tenancy.per_tenant:
-            return Look(False, None)  # The entry is left from another store that the timer had.
+            return DueCheck(False, None)  # The entry is left from another store that the timer had.
         with nullcontext() if tenant is None else context(tenant=tenant):
             return await self._look(own_id(id), now)
 
-    async def _look(self, id: str, now: datetime) -> Look:
+    async def _look(self, id: str, now: datetime) -> DueCheck:
         async def due_in(unit: UnitOfWork) -> int | None:
             try:
                 loaded = await unit.load(self.repository, id)
@@ -52,10 +52,10 @@ class Rule(Generic[S]):
                 return None
             return self.time_of(loaded.state) if loaded.version else None  # or it is all deleted
 
-        async def fire(unit: UnitOfWork) -> Look:
+        async def fire(unit: UnitOfWork) -> DueCheck:
             before = await due_in(unit)
             if before is None or before > to_nanoseconds(now):
-                return Look(False, before)
+                return DueCheck(False, before)
             if not isawaitable(working := self.work(unit, id, now)):
                 raise InvalidInput("work must be an async function; write `async def`")
             try:
@@ -70,6 +70,6 @@ class Rule(Generic[S]):
                     f"work left {self.repository.store.name} {id!r} due, so nothing was stored; "
                     "add an event to it after which due gives None, or a later time"
                 )
-            return Look(True, after)
+            return DueCheck(True, after)
 
         return (await atomically(self.repository.store.log, fire)).value

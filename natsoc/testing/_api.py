@@ -16,7 +16,7 @@ NO_SUCH_STREAM = 10059
 _TIMEOUT = 2.0
 
 
-class Denied(RuntimeError):
+class NeedsCredentials(RuntimeError):
     """The server wants credentials or a certificate that the URL does not give."""
 
 
@@ -49,7 +49,7 @@ async def jetstream(url: str, operation: str, body: object = None) -> dict[str, 
                     ssl.create_default_context(), server_hostname=address.hostname
                 )
             except ssl.SSLError as error:
-                raise Denied(f"cannot ask for {operation}: {error}") from None
+                raise NeedsCredentials(f"cannot ask for {operation}: {error}") from None
         writer.write(
             f"CONNECT {json.dumps(_options(address))}\r\nSUB {inbox} 1\r\n"
             f"PUB $JS.API.{operation} {inbox} {len(payload)}\r\n".encode()
@@ -58,7 +58,7 @@ async def jetstream(url: str, operation: str, body: object = None) -> dict[str, 
         )
         while not (line := await reader.readuntil(b"\r\n")).startswith(b"MSG"):
             if line.startswith(b"-ERR"):
-                raise Denied(f"cannot ask for {operation}: {line[4:].decode().strip()}")
+                raise NeedsCredentials(f"cannot ask for {operation}: {line[4:].decode().strip()}")
             if line.startswith(b"HMSG"):
                 raise ConnectionError(f"nothing answers {operation}")
         reply: dict[str, Any] = json.loads(await reader.readexactly(int(line.split()[-1])))

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, ExitStack
 from itertools import permutations
 from typing import Self
 
-from natsoc.testing._api import Denied, delete_stream, jetstream
+from natsoc.testing._api import NeedsCredentials, delete_stream, jetstream
 from natsoc.testing._ports import HOST, reserve_port
 from natsoc.testing._relay import Relay
 from natsoc.testing._server import Server
@@ -190,7 +190,7 @@ class Cluster:
         # Placement also needs each node's statistics, which no monitoring page shows arriving.
         try:
             await until(places_a_stream, failure)
-        except Denied:
+        except NeedsCredentials:
             return
         await delete_stream(self.url, _PROBE)
 

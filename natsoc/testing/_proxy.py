@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from natsoc.testing._api import parse_url
-from natsoc.testing._frames import Framer
+from natsoc.testing._frames import OperationSplitter
 from natsoc.testing._ports import HOST
 from natsoc.testing._relay import Direction, Relay, Sieve
 
-_Action = Literal["pass", "drop", "cut"]
+_Treatment = Literal["pass", "drop", "cut"]
 
 
 @dataclass
-class _Rule:
+class _ArmedFault:
     direction: Direction
     containing: bytes
-    action: _Action
+    action: _Treatment
     remaining: int
     fired: asyncio.Future[None] = field(default_factory=asyncio.Future)
 
@@ -35,7 +35,7 @@ class FaultProxy:
     def __init__(self, url: str) -> None:
         self._target = parse_url(url)
         self._relay = Relay(self._target.hostname or HOST, self._target.port or 4222, self._sieve)
-        self._rules: list[_Rule] = []
+        self._rules: list[_ArmedFault] = []
         self._recordings: dict[object, list[str]] = {}
 
     async def __aenter__(self) -> Self:
@@ -103,17 +103,17 @@ class FaultProxy:
             del self._recordings[token]
 
     def _arm(
-        self, direction: Direction, containing: bytes | str, action: _Action, count: int
+        self, direction: Direction, containing: bytes | str, action: _Treatment, count: int
     ) -> asyncio.Future[None]:
         if count < 1:
             raise ValueError(f"count must be at least 1, not {count}")
         text = containing.encode() if isinstance(containing, str) else containing
-        rule = _Rule(direction, text, action, count)
+        rule = _ArmedFault(direction, text, action, count)
         self._rules = [*(armed for armed in self._rules if not armed.fired.done()), rule]
         return rule.fired
 
     def _sieve(self, direction: Direction) -> Sieve:
-        framer = Framer()
+        framer = OperationSplitter()
 
         def sieve(data: bytes) -> tuple[bytes, bool]:
             passed: list[bytes] = []
@@ -127,11 +127,11 @@ class FaultProxy:
 
         return sieve
 
-    def _judge(self, direction: Direction, subject: str, frame: bytes) -> _Action:
+    def _judge(self, direction: Direction, subject: str, frame: bytes) -> _Treatment:
         if direction == "requests":
             for recording in self._recordings.values():
                 recording.append(subject)
-        action: _Action = "pass"
+        action: _Treatment = "pass"
         for rule in self._rules:
             if rule.direction != direction or rule.fired.done() or rule.containing not in frame:
                 continue

@@ -87,8 +87,8 @@ class _Link:
         self.is_cut = False
         self.closed: asyncio.Future[None] = asyncio.Future()
         self._socket = client
-        self._client = _End(self, "requests")
-        self._target = _End(self, "replies")
+        self._client = _Socket(self, "requests")
+        self._target = _Socket(self, "replies")
         self._opening = asyncio.create_task(self._open())
         self._opening.add_done_callback(self._opened)
 
@@ -120,7 +120,7 @@ class _Link:
         self.flow()
 
 
-class _End(asyncio.Protocol):
+class _Socket(asyncio.Protocol):
     """One connection of a link, with what has arrived on it and not been passed on."""
 
     def __init__(self, link: _Link, direction: Direction) -> None:
@@ -132,7 +132,7 @@ class _End(asyncio.Protocol):
         self._ended = False
         self._congested = False
 
-    def pass_to(self, other: _End) -> None:
+    def pass_to(self, other: _Socket) -> None:
         stalled = self._direction in self._link.relay.stalled
         if other._ended:
             self._held.clear()

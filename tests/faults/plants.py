@@ -185,11 +185,11 @@ def forgetful_saga() -> None:
 def trusted_index() -> None:
     """A timer fires when its index says so, and does not ask the aggregate again."""
     from natsoc import atomically
-    from natsoc._workflows.rule import Look, Rule
+    from natsoc._workflows.rule import DueCheck, Rule
 
     async def fire_at_once(self, id, now):
         await atomically(self.repository.store.log, lambda unit: self.work(unit, id, now))
-        return Look(True, None)
+        return DueCheck(True, None)
 
     patch.object(Rule, "look", fire_at_once).start()
 

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from natsoc._format.checkpoints import ParkedEvents, StoredCheckpoint
-from natsoc._format.record import Mark, Record
+from natsoc._format.record import Locator, Record
 from natsoc._format.tokens import Origin, Position
 from natsoc._projections.jobs import Failure, Item, Rules, calls_of
 from natsoc._projections.parking import Parking, ParkingLimits, Reason
-from natsoc._projections.retries import Retries
-from natsoc._projections.schedule import Schedule, Verdict
+from natsoc._projections.retries import ParkedRetries
+from natsoc._projections.schedule import Ruling, Schedule
 
 ORIGIN = Origin.of("S", None)
 ROOMY = ParkingLimits(10**6)
@@ -62,14 +62,16 @@ class World:
         if self.unread and not self.schedule.is_full:
             commit = self.unread.pop(0)
             before = commit[0][0] - 1
-            items = [Item(record(n), ("store", id), Mark(before, before)) for n, id in commit if id]
-            self.schedule.add(items, Mark(commit[-1][0], commit[-1][0]))
+            items = [
+                Item(record(n), ("store", id), Locator(before, before)) for n, id in commit if id
+            ]
+            self.schedule.add(items, Locator(commit[-1][0], commit[-1][0]))
 
     def take(self):
         if job := self.schedule.take(self.now, 0):
             if job.retries:
                 parked = job.retries
-                job.rounds = [[Item(record(parked.sequences[0]), ("store", parked.id), Mark(0))]]
+                job.rounds = [[Item(record(parked.sequences[0]), ("store", parked.id), Locator(0))]]
             self.jobs.append(job)
         assert len(self.jobs) <= self.rules.concurrency
         in_hand = [{i.aggregate for items in job.rounds for i in items} for job in self.jobs]
@@ -80,7 +82,7 @@ class World:
             job = self.jobs.pop(self.random.randrange(len(self.jobs)))
             if failure := job.failure or self.attempt(job):
                 self.schedule.count(job, failure, 0)
-                verdict = Verdict(skip=self.chance(0.1), counts=True, pause=1)
+                verdict = Ruling(skip=self.chance(0.1), counts=True, pause=1)
                 outcome = self.schedule.settle(job, failure, self.now, 0, verdict)
                 if outcome == "skipped":
                     self.skipped |= {item.record.sequence for item in failure.items}
@@ -216,7 +218,7 @@ def schedule_of(ids, concurrency=1, batch_size=1, data=b""):
     )
     for sequence, id in enumerate(ids, 1):
         schedule.add(
-            [Item(record(sequence, data), ("store", id), Mark(sequence - 1))], Mark(sequence)
+            [Item(record(sequence, data), ("store", id), Locator(sequence - 1))], Locator(sequence)
         )
     return schedule
 
@@ -242,7 +244,7 @@ def test_only_unfinished_events_fill_the_look_ahead_by_their_number_or_size():
     schedule.take(0, 0)
     for sequence in range(2, 1000):
         schedule.add(
-            [Item(record(sequence), ("store", "other"), Mark(sequence - 1))], Mark(sequence)
+            [Item(record(sequence), ("store", "other"), Locator(sequence - 1))], Locator(sequence)
         )
         job = schedule.take(0, 0)
         job.done = 1
@@ -260,13 +262,13 @@ def test_aggregates_that_keep_failing_slowly_let_the_others_have_a_turn():
             failure = schedule.blame(job, ValueError(), job.rounds[0])
             tried.add(failure.record.sequence)
             schedule.count(job, failure, 0)
-            schedule.settle(job, failure, now, 0, Verdict(skip=False, counts=True, pause=5))
+            schedule.settle(job, failure, now, 0, Ruling(skip=False, counts=True, pause=5))
     assert tried == set(range(1, 9))
 
 
 def test_the_pauses_of_a_parked_aggregate_grow_to_a_minute():
     key, now, pauses = ("store", "a"), 0, []
-    retries = Retries([key], 1)
+    retries = ParkedRetries([key], 1)
     for _ in range(8):
         assert retries.take(now, False) == key
         retries.end(key, now, now, failed=True)
@@ -277,7 +279,7 @@ def test_the_pauses_of_a_parked_aggregate_grow_to_a_minute():
 
 
 def test_retries_that_fail_slowly_leave_half_of_the_time_to_other_events():
-    retries = Retries([("store", id) for id in "abc"], 1)
+    retries = ParkedRetries([("store", id) for id in "abc"], 1)
     first = retries.take(0, True)
     assert retries.take(0, False) is None
     retries.end(first, 0, 10, failed=True)

@@ -31,7 +31,7 @@ from natsoc._domain.digest.bytecode import read_bytecode
 from natsoc._domain.digest.objects import as_first_seen, cells_of, content_of
 from natsoc._domain.digest.schemas import describe_schema
 from natsoc._domain.digest.usage import Usage
-from natsoc._domain.digest.values import Values, hash_texts
+from natsoc._domain.digest.values import ValueDescriber, hash_texts
 
 _NOT_BEHAVIOUR = frozenset(
     {"__file__", "__path__", "__name__", "__package__", "__module__", "__spec__", "__loader__"}
@@ -55,7 +55,7 @@ def digest_code(
     usage = Usage()
     while True:
         known = usage.copy()
-        reader = _Reader(application, usage)
+        reader = _CodeReading(application, usage)
         texts = [
             f"{sys.implementation.name} {sys.version_info[:2]}",
             reader.values.describe_all(roots),
@@ -67,11 +67,11 @@ def digest_code(
             return hash_texts(texts)[:16]
 
 
-class _Reader:
+class _CodeReading:
     """One reading of the code, which adds to `usage` as it goes."""
 
     def __init__(self, application: Application, usage: Usage) -> None:
-        self.values = Values(application, usage, self._label)
+        self.values = ValueDescriber(application, usage, self._label)
         self._application = application
         self._usage = usage
         self._labels: dict[int, tuple[object, str]] = {}

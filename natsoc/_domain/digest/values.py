@@ -35,7 +35,7 @@ def hash_texts(texts: Iterable[str]) -> str:
     return sha256("\n".join(texts).encode(errors="surrogatepass")).hexdigest()
 
 
-class Values:
+class ValueDescriber:
     """For a function, a class or a module, the description is what `label` gives."""
 
     def __init__(self, application: Application, usage: Usage, label: Callable[[Any], str]) -> None:

@@ -35,7 +35,7 @@ def find_clear(
     unmarked = [name for name in stored if name not in marked]
     clear = []
     for mark in marks:
-        field = _Field(payload, mark, revision)
+        field = _StoredField(payload, mark, revision)
         try:
             value = field.value_in(stored)
         except Exception:  # An upcast may not take an old replacement.
@@ -49,7 +49,7 @@ def find_clear(
 
 
 @dataclass(frozen=True, slots=True)
-class _Field:
+class _StoredField:
     payload: Payload[Any]
     mark: Mark
     revision: int

@@ -10,7 +10,7 @@ from pydantic_core import SchemaValidator, core_schema, to_jsonable_python
 from natsoc._domain.event import Event
 from natsoc._domain.personal.nested import HOW, declared, holds_mark
 from natsoc._domain.personal.personal import Personal, traces_in
-from natsoc._domain.schema import Node, input_names, model_node, nodes, own_fields
+from natsoc._domain.schema import SchemaNode, input_names, model_node, nodes, own_fields
 from natsoc._errors import InvalidInput
 
 
@@ -34,7 +34,7 @@ class Mark(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Field:
+class _DeclaredField:
     cls: type[Event]
     name: str
 
@@ -48,7 +48,7 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
     marks = []
     unclaimed = traces_in(everywhere)
     for name, info in cls.model_fields.items():
-        field = _Field(cls, name)
+        field = _DeclaredField(cls, name)
         found = _marks_on(info)
         if Personal in info.metadata:
             raise field.refuse(f"has Personal with no replacement; {HOW}")
@@ -73,7 +73,7 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
         )
     for mark in marks:
         if any(mark.field == other.owner for other in marks):
-            raise _Field(cls, mark.field).refuse(
+            raise _DeclaredField(cls, mark.field).refuse(
                 "is Personal, so it cannot be an owner, whose id stays readable; use random ids"
             )
         _refuse_other_ways(cls, mark)
@@ -90,7 +90,7 @@ def _has_serializer(cls: type[Event]) -> bool:
 
 def _refuse_other_ways(cls: type[Event], mark: Mark) -> None:
     """By which the marked value would also get into an unmarked member."""
-    field = _Field(cls, mark.field)
+    field = _DeclaredField(cls, mark.field)
     names = {mark.field, mark.member, *mark.inputs}
     if cls.model_config.get("extra") == "allow" and (len(names) > 1 or cls.model_computed_fields):
         raise field.refuse(
@@ -126,7 +126,7 @@ def _marks_on(info: FieldInfo) -> list[Personal]:
     return [each for each in info.metadata if isinstance(each, Personal)]
 
 
-def _check(field: _Field, mark: Personal) -> Mark:
+def _check(field: _DeclaredField, mark: Personal) -> Mark:
     fields = field.cls.model_fields
     node = own_fields(field.cls)[field.name]
     if mark._owner is not None and mark._owner not in fields:
@@ -145,7 +145,7 @@ def _check(field: _Field, mark: Personal) -> Mark:
     return Mark(field.name, member, inputs, replacement, stored, owner, owner_member)
 
 
-def _validate(field: _Field, node: Node, replacement: object) -> object:
+def _validate(field: _DeclaredField, node: SchemaNode, replacement: object) -> object:
     """By the field alone. Each write tries the replacement in its whole event too."""
     schema, whole = node["schema"], field.cls.__pydantic_core_schema__
     if whole["type"] == "definitions":

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from natsoc._domain.schema import Node
+from natsoc._domain.schema import SchemaNode
 from natsoc._errors import InvalidInput
 
 _TRACES = "natsoc_personal"
@@ -48,6 +48,6 @@ def _unchanged(value: object) -> object:
     return value
 
 
-def traces_in(among: Iterable[Node]) -> set[object]:
+def traces_in(among: Iterable[SchemaNode]) -> set[object]:
     """One for each use of a mark. A schema can hold several copies of its parts."""
     return {trace for node in among for trace in (node.get("metadata") or {}).get(_TRACES, ())}

@@ -42,7 +42,7 @@ _CHANGED = Unreadable(
 )
 
 
-Key = bytes | Unreadable | None
+FoundKey = bytes | Unreadable | None
 """`None` if it has been destroyed."""
 
 
@@ -66,11 +66,11 @@ class Keys(ABC):
     @abstractmethod
     async def to_read(
         self, names: Collection[str], deadline: Deadline, *, confirm: bool
-    ) -> Mapping[str, Key]:
+    ) -> Mapping[str, FoundKey]:
         """Without `confirm`, a cached key is given although it may have been destroyed since."""
 
     @abstractmethod
-    async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> Key:
+    async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> FoundKey:
         """It is stored when this returns. It is made, unless an event has used it already."""
 
     @staticmethod

@@ -21,7 +21,7 @@ from natsoc._format.zones import Zones
 
 
 @dataclass(slots=True, kw_only=True)
-class _Known:
+class _ClassFacts:
     """What each event needs of its class. A model's own attributes are slow to look up."""
 
     dump: Callable[..., bytes]
@@ -42,7 +42,7 @@ class Payload(Generic[E]):
         self.may_have_times = True
         self.runs_own_code = True
         """Such as a validator or a serializer."""
-        self._known: _Known | None = None
+        self._known: _ClassFacts | None = None
         self._quotes_values = quotes_values
 
     def write(self, event: E) -> tuple[bytes, E, Zones | None]:
@@ -107,7 +107,7 @@ class Payload(Generic[E]):
         event: E = self.cls.__pydantic_validator__.validate_json(data)
         return event
 
-    def _judge(self, known: _Known, default: FactoryDefault, others: dict[str, Any]) -> None:
+    def _judge(self, known: _ClassFacts, default: FactoryDefault, others: dict[str, Any]) -> None:
         if default.varies(others):
             raise Changed(
                 f"it lacks the field {default.field}, whose default_factory gives another value at "
@@ -135,12 +135,12 @@ class Payload(Generic[E]):
             )
         return event
 
-    def _look_at_class(self) -> _Known:
+    def _look_at_class(self) -> _ClassFacts:
         cls = self.cls
         types = schema.types_in(cls)
         self.runs_own_code = schema.runs_own_code(cls)
         self.may_have_times = self.runs_own_code or not types.isdisjoint({"datetime", "time"})
-        self._known = _Known(
+        self._known = _ClassFacts(
             dump=cls.__pydantic_serializer__.to_json,
             load=cls.__pydantic_validator__.validate_json,
             has_decimals="decimal" in types,
@@ -167,7 +167,7 @@ def _same_instants(before: Any, after: Any) -> bool:
     return bool(losses) and all(loss.keeps_value for loss in losses)
 
 
-def _has_losses(event: E, again: E, known: _Known) -> bool:
+def _has_losses(event: E, again: E, known: _ClassFacts) -> bool:
     before = vars(event)
     after = vars(again)
     for name in known.doubtful_fields:

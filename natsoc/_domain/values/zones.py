@@ -21,7 +21,7 @@ from natsoc._format.zones import Zones
 
 T = TypeVar("T")
 Time: TypeAlias = datetime | time
-_Change: TypeAlias = Callable[[Time, str | None], Time]
+_ChangeTime: TypeAlias = Callable[[Time, str | None], Time]
 """It gets a time, and the name of the nearest field that holds it: `None` within a default."""
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -132,7 +132,7 @@ def _times_in(value: object) -> list[tuple[Time, str | None]]:
     return found
 
 
-def _change_times(value: Any, field: str | None, change: _Change) -> Any:
+def _change_times(value: Any, field: str | None, change: _ChangeTime) -> Any:
     if type(value) in _TIMELESS:
         return value
     if isinstance(value, datetime | time):
@@ -176,7 +176,7 @@ def _with_items(value: Any, items: list[Any]) -> Any:
     return getattr(kind, "_make", kind)(items)  # `_make` is a named tuple's.
 
 
-def _change_fields(value: Any, names: list[str], is_default: bool, change: _Change) -> Any:
+def _change_fields(value: Any, names: list[str], is_default: bool, change: _ChangeTime) -> Any:
     defaults = set(names) if is_default else set()
     if isinstance(value, BaseModel):
         unset = set(names) - value.model_fields_set

@@ -28,7 +28,7 @@ from natsoc._wire.stream_api import StreamApi, at_sequence, short_of
 _BEHIND_SECONDS = 3.0
 """A leader can be behind for a moment: a new one, or a deposed one whose lease has yet to end."""
 
-_Witness = tuple[int, Record | str]
+_SeenMessage = tuple[int, Record | str]
 """A message's sequence; and its record, or else the header lines that it was sent with."""
 
 
@@ -47,7 +47,7 @@ class Continuity(Look):
         """Every read includes this sequence: the newest that this log has written or seen."""
         self.reached = stream.last_sequence
         """A sequence that the stream is known to have reached."""
-        self._witness: _Witness = 0, ""
+        self._witness: _SeenMessage = 0, ""
         """The newest message that a cache can rest on. A stream that has it has all before it."""
         self._is_replaced = False
         self._short_since: float | None = None
@@ -111,7 +111,7 @@ class Continuity(Look):
             raise short_of(now.name, now.last_sequence, reached)
         return True
 
-    async def _has_another_message(self, witness: _Witness, deadline: Deadline) -> bool:
+    async def _has_another_message(self, witness: _SeenMessage, deadline: Deadline) -> bool:
         sequence, message = witness
         if not sequence:
             return False

@@ -37,7 +37,7 @@ class Lookup(Enum):
     SCAN = "whether any message since the first send has that id"
 
 
-Action = Receipt | StaleGuard | Lookup | Literal["resend", "reject"]
+NextAction = Receipt | StaleGuard | Lookup | Literal["resend", "reject"]
 
 
 class Known(NamedTuple):
@@ -100,7 +100,7 @@ class Known(NamedTuple):
         return self._replace(lookup_failed=True, unanswered=self.unanswered or cut)
 
 
-def next_action(known: Known) -> Action:
+def next_action(known: Known) -> NextAction:
     if known.found:
         return known.found
     if not known.lookup_failed:

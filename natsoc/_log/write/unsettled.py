@@ -12,7 +12,7 @@ _MOST_BYTES = 32 * 2**20
 _ENTRY_BYTES = 1000
 
 
-class _Entry(NamedTuple):
+class _SentCommit(NamedTuple):
     commit: Commit
     batch: list[Commit]
     before: int
@@ -23,7 +23,7 @@ class Unsettled:
     """It keeps the latest."""
 
     def __init__(self) -> None:
-        self._by_id: OrderedDict[str, _Entry] = OrderedDict()
+        self._by_id: OrderedDict[str, _SentCommit] = OrderedDict()
         self._size = 0
 
     def add(self, commit: Commit, batch: Batch) -> None:
@@ -32,7 +32,7 @@ class Unsettled:
         self.forget(commit.message_id)
         sent = batch.as_sent()
         copy = sent[batch.commits.index(commit)]
-        self._by_id[commit.message_id] = _Entry(copy, sent, batch.before)
+        self._by_id[commit.message_id] = _SentCommit(copy, sent, batch.before)
         self._size += commit.size + _ENTRY_BYTES
         while self._size > _MOST_BYTES:
             self.forget(next(iter(self._by_id)))
