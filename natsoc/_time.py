@@ -8,22 +8,56 @@ from typing import NamedTuple, Self
 
 
 class Backoff(NamedTuple):
-    """Pauses that double with each attempt, and are random so that rivals fall out of step."""
+    """Pauses that grow with each failure, and are random so that rivals fall out of step."""
 
     first: float
     longest: float
+    growth: float = 2.0
 
-    def seconds(self, attempt: int) -> float:
-        return min(self.longest, self.first * 2.0 ** min(attempt, 30)) * random.uniform(0.3, 1)
+    def seconds(self, earlier_pauses: int) -> float:
+        longest = min(self.longest, self.first * self.growth ** min(earlier_pauses, 30))
+        return longest * random.uniform(0.3, 1)
 
-    async def pause(self, attempt: int, at_most: float = math.inf) -> None:
-        await asyncio.sleep(min(self.seconds(attempt), at_most))
+    async def pause(self, earlier_pauses: int, at_most: float = math.inf) -> None:
+        await asyncio.sleep(min(self.seconds(earlier_pauses), at_most))
 
 
 AFTER_REQUEST = Backoff(0.001, 0.1)
+WHILE_SERVERS_CATCH_UP = Backoff(0.004, 0.1, growth=4)
 AFTER_CONFLICT = Backoff(0.002, 0.2)
-AFTER_OUTAGE = Backoff(0.025, 1)
-AFTER_HANDLER_FAILURE = Backoff(0.025, 5)
+AFTER_OUTAGE = Backoff(0.05, 1)
+AFTER_HANDLER_FAILURE = Backoff(0.05, 5)
+
+
+class RetryLoop:
+    """The one loop that backs off. `async for` gives the number of failures in a row so far.
+
+    The first round begins at once. Each later one follows a pause, unless `reset` was called.
+    The loop ends when a pause reaches `until`, a time of the monotonic clock.
+    """
+
+    __slots__ = ("_backoff", "_failures", "_until")
+
+    def __init__(self, backoff: Backoff, until: float = math.inf) -> None:
+        self._backoff = backoff
+        self._until = until
+        self._failures = 0
+
+    def reset(self) -> None:
+        """This round has not failed."""
+        self._failures = 0
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> int:
+        failures = self._failures
+        if failures:
+            await self._backoff.pause(failures - 1, self._until - monotonic())
+            if monotonic() >= self._until:
+                raise StopAsyncIteration
+        self._failures += 1
+        return failures
 
 
 class Deadline(NamedTuple):
@@ -57,5 +91,8 @@ class Deadline(NamedTuple):
     def remaining(self) -> float:
         return max(0.0, self.at - monotonic())
 
-    async def back_off(self, attempt: int) -> None:
-        await AFTER_REQUEST.pause(attempt, self.remaining)
+    def retry_loop(
+        self, backoff: Backoff = AFTER_REQUEST, *, keep_margin: bool = False
+    ) -> RetryLoop:
+        """A loop that ends at this deadline, or with `keep_margin` that long before it."""
+        return RetryLoop(backoff, self.at - self.margin if keep_margin else self.at)

@@ -9,6 +9,7 @@ from natsoc._cli.causes import Cause, describe_raise, why_undecodable
 from natsoc._cli.dropped import Dropped
 from natsoc._cli.terminal import plural
 from natsoc._domain.event import Event
+from natsoc._domain.history.fold import NoState
 from natsoc._domain.history.states import States
 from natsoc._domain.personal.sealing import Opened, Secrets
 from natsoc._domain.personal.split import join
@@ -186,9 +187,9 @@ class _TrialStates:
             state = states.pop(aggregate) if aggregate in states else self._initial().lend()
             if event is not None:
                 step = "evolve"
-                state = self._fold.evolve(state, event)
-                if state is None and not self._fold.none_is_a_state:
-                    return _RETURNS_NONE
+                state = self._fold.after(state, event)
+        except NoState:
+            return _RETURNS_NONE
         except _FAILURES as error:
             cure = "accept all stored events" if step == "evolve" else "return a copyable state"
             return Cause(f"{step} {describe_raise(error)}", f"make {step} {cure}")

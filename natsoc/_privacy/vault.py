@@ -4,10 +4,10 @@ An entry is absent, then a key, and at last a tombstone. Each step is a compare-
 can bring a destroyed key back, or replace one that a writer may have.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from natsoc._cache import Cache
 from natsoc._domain.personal.sealing import FoundKey, Keys, Unreadable
 from natsoc._errors import Unavailable, Unsupported
 from natsoc._format.personal import key_entry, wrapped_key
@@ -36,7 +36,7 @@ class Vault(Keys):
     bucket: Bucket
     masters: cipher.MasterKeys
     replicas: Replicas
-    _cache: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
+    _cache: Cache[str, bytes] = field(default_factory=lambda: Cache(CACHED_KEYS))
     _confirmed: tuple[str, int] = ("", 0)
     """When the bucket was created, and a revision. No cached key was destroyed up to there."""
     _is_fit: bool = False
@@ -58,9 +58,8 @@ class Vault(Keys):
             confirm = False
         found: dict[str, FoundKey] = {}
         for name in () if confirm else names:
-            if key := cache.get(name):
+            if key := cache.use(name):
                 found[name] = key
-                cache.move_to_end(name)
         if len(found) < len(names):
             found |= await self._fetch([name for name in names if name not in found], deadline)
         return found
@@ -108,16 +107,16 @@ class Vault(Keys):
 
         `change` gives the new value, or `None` to leave it. Returns whether one was stored.
         """
-        attempt = 0
-        while value := change(entry):
+        async for failures in deadline.retry_loop(keep_margin=True):
+            if failures:
+                entry = await self.bucket.get(name, deadline)
+            value = change(entry)
+            if not value:
+                return False
             revision = entry.sequence if entry else 0
             if await self.bucket.put(name, value, deadline, revision=revision):
                 return True
-            if deadline.remaining <= deadline.margin:
-                raise Unavailable(f"cannot write the key {name} to {self.bucket.name}; try later")
-            await deadline.back_off(attempt := attempt + 1)
-            entry = await self.bucket.get(name, deadline)
-        return False
+        raise Unavailable(f"cannot write the key {name} to {self.bucket.name}; try later")
 
     async def describe(self, deadline: Deadline) -> Stream | None:
         """For an erasure or a rotation, which must miss no key and leave no old value."""
@@ -158,9 +157,7 @@ class Vault(Keys):
         if not isinstance(key, bytes):
             self._cache.pop(name, None)
         elif confirmed is self._confirmed:
-            self._cache[name] = key
-            if len(self._cache) > CACHED_KEYS:
-                self._cache.popitem(last=False)
+            self._cache.keep(name, key)
         return key
 
     async def _catch_up(self, wanted: int, deadline: Deadline) -> None:

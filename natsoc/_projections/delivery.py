@@ -142,7 +142,7 @@ class Delivery:
         skip = not isinstance(error, ParkingFull) and (
             await term.definition.ask_on_error(error, record, attempt) == "skip"
         )
-        pause = AFTER_HANDLER_FAILURE.seconds(attempt)
+        pause = AFTER_HANDLER_FAILURE.seconds(attempt - 1)
         self._settle(failure, Ruling(skip, counts, pause, isinstance(error, Crashed)))
 
     def _settle(self, failure: Failure, verdict: Ruling) -> None:

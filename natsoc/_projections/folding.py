@@ -9,11 +9,11 @@ if the next event goes on from it. If not, the aggregate's history is read again
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
+from natsoc._cache import Cache
 from natsoc._domain.codec import unescaped_id
 from natsoc._domain.event import E, Recorded
 from natsoc._domain.history.events import open_history
@@ -77,9 +77,8 @@ class Folding(Generic[S, E]):
         self._codec = self._states.codec
         self._derive = derive
         self._session = session
-        self._size = max(RECENT, self._states.cache_size)
-        self._recent: OrderedDict[str, _Folded[S]] = OrderedDict()
-        self._long: OrderedDict[str, _Folded[S]] = OrderedDict()
+        self._recent: Cache[str, _Folded[S]] = Cache(max(RECENT, self._states.cache_size))
+        self._long: Cache[str, _Folded[S]] = Cache(LONG)
         self._knows_all = stored.sequence == 0 and not stored.ahead
         """Whether an aggregate that is not kept must be new."""
         self._parked = {each.full_id for each in stored.parked}
@@ -264,10 +263,7 @@ class Folding(Generic[S, E]):
             return None
         if codec.sealing and folded.owners is not None:
             folded.owners |= codec.owners_shown(record, secrets)
-        fold = self._states.fold
-        folded.state = fold.evolve(folded.state, event)
-        if folded.state is None:
-            fold.check_none(event)
+        folded.state = self._states.fold.after(folded.state, event)
         return Recorded(record, event, codec.store, id, version)
 
     def _value(self, id: str, folded: _Folded[S], event: Recorded[E]) -> Derived:
@@ -278,15 +274,12 @@ class Folding(Generic[S, E]):
 
     def _keep(self, id: str, folded: _Folded[S]) -> None:
         self._long.pop(id, None)
-        self._recent[id] = folded
-        self._recent.move_to_end(id)
-        if len(self._recent) > self._size:
+        dropped = self._recent.keep(id, folded)
+        if dropped:
             self._knows_all = False
-            id, oldest = self._recent.popitem(last=False)
+            oldest_id, oldest = dropped
             if oldest.version >= _LONG_HISTORY:
-                self._long[id] = oldest
-                if len(self._long) > LONG:
-                    self._long.popitem(last=False)
+                self._long.keep(oldest_id, oldest)
 
     def _forget(self, id: str) -> None:
         self._recent.pop(id, None)

@@ -10,7 +10,7 @@ from natsoc._projections.jobs import Item
 from natsoc._projections.source import CommitPage, CommitSource
 from natsoc._projections.term import Term
 from natsoc._telemetry import logger
-from natsoc._time import AFTER_OUTAGE
+from natsoc._time import AFTER_OUTAGE, RetryLoop
 
 
 class Intake:
@@ -34,8 +34,10 @@ class Intake:
             self._room.set()
 
     async def run(self) -> None:
-        failures = 0
-        while not self._is_at_end:
+        retries = RetryLoop(AFTER_OUTAGE)
+        async for failures in retries:
+            if self._is_at_end:
+                break
             try:
                 has_news = await self._read_page()
             except Replaced:
@@ -44,10 +46,10 @@ class Intake:
                 self.gap = None if self._is_at_end else gap
                 has_news = True
             except Unavailable as error:
-                await self._ride_out(error, failures := failures + 1)
+                await self._note_outage(error)
                 continue
+            retries.reset()
             if has_news or failures or not self.has_read:
-                failures = 0
                 self._note_read()
                 await asyncio.sleep(0)  # The handler starts, and the next page is read as it waits.
         self._note_read()
@@ -63,7 +65,8 @@ class Intake:
         self._term.health.clear(Outage.STREAM)
         self._term.changed.set()
 
-    async def _ride_out(self, error: Unavailable, failures: int) -> None:
+    async def _note_outage(self, error: Unavailable) -> None:
+        """Raises unless this worker should wait for the outage to end."""
         term = self._term
         if term.session.closed:
             raise error
@@ -73,7 +76,6 @@ class Intake:
             raise error
         logger.warning("projection %s will try again: %r", term.state.name, error)
         term.health.note(Outage.STREAM, error)
-        await AFTER_OUTAGE.pause(failures)
 
     async def _read_page(self) -> bool:
         """Whether there was anything new."""

@@ -20,7 +20,7 @@ from natsoc._projections.sink import TargetLost
 from natsoc._projections.state import ProjectionState
 from natsoc._projections.stores import Leg
 from natsoc._telemetry import logger
-from natsoc._time import AFTER_HANDLER_FAILURE
+from natsoc._time import AFTER_HANDLER_FAILURE, RetryLoop
 
 _PAUSE_SECONDS = 0.005
 """Between two writes of a checkpoint that lists unfinished events, which can be many."""
@@ -97,8 +97,10 @@ class Recorder:
 
     async def keep_saving(self, on_save: Callable[[], None]) -> None:
         """For all that no job's own step stores."""
-        attempt = 0
-        while await self.wanted.wait():
+        retries = RetryLoop(AFTER_HANDLER_FAILURE)
+        async for failures in retries:
+            if not failures:
+                await self.wanted.wait()
             self.wanted.clear()
             before = self.lease.stored
             try:
@@ -110,9 +112,9 @@ class Recorder:
             except (Deposed, TargetLost):
                 raise
             except Exception as error:
-                await self._recover(error, attempt := attempt + 1)
+                await self._note_failed_save(error, failures + 1)
                 continue
-            attempt = 0
+            retries.reset()
             if self.lease.stored is not before:
                 on_save()
                 if self.state.store.idempotent and not self.schedule.is_idle:
@@ -120,7 +122,7 @@ class Recorder:
                 elif self.lease.stored.ahead:
                     await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _recover(self, error: Exception, attempt: int) -> None:
+    async def _note_failed_save(self, error: Exception, attempt: int) -> None:
         self.state.check_connected()
         stored = self.lease.stored
         record = self.last_passed
@@ -130,8 +132,6 @@ class Recorder:
             self.health.note(Outage.CHECKPOINT, error, stuck)
             log_failure(self.state.name, error, record, attempt)
             await self.state.definition.ask_on_error(error, record, attempt)
-        await AFTER_HANDLER_FAILURE.pause(attempt)
-        self.wanted.set()
 
 
 def log_failure(name: str, error: Exception, record: Record, attempt: int) -> None:

@@ -99,7 +99,7 @@ class Refresh:
         if failure:
             self._failures += 1
             term.health.note(self, *failure)
-            self._due = monotonic() + AFTER_HANDLER_FAILURE.seconds(self._failures)
+            self._due = monotonic() + AFTER_HANDLER_FAILURE.seconds(self._failures - 1)
         else:
             self._failures = 0
             term.health.clear(self)

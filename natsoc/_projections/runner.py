@@ -238,7 +238,7 @@ class Runner:
             return
         async with asyncio.timeout(patience) as startup:
             if failures:
-                await AFTER_OUTAGE.pause(failures)
+                await AFTER_OUTAGE.pause(failures - 1)
             term = await self._take_lease(startup)
 
         async def step_down() -> None:

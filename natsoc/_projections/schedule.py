@@ -142,9 +142,9 @@ class Schedule:
         if self.rules.concurrency > 1:
             for item in items:
                 self._bytes += stored_size(item.record)
-                self._lane_for(item.aggregate, item).items.append(item)
+                self._track_for(item.aggregate, item).items.append(item)
         elif items:
-            self._lane_for(None, items[0]).items.extend(items)
+            self._track_for(None, items[0]).items.extend(items)
         self._read = end
 
     def take(self, now: float, time: int) -> Job | None:
@@ -362,7 +362,7 @@ class Schedule:
         """By an earlier worker, ahead of the checkpoint."""
         return sequence <= self._furthest.sequence and sequence not in self._left_over
 
-    def _lane_for(self, key: AggregateKey | None, first: Item) -> Track:
+    def _track_for(self, key: AggregateKey | None, first: Item) -> Track:
         if (track := self._tracks.get(key)) is None:
             track = self._tracks[key] = Track(key)
             self._ready.set(track, first.record.sequence)

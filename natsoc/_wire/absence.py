@@ -10,7 +10,7 @@ from time import monotonic
 from natsoc._errors import Unavailable
 from natsoc._format.record import Record
 from natsoc._tasks import run_together
-from natsoc._time import Deadline
+from natsoc._time import WHILE_SERVERS_CATCH_UP, Deadline
 from natsoc._wire.stream_api import Query, StreamApi, last_match, next_match
 
 RECENT_SECONDS = 1.0
@@ -79,21 +79,18 @@ async def confirm_none(
     api: StreamApi, query: Query, deadline: Deadline, reach: int = 0
 ) -> Record | None:
     """For a query that got "none": `None` if that is so, or a match that has been stored since."""
-    grace, attempt = None, 0
-    while await _has_match(api, query, deadline, reach):
-        if grace and grace.passed:
-            raise Unavailable(
-                f"stream {api.stream} has messages that its server does not find, most likely "
-                "since it is out of file descriptors; see its log, and raise its limit of open "
-                "files"
-            )
-        # For a moment, the count and the answer can come from two leaders.
-        grace = grace or Deadline.after(min(api.connection.max_silence, deadline.remaining / 2))
+    if not await _has_match(api, query, deadline, reach):
+        return None
+    # For a moment, the count and the answer can come from two leaders.
+    grace = Deadline.after(min(api.connection.max_silence, deadline.remaining / 2))
+    async for _ in grace.retry_loop(WHILE_SERVERS_CATCH_UP):
         (record,) = await api.ask_leader([query], deadline)
-        if record:
+        if record or not await _has_match(api, query, deadline, reach):
             return record
-        await grace.back_off(attempt := attempt + 2)
-    return None
+    raise Unavailable(
+        f"stream {api.stream} has messages that its server does not find, most likely since it "
+        "is out of file descriptors; see its log, and raise its limit of open files"
+    )
 
 
 async def _has_match(api: StreamApi, query: Query, deadline: Deadline, reach: int) -> bool:

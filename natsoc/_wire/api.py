@@ -43,25 +43,28 @@ class Api:
         return exchange
 
     async def result(self, exchange: Exchange, deadline: Deadline) -> Json:
-        connection, attempt, cause = self.connection, 0, "no answer"
-        while True:
+        connection = self.connection
+        subject = exchange.request[0]
+        cause = "no answer"
+        was_silent = False
+        async for failures in deadline.retry_loop():
+            has_late_reply = was_silent and exchange.replies
+            if failures and not has_late_reply:
+                if connection.closed:
+                    break
+                exchange = self.resend(exchange, deadline)
             await exchange.done
             answer = _read(exchange)
             if isinstance(answer, dict):
                 return answer
             # The last attempt is often cut short by the deadline, and so tells the least.
-            subject, cause = exchange.request[0], answer or cause
+            cause = answer or cause
             connection.check_permitted(subject)
-            replies = len(exchange.replies)
-            await deadline.back_off(attempt)
-            if exchange.replies and not replies:
-                continue
-            if deadline.passed or connection.closed:
-                raise Unavailable(
-                    f"{subject} got {cause} in time{connection.explain_silence([subject])}"
-                )
-            attempt += 1
-            exchange = self.resend(exchange, deadline)
+            was_silent = not exchange.replies
+        late_answer = _read(exchange)  # It may have come during the last pause.
+        if isinstance(late_answer, dict):
+            return late_answer
+        raise Unavailable(f"{subject} got {cause} in time{connection.explain_silence([subject])}")
 
     def resend(self, earlier: Exchange, deadline: Deadline) -> Exchange:
         silence, costs = self.connection.max_silence, (earlier.cost, earlier.unknown_cost)
@@ -75,8 +78,11 @@ class Api:
 
         It looks before it asks again: on a repeat, 2.12.14 and 2.14.4 can make the stream anew.
         """
-        name, exists, attempt = config["name"], False, 0
-        while True:
+        name = config["name"]
+        exists = False
+        async for failures in deadline.retry_loop():
+            if failures and (info := await self.find_stream(name, deadline)):
+                return info
             try:
                 if not exists:
                     creating = self.start(f"STREAM.CREATE.{name}", config, deadline)
@@ -88,13 +94,9 @@ class Api:
                 exists = error.code == NAME_IN_USE
                 # Once an account's last stream is deleted, the server removes the account's folder
                 # in the background, even from under a stream that is being created.
-                if not exists and (error.code != _NOT_CREATED or attempt >= 2):
+                if not exists and (error.code != _NOT_CREATED or failures >= 2):
                     raise Cures(name, self.domain).refusal(str(error), error.code) from None
-            await deadline.back_off(attempt := attempt + 1)
-            if deadline.passed:
-                raise Unavailable(f"stream {name} was not created in time; try later")
-            if info := await self.find_stream(name, deadline):
-                return info
+        raise Unavailable(f"stream {name} was not created in time; try later")
 
     async def find_stream(self, name: str, deadline: Deadline) -> Json | None:
         try:

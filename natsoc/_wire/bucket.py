@@ -9,7 +9,7 @@ from natsoc._format.headers import to_lines
 from natsoc._format.record import Frame, Record
 from natsoc._format.tokens import Origin
 from natsoc._tasks import run_together
-from natsoc._time import AFTER_REQUEST, Deadline
+from natsoc._time import Deadline
 from natsoc._wire import acks
 from natsoc._wire.absence import confirm_none
 from natsoc._wire.acks import Verdict
@@ -178,8 +178,9 @@ class Bucket:
     async def _send(self, frame: Frame, deadline: Deadline) -> list[acks.Ack]:
         """Resends only what is known to be absent: a cluster's nodes learn of a new bucket late,
         and its leader turns a write away while another to that key is in flight."""
-        connection, answers = self._api.connection, []
-        while True:
+        connection = self._api.connection
+        answers = []
+        async for _ in deadline.retry_loop(keep_margin=True):
             look = await self._ensure(deadline)
             write = acks.Write([frame], deadline.at, connection.max_silence, stream=self._stream)
             await connection.submit(write)
@@ -189,11 +190,11 @@ class Bucket:
             elif write.ack.verdict is Verdict.SILENT:
                 look.note_silence()
             is_busy = write.ack.verdict is Verdict.BUSY and write.ack is not acks.NOT_SENT
-            if not is_busy or deadline.remaining <= deadline.margin:
-                return answers
+            if not is_busy:
+                break
             if write.ack is acks.NO_RESPONDERS:
                 self._exists = False
-            await AFTER_REQUEST.pause(len(answers), deadline.margin / 2)
+        return answers
 
     async def _ensure(self, deadline: Deadline) -> Look:
         while (look := await self._find_look(deadline)) is None:

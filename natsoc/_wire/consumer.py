@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from natsoc._format.record import Record
 from natsoc._tasks import wake
-from natsoc._time import Deadline
+from natsoc._time import AFTER_REQUEST, Deadline
 from natsoc._wire.api import Json
 from natsoc._wire.exchange import Exchange, Wait
 from natsoc._wire.status import reply_status
@@ -85,7 +85,7 @@ class Consumer:
 
     async def take(self) -> list[Record]:
         """What has arrived. Empty after a pull that brought nothing, or once it is broken."""
-        attempt = 0
+        pauses = 0
         while not self._records and not self.broken:
             if self._pull is None:
                 self._start_pull()
@@ -93,7 +93,8 @@ class Consumer:
                 pull, self._pull = self._pull, None
                 if reply_status(_final_status(pull)) == 503 and not self._grace.passed:
                     # No responders: a cluster's nodes learn of a new consumer late.
-                    await self._grace.back_off(attempt := attempt + 1)
+                    await AFTER_REQUEST.pause(pauses, self._grace.remaining)
+                    pauses += 1
                 elif self._was_idle(pull):
                     break
             else:

@@ -23,7 +23,7 @@ from time import monotonic
 from typing import NamedTuple, TypeVar
 
 from natsoc._errors import NatsocError, Unavailable
-from natsoc._time import Deadline
+from natsoc._time import WHILE_SERVERS_CATCH_UP, Deadline
 from natsoc._wire.denials import Denied
 from natsoc._wire.stream import Stream
 from natsoc._wire.stream_api import StreamApi
@@ -119,26 +119,36 @@ class Look:
 
     async def _wait(self, oldest: float, deadline: Deadline, *, for_read: bool) -> None:
         """Until there is a look that was asked for after `oldest`."""
-        name, connection = self.stream.name, self._connection
+        if self._serves(oldest, for_read):
+            return
+        name = self.stream.name
         failure: NatsocError | None = None
-        failures = 0
-        while self._asked < oldest or self._is_on_old_link or (for_read and self._doubt):
-            if failure:
-                await deadline.back_off(failures := failures + 2)
-            if deadline.passed or connection.closed:
-                why = connection.explain_silence(())
-                raise copy(failure or Unavailable(f"stream {name} gave no answer in time{why}"))
+        retries = deadline.retry_loop(WHILE_SERVERS_CATCH_UP)
+        async for _ in retries:
+            if deadline.passed or self._connection.closed:
+                break
             renewal = self._renew()
             await asyncio.wait([renewal], timeout=deadline.remaining)
             if renewal.done() and not renewal.cancelled():
                 failure = renewal.result()
             if failure and (isinstance(failure, Denied) or not isinstance(failure, Unavailable)):
                 raise copy(failure)
+            if self._serves(oldest, for_read):
+                return
             if not failure and for_read and self._doubt:
                 failure = Unavailable(
                     f"the leader of stream {name} was silent, and has not yet shown that it still "
                     "has a majority; try later"
                 )
+            if not failure:
+                retries.reset()
+        why = self._connection.explain_silence(())
+        raise copy(failure or Unavailable(f"stream {name} gave no answer in time{why}"))
+
+    def _serves(self, oldest: float, for_read: bool) -> bool:
+        if for_read and self._doubt:
+            return False
+        return self._asked >= oldest and not self._is_on_old_link
 
     @property
     def _is_on_old_link(self) -> bool:

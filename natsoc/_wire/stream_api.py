@@ -19,7 +19,7 @@ from natsoc._errors import Rejected, Unavailable
 from natsoc._format.record import Record
 from natsoc._format.times import format_time, to_nanoseconds
 from natsoc._format.tokens import Origin
-from natsoc._time import Deadline
+from natsoc._time import WHILE_SERVERS_CATCH_UP, Deadline
 from natsoc._wire.acks import is_sequence
 from natsoc._wire.api import NO_STREAM, Api, Json
 from natsoc._wire.exchange import Exchange
@@ -198,31 +198,30 @@ class StreamApi:
 
     async def _info_as_of(self, at_least: int, deadline: Deadline, query: Json, cost: int) -> Json:
         """A node that is cut off answers too, so it must show the sequence `at_least`."""
-        attempt = 0
-        while True:
+        async for _ in deadline.retry_loop(WHILE_SERVERS_CATCH_UP, keep_margin=True):
             request = self.api.start(self._describe, query, deadline, cost=cost)
             info = await self._result(request, deadline)
-            if (last := info["state"].get("last_seq", 0)) >= at_least:
+            last = info["state"].get("last_seq", 0)
+            if last >= at_least:
                 return info
-            await deadline.back_off(attempt := attempt + 2)
-            if deadline.remaining <= deadline.margin:
-                raise short_of(self.stream, last, at_least)
+        raise short_of(self.stream, last, at_least)
 
     async def _result(self, exchange: Exchange, deadline: Deadline) -> Json:
+        try:
+            return await self.api.result(exchange, deadline)
+        except Rejected as error:
+            if error.code != NO_STREAM:
+                raise
         # A server that is starting up may deny for a moment that the stream exists.
-        grace = None
-        attempt = 0
-        while True:
+        grace = Deadline.after(min(self.connection.max_silence, deadline.remaining / 2))
+        async for _ in grace.retry_loop():
             try:
-                return await self.api.result(exchange, deadline)
+                return await self.api.result(self.api.resend(exchange, deadline), deadline)
             except Rejected as error:
-                if error.code != NO_STREAM or (grace and grace.passed):
+                if error.code != NO_STREAM:
                     raise
-            seconds = min(self.connection.max_silence, deadline.remaining / 2)
-            grace = grace or Deadline.after(seconds)
-            attempt += 1
-            await grace.back_off(attempt)
-            exchange = self.api.resend(exchange, deadline)
+                denial = error
+        raise denial
 
     def _from_leader(self, answer: Json) -> Record | None:
         if answer.get("error"):  # Only "no such message" gets here.

@@ -20,7 +20,7 @@ from natsoc._workflows.agenda import Agenda
 from natsoc._workflows.index import Index
 from natsoc._workflows.rule import Rule
 
-AFTER_FAILURE = Backoff(0.025, 60)
+AFTER_FAILURE = Backoff(0.05, 60)
 _CLOCK_SECONDS = 1.0
 """How often the clock is read while a deadline is pending, since it can be set forward."""
 
@@ -79,7 +79,7 @@ class Firings:
         if is_outage and term.lease.overdue:  # All wait until that has ended.
             self._agenda.fail_in_place(id, time)
         else:
-            pause = (AFTER_OUTAGE if is_outage else AFTER_FAILURE).seconds(attempt)
+            pause = (AFTER_OUTAGE if is_outage else AFTER_FAILURE).seconds(attempt - 1)
             self._agenda.fail(id, monotonic() + pause)
         # Any number of aggregates can be failing, and a traceback would keep its frames alive.
         as_raised(error).__traceback__ = None

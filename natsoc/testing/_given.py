@@ -35,8 +35,7 @@ def _state_after(fold: Fold[S, E], start: S, events: Iterable[E]) -> S:
         if not isinstance(event, Event):
             raise InvalidInput(f"{type(event).__name__} is not an Event")
         _, as_read, _ = Payload(type(event)).write(event)
-        if (state := fold.evolve(state, as_read)) is None:
-            fold.check_none(as_read)
+        state = fold.after(state, as_read)
     return state
 
 

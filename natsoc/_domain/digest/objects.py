@@ -3,7 +3,7 @@
 import decimal
 import re
 import string
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial, partialmethod, singledispatchmethod
@@ -18,6 +18,8 @@ from types import (
     MethodWrapperType,
 )
 from typing import Any, TypeVar, get_args, get_origin
+
+from natsoc._cache import Cache
 
 T = TypeVar("T")
 
@@ -40,18 +42,15 @@ _MADE_OF: dict[type, tuple[str, ...]] = {
 }
 _NOT_DATA = {"__dict__", "__weakref__", "__pydantic_fields_set__"}
 
-_MOST_REMEMBERED = 10_000
-_remembered: OrderedDict[tuple[int, str], tuple[object, Any]] = OrderedDict()
+_remembered: Cache[tuple[int, str], tuple[object, Any]] = Cache(10_000)
 """Each value is with its holder, so that no other object can get the id in its key."""
 
 
 def as_first_seen(holder: object, name: str, value: T) -> T:
     """What this process first gave as `value`, since a fold may count or fill a cache."""
     key = id(holder), name
-    entry = _remembered.pop(key, (holder, value))
-    _remembered[key] = entry
-    if len(_remembered) > _MOST_REMEMBERED:
-        _remembered.popitem(last=False)
+    entry = _remembered.get(key, (holder, value))
+    _remembered.keep(key, entry)
     first: T = entry[1]
     return first
 

@@ -1,4 +1,4 @@
-"""Running an application's `initial` and `evolve`: for loads, for new events and for `given`."""
+"""Running an application's `initial` and `evolve`."""
 
 import ast
 import inspect
@@ -20,22 +20,28 @@ if sys.version_info >= (3, 14):
     _AS_TEXT["annotation_format"] = Format.STRING
 
 
+class NoState(InvalidInput):
+    """`evolve` returned `None` where that is not a state, most likely for want of a `return`."""
+
+
 class Fold(Generic[S, E]):
-    """Whoever calls `evolve` calls `check_none` if it returns `None`."""
+    """`after` is the one place that calls an application's `evolve`."""
 
     def __init__(self, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> None:
         self.initial = initial
         self.evolve = evolve
 
-    def check_none(self, event: E) -> None:
-        if not self.none_is_a_state:
-            raise InvalidInput(
+    def after(self, state: S, event: E) -> S:
+        state = self.evolve(state, event)
+        if state is None and not self._none_is_a_state:
+            raise NoState(
                 f"evolve returned None for {type(event).__name__}, which is not a state; return "
                 "the state, or if None is one, annotate evolve's result with `| None`"
             )
+        return state
 
     @cached_property
-    def none_is_a_state(self) -> bool:
+    def _none_is_a_state(self) -> bool:
         return any(map(_admits_none, self._state_annotations())) or self.initial() is None
 
     def _state_annotations(self) -> Iterator[Any]:

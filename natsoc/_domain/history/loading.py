@@ -231,7 +231,7 @@ async def _evolve(
 ) -> S:
     state = start.lend()
     decode = states.codec.decode
-    evolve = states.fold.evolve
+    after = states.fold.after
     removed = states.codec.removed
     for first in range(0, len(records), _SLICE):
         if first:
@@ -242,9 +242,7 @@ async def _evolve(
             if event is None or type(event) is removed:  # A foreign writer may go on after that.
                 continue
             try:
-                state = evolve(state, event)
-                if state is None:
-                    states.fold.check_none(event)
+                state = after(state, event)
             except Exception as error:
                 error.add_note(f"in evolve, at sequence {record.sequence} on {record.subject}")
                 raise

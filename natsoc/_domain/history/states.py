@@ -1,15 +1,15 @@
 """One repository's aggregates: its cache of views, and the state that a command decides on."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic
 
+from natsoc._cache import Cache
 from natsoc._domain.codec import Codec, Draft
 from natsoc._domain.digest.folds import FoldDigest
 from natsoc._domain.event import E
 from natsoc._domain.history.events import Events
-from natsoc._domain.history.fold import Fold
+from natsoc._domain.history.fold import Fold, NoState
 from natsoc._domain.history.isolation import Isolated, S
 from natsoc._domain.history.snapshots import SnapshotStore
 from natsoc._domain.personal.marks import Erased
@@ -39,8 +39,11 @@ class States(Generic[S, E]):
     """It rises with each cached state that proves stale, and falls each time that it is asked."""
     digests: list[FoldDigest] = field(default_factory=list)
     """Those that have yet to be read, before the next fold."""
-    _cache: OrderedDict[str, View] = field(default_factory=OrderedDict)  # by id
+    _cache: Cache[str, View] = field(init=False)  # by id
     _era: Era | None = None
+
+    def __post_init__(self) -> None:
+        self._cache = Cache(self.cache_size)
 
     @property
     def are_mostly_new(self) -> bool:
@@ -69,9 +72,7 @@ class States(Generic[S, E]):
             self._cache.clear()
         if self.codec.sealing:
             note_exposure()
-        if view := self._cache.get(id):
-            self._cache.move_to_end(id)
-        return view
+        return self._cache.use(id)
 
     def keep(self, view: View) -> None:
         """Cache a view, unless the one that is there serves better."""
@@ -82,9 +83,7 @@ class States(Generic[S, E]):
             is_in_use = view.lane.writes and present.is_at_tip
             if is_in_use or present.tip.sequence >= view.tip.sequence:
                 return
-        self._cache[view.id] = view
-        if len(self._cache) > self.cache_size:
-            self._cache.popitem(last=False)
+        self._cache.keep(view.id, view)
 
     def forget(self, id: str) -> None:
         self._cache.pop(id, None)
@@ -177,11 +176,12 @@ class States(Generic[S, E]):
             if sealing and type(draft.event) is Erased:  # Only a new fold gives the state after it.
                 raise InvalidInput("a command cannot decide on Erased; call keyring.erase(owner)")
             try:
-                state = self.fold.evolve(state, draft.event)
+                state = self.fold.after(state, draft.event)
+            except NoState:
+                raise
             except Exception as error:
-                what, cause = (type(error).__name__, None) if sealing else (repr(error), error)
+                what = type(error).__name__ if sealing else repr(error)
+                cause = None if sealing else error
                 name = type(draft.event).__name__
                 raise InvalidInput(f"{name} was not stored, as evolve raises {what}") from cause
-            if state is None:
-                self.fold.check_none(draft.event)
         return self.isolate(state, start)

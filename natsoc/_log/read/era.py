@@ -1,7 +1,8 @@
 """A stream's history, for as long as there is no sign that it may have been restored."""
 
 import asyncio
-from collections import OrderedDict
+
+from natsoc._cache import Cache
 
 REMEMBERED = 10_000
 _REMEMBERED_COMMITS = 1000
@@ -19,7 +20,7 @@ class Era:
         # Dropping the earlier half at once is cheaper than keeping them all in the order of use.
         self._latest: dict[str, int] = {}
         self._earlier: dict[str, int] = {}
-        self._whole: OrderedDict[str, None] = OrderedDict()
+        self._whole: Cache[str, bool] = Cache(_REMEMBERED_COMMITS)
         self.being_checked: dict[str, asyncio.Event] = {}
         """The ids of the commits whose ends are being read. Each event is set at the answer."""
 
@@ -34,9 +35,7 @@ class Era:
         return self._latest.get(filter) or self._earlier.get(filter, 0)
 
     def note_whole(self, commit_id: str) -> None:
-        self._whole[commit_id] = None
-        if len(self._whole) > _REMEMBERED_COMMITS:
-            self._whole.popitem(last=False)
+        self._whole.keep(commit_id, True)
 
     def is_whole(self, commit_id: str) -> bool:
         """Whether it has lately been found not to be torn."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from itertools import count
 from typing import Self
 
 from natsoc._errors import InvalidInput, Unavailable
@@ -15,7 +14,7 @@ from natsoc._log.read.tail import Tail
 from natsoc._log.read.tears import count_sound
 from natsoc._tasks import wake
 from natsoc._telemetry import logger
-from natsoc._time import AFTER_OUTAGE
+from natsoc._time import AFTER_OUTAGE, RetryLoop
 from natsoc._wire.denials import Denied
 
 
@@ -110,7 +109,7 @@ class Feed:
 
     async def _read(self) -> list[Record]:
         self._reader.deadline()  # which refuses a call from another event loop
-        for attempt in count():
+        async for _ in RetryLoop(AFTER_OUTAGE):
             try:
                 self._page = self._page or [r for r in await self._tail.next() if not is_marker(r)]
                 if self._must_check_fit:
@@ -127,5 +126,4 @@ class Feed:
                 logger.warning("still following %s: %s", self._filter, error)
             if self._phase == "closed":
                 break
-            await AFTER_OUTAGE.pause(attempt + 1)
         return []

@@ -17,7 +17,7 @@ from natsoc._log.read.reader import Head, Reader
 from natsoc._log.read.scan import Pages
 from natsoc._log.read.tail import Tail
 from natsoc._telemetry import logger
-from natsoc._time import AFTER_OUTAGE, Deadline
+from natsoc._time import AFTER_OUTAGE, Deadline, RetryLoop
 from natsoc._wire.denials import Denied
 
 BUFFER_BYTES = 512 * 1024
@@ -114,8 +114,8 @@ class Hub:
             has_read.set()
 
     async def _follow(self, tail: Tail) -> None:
-        failures = 0
-        while True:
+        retries = RetryLoop(AFTER_OUTAGE)
+        async for _ in retries:
             try:
                 records = await tail.next()
             except Unavailable as error:
@@ -123,9 +123,8 @@ class Hub:
                     raise
                 logger.warning("still following %s: %s", self.filter, error)
                 self._note_silence(error)
-                await AFTER_OUTAGE.pause(failures := failures + 1)
                 continue
-            failures = 0
+            retries.reset()
             self._has_read.set()
             self.cursor = tail.cursor
             for record in records:

@@ -10,7 +10,7 @@ from natsoc._errors import Unavailable, Unfit
 from natsoc._format.record import Record, stored_time
 from natsoc._format.tokens import Position
 from natsoc._log.read.continuity import Continuity, Replaced
-from natsoc._time import Deadline
+from natsoc._time import WHILE_SERVERS_CATCH_UP, Deadline
 from natsoc._wire.absence import Absences
 from natsoc._wire.api import Api
 from natsoc._wire.stream import Stream
@@ -64,15 +64,15 @@ class Reader:
 
     async def wait_to_send_batch(self, deadline: Deadline) -> None:
         """A batch of several messages sits out the last seconds of a move or a scale-down."""
-        attempt = 0
-        while self.look.stream.can_tear_batches:
-            if deadline.remaining <= deadline.margin:
-                raise Unavailable(
-                    f"stream {self.stream.name} is being moved or scaled down, and takes no write "
-                    "of several messages until that has ended; try later"
-                )
-            await deadline.back_off(attempt := attempt + 4)
-            await self.look.wait_for_new(deadline)
+        async for failures in deadline.retry_loop(WHILE_SERVERS_CATCH_UP, keep_margin=True):
+            if failures:
+                await self.look.wait_for_new(deadline)
+            if not self.look.stream.can_tear_batches:
+                return
+        raise Unavailable(
+            f"stream {self.stream.name} is being moved or scaled down, and takes no write "
+            "of several messages until that has ended; try later"
+        )
 
     def note_write(self, sequence: int) -> None:
         """For the caller's own commit, which was stored or found as a duplicate."""
@@ -143,10 +143,11 @@ class Reader:
     async def _ask_leader(
         self, queries: Sequence[Query], deadline: Deadline, reach: int, *, is_latest: bool
     ) -> list[Record | None]:
-        look, attempt = self.look, 0
+        look = self.look
         floor = look.floor if is_latest else 0
-        while True:
-            era, wanted = look.era, max(reach, floor)
+        async for _ in deadline.retry_loop(keep_margin=True):
+            era = look.era
+            wanted = max(reach, floor)
             ask = partial(self._ask_once, queries, deadline, wanted)
             records = await look.read(ask, deadline)
             if look.era is not era:  # The stream may have been restored after it had answered.
@@ -154,9 +155,7 @@ class Reader:
             elif records is not None:
                 self._note_all(records)
                 return records
-            await deadline.back_off(attempt := attempt + 1)
-            if deadline.remaining < deadline.margin:
-                raise short_of(self.stream.name, self.stream.last_sequence, wanted)
+        raise short_of(self.stream.name, self.stream.last_sequence, wanted)
 
     async def _ask_once(
         self, queries: Sequence[Query], deadline: Deadline, reach: int

@@ -1,7 +1,6 @@
 """The ways to ask a stream what became of a batch. `settle.py` decides which are needed."""
 
 from dataclasses import dataclass, field
-from itertools import count
 
 from natsoc._errors import HistoryLost, Unavailable
 from natsoc._format.commits import COMMIT, commit_end, read_stamp
@@ -15,7 +14,7 @@ from natsoc._log.write.batch import Batch
 from natsoc._log.write.commit import Commit, Guards
 from natsoc._log.write.settle import Known, Lookup, Receipt
 from natsoc._tasks import run_together
-from natsoc._time import Deadline
+from natsoc._time import WHILE_SERVERS_CATCH_UP, Deadline
 from natsoc._wire import acks
 from natsoc._wire.acks import MESSAGE_ID, Verdict, Write
 
@@ -155,7 +154,7 @@ async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadlin
     """The sequence of the message with this id, or 0 if the duplicate window holds none."""
     connection, stream = reader.connection, reader.stream
     answers: list[acks.Ack] = []
-    for attempt in count():
+    async for failures in deadline.retry_loop(WHILE_SERVERS_CATCH_UP):
         await reader.look.wait_for_lease(deadline)
         is_replicated = any(answer.code in acks.BAD_TTL for answer in answers)
         with_ttl = reader.stream.can_skip_checks and not is_replicated
@@ -173,8 +172,7 @@ async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadlin
         if ack.code == acks.BAD_ROLLUP and is_current:
             return 0
         is_refused = ack.verdict is Verdict.REFUSED and ack.code not in acks.BAD_TTL
-        if is_refused or attempt == 3 or deadline.passed or connection.closed:
+        if is_refused or failures == 3 or connection.closed:
             break
-        await deadline.back_off(attempt + 3)
     why = acks.explain(answers) + connection.explain_silence([subject])
     raise Unavailable(f"cannot ask stream {stream.name} about a key: {why}")

@@ -15,7 +15,7 @@ from natsoc._format.keys import Key
 from natsoc._log.read.reader import Reader
 from natsoc._log.write.commit import Commit, lone_marker
 from natsoc._log.write.unsettled import Unsettled
-from natsoc._time import Deadline
+from natsoc._time import AFTER_REQUEST, Deadline
 
 _POLL_SECONDS = 0.1
 """The server does not answer a write that it forbids, so a waiting call looks for a denial."""
@@ -83,6 +83,6 @@ class Refusals:
         try:
             await self._write(lone_marker(subject), deadline)
         except (Unavailable, OutcomeUnknown):
-            await deadline.back_off(1)
+            await AFTER_REQUEST.pause(1, deadline.remaining)
         except NatsocError:
             self._refused_at = monotonic()

@@ -18,7 +18,7 @@ from natsoc._log.write.commit import Commit
 from natsoc._log.write.lookup import Lookups
 from natsoc._log.write.settle import Known, Lookup, Receipt, StaleGuard, next_action
 from natsoc._telemetry import Telemetry, logger
-from natsoc._time import Deadline
+from natsoc._time import AFTER_REQUEST, Deadline
 from natsoc._wire.acks import ID_IN_FLIGHT, NOT_SENT, READ_FIRST, Ack, Verdict, Write, explain
 
 Outcome = Receipt | Exception
@@ -82,7 +82,7 @@ class Settler:
                             acks[-1] = ack._replace(reason=f"{ack.reason}; then {error}")
                 case "resend":
                     if ack is not READ_FIRST or len(acks) > 1:
-                        await deadline.back_off(len(acks) - 1)
+                        await AFTER_REQUEST.pause(len(acks) - 1, deadline.remaining)
                     needed = 0 if known.unanswered else deadline.margin
                     if not await self._may_resend(batch, deadline) or deadline.remaining <= needed:
                         return {each: self.out_of_time(each) for each in batch.members}
