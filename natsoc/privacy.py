@@ -8,8 +8,8 @@ except ImportError as error:
         '`pip install "natsoc[privacy]"`'
     ) from error
 
+from natsoc._domain.personal.keys.keyring import Keyring
 from natsoc._domain.personal.marks import Erased
 from natsoc._domain.personal.personal import Personal
-from natsoc._privacy.keyring import Keyring
 
 __all__ = ["Erased", "Keyring", "Personal"]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from natsoc._privacy import master_check
+from natsoc._domain.personal.keys import master_check
 from natsoc._pytest_plugin import _run
 from natsoc._wire import absence, consumer, look
 from tests.support import keep_folder

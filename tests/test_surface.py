@@ -1,6 +1,8 @@
 import ast
 import pkgutil
 import re
+from collections import Counter
+from pathlib import Path
 
 import natsoc
 from tests import surface
@@ -17,7 +19,6 @@ RIGHTLY_ANY = {
     "options: Any",
     # Each store has its own events, and each projection its own target.
     "stores: Sequence[EventStore[Any]]",
-    "stores: Iterable[EventStore[Any] | str] | None",
     "handle: Callable[[Recorded[Any], None], Awaitable[object]]",
     "handle: Callable[[Recorded[Any], T], Awaitable[object]]",
     "handle: Callable[[list[Recorded[Any]], None], Awaitable[object]]",
@@ -49,3 +50,15 @@ def annotations():
 
 def test_the_reference_shows_any_only_where_no_type_is_known():
     assert {each for each in annotations() if re.search(r"\bAny\b", each)} == RIGHTLY_ANY
+
+
+def test_no_name_stands_for_two_types():
+    names = Counter()
+    for path in Path(natsoc.__file__).parent.rglob("*.py"):
+        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+            match node:
+                case ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+                    if re.fullmatch(r"_?[A-Z][a-z]\w*", name):
+                        names[name.lstrip("_")] += 1
+    assert names["Log"] == 1
+    assert [name for name, count in names.items() if count > 1] == []

@@ -93,7 +93,7 @@ class Trial:
     def _look_closely(self, record: Record, secrets: Secrets | None, event: Event) -> None:
         """For what a read passes over."""
         codec = self._codec
-        for mark in codec.keyless.in_the_clear(record, secrets):
+        for mark in codec.marked.keyless.in_the_clear(record, secrets):
             field = f"{type(event).__name__}.{mark.field}"
             self._in_the_clear.setdefault(field, []).append(record.sequence)
         payload = codec.by_name[event.__event_name__]

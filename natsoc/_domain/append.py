@@ -1,17 +1,22 @@
-"""Appending given events, or `Removed`, at an expected version."""
+"""Appending with no state to decide on: given events, or one of natsoc's own."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
+from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Draft
 from natsoc._domain.command import Command
-from natsoc._domain.expect import check_version
-from natsoc._domain.history.events import read_whole_commit
+from natsoc._domain.context import event_headers
+from natsoc._domain.expect import ANY, check_version
+from natsoc._domain.history.events import open_history, read_whole_commit
 from natsoc._domain.history.states import States
+from natsoc._domain.personal.holder import ChooseEvent
 from natsoc._domain.removal import removed
 from natsoc._format.commits import read_stamp
 from natsoc._format.keys import stored_key_id
+from natsoc._format.record import Record
 from natsoc._format.tokens import Position
+from natsoc._log.session import Session
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,3 +93,39 @@ class Remove(Append):
 
     def result(self, end: int) -> Appended:
         return replace(Append.result(self, end), duplicate=not end)
+
+
+@dataclass(slots=True)
+class _AppendChosen(Append):
+    """Appends one of natsoc's own events, or none. It may follow `Removed`."""
+
+    choose: ChooseEvent
+
+    async def prepare(self) -> None:
+        attempt = self.attempt
+        step = await attempt.load(self.tips, self.id, self.filter)
+        event = await self.choose(step, self._read_history)
+        self.drafts = []
+        if event is not None:
+            headers = event_headers(None)
+            draft = await attempt.draft_own_event(step, event, headers, removes=step.is_removed)
+            self.drafts = [draft]
+            attempt.add_events(step, self.drafts)
+
+    async def _read_history(self) -> list[Record]:
+        attempt = self.attempt
+        history = await open_history(attempt.session, self.filter, attempt.deadline)
+        events = await history.what_is_left()
+        attempt.deadline = max(attempt.deadline, history.deadline)
+        attempt.may_be_stale = True
+        return [record for _, record in events.records]
+
+
+async def append_chosen(
+    tips: States[None, Any], session: Session, id: str, choose: ChooseEvent
+) -> Position | None:
+    filter, scope = tips.codec.layout.filter_and_scope(id)
+    attempt = Attempt(session, None, session.deadline())
+    command = _AppendChosen(attempt, scope, None, ANY, tips, id, filter, [], choose)
+    appended = await command.run()
+    return appended.position

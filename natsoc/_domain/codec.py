@@ -7,20 +7,17 @@ from typing import Any, Generic, cast
 
 from natsoc._domain.annotations import union_members
 from natsoc._domain.event import E, Event, check_revision
-from natsoc._domain.personal.erased import read_erased
 from natsoc._domain.personal.erasures import Erasures
-from natsoc._domain.personal.keyless import Keyless, MarkedClass
-from natsoc._domain.personal.marks import Erased, Mark, find_marks
-from natsoc._domain.personal.nested import may_hold_any_class, refuse_marked_parts
-from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Opened, Sealing, Secrets, Unreadable
-from natsoc._domain.personal.split import Split, join, restore_zones, split
+from natsoc._domain.personal.fields import MarkedFields
+from natsoc._domain.personal.marks import Erased
+from natsoc._domain.personal.sealing import NO_SECRETS, Keys, Sealing, Secrets, Unreadable
+from natsoc._domain.personal.split import Split
 from natsoc._domain.removal import Removed
 from natsoc._domain.tenancy import Tenancy
 from natsoc._domain.values.faults import Changed
 from natsoc._domain.values.payload import Payload
 from natsoc._domain.values.zones import with_zones
 from natsoc._errors import REPAIR_EVENT, DecodeError, InvalidInput
-from natsoc._exposure import note_exposure
 from natsoc._format import headers, zones
 from natsoc._format.events import (
     ENCRYPTED,
@@ -30,7 +27,6 @@ from natsoc._format.events import (
     undecodable,
 )
 from natsoc._format.layout import Layout
-from natsoc._format.personal import stored_owners
 from natsoc._format.record import Record, find_header_in_any_case
 from natsoc._format.removals import Removal
 from natsoc._format.zones import Zones
@@ -90,12 +86,13 @@ class Codec(Generic[E]):
         self._type_needle = headers.needle(self._type_header) if self._type_header else None
         self._payloads: dict[type[Event], Payload[Any]] = {}
         self.by_name: dict[str, Payload[Any] | None] = dict.fromkeys(ignored)
-        self._marks: dict[type, Sequence[Mark]] = {}
-        self._open_ended: set[type] = set()
-        """The classes whose values may hold marks that their annotations do not show."""
-        erasures = Erasures(layout, self.erasure_in)
-        self.keyless = Keyless(layout, self._marked_class)
-        self.sealing = Sealing(store, layout, keys, erasures, self.keyless.marks) if keys else None
+        self.marked = MarkedFields(
+            store, layout, self.by_name, self.name_of, has_keyring=keys is not None
+        )
+        self.sealing: Sealing | None = None
+        if keys:
+            erasures = Erasures(layout, self.erasure_in)
+            self.sealing = Sealing(store, layout, keys, erasures, self.marked.keyless.marks)
         self.removed: type[Removed] | None = None
         """The class that its aggregates are removed by, if it lists one."""
         for cls in union_members(events):
@@ -130,8 +127,9 @@ class Codec(Generic[E]):
         for attribute in () if _is_own_event(cls) else self.layout.attributes.values():
             if attribute not in cls.model_fields and not hasattr(cls, attribute):
                 raise InvalidInput(f"{cls.__name__} has no attribute {attribute} for the layout")
+        # A class with forward references that are not defined yet is checked at its first use.
         if cls.__pydantic_complete__ or cls.model_rebuild(raise_errors=False):
-            self._marks_of(cls)  # Else its first use does, once its forward references are defined.
+            self.marked.marks_of(cls)
 
     def _add_removed(self, cls: type[Removed]) -> None:
         if self.removed not in (None, cls) or cls.model_fields or "." in cls.__event_name__:
@@ -141,49 +139,10 @@ class Codec(Generic[E]):
             )
         self.removed = cls
 
-    def _marks_of(self, cls: type[Event]) -> Sequence[Mark]:
-        if (marks := self._marks.get(cls)) is None:
-            for mark in (marks := find_marks(cls)):
-                field = f"{cls.__name__}.{mark.field} is Personal"
-                if not self.sealing:
-                    raise InvalidInput(f"{field}, so store {self.store} needs keyring=Keyring(...)")
-                if mark.field in self.layout.attributes.values():
-                    raise InvalidInput(
-                        f"{field}, and a subject is readable; take it out of the layout"
-                    )
-            self._marks[cls] = marks
-            if may_hold_any_class(cls):
-                self._open_ended.add(cls)
-        return marks
-
     @property
     def classes(self) -> dict[str, type[Event] | None]:
         """By stored name; `None` for one that is ignored."""
         return {name: payload.cls if payload else None for name, payload in self.by_name.items()}
-
-    def owners_shown(self, record: Record, secrets: Secrets | None) -> set[str]:
-        """Those whose personal values `decode` gives, and not their replacements."""
-        owners = stored_owners(record) | self.keyless.owners(record, secrets)
-        return owners.difference(secrets.erased) if isinstance(secrets, Opened) else owners
-
-    def marked_filters(self) -> list[str]:
-        """Where the events with marked fields are."""
-        marked = [cls for cls in self._payloads if self._marks_of(cls)]
-        return [self.layout.filter_of_type(cls.__event_name__) for cls in marked]
-
-    def describe_marks(self) -> str:
-        """All that decides which stored values count as personal. Empty if none does."""
-        described = [
-            f"{name} {payload.revision} {mark.inputs} {mark.owner}"
-            for name, payload in self.by_name.items()
-            if payload
-            for mark in self._marks_of(payload.cls)
-        ]
-        return "\n".join(sorted(described))
-
-    @property
-    def ids_are_owners(self) -> bool:
-        return any(mark.owner is None for cls in self._payloads for mark in self._marks_of(cls))
 
     async def check_found(
         self, session: Session, id: str, head: Record | None, deadline: Deadline
@@ -216,14 +175,12 @@ class Codec(Generic[E]):
         shown: Any = event
         size = len(data) + _HEADER_ALLOWANCE
         personal = None
-        if marks := self._marks[cls] if cls in self._marks else self._marks_of(cls):
-            note_exposure()
-            personal = split(payload, marks, id, again, data, bool(named))
+        if cls not in self.marked.unmarked:
+            personal = self.marked.split(payload, id, again, data, bool(named))
+        if personal:
             data = personal.data
             shown = personal.shown
             size += personal.size
-        if cls in self._open_ended:
-            refuse_marked_parts(again)
         name = payload.name
         fields = (
             self._check_own_headers(self._own_headers(shown), name) if self._own_headers else {}
@@ -317,7 +274,7 @@ class Codec(Generic[E]):
         data = record.data or b"{}"
         try:
             if secrets:
-                return self._read_personal(payload, record, revision, secrets)
+                return cast("E", self.marked.read(payload, record, revision, secrets))
             event: E = payload.read(data, revision)
             if payload.may_have_times and (named := zones.stored_zones(record)):
                 event = with_zones(event, named)
@@ -334,29 +291,6 @@ class Codec(Generic[E]):
         if "." in unknown_name and not self._type_header:
             return f"{cure}; or if its last tokens mean nothing, end the layout in .>"
         return cure
-
-    def _read_personal(
-        self, payload: Payload[Any], record: Record, revision: int, secrets: Opened
-    ) -> E:
-        marks = self._marks_of(payload.cls)
-        data = record.data or b"{}"
-        secret_zones: dict[str, Zones] = {}
-        if secrets.parts:
-            data, secret_zones = join(data, secrets.parts)
-        event: Any
-        if secrets.erased:
-            id = self.layout.id_in(record.subject)
-            event = read_erased(payload, marks, data, revision, id, secrets.erased)
-        else:
-            event = payload.read(data, revision)
-        if payload.may_have_times and ((named := zones.stored_zones(record)) or secret_zones):
-            restore_zones(event, marks, named or {}, secret_zones)
-        return cast("E", event)
-
-    def _marked_class(self, record: Record) -> MarkedClass | None:
-        payload = self.by_name.get(self.name_of(record) or "")
-        marks = self._marks_of(payload.cls) if payload else ()
-        return (payload, marks) if payload and marks else None
 
 
 def unescaped_id(subject: str) -> DecodeError:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -12,7 +11,7 @@ from uuid import UUID
 from weakref import WeakSet
 
 from natsoc._checks import check_count, check_time
-from natsoc._domain.append import Append, Appended, Remove
+from natsoc._domain.append import Append, Appended, Remove, append_chosen
 from natsoc._domain.attempt import Attempt
 from natsoc._domain.codec import Codec
 from natsoc._domain.context import event_headers
@@ -25,7 +24,7 @@ from natsoc._domain.history.snapshots import SnapshotStore
 from natsoc._domain.history.tip import Numbered
 from natsoc._domain.history.tips import KeyedTips, Tips
 from natsoc._domain.listing import list_ids
-from natsoc._domain.personal.sealing import Keys
+from natsoc._domain.personal.holder import ErasableStore, KeyHolder
 from natsoc._domain.removal import purged
 from natsoc._errors import InvalidInput, OutcomeUnknown
 from natsoc._format.ids import Id
@@ -35,24 +34,13 @@ from natsoc._format.subjects import check_name
 from natsoc._format.tenants import own_id, quoted, tenant_of
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
-from natsoc._log.session import Session
 from natsoc._reruns import check_write, running_unit
 from natsoc._time import Deadline
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm
 
-    from natsoc.privacy import Keyring
-
-
-class KeyHolder(ABC):
-    """What the core knows of a `Keyring`."""
-
-    _log: Log
-    _stores: dict[str, EventStore[Any]]
-
-    @abstractmethod
-    def _keys(self, session: Session) -> Keys: ...
+    from natsoc._domain.personal.keys.keyring import Keyring
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -118,8 +106,14 @@ class EventStore(Generic[E]):
         self._keyed_tips = KeyedTips(self._codec)
         self._unsealer: Unsealer | None = None
         log._claim(name, self._layout.every)
-        if keyring:
-            keyring._stores[name] = self
+        if keyring and self._codec.sealing:
+            keyring._stores[name] = ErasableStore(
+                self,
+                self._codec.marked,
+                self._codec.sealing,
+                self._tenancy,
+                partial(append_chosen, self._tips),
+            )
 
     @property
     def log(self) -> Log:

@@ -262,7 +262,7 @@ class Folding(Generic[S, E]):
         if event is None:
             return None
         if codec.sealing and folded.owners is not None:
-            folded.owners |= codec.owners_shown(record, secrets)
+            folded.owners |= codec.marked.owners_shown(record, secrets)
         folded.state = self._states.fold.after(folded.state, event)
         return Recorded(record, event, codec.store, id, version)
 

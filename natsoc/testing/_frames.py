@@ -6,19 +6,19 @@ _WITH_PAYLOAD = {b"PUB", b"HPUB", b"MSG", b"HMSG"}
 _TLS_HANDSHAKE = 0x16
 
 
-class Operation(NamedTuple):
+class ProtocolFrame(NamedTuple):
     data: bytes
     subject: str | None  # None unless it is a message
 
 
-class OperationSplitter:
+class Framer:
     """Takes bytes in pieces of any size. Once they stop being NATS, as in TLS, they pass as is."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._opaque = False
 
-    def feed(self, data: bytes) -> list[Operation]:
+    def feed(self, data: bytes) -> list[ProtocolFrame]:
         buffer = self._buffer
         buffer += data
         frames = []
@@ -27,19 +27,19 @@ class OperationSplitter:
             del buffer[: len(frame.data)]
         return frames
 
-    def _next(self) -> Operation | None:
+    def _next(self) -> ProtocolFrame | None:
         buffer = self._buffer
         self._opaque |= buffer[0] == _TLS_HANDSHAKE
         if self._opaque:
-            return Operation(bytes(buffer), None)
+            return ProtocolFrame(bytes(buffer), None)
         end = buffer.find(b"\n") + 1
         if not end:
             return None
         line = bytes(buffer[:end])
         words = line.split()
         if len(words) < 3 or words[0].upper() not in _WITH_PAYLOAD or not words[-1].isdigit():
-            return Operation(line, None)
+            return ProtocolFrame(line, None)
         end += int(words[-1]) + len(b"\r\n")
         if len(buffer) < end:
             return None
-        return Operation(bytes(buffer[:end]), words[1].decode(errors="replace"))
+        return ProtocolFrame(bytes(buffer[:end]), words[1].decode(errors="replace"))

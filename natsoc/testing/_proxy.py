@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from natsoc.testing._api import parse_url
-from natsoc.testing._frames import OperationSplitter
+from natsoc.testing._frames import Framer
 from natsoc.testing._ports import HOST
 from natsoc.testing._relay import Direction, Relay, Sieve
 
@@ -113,7 +113,7 @@ class FaultProxy:
         return rule.fired
 
     def _sieve(self, direction: Direction) -> Sieve:
-        framer = OperationSplitter()
+        framer = Framer()
 
         def sieve(data: bytes) -> tuple[bytes, bool]:
             passed: list[bytes] = []

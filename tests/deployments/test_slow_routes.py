@@ -20,7 +20,7 @@ NAMES = "abcdef"
 
 @pytest.fixture
 async def site(monkeypatch):
-    receive, prompt = _relay._End.data_received, set()
+    receive, prompt = _relay._Socket.data_received, set()
 
     def delayed(end, data):
         if b'"route_account":"$SYS"' in data:
@@ -30,7 +30,7 @@ async def site(monkeypatch):
         else:
             asyncio.get_running_loop().call_later(LAG, receive, end, data)
 
-    monkeypatch.setattr(_relay._End, "data_received", delayed)
+    monkeypatch.setattr(_relay._Socket, "data_received", delayed)
     cluster = Cluster(partitionable=True)
     async with cluster, Site(cluster.url, STREAM, cluster) as site:
         assert prompt

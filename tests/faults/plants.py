@@ -196,7 +196,7 @@ def trusted_index() -> None:
 
 def kept_keys() -> None:
     """An erasure appends `Erased`, and destroys no key."""
-    from natsoc._privacy.vault import Vault
+    from natsoc._domain.personal.keys.vault import Vault
 
     async def keep(*_):
         return False

@@ -11,7 +11,7 @@ PAGE = (TESTS.parent / "docs" / "guarantees.md").read_text()
 
 def test_every_test_that_the_page_cites_exists():
     missing, source = [], ""
-    cited = re.findall(r"`(\w+/test_\w+\.py|test_\w+)`", PAGE)
+    cited = re.findall(r"`([\w/]+/test_\w+\.py|test_\w+)`", PAGE)
     for name in cited:
         if name.endswith(".py"):
             source = (TESTS / name).read_text()

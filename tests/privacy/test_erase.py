@@ -19,7 +19,7 @@ from natsoc import (
     context,
 )
 from natsoc._domain.history import events
-from natsoc._privacy import vault
+from natsoc._domain.personal.keys import vault
 from natsoc.privacy import Erased, Keyring
 from natsoc.sql import SqlCheckpoint, StateTable
 from tests.domain.support import measure, on_one_node_and_three

@@ -132,8 +132,8 @@ async def test_only_the_first_erasure_reads_the_history(old_orders, open_shop, p
         shop = await open_shop(proxy.url)
         codec = shop.orders.store._codec
         seen = set()
-        class_of = codec.keyless.class_of
-        codec.keyless.class_of = lambda record: seen.add(record.sequence) or class_of(record)
+        class_of = codec.marked.keyless.class_of
+        codec.marked.keyless.class_of = lambda record: seen.add(record.sequence) or class_of(record)
         with proxy.record() as requests:
             await shop.keyring.erase(owner)
         return len(requests), len(seen)

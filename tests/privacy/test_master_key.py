@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from natsoc import DecodeError
-from natsoc._privacy import master_check
+from natsoc._domain.personal.keys import master_check
 from tests.domain.support import on_one_node_and_three
 from tests.privacy.support import (
     MASTER_KEY,

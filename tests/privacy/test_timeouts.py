@@ -6,8 +6,8 @@ import math
 import pytest
 
 from natsoc import Unavailable
+from natsoc._domain.personal.keys.vault import _FEW
 from natsoc._format.personal import WITNESS
-from natsoc._privacy.vault import _FEW
 from natsoc._time import Deadline
 from tests.privacy.support import bucket_of, drop_witness
 from tests.support import PATIENCE, soon

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from natsoc._domain.personal.keys.vault import Vault
 from natsoc._domain.personal.sealing import Unreadable
 from natsoc._errors import DecodeError
 from natsoc._format.personal import WITNESS, key_entry
 from natsoc._format.record import Record
 from natsoc._log.session import Stream
-from natsoc._privacy.vault import Vault
 from natsoc._tasks import run_together
 
 _AT_ONCE = 256

@@ -7,14 +7,13 @@ bucket for each such owner and aggregate. Later erasures read only the events th
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
-from natsoc._domain.codec import Codec
+from natsoc._domain.personal.holder import ErasableStore
+from natsoc._domain.personal.keys.vault import Vault
 from natsoc._format.commits import is_marker
 from natsoc._format.personal import SearchProgress, key_entry, note_name, progress_name
 from natsoc._format.record import Record, stored_time
 from natsoc._log.session import Replaced, Session
-from natsoc._privacy.vault import Vault
 from natsoc._tasks import run_together
 
 _WORTH_SAVING = 64
@@ -23,17 +22,16 @@ _AT_ONCE = 256
 
 
 async def owners_in_the_clear(
-    codec: Codec[Any], session: Session, records: Sequence[Record]
+    store: ErasableStore, session: Session, records: Sequence[Record]
 ) -> list[tuple[Record, str]]:
     """Each of the records that has such a value, with each of its owners."""
-    suspects = [
-        record for record in records if not is_marker(record) and codec.keyless.marks(record)
-    ]
-    secrets = await codec.unseal(session, suspects, session.deadline(), to_head=True)
+    keyless = store.fields.keyless
+    suspects = [record for record in records if not is_marker(record) and keyless.marks(record)]
+    secrets = await store.sealing.unseal(session, suspects, session.deadline(), to_head=True)
     return [
         (record, owner)
         for record in suspects
-        for owner in codec.keyless.owners(record, secrets.get(record.sequence))
+        for owner in keyless.owners(record, secrets.get(record.sequence))
     ]
 
 
@@ -42,20 +40,20 @@ class ClearValueSearch:
     """Of one store."""
 
     vault: Vault
-    codec: Codec[Any]
+    store: ErasableStore
     _unsaved: set[tuple[str, str]] = field(default_factory=set)  # owners and ids
 
     async def run(self, owner: str) -> set[str]:
         """The ids of the owner's aggregates that may have no note yet."""
         session = self.vault.session
-        layout = self.codec.layout
-        name = progress_name(self.codec.store, self.codec.describe_marks())
+        layout = self.store.sealing.layout
+        name = progress_name(self.store.sealing.store, self.store.fields.describe())
         after = await self._find_start(name)
         last, newest = await session.head(layout.every, session.deadline())
         scan = session.scan(layout.every, after, last, newest)
         count = 0
         while page := await scan.page(session.deadline()):
-            for record, each in await owners_in_the_clear(self.codec, session, page):
+            for record, each in await owners_in_the_clear(self.store, session, page):
                 self._unsaved.add((each, layout.id_in(record.subject)))
             count += len(page)
             if count >= _WORTH_SAVING:
@@ -77,7 +75,7 @@ class ClearValueSearch:
     async def _save(self, name: str, last: Record) -> None:
         session = self.vault.session
         bucket = self.vault.bucket
-        notes = [note_name(owner, self.codec.store, id) for owner, id in self._unsaved]
+        notes = [note_name(owner, self.store.sealing.store, id) for owner, id in self._unsaved]
         for start in range(0, len(notes), _AT_ONCE):
             some = notes[start : start + _AT_ONCE]
             await run_together(

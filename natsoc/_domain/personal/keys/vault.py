@@ -8,15 +8,15 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from natsoc._cache import Cache
+from natsoc._domain.personal.keys import cipher
+from natsoc._domain.personal.keys.master_check import MasterCheck
+from natsoc._domain.personal.keys.replicas import Replicas
+from natsoc._domain.personal.keys.search_lock import SearchLock
 from natsoc._domain.personal.sealing import FoundKey, Keys, Unreadable
 from natsoc._errors import Unavailable, Unsupported
 from natsoc._format.personal import key_entry, wrapped_key
 from natsoc._format.record import Record
 from natsoc._log.session import Bucket, Era, Session, Stream
-from natsoc._privacy import cipher
-from natsoc._privacy.master_check import MasterCheck
-from natsoc._privacy.replicas import Replicas
-from natsoc._privacy.search_lock import SearchLock
 from natsoc._time import Deadline
 
 CACHED_KEYS = 100_000

@@ -9,23 +9,18 @@ A value from before its field was marked has no key. There, `Erased` makes reads
 from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from natsoc._domain.append import Append
-from natsoc._domain.attempt import Attempt
-from natsoc._domain.context import event_headers
-from natsoc._domain.expect import ANY
-from natsoc._domain.history.events import open_history
 from natsoc._domain.personal.generations import FIRST, after_erasure
+from natsoc._domain.personal.holder import ErasableStore, ReadHistory
+from natsoc._domain.personal.keys.clear_values import ClearValueSearch, owners_in_the_clear
+from natsoc._domain.personal.keys.vault import Vault, is_tombstone
 from natsoc._domain.personal.marks import Erased
-from natsoc._domain.store import EventStore
 from natsoc._errors import REPAIR_EVENT, DecodeError, HistoryLost, InvalidInput
 from natsoc._format.personal import KeyName, aggregate_in, is_note, keys_of
 from natsoc._format.record import Record
 from natsoc._format.tenants import own_id, quoted, tenant_of
 from natsoc._format.tokens import Position
-from natsoc._privacy.clear_values import ClearValueSearch, owners_in_the_clear
-from natsoc._privacy.vault import Vault, is_tombstone
+from natsoc._log.session import Session, Step
 from natsoc._tasks import run_together
 from natsoc._telemetry import logger
 
@@ -45,23 +40,26 @@ class _Found:
 
 
 @dataclass(slots=True)
-class _EndGeneration(Append):
-    """Appends `Erased`, if the aggregate has data under one of the keys that were listed.
+class _Ending:
+    """Decides what an erasure does in one aggregate.
 
     A key that no event uses is left alone: a write that is under way may have chosen it.
     """
 
+    session: Session
+    store: ErasableStore
     owner: str
     found: _Found
+    needs_event: bool = False
     ended: int = 0
-    """How many generations are over once it has run."""
+    """How many generations are over once the erasure has run."""
     in_the_clear: Sequence[int] = ()
-    """The sequences of the events with such values of the owner."""
+    """The sequences of the events that have values of the owner under no key."""
 
-    async def prepare(self) -> None:
-        step = await self.attempt.load(self.tips, self.id, self.filter)
+    async def choose(self, step: Step, read_history: ReadHistory) -> Erased | None:
+        """`Erased`, if the aggregate has data in the clear or under a key that was found."""
         keys = self.found.keys
-        must_end = self.found.has_clear_values and await self._shows_clear_values()
+        must_end = self.found.has_clear_values and await self._shows_clear_values(read_history)
         if step.is_removed:
             # Nothing can use its keys again. Its events may be purged, and live on in a file.
             must_end |= any(map(_is_alive, keys.values()))
@@ -72,28 +70,17 @@ class _EndGeneration(Append):
             if must_end and generation.is_used:
                 keys.setdefault(generation.number)
             self.ended = (after_erasure(generation) if must_end else generation).number
-        self.drafts = []
-        if must_end:
-            erased = Erased(owner=self.owner)
-            draft = await self.attempt.draft_own_event(
-                step, erased, event_headers(None), removes=step.is_removed
-            )
-            self.drafts = [draft]
-            self.attempt.add_events(step, self.drafts)
+        self.needs_event = must_end
+        return Erased(owner=self.owner) if must_end else None
 
-    async def _shows_clear_values(self) -> bool:
-        attempt = self.attempt
-        codec = self.tips.codec
-        history = await open_history(attempt.session, self.filter, attempt.deadline)
-        records = [record for _, record in (await history.what_is_left()).records]
-        clear = await owners_in_the_clear(codec, attempt.session, records)
-        attempt.deadline = max(attempt.deadline, history.deadline)
-        attempt.may_be_stale = True
+    async def _shows_clear_values(self, read_history: ReadHistory) -> bool:
+        records = await read_history()
+        clear = await owners_in_the_clear(self.store, self.session, records)
         self.in_the_clear = [record.sequence for record, owner in clear if owner == self.owner]
         if not self.in_the_clear:
             return False
         later = (record for record in records if record.sequence > self.in_the_clear[-1])
-        return Erased(owner=self.owner) not in map(codec.erasure_in, later)
+        return Erased(owner=self.owner) not in map(self.store.sealing.erasures.erasure_in, later)
 
 
 def _is_alive(entry: Record | None) -> bool:
@@ -103,7 +90,7 @@ def _is_alive(entry: Record | None) -> bool:
 @dataclass(slots=True)
 class Erasure:
     vault: Vault
-    stores: Mapping[str, EventStore[Any]]
+    stores: Mapping[str, ErasableStore]
     owner: str
     only: set[str] | None
     """The names of the stores that it is limited to."""
@@ -131,12 +118,13 @@ class Erasure:
         """By store and id. A key is filed before its first use, so this has all that is stored."""
         found: defaultdict[tuple[str, str], _Found] = defaultdict(_Found)
         async with self.vault.searching.held():
-            for store in [self.stores[name] for name in self.only or self.stores]:
-                await store._tenancy.check(self.vault.session, self.vault.session.deadline())
-                if store._codec.describe_marks():
-                    ids = await ClearValueSearch(self.vault, store._codec).run(self.owner)
+            for store_name in list(self.only or self.stores):
+                store = self.stores[store_name]
+                await store.tenancy.check(self.vault.session, self.vault.session.deadline())
+                if store.fields.describe():
+                    ids = await ClearValueSearch(self.vault, store).run(self.owner)
                     for id in filter(self._covers, ids):
-                        found[store.name, id].has_clear_values = True
+                        found[store_name, id].has_clear_values = True
         async for text, entry in self._entries():
             if name := KeyName.parse(text):
                 if name.store in self.stores or _is_alive(entry):
@@ -175,7 +163,7 @@ class Erasure:
                 "keyring was not given, so nothing was erased; make that EventStore with it first"
             )
         named = {store for store, id in aggregates if own_id(id) == self.owner}
-        own = sorted(store for store in named if self.stores[store]._codec.ids_are_owners)
+        own = sorted(store for store in named if self.stores[store].fields.ids_are_owners)
         if len(own) > 1 and self.owner.lstrip("-").isdecimal():
             raise InvalidInput(
                 f"{self.owner} is an id in the stores {', '.join(own)}, and may stand for several "
@@ -197,12 +185,10 @@ class Erasure:
             )
 
     async def _erase(self, store: str, id: str, found: _Found) -> None:
-        session, tips = self.vault.session, self.stores[store]._tips
-        filter, scope = tips.codec.layout.filter_and_scope(id)
-        attempt = Attempt(session, None, session.deadline())
-        end = _EndGeneration(attempt, scope, None, ANY, tips, id, filter, [], self.owner, found)
+        session = self.vault.session
+        end = _Ending(session, self.stores[store], self.owner, found)
         try:
-            position = (await end.run()).position
+            position = await self.stores[store].append_chosen(session, id, end.choose)
         except (DecodeError, HistoryLost) as error:  # It must not hold up the other aggregates.
             self._damage = self._damage or error
             return
@@ -219,7 +205,7 @@ class Erasure:
             )
         if position and (end.ended or end.in_the_clear):
             self._newest = max(self._newest, position.sequence)
-        self._has_written |= bool(end.drafts)
+        self._has_written |= end.needs_event
         for generation, entry in found.keys.items():
             if generation < end.ended:
                 name = str(KeyName(self.owner, store, id, generation))

@@ -1,10 +1,14 @@
 """The keyring's public face."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from natsoc._domain.context import current_tenant
-from natsoc._domain.store import EventStore, KeyHolder
+from natsoc._domain.personal.holder import ErasableStore, KeyHolder, NamedStore
+from natsoc._domain.personal.keys.cipher import MasterKeys
+from natsoc._domain.personal.keys.erasure import Erasure
+from natsoc._domain.personal.keys.replicas import Replicas
+from natsoc._domain.personal.keys.rotation import Rotation
+from natsoc._domain.personal.keys.vault import Vault
 from natsoc._errors import InvalidInput, NatsocError
 from natsoc._format.buckets import check_bucket_name
 from natsoc._format.events import is_encrypted, undecodable
@@ -12,11 +16,6 @@ from natsoc._format.ids import Id, id_text
 from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._log.session import Session, Stream
-from natsoc._privacy.cipher import MasterKeys
-from natsoc._privacy.erasure import Erasure
-from natsoc._privacy.replicas import Replicas
-from natsoc._privacy.rotation import Rotation
-from natsoc._privacy.vault import Vault
 
 
 class Keyring(KeyHolder):
@@ -37,14 +36,14 @@ class Keyring(KeyHolder):
         self._log = log
         self._masters = MasterKeys(master_keys)
         self._bucket = check_bucket_name(bucket)
-        self._stores: dict[str, EventStore[Any]] = {}
+        self._stores: dict[str, ErasableStore] = {}
         self._vault: Vault | None = None
 
     async def erase(
         self,
         owner: Id,
         *,
-        stores: Iterable[EventStore[Any] | str] | None = None,
+        stores: Iterable[NamedStore | str] | None = None,
         all_tenants: bool = False,
     ) -> Position | None:
         """Append `Erased` to each aggregate that has data of `owner`, and destroy its keys.
@@ -75,26 +74,29 @@ class Keyring(KeyHolder):
         stream = await self._find_bucket(vault := self._writable())
         return await Rotation(vault).run(stream) if stream else 0
 
-    def _names(self, stores: Iterable[EventStore[Any] | str] | None) -> set[str] | None:
+    def _names(self, stores: Iterable[NamedStore | str] | None) -> set[str] | None:
         if stores is None:
             return None
-        listed = (
-            list(stores) if isinstance(stores, Iterable) and not isinstance(stores, str) else []
-        )
-        names = {name for name, store in self._stores.items() if name in listed or store in listed}
-        if not listed or not all(
-            each in list(names) or each in self._stores.values() for each in listed
-        ):
+        is_list = isinstance(stores, Iterable) and not isinstance(stores, str)
+        names = [self._name_of(store) for store in stores] if is_list else []
+        if not names or None in names:
             known = ", ".join(self._stores) or "none"
             raise InvalidInput(f"stores is a list of one or more of this keyring's stores: {known}")
-        return names
+        return set(filter(None, names))
+
+    def _name_of(self, given: NamedStore | str) -> str | None:
+        """`None` if that is not one of this keyring's stores, nor the name of one."""
+        for name, erasable in self._stores.items():
+            if given in (name, erasable.store):
+                return name
+        return None
 
     def _tenant(self, names: set[str] | None, all_tenants: bool) -> str | None:
         """The one that an erasure from those stores is limited to."""
         if not isinstance(all_tenants, bool):
             raise InvalidInput(f"all_tenants takes True or False, not {all_tenants!r:.60}")
         stores = [self._stores[name] for name in names or self._stores]
-        if all_tenants or not any(store._tenancy.per_tenant for store in stores):
+        if all_tenants or not any(store.tenancy.per_tenant for store in stores):
             return None
         tenant = current_tenant()
         if tenant is None:
@@ -110,7 +112,7 @@ class Keyring(KeyHolder):
         if stream := await vault.describe(session.deadline()):
             return stream
         await session.wait_for_leader(session.deadline())
-        filters = [f for store in self._stores.values() for f in store._codec.marked_filters()]
+        filters = [f for store in self._stores.values() for f in store.fields.filters()]
         for _, newest in await session.heads(filters, session.deadline()) if filters else ():
             if newest and is_encrypted(newest):
                 if stream := await vault.describe(session.deadline()):  # It is the very first.
