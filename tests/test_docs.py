@@ -15,12 +15,11 @@ import anyio
 import pytest
 
 from natsoc.testing import Server
+from tests.pages import PYTHON, split
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")])
-PYTHON = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
-TEST_FILE = re.compile(r"# (test_\w+\.py)\n")
 
 RUNNER = """
 import ast, asyncio, os, sys
@@ -35,18 +34,6 @@ if awaitable := eval(code, globals()):
 
 def name_of(page):
     return str(page.relative_to(ROOT))
-
-
-def split(text):
-    """A page's program, each line where it is on the page, and its test files."""
-    program, files = "", {}
-    for block in PYTHON.finditer(text):
-        if named := TEST_FILE.match(block[1]):
-            files[named[1]] = block[1]
-        else:
-            gap = text.count("\n", 0, block.start(1)) - program.count("\n")
-            program += "\n" * gap + block[1]
-    return program, files
 
 
 async def python(folder, *arguments):
