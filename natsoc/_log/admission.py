@@ -17,20 +17,25 @@ _STEPS = 3
 _PER_TURN = 256
 """Waking more calls in one turn of the event loop would keep replies waiting past deadlines."""
 _LONG_QUEUE = 5000
-"""Past this, a call that would wait long is refused at once: more waiting tasks would only keep
-the garbage collector busy. A shorter queue may be waiting out an election."""
+"""In a queue that is longer than this, a call that would wait long is refused at once: more waiting
+tasks would only keep the garbage collector busy. A shorter queue may be waiting out an election.
+"""
 _SHORT_SECONDS = 1.0
-"""A queue that has overflowed is no burst that waiting could ride out. It is then kept short, until
-no call has been refused for this long."""
+"""A queue that has overflowed is more than a burst, and waiting will not drain it. It is then kept
+short, until no call has been refused for this long.
+"""
 _QUEUE_SECONDS = 0.1
 
 
 class Admission:
-    """First come, first served. A call holds no place, so one inside another cannot deadlock."""
+    """Admits calls in the order in which they came.
+
+    An admitted call holds no place, so a call that is made inside another cannot deadlock.
+    """
 
     def __init__(self, stream: str, pace: Pace, timeout: float) -> None:
         self.under_way = 0
-        """The loads and writes of admitted calls. Whoever adds one calls `end` after it."""
+        """How many loads and writes are running. Whoever adds one calls `end` when it is over."""
         self._timeout = timeout
         self._has_queue = False
         self._stream = stream
@@ -39,12 +44,14 @@ class Admission:
         self._queue: deque[tuple[asyncio.Future[bool], Deadline]] = deque()
         self._next: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._since, self._admitted = 0.0, 0  # of the present queue
-        self._longest = math.inf
+        self._since = 0.0  # when the present queue formed
+        self._admitted = 0  # how many calls have left it since then
+        self._longest = math.inf  # how long it may grow
         self._short_until = 0.0
         self._overloaded_until = 0.0
-        """A timeout after a call last waited here, or was refused for want of time. Only until then
-        is the pace sure to be up to date."""
+        """One timeout after a call last waited here, or was refused for want of time. Only until
+        then is the pace sure to be up to date.
+        """
 
     @property
     def must_wait(self) -> bool:
@@ -58,7 +65,8 @@ class Admission:
         else:
             admitted: asyncio.Future[bool] = self._loop.create_future()
             self._queue.append((admitted, deadline))
-            self._has_queue, self._overloaded_until = True, deadline.at
+            self._has_queue = True
+            self._overloaded_until = deadline.at
             self._next = self._next or self._loop.call_soon(self._admit)
             if await admitted:
                 return
@@ -80,23 +88,26 @@ class Admission:
             self._next = self._loop.call_soon(self._admit)
 
     def is_too_late(self, deadline: Deadline, now: float, needed: float) -> bool:
-        """Whether a call that still needs so many seconds is to be refused, with nothing sent."""
+        """Whether to refuse a call, with nothing sent, that still needs `needed` seconds."""
         if now + needed < deadline.at - deadline.margin:
             return False
         self._overloaded_until = now + deadline.seconds
         return True
 
     def may_be_overloaded(self, now: float, first_queued: float) -> bool:
-        """If not, the pace may be out of date, and no call should be refused by it."""
+        """Without overload the pace may be out of date, so no call should be refused by it."""
         return now < self._overloaded_until or now - first_queued >= _QUEUE_SECONDS
 
     def time_to_send(self, messages: int) -> float:
-        """How long the last of so many, which are in flight or queued, would wait for its ack."""
+        """How long the last of these messages, in flight or queued, would wait for its ack."""
         return min(self._pace.time_for(min(messages, self._pace.limit)), self._timeout / 2)
 
     def may_join_a_chain(self, deadline: Deadline) -> bool:
-        """A commit that is refused later makes all behind it decide again, so this asks for more
-        time than sending does. It asks for less than admission, which the call has just passed."""
+        """Whether a call has the time to decide on commits that are not stored yet.
+
+        If its commit is refused later, all behind it must decide again. So this asks for more time
+        than sending does, though for less than admission, which the call has just passed.
+        """
         now = monotonic()
         if now >= self._overloaded_until:
             return True
@@ -106,7 +117,9 @@ class Admission:
         return min(_STEPS * self._pace.time_for(self.under_way), deadline.seconds / 2)
 
     def _admit(self) -> None:
-        queue, woken, now = self._queue, 0, monotonic()
+        queue = self._queue
+        woken = 0
+        now = monotonic()
         room = self._pace.limit - self.under_way
         needed = self._time_needed(queue[0][1]) if queue else 0
         # A call that is probably too late is refused only to make way for one that is not.
@@ -119,8 +132,10 @@ class Admission:
                 if in_time and room <= 0:
                     break
                 admitted.set_result(in_time)
-                room, woken = room - in_time, woken + 1
-                self._admitted += in_time
+                woken += 1
+                if in_time:
+                    room -= 1
+                    self._admitted += 1
             queue.popleft()
         self._measure(now)
         # This runs again after the woken calls have, and so have counted themselves in.
@@ -131,13 +146,18 @@ class Admission:
             self._timer = self._loop.call_later(deadline.at - deadline.margin - now, self._expire)
 
     def _measure(self, now: float) -> None:
-        """How long a queue is served in half the timeout, at the rate of the present one."""
+        """Limit the queue to the calls that its present rate would admit in half the timeout."""
         if not self._queue:
-            self._since, self._admitted, self._longest = 0.0, 0, math.inf
+            self._since = 0.0
+            self._admitted = 0
+            self._longest = math.inf
         elif not self._since:
             self._since = now
-        elif (share := (now - self._since) / self._queue[0][1].seconds) > 0.1:
-            self._longest = max(self._admitted / share / 2, _LONG_QUEUE)
+        else:
+            _, deadline = self._queue[0]
+            share_of_timeout = (now - self._since) / deadline.seconds
+            if share_of_timeout > 0.1:
+                self._longest = max(self._admitted / share_of_timeout / 2, _LONG_QUEUE)
 
     def _expire(self) -> None:
         self._timer = None

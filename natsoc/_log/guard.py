@@ -10,10 +10,11 @@ from natsoc._format.subjects import check_filter
 
 @dataclass(frozen=True, slots=True)
 class Guard:
-    """The newest message that matches `filter` has this stream `sequence` (0: there is none).
+    """A condition on a write: the newest message that matches `filter` has this stream `sequence`.
 
-    On a cluster, all writers under a wildcard guard must use the identical filter: the server does
-    not see a write in flight that is unguarded, or guarded by another string.
+    A `sequence` of 0 says that no message matches. On a cluster, all writers under a wildcard guard
+    must use the identical filter: the server does not see a write in flight that is unguarded, or
+    guarded by another string.
     """
 
     filter: str
@@ -28,7 +29,7 @@ class Guard:
 
     @classmethod
     def stream(cls, sequence: int) -> Self:
-        """The stream's newest message, on any subject, has this sequence."""
+        """A guard that the stream's newest message, on any subject, has this sequence."""
         return cls(">", sequence)
 
 

@@ -17,14 +17,17 @@ __all__ = ["SEED", "Finding", "JetStream", "Needs", "connect"]
 
 
 class JetStream:
+    """A connection to JetStream, from which streams are opened."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self.max_payload = api.connection.client.max_payload
 
     async def inspect(self, name: str, *, read_only: bool = True) -> Session | None:
-        """A stream as it is, however unfit or torn, if it exists."""
+        """Open a stream as it is, however unfit or torn. Returns `None` if it does not exist."""
         api = self._api
-        if (info := await api.find_stream(name, api.connection.deadline())) is None:
+        info = await api.find_stream(name, api.connection.deadline())
+        if info is None:
             return None
         return Session(api, Stream(info, read_only, route=Route.of(api, info)))
 
@@ -37,9 +40,10 @@ class JetStream:
         # A stream that has just been created on a cluster may not have heard its replicas yet.
         await session.ready(session.deadline())
         # Later writes would bury a torn commit, which is easiest to repair at the stream's end.
-        may_be_torn = stream.last_sequence and not needs.read_only
-        if may_be_torn and (torn := await session.find_torn_end()):
-            raise HistoryLost(str(describe_tear(name, torn)))
+        if stream.last_sequence and not needs.read_only:
+            torn = await session.find_torn_end()
+            if torn:
+                raise HistoryLost(str(describe_tear(name, torn)))
         return session, risks
 
 

@@ -32,12 +32,15 @@ _logs: "WeakKeyDictionary[Log, Origin]" = WeakKeyDictionary()
 
 
 class Log:
-    """One JetStream stream as a source of truth. Making one does no I/O.
+    """One JetStream stream, used as a source of truth. Making a `Log` does no I/O; `connect` does.
 
-    With `subjects`, a missing stream is created on connecting, with `replicas` and any overrides in
-    `config` (by the server's field names, with times in nanoseconds). By default it gets three
-    replicas on a cluster, and one elsewhere. `timeout` bounds the waiting of each call, in seconds.
-    It starts anew for each page of a replay and each batch of an ingest.
+    If `subjects` is given and the stream is missing, `connect` creates it. It gets `replicas`
+    copies: by default three on a cluster, and one elsewhere. `config` has its other settings, by
+    the server's field names and with times in nanoseconds. `domain` is the JetStream domain of a
+    stream behind a leaf node. A `read_only` log creates and writes nothing, and can read a mirror.
+
+    `timeout` is how many seconds one call may wait, retries included. It starts anew for each page
+    of a replay and each batch of an ingest.
     """
 
     def __init__(
@@ -64,6 +67,7 @@ class Log:
 
     @property
     def stream(self) -> str:
+        """The stream's name."""
         return self._stream
 
     def __repr__(self) -> str:
@@ -73,12 +77,13 @@ class Log:
     async def connect(self, nc: Target, **options: Any) -> AsyncIterator[Self]:
         """Check or create the stream, and keep the log usable until the block ends.
 
-        `nc` is a connected nats-py client, which is borrowed and never closed, or one or more URLs,
-        for a connection of the log's own; `options` then go to `nats.connect`. Several URLs are a
-        list, or joined by commas.
+        `nc` is one of two things. A connected nats-py client is borrowed, and never closed. A URL
+        opens a connection of the log's own, with `options` passed to `nats.connect`. Give several
+        URLs as a list, or joined by commas.
 
-        It holds no task group or cancel scope, so errors in the block come out unwrapped, and it
-        works in a lifespan or an async fixture. It can be entered again after it has ended.
+        It raises `Unsupported` if the server or the stream is unfit for the log. Errors from the
+        block come out unwrapped, so it works in a lifespan or an async fixture. A log can be
+        connected again after its block has ended.
         """
         if self._entered:
             raise InvalidInput(f"log {self._stream} is already connected; share that connection")
@@ -91,7 +96,8 @@ class Log:
                 self._session = session
                 yield self
         finally:
-            self._session, self._entered = None, False
+            self._session = None
+            self._entered = False
 
     async def publish(
         self,
@@ -103,10 +109,11 @@ class Log:
         key: str | UUID | None = None,
         fingerprint: str | bytes | None = None,
     ) -> Position:
-        """Store one message if `expect` holds.
+        """Store one message if the guard `expect` holds, and return its position.
 
-        A repeat of `key` on this subject stores nothing, and raises `KeyReused` if its
-        `fingerprint` differs from the first call's.
+        It raises `Conflict` if the guard has failed. Write `expect=None` for no guard. A repeat of
+        `key` on this subject stores nothing, and returns the first call's position; or it raises
+        `KeyReused`, if its `fingerprint` differs from the first call's.
         """
         session = self._connected()
         check_write("publish", session, key)
@@ -129,11 +136,18 @@ class Log:
     def transaction(
         self, *, key: str | UUID | None = None, fingerprint: str | bytes | None = None
     ) -> Transaction:
-        """Collect guards and messages in an `async with` block; store all or none as it ends."""
+        """Collect guards and messages in an `async with` block, and store all or none as it ends.
+
+        A repeat of `key` on this stream stores nothing, and raises `KeyReused` if its `fingerprint`
+        differs from the first call's.
+        """
         return Transaction(self._connected(), make_key(key, STREAM_SCOPE, fingerprint))
 
     async def guard(self, filter: str, *, where: Mapping[str, str] | None = None) -> Guard:
-        """The present guard. Raises `Conflict` unless the newest match has the headers `where`."""
+        """Read the guard that holds for `filter` now.
+
+        With `where`, it raises `Conflict` unless the newest match has those headers.
+        """
         session = self._connected()
         filter = check_filter(filter)
         deadline = session.deadline()
@@ -163,14 +177,18 @@ class Log:
         limit: int | None = None,
         at_least: Position | None = None,
     ) -> Replay:
-        """The matches of `filter`, up to the newest as of the first step.
+        """Read the messages that match `filter`, in order, up to the newest when reading begins.
 
-        `after` is exclusive, `since` and `until` inclusive. The read includes all up to `at_least`.
+        It starts after the position or sequence `after`, or at the time `since`. It ends with
+        `until`, or after `limit` records. With `at_least`, it first waits for the stream to reach
+        that position.
         """
         return self._connected().replay(filter, after, since, until, limit, at_least)
 
     def follow(self, filter: str | None = None, *, after: Position | int | None = None) -> Feed:
-        """Every match of `filter` once and in order: history, then new messages, without end."""
+        """Read every match of `filter` once and in order: first history, then new messages for
+        ever.
+        """
         return self._connected().follow(filter, after)
 
     async def ingest(
@@ -178,18 +196,20 @@ class Log:
     ) -> Position | None:
         """Store any number of messages, or records of another log, strictly in order.
 
-        It is unguarded and not atomic: an error's `stored` says how many are known to be stored.
-        `progress` is called with that number as it grows. Returns the last position, if any.
+        Returns the last one's position, or `None` if there was none. It is unguarded and not
+        atomic: after an error, `error.stored` says how many messages are known to be stored.
+        `progress` is called with that number as it grows.
 
         An exception from `messages` comes out as it is, with the count in a note. A copied commit
-        is never split across batches, and one that is given only in part becomes a whole commit.
+        is never split across batches. If only a part of one is given, that part becomes a whole
+        commit.
         """
         session = self._connected()
         check_write("ingest", session, None)
         return await Ingest(session, progress).run(messages)
 
     def _claim(self, store: str, filter: str) -> None:
-        """Two stores over one subject would each guard it with a filter of its own."""
+        """Refuse overlapping stores, since each would guard the same subjects by another filter."""
         for other, theirs in self._stores.items():
             if other == store or overlap(filter, theirs):
                 raise InvalidInput(
@@ -207,7 +227,7 @@ class Log:
 
 
 def is_of_a_log(position: Position) -> bool:
-    """Whether this process has a `Log` of its stream, and so may have given it out."""
+    """Whether this process has a `Log` of the position's stream, and so may have given it out."""
     return any(origin.same_name(position) for origin in _logs.copy().values())
 
 

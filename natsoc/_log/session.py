@@ -153,13 +153,13 @@ class Session:
         return self._sequencer.limit.messages
 
     def _take_look(self) -> None:
-        """These are as of the latest look, which on an idle log can be long ago."""
+        """Copy what calls need from the latest look. On an idle log, that look can be old."""
         self.stream = self._look.stream
         self.era = self._look.era
         self.max_message = self._reader.max_message
 
     def is_ready(self) -> bool:
-        """Whether a write can do without `ready`. Asking keeps a busy log's look recent."""
+        """Whether a write can skip `ready`. Asking also renews a look that is getting old."""
         return self._look.is_recent() and not self.stream.unfit
 
     async def ready(self, deadline: Deadline) -> None:
@@ -168,7 +168,7 @@ class Session:
         await self._reader.check_fit(deadline)
 
     async def checked(self, check: Callable[[Stream], T], deadline: Deadline) -> T:
-        """Check a call against the stream's settings. It is never refused by an old look."""
+        """Run `check` on the stream's settings. If it fails on an old look, try a new one."""
         try:
             return check(self.stream)
         except (InvalidInput, Unsupported):
@@ -181,14 +181,14 @@ class Session:
         await self.checked(lambda stream: stream.check_guard_filter(filter), deadline)
 
     async def head(self, filter: str, deadline: Deadline, at_least: int = 0) -> Head:
-        """The first read of a call."""
+        """Read a head as the first request of a call, which also checks that the stream is fit."""
         head = await self._reader.head(filter, deadline, at_least)
         if self.stream.unfit:
             await self._reader.check_fit(deadline)
         return head
 
     async def admitted_head(self, filter: str, deadline: Deadline) -> Head:
-        """For a call that reads nothing else."""
+        """`head` with the wait for admission, for a call that reads nothing else."""
         if self.admission.must_wait:
             await self.admission.wait(deadline)
         with self.admission:
@@ -210,7 +210,8 @@ class Session:
     ) -> Commit:
         """Store `messages` as one commit, if every guard holds; else raise `Conflict`.
 
-        `scope` is the key's. A command takes these same steps itself, since it has lanes.
+        `scope` is the scope of `key`. A command does not come here: it takes the same steps itself,
+        since it also has lanes.
         """
         frames = to_frames(messages)
         with self.telemetry.span("commit", count=len(frames)) as trace:
@@ -233,7 +234,7 @@ class Session:
             return commit
 
     async def _is_repeat(self, commit: Commit, key: Key, deadline: Deadline) -> bool:
-        """For one that has met a conflict. If it is a repeat, it gets the first write's outcome."""
+        """Whether a commit that met a conflict is a repeat. If so, it gets the first outcome."""
         if await self.refusals.prepare(key, deadline.began, deadline, commit.guards):
             commit.end = await self.repeats.find(key, commit.subject, deadline)
             commit.is_duplicate = commit.end > 0
@@ -258,14 +259,14 @@ class Session:
         return commit
 
     async def get_ready(self, commit: Commit, guards: Guards, deadline: Deadline) -> None:
-        """What comes before any write. Usually nothing here has to wait.
+        """Make the checks that come before any write. Usually none of them has to wait.
 
-        Those of `guards` that are 0 are confirmed.
+        For each of `guards` that is 0, the server has to confirm that nothing matches.
         """
         if self.stream.read_only:
             raise self.stream.read_only_error()
         if 0 in guards.values():
-            filters = [f for f, sequence in guards.items() if not sequence and f != ">"]
+            filters = [each for each, sequence in guards.items() if not sequence and each != ">"]
             with self.admission:
                 await self._reader.absences.check_readable(filters, deadline)
         await checkpoint_if_cancelled()
@@ -288,7 +289,7 @@ class Session:
         return commit.end
 
     async def write_gap_marker(self, data: bytes, deadline: Deadline) -> int:
-        """Returns its sequence."""
+        """Store one marker of a record of gaps, and return its sequence."""
         return await self.write_built(lone_marker(self.stream.marker(GAPS), data), deadline)
 
     async def find_torn_end(self) -> Record | None:
@@ -312,7 +313,7 @@ class Session:
     ) -> Feed:
         """A feed of `filter`, which shares one consumer with all others under the filter `whole`.
 
-        `filter` is that one, or one of those that `parts_of` gives for a subject.
+        `filter` is either `whole` itself, or one of the narrower filters that `parts_of` gives.
         """
         if whole not in self._hubs:
             self._hubs[whole] = Hub(self._reader, whole, parts_of)
@@ -343,7 +344,7 @@ class Session:
             raise Unavailable(f"bucket {bucket.name} was created anew as it was read") from None
 
     async def list_bucket(self, bucket: Bucket, stream: Stream, filter: str) -> AsyncIterator[str]:
-        """Each key that matches `filter`, at least once: all that `stream` told of, or more."""
+        """Each key that matches `filter`, at least once. None is missing that `stream` counted."""
         reader = Reader(self._api, stream)
         reader.note_seen(stream.last_sequence)
         async for subject in subjects_under(reader, bucket.prefix + filter):

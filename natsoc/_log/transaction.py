@@ -19,7 +19,11 @@ from natsoc._time import Deadline
 
 
 class Transaction:
-    """From `Log.transaction`. It sends no message until its block ends without an exception."""
+    """Guards and messages that are stored together or not at all. `Log.transaction` makes one.
+
+    It sends no message until its `async with` block ends without an exception. The block's end
+    raises `Conflict` if a guard has failed.
+    """
 
     def __init__(self, _session: Session, _key: Key | None, /) -> None:
         self._session = _session
@@ -29,7 +33,7 @@ class Transaction:
         self._phase = "new"
         self._checked = _session.stream
         self._waited = 0.0
-        """For a look, on entering. It counts against the timeout."""
+        """How long entering the block waited for a look. That counts against the timeout."""
         self._end = 0
         self._duplicate = False
         self._stored: list[tuple[str, int]] = []
@@ -47,23 +51,24 @@ class Transaction:
     def publish(
         self, subject: str, data: bytes, *, headers: Mapping[str, str] | None = None
     ) -> None:
+        """Add a message. It is stored when the block ends, after those that were added before."""
         self._check_open()
         self._messages.append(check_message(self._session.stream, subject, data, headers))
 
     @property
     def position(self) -> Position | None:
-        """Of the last message; `None` if there was none."""
+        """After the block: the position of its last message, or `None` if it had none."""
         self._check_committed()
         return self._session.position(self._end) if self._end else None
 
     @property
     def duplicate(self) -> bool:
-        """Whether an earlier call under the same key was stored instead."""
+        """After the block: whether nothing was stored, since an earlier call had the same key."""
         self._check_committed()
         return self._duplicate
 
     def guard(self, filter: str) -> Guard:
-        """The guard for the next write under a filter that this transaction wrote or guarded."""
+        """After the block: the guard for the next write, for a filter that it wrote or guarded."""
         self._check_committed()
         check_filter(filter)
         for subject, sequence in reversed(self._stored):
@@ -100,13 +105,16 @@ class Transaction:
                 await self._session.ready(deadline)
             if self._session.stream is not self._checked:
                 self._check_again()
-            await (self._commit(deadline) if self._messages else self._check(deadline))
+            if self._messages:
+                await self._commit(deadline)
+            else:
+                await self._check(deadline)
             if self._duplicate:
                 await self._read_first_write(deadline)
             self._phase = "committed"
 
     def _check_again(self) -> None:
-        """Against a newer look. A subject that the stream has given up may lead into another."""
+        """Check against a newer look. Another stream may have taken over a subject."""
         stream = self._session.stream
         for subject, _, _ in self._messages:
             stream.check_subject(subject)
@@ -137,10 +145,11 @@ class Transaction:
             raise stale_guard(filter, self._guards[filter], actual)
 
     async def _read_first_write(self, deadline: Deadline) -> None:
-        """Its subjects may differ from this repeat's."""
+        """Learn where the first call's messages are, since their subjects may be others."""
         self._stored = []
         last = await self._session.record_at(self._end, deadline, self._end)
-        if last and (stamp := read_stamp(last)):
+        stamp = read_stamp(last) if last else None
+        if stamp:
             scan = self._session.scan(">", max(0, self._end - stamp.size), self._end, last)
             while records := await scan.page(deadline):
                 self._stored += [(record.subject, record.sequence) for record in records]

@@ -30,7 +30,7 @@ class Grouper:
         self._stamp: Stamp | None = None
 
     def add(self, record: Record) -> list[list[Record]]:
-        """The commits that have ended: one that `record` cuts short, and one that it completes."""
+        """The commits that end with `record`: one that it cuts short, and one that it completes."""
         stamp = read_stamp(record)
         is_last = stamp is None or stamp.place == stamp.size
         if is_last and not self.unfinished:
@@ -44,12 +44,13 @@ class Grouper:
 
     def flush(self) -> list[list[Record]]:
         """The unfinished commit, if there is one, as it stands."""
-        records, self.unfinished = self.unfinished, []
+        records = self.unfinished
+        self.unfinished = []
         return [records] if records else []
 
 
 def is_whole(commit: Sequence[Record]) -> bool:
-    """Whether a group has all its commit's messages. They may be torn off, deleted or filtered."""
+    """Whether no message of the commit has been torn off, deleted or filtered out."""
     stamp = read_stamp(commit[0])
     return stamp is None or stamp.size == sum(not is_marker(record) for record in commit)
 
@@ -77,13 +78,15 @@ def describe_tear(stream: str, record: Record) -> Finding:
 
 
 async def ends_torn(reader: Reader, record: Record, deadline: Deadline) -> bool:
-    """Read what `is_torn` needs to know."""
+    """Whether `record`'s commit is torn. It reads what `is_torn` needs to know."""
     end = commit_end(record)
     if end == record.sequence or was_sourced(record):
         return False
     last = await reader.record_at(end, deadline, record.sequence)
-    head = end if last else (await reader.head(">", deadline, record.sequence))[0]
-    if not last and head >= end:  # It was deleted, or another write has just taken its place.
+    if last:
+        return is_torn(record, last, end)
+    head, _ = await reader.head(">", deadline, record.sequence)
+    if head >= end:  # The last message was deleted, or another write has just taken its place.
         last = await reader.record_at(end, deadline, head)
     return is_torn(record, last, head)
 

@@ -29,7 +29,7 @@ _BEHIND_SECONDS = 3.0
 """A leader can be behind for a moment: a new one, or a deposed one whose lease has yet to end."""
 
 _SeenMessage = tuple[int, Record | str]
-"""A message's sequence; and its record, or else the header lines that it was sent with."""
+"""A message's sequence, with its record or else the header lines that it was sent with."""
 
 
 class Replaced(HistoryLost):
@@ -48,7 +48,8 @@ class Continuity(Look):
         self.reached = stream.last_sequence
         """A sequence that the stream is known to have reached."""
         self._witness: _SeenMessage = 0, ""
-        """The newest message that a cache can rest on. A stream that has it has all before it."""
+        """The newest message that a cache can rest on. A stream that has it has all earlier ones.
+        """
         self._is_replaced = False
         self._short_since: float | None = None
         self._whole_as_of = stream.created
@@ -58,14 +59,14 @@ class Continuity(Look):
             self.expire()
 
     def note_sequence(self, sequence: int) -> None:
-        """A deposed leader must not hide a message that another leader has shown."""
+        """Make later reads include `sequence`, so that a deposed leader cannot hide it."""
         if sequence > self.floor:
             self.floor = sequence
             if sequence > self.reached:
                 self.reached = sequence
 
     def note_message(self, sequence: int, message: Record | str) -> None:
-        """For one that the leader has given, or has stored."""
+        """Note a message that the leader has returned, or has stored."""
         if sequence > self._witness[0]:
             self._witness = sequence, message
             self.note_sequence(sequence)
@@ -73,7 +74,9 @@ class Continuity(Look):
     async def _describe(self, deadline: Deadline) -> Stream:
         if self._is_replaced:
             raise self._replaced()
-        earlier, reached, witness = self.stream, self.reached, self._witness
+        earlier = self.stream
+        reached = self.reached
+        witness = self._witness
         is_new_link = self._is_on_old_link
         now = await super()._describe(deadline)
         if not await self._is_whole(now, deadline):
@@ -93,7 +96,7 @@ class Continuity(Look):
         return now
 
     async def _is_whole(self, now: Stream, deadline: Deadline) -> bool:
-        """2.15 describes and reads a half restored stream like any other, but for direct gets."""
+        """Whether no restore is half done. On 2.15, only direct gets fail during one."""
         if now.created == self._whole_as_of or not now.allows_direct:
             return True
         if await self._api.answers_direct_gets(deadline):
@@ -101,7 +104,7 @@ class Continuity(Look):
         return now.created == self._whole_as_of
 
     def _is_shorter(self, now: Stream, reached: int, is_renewed: bool) -> bool:
-        """Than `reached`, which is from before `now` was asked for."""
+        """Whether the stream ends before `reached`, which was known before `now` was asked for."""
         if now.last_sequence >= reached:
             self._short_since = None
             return False
@@ -112,6 +115,7 @@ class Continuity(Look):
         return True
 
     async def _has_another_message(self, witness: _SeenMessage, deadline: Deadline) -> bool:
+        """Whether the stream has a different message at the sequence of `witness`."""
         sequence, message = witness
         if not sequence:
             return False
@@ -128,8 +132,10 @@ class Continuity(Look):
             "from what it has now",
             now.name,
         )
-        self.floor, self.reached = 0, now.last_sequence
-        self._witness, self._short_since = (0, ""), None
+        self.floor = 0
+        self.reached = now.last_sequence
+        self._witness = (0, "")
+        self._short_since = None
         self.on_restore()
 
     def _replaced(self) -> Replaced:
@@ -140,25 +146,32 @@ class Continuity(Look):
 
 
 def _marks(stream: Stream) -> tuple[str, str]:
-    """What a restore makes anew."""
+    """The two things that a restore makes anew."""
     return stream.created, stream.leadership.group
 
 
 def _could_hide_a_restore(now: Stream, earlier: Stream) -> bool:
-    """Although its `_marks` are the same. Files can be put back only while no server leads."""
+    """Whether there may have been a restore, although the stream's `_marks` are the same.
+
+    A server's files can be put back only while no server leads.
+    """
     if now.leadership.group:
         return now.leadership.term != earlier.leadership.term
     return not now.dates_restores
 
 
 def _has_older_messages(stream: Stream) -> bool:
-    """Than the stream itself, as a restored one has."""
-    first, created = parse_time(stream.first_time), parse_time(stream.created)
+    """Whether its first message is older than the stream itself, as after a restore."""
+    first = parse_time(stream.first_time)
+    created = parse_time(stream.created)
     return bool(stream.messages and first and created and first < created)
 
 
 def is_anew(now: Stream, earlier: Stream, reached: int) -> bool:
-    """Whether it was created after `earlier`, which got to `reached`. A restore is not that."""
+    """Whether the stream was deleted and created anew, rather than restored.
+
+    `earlier` is its former description, and `reached` a sequence that it had reached then.
+    """
     if now.incarnation and earlier.incarnation and now.incarnation != earlier.incarnation:
         return True
     # Another program's stream has no incarnation, and a copied configuration has the old one.

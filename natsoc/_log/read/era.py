@@ -9,7 +9,7 @@ _REMEMBERED_COMMITS = 1000
 
 
 class Era:
-    """Whatever is cached belongs to one, and is not used in another.
+    """Whatever is cached belongs to one era, and is not used in another.
 
     Within an era, the newest match of a filter goes back only if messages are deleted.
     """
@@ -27,7 +27,8 @@ class Era:
     def note_newest(self, filter: str, sequence: int) -> None:
         if sequence > self._latest.get(filter, 0):
             if len(self._latest) >= REMEMBERED:
-                self._earlier, self._latest = self._latest, {}
+                self._earlier = self._latest
+                self._latest = {}
             self._latest[filter] = sequence
 
     def newest(self, filter: str) -> int:
@@ -38,5 +39,5 @@ class Era:
         self._whole.keep(commit_id, True)
 
     def is_whole(self, commit_id: str) -> bool:
-        """Whether it has lately been found not to be torn."""
+        """Whether this commit has lately been found not to be torn."""
         return commit_id in self._whole

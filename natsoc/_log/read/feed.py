@@ -19,7 +19,10 @@ from natsoc._wire.denials import Denied
 
 
 class Feed:
-    """From `Log.follow`: an async context manager, and inside it an async iterator of records."""
+    """A log's messages without end. `Log.follow` makes one.
+
+    Enter it with `async with`, and then iterate over its records with `async for`.
+    """
 
     def __init__(
         self,
@@ -35,15 +38,16 @@ class Feed:
         start = _reader.stream.check_place("after", after)
         self._tail = _tail(_reader, self._filter, start, 0 if isinstance(after, Position) else None)
         self._on_page: Callable[[list[Record]], Awaitable[None]] | None = None
-        """It must succeed before the page's first record is handed out."""
-        self._page: list[Record] = []  # which waits for that
-        self._pending: list[Record] = []
-        self._handed = self._finished = start
+        """Called with each page. It must succeed before the page's first record is handed out."""
+        self._page: list[Record] = []  # read, but not yet checked or passed to `_on_page`
+        self._pending: list[Record] = []  # ready to be handed out, the next one last
+        self._handed = start  # The loop has been given every match up to this sequence,
+        self._finished = start  # and has asked for more after every match up to this one.
         self._task: asyncio.Task[object] | None = None
         self._waiters: dict[asyncio.Future[None], int] = {}
         self._phase = "new"
         self._must_check_fit = _must_check_fit
-        """Whether it has yet to check that the stream is fit. One that is running goes on."""
+        """Whether it has yet to check that the stream is fit. It checks only at its start."""
 
     async def __aenter__(self) -> Self:
         if self._phase != "new":
@@ -69,7 +73,8 @@ class Feed:
         self._task = asyncio.current_task()
         self._finish()
         while self._phase == "open" and not self._pending:
-            self._handed = self._handed if self._page else self._tail.cursor
+            if not self._page:
+                self._handed = self._tail.cursor
             self._finish()
             self._phase = "reading"
             try:
@@ -111,7 +116,9 @@ class Feed:
         self._reader.deadline()  # which refuses a call from another event loop
         async for _ in RetryLoop(AFTER_OUTAGE):
             try:
-                self._page = self._page or [r for r in await self._tail.next() if not is_marker(r)]
+                if not self._page:
+                    records = await self._tail.next()
+                    self._page = [record for record in records if not is_marker(record)]
                 if self._must_check_fit:
                     await self._reader.check_fit(self._reader.deadline())
                     self._must_check_fit = False

@@ -29,11 +29,11 @@ from natsoc._log.read.scan import Scan
 from natsoc._telemetry import logger
 
 _SLICE = 10_000
-"""So many ranges are merged before other tasks may run."""
+"""How many ranges are merged before other tasks may run."""
 
 
 class Gaps:
-    """As one reader sees them. Until its first `read`, it knows of no record."""
+    """The recorded gaps, as one reader sees them. Until its first `read`, it knows of none."""
 
     def __init__(
         self, reader: Reader, began_at: int, stores: Iterable[str] = (ANY_STORE,), after: int = 0
@@ -41,8 +41,9 @@ class Gaps:
         """The reader began when the stream's head was `began_at`. It reads the stores with these
         filters, from the sequence `after` on."""
         self.passed = Ranges()
+        """The sequences that this reader passes over."""
         self.torn = Ranges()
-        """Those of them that are of torn commits."""
+        """The part of `passed` that belongs to torn commits."""
         self.newest = 0
         """The sequence from which the latest record counts."""
         self._reader = reader
@@ -51,7 +52,7 @@ class Gaps:
         self._after = after
         self._read_to = after  # A record comes after all that it names.
         self._parts: dict[str, dict[int, tuple[str, Ranges]]] = {}
-        """Of the records that are not complete."""
+        """The parts so far of each record whose last marker has not been read."""
         if reader.stream.starts_at > 1:
             self.passed.add(1, reader.stream.starts_at - 1)
 
@@ -66,7 +67,8 @@ class Gaps:
         last = self.newest
         while page := await scan.page(reader.deadline()):
             for message in page:
-                if (marker := self._parse(message)) is None:
+                marker = self._parse(message)
+                if marker is None:
                     continue
                 own = parts.setdefault(marker.record, {})
                 own[marker.part] = marker.store, self._ranges_in(marker)
@@ -83,7 +85,7 @@ class Gaps:
         self._read_to = max(self._read_to, head)
 
     def without(self, records: list[Record]) -> list[Record]:
-        """Those that the reader does not leave out."""
+        """`records` without those that this reader passes over."""
         passed = self.passed
         if not records or records[0].sequence > passed.last:
             return records
@@ -94,7 +96,7 @@ class Gaps:
         return self.passed.covers(record.sequence + 1, commit_end(record))
 
     def completes(self, commit: Sequence[Record]) -> bool:
-        """Whether all that these messages of one commit lack can be passed."""
+        """Whether every message that is missing from this commit can be passed."""
         sequences = [commit_start(commit[0]) - 1, *(record.sequence for record in commit)]
         between = (self.passed.covers(a + 1, b - 1) for a, b in pairwise(sequences))
         return all(between) and self.ends(commit[-1])
@@ -105,7 +107,7 @@ class Gaps:
         return not any(overlap(store, own) for own in self._stores)
 
     def _parse(self, message: Record) -> GapMarker | None:
-        """`None` if its sequences are those of another stream."""
+        """The marker in `message`; `None` if it is damaged, or names another stream's sequences."""
         if was_sourced(message) and not self._reader.stream.is_mirror:
             return None
         try:

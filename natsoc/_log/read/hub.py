@@ -1,7 +1,7 @@
 """Many readers on one consumer.
 
 Each feed or projection reads its history by itself. New messages come from a hub, which follows a
-filter that covers them all. One that falls too far behind catches up by reading again.
+filter that covers them all. A member that falls too far behind reads history again.
 """
 
 import asyncio
@@ -34,19 +34,19 @@ PartPages = Callable[[int, Record], Pages]
 class Member(Protocol):
     @property
     def part(self) -> str | None:
-        """Its filter; `None` if it wants all that the hub has."""
+        """The member's own filter; `None` if it wants all that the hub has."""
 
     def offer(self, record: Record) -> None: ...
 
     def note_silence(self, outage: Unavailable | None) -> None:
-        """For one that wants all: the leader has nothing new, or cannot be asked for now."""
+        """Tell a member that wants all: the leader has nothing new, or cannot be reached."""
 
     def fail(self, error: Exception) -> None:
-        """The hub has ended, and it is no longer a member."""
+        """Tell a member that the hub has ended with `error`, and has dropped it."""
 
 
 class Hub:
-    """It follows `filter` while it has members."""
+    """Follows `filter` while it has members, and offers each of them its records."""
 
     def __init__(self, reader: Reader, filter: str, parts_of: PartsOf = lambda _: ()) -> None:
         self.cursor = 0
@@ -61,7 +61,7 @@ class Hub:
         self._has_read = asyncio.Event()
 
     async def join(self, member: Member) -> None:
-        """It is then given every record of its part that a read from now on would miss."""
+        """From now on the member is offered every record of its part that a scan would miss."""
         self._members.setdefault(member.part, set()).add(member)
         if self._task is None:
             self._begun = asyncio.Event()
@@ -70,7 +70,7 @@ class Hub:
         await self._begun.wait()
 
     async def until_it_has_read(self) -> None:
-        """Or has failed to. Only that shows whether it may have a consumer."""
+        """Wait until the hub's first read has ended, which shows whether it may have a consumer."""
         await self._has_read.wait()
 
     def leave(self, member: Member) -> None:
@@ -78,7 +78,8 @@ class Hub:
         members.discard(member)
         if not members:
             self._members.pop(member.part, None)
-        if not self._members and (task := self._task):
+        task = self._task
+        if task and not self._members:
             self._task = None
             self._begun.set()
             self._has_read.set()
@@ -87,7 +88,7 @@ class Hub:
             task.cancel()
 
     async def wait_until_ended(self) -> None:
-        """If its last member has left: until its consumer is deleted."""
+        """If the last member has left, wait until the hub's consumer is deleted."""
         if self._ending:
             with anyio.CancelScope(shield=True):
                 await asyncio.wait(self._ending)
@@ -106,8 +107,10 @@ class Hub:
                 await tail.close()
         except Exception as error:
             if self._task is asyncio.current_task():
-                members, self._members, self._task = self._members, {}, None
-                for member in (each for part in members.values() for each in part):
+                members = [member for part in self._members.values() for member in part]
+                self._members = {}
+                self._task = None
+                for member in members:
                     member.fail(error)
         finally:
             begun.set()
@@ -140,7 +143,7 @@ class Hub:
 
 
 class SharedTail(Tail):
-    """A tail with no consumer of its own. Its filter is the hub's, or that of a part."""
+    """A tail that gets new messages from a hub. Its filter is the hub's, or a part of that."""
 
     def __init__(
         self,
@@ -156,7 +159,7 @@ class SharedTail(Tail):
         self._pages = pages
         self._hub = hub
         self._buffer: list[Record] | None = None
-        """`None` if records may have been missed."""
+        """The records that the hub has offered; `None` if some may have been missed."""
         self._bytes = 0
         self._is_live = False
         """Whether it has read all that came before the buffer."""
@@ -172,10 +175,11 @@ class SharedTail(Tail):
             self._changed.set()
 
     def note_silence(self, outage: Unavailable | None) -> None:
-        """A feed waits either way."""
+        """A feed keeps waiting, whether the stream is idle or out of reach."""
 
     def fail(self, error: Exception) -> None:
-        self._buffer, self._error = None, error
+        self._buffer = None
+        self._error = error
         self._changed.set()
 
     async def close(self) -> None:
@@ -192,7 +196,10 @@ class SharedTail(Tail):
             self._error = None
             raise error
         if self._buffer is None:
-            self._buffer, self._bytes, self._is_live, self._scan = [], 0, False, None
+            self._buffer = []
+            self._bytes = 0
+            self._is_live = False
+            self._scan = None
             try:
                 await self._hub.join(self)
             except BaseException:
@@ -207,7 +214,9 @@ class SharedTail(Tail):
             self._changed.clear()
             await self._changed.wait()
             return []
-        records, self._buffer, self._bytes = self._buffer, [], 0
+        records = self._buffer
+        self._buffer = []
+        self._bytes = 0
         return [record for record in records if record.sequence > self.cursor]
 
     async def _find_head(self, deadline: Deadline) -> Head:

@@ -19,7 +19,7 @@ _MOST_FILTERED = 2**16
 
 
 async def subjects_under(reader: Reader, filter: str) -> AsyncIterator[str]:
-    """Each at least once. Every page has its own timeout."""
+    """Each subject that matches `filter`, at least once. Every page has its own timeout."""
     deadline = reader.deadline()
     stream = await reader.look.wait_for_new(deadline)
     await reader.check_fit(deadline)
@@ -40,7 +40,7 @@ async def subjects_under(reader: Reader, filter: str) -> AsyncIterator[str]:
 
 
 async def _are_few(reader: Reader, filter: str, most: int) -> bool:
-    """Asks once: a count that takes long is a large one."""
+    """Whether at most `most` subjects match. It asks once, since a slow count is a large one."""
     try:
         once = Deadline.after(reader.connection.max_silence)
         return await reader.api.count_subjects(filter, once) <= most

@@ -35,6 +35,12 @@ def watch_writes() -> Iterator[dict[str, Position]]:
 
 
 class Reader:
+    """Asks a stream's leader for messages, and makes sure that the answers are not stale.
+
+    Several methods take a `reach`: a sequence that the answering leader must have, since a deposed
+    leader lacks the newest messages.
+    """
+
     def __init__(self, api: Api, stream: Stream) -> None:
         self.api = StreamApi(api, stream.name, stream.origin)
         self.connection = api.connection
@@ -47,11 +53,11 @@ class Reader:
 
     @property
     def stream(self) -> Stream:
-        """As of the latest look."""
+        """The stream's description, as of the latest look."""
         return self.look.stream
 
     async def check_fit(self, deadline: Deadline) -> None:
-        """For a new call, once it has a look. What is under way goes on without this."""
+        """Refuse a new call if its look finds the stream unfit. Calls under way are not stopped."""
         if self.look.stream.unfit:
             self.look.expire()  # It may just have been cured.
             await self.look.wait(deadline)
@@ -63,7 +69,7 @@ class Reader:
         return min(self.connection.client.max_payload, self.stream.max_message)
 
     async def wait_to_send_batch(self, deadline: Deadline) -> None:
-        """A batch of several messages sits out the last seconds of a move or a scale-down."""
+        """Wait out the last seconds of a move or a scale-down, which can tear a batch."""
         async for failures in deadline.retry_loop(WHILE_SERVERS_CATCH_UP, keep_margin=True):
             if failures:
                 await self.look.wait_for_new(deadline)
@@ -75,7 +81,7 @@ class Reader:
         )
 
     def note_write(self, sequence: int) -> None:
-        """For the caller's own commit, which was stored or found as a duplicate."""
+        """Note the caller's own commit, which was stored or found to be a duplicate."""
         if sequence > self.look.floor:
             self.note_seen(sequence)
         for written in _watchers.get():
@@ -114,7 +120,7 @@ class Reader:
         return (await self.ask([next_match(filter, after)], deadline, reach))[0]
 
     async def first_match(self, filter: str, deadline: Deadline) -> Record | None:
-        """It takes one request, since a "none" is not confirmed."""
+        """The oldest match of `filter`. It takes one request, since "none" is not confirmed."""
         return (await self._ask_leader([next_match(filter, 0)], deadline, 0, is_latest=True))[0]
 
     async def ask(
@@ -160,14 +166,17 @@ class Reader:
     async def _ask_once(
         self, queries: Sequence[Query], deadline: Deadline, reach: int
     ) -> list[Record | None] | None:
-        """`None` if the leader that answered lacks the sequence `reach`, as a deposed one can."""
+        """The answers; `None` if their leader lacks the sequence `reach`, as a deposed one can."""
         look = self.look
         if not reach or (reach <= look.reached and not look.stream.is_clustered):
             return await self.api.ask_leader(queries, deadline)
         # The stream's head is asked first, so that the answers after it are no older.
         asked = queries if queries == [_NEWEST] else [_NEWEST, *queries]
         records = await self.api.ask_one_leader(asked, deadline)
-        head = records[0].sequence if records[0] else (await self._empty_head(">", deadline))[0]
+        if records[0]:
+            head = records[0].sequence
+        else:
+            head, _ = await self._empty_head(">", deadline)
         if head < reach:
             return None
         self.note_seen(head)
@@ -181,16 +190,23 @@ class Reader:
                 self.look.note_message(record.sequence, record)
 
     async def _empty_head(self, filter: str, deadline: Deadline) -> Head:
-        """For a filter with no newest match. The whole stream's may only have been deleted."""
-        sequence = (await self.api.describe(deadline)).last_sequence if filter == ">" else 0
+        """The head of a filter that nothing matches. That is 0, except for the whole stream, whose
+        newest message may only have been deleted.
+        """
+        if filter != ">":
+            return 0, None
+        sequence = (await self.api.describe(deadline)).last_sequence
+        if not sequence:
+            return 0, None
         # A description can show half a batch, but then there is a newest message after all.
-        (record,) = await self.api.ask_leader([_NEWEST], deadline) if sequence else (None,)
+        (record,) = await self.api.ask_leader([_NEWEST], deadline)
         return (record.sequence if record else sequence), record
 
     async def check_not_replaced(self, sequence: int, time: int, deadline: Deadline) -> None:
-        """Check for a message that was read before, at `time` if that is not 0.
+        """Raise `Replaced` if the stream has another message at `sequence` than was read there.
 
-        A stream that is restored from a backup, or created anew, reuses sequences but not times.
+        `time` is when that message was stored, or 0 if that is not known. A stream that is restored
+        from a backup, or created anew, reuses sequences but not times.
         """
         (record,) = await self.ask([at_sequence(sequence)], deadline, 0)
         if record is None:

@@ -19,7 +19,10 @@ from natsoc._wire.stream_api import first_since
 
 
 class Replay:
-    """From `Log.replay`: an async iterator of records, which then gives the `guard` it reached."""
+    """A log's messages up to the newest. `Log.replay` makes one.
+
+    Iterate over its records with `async for`. Afterwards, `guard` is the guard for the next write.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class Replay:
         """Whether the stream may have been restored from a backup since the first page."""
         self._page: list[Record] = []
         self._selected: list[Record] = []
-        """They are handed out once their commits are known not to be torn."""
+        """The records that are handed out next, once their commits are known not to be torn."""
         self._pending: list[Record] = []
         self._previous: Record | None = None
         self._cut = False
@@ -77,7 +80,10 @@ class Replay:
 
     @property
     def guard(self) -> Guard:
-        """The guard for a write that rests on all of this history."""
+        """The guard for a write that rests on all of this history.
+
+        It raises `InvalidInput` unless the replay has been read up to the newest match.
+        """
         in_hand = self._page or self._selected or self._pending
         unread = in_hand or self._cut or (self._unchecked and self._newest)
         if not self._scan or unread or self._scan.cursor < self._head:
@@ -89,14 +95,17 @@ class Replay:
 
     async def _fill(self) -> None:
         deadline = self._reader.deadline()
-        scan = self._scan = self._scan or await self._begin(deadline)
+        if self._scan is None:
+            self._scan = await self._begin(deadline)
+        scan = self._scan
         while not self._selected:
             if not (self._page or self._cut or self._limit == 0):
                 # Between two pages the caller may have paused through a restore.
                 self._unchecked |= self._after < scan.cursor < scan.last
                 self._page = await scan.page(deadline, self._limit)
             if self._unchecked and self._newest and (not self._page or scan.cursor >= scan.last):
-                sequence, time = self._newest.sequence, stored_time(self._newest)
+                sequence = self._newest.sequence
+                time = stored_time(self._newest)
                 await self._reader.check_not_replaced(sequence, time, deadline)
                 self._unchecked = False
             if not self._page:
@@ -109,7 +118,8 @@ class Replay:
         del self._selected[:count]
 
     async def _begin(self, deadline: Deadline) -> Scan:
-        reader, after = self._reader, self._after
+        reader = self._reader
+        after = self._after
         self._head, newest = await reader.head(self._filter, deadline, self._floor)
         await reader.check_fit(deadline)
         self._newest = newest
@@ -120,9 +130,13 @@ class Replay:
         return Scan(reader, self._filter, after, last, newest)
 
     async def _last_before(self, since: datetime, deadline: Deadline) -> int:
-        """The server's search by time passes over what it cannot read, so its answer is checked."""
+        """The last sequence before `since`; 0 if the server's answer proves wrong.
+
+        The server's search by time passes over messages that it cannot read.
+        """
         (first,) = await self._reader.ask([first_since(since)], deadline, self._head)
-        end, last = (first.sequence - 1, None) if first else (self._head, self._newest)
+        end = first.sequence - 1 if first else self._head
+        last = None if first else self._newest
         if end and not last:
             last = await self._reader.record_at(end, deadline, self._head)
         self._found_since = not last or stored_time(last) < to_nanoseconds(since)
@@ -131,8 +145,12 @@ class Replay:
     def _select(self, records: list[Record]) -> list[Record]:
         records = [record for record in records if not record.subject.startswith(MARKERS)]
         if since := self._since:
-            found = self._found_since
-            records = [r for r in records if (found and not was_ingested(r)) or r.time >= since]
+            # An ingested record keeps its first time, which the server's search knows nothing of.
+            records = [
+                record
+                for record in records
+                if (self._found_since and not was_ingested(record)) or record.time >= since
+            ]
         count = len(records)
         if self._until_time and records:
             count = count_until(records, self._until_time, self._previous)

@@ -9,7 +9,10 @@ from natsoc._time import Deadline
 from natsoc._wire.stream_api import PAGE_MESSAGES, Page
 
 _LONGEST_RUN = 256
-_LONG, _SAMPLE = 10_000, 64
+_LONG = 10_000
+"""A scan over more sequences than this may do its own filtering."""
+_SAMPLE = 64
+"""The size of such a scan's first page, which shows how dense the matches are."""
 _MANY_SUBJECTS = 200_000
 _MESSAGES_PER_SCALE = 400_000
 _LARGEST_SCALE = 8
@@ -53,7 +56,8 @@ class Scan:
         may_be_wide = filter != ">" and (filter[-1] == ">" or "*" in filter) and not is_narrow
         is_long = may_be_wide and last - after > _LONG
         self._matches = matcher([filter]) if is_long else None
-        self._is_dense = self._is_sampling = is_long
+        self._is_dense = is_long
+        self._is_sampling = is_long
         self._leader_run = 1
         """How many records to take from the leader. It doubles while replicas give nothing."""
 
@@ -81,10 +85,12 @@ class Scan:
                 return records
 
     def _select(self, read: list[Record]) -> list[Record]:
-        """The matches. How dense they are decides who filters the next page."""
+        """The records that match. Their share decides who filters the next page."""
         if not self._matches or not read:
             return read
-        records = [r for r in read if self._matches(r.subject)] if self._is_dense else read
+        records = read
+        if self._is_dense:
+            records = [record for record in read if self._matches(record.subject)]
         share = 1 / 8 if self._reader.stream.subject_count > _MANY_SUBJECTS else 3 / 4
         self._is_dense = len(records) >= share * (read[-1].sequence - self.cursor)
         self._is_sampling = False
@@ -98,17 +104,22 @@ class Scan:
         return self._reader.api.start_page(filter, after + 1, count, deadline, scale)
 
     def _scale_after(self, after: int) -> int:
-        """In a stream with gaps, the server visits every later file for each page, to count what is
-        left. Pages grow with that, so that a message costs about the same in any stream."""
+        """How many times the usual size a page should have.
+
+        In a stream with gaps, the server visits every later file for each page, to count what is
+        left. Pages grow with that work, so that a message costs about the same in any stream.
+        """
         stream = self._reader.stream
         left = 0 if stream.is_gapless else min(stream.last_sequence - after, stream.messages)
         return max(self._page_scale, min(left // _MESSAGES_PER_SCALE, _LARGEST_SCALE))
 
     async def _from_replica(self, deadline: Deadline, wanted: int | None) -> list[Record]:
         if self._reader.api.gets_one_reply:
-            self._ahead, self._leader_run = None, _LONGEST_RUN
+            self._ahead = None
+            self._leader_run = _LONGEST_RUN
             return []
-        page, self._ahead = self._ahead or self._start(self.cursor, deadline, wanted), None
+        page = self._ahead or self._start(self.cursor, deadline, wanted)
+        self._ahead = None
         await page.done
         records = self._reader.api.read_page(page)
         self._leader_run = 1 if records else min(self._leader_run * 2, _LONGEST_RUN)
@@ -117,13 +128,15 @@ class Scan:
     async def _from_leader(self, deadline: Deadline) -> list[Record]:
         """The leader gives one message a round trip, so replicas are soon asked again."""
         records: list[Record] = []
-        cursor, size = self.cursor, 0
+        cursor = self.cursor
+        size = 0
         while cursor < self.last and len(records) < self._leader_run and size < 2**20:
             record = await self._reader.next_match(self._filter, cursor, deadline, self.last)
             if record is None:
                 break
             records.append(record)
-            cursor, size = record.sequence, size + len(record.data)
+            cursor = record.sequence
+            size = size + len(record.data)
             if deadline.remaining < deadline.seconds / 2:
                 break
         return records

@@ -24,7 +24,7 @@ _POLL_SECONDS = 0.2
 
 class Tail:
     def __init__(self, reader: Reader, filter: str, after: int, time: int | None) -> None:
-        """`time` is that of the message at `after`: 0 if unknown, `None` if there need be none."""
+        """`time` is when the message at `after` was stored: 0 if unknown, `None` if absent."""
         self.cursor = after  # Every match up to here has been returned.
         self.head = 0  # the newest sequence heard of
         self._reader = reader
@@ -36,7 +36,7 @@ class Tail:
         self._scan: Pages | None = None
         self._consumer: Consumer | None = None
         self._last_look: tuple[Record | None, Head] | None = None
-        """The stream's newest record then, and the filter's head."""
+        """From the last search for the head: the stream's newest record, and the filter's head."""
         self._polling = False
         self._failures = 0
         """How many consumers in a row were refused, or never worked."""
@@ -54,7 +54,8 @@ class Tail:
 
     async def close(self) -> None:
         if self._consumer:
-            consumer, self._consumer = self._consumer, None
+            consumer = self._consumer
+            self._consumer = None
             await clean_up(consumer.delete())
 
     def _notice_restore(self) -> None:
@@ -68,7 +69,8 @@ class Tail:
         self._drop_consumer(failed=False)
 
     async def _read(self) -> list[Record]:
-        return (await self._listen() if self._consumer else []) or await self._catch_up()
+        records = await self._listen() if self._consumer else []
+        return records or await self._catch_up()
 
     async def _listen(self) -> list[Record]:
         while self._consumer and (records := await self._consumer.take()):
@@ -87,9 +89,10 @@ class Tail:
             if self._consumer and (self._consumer.broken or self.head > self.cursor):
                 self._drop_consumer(failed=self._consumer.broken)
             self._scan = self._start_scan(newest)
-        scan, self._scan = self._scan, None  # After a failure, start again from the cursor.
-        # It is checked after each read too: the caller may have paused through a restore.
+        scan = self._scan
+        self._scan = None  # After a failure, start again from the cursor.
         if records := await scan.page(reader.deadline()):
+            # The caller may have paused through a restore since the last page.
             await self._check_not_replaced(reader.deadline())
             self._scan = scan
             return records
@@ -108,11 +111,15 @@ class Tail:
                 await self._start_consumer()
 
     async def _find_head(self, deadline: Deadline) -> Head:
-        """The server looks through every subject under a filter, so an idle feed avoids asking."""
-        reader, filter = self._reader, self._filter
+        """The filter's head. For a wildcard the server looks through every subject under it, so an
+        idle feed first asks whether the stream has changed at all.
+        """
+        reader = self._reader
+        filter = self._filter
         if filter == ">" or not (filter[-1] == ">" or "*" in filter):
             return await reader.head(filter, deadline)
-        _, newest = head = await reader.head(">", deadline)
+        head = await reader.head(">", deadline)
+        _, newest = head
         if not newest or not matches(filter, newest.subject):
             if self._last_look and newest and self._last_look[0] == newest:
                 return self._last_look[1]
@@ -138,7 +145,10 @@ class Tail:
     def _drop_consumer(self, failed: bool) -> None:
         if self._consumer:
             self._consumer.delete()
-            self._failures = 0 if self._consumer.has_worked else self._failures + failed
+            if self._consumer.has_worked:
+                self._failures = 0
+            elif failed:
+                self._failures += 1
             if self._failures > 1:  # A limit is in the way, and asking at once only adds load.
                 self._next_consumer_at = monotonic() + min(self._failures**2, 30)
         self._consumer = None

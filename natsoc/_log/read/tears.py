@@ -1,6 +1,7 @@
-"""Keeping torn commits from a replay and a feed, which may be given only some of a commit.
+"""Keeping torn commits out of replays and feeds.
 
-All the feeds of a log meet a new commit at once. So they share what they ask about it.
+A filter may show a reader only the first messages of a commit, so its last one has to be looked up.
+All the feeds of a log meet a new commit at once, so they share that look-up.
 """
 
 import asyncio
@@ -17,7 +18,10 @@ _FETCH_BYTES = 16 * 2**20
 
 
 async def count_sound(reader: Reader, records: list[Record]) -> int:
-    """How many come before the first torn commit. If that comes first, it raises `HistoryLost`."""
+    """How many of `records` come before the first torn commit.
+
+    It raises `HistoryLost` if the very first record belongs to one.
+    """
     stream = reader.stream
     if stream.read_only or stream.copies_others:
         return len(records)
@@ -34,14 +38,16 @@ async def count_sound(reader: Reader, records: list[Record]) -> int:
 
 
 def _open_ended(records: list[Record]) -> dict[str, Record]:
-    """By its id, the latest record of each commit whose last message is not among them."""
+    """By commit id, the latest record of each commit whose last message is not in `records`."""
     found = {}
     for record in records:
-        if not stands_alone(record) and (stamp := read_stamp(record)):
-            if stamp.place < stamp.size:
-                found[stamp.commit] = record
-            else:
-                found.pop(stamp.commit, None)
+        stamp = None if stands_alone(record) else read_stamp(record)
+        if stamp is None:
+            continue
+        if stamp.place < stamp.size:
+            found[stamp.commit] = record
+        else:
+            found.pop(stamp.commit, None)
     return found
 
 
@@ -69,14 +75,18 @@ async def _first_torn(reader: Reader, commits: dict[str, Record]) -> Record | No
 
 
 async def _commits_at(reader: Reader, sequences: list[int]) -> dict[int, str]:
-    """The id of the commit at each that a replica has. Any of them may be of the largest size."""
+    """The id of the commit at each of the `sequences` that a replica has.
+
+    They are fetched a few at a time, since any message may be of the largest size.
+    """
     largest = reader.connection.client.max_payload
     step = max(1, _FETCH_BYTES // largest)
     deadline = reader.deadline()
 
     async def fetch(some: list[int]) -> dict[int, str]:
         records = await reader.api.fetch(some, len(some) * largest, deadline)
-        return {n: stamp.commit for n, each in records.items() if (stamp := read_stamp(each))}
+        stamps = {sequence: read_stamp(record) for sequence, record in records.items()}
+        return {sequence: stamp.commit for sequence, stamp in stamps.items() if stamp}
 
     parts = (sequences[start : start + step] for start in range(0, len(sequences), step))
     return {n: id for part in await run_together(map(fetch, parts)) for n, id in part.items()}

@@ -72,7 +72,8 @@ class WholeTail(Tail):
     async def _read(self) -> list[Record]:
         while self._is_member and self._era is self._reader.look.era:
             records = [record for record in self._buffer if record.sequence > self.cursor]
-            is_idle, self._is_idle = self._is_idle, False
+            is_idle = self._is_idle
+            self._is_idle = False
             if records and records[0].sequence == self.cursor + 1:
                 self._buffer = []
                 self._bytes = 0

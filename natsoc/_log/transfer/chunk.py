@@ -3,7 +3,6 @@
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
-from itertools import takewhile
 
 from natsoc._checks import MAX_SEQUENCE
 from natsoc._errors import Disallowed
@@ -26,6 +25,8 @@ _ID_BYTES = len(f"{MESSAGE_ID}: {new_commit_id()}\r\n")
 
 
 class Chunk:
+    """Whole commits that are sent as one batch."""
+
     def __init__(self, max_message: int) -> None:
         self.messages: list[Outgoing] = []
         self._limit = max_message - _ID_BYTES
@@ -50,9 +51,10 @@ class Chunk:
     async def store(
         self, session: Session, store_part: "Callable[[Chunk], Awaitable[None]]"
     ) -> None:
-        """Store it whole; or in parts, if the server takes fewer messages in a batch."""
+        """Store the chunk whole; or in parts, if the server takes fewer messages in a batch."""
         while self.messages:
-            part, size = copy(self), self._whole_commits(session.max_batch)
+            part = copy(self)
+            size = self._whole_commits(session.max_batch)
             part.messages = self.messages[:size]
             try:
                 await store_part(part)
@@ -63,12 +65,17 @@ class Chunk:
                 del self.messages[:size]
 
     def _whole_commits(self, most: int) -> int:
-        """How many messages its first commits have: up to `most`, but those of one at least."""
+        """How many messages to send next: whole commits of up to `most`, but at least one."""
         if len(self.messages) <= most:
             return len(self.messages)
-        stamps = (headers.get(COMMIT, "- 1 1").split() for _, _, headers in self.messages)
-        ends = (n for n, (_, place, size) in enumerate(stamps, 1) if place == size)
-        return max([next(ends), *takewhile(most.__ge__, ends)])
+        whole = 0
+        for count, (_, _, headers) in enumerate(self.messages, 1):
+            if whole and count > most:
+                break
+            _, place, size = headers.get(COMMIT, "- 1 1").split()
+            if place == size:
+                whole = count
+        return whole
 
     def to_commit(self, guards: Sequence[tuple[str, int] | None] = ()) -> Commit:
         """`guards` has, for each message, the filter and sequence that guard it, if any do."""
@@ -99,14 +106,16 @@ def restamp(stream: Stream, records: Sequence[Record]) -> list[Outgoing]:
     for place, record in enumerate(records, 1):
         stream.check_subject(record.subject)
         kept = {TIME: format_time(original_time(record))}
-        if (id := commits.event_id(record)) != commits.new_event_id(commit, place):
+        id = commits.event_id(record)
+        if id != commits.new_event_id(commit, place):
             kept[ID] = id
         for name, value in record.stored_headers.items():
             # Links hold sequences, which mean nothing in another stream.
             if name not in (COMMIT, ID, *LINK_HEADERS) and not name.lower().startswith("nats-"):
                 kept.setdefault(name, value)
         messages.append((record.subject, record.data, kept))
-    if key := _PERMANENT_KEY.fullmatch((headers := messages[0][2]).get(KEY, "")):
+    _, _, headers = messages[0]
+    if key := _PERMANENT_KEY.fullmatch(headers.get(KEY, "")):
         kept = {name: headers[name] for name in (KEY, FINGERPRINT) if name in headers}
         messages.insert(0, (stream.marker(f"key.{key[1]}"), b"", kept))
     messages = commits.add_stamps(messages, commit, len(records))

@@ -33,7 +33,8 @@ class Ingest:
         self._stamps = lone_stamps()
         self._grouper = Grouper()
         self._chunk = Chunk(session.max_message)
-        self._in_flight = self._stored = 0  # counts of the source's messages
+        self._in_flight = 0  # These two count the source's messages, and no markers.
+        self._stored = 0
         self._end = 0
         self._source_ended = False
         self._added: asyncio.Future[None] | None = None
@@ -61,7 +62,7 @@ class Ingest:
             try:
                 await self._read(source)
             except Exception as error:
-                # The chunk in flight is seen through, so that the count is exact.
+                # The chunk in flight is allowed to finish, so that the count is exact.
                 failures.append(error)
                 self._chunk.messages.clear()
             self._source_ended = True
@@ -84,7 +85,7 @@ class Ingest:
         await self._add_copies(self._grouper.flush())
 
     def _take_at_once(self, message: object) -> bool:
-        """The usual case, without the cost of a coroutine."""
+        """Add a plain message if there is room. This is the usual case, and needs no coroutine."""
         if type(message) is not Message or self._grouper.unfinished:
             return False
         return self._try_add(self._stamp(message))
@@ -125,12 +126,13 @@ class Ingest:
                 self._added = asyncio.get_running_loop().create_future()
                 await self._added
                 continue
-            chunk, self._chunk = self._chunk, Chunk(self._session.max_message)
+            chunk = self._chunk
+            self._chunk = Chunk(self._session.max_message)
             wake(self._taken)
             await chunk.store(self._session, self._store)
 
     async def _store(self, chunk: Chunk) -> None:
-        self._in_flight = len([1 for each in chunk.messages if not each[0].startswith(MARKERS)])
+        self._in_flight = sum(not subject.startswith(MARKERS) for subject, _, _ in chunk.messages)
         self._end = await self._session.write_built(chunk.to_commit(), self._session.deadline())
         self._stored += self._in_flight
         if self._progress:
@@ -141,7 +143,8 @@ class Ingest:
         if isinstance(error, OutcomeUnknown):
             note += f", and all or none of the next {self._in_flight}; read the log before going on"
         if isinstance(error, NatsocError):
-            error.args, error.stored = (f"{error}; {note}",), self._stored
+            error.args = (f"{error}; {note}",)
+            error.stored = self._stored
         else:
             error.add_note(note)
         return error

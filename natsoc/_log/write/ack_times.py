@@ -12,10 +12,11 @@ from natsoc._wire.pace import Pace
 
 _MANY = 8
 """With fewer plain publishes in flight, a batch has nothing to gain."""
-_PLAIN_SAMPLES, _BATCH_SAMPLES = 96, 7
-"""Enough that the median is not one from the change between the two ways."""
+# Enough samples that their median is not one from the change between the two ways.
+_PLAIN_SAMPLES = 96
+_BATCH_SAMPLES = 7
 _SHARE_SECONDS = 1.0
-"""Then plain publishes are timed again."""
+"""How long commands share batches before plain publishes are timed again."""
 _BATCH_SECONDS = 0.003
 """What a batch is thought to take beyond a round trip, if none has been timed lately."""
 _MEMORY_SECONDS = 5.0

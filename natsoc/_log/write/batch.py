@@ -22,9 +22,10 @@ class Batch:
     """What is sent, resent and settled as one. A batch of one message goes as a plain publish."""
 
     members: list[Commit]
-    """In the order in which they came, with the checks."""
+    """All its commits, checks included, in the order in which they came."""
     commits: list[Commit]
-    """Those that have messages. With none, the batch is not sent: its checks are read."""
+    """The members that have messages. With none, nothing is sent: the checks are made by reading.
+    """
     length: int = 0  # in messages, without trailers
     size: int = 0  # in bytes
 
@@ -34,7 +35,7 @@ class Batch:
     frames: list[Frame] = field(init=False)
     guards: dict[str, int] = field(init=False)
     links: dict[str, BatchLinks] = field(init=False)
-    """For each lane that it writes, by filter."""
+    """The links of each lane that it writes, by filter."""
 
     # Once it is launched:
     queued_at: float = 0.0
@@ -46,7 +47,7 @@ class Batch:
     is_counted: bool = False
     """Whether it is one of the few batches that may be unanswered at a time."""
     may_be_stored: bool = False
-    """While it is settled: whether those of its commits that have no outcome yet may be stored."""
+    """While it is being settled: whether its commits that have no outcome yet may be stored."""
     acks: Sequence[Ack] = ()
     settling: "asyncio.Task[None] | None" = None
     is_released: bool = False
@@ -109,7 +110,7 @@ class Batch:
             frames[index] = subject, data, lines + added
 
     def first_part(self, commits: int, max_message: int) -> "Batch":
-        """Its first commits, as a batch that was sent without the others."""
+        """Its first commits, as if they had been sent as a batch without the others."""
         part = Batch(self.commits[:commits], self.commits[:commits])
         part.length = sum(commit.length for commit in part.commits)
         part.fix_messages(max_message)
@@ -126,9 +127,9 @@ class Batch:
         return self._as_sent
 
     def blame(self, failed_guards: Guards, known_ids: Container[str]) -> list[Commit]:
-        """For a shared batch that is absent for good. Returns the commands that have lost.
+        """The commands whose guards made this shared batch fail. It must be absent for good.
 
-        Any other commit that may be the cause goes alone next, to find out.
+        Any other commit that may be the cause is sent alone next, to find out.
         """
         failed = dict(failed_guards)
         losers: list[Commit] = []
@@ -148,6 +149,8 @@ class Batch:
             for step in commit.steps:
                 if step.drafts:
                     failed.pop(step.lane.filter, None)
-        for commit in suspects if suspects or losers else self.commits:
+        if not suspects and not losers:
+            suspects = self.commits
+        for commit in suspects:
             commit.shares = False
         return losers

@@ -48,20 +48,20 @@ class Commit:
     guards: dict[str, int]
     """The guard on a lane gets its sequence only when the commit's batch is formed."""
     frames: list[Frame]
-    """As they are sent, but for the headers that depend on the batch: guards and links."""
+    """Its messages, still without the headers that depend on the batch: guards and links."""
     length: int
-    """How many of them belong to it. Any others are *trailers*, markers that only carry a guard."""
+    """How many frames belong to it. Any others are *trailers*, markers that only carry a guard."""
     carried: Mapping[int, str]
     """The filter of the guard on each frame that has one, by index."""
     key: Key | None = None
     scope: str | None = None
-    """Of its key. `None` for a chunk of a bulk load, which no caller can repeat by a key."""
+    """The scope of its key. `None` for a chunk of a bulk load, which has no key."""
     events: int = 0
-    """How many of its messages are no markers."""
+    """How many of its messages are not markers."""
     size: int = 0
     """About how many bytes it takes."""
     largest: int = 0
-    """No message of it takes more bytes."""
+    """An upper bound on the bytes of any one of its messages."""
     shares: bool = True
     """Whether it may travel in one batch with others."""
 
@@ -77,7 +77,7 @@ class Commit:
     is_open: bool = True
     batch: "Batch | None" = None
     acks: Sequence[Ack] = ()
-    """To the earlier batches that it was in."""
+    """The answers to the earlier batches that it was in."""
     reads_first: bool = False
     """Whether one of its guards has probably failed, so that reading comes before sending."""
     unsettled_send: tuple[float, int] | None = None
@@ -91,7 +91,7 @@ class Commit:
     is_duplicate: bool = False
     error: Exception | None = None
     failed_guards: Collection[str] = ()
-    """After a `Conflict`, which names only one of them."""
+    """After a `Conflict`: all the filters whose guards failed. The error names only one."""
 
     @property
     def may_be_stored(self) -> bool:
@@ -99,7 +99,7 @@ class Commit:
         return bool(self.frames and (self.batch.is_out if self.batch else self.unsettled_send))
 
     def put_on_lanes(self, steps: Sequence[Step]) -> None:
-        """None of them may have been overtaken."""
+        """Add each step to its lane. None of them may have been overtaken."""
         self.steps = steps
         claims = self.claims = [self.message_id] if self.frames else []
         for step in steps:
@@ -113,7 +113,7 @@ class Commit:
             step.lane.store(step, self, links.get(step.lane.filter))
 
     def prove(self, held: Container[str]) -> bool:
-        """For a check whose lanes with these filters were current. Returns whether that is all."""
+        """Confirm a check on the lanes whose filters are `held`. Returns whether none is left."""
         for step in self.steps:
             if step.lane.filter in held:
                 step.lane.store(step, self, None)
@@ -121,7 +121,7 @@ class Commit:
         return not self.steps
 
     def take_off_lanes(self, is_unknown: bool, by_conflict: bool) -> "list[Commit]":
-        """For one that failed, is a duplicate, or has an unknown outcome.
+        """Undo the steps of a commit that failed, is a duplicate, or has an unknown outcome.
 
         Returns the commits that were decided on it, directly or not, nearest first.
         """
@@ -143,7 +143,7 @@ class Commit:
 
     @property
     def subject(self) -> str:
-        """Of its last message."""
+        """The subject of its last message."""
         return self.frames[self.length - 1][0]
 
     @property
@@ -152,7 +152,7 @@ class Commit:
 
     @property
     def needs_message_id(self) -> bool:
-        """Whether a second copy of it, or a repeat under its key, could be stored without that."""
+        """Whether only its message id stops a second copy of it, or a repeat under its key."""
         if not self.moves_a_guard:
             return True
         if self.key is None or self.key.permanent:
@@ -269,7 +269,10 @@ def check_message(
 
 
 def measure(subject: str, data: bytes, lines: str, limit: int) -> int:
-    """nats-py does not count headers, and the server closes a connection that sends too much."""
+    """A message's size with its headers. It raises if that is over `limit`.
+
+    nats-py does not count headers, and the server closes a connection that sends too much.
+    """
     block = len(lines if lines.isascii() else lines.encode()) + BLOCK_BYTES + BATCH_HEADER_BYTES
     if block > MAX_BLOCK:
         raise InvalidInput(

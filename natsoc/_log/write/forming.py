@@ -36,13 +36,13 @@ def goes_alone(commit: Commit, prefers_plain: bool) -> bool:
 
 
 class Claims:
-    """What the batches in flight have to themselves."""
+    """The lanes, message ids and guards that batches in flight hold. No other may use them."""
 
     def __init__(self) -> None:
         self._taken: dict[str, Batch] = {}
-        """By each of the `claims` of their commands."""
+        """The batch that holds each lane's filter and each message id."""
         self._moving: set[tuple[str, int]] = set()
-        """The guards that their transactions rest on, and will move."""
+        """The guards that transactions in flight rest on, and will move."""
 
     def form_batches(
         self, queue: Iterable[Commit], limits: Limits
@@ -53,7 +53,7 @@ class Claims:
         are_free = taken.keys().isdisjoint
         batches: list[Batch] = []
         waiting: list[Commit] = []
-        held: set[str] = set()  # by commits that wait, which no later one may overtake
+        held: set[str] = set()  # the claims of waiting commits, which none may overtake
         commands = checks = None
         transactions: list[tuple[Footprint, Batch]] = []
         for commit in queue:

@@ -28,12 +28,12 @@ Entries = dict[str, tuple[int, int, int]]
 
 @dataclass(slots=True)
 class Hints:
-    """In sorted arrays. A full one is a *chunk*, which never changes, and so is saved only once."""
+    """Hints in sorted arrays. A full array is a *chunk*, which never changes and is saved once."""
 
     newest: "array[int]" = field(default_factory=lambda: array("Q"))
     chunks: "list[tuple[HintChunk, array[int]]]" = field(default_factory=list)
     unread: list[HintChunk] = field(default_factory=list)
-    """Those that a snapshot names. They are read when a key is first looked for."""
+    """The chunks that a snapshot names. They are read when a key is first looked for."""
 
     def add(self, versions: Mapping[str, int]) -> None:
         """`versions` has the last version of each key's commit."""
@@ -46,7 +46,7 @@ class Hints:
         self.newest = array("Q", sorted(hints))
 
     def versions(self, id: str) -> list[int]:
-        """At which a commit with this key may end. Mostly there is none."""
+        """The versions at which a commit with this key may end. Mostly there is none."""
         lowest = hint(id, 0)
         found = []
         for hints in (self.newest, *(hints for _, hints in self.chunks)):
@@ -62,13 +62,13 @@ class KeyIndex:
     latest: Entries = field(default_factory=dict)
     older: Hints | None = None
     older_generated: Hints | None = None
-    """These are in no snapshot."""
+    """The hints of generated keys, which no snapshot keeps."""
     takes_generated: bool = False
     has_generated: bool = False
-    """Whether it also has those of the commits from before it took them."""
+    """Whether it also has the generated keys of commits from before `takes_generated` was set."""
 
     def find(self, id: str) -> KeyedCommit | None:
-        """Among the latest."""
+        """The commit under this key, if it is one of the latest."""
         return KeyedCommit(*self.latest[id]) if id in self.latest else None
 
     def hints_for(self, key: Key) -> Hints | None:
@@ -82,7 +82,7 @@ class KeyIndex:
         return hints is not None and bool(hints.unread or hints.versions(key.id))
 
     def oldest_first(self) -> list[tuple[str, tuple[int, int, int]]]:
-        """`latest` is in no order: of two loads at once, one adds what the other has trimmed."""
+        """`latest`, sorted. It has no order, since one load can add what another has trimmed."""
         return sorted(self.latest.items(), key=lambda entry: entry[1][2])
 
     def add(self, id: str, version: int, length: int, end: int) -> None:

@@ -38,7 +38,7 @@ class Tip:
     event_id: str = ""
     links: HistoryLinks = field(default_factory=HistoryLinks)
     generations: Mapping[str, Any] = field(default_factory=dict)
-    """Of a store with a keyring."""
+    """In a store with a keyring: which key each owner's next personal value goes under."""
     is_removed: bool = False
 
     def is_at(self, record: Record | None) -> bool:
@@ -62,7 +62,7 @@ class View:
     tip: Tip
     state: Any
     keys: KeyIndex
-    """It is shared with later views of this history, and so may reach past `tip`."""
+    """The index is shared with later views of this history, and so may reach past `tip`."""
     saved: int = 0
     """The version of the latest snapshot."""
 
@@ -81,15 +81,15 @@ class Step:
 
     lane: "Lane"
     view: View
-    """The one that gets `state` once the step is stored."""
+    """The view that gets `state` once the step is stored."""
     changes: int
-    """The lane's count when the step was taken."""
+    """The lane's `changes` when the step was taken."""
     base: "Step | None"
     """The pending write that it was decided on. With none, that was `tip`."""
     tip: Tip
     indexes: tuple[KeyIndex, ...]
-    """Those that get its commit's key: of each view whose state has this step's events."""
-    # The next four are as of its own events.
+    """The indexes that get its commit's key: one for each view that has this step's events."""
+    # The next four fields include the step's own events.
     version: int
     state: Any
     generations: Mapping[str, Any]
@@ -101,7 +101,7 @@ class Step:
     last_event: int = 0
     """The place of its last event among all of its commit's, counted from 1."""
     commit: "Commit | None" = None
-    """While it is pending."""
+    """Its commit, while the step is pending."""
     # Once it is stored:
     sequence: int = 0  # of its last event
     end: int = 0  # the last sequence of its commit
@@ -113,7 +113,7 @@ class Step:
 
     @property
     def base_sequence(self) -> int:
-        """Of the last event that it was decided on; 0 if there is none, or that is not stored."""
+        """The sequence of the last event that it was decided on; 0 if none, or not yet stored."""
         return self.base.sequence if self.base else self.tip.sequence
 
     @property
@@ -121,11 +121,11 @@ class Step:
         return KeyedCommit(self.version, len(self.drafts), self.end)
 
     def overtake(self) -> None:
-        """For one that was taken from an earlier state than the lane's last."""
+        """Mark a step that was taken from an earlier state than the lane's last."""
         self.changes = self.lane.changes - 1
 
     def drop_events(self) -> None:
-        """For a command that was refused after all."""
+        """Take the events back, for a command that was refused after all."""
         self.version -= len(self.drafts)
         self.drafts = ()
 
@@ -150,7 +150,7 @@ class Lane:
         self.filter = filter
         self.tip = NO_EVENTS
         self.era: Era | None = None
-        """The one in which `tip` was read."""
+        """The era in which `tip` was read."""
         self.is_stale = True
         """Whether `tip` is unknown, or likely to be out of date. It must be read before a use."""
         self.writes: dict[str, Step] = {}
@@ -158,14 +158,15 @@ class Lane:
         self.reads: dict[Step, None] = {}
         """The pending steps that only rest on the lane."""
         self.loads: dict[object, Any] = {}
-        """Those that are under way, by the owner of their view."""
+        """The loads that are under way, by the owner of their view."""
         self.changes = 0
         """How often the end of the lane has changed. Storing a pending step does not change it."""
         self.changes_at_read = 0
-        """That count when a read last found another writer's events."""
+        """The value of `changes` when a read last found another writer's events."""
         self.longest_chain = LONGEST_CHAIN
-        """A failure makes all later steps decide again, so it cuts this to half their number. Each
-        stored step adds 1."""
+        """The most steps that may be pending. A failure makes all later steps decide again, so it
+        cuts this to half their number. Each stored step adds 1.
+        """
         self._waiters: tuple[asyncio.Future[None], ...] = ()
 
     @property
@@ -236,7 +237,10 @@ class Lane:
             step.commit = None
             return []
         later: list[Step] = []
-        while (last := self.writes.popitem()[1]) is not step:
+        while True:
+            _, last = self.writes.popitem()
+            if last is step:
+                break
             later.append(last)
         if later:
             least = _CHAIN_AFTER_CONFLICT if by_conflict else 1
@@ -252,7 +256,7 @@ class Lane:
         return commits
 
     def next_end(self) -> "asyncio.Future[None]":
-        """It is done when a pending step has been taken off."""
+        """A future that is done when the next pending step has been taken off."""
         ended = asyncio.get_running_loop().create_future()
         self._waiters += (ended,)
         return ended

@@ -10,7 +10,7 @@ class BatchLimit:
     def __init__(self) -> None:
         self.messages = MAX_MESSAGES
         self._dropped_size = math.inf
-        """Of a batch that the server dropped. The limit may be why."""
+        """The size of the smallest batch that the server has dropped, perhaps for its limit."""
 
     def kind_of_write(self, size: int) -> type[Write]:
         return Inquiry if size >= self._dropped_size else Write
@@ -19,6 +19,8 @@ class BatchLimit:
         if ack.code == BATCH_DROPPED:
             self._dropped_size = min(self._dropped_size, size)
         elif limit := batch_limit(ack):
-            self.messages, self._dropped_size = limit, limit + 1
+            self.messages = limit
+            self._dropped_size = limit + 1
         elif ack.verdict is Verdict.STORED:
-            self.messages, self._dropped_size = max(self.messages, size), math.inf
+            self.messages = max(self.messages, size)
+            self._dropped_size = math.inf

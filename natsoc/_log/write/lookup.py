@@ -51,8 +51,11 @@ class Lookups:
                 if record is None:
                     return known._replace(found=Receipt(known.key_at, duplicate=True))
             case Lookup.STREAM_END:  # The server can tear a batch and send no ack.
-                record = (await reader.head(">", deadline))[1] if batch.length > 1 else None
-                record = record if record and self._behind(record) is not None else None
+                if batch.length <= 1:
+                    return known
+                _, record = await reader.head(">", deadline)
+                if record and self._behind(record) is None:
+                    return known
             case Lookup.SCAN:
                 record = await self._search(first.frames[first.length - 1], MESSAGE_ID)
             case Lookup.AFTER_CUT:  # The cut may have hit a later commit in the same batch.
@@ -132,7 +135,7 @@ class Lookups:
         return known._replace(found=Receipt(commit_end(record), duplicate))
 
     def _behind(self, record: Record) -> int | None:
-        """How many messages follow `record` in this batch; `None` if it is another's."""
+        """How many messages follow `record` in this batch; `None` if it is not of this batch."""
         stamp = read_stamp(record)
         behind = 0
         for commit in reversed(self.batch.commits):
@@ -152,7 +155,8 @@ async def failed_guards(
 
 async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadline: Deadline) -> int:
     """The sequence of the message with this id, or 0 if the duplicate window holds none."""
-    connection, stream = reader.connection, reader.stream
+    connection = reader.connection
+    stream = reader.stream
     answers: list[acks.Ack] = []
     async for failures in deadline.retry_loop(WHILE_SERVERS_CATCH_UP):
         await reader.look.wait_for_lease(deadline)
@@ -166,7 +170,8 @@ async def ask_window(reader: Reader, id: str, subject: str, data: bytes, deadlin
             await answered
         finally:
             answered.cancel()
-        answers.append(ack := write.ack)
+        ack = write.ack
+        answers.append(ack)
         if ack.verdict is Verdict.DUPLICATE:
             return ack.sequence
         if ack.code == acks.BAD_ROLLUP and is_current:

@@ -38,7 +38,10 @@ class Refusals:
     async def prepare(
         self, key: Key, began: float, deadline: Deadline, guards: Container[str] = ()
     ) -> bool:
-        """For a call that `began` then. Returns whether what it has read must be read again."""
+        """Make it safe to refuse a call under `key`, which started at the time `began`.
+
+        Returns whether the call must read again what it has read.
+        """
         was_resent = await self._settle_earlier_write(key, deadline)
         stream = self._reader.stream
         # Writers that guard the whole stream would fail each other for ever with their markers.
@@ -49,7 +52,11 @@ class Refusals:
         return was_resent
 
     async def _settle_earlier_write(self, key: Key, deadline: Deadline) -> bool:
-        """Afterwards it is stored, or one of its guards has moved past it."""
+        """Resend this process's write of unknown outcome under `key`, and return whether it had
+        one.
+
+        Afterwards that write is stored, or one of its guards has moved past it.
+        """
         commit = self._unsettled.to_resend(key)
         if commit is None:
             return False

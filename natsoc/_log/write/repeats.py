@@ -21,9 +21,10 @@ class Repeats:
     unsettled: Unsettled
 
     async def find(self, key: Key, subject: str | None, deadline: Deadline) -> int:
-        """Where that commit ends, by its marker or the duplicate window; else 0.
+        """The sequence at which the key's first commit ends, or 0 if there is none.
 
-        The window is asked through `subject`, or else through the markers' subject.
+        A permanent key is found by its marker. Any other is looked for in the duplicate window, by
+        a probe on `subject`, or else on the markers' subject.
         """
         if key.permanent:
             marker = await self._marker(key, deadline)
@@ -38,9 +39,9 @@ class Repeats:
         return end
 
     async def search(self, key: Key, subject: str, deadline: Deadline) -> tuple[int, Deadline]:
-        """The same for a generated key, which has no marker and may have left the window.
+        """Like `find`, for a generated key, which has no marker and may have left the window.
 
-        After a long search the deadline is a new one.
+        It also returns the deadline to go on with, which after a long search is a new one.
         """
         reader = self.reader
         head = await reader.head(subject, deadline)
@@ -57,7 +58,7 @@ class Repeats:
         return 0, deadline
 
     async def check_fingerprint(self, key: Key | None, end: int, deadline: Deadline) -> None:
-        """For a repeat, whose key's first commit ends at `end`."""
+        """Raise if the key's first commit, which ends at `end`, had another fingerprint."""
         if key is None or key.digest is None:
             return
         first = await self.reader.record_at(end, deadline, end)
@@ -74,7 +75,7 @@ class Repeats:
         return marker
 
     async def _end_of(self, record: Record, deadline: Deadline) -> int:
-        """Of a commit that is about to be reported as the call's write."""
+        """Where `record`'s commit ends. It is checked, and noted as this call's write."""
         await check_not_torn(self.reader, record, deadline)
         end = commit_end(record)
         self.reader.note_write(end)

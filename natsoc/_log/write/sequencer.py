@@ -142,7 +142,7 @@ class Sequencer:
         return commit.stands
 
     def _may_share(self, commit: Commit) -> bool:
-        """A `publish` has nothing to gain by it, unless it must go as a batch anyway."""
+        """Whether it may share a batch. A `publish` gains nothing, unless it is a batch anyway."""
         stream = self._look.stream
         if len(commit.frames) > commit.length or stream.can_tear_batches:
             return False
@@ -219,7 +219,7 @@ class Sequencer:
                     self._give_up(commit)
 
     def _launch(self, batch: Batch, now: float) -> Write | None:
-        """Returns its first send, unless it begins with reading."""
+        """Start a batch. Returns its first send, or `None` if it begins with reading."""
         first = batch.members[0]
         self._batches += 1
         self._messages += batch.length
@@ -258,7 +258,7 @@ class Sequencer:
     # The batch is answered, or is not.
 
     def _answered(self, batch: Batch, write: Write) -> None:
-        """For any send of a batch, however late its ack is, and for one that has met silence."""
+        """Called for each send of a batch: at its ack, however late, or after a silence."""
         ack = write.ack
         if ack.code or write.asks_each:
             self.limit.learn(ack, len(batch.frames))
@@ -293,7 +293,7 @@ class Sequencer:
             self._ack_times.note_batch(now - batch.queued_at, now - write.sent_at, now)
 
     def _store(self, batch: Batch, end: int) -> None:
-        """For a batch that is stored whole, with its last message at the sequence `end`."""
+        """End a batch that is stored whole, with its last message at the sequence `end`."""
         last = batch.commits[-1]
         if last.largest <= self._look.stream.largest_readable:  # A later look may read it.
             self._look.note_message(end, last.frames[last.length - 1][2])
@@ -371,7 +371,7 @@ class Sequencer:
     # A commit ends.
 
     def _finish(self, commit: Commit, stands: bool, error: Exception | None = None) -> None:
-        """For one that is off its lanes."""
+        """Tell the caller the outcome. The commit must already be off its lanes."""
         commit.is_open = False
         commit.stands = stands
         del self._open[commit]
@@ -414,7 +414,7 @@ class Sequencer:
         self._flush_soon()
 
     def _give_up(self, commit: Commit) -> None:
-        """Its caller's time is up. Its batch goes on, for the others and for what rests on it."""
+        """Answer a caller whose time is up. Its batch goes on, for the other commits' sake."""
         error = self._settler.out_of_time(commit, "" if commit.batch or commit.acks else _QUEUED)
         if not commit.may_be_stored:
             self._withdraw(commit, error)
@@ -447,7 +447,7 @@ class Sequencer:
         self._sweep_by(next_due)
 
     def _end_commands(self) -> None:
-        """After a restore. Their guards could hold on another history than they were decided on."""
+        """End all commands after a restore, since their guards could hold on another history."""
         commands = [commit for commit in self._open if commit.steps]
         sent = [commit for commit in commands if commit.may_be_stored]
         why = "the stream was restored from a backup"

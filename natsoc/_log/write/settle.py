@@ -54,7 +54,8 @@ class Known(NamedTuple):
     unanswered: bool = False
     """Whether a send may have been stored, or may yet be."""
     unanswered_before: bool = False
-    """The same for those before the latest. After one silence, a resend is the quickest test."""
+    """The same, for the sends before the latest. After one silence, a resend is the quickest test.
+    """
     doubted: bool = False
     """Whether a send was refused by what may be a deposed leader. As a partition ends, that one
     and its successor both hear a write, and the refusal is quicker than the storing."""
@@ -117,7 +118,8 @@ def next_action(known: Known) -> NextAction:
 
 
 def _needed_lookups(known: Known) -> Iterator[Lookup]:
-    ack, must_search = known.ack, known.unanswered_before or not known.may_resend
+    ack = known.ack
+    must_search = known.unanswered_before or not known.may_resend
     duplicate = ack.verdict is Verdict.DUPLICATE
     if ack.verdict is Verdict.CUT:
         yield Lookup.AFTER_CUT

@@ -33,7 +33,7 @@ class Settler:
     resend: Callable[[Batch, float], Write]
 
     async def settle(self, batch: Batch, ack: Ack) -> dict[Commit, Outcome]:
-        """The members that are left out of the result are to be queued again."""
+        """The outcome of each member. Those that are left out are to be queued again."""
         try:
             return await (self._settle(batch, ack) if batch.commits else self._read(batch))
         except Exception as error:
@@ -42,7 +42,7 @@ class Settler:
             return dict.fromkeys(batch.members, error)
 
     async def _read(self, batch: Batch) -> dict[Commit, Outcome]:
-        """For a batch of checks alone. No commit of this process can move their lanes meanwhile."""
+        """Settle a batch that has only checks. This process cannot move their lanes meanwhile."""
         tips = {step.lane.filter: step.lane.tip for check in batch.members for step in check.steps}
         heads = dict(zip(tips, await self.reader.heads(tips, batch.deadline), strict=True))
         moved = {filter for filter, (_, head) in heads.items() if not tips[filter].is_at(head)}
@@ -120,7 +120,7 @@ class Settler:
         )
 
     async def _outcome(self, batch: Batch, action: Receipt | StaleGuard | str) -> Outcome:
-        """For a batch of one commit."""
+        """The outcome of a batch that has one commit."""
         if isinstance(action, Receipt):
             return action
         if isinstance(action, StaleGuard):
@@ -134,7 +134,7 @@ class Settler:
     async def _divide(
         self, batch: Batch, action: Receipt | StaleGuard | str, known: Known, lookups: Lookups
     ) -> dict[Commit, Outcome]:
-        """For a shared batch that is stored, or absent for good."""
+        """The outcomes in a shared batch that is either stored, or absent for good."""
         outcomes: dict[Commit, Outcome] = {}
         if isinstance(action, Receipt) and not action.duplicate:
             batch.may_be_stored = True
@@ -167,8 +167,11 @@ class Settler:
         return not batch.may_be_stored
 
     def _pass_stuck_ids(self, batch: Batch) -> None:
-        """As a stream leaves its Raft group, the server can drop a write and keep its message id
-        "in flight" for the whole duplicate window (seen on 2.15.1)."""
+        """Drop the message ids that the batch can do without.
+
+        As a stream leaves its Raft group, the server can drop a write and keep its message id "in
+        flight" for the whole duplicate window (seen on 2.15.1).
+        """
         for commit in batch.commits:
             if not commit.needs_message_id:
                 commit.drop_message_id()

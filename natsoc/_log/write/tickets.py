@@ -23,10 +23,11 @@ from natsoc._telemetry import logger
 
 Ticket = tuple[float, str]
 NO_TICKET: Ticket = (math.inf, "")
-"""It comes after every ticket."""
+"""Stands for having no ticket, and sorts after every ticket."""
 
 LAPSE_SECONDS = 0.9
-MOST_AGGREGATES, MOST_RIVALS = 10_000, 100
+MOST_AGGREGATES = 10_000
+MOST_RIVALS = 100
 _DENIED_SECONDS = 60.0
 _ANNOUNCEMENT = re.compile(r"([0-9a-f]{16}) (\d{1,20}|-) (\S{1,3500})", re.ASCII)
 """The process, its ticket's sequence or a dash for none, and the aggregate's filter."""
@@ -38,7 +39,7 @@ class _Own:
 
     calls: Counter[Ticket] = field(default_factory=Counter)
     open: Ticket | None = None
-    """The one that further calls may join, as none of its calls has decided yet."""
+    """The ticket that further calls may join, as none of its calls has decided yet."""
     announced: Ticket | None = None
     announced_at: float = 0.0
 
@@ -59,7 +60,7 @@ class Tickets:
         self._silent_until = 0.0
 
     def listen(self) -> None:
-        """From a log's first command on. A process that always wins must hear those that lose."""
+        """Start at a log's first command, since a process that always wins must hear the losers."""
         self.is_listening = True
         if not (self._connection.closed or self._reader.stream.captures(self._subject)):
             self._connection.start_task(self._subscribe(), "natsoc turns")
@@ -86,7 +87,7 @@ class Tickets:
         self._own[filter].calls[ticket] += 1
 
     def close(self, filter: str, ticket: Ticket) -> None:
-        """Its turn has begun. Calls that come from now on must take a later one."""
+        """The ticket's turn has begun, so calls that come from now on must take a later one."""
         own = self._own.get(filter)
         if own and own.open == ticket:
             own.open = None

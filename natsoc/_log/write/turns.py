@@ -35,7 +35,7 @@ from natsoc._time import Deadline
 
 _LARGEST_WAVE = 64
 _POLL_SECONDS = 0.1
-"""While a call yields, it looks so often for tickets that have lapsed, and renews its own."""
+"""How often a call that yields looks for tickets that have lapsed, and renews its own."""
 
 _rank = attrgetter("rank")
 
@@ -75,7 +75,7 @@ class _Waiter(NamedTuple):
 
 
 class _Line:
-    """It exists only while a call waits in it, or others would have to."""
+    """The calls on one aggregate. It exists only while one waits, or others would have to."""
 
     __slots__ = ("decider", "executes", "holder", "losers", "others", "wave", "woken")
 
@@ -86,7 +86,7 @@ class _Line:
         self.executes: list[_Waiter] = []
         self.others: list[_Waiter] = []
         self.woken: set[asyncio.Future[None]] = set()
-        """Of the calls that have been woken, and have not yet run."""
+        """The futures of the calls that have been woken, and have not yet run."""
         self.wave = _LARGEST_WAVE
         """How many to wake at once. Those that run in one turn of the loop can share a batch."""
 
@@ -106,13 +106,13 @@ class Turns:
         self._loop = asyncio.get_running_loop()
 
     def is_contested(self, filter: str) -> bool:
-        """If not, a call can do without `wait`."""
+        """Whether a call on this aggregate has to go through `wait`."""
         if not self._tickets.is_listening:
             self._tickets.listen()
         return filter in self._lines or filter in self._tickets.rivals
 
     async def wait(self, caller: Caller, filter: str, deadline: Deadline) -> None:
-        """Until the call may decide on the aggregate. It holds nothing there while it waits."""
+        """Wait until the call may decide on the aggregate. It holds nothing there meanwhile."""
         has_waited = False
         while self.is_contested(filter):
             self._pass_own_caller(caller, filter)
@@ -151,13 +151,13 @@ class Turns:
         self.release(caller, filter)
 
     def decided(self, caller: Caller, commit: Commit) -> None:
-        """Its commit is about to be queued. It keeps its ticket until that has an outcome."""
+        """The call is about to queue its commit. It keeps its ticket until that has an outcome."""
         if caller.covered:
             self._sent.setdefault(caller.ticket, {})[caller] = commit
         self._end_deciding(caller)
 
     def lose(self, caller: Caller, filters: Iterable[str]) -> None:
-        """Reserve these aggregates for its next attempt. The first is one on which it has lost."""
+        """Reserve these aggregates for the next attempt. The call has lost on the first one."""
         caller.has_lost = True
         _last_loser.set(caller)
         self._take_ticket(caller, filters)
@@ -194,7 +194,10 @@ class Turns:
         return self._tickets.first_rival(filter) < caller.ticket
 
     def _pass_own_caller(self, caller: Caller, filter: str) -> None:
-        """An erasure from inside another call's `decide` or `work` would wait for itself."""
+        """End the turn of the call that this one runs inside.
+
+        An erasure from inside another call's `decide` or `work` would otherwise wait for itself.
+        """
         line = self._lines.get(filter)
         outer = line.losers[0] if line and line.losers else caller
         if outer is not caller and outer is _last_loser.get():
@@ -208,14 +211,16 @@ class Turns:
         self._renew(caller)
 
     def _renew(self, caller: Caller) -> None:
-        """Make its ticket count on all that it covers, until it lapses."""
+        """Make the call's ticket count on all the aggregates that it covers, until it lapses."""
         for filter, counts in caller.covered.items():
             if not counts:
                 caller.covered[filter] = True
                 self._tickets.add(filter, caller.ticket)
-            if caller.has_lost and caller not in (losers := self._line(filter).losers):
-                insort(losers, caller, key=_rank)
-                caller.lines.add(filter)
+            if caller.has_lost:
+                losers = self._line(filter).losers
+                if caller not in losers:
+                    insort(losers, caller, key=_rank)
+                    caller.lines.add(filter)
         if caller.lapse:
             caller.lapse.cancel()
         seconds = self._timeout / 5
@@ -224,7 +229,7 @@ class Turns:
         self._keep_alive(caller, monotonic() + seconds)
 
     def _keep_alive(self, caller: Caller, until: float) -> None:
-        """Its turn can be longer than an announcement lasts, so that is repeated."""
+        """Repeat the call's announcement, since its turn can last longer than that does."""
         seconds = min(until - monotonic(), tickets.LAPSE_SECONDS / 3)
         if seconds <= 0:
             return self._lapse(caller)
@@ -234,7 +239,7 @@ class Turns:
         caller.lapse = self._loop.call_later(seconds, self._keep_alive, caller, until)
 
     def _lapse(self, caller: Caller) -> None:
-        """Its own code may be stuck. It keeps its rank, for when it next waits or loses."""
+        """End the call's turn, as its code may be stuck. It keeps its rank for its next wait."""
         for filter, counts in caller.covered.items():
             if counts:
                 caller.covered[filter] = False
@@ -319,14 +324,15 @@ class Turns:
         line.wave = min(2 * line.wave, _LARGEST_WAVE)
 
     def _heard(self, filter: str, has_had_its_turn: bool) -> None:
-        if has_had_its_turn and (lane := self._lanes.get(filter)):
+        lane = self._lanes.get(filter)
+        if lane and has_had_its_turn:
             lane.is_stale = True
         if filter in self._lines:
             self._advance(filter)
 
 
 def _is_blocked(line: _Line, caller: Caller) -> bool:
-    """By another call of this process."""
+    """Whether another call of this process stands in the caller's way."""
     if line.holder not in (None, caller):
         return True
     if caller.is_execute and line.decider not in (None, caller):

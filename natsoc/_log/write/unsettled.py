@@ -20,7 +20,7 @@ class _SentCommit(NamedTuple):
 
 
 class Unsettled:
-    """It keeps the latest."""
+    """The latest commits of unknown outcome, up to a bound on their bytes."""
 
     def __init__(self) -> None:
         self._by_id: OrderedDict[str, _SentCommit] = OrderedDict()
@@ -46,7 +46,7 @@ class Unsettled:
         self._size = 0
 
     def sent_after(self, key: Key) -> int:
-        """For a generated key: a sequence below its commit, which is 0 if none is known."""
+        """A sequence below the commit of this generated key; 0 if none is known."""
         entry = self._by_id.get(key.id)
         return entry.before if entry and entry.commit.key is None else 0
 
