@@ -5,7 +5,7 @@ import logging
 from fastapi import Depends, FastAPI
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
-from natsoc.asgi import ReadYourWrites
+from natsoc.asgi import Problems, ReadYourWrites
 
 from .api import commands, health, problems, queries
 from .api.dependencies import correlate
@@ -28,6 +28,7 @@ def create_app(settings: Settings | None = None, notifier: Notifier | None = Non
     service = Service(settings or Settings.from_environment(), notifier)
     app = FastAPI(title="Orders", description=_DESCRIPTION, lifespan=lambda _: service.running())
     app.state.service = service
+    app.add_middleware(Problems)
     app.add_middleware(
         ReadYourWrites, service.read_model.projection, timeout=service.settings.timeout
     )

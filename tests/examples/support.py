@@ -134,8 +134,13 @@ def essence(response):
 
 
 def problem(response):
-    """The status and the kind of a response, which must be well-formed problem details."""
+    """The status and the kind of a response, which must be well-formed problem details.
+
+    The kind is the end of its `type`. natsoc's own problems have none, so theirs is the title.
+    """
     assert response.headers["Content-Type"] == "application/problem+json", response.text
     body = response.json()
     assert body["status"] == response.status_code and body["title"] and body["detail"]
+    if body["type"] == "about:blank":
+        return response.status_code, body["title"]
     return response.status_code, body["type"].removeprefix("/problems/")

@@ -30,7 +30,7 @@ async def test_an_erasure_reaches_every_place_that_had_the_address(sql_settings,
         assert essence(await shop.place(address=ELM, key="k1")) == essence(placed)
         for address, key in [(OAK, "k1"), (None, "k1"), (ELM, "k2")]:
             reused = await shop.place(address=address, key=key)
-            assert problem(reused) == (422, "key-reused") and " St" not in reused.text
+            assert problem(reused) == (422, "Unprocessable Content") and " St" not in reused.text
 
         assert (await shop.delete("/customers/c1")).status_code == 204
         assert not any("Elm" in text for text in await everywhere())

@@ -48,7 +48,7 @@ async def test_without_nats_commands_are_unavailable_and_lists_still_work(shop, 
     )
 
     for response in refused:
-        assert problem(response) == (503, "unavailable")
+        assert problem(response) == (503, "Service Unavailable")
         assert response.headers["Retry-After"] == "1"
     assert len(listed.json()["orders"]) == 1 and alive.status_code == 200
 
@@ -100,7 +100,7 @@ async def test_losing_every_race_for_stock_is_contention_even_with_if_match(
         monkeypatch.setattr(UnitOfWork, "execute", overtaken)
         refused = await hasty.cancel(order, if_match='"1"')
 
-    assert problem(refused) == (409, "contention") and refused.headers["Retry-After"] == "1"
+    assert problem(refused) == (409, "Conflict") and refused.headers["Retry-After"] == "1"
     assert (await shop.available())["lyon"] == 8
 
 

@@ -42,7 +42,7 @@ async def test_a_key_with_another_body_is_refused(shop):
         await shop.place(customer="c2", key="k2"),
         await shop.pay(order, "r2", key="k3"),
     ):
-        assert problem(reused) == (422, "key-reused")
+        assert problem(reused) == (422, "Unprocessable Content")
     assert await shop.available() == {"lyon": 8}
 
 

@@ -1,14 +1,20 @@
 """Endpoints that change something."""
 
+import logging
 from collections import Counter
 from functools import partial
 
 from fastapi import APIRouter, Response
 
+from natsoc import Behind, OutcomeUnknown, Unavailable
+
 from ..domain import order, stock
 from ..shop import Versioned, execute
 from .dependencies import IfMatch, Key, Running, etag
+from .problems import DATABASE_ERRORS, RETRY, problem_response
 from .schemas import Delivery, Name, NewOrder, OrderView, Payment, Shipment, StockView
+
+_logger = logging.getLogger(__name__)
 
 router = APIRouter(tags=["commands"])
 
@@ -65,13 +71,17 @@ async def cancel_order(
 
 
 @router.delete("/customers/{id}", status_code=204)
-async def erase_customer(id: Name, service: Running, response: Response) -> None:
+async def erase_customer(id: Name, service: Running) -> Response:
     """Erase a customer's addresses, from the log and the read model. Orders and points stay."""
-    await service.shop.erase(id)
-    # A repeat stores nothing, but the read model may still lack what the first call stored.
-    head = await service.log.head()
-    await service.read_model.projection.wait(head)
-    response.headers["Natsoc-Position"] = str(head)
+    try:
+        await service.shop.erase(id)
+        # A repeat stores nothing, but the read model may still lack what the first call stored.
+        head = await service.log.head()
+        await service.read_model.projection.wait(head)
+    except (OutcomeUnknown, Unavailable, Behind, *DATABASE_ERRORS) as error:
+        _logger.warning("the erasure of customer %s is unfinished: %r", id, error)
+        return problem_response(503, "unfinished", "the erasure is unfinished; repeat it", RETRY)
+    return Response(status_code=204, headers={"Natsoc-Position": str(head)})
 
 
 def _answer(done: Versioned[order.Order], response: Response) -> OrderView:

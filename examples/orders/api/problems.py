@@ -1,4 +1,8 @@
-"""Errors as problem details (RFC 9457). The `type` tells a client what to do next."""
+"""The service's own errors, as problem details (RFC 9457).
+
+natsoc's errors are answered by `natsoc.asgi.Problems`. The one exception is `OutcomeUnknown`,
+whose answer here also tells the client which key to repeat the request with.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -12,15 +16,15 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from natsoc import Behind, Conflict, KeyReused, OutcomeUnknown, Unavailable
+from natsoc import OutcomeUnknown
 
 from ..domain.refusals import NoAddresses, NoSuchOrder, OutOfStock, Refused, WrongStatus
 
 _logger = logging.getLogger(__name__)
 
 _MEDIA_TYPE = "application/problem+json"
-_RETRY = {"Retry-After": "1"}
-_DATABASE_ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError)
+RETRY = {"Retry-After": "1"}
+DATABASE_ERRORS = (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError)
 
 
 class Problem(BaseModel, extra="allow"):
@@ -39,62 +43,44 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def install(app: FastAPI) -> None:
-    expected = (Refused, KeyReused, Conflict, OutcomeUnknown, Unavailable, Behind)
-    # Starlette treats `Exception` apart: it sends the answer, and then lets the server log it.
-    for kind in (*expected, *_DATABASE_ERRORS, RequestValidationError, HTTPException, Exception):
+    for kind in (Refused, OutcomeUnknown, RequestValidationError, HTTPException, *DATABASE_ERRORS):
         app.add_exception_handler(kind, _explain)
+    # Starlette calls this one last, after `Problems`, and then lets the server log the error.
+    app.add_exception_handler(Exception, _explain)
 
 
 async def _explain(request: Request, error: Exception) -> JSONResponse:
     match error:
         case NoSuchOrder():
-            return _problem(404, "no-such-order", str(error))
+            return problem_response(404, "no-such-order", str(error))
         case WrongStatus():
-            return _problem(409, "wrong-status", str(error))
+            return problem_response(409, "wrong-status", str(error))
         case OutOfStock():
-            return _problem(409, "out-of-stock", str(error))
+            return problem_response(409, "out-of-stock", str(error))
         case NoAddresses():
-            return _problem(409, "no-addresses", str(error))
+            return problem_response(409, "no-addresses", str(error))
         case Refused():
-            return _problem(409, "refused", str(error))
-        case KeyReused():
-            detail = "this key was used with another body; give each request its own key"
-            return _problem(422, "key-reused", detail)
-        case Conflict() if _failed_precondition(request, error):
-            detail = f"the resource is at version {error.actual}; read it again"
-            return _problem(412, "precondition-failed", detail)
-        case Conflict():
-            detail = "other requests kept getting in first, and nothing was stored; try again"
-            return _problem(409, "contention", detail, _RETRY)
-        case OutcomeUnknown() | Unavailable() | Behind() if request.method == "DELETE":
-            _logger.warning("%s is unfinished: %r", request.url.path, error)
-            return _problem(503, "unfinished", "the erasure is unfinished; repeat it", _RETRY)
+            return problem_response(409, "refused", str(error))
         case OutcomeUnknown():
             _logger.warning("%s has an unknown outcome: %s", request.url.path, error)
             detail = "the command may or may not be stored; repeat it with this Idempotency-Key"
             key = request.state.idempotency_key
-            return _problem(504, "outcome-unknown", detail, _RETRY, idempotency_key=key)
+            return problem_response(504, "outcome-unknown", detail, RETRY, idempotency_key=key)
         case RequestValidationError():
             errors = [{"loc": each["loc"], "msg": each["msg"]} for each in error.errors()]
-            return _problem(422, "invalid-request", "see `errors`", errors=errors)
+            return problem_response(422, "invalid-request", "see `errors`", errors=errors)
         case HTTPException():
             name = HTTPStatus(error.status_code).phrase.lower().replace(" ", "-")
-            return _problem(error.status_code, name, error.detail, error.headers)
-        case _ if isinstance(error, (Unavailable, *_DATABASE_ERRORS)):
+            return problem_response(error.status_code, name, error.detail, error.headers)
+        case _ if isinstance(error, DATABASE_ERRORS):
             _logger.warning("%s is unavailable: %r", request.url.path, error)
-            detail = "a store did not answer, and this attempt changed nothing; try again"
-            return _problem(503, "unavailable", detail, _RETRY)
+            detail = "the database did not answer; try again"
+            return problem_response(503, "unavailable", detail, RETRY)
         case _:
-            return _problem(500, "internal-error", "the service failed; its log says why")
+            return problem_response(500, "internal-error", "the service failed; its log says why")
 
 
-def _failed_precondition(request: Request, conflict: Conflict) -> bool:
-    """A command can also lose to others until its timeout, on its own aggregate or on the stock."""
-    conditional = request.headers.get("If-Match", "*") != "*"
-    return conditional and conflict.aggregate_id in request.path_params.values()
-
-
-def _problem(
+def problem_response(
     status: int, name: str, detail: str, headers: Mapping[str, str] | None = None, **more: object
 ) -> JSONResponse:
     title = name.replace("-", " ").capitalize()
