@@ -4,6 +4,10 @@
 #   docker compose -f docker/compose.yaml --profile cluster up --wait nats-1 nats-2 nats-3
 # Two copies of the example order service, on ports 8001 and 8002, with one node and PostgreSQL:
 #   docker compose -f docker/compose.yaml --profile orders up --build --wait
+# They make a random token at their first start, unless you set ORDERS_TOKEN. To print it:
+#   docker compose -f docker/compose.yaml --profile orders exec orders-1 cat /var/lib/orders/token
+#
+# This file is for development: NATS has no password, and PostgreSQL has a default one.
 
 name: natsoc
 
@@ -21,11 +25,18 @@ x-orders: &orders
   build:
     context: ..
     dockerfile: docker/orders.Dockerfile
+  # A request to a published port does not reach the container from loopback, so it needs a token.
+  entrypoint: [sh, /etc/orders/with-token, /var/lib/orders/token]
+  command: [uvicorn, --factory, "orders.app:create_app", --host, 0.0.0.0, --port, "8000"]
+  volumes:
+    - ./with-token:/etc/orders/with-token:ro,z
+    - orders-token:/var/lib/orders
   environment:
     ORDERS_NATS_URL: nats://nats:4222
     ORDERS_DATABASE_URL: postgresql+asyncpg://orders:${POSTGRES_PASSWORD:-orders}@postgres/orders
     ORDERS_PAY_WITHIN: ${ORDERS_PAY_WITHIN:-}
     ORDERS_MASTER_KEY: ${ORDERS_MASTER_KEY:-}
+    ORDERS_TOKEN: ${ORDERS_TOKEN:-}
   depends_on:
     nats: {condition: service_healthy}
     postgres: {condition: service_healthy}
@@ -103,4 +114,5 @@ volumes:
   nats-1:
   nats-2:
   nats-3:
+  orders-token:
   postgres:

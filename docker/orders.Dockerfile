@@ -1,5 +1,6 @@
 # The example order service. Build it from the repository's root:
 #   docker build -f docker/orders.Dockerfile .
+# Run it with ORDERS_TOKEN, or it answers nothing from outside the container but health checks.
 
 FROM python:3.13-slim AS build
 WORKDIR /source
@@ -13,6 +14,8 @@ FROM python:3.13-slim
 COPY --from=build /venv /venv
 COPY examples/orders /app/orders
 RUN useradd --uid 10001 --create-home orders
+# compose.yaml keeps the token in a volume here, and a new volume gets this folder's owner.
+RUN install --directory --owner orders /var/lib/orders
 USER 10001
 WORKDIR /home/orders
 ENV PATH=/venv/bin:$PATH PYTHONPATH=/app PYTHONUNBUFFERED=1

@@ -25,6 +25,8 @@ async def serve(
         print(f"API docs: http://127.0.0.1:{listener.getsockname()[1]}/docs")
         print(f"NATS:     {nats.url}, stream {settings.stream}")
         print(f"Data:     {nats.store}{'' if data else ', until you stop'}")
+        if settings.token:
+            print("Every request needs ORDERS_TOKEN. Unset it to open the API docs in a browser.")
         print("Press Ctrl-C to stop.", flush=True)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning" if quiet else "info"))
         await server.serve([listener])

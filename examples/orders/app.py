@@ -8,6 +8,7 @@ from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from natsoc.asgi import Problems, ReadYourWrites
 
 from .api import commands, health, problems, queries
+from .api.access import CheckAccess, key_prefix
 from .api.dependencies import correlate
 from .notifier import LogNotifier, Notifier
 from .service import Service
@@ -23,16 +24,23 @@ Restock a product, then place an order for it.
 
 
 def create_app(settings: Settings | None = None, notifier: Notifier | None = None) -> FastAPI:
-    logging.basicConfig(level=logging.INFO)  # It does nothing if logging is set up already.
-    notifier = LogNotifier() if notifier is None else notifier
-    service = Service(settings or Settings.from_environment(), notifier)
+    logging.basicConfig(level=logging.INFO)  # This does nothing if logging is set up already.
+    if settings is None:
+        settings = Settings.from_environment()
+    if notifier is None:
+        notifier = LogNotifier()
+    service = Service(settings, notifier)
+
     app = FastAPI(title="Orders", description=_DESCRIPTION, lifespan=lambda _: service.running())
     app.state.service = service
+    app.state.key_prefix = key_prefix(settings.token)
+
+    # A request passes through these from the last to the first.
     app.add_middleware(Problems)
-    app.add_middleware(
-        ReadYourWrites, service.read_model.projection, timeout=service.settings.timeout
-    )
+    app.add_middleware(ReadYourWrites, service.read_model.projection, timeout=settings.timeout)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=64 * 1024)
+    app.add_middleware(CheckAccess, settings.token)
+
     app.include_router(
         commands.router, dependencies=[Depends(correlate)], responses=problems.RESPONSES
     )

@@ -22,7 +22,11 @@ class Service:
         self.log = Log(
             settings.stream, subjects=SUBJECTS, replicas=settings.replicas, timeout=settings.timeout
         )
-        self.engine = create_async_engine(settings.database_url, pool_pre_ping=True)
+        self.engine = create_async_engine(
+            settings.database_url,
+            pool_pre_ping=True,
+            hide_parameters=True,  # Otherwise a database error quotes addresses.
+        )
         master_keys = [bytes.fromhex(key) for key in settings.master_key.split(",") if key]
         self.shop = Shop(self.log, settings.pay_within, master_keys)
         self.read_model = ReadModel(self.engine, self.shop.orders.store, lease=settings.lease)

@@ -1,4 +1,4 @@
-"""What differs between deployments."""
+"""The settings, each from an `ORDERS_` environment variable. README.md describes them."""
 
 import os
 import re
@@ -19,8 +19,9 @@ class Settings(
     alias_generator=_variable,
     populate_by_name=True,
 ):
-    nats_url: str = "nats://127.0.0.1:4222"
-    database_url: str = "sqlite+aiosqlite:///orders.db"
+    # The URLs can hold passwords, so they stay out of a repr, as the secrets do.
+    nats_url: Annotated[str, Field(repr=False)] = "nats://127.0.0.1:4222"
+    database_url: Annotated[str, Field(repr=False)] = "sqlite+aiosqlite:///orders.db"
     stream: str = "ORDERS"
     replicas: PositiveInt | None = None
     timeout: PositiveFloat = 5.0
@@ -28,6 +29,7 @@ class Settings(
     max_lag: NonNegativeInt = 10_000
     pay_within: Annotated[float, Field(gt=0, le=366 * 86_400)] = 900.0
     master_key: Annotated[str, Field(repr=False)] = ""
+    token: Annotated[str | None, Field(repr=False)] = None
 
     @field_validator("master_key")
     @classmethod
@@ -36,7 +38,22 @@ class Settings(
             raise ValueError("a master key is 64 hex digits; make one with `openssl rand -hex 32`")
         return keys
 
+    @field_validator("token")
+    @classmethod
+    def _check_token(cls, token: str | None) -> str | None:
+        if token is not None and not re.fullmatch("[!-~]{32,}", token):
+            raise ValueError(
+                "a token is 32 or more ASCII characters with no spaces; make one with "
+                "`openssl rand -hex 32`, or unset the variable to answer only local callers"
+            )
+        return token
+
     @classmethod
     def from_environment(cls) -> Self:
-        names = map(_variable, cls.model_fields)
-        return cls.model_validate({name: os.environ[name] for name in names if os.getenv(name)})
+        """An empty variable counts as unset. An empty token is refused, as a secret gone astray."""
+        given = {}
+        for name in map(_variable, cls.model_fields):
+            value = os.environ.get(name)
+            if value or name == "ORDERS_TOKEN":
+                given[name] = value
+        return cls.model_validate(given)

@@ -12,6 +12,7 @@ from examples.orders.app import create_app
 
 ROOT = Path(__file__).parents[2]
 MASTER_KEY = "ab" * 32
+TOKEN = "0f" * 32
 
 
 class Client(httpx.AsyncClient):
@@ -54,6 +55,17 @@ class Client(httpx.AsyncClient):
         return (await self.read(f"/stock/{sku}"))["available"]
 
 
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def caller(app, address="127.0.0.1", headers=None):
+    """A client that calls `app` with no socket, and seems to come from `address`."""
+    peer = None if address is None else (address, 50000)
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False, client=peer)
+    return Client(transport=transport, base_url="http://localhost", headers=headers)
+
+
 @asynccontextmanager
 async def serving(settings, notifier=None):
     """A client of a copy of the service in this process, which is its `.service`."""
@@ -72,8 +84,8 @@ async def serving(settings, notifier=None):
         await started.wait()
         if lifespan.done():
             lifespan.result()
-        transport = httpx.ASGITransport(app, raise_app_exceptions=False)
-        async with Client(transport=transport, base_url="http://orders") as client:
+        async with caller(app, headers=bearer(settings.token)) as client:
+            client.app = app
             client.service = app.state.service
             yield client
     finally:
@@ -126,6 +138,11 @@ async def copy_of_service(settings, cwd=ROOT, env=os.environ):
             listener.close()
             http.process = process
             yield http
+
+
+async def syncs_each_write(monitoring_url):
+    async with client(monitoring_url) as http:
+        return (await http.read("/varz"))["jetstream"]["config"].get("sync_always", False)
 
 
 def essence(response):

@@ -177,12 +177,27 @@ async def test_copies_can_create_the_tables_at_once(sql_settings):
             await copy.engine.dispose()
 
 
+async def test_a_database_error_quotes_no_address(shop):
+    with pytest.raises(sa.exc.DBAPIError) as failure:
+        async with shop.service.engine.begin() as db:
+            await db.execute(sa.text("UPDATE missing SET address = :text"), {"text": "1 Elm St"})
+    assert "Elm" not in str(failure.value)
+
+
+def test_printed_settings_show_no_secret():
+    secret = "ab" * 32
+    url = f"x://user:{secret}@localhost"
+    settings = Settings(nats_url=url, database_url=url, master_key=secret, token=secret)
+    assert secret not in f"{settings} {settings!r}"
+
+
 @pytest.mark.parametrize(
     ("variable", "values"),
     [
         ("ORDERS_REPLICAS", ["three"]),
         ("ORDERS_PAY_WITHIN", ["15m", "0", "-1", "nan", "inf", "1e30"]),
         ("ORDERS_MASTER_KEY", ["abab", "abab" * 17, "abax" * 16, f"{'abab' * 16},"]),
+        ("ORDERS_TOKEN", ["", " ", " " * 40, "abab", "abab" * 9 + "\n", "ababé" * 9]),
     ],
 )
 def test_a_bad_setting_is_named_and_not_quoted(monkeypatch, variable, values):

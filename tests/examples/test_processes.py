@@ -3,6 +3,7 @@
 import asyncio
 import os
 import random
+import re
 import signal
 from collections import Counter
 
@@ -14,7 +15,14 @@ from examples.orders.domain.order import Placed
 from examples.orders.domain.stock import Released, Reserved, Restocked
 from examples.orders.shop import Shop
 from natsoc import Log
-from tests.examples.support import Client, client, copy_of_service, problem, python
+from tests.examples.support import (
+    Client,
+    client,
+    copy_of_service,
+    problem,
+    python,
+    syncs_each_write,
+)
 from tests.support import PATIENCE, until
 
 STOCK = {"berlin": 30, "lyon": 21, "madrid": 10}
@@ -167,7 +175,14 @@ async def check_against_a_fresh_replay(shop, rush, listed):
     assert awarded == points
 
 
-async def test_the_local_service_needs_no_set_up_and_stops_cleanly_on_ctrl_c(tmp_path):
+def listening_ports(processes):
+    sockets = [each for process in processes for each in process.net_connections()]
+    return {each.laddr.port for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
+async def test_the_local_service_needs_no_set_up_syncs_and_stops_cleanly_on_ctrl_c(
+    tmp_path,
+):
     arguments = ["--port", "0", "--quiet"]
     pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
     environment = os.environ | {"TMPDIR": str(tmp_path)}
@@ -176,7 +191,14 @@ async def test_the_local_service_needs_no_set_up_and_stops_cleanly_on_ctrl_c(tmp
         async with client(docs.removesuffix("/docs")) as http:
             assert (await http.get(docs)).status_code == 200
             await http.new_order()
+            # uvicorn trusts this header from loopback, and takes it for the client's address.
+            proxied = await http.get("/orders", headers={"X-Forwarded-For": "127.0.0.1"})
+            assert problem(proxied) == (403, "local-only")
         children = psutil.Process(process.pid).children()
+
+        nats_port = int(re.search(rb":(\d+),", await process.stdout.readline())[1])
+        (monitoring_port,) = listening_ports(children) - {nats_port}
+        assert await syncs_each_write(f"http://127.0.0.1:{monitoring_port}")
 
         process.send_signal(signal.SIGINT)
         _, errors = await process.communicate()

@@ -1,4 +1,4 @@
-"""Today's order service, on all that the first release's has stored."""
+"""Today's order service, on all that each release's has stored."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -13,7 +13,7 @@ from tests.examples.conftest import (  # noqa: F401
     sql_settings,
     sqlite_url,
 )
-from tests.examples.support import MASTER_KEY, copy_of_service, essence, problem, serving
+from tests.examples.support import MASTER_KEY, TOKEN, copy_of_service, essence, problem, serving
 from tests.promises.support import RELEASED, importing_from, unpack
 from tests.support import until
 
@@ -115,3 +115,31 @@ async def test_todays_service_takes_over_from_the_first_release(chosen, jetstrea
         await new.service.confirmations.caught_up()
         assert (await new.read("/customers/c1"))["points"] == 8
         assert confirmed == [placed.json()["id"]]
+
+
+@pytest.mark.parametrize("later", RELEASED[1:])
+async def test_todays_service_takes_over_from_a_later_release(later, chosen, tmp_path):
+    release = unpack(later, tmp_path / "release", "natsoc", "examples")
+    same = chosen.model_copy(update={"master_key": MASTER_KEY, "lease": 1})
+    async with copy_of_service(same, cwd=release, env=importing_from(release)) as old:
+        first = await send_all(old)
+        addressed = (await old.place(address="Elm", key="addressed")).raise_for_status()
+        orders = await old.read("/orders", after=await pay_for_an_order(old))
+        old.process.terminate()
+        await old.process.wait()
+
+    async with serving(same) as new:
+        before = await new.service.log.head()
+        assert list(map(essence, await send_all(new))) == list(map(essence, first))
+        assert essence(await new.place(address="Elm", key="addressed")) == essence(addressed)
+        for refusal in await reuse_keys(new, first[3].headers["Location"]):
+            assert problem(refusal) == (422, "Unprocessable Content")
+        await new.service.loyalty.caught_up()
+        assert await new.service.log.head() == before
+
+    async with serving(same.model_copy(update={"token": TOKEN})) as guarded:
+        assert await guarded.read("/orders", after=addressed) == orders
+        assert (await guarded.read("/customers/c1"))["points"] == 4
+        order = addressed.headers["Location"]
+        assert await guarded.read(f"{order}/versions/2") == addressed.json()
+        assert (await guarded.pay(order)).json()["status"] == "paid"

@@ -66,10 +66,13 @@ async def _key(
         ),
     ] = None,
 ) -> str:
-    # A client that sent no key is told this one, should it have an unknown outcome to settle.
-    request.state.idempotency_key = key = key or str(uuid4())
-    # A key belongs to its URL. Once callers are authenticated, add the caller's id here.
-    return f"{request.url.path} {key}"
+    """The key that natsoc gets: the client's key, scoped by the token and the URL's path."""
+    if key is None:
+        key = str(uuid4())
+    # After an unknown outcome, the answer tells the client to repeat the request with this key.
+    request.state.idempotency_key = key
+    # Once callers have accounts, put the caller's id in place of the token's prefix.
+    return f"{request.app.state.key_prefix}{request.url.path} {key}"
 
 
 Running = Annotated[Service, Depends(_service)]

@@ -1,8 +1,9 @@
-"""Endpoints for an orchestrator or a load balancer."""
+"""Endpoints for an orchestrator or a load balancer. Anyone may call them."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
+from .access import refusal_for
 from .dependencies import Running
 
 router = APIRouter(tags=["health"])
@@ -22,14 +23,17 @@ class Readiness(BaseModel):
 
 @router.get("/health", responses={503: {"description": "This copy should be restarted."}})
 async def health(service: Running, response: Response) -> dict[str, bool]:
-    """This copy is running. That asks nothing of NATS or the database."""
+    """This copy's projections have not crashed. The check calls neither NATS nor the database."""
     response.status_code = 200 if service.alive else 503
     return {"alive": service.alive}
 
 
 @router.get("/ready", responses={503: {"description": "This copy should get no traffic."}})
-async def ready(service: Running, response: Response) -> Readiness:
-    """NATS and the database answer, and the read model is running and not far behind."""
+async def ready(request: Request, service: Running, response: Response) -> Readiness:
+    """NATS and the database answer, and the read model is running and not far behind.
+
+    `projections` is empty for a caller who may not use the rest of the service.
+    """
     projections = {}
     for projection in service.projections:
         status = await projection.status()
@@ -43,4 +47,6 @@ async def ready(service: Running, response: Response) -> Readiness:
     orders = projections[service.read_model.projection.name]
     ready = orders.state not in ("stopped", "lost") and orders.lag <= service.settings.max_lag
     response.status_code = 200 if ready else 503
+    if refusal_for(request, service.settings.token) is not None:
+        projections = {}
     return Readiness(ready=ready, projections=projections)
