@@ -14,7 +14,9 @@ import httpx
 
 from .stage import say, scene, show
 
-SHOPPERS, AT_ONCE, CONSOLES = 300, 30, 100
+SHOPPERS = 300
+AT_ONCE = 30
+CONSOLES = 100
 SHORT_DEADLINE = 2
 
 
@@ -30,6 +32,7 @@ async def play() -> None:
 
 @asynccontextmanager
 async def order_service(pay_within: int = 900) -> AsyncIterator[httpx.AsyncClient]:
+    """Run the service as a process of its own, and give a client of it."""
     environment = {
         name: text for name, text in os.environ.items() if not name.startswith("ORDERS_")
     }
@@ -83,7 +86,8 @@ async def pay_and_read(http: httpx.AsyncClient, placed: httpx.Response) -> None:
         "comes from SQL, and waits until the payment shows there. Another tab, which still has "
         "the unpaid order's ETag, tries to cancel.",
     )
-    url, unpaid = placed.headers["Location"], {"If-Match": placed.headers["ETag"]}
+    url = placed.headers["Location"]
+    unpaid = {"If-Match": placed.headers["ETag"]}
     paid = await http.post(f"{url}/pay", json={"reference": "payment-1"}, headers=unpaid)
     position = paid.headers["Natsoc-Position"]
     show("POST .../pay", f"{paid.status_code} Natsoc-Position: {position}")
@@ -107,7 +111,8 @@ async def flash_sale(http: httpx.AsyncClient) -> None:
         "so none has to retry, and none is sold what is not there.",
     )
     await http.post("/stock/console/restock", json={"warehouse": "lyon", "quantity": CONSOLES})
-    items, queue = [{"sku": "console", "quantity": 1}], iter(range(SHOPPERS))
+    items = [{"sku": "console", "quantity": 1}]
+    queue = iter(range(SHOPPERS))
     answers: Counter[tuple[int, str]] = Counter()
 
     async def buy() -> None:
@@ -136,12 +141,16 @@ async def expiry(http: httpx.AsyncClient) -> None:
     await http.post("/stock/desk/restock", json={"warehouse": "lyon", "quantity": 1})
     order = {"customer": "customer-2", "items": [{"sku": "desk", "quantity": 1}]}
     placed = await http.post("/orders", json=order)
-    url, pay_by = placed.headers["Location"], datetime.fromisoformat(placed.json()["pay_by"])
+    url = placed.headers["Location"]
+    pay_by = datetime.fromisoformat(placed.json()["pay_by"])
     show("POST /orders", f"{placed.status_code}, to be paid by {pay_by:%H:%M:%S} UTC")
     show("GET /stock/desk", (await http.get("/stock/desk")).json()["available"])
 
     async with asyncio.timeout(30):
-        while len(history := (await http.get(f"{url}/history")).json()) == 1:
+        while True:
+            history = (await http.get(f"{url}/history")).json()
+            if len(history) > 1:
+                break
             await asyncio.sleep(0.1)
     late = (datetime.fromisoformat(history[-1]["time"]) - pay_by).total_seconds()
     show("GET .../history", f"{history[-1]['type']}, {late * 1000:.0f} ms after the deadline")

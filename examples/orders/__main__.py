@@ -18,10 +18,11 @@ from .settings import Settings
 async def serve(
     settings: Settings, listener: socket.socket, data: Path | None, quiet: bool
 ) -> None:
+    # By default, nats-server acknowledges a write up to two minutes before it is on disk.
     async with Server(store=data, config="jetstream { sync_interval: always }") as nats:
         database_url = f"sqlite+aiosqlite:///{nats.store / 'orders.db'}"
-        own = {"nats_url": nats.url, "database_url": database_url, "replicas": 1}
-        app = create_app(settings.model_copy(update=own))
+        local = {"nats_url": nats.url, "database_url": database_url, "replicas": 1}
+        app = create_app(settings.model_copy(update=local))
         print(f"API docs: http://127.0.0.1:{listener.getsockname()[1]}/docs")
         print(f"NATS:     {nats.url}, stream {settings.stream}")
         print(f"Data:     {nats.store}{'' if data else ', until you stop'}")

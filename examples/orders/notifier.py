@@ -10,10 +10,14 @@ _logger = logging.getLogger(__name__)
 
 class Notifier(Protocol):
     async def confirm(self, id: str, order: Order) -> None:
-        """Raise to be called again. A crash repeats calls too, so use `id` as idempotency key."""
+        """Tell the customer that the order is placed.
+
+        If this raises, it is called again. A crash can also repeat a call, so give `id` to your
+        mail provider as an idempotency key.
+        """
 
 
 class LogNotifier:
     async def confirm(self, id: str, order: Order) -> None:
-        # Not the address: an erasure does not reach the logs.
+        # Never log the address, since an erasure does not reach the logs.
         _logger.info("confirming order %s to customer %s", id, order.customer)

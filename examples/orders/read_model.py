@@ -1,7 +1,8 @@
 """The orders as a SQL table, for queries that a log cannot answer.
 
-A `StateTable` would need no handler. But its rows come from a state and its last event, and the
-pages here go by the sequence of the first.
+For most tables, natsoc's `StateTable` is simpler, since it needs no handler. It builds a row from
+an aggregate's state and last event. This table needs the first event too: its sequence is the order
+in which the orders are listed.
 """
 
 from itertools import count
@@ -26,7 +27,7 @@ orders = sa.Table(
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("customer", sa.Text, nullable=False),
     sa.Column("lines", sa.JSON, nullable=False),
-    sa.Column("sequence", sa.BigInteger, nullable=False),  # Of its Placed event.
+    sa.Column("sequence", sa.BigInteger, nullable=False),  # The Placed event's place in the log.
     sa.Column("pay_by", sa.Text),
     sa.Column("address", sa.Text),
     sa.Index("orders_by_sequence", "sequence"),
@@ -36,6 +37,8 @@ orders = sa.Table(
 
 
 class ReadModel:
+    """The queries on the table, and the projection that fills it."""
+
     def __init__(self, engine: AsyncEngine, store: EventStore[OrderEvent], *, lease: float) -> None:
         self._engine = engine
         self.projection = Projection(
@@ -55,7 +58,8 @@ class ReadModel:
 
     async def get(self, id: str) -> sa.RowMapping | None:
         async with self._engine.connect() as db:
-            return (await db.execute(orders.select().where(orders.c.id == id))).mappings().first()
+            result = await db.execute(orders.select().where(orders.c.id == id))
+            return result.mappings().first()
 
     async def newest(
         self, limit: int, *, before: int | None, customer: str | None, status: Status | None
@@ -68,17 +72,23 @@ class ReadModel:
         if status is not None:
             query = query.where(orders.c.status == status)
         async with self._engine.connect() as db:
-            return list((await db.execute(query)).mappings())
+            result = await db.execute(query)
+            return list(result.mappings())
 
 
 async def _apply(event: Recorded[OrderEvent], db: AsyncConnection) -> None:
-    """natsoc commits these changes with the checkpoint, so each happens exactly once."""
+    """natsoc commits these changes with the checkpoint, so each event is applied exactly once."""
     update = orders.update().where(orders.c.id == event.aggregate_id).values(version=event.version)
     match event.data:
         case Placed():
-            row = {"id": event.aggregate_id, "version": event.version, "status": "placed"}
+            row = {
+                "id": event.aggregate_id,
+                "version": event.version,
+                "status": "placed",
+                "sequence": event.position.sequence,
+            }
             details = event.data.model_dump(mode="json", include={"customer", "lines", "pay_by"})
-            await db.execute(orders.insert(), row | details | {"sequence": event.position.sequence})
+            await db.execute(orders.insert(), row | details)
         case Paid() | Shipped() | Cancelled() | Expired():
             await db.execute(update.values(status=type(event.data).__name__.lower()))
         case Addressed():

@@ -1,7 +1,7 @@
 """One copy of the service: its parts, and their lifetime."""
 
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -15,7 +15,10 @@ from .shop import SUBJECTS, Shop
 
 
 class Service:
-    """Copies share only the stream and the database. natsoc lets one work each projection."""
+    """The log, the database, the commands and the projections of one process.
+
+    Copies share only NATS and the database. natsoc runs each projection in one copy at a time.
+    """
 
     def __init__(self, settings: Settings, notifier: Notifier) -> None:
         self.settings = settings
@@ -45,18 +48,22 @@ class Service:
 
     @property
     def alive(self) -> bool:
-        """A restart would not cure a lost history. The copy stays up, so /ready can tell."""
+        """Whether this copy is running, and no projection has a failure that a restart may cure.
+
+        A restart cannot bring back lost history, so the copy stays up and /ready reports the loss.
+        """
         if self._workers is None:
             return False
         return all(isinstance(error, HistoryLost) for error in self._workers.failed.values())
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            stack.push_async_callback(self.engine.dispose)
+        try:
             await self.read_model.create_tables()
-            await stack.enter_async_context(self.log.connect(self.settings.nats_url.split(",")))
-            await self.shop.check_master_key()
-            self._workers = await stack.enter_async_context(running(*self.projections))
-            stack.callback(setattr, self, "_workers", None)
-            yield
+            async with self.log.connect(self.settings.nats_url.split(",")):
+                await self.shop.check_master_key()
+                async with running(*self.projections) as self._workers:
+                    yield
+        finally:
+            self._workers = None
+            await self.engine.dispose()

@@ -29,6 +29,7 @@ from .domain.stock import Reserved, Stock
 
 SUBJECTS = ["order.>", "stock.>", "customer.>"]
 
+# Never change this namespace: a repeat of an earlier request would look for another order id.
 _ORDER_IDS = UUID("6f1d3c0e-52a7-4b9e-9d14-8a0c7be2f356")
 
 S = TypeVar("S")
@@ -37,13 +38,18 @@ E = TypeVar("E", bound=Event)
 
 @dataclass(frozen=True)
 class Versioned(Generic[S]):
+    """An aggregate's state at one version."""
+
     id: str
     version: int
     state: S
 
 
 class Shop:
-    """Each command returns the state that it led to, and a repeat of its key returns that too."""
+    """The repositories, and the commands that change several aggregates at once.
+
+    A command returns the state that it led to. A repeat under the same key returns the same state.
+    """
 
     def __init__(self, log: Log, pay_within: float, master_keys: Sequence[bytes]) -> None:
         self.log = log
@@ -71,13 +77,15 @@ class Shop:
         if address and not self.keyring:
             raise NoAddresses
         # The id follows from the key, so a retry names the same order on any copy of the service.
-        id, pay_by = str(uuid5(_ORDER_IDS, key)), datetime.now(UTC) + self.pay_within
+        id = str(uuid5(_ORDER_IDS, key))
+        pay_by = datetime.now(UTC) + self.pay_within
 
         async def work(unit: UnitOfWork) -> Versioned[Order]:
             lines = []
             for sku, quantity in items.items():
                 reserve = partial(stock.reserve, order_id=id, sku=sku, quantity=quantity)
-                for event in (await unit.execute(self.stock, sku, reserve)).events:
+                reserved = await unit.execute(self.stock, sku, reserve)
+                for event in reserved.events:
                     assert isinstance(event, Reserved)
                     lines.append(Line(sku, event.warehouse, event.quantity))
             place = partial(
@@ -90,7 +98,8 @@ class Shop:
         if not done.duplicate:
             return done.value
         first = await _first_answer(self.orders, id, done.position, fingerprint)
-        if first.state.address not in (address, None):  # The fingerprint leaves the address out.
+        # The fingerprint leaves the address out, so compare it here, unless it has been erased.
+        if first.state.address not in (address, None):
             raise KeyReused("the key was first used with another address")
         return first
 
@@ -98,7 +107,9 @@ class Shop:
         expect = await _expected(self.orders, id, versions)
         work = partial(self.close, id=id, decide=order.cancel, expect=expect)
         done = await atomically(self.log, work, key=key)
-        return await load(self.orders, id, done.position) if done.duplicate else done.value
+        if done.duplicate:
+            return await load(self.orders, id, done.position)
+        return done.value
 
     async def close(
         self, unit: UnitOfWork, id: str, decide: Decide[Order, OrderEvent], expect: int | None
@@ -118,11 +129,15 @@ class Shop:
         await self.keyring.erase(customer)
 
     async def check_master_key(self) -> None:
-        """Read the newest address. A copy that cannot would stall any projection that it took."""
+        """Raise unless this copy can decrypt the newest stored address.
+
+        A copy with the wrong key must not start, since it would stall every projection that it ran.
+        """
         newest = await self.log.guard("order.*.Addressed")
         try:
             async for record in self.log.replay(newest.filter, after=max(0, newest.sequence - 1)):
-                await self.orders.load(record.subject.split(".")[1])
+                order_id = record.subject.split(".")[1]
+                await self.orders.load(order_id)
         except DecodeError as error:
             raise RuntimeError(
                 "cannot read the stored addresses; set ORDERS_MASTER_KEY to the key that they were "
@@ -138,7 +153,7 @@ async def execute(
     fingerprint: str,
     versions: frozenset[int],
 ) -> Versioned[S]:
-    """A command on one aggregate, which must be at one of `versions` if any are given."""
+    """Run a command on one aggregate. If there are `versions`, it must be at one of them."""
     expect = await _expected(repository, id, versions)
     done = await repository.execute(id, decide, key=key, fingerprint=fingerprint, expect=expect)
     if done.duplicate:
@@ -154,12 +169,15 @@ async def load(repository: Repository[S, E], id: str, until: int | Position | No
 async def _first_answer(
     repository: Repository[S, E], id: str, position: Position | None, fingerprint: str
 ) -> Versioned[S]:
+    """The state that a repeated command led to when it was first stored, at `position`."""
     await upgrade.check_repeat(repository.store, id, position, fingerprint)
     return await load(repository, id, position)
 
 
 async def _expected(repository: Repository[S, E], id: str, versions: frozenset[int]) -> int | None:
-    """The one version to expect. It is the write that enforces it, not this read."""
-    if len(versions) > 1 and (current := (await repository.load(id)).version) in versions:
-        return current
+    """Choose one of `versions` for `expect`, which takes only one. The write then checks it."""
+    if len(versions) > 1:
+        current = await repository.load(id)
+        if current.version in versions:
+            return current.version
     return max(versions, default=None)

@@ -1,4 +1,4 @@
-"""What the service does by itself. Each runs in one copy at a time, and the others stand by."""
+"""What the service does by itself. Each workflow runs in one copy, while the others stand by."""
 
 from datetime import datetime
 from functools import partial
@@ -14,7 +14,10 @@ from .shop import Shop
 
 
 def expiry(shop: Shop, *, lease: float) -> Timer:
-    """The unit guards the order, so a payment and an expiry are never both stored."""
+    """A timer that expires each order that is unpaid at its deadline.
+
+    The commit fails if the order has changed, so a payment and an expiry are never both stored.
+    """
 
     async def work(unit: UnitOfWork, id: str, now: datetime) -> None:
         await shop.close(unit, id, expire, expect=None)
@@ -23,7 +26,7 @@ def expiry(shop: Shop, *, lease: float) -> Timer:
 
 
 def loyalty(shop: Shop, *, lease: float) -> Projection[UnitOfWork]:
-    """A saga: it answers each payment with a command, which is stored exactly once."""
+    """A saga that awards points for each payment, exactly once."""
 
     async def react(event: Recorded[OrderEvent], unit: UnitOfWork) -> None:
         if isinstance(event.data, Paid):
@@ -38,11 +41,14 @@ def loyalty(shop: Shop, *, lease: float) -> Projection[UnitOfWork]:
 def confirmations(
     shop: Shop, notifier: Notifier, *, lease: float, timeout: float
 ) -> Projection[None]:
-    """A call to another service cannot be part of a commit, so it is made at least once."""
+    """A projection that calls the notifier for each new order.
+
+    A call to another service cannot be part of a commit, so it is made at least once.
+    """
 
     async def send(event: Recorded[OrderEvent], _: None) -> None:
         if isinstance(event.data, Placed):
-            # The present state, so that a late retry sends no address that has been erased.
+            # Load the current state, so that a late retry does not send an erased address.
             order = await shop.orders.load(event.aggregate_id, at_least=event.position)
             with anyio.fail_after(timeout):
                 await notifier.confirm(event.aggregate_id, order.state)
@@ -52,7 +58,7 @@ def confirmations(
         [shop.orders.store],
         send,
         checkpoint=KvCheckpoint(lease=lease),
-        start="now",  # Its first run must not confirm every order in history.
+        start="now",  # The first run must not confirm every order in history.
         concurrency=32,
         park_after=3,
     )

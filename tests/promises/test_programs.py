@@ -11,8 +11,9 @@ from tests.promises.breaks import accepted_breaks
 from tests.promises.support import ROOT, importing_from
 
 RACY = {"fedbae0": ["tests/examples/test_processes.py::test_scarce_stock_stays_right"]}
-"""Tests that can fail by chance on any natsoc, and that the next release has in a sound form. This
-one insists that its kill cuts off a request, and does not make sure that one is under way."""
+"""A release's tests that can fail by chance on any natsoc. The next release has sound versions.
+The one listed asserts that a kill cuts off a request, but never makes sure that one is under way.
+"""
 
 
 @pytest.mark.timeout(900)

@@ -23,7 +23,10 @@ def etag(version: int) -> str:
 async def correlate(
     response: Response, x_request_id: Annotated[str, Header()] = ""
 ) -> AsyncIterator[None]:
-    """Gives the request's id to its events. An odd one is replaced: it must not cost an order."""
+    """Make X-Request-Id the correlation id of the events that the request stores.
+
+    A missing or unusable id is replaced, since it is no reason to refuse an order.
+    """
     id = x_request_id if re.fullmatch("[ -~]{1,256}", x_request_id) else str(uuid4())
     response.headers["X-Request-Id"] = id
     with context(correlation_id=id):
@@ -41,6 +44,7 @@ async def _versions(
         str | None, Header(alias="If-Match", description='An ETag with its quotes, such as "1".')
     ] = None,
 ) -> frozenset[int]:
+    """The versions that If-Match allows. An empty set allows any."""
     lines = request.headers.getlist("If-Match")
     header = ",".join(lines)
     if not lines or header == "*":  # Commands refuse an order that does not exist anyway.

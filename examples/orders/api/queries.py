@@ -10,7 +10,7 @@ from ..shop import load
 from .dependencies import Running, etag
 from .schemas import CustomerView, EventView, Name, OrderPage, OrderView, StockView
 
-_LARGEST = 2**63 - 1
+_LARGEST = 2**63 - 1  # The largest value of a SQL BIGINT.
 
 
 async def _position(
@@ -18,7 +18,7 @@ async def _position(
         str | None, Header(description="From a command's response, to see that command's effect.")
     ] = None,
 ) -> None:
-    """Only puts the header in the API docs. `ReadYourWrites` has done the waiting by now."""
+    """List the header in the API docs. `ReadYourWrites` is what reads it and waits."""
 
 
 router = APIRouter(tags=["queries"], dependencies=[Depends(_position)])
@@ -33,6 +33,7 @@ async def list_orders(
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
 ) -> OrderPage:
     """Orders from the read model, newest first."""
+    # The extra row shows whether there is a next page.
     rows = await service.read_model.newest(
         limit + 1, before=before, customer=customer, status=status
     )

@@ -19,7 +19,10 @@ Warehouse = Literal["berlin", "lyon", "madrid"]
 class Body(BaseModel, extra="forbid"):
     @property
     def fingerprint(self) -> str:
-        """With no defaults, so that a new optional field leaves it as it was."""
+        """The text by which natsoc tells a repeat from another request under the same key.
+
+        Defaults are left out, so that adding an optional field does not change old fingerprints.
+        """
         return self.model_dump_json(exclude_defaults=True)
 
 
@@ -30,10 +33,10 @@ class Item(Body):
 
 class NewOrder(Body):
     customer: Name = Field(examples=["customer-1"])
-    # Each item may come from every warehouse, and a transaction holds 1,000 messages.
+    # Each item may come from every warehouse, and a transaction holds at most 1,000 messages.
     items: list[Item] = Field(min_length=1, max_length=100)
-    # A secret shows as stars in the fingerprint, whose digest outlives an erasure and would
-    # confirm a guess at the address.
+    # `Secret` keeps the address out of the fingerprint. The fingerprint's digest outlives an
+    # erasure, and could otherwise confirm a guess at the address.
     address: Secret[Address] | None = Field(default=None, examples=[None])
 
 

@@ -24,6 +24,7 @@ def evolve(customer: Customer, event: PointsAwarded) -> Customer:
 
 
 def award_points(customer: Customer, order_id: str, lines: Iterable[Line]) -> list[PointsAwarded]:
-    if order_id in customer.rewarded:  # By the first release, whose keys the saga does not know.
+    # The first release awarded points under other keys, so the saga's key alone is not enough.
+    if order_id in customer.rewarded:
         return []
     return [PointsAwarded(order_id=order_id, points=sum(line.quantity for line in lines))]

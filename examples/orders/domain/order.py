@@ -52,7 +52,7 @@ class Expired(Event):
 
 
 PlainEvent = Placed | Paid | Shipped | Cancelled | Expired
-"""All that a store with no keyring can take."""
+"""The events with no personal data. A store with no keyring can take only these."""
 OrderEvent = PlainEvent | Addressed | Erased
 
 
@@ -91,7 +91,9 @@ def place(
     if order.status is not None:
         raise WrongStatus("the order has been placed already")
     placed = Placed(customer=customer, lines=tuple(lines), pay_by=pay_by)
-    return [placed, Addressed(customer=customer, address=address)] if address else [placed]
+    if address:
+        return [placed, Addressed(customer=customer, address=address)]
+    return [placed]
 
 
 def pay(order: Order, reference: str) -> list[OrderEvent]:

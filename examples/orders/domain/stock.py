@@ -32,7 +32,7 @@ StockEvent = Restocked | Reserved | Released
 @dataclass(frozen=True)
 class Stock:
     available: Mapping[str, int] = field(default_factory=dict)
-    """By warehouse, what no order has reserved."""
+    """For each warehouse, the quantity that no order has reserved."""
 
 
 def evolve(stock: Stock, event: StockEvent) -> Stock:
@@ -53,10 +53,12 @@ def restock(stock: Stock, warehouse: str, quantity: int) -> list[StockEvent]:
 
 def reserve(stock: Stock, order_id: str, sku: str, quantity: int) -> list[StockEvent]:
     """Take from the fullest warehouses first, which makes the fewest parcels."""
-    if (total := sum(stock.available.values())) < quantity:
+    total = sum(stock.available.values())
+    if total < quantity:
         raise OutOfStock(f"{sku}: {quantity} wanted, {total} available")
     events: list[StockEvent] = []
-    for warehouse, held in sorted(stock.available.items(), key=lambda item: (-item[1], item[0])):
+    fullest_first = sorted(stock.available.items(), key=lambda item: (-item[1], item[0]))
+    for warehouse, held in fullest_first:
         if taken := min(held, quantity):
             events.append(Reserved(order_id=order_id, warehouse=warehouse, quantity=taken))
             quantity -= taken
