@@ -12,7 +12,7 @@ def main() -> None:
     if not (find_spec("typer") and find_spec("rich")):
         sys.exit("natsoc: the command needs the cli extra; install it: pip install 'natsoc[cli]'")
     from natsoc._cli.app import run
-    from natsoc._cli.terminal import own_streams
+    from natsoc._cli.shared.terminal import own_streams
 
     with own_streams():
         sys.exit(run(sys.argv[1:]))

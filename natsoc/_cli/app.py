@@ -12,19 +12,19 @@ from typing import Annotated, Any
 
 import typer
 
-from natsoc._cli.check import check
-from natsoc._cli.connection import ServerOptions
-from natsoc._cli.export import export
-from natsoc._cli.importing import import_
-from natsoc._cli.orders import relocate, reset
-from natsoc._cli.parked import parked, skip
-from natsoc._cli.projections import projections
-from natsoc._cli.purge import purge
-from natsoc._cli.read import read
+from natsoc._cli.check.command import check
+from natsoc._cli.projections.orders import relocate, reset
+from natsoc._cli.projections.parked import parked, skip
+from natsoc._cli.projections.status import projections
+from natsoc._cli.purge.command import purge
+from natsoc._cli.read.command import read
 from natsoc._cli.repair import repair
-from natsoc._cli.signals import Interrupted
+from natsoc._cli.shared.connection import ServerOptions
+from natsoc._cli.shared.signals import Interrupted
+from natsoc._cli.shared.terminal import tell
 from natsoc._cli.state import state
-from natsoc._cli.terminal import tell
+from natsoc._cli.transfer.export import export
+from natsoc._cli.transfer.importing import import_
 from natsoc._errors import NatsocError
 
 FAILED, MISUSED, PIPE_CLOSED = 1, 2, 141

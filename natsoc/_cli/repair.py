@@ -8,15 +8,14 @@ from typing import Annotated
 
 import typer
 
-from natsoc._cli.aggregates import Aggregates, Layouts
-from natsoc._cli.audit import gap_findings, run_audit, show_findings
-from natsoc._cli.connection import ServerOptions, StreamName
-from natsoc._cli.deleting import Deletion, DryRun, check_can_record, denied
-from natsoc._cli.keeping import check_path, kept_in
-from natsoc._cli.lines import dump
-from natsoc._cli.projections import JsonOption
-from natsoc._cli.signals import interruptible
-from natsoc._cli.terminal import Yes, confirm, plural, say
+from natsoc._cli.shared.aggregates import Aggregates, Layouts
+from natsoc._cli.shared.audit import gap_findings, run_audit, show_findings
+from natsoc._cli.shared.connection import ServerOptions
+from natsoc._cli.shared.deleting import Deletion, check_can_record, denied
+from natsoc._cli.shared.keeping import check_path, kept_in
+from natsoc._cli.shared.options import DryRun, JsonOption, StreamName, Yes
+from natsoc._cli.shared.signals import interruptible
+from natsoc._cli.shared.terminal import confirm, plural, print_json, say
 from natsoc._errors import REPAIR_EVENT, HistoryLost, Unavailable
 from natsoc._format.commits import is_marker
 from natsoc._format.gaps import ANY_STORE, NO_STORE, Ranges
@@ -147,7 +146,7 @@ def _report(stream: str, damage: _Damage, dry_run: bool, json: bool) -> None:
         ]
         deleted = [record.sequence for record in damage.to_delete]
         fields = {"deleted": deleted, "missing": damage.missing.count, "findings": findings}
-        print(dump({"stream": stream, "dry_run": dry_run, **fields}))
+        print_json({"stream": stream, "dry_run": dry_run, **fields})
     elif not damage.exists:
         say(f"Stream {stream} has no torn commit, and no gap that is not recorded.")
     elif dry_run:

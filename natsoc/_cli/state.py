@@ -1,18 +1,15 @@
 """`natsoc state`."""
 
 import json as json_text
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
 from pydantic_core import to_jsonable_python
 
-from natsoc._cli.application import find_repository
-from natsoc._cli.connection import ServerOptions, StreamName
-from natsoc._cli.lines import dump
-from natsoc._cli.projections import JsonOption
-from natsoc._cli.read import A_TIME, need, parse_place, parse_time
-from natsoc._cli.terminal import printable, say
+from natsoc._cli.shared.application import find_repository
+from natsoc._cli.shared.connection import ServerOptions
+from natsoc._cli.shared.options import A_TIME, JsonOption, StreamName, parse_until
+from natsoc._cli.shared.terminal import print_json, printable, say
 from natsoc._domain.history.events import open_history
 from natsoc._domain.history.loading import replay
 from natsoc._domain.removal import purged, removed
@@ -38,9 +35,7 @@ async def state(
     json: JsonOption = False,
 ) -> None:
     """Show an aggregate's state, folded from its events by the application's code."""
-    end: Position | int | datetime | None = None
-    if until is not None and (end := parse_place(until)) is None:
-        end = need("--until", parse_time(until), _AN_END)
+    end = None if until is None else parse_until(until, _AN_END)
     states = find_repository(target, stream)
     store = states.codec.store
     if states.codec.tenancy.per_tenant != (tenant is not None):
@@ -70,7 +65,7 @@ async def state(
     position = str(records[-1][1].position) if records else None
     if json:
         names = {"store": store, "tenant": tenant, "id": own_id(id)}
-        print(dump({**names, "version": version, "position": position, "state": value}))
+        print_json({**names, "version": version, "position": position, "state": value})
     else:
         say(f"{store} {quoted(id)} at version {version}:")
         for line in json_text.dumps(value, indent=2, ensure_ascii=False).split("\n"):

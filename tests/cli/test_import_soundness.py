@@ -5,8 +5,8 @@ import json
 import pytest
 
 from natsoc import Log, atomically
-from natsoc._cli.aggregates import Aggregates
-from natsoc._cli.versions import check_versions
+from natsoc._cli.shared.aggregates import Aggregates
+from natsoc._cli.transfer.versions import check_versions
 from natsoc.testing import Server
 from tests.cli.support import FIXTURE, SUBJECTS, Paid, Placed, exists, repository, write_export
 from tests.support import api

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from natsoc import Log
-from natsoc._cli.durations import parse_duration
+from natsoc._cli.shared.durations import parse_duration
 from natsoc.testing import FaultProxy, Server
 from tests.cli.support import save_context
 

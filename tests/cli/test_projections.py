@@ -4,7 +4,7 @@ from time import monotonic
 import pytest
 
 from natsoc import KvCheckpoint, Projection
-from natsoc._cli.durations import format_duration
+from natsoc._cli.shared.durations import format_duration
 from tests.cli.support import Paid, Placed, repository
 from tests.support import in_state, running
 

@@ -1,0 +1,1 @@
+"""`natsoc check`."""

@@ -1,0 +1,1 @@
+"""`natsoc projections`, `parked`, `skip`, `reset` and `relocate`."""

@@ -1,0 +1,105 @@
+"""`natsoc parked` and `natsoc skip`."""
+
+from typing import Annotated
+
+import typer
+
+from natsoc._checks import check_seconds
+from natsoc._cli.projections.options import BucketName, ProjectionName
+from natsoc._cli.shared.checkpoints import stored_checkpoint
+from natsoc._cli.shared.connection import ServerOptions
+from natsoc._cli.shared.options import A_PLACE, JsonOption, StreamName, WaitOption, Yes, parse_place
+from natsoc._cli.shared.terminal import confirm, print_json, print_table, say
+from natsoc._errors import InvalidInput, Unavailable
+from natsoc._format.buckets import check_bucket_name
+from natsoc._format.subjects import check_name
+from natsoc._projections.live import ask_for_checkpoint
+from natsoc._projections.parked import list_parked, skip_parked
+
+_TITLES = ("STORE", "AGGREGATE", "POSITION", "EVENTS", "ATTEMPTS", "SINCE (UTC)", "ERROR")
+
+
+async def parked(
+    options: ServerOptions,
+    stream: StreamName,
+    name: ProjectionName,
+    wait: WaitOption = 1.0,
+    bucket: BucketName = None,
+    json: JsonOption = False,
+) -> None:
+    """List the aggregates of which a projection has parked events."""
+    check_name("projection", name)
+    check_seconds("--wait", wait)
+    check_bucket_name(bucket)
+    async with options.reading(stream) as session:
+        stored = await ask_for_checkpoint(session, name, wait)
+        if (stored := stored or await stored_checkpoint(session, bucket, name)) is None:
+            raise Unavailable(
+                f"no worker of projection {name} answered within {wait:g} s, and it has no "
+                "checkpoint in the bucket; check the name with `natsoc projections`, or start one"
+            )
+        found = list_parked(session, stored)
+    if json:
+        for each in found:
+            fields = {"store": each.store, "aggregate_id": each.aggregate_id}
+            if each.tenant is not None:
+                fields["tenant"] = each.tenant
+            place = {"position": str(each.position), "sequence": each.position.sequence}
+            why = {"error": each.error, "attempts": each.attempts, "since": each.since.isoformat()}
+            print_json({**fields, **place, **why, "count": each.count})
+    elif found:
+        rows = [
+            [
+                *(each.store, each.aggregate_id, each.position.sequence, each.count, each.attempts),
+                *(f"{each.since:%Y-%m-%d %H:%M:%S}", each.error or None),
+            ]
+            for each in found
+        ]
+        if any(each.tenant for each in found):
+            with_tenants = [[each.tenant, *row] for each, row in zip(found, rows, strict=True)]
+            print_table(("TENANT", *_TITLES), with_tenants)
+        else:
+            print_table(_TITLES, rows)
+    else:
+        say(f"Projection {name} has nothing parked.")
+
+
+async def skip(
+    options: ServerOptions,
+    stream: StreamName,
+    name: ProjectionName,
+    position: Annotated[str, typer.Argument(metavar="POSITION", help=f"The event: {A_PLACE}.")],
+    yes: Yes = False,
+    json: JsonOption = False,
+) -> None:
+    """Have a projection's worker drop one parked event for good."""
+    check_name("projection", name)
+    place = parse_place("POSITION", position)
+    async with options.reading(stream) as session:
+        sequence = session.stream.check_place("POSITION", place)
+        if (stored := await ask_for_checkpoint(session, name, session.timeout)) is None:
+            raise Unavailable(
+                f"no worker of projection {name} answers; check the name with "
+                "`natsoc projections`, or start one"
+            )
+        if not stored.is_parked(sequence):
+            raise InvalidInput(
+                f"projection {name} has not parked sequence {sequence}, so nothing was skipped; "
+                "`natsoc parked` lists what it has"
+            )
+        record = await session.record_at(sequence, session.deadline(), 0)
+    what = f"sequence {sequence} ({record.subject if record else 'deleted from the stream'})"
+    if not yes:
+        confirm(f"Projection {name} will never handle {what}. Skip it?", "nothing was skipped")
+    async with options.reading(stream) as session:
+
+        async def is_parked() -> bool:
+            stored = await ask_for_checkpoint(session, name, session.max_silence)
+            return stored is None or stored.is_parked(sequence)
+
+        await skip_parked(session, name, sequence, is_parked)
+    if json:
+        place_fields = {"position": str(session.position(sequence)), "sequence": sequence}
+        print_json({"name": name, **place_fields, "subject": record and record.subject})
+    else:
+        say(f"Projection {name} no longer has {what} parked.")

@@ -1,0 +1,126 @@
+"""For `natsoc purge`: which aggregates are removed, and which messages are theirs."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from natsoc._cli.shared.keeping import Keep
+from natsoc._cli.shared.scan import Condition, Walk
+from natsoc._errors import HistoryLost
+from natsoc._format.commits import as_whole_commit, event_id, is_marker
+from natsoc._format.gaps import Ranges
+from natsoc._format.record import Record, original_time, stored_size
+from natsoc._format.removals import Removal, read_removal
+from natsoc._log.read.commits import Grouper, describe_tear
+
+_WILDCARDS = {"*": "[^.]+", ">": ".+"}
+
+
+@dataclass(slots=True)
+class Aggregate:
+    removal: Removal
+    sequence: int
+    """Of its `Removed`, like `event_id` and `time`."""
+    event_id: str
+    time: int
+    goes_on: bool = False
+    """Whether a writer that does not know of removal has added to it since. It is then in use."""
+    is_chosen: bool = False
+    events: int = 0
+    """How many are stored before its `Removed`."""
+
+
+class RemovedAggregates:
+    """It takes a stream's commits in order, and stops at one that is torn."""
+
+    def __init__(self, stream: str) -> None:
+        self._stream = stream
+        self._stores: dict[str, _Store] = {}  # by filter
+
+    def __iter__(self) -> Iterator[Aggregate]:
+        for store in self._stores.values():
+            yield from store.aggregates.values()
+
+    def add(self, commit: list[Record], condition: Condition) -> None:
+        # With the message deleted that stands in the place of its end, it would pass for whole.
+        if condition in (Condition.TORN, Condition.UNFINISHED):
+            raise HistoryLost(str(describe_tear(self._stream, commit[0])))
+        for record in commit:
+            removal = read_removal(record)
+            known = self.owner_of(record)
+            if known and not (known.goes_on and removal):
+                known.goes_on |= removal is None
+            elif removal and not is_marker(record):
+                if removal.store_filter not in self._stores:
+                    self._stores[removal.store_filter] = _Store(removal)
+                new = Aggregate(removal, record.sequence, event_id(record), original_time(record))
+                self._stores[removal.store_filter].add(record.subject, new)
+
+    def owner_of(self, record: Record) -> Aggregate | None:
+        for store in self._stores.values():
+            match = store.match(record.subject)
+            if match and (aggregate := store.aggregates.get(match.groups())):
+                return None if is_marker(record) else aggregate
+        return None
+
+
+class _Store:
+    def __init__(self, removal: Removal) -> None:
+        tokens = [_WILDCARDS.get(t) or re.escape(t) for t in removal.store_filter.split(".")]
+        for place in removal.id_places:
+            tokens[place] = "([^.]+)"
+        self.match: Callable[[str], re.Match[str] | None]
+        self.match = re.compile(r"\.".join(tokens), re.DOTALL).fullmatch
+        self.aggregates: dict[tuple[str, ...], Aggregate] = {}
+        self._id_places = removal.id_places
+
+    def add(self, subject: str, aggregate: Aggregate) -> None:
+        match = self.match(subject)
+        if match and aggregate.removal.id_places == self._id_places:
+            self.aggregates[match.groups()] = aggregate
+
+
+class Selection:
+    """It takes a stream's messages in order, and gives those of the chosen aggregates to `keep`.
+
+    That includes `Removed` and what follows it, although those stay in the stream.
+    """
+
+    def __init__(self, removed: RemovedAggregates, walked: Walk, keep: Keep) -> None:
+        self.to_delete = Ranges()
+        self.to_record: defaultdict[str, Ranges] = defaultdict(Ranges)  # by the store's filter
+        self.recorded_before = 0
+        """How many of those to delete an earlier purge has recorded."""
+        self.bytes = 0
+        self._removed = removed
+        self._recorded = walked.gaps.passed
+        self._left_over = walked.left_over
+        self._keep = keep
+        self._grouper = Grouper()
+
+    def add(self, record: Record) -> None:
+        aggregate = self._removed.owner_of(record)
+        if aggregate is None:
+            return
+        sequence = record.sequence
+        is_recorded = sequence in self._recorded
+        if is_recorded and sequence not in self._left_over:  # It came from a replica that lags.
+            return
+        is_earlier = sequence < aggregate.sequence
+        aggregate.events += is_earlier
+        if not (aggregate.is_chosen and aggregate.events):
+            return
+        if is_earlier:
+            self.bytes += stored_size(record) + len(record.subject)
+            self.to_delete.add(sequence, sequence)
+            if is_recorded:
+                self.recorded_before += 1
+            else:
+                self.to_record[aggregate.removal.store_filter].add(sequence, sequence)
+        for commit in self._grouper.add(record):
+            self._keep(as_whole_commit(commit))
+
+    def finish(self) -> None:
+        for commit in self._grouper.flush():
+            self._keep(as_whole_commit(commit))

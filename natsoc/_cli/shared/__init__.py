@@ -1,0 +1,1 @@
+"""What several commands use. No command imports from another command."""

@@ -1,0 +1,1 @@
+"""The JSON Lines file that `export`, `purge` and `repair` write, and `import` reads."""

@@ -1,0 +1,1 @@
+"""`natsoc export` and `natsoc import`."""
