@@ -240,7 +240,7 @@ def reopened_aggregate() -> None:
 
 def unrecorded_purge() -> None:
     """A purge deletes without having recorded the sequences."""
-    from natsoc._cli.deleting import Deletion
+    from natsoc._cli.shared.deleting import Deletion
 
     async def record_nothing(_):
         return 0
@@ -250,7 +250,7 @@ def unrecorded_purge() -> None:
 
 def short_file() -> None:
     """A purge leaves the first event of each aggregate out of its file."""
-    from natsoc._cli.files import ExportWriter
+    from natsoc._cli.shared.export_file.writing import ExportWriter
 
     add = ExportWriter.add
 
