@@ -5,10 +5,9 @@ import logging
 import select
 import shlex
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -32,10 +31,13 @@ from natsoc._errors import NatsocError, Unsupported
 from natsoc._format.commits import event_id
 from natsoc._format.correlation import stored_correlation
 from natsoc._format.record import Record
-from natsoc._log.session import Feed, Session
+from natsoc._log.session import Feed, Session, Stream
 from natsoc._telemetry import logger
 
-Render = Callable[[Sequence[Record]], Iterable[str]]
+_BATCH_BYTES = 2**16
+"""About this much output is written at once."""
+_LINE_BYTES = 200
+"""An estimate of what a line holds beside the payload."""
 
 
 async def read(
@@ -72,113 +74,144 @@ async def read(
     start = None if after is None else parse_place("--after", after)
     earliest = None if since is None else parse_time("--since", since)
     stop = None if until is None else parse_until(until, f"{A_PLACE}, or {A_TIME}")
-    own = choose_tenant(tenant, layout, stream)
-    output = _Output(partial(map, format_line) if json else Table(metadata).lines, limit, own)
+    tenant_events = choose_tenant(tenant, layout, stream)
+    picker = _Picker(tenant_events, correlation, limit)
+    table = None if json else Table(metadata)
     try:
         async with options.reading(stream) as session:
-            if follow and (retention := session.stream.retention) != "limits":
-                raise Unsupported(
-                    f"stream {stream} has retention {retention}, so following it would delete "
-                    "messages; read it without --follow"
-                )
+            if follow:
+                _check_can_follow(session.stream)
+            # The replay can apply the limit only if every message that it gives is shown.
+            replay_limit = limit if tenant is None and correlation is None else None
+            replay = session.replay(filter, start, earliest, stop, replay_limit, None)
             if correlation is not None:
-                everything = session.replay(filter, start, earliest, stop, None, None)
-                records = await _correlated(everything, correlation, limit, own)
-                return _show_correlated(records, None if json else Table(metadata))
-            replay = session.replay(filter, start, earliest, stop, None if own else limit, None)
-            try:
-                async for record in replay:
-                    if output.wanted == 0:
-                        break
-                    output.add(record)
-            finally:
-                output.flush()
-            if own and limit != 0:
-                own.report()
-            if filter and output.is_empty:
+                await _show_tree(replay, picker, table)
+            else:
+                await _show_in_order(replay, picker, table)
+            if limit != 0:
+                picker.report()
+            if filter and correlation is None and not picker.count:
                 await _suggest_wildcard(session, filter)
-            if follow and output.wanted != 0:
+            if follow and not picker.is_full:
                 reached = max(replay.guard.sequence, session.stream.check_place("after", start))
-                await _follow(session.follow(filter, reached), earliest, output)
-    except BrokenPipeError:  # The reader has all that it wants, as with `| head`.
+                await _follow(session.follow(filter, reached), earliest, picker, table)
+    except BrokenPipeError:  # The pipe's reader has all that it wants, as with `| head`.
         pass
 
 
-async def _correlated(
-    records: AsyncIterable[Record], id: str, limit: int | None, own: TenantsEvents | None
-) -> list[Record]:
-    """An event that was written with no correlation id is found by its own id."""
-    found: list[Record] = []
-    async for record in records:
-        if len(found) == limit:
+class _Picker:
+    """The one place that applies `--tenant`, `--correlation` and `--limit`."""
+
+    def __init__(
+        self, tenant_events: TenantsEvents | None, correlation: str | None, limit: int | None
+    ) -> None:
+        self.count = 0
+        self._tenant_events = tenant_events
+        self._correlation = correlation
+        self._limit = limit
+
+    @property
+    def is_full(self) -> bool:
+        return self.count == self._limit
+
+    def takes(self, record: Record) -> bool:
+        """Whether `record` is to be shown. If so, it is counted."""
+        if self._tenant_events and not self._tenant_events.has(record):
+            return False
+        if self._correlation is not None:
+            # An event that was written with no correlation id is found by its own id.
+            correlation = stored_correlation(record) or event_id(record)
+            if correlation != self._correlation:
+                return False
+        self.count += 1
+        return True
+
+    def report(self) -> None:
+        """Tell the user what was left out, and what was not found."""
+        if self._tenant_events:
+            self._tenant_events.report()
+        if self._correlation is not None and not self.count:
+            tell(f"no event has the correlation id {self._correlation!r}")
+
+
+def _check_can_follow(stream: Stream) -> None:
+    if stream.retention != "limits":
+        raise Unsupported(
+            f"stream {stream.name} has retention {stream.retention}, so following it would delete "
+            "messages; read it without --follow"
+        )
+
+
+async def _show_in_order(
+    replay: AsyncIterable[Record], picker: _Picker, table: Table | None
+) -> None:
+    """Print the messages in batches. If the replay fails, what was read is still printed."""
+    held: list[Record] = []
+    size = 0
+    try:
+        async for record in replay:
+            if picker.is_full:
+                break
+            if not picker.takes(record):
+                continue
+            held.append(record)
+            size += len(record.data) + _LINE_BYTES
+            if size > _BATCH_BYTES:
+                batch, held = held, []
+                size = 0
+                _print(batch, table)
+    finally:
+        _print(held, table)
+
+
+async def _show_tree(replay: AsyncIterable[Record], picker: _Picker, table: Table | None) -> None:
+    """Print each event under its cause. JSON lines stay in stream order."""
+    records = []
+    async for record in replay:
+        if picker.is_full:
             break
-        is_wanted = own is None or own.has(record)
-        if is_wanted and (stored_correlation(record) or event_id(record)) == id:
-            found.append(record)
-    if not found and limit != 0:
-        tell(f"no event has the correlation id {id!r}")
-    return found
-
-
-def _show_correlated(records: list[Record], table: Table | None) -> None:
-    """Without a table they are JSON lines, which stay in stream order."""
-    lines: Iterable[str] = map(format_line, records)
-    if table:
+        if picker.takes(record):
+            records.append(record)
+    if table is None:
+        _print(records, None)
+    else:
         tree = list(as_tree(records))
-        lines = table.lines([record for _, record in tree], [branch for branch, _ in tree])
-    sys.stdout.writelines(f"{line}\n" for line in lines)
+        _print([record for _, record in tree], table, [branch for branch, _ in tree])
+
+
+def _print(records: Sequence[Record], table: Table | None, branches: Iterable[str] = ()) -> None:
+    """Print rows of the table, or JSON lines if there is no table."""
+    lines = table.lines(records, branches) if table else map(format_line, records)
+    sys.stdout.write("".join(f"{line}\n" for line in lines))
     sys.stdout.flush()
 
 
 async def _suggest_wildcard(session: Session, filter: str) -> None:
-    """An aggregate's name is the start of its subjects, and so matches none of them."""
-    if not filter.endswith(">"):
-        with suppress(NatsocError):
-            wider = f"{filter}.>"
-            (_, own), (_, below) = await session.heads([filter, wider], session.deadline())
-            if below and not own:
-                tell(f"nothing matches {filter}; try {shlex.quote(wider)}")
+    """A filter like `order.42` matches no event, since it is only the start of their subjects."""
+    if filter.endswith(">"):
+        return
+    wider = f"{filter}.>"
+    with suppress(NatsocError):
+        (_, exact), (_, below) = await session.heads([filter, wider], session.deadline())
+        if below and not exact:
+            tell(f"nothing matches {filter}; try {shlex.quote(wider)}")
 
 
-class _Output:
-    def __init__(self, render: Render, wanted: int | None, own: TenantsEvents | None) -> None:
-        self.wanted = wanted
-        self._own = own
-        self.is_empty = True
-        self._render = render
-        self._held: list[Record] = []
-        self._size = 0
+async def _follow(feed: Feed, since: datetime | None, picker: _Picker, table: Table | None) -> None:
+    """Print each new message at once, until the limit is reached or the pipe is closed."""
 
-    def add(self, record: Record) -> None:
-        if self._own and not self._own.has(record):
-            return
-        self._held.append(record)
-        self.is_empty = False
-        self._size += len(record.data) + 200
-        if self.wanted:
-            self.wanted -= 1
-        if self._size > 2**16:
-            self.flush()
-
-    def flush(self) -> None:
-        records, self._held, self._size = self._held, [], 0
-        sys.stdout.write("".join(f"{line}\n" for line in self._render(records)))
-        sys.stdout.flush()
-
-
-async def _follow(feed: Feed, since: datetime | None, output: _Output) -> None:
     async def show() -> None:
         async for record in feed:
-            if since is None or record.time >= since:
-                output.add(record)
-                output.flush()
-                if output.wanted == 0:
+            is_late_enough = since is None or record.time >= since
+            if is_late_enough and picker.takes(record):
+                _print([record], table)
+                if picker.is_full:
                     return
 
     with _showing_warnings():
         async with feed:
             showing = asyncio.create_task(show())
-            while not showing.done() and not _reader_is_gone():
+            while not showing.done() and not _pipe_is_closed():
                 await asyncio.wait([showing], timeout=0.2)
             showing.cancel()
             await asyncio.wait([showing])
@@ -186,8 +219,8 @@ async def _follow(feed: Feed, since: datetime | None, output: _Output) -> None:
         showing.result()
 
 
-def _reader_is_gone() -> bool:
-    """On a quiet stream no write would find that out."""
+def _pipe_is_closed() -> bool:
+    """Ask the system, since on a quiet stream there is no write that would fail."""
     try:
         poll = select.poll()
         poll.register(sys.stdout, 0)
@@ -203,7 +236,7 @@ class _WarningPrinter(logging.Handler):
 
 @contextmanager
 def _showing_warnings() -> Iterator[None]:
-    """A feed outlasts an outage, and its silence should not pass for a quiet stream."""
+    """Print the library's warnings. A feed waits out an outage, which would look like quiet."""
     handler = _WarningPrinter(logging.WARNING)
     logger.addHandler(handler)
     try:

@@ -72,6 +72,17 @@ async def test_another_programs_events_are_never_left_out_in_silence(site, servi
     assert "no {tenant}" in (await natsoc("read", "--tenant=a", "--layout=a.{id}")).failure(2)
 
 
+async def test_one_tenants_part_of_a_request_also_warns_of_what_is_left_out(site, service, natsoc):
+    await site.foreign("account.a.1.Deposited", {"cents": 1})
+    with context(correlation_id="request"):
+        await service.pay("a", "1", 2)
+        await service.pay("b", "1", 3)
+    await service.pay("a", "2", 4)
+    ran = await natsoc("read", "--tenant=a", "--correlation=request", "--json")
+    assert ran.out.count("\n") == 1 and "account.a.1.Deposited" in ran.out
+    assert "left out 1 message" in ran.err
+
+
 async def test_a_tenant_can_be_moved_to_a_stream_of_its_own(
     site, service, open_service, natsoc, tmp_path
 ):
