@@ -1,4 +1,8 @@
-"""The `natsoc` command."""
+"""The `natsoc` command.
+
+`app.py` runs a command. Each command, or family of commands, has a file or a folder, and what
+several of them use is in `shared/`.
+"""
 
 import signal
 import sys
@@ -12,7 +16,7 @@ def main() -> None:
     if not (find_spec("typer") and find_spec("rich")):
         sys.exit("natsoc: the command needs the cli extra; install it: pip install 'natsoc[cli]'")
     from natsoc._cli.app import run
-    from natsoc._cli.shared.terminal import own_streams
+    from natsoc._cli.shared.terminal import forgiving_stdout
 
-    with own_streams():
+    with forgiving_stdout():
         sys.exit(run(sys.argv[1:]))

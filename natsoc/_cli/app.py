@@ -1,4 +1,9 @@
-"""From arguments to a command, and from any failure to one line and an exit status."""
+"""From arguments to a command, and from any failure to one line and an exit status.
+
+A command is an async function whose first parameter takes the `ServerOptions`. Typer only parses:
+it returns the command with its arguments bound, and `run` runs that. So every failure, of the
+parser or of the command, reaches the same handler.
+"""
 
 import asyncio
 import inspect
@@ -27,8 +32,15 @@ from natsoc._cli.transfer.export import export
 from natsoc._cli.transfer.importing import import_
 from natsoc._errors import NatsocError
 
-FAILED, MISUSED, PIPE_CLOSED = 1, 2, 141
-_SECRET = re.compile(r"--(?:password|token|user)[=\0](?=([^\0]+))")  # A user can be a token.
+FAILED = 1
+MISUSED = 2
+PIPE_CLOSED = 141  # 128 + SIGPIPE
+
+_SECRET = re.compile(r"--(?:password|token|user)[=\0](?=([^\0]+))")
+"""Finds the secrets in arguments that are joined by NUL. The value of `--user` can be a token."""
+_NEEDS_NO_NEXT = re.compile(r"--(tlsfirst|no-context)$|--.*=|-s.")
+"""A connection's option that is a flag, or has its value attached."""
+_URL_WITH_LOGIN = re.compile(r"://.*@|^[^.]*(:.*)?@[^@]*:\d+$", re.DOTALL)
 
 CommandFunction = Callable[..., Coroutine[Any, Any, int | None]]
 
@@ -51,7 +63,7 @@ def _root(
 
 
 def _add(name: str, command: CommandFunction) -> None:
-    """Give `command` the connection's options in place of its first parameter."""
+    """Register `command`, with the connection's options in place of its first parameter."""
     shared = inspect.signature(ServerOptions).parameters
     _, *own = inspect.signature(command).parameters.values()
 
@@ -65,31 +77,33 @@ def _add(name: str, command: CommandFunction) -> None:
     app.command(name, help=inspect.getdoc(command))(bind)
 
 
-_COMMANDS: Sequence[CommandFunction] = (
-    check,
-    read,
-    state,
-    export,
-    import_,
-    purge,
-    repair,
-    projections,
-    parked,
-    skip,
-    reset,
-    relocate,
-)
-for _command in _COMMANDS:
-    _add(_command.__name__.rstrip("_"), _command)
+_COMMANDS: dict[str, CommandFunction] = {
+    "check": check,
+    "read": read,
+    "state": state,
+    "export": export,
+    "import": import_,
+    "purge": purge,
+    "repair": repair,
+    "projections": projections,
+    "parked": parked,
+    "skip": skip,
+    "reset": reset,
+    "relocate": relocate,
+}
+for _name, _command in _COMMANDS.items():
+    _add(_name, _command)
 
 
 def run(arguments: Sequence[str]) -> int:
+    """Run the command that `arguments` name, and return its exit status."""
     # Without a handler, Python prints what libraries log, tracebacks included.
     silence = logging.NullHandler()
     logging.getLogger().addHandler(silence)
     try:
         _refuse_stray_credentials(arguments)
         parsed = app(_command_first(arguments) or ["--help"], "natsoc", standalone_mode=False)
+        # After --help or --version, typer returns an exit status in place of a command.
         status = asyncio.run(parsed()) if callable(parsed) else parsed
         sys.stdout.flush()
         return status or 0
@@ -97,9 +111,8 @@ def run(arguments: Sequence[str]) -> int:
         return PIPE_CLOSED
     except Exception as error:
         status, text = _explain(error)
-        if status == MISUSED:  # The parser quotes what it cannot place.
-            for secret in _SECRET.findall("\0".join(arguments)):
-                text = text.replace(repr(secret)[1:-1], "***").replace(secret, "***")
+        if status == MISUSED:
+            text = _hide_secrets(text, arguments)
         tell("; ".join([text, *getattr(error, "__notes__", ())]))
         return status
     finally:
@@ -107,6 +120,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _explain(error: Exception) -> tuple[int, str]:
+    """The exit status and the message for a failure."""
     # Typer's usage errors have no common public base class across its releases.
     if hasattr(error, "format_message"):
         text = error.format_message().removeprefix("Invalid value: ").rstrip(".")
@@ -121,21 +135,28 @@ def _explain(error: Exception) -> tuple[int, str]:
     return FAILED, f"unexpected {type(error).__name__}: {error}"
 
 
+def _hide_secrets(text: str, arguments: Sequence[str]) -> str:
+    """The parser quotes the arguments that it cannot place, plainly or as their `repr`."""
+    for secret in _SECRET.findall("\0".join(arguments)):
+        text = text.replace(repr(secret)[1:-1], "***").replace(secret, "***")
+    return text
+
+
 def _command_first(arguments: Sequence[str]) -> list[str]:
     """Let options come before the command too: `natsoc -s URL read ORDERS`."""
     at = 0
     while at < len(arguments) and arguments[at].startswith("-"):
         if arguments[at] in ("-h", "--help", "--version"):
             return list(arguments)
-        at += 1 if re.match(r"--(tlsfirst|no-context)$|--.*=|-s.", arguments[at]) else 2
+        at += 1 if _NEEDS_NO_NEXT.match(arguments[at]) else 2
     return [*arguments[at : at + 1], *arguments[:at], *arguments[at + 1 :]]
 
 
 def _refuse_stray_credentials(arguments: Sequence[str]) -> None:
-    """An error about a misplaced URL would quote it."""
+    """Refuse a misplaced URL that holds a login, before some other error can quote it."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if (
-            re.search(r"://.*@|^[^.]*(:.*)?@[^@]*:\d+$", argument, re.DOTALL)
+            _URL_WITH_LOGIN.search(argument)
             and before not in ("-s", "--server", "--password", "--token", "--user")
             and not argument.startswith(("-s", "--server=", "--password=", "--token=", "--user="))
         ):

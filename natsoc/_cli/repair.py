@@ -40,7 +40,7 @@ async def repair(
         raise typer.BadParameter("--json needs --yes or --dry-run")
     path = check_path(to)
     aggregates = Aggregates(layout, stream)
-    async with options.reading(stream, may_write=True) as session:
+    async with options.open_stream(stream, may_write=True) as session:
         with interruptible():
             damage = await _examine(session, aggregates)
             if not json:
@@ -52,7 +52,7 @@ async def repair(
             confirm(
                 f"This will {damage.describe('delete', 'record')}. Repair it?", "nothing changed"
             )
-        async with options.reading(stream, may_write=True) as session:
+        async with options.open_stream(stream, may_write=True) as session:
             with interruptible():
                 await _repair(session, damage, path)
     _report(stream, damage, dry_run, json)
@@ -60,13 +60,17 @@ async def repair(
 
 @dataclass(slots=True)
 class _Damage:
+    """What a pass over the stream has found."""
+
     findings: list[Finding]
     head: tuple[int, Record | None]
+    """The stream's head before the pass. The repair is refused if it has moved."""
     torn: list[list[Record]]
     left_over: list[Record]
-    """Of torn commits that an earlier repair has recorded."""
+    """The messages of torn commits that an earlier repair has recorded, and not yet deleted."""
     missing: Ranges
     after_tear: Record | None
+    """The first event that follows a torn commit in one of its aggregates."""
 
     @property
     def exists(self) -> bool:
@@ -82,6 +86,7 @@ class _Damage:
         return {NO_STORE: torn, ANY_STORE: self.missing}
 
     def describe(self, delete: str, record: str) -> str:
+        """Say what the repair does. The arguments are the two verbs, in the right tense."""
         messages = plural(len(self.to_delete), "message")
         missing = plural(self.missing.count, "missing message")
         return f"{delete} {messages} of torn commits, and {record} {missing} as gone for good"
@@ -99,6 +104,7 @@ async def _examine(session: Session, aggregates: Aggregates) -> _Damage:
 
 
 async def _check_can_repair(session: Session, damage: _Damage) -> Deletion:
+    """Raise if the repair is impossible or unsafe. Returns the deletion that carries it out."""
     stream = session.stream
     era = session.era
     check_can_record(stream)
@@ -120,6 +126,7 @@ async def _check_can_repair(session: Session, damage: _Damage) -> Deletion:
 
 
 async def _repair(session: Session, damage: _Damage, path: Path | None) -> None:
+    # The checks are made again, since the stream can have changed while the user was asked.
     deletion = await _check_can_repair(session, damage)
     with kept_in(path, session.stream, dry_run=False) as keep:
         keep([record for record in damage.to_delete if not is_marker(record)])

@@ -38,12 +38,15 @@ async def state(
     end = None if until is None else parse_until(until, _AN_END)
     states = find_repository(target, stream)
     store = states.codec.store
-    if states.codec.tenancy.per_tenant != (tenant is not None):
-        need_or_not = "is per_tenant, so give" if tenant is None else "is shared, so leave out"
-        raise typer.BadParameter(f"store {store} {need_or_not} --tenant")
-    id = full_id(None if tenant is None else id_text(tenant, "--tenant"), id_text(id))
+    per_tenant = states.codec.tenancy.per_tenant
+    if per_tenant and tenant is None:
+        raise typer.BadParameter(f"store {store} is per_tenant, so give --tenant")
+    if not per_tenant and tenant is not None:
+        raise typer.BadParameter(f"store {store} is shared, so leave out --tenant")
+    tenant_id = None if tenant is None else id_text(tenant, "--tenant")
+    id = full_id(tenant_id, id_text(id))
     filter = states.codec.layout.filter(id)
-    async with options.reading(stream) as session:
+    async with options.open_stream(stream) as session:
         floor = session.stream.check_position(end) if isinstance(end, Position) else 0
         history = await open_history(session, filter, session.deadline(), floor)
         await states.codec.check_found(session, id, history.head, session.deadline())
@@ -73,5 +76,5 @@ async def state(
 
 
 def _members(value: Any) -> object:
-    """Of an object that pydantic does not know."""
+    """What to show of an object that pydantic cannot serialise."""
     return getattr(value, "__dict__", None) or repr(value)

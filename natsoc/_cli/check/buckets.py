@@ -1,4 +1,4 @@
-"""For `natsoc check`: whether the buckets beside a stream keep what natsoc puts in them."""
+"""Whether the buckets beside a stream keep what natsoc puts in them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -20,7 +20,7 @@ _AT_STAKE = {
 async def check_buckets(
     session: Session, named: Iterable[str], stores: Sequence[StoreCode]
 ) -> list[Finding]:
-    """Those with the default names, those that the stores' code uses, and those `named`."""
+    """Check the buckets with the default names, those that the code uses, and those `named`."""
     purposes = dict.fromkeys(named, "")
     must_exist = set(purposes)
     purposes |= {default_bucket(purpose, session.stream.name): purpose for purpose in PURPOSES}
@@ -46,7 +46,7 @@ async def check_buckets(
 async def _find_personal_snapshots(
     session: Session, name: str, stream: Stream, stores: Sequence[StoreCode]
 ) -> list[Finding]:
-    """A store with a keyring saves none, so any are from before its fields were marked."""
+    """A store with a keyring saves no snapshots, so any are from before its fields were marked."""
     bucket = session.bucket("snapshots", name)
     findings = []
     for store in (each.codec.store for each in stores if each.codec.sealing):
@@ -71,7 +71,7 @@ def _check_bucket(name: str, purpose: str, bucket: Stream, stream: Stream) -> It
             f"{stream.replicas}, so losing a server can lose {at_stake}",
             f"change it with: {bucket.cures.scale(stream.replicas)}",
         )
-    if purpose == "snapshots":  # One that is lost is made again.
+    if purpose == "snapshots":  # A snapshot that is lost is made again.
         return
     if bucket.is_in_memory:
         yield Finding(

@@ -1,7 +1,7 @@
 """Why the application's code fails on an event, in words that hold none of the event's values.
 
-Values may be personal, and would make each failure a group of its own. So no exception's text is
-used: most of them quote a value.
+Values may be personal. Also, failures are grouped by their cause, and a value would give each
+failure a group of its own. So no exception's text is used, since most of them quote a value.
 """
 
 import sys
@@ -33,9 +33,11 @@ def why_undecodable(
     name = codec.name_of(record)
     if name is None:
         return Cause("nothing names its type", "check the store's layout and type_header")
-    if (payload := codec.by_name.get(name)) is None:
+    payload = codec.by_name.get(name)
+    if payload is None:
         return Cause("its name is unknown", codec.cure_for(name))
-    cls, cause = payload.cls, error.__context__ if isinstance(error, DecodeError) else error
+    cls = payload.cls
+    cause = error.__context__ if isinstance(error, DecodeError) else error
     if secrets is None and is_encrypted(record):
         return Cause(NO_KEYRING, "give the store its keyring, or restore the event")
     if cause is None:
@@ -50,7 +52,7 @@ def why_undecodable(
 
 
 def describe_raise(error: BaseException) -> str:
-    """Its class, and the innermost line of the application that it passed through."""
+    """Name the exception's class, and the innermost line of the application that it passed."""
     places = [
         f" at {frame.f_globals.get('__name__')}:{line}"
         for frame, line in walk_tb(error.__traceback__)

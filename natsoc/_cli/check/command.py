@@ -9,7 +9,7 @@ from natsoc._cli.check.buckets import check_buckets
 from natsoc._cli.check.monitoring import Monitors, check_syncing
 from natsoc._cli.check.trial import Trial
 from natsoc._cli.shared.aggregates import Aggregates, Layouts
-from natsoc._cli.shared.application import StoreCode, Targets, find_code
+from natsoc._cli.shared.application import StoreCode, find_code
 from natsoc._cli.shared.audit import gap_findings, missing_findings, run_audit, show_findings
 from natsoc._cli.shared.connection import ServerOptions
 from natsoc._cli.shared.options import StreamName
@@ -20,6 +20,16 @@ from natsoc._format.buckets import check_bucket_name
 from natsoc._log.jetstream import Finding
 from natsoc._log.read.commits import describe_tear
 from natsoc._log.session import Session
+
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--with",
+        metavar="MODULE:NAME",
+        help="With --deep: decode all history with this EventStore, or decode and fold it with "
+        "this Repository. Repeat it for several.",
+    ),
+]
 
 
 async def check(
@@ -42,29 +52,32 @@ async def check(
         raise typer.BadParameter(f"{'--layout' if layout else '--with'} needs --deep")
     for name in bucket or ():
         check_bucket_name(name)
-    aggregates, stores = Aggregates(layout, stream), find_code(targets or (), stream)
-    async with options.reading(stream, any_release=True) as session:
+    aggregates = Aggregates(layout, stream)
+    stores = find_code(targets or (), stream)
+    async with options.open_stream(stream, any_release=True) as session:
         for store in stores:
             _check_subjects(session, store)
             await store.codec.tenancy.check(session, session.deadline())
             aggregates.prefer(store.codec.layout)
+        findings = session.stream.release_findings()
+        is_old_release = bool(findings)
         # An old server lacks the settings that the other findings would ask for.
-        old = session.stream.release_findings()
-        findings = old or [
-            *session.stream.health_findings(),
-            *([] if deep else await _count_missing(session)),
-            *await _check_end(session),
-            *await check_buckets(session, bucket or (), stores),
-            *await check_syncing(session.stream, monitors or (), session.timeout),
-        ]
+        if not is_old_release:
+            findings = list(session.stream.health_findings())
+            if not deep:
+                findings += await _count_missing(session)
+            findings += await _check_end(session)
+            findings += await check_buckets(session, bucket or (), stores)
+            findings += await check_syncing(session.stream, monitors or (), session.timeout)
         show_findings(findings)
         fatal = Counter(finding.fatal for finding in findings)
-        if deep and old:
+        if deep and is_old_release:
             say("The messages were not read, since that is not safe on this release.")
         elif deep:
             with interruptible():
                 fatal += await _check_messages(session, aggregates, stores)
-    errors, warnings = fatal[True], fatal[False]
+    errors = fatal[True]
+    warnings = fatal[False]
     counts = f"{plural(errors, 'error')}, {plural(warnings, 'warning')}"
     purpose = "to be an event store for this code" if stores else "to be an event store"
     say(f"Stream {stream} is {'not fit' if errors else 'fit'} {purpose}: {counts}.")
@@ -72,7 +85,7 @@ async def check(
 
 
 def _check_subjects(session: Session, store: StoreCode) -> None:
-    """A store that can have no events here would pass, with nothing checked."""
+    """Refuse a store whose subjects the stream lacks. It would pass, with nothing checked."""
     try:
         session.stream.check_guard_filter(store.codec.layout.every)
     except InvalidInput as error:
@@ -85,7 +98,10 @@ async def _check_end(session: Session) -> list[Finding]:
 
 
 async def _count_missing(session: Session) -> list[Finding]:
-    """Without a read, a purge that is under way can hide some."""
+    """Work out from the stream's counts how many messages are gone and not recorded.
+
+    A purge that is under way has recorded more than it has deleted, and so can hide some.
+    """
     stream = session.stream
     if stream.last_sequence == stream.messages:
         return []
@@ -98,6 +114,7 @@ async def _count_missing(session: Session) -> list[Finding]:
 async def _check_messages(
     session: Session, aggregates: Aggregates, stores: list[StoreCode]
 ) -> Counter[bool]:
+    """Do the work of `--deep`, and show it. Returns how many findings are fatal, and not fatal."""
     trials = [Trial(store) for store in stores]
     audit, walked = await run_audit(session, aggregates, trials)
     others = gap_findings(session, walked)

@@ -1,8 +1,9 @@
 """Finding the stored members that no field of today's class reads.
 
-A read cannot tell a field that was renamed from one that was removed, and would give its default.
-A member that the event would not write as it is stored is a suspect. An alias, a validator or the
-upcast can still read it, so it is taken out, to see whether the event then reads differently.
+If a field was renamed, a read ignores the stored member and gives the new field its default, with
+no error. To find such members, the decoded event is written again. A member that does not come out
+as it was stored is a suspect. An alias, a validator or the upcast may still read it, so the suspect
+is taken out of the stored data. If the event reads the same without it, nothing reads it.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,26 +13,31 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from natsoc._cache import Cache
 from natsoc._domain.event import Event
 from natsoc._domain.values.faults import declared_names
 from natsoc._domain.values.losses import find_losses
 from natsoc._domain.values.payload import Payload
 
 _Path = tuple[str | int, ...]
+"""The names and list indexes that lead to a member."""
 _ABSENT = object()
 _parse = partial(from_json, cache_strings="keys")  # Values seldom repeat.
 _MOST_REMEMBERED = 10_000
-"""A dict's keys can be suspects too, and have no end."""
+"""Bounds the cache of judgements, since each key of a dict can be a suspect too."""
 
 
 class Dropped:
-    """Of one store. Each member is judged once for each class and revision."""
+    """Finds the unread members in one store's events.
+
+    Each member is judged once for each class and revision.
+    """
 
     def __init__(self) -> None:
-        self._is_read: dict[tuple[type[Event], int, _Path], bool] = {}
+        self._is_read: Cache[tuple[type[Event], int, _Path], bool] = Cache(_MOST_REMEMBERED)
 
-    def find(self, payload: Payload[Any], event: Event, data: bytes, revision: int) -> set[str]:
-        """Their names, such as `address.street`, unless the class lists them as dropped."""
+    def find(self, payload: Payload[Event], event: Event, data: bytes, revision: int) -> set[str]:
+        """The unread members' names, such as `address.street`, except those in `dropped=`."""
         cls = type(event)
         written = _written(event)
         if written == data and revision == payload.revision:
@@ -45,17 +51,23 @@ class Dropped:
                 return members
             return _parse(to_json(cls.upcast(deepcopy(members), revision)))
 
+        def read_current(members: Any) -> Event:
+            return payload.read_plainly(to_json(members))
+
+        def read_stored(members: Any) -> Event:
+            return read_current(upcast(members))
+
         def is_read(path: _Path) -> bool:
-            place = (*(part if part in declared else "*" for part in path[:-1]), path[-1])
-            if (cls, revision, place) not in self._is_read:
-                if len(self._is_read) == _MOST_REMEMBERED:
-                    self._is_read.clear()
-                self._is_read[cls, revision, place] = _has_effect(
-                    current, path, lambda members: payload.read_plainly(to_json(members))
-                ) or _has_effect(
-                    stored, path, lambda members: payload.read_plainly(to_json(upcast(members)))
+            # All the items of a list, and all the values of a dict, share one judgement.
+            holders = [part if part in declared else "*" for part in path[:-1]]
+            key = (cls, revision, (*holders, path[-1]))
+            judgement = self._is_read.use(key)
+            if judgement is None:
+                judgement = _has_effect(current, path, read_current) or _has_effect(
+                    stored, path, read_stored
                 )
-            return self._is_read[cls, revision, place]
+                self._is_read.keep(key, judgement)
+            return judgement
 
         current = upcast(stored)
         for path in _unread(current, _parse(written), (), declared, is_read):
@@ -75,6 +87,7 @@ def _written(event: Event) -> bytes:
 def _unread(
     stored: Any, written: Any, path: _Path, declared: set[str], is_read: Callable[[_Path], bool]
 ) -> Iterator[_Path]:
+    """Compare the `stored` data with the `written` one, and give the paths that nothing reads."""
     if isinstance(stored, list):
         items = dict(enumerate(written)) if isinstance(written, list) else {}
         for index, item in enumerate(stored):
@@ -93,7 +106,9 @@ def _unread(
 
 
 def _has_effect(members: Any, path: _Path, read: Callable[[Any], Event]) -> bool:
-    holder = without = deepcopy(members)
+    """Whether the event reads differently, or not at all, without the member at `path`."""
+    without = deepcopy(members)
+    holder = without
     try:
         for part in path[:-1]:
             holder = holder[part]

@@ -1,5 +1,4 @@
-"""For `natsoc check`: whether servers sync before they acknowledge. Only their monitoring port,
-and no ordinary client, can tell."""
+"""Whether servers sync before they acknowledge. Only their monitoring port can tell."""
 
 import asyncio
 from collections.abc import Sequence
@@ -20,7 +19,7 @@ _MOST_BYTES = 2**20
 
 
 def _parse_url(text: str) -> str:
-    """The address of the page `/varz`."""
+    """Turn the value of `--monitor` into the address of that server's page `/varz`."""
     try:
         url = HttpUrl(text if "://" in text else f"http://{text}")
     except ValidationError:
@@ -65,7 +64,8 @@ async def check_syncing(stream: Stream, urls: Sequence[str], timeout: float) -> 
         if server.sync_interval and not server.sync_always
     ]
     checked = {server.server_name for server in servers}
-    if urls and (others := [node for node in stream.leadership.nodes if node not in checked]):
+    others = [node for node in stream.leadership.nodes if node not in checked]
+    if urls and others:
         problem = f"stream {stream.name} is on {', '.join(others)}, which no --monitor leads to"
         findings.append(Finding(False, problem, "give --monitor once for each of its servers"))
     return findings

@@ -23,8 +23,9 @@ from natsoc._log.jetstream import Finding
 from natsoc._log.session import Session
 
 MOST_GROUPS = 50
-"""Of one store's failures. Under a wrong layout, each event can have a name of its own."""
+"""Groups of failures for each store. Under a wrong layout, each event can make a group."""
 MOST_LISTED = 100
+"""Sequences that one finding lists."""
 
 _FAILURES = (Exception, SystemExit)  # An exit with status 0 would pass for a successful check.
 _RETURNS_NONE = Cause(
@@ -41,7 +42,11 @@ _UNESCAPED = Cause(
 
 
 class Trial:
-    """Takes a stream's events in order, and keeps a state for each aggregate of one store."""
+    """Takes a stream's events in order, decodes those of one store, and folds them.
+
+    It keeps a state for each aggregate and repository. Failures with the same event name and the
+    same cause form a group, and each group becomes one finding.
+    """
 
     def __init__(self, code: StoreCode) -> None:
         self._codec = code.codec
@@ -86,13 +91,15 @@ class Trial:
             self._look_closely(record, secrets, event)
         if aggregate in self._unreadable or is_removal(record):
             return
-        for n, (target, folding) in enumerate(self._folds.items()):
-            # A state may keep and change an event's lists, so repositories share no event.
-            if failure := folding.add(aggregate, codec.decode(record, secrets) if n else event):
+        for index, (target, folding) in enumerate(self._folds.items()):
+            if index > 0:
+                # A state may keep and change an event's lists, so repositories share no event.
+                event = codec.decode(record, secrets)
+            if failure := folding.add(aggregate, event):
                 self._note(f"{target} cannot fold", record, failure)
 
     def _look_closely(self, record: Record, secrets: Secrets | None, event: Event) -> None:
-        """For what a read passes over."""
+        """Find what raises no error: personal values in the clear, varying reads, unread fields."""
         codec = self._codec
         for mark in codec.marked.keyless.in_the_clear(record, secrets):
             field = f"{type(event).__name__}.{mark.field}"
@@ -115,14 +122,17 @@ class Trial:
             self._note(f"{self._store} reads only part of", record, cause)
 
     def _reads_otherwise(self, record: Record, secrets: Secrets | None, event: Event) -> bool:
+        """Whether decoding the record a second time gives another event."""
         try:
             again = self._codec.decode(record, secrets)
         except _FAILURES:
             return True
-        return again is None or any(
-            any(find_losses(value, vars(again).get(name), name))
-            for name, value in vars(event).items()
-        )
+        if again is None:
+            return True
+        for name, value in vars(event).items():
+            if any(find_losses(value, vars(again).get(name), name)):
+                return True
+        return False
 
     def findings(self) -> Iterator[Finding]:
         for (what, cause), first in self._first.items():
@@ -132,9 +142,9 @@ class Trial:
             more = plural(self._ungrouped, "more failure")
             yield Finding(True, f"{self._store} has {more}", "mend those above, and check again")
         for field, sequences in self._in_the_clear.items():
-            listed = ", ".join(map(str, sequences[:MOST_LISTED])) + ", ..." * (
-                len(sequences) > MOST_LISTED
-            )
+            listed = ", ".join(map(str, sequences[:MOST_LISTED]))
+            if len(sequences) > MOST_LISTED:
+                listed += ", ..."
             yield Finding(
                 True,
                 f"{self._store} has {field} in the clear in {plural(len(sequences), 'event')}, "
@@ -161,7 +171,7 @@ class Trial:
 
 
 class _TrialStates:
-    """One repository's states. `replay` would copy a mutable state at each event."""
+    """One repository's states. It folds them itself: `replay` would copy a state at each event."""
 
     def __init__(self, states: States[Any, Any]) -> None:
         self.failed: set[str] = set()
@@ -170,7 +180,10 @@ class _TrialStates:
         self._states: dict[str, Any] = {}
 
     def add(self, aggregate: str, event: Event | None) -> Cause | None:
-        """`event` is `None` if it is ignored. An aggregate fails once at most."""
+        """Fold `event`, which is `None` if the store ignores it. Returns the cause of any failure.
+
+        An aggregate that has failed is not folded any further.
+        """
         if aggregate in self.failed:
             return None
         if cause := self._evolve(aggregate, event):
@@ -178,7 +191,8 @@ class _TrialStates:
         return cause
 
     def _evolve(self, aggregate: str, event: Event | None) -> Cause | None:
-        states, step = self._states, "initial"
+        states = self._states
+        step = "initial"
         try:
             state = states.pop(aggregate) if aggregate in states else self._initial().lend()
             if event is not None:

@@ -1,4 +1,4 @@
-"""`natsoc reset` and `natsoc relocate`, which have a running worker do it."""
+"""`natsoc reset` and `natsoc relocate`, which send an order to a projection's running workers."""
 
 import asyncio
 import os
@@ -50,10 +50,14 @@ async def relocate(
 async def _find_workers(
     options: ServerOptions, stream: str, name: str, wait: float, action: OrderKind
 ) -> list[str]:
-    """One is enough for a durable checkpoint. In memory, each has a model of its own."""
+    """The workers that must get the order.
+
+    Workers with a durable checkpoint share it, so one is enough, and not a standby if there is a
+    choice. A worker whose checkpoint is in memory has a model of its own, so each of those gets it.
+    """
     check_name("projection", name)
     check_seconds("--wait", wait)
-    async with options.reading(stream) as session:
+    async with options.open_stream(stream) as session:
         reports = [report for report in await survey(session, wait) if report.name == name]
     reports.sort(key=lambda report: report.state == "standby")
     chosen = [report for report in reports if not report.is_durable]
@@ -69,13 +73,13 @@ async def _find_workers(
 async def _give_orders(
     options: ServerOptions, stream: str, name: str, workers: list[str], action: OrderKind
 ) -> None:
-    async with options.reading(stream) as session:
+    async with options.open_stream(stream) as session:
         for worker in workers:
             await _see_through(session, name, action, Order(id=os.urandom(8).hex(), worker=worker))
 
 
 async def _see_through(session: Session, name: str, action: OrderKind, order: Order) -> None:
-    """It waits for as long as the worker says that it is at it."""
+    """Repeat the order until the worker has done it. Each answer renews the deadline."""
     deadline = session.deadline()
     while not deadline.passed:
         if answer := await give_order(session, name, action, order):

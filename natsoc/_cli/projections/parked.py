@@ -1,5 +1,6 @@
 """`natsoc parked` and `natsoc skip`."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -14,7 +15,7 @@ from natsoc._errors import InvalidInput, Unavailable
 from natsoc._format.buckets import check_bucket_name
 from natsoc._format.subjects import check_name
 from natsoc._projections.live import ask_for_checkpoint
-from natsoc._projections.parked import list_parked, skip_parked
+from natsoc._projections.parked import Parked, list_parked, skip_parked
 
 _TITLES = ("STORE", "AGGREGATE", "POSITION", "EVENTS", "ATTEMPTS", "SINCE (UTC)", "ERROR")
 
@@ -31,9 +32,11 @@ async def parked(
     check_name("projection", name)
     check_seconds("--wait", wait)
     check_bucket_name(bucket)
-    async with options.reading(stream) as session:
+    async with options.open_stream(stream) as session:
         stored = await ask_for_checkpoint(session, name, wait)
-        if (stored := stored or await stored_checkpoint(session, bucket, name)) is None:
+        if stored is None:
+            stored = await stored_checkpoint(session, bucket, name)
+        if stored is None:
             raise Unavailable(
                 f"no worker of projection {name} answered within {wait:g} s, and it has no "
                 "checkpoint in the bucket; check the name with `natsoc projections`, or start one"
@@ -41,27 +44,43 @@ async def parked(
         found = list_parked(session, stored)
     if json:
         for each in found:
-            fields = {"store": each.store, "aggregate_id": each.aggregate_id}
-            if each.tenant is not None:
-                fields["tenant"] = each.tenant
-            place = {"position": str(each.position), "sequence": each.position.sequence}
-            why = {"error": each.error, "attempts": each.attempts, "since": each.since.isoformat()}
-            print_json({**fields, **place, **why, "count": each.count})
+            print_json(_json_fields(each))
     elif found:
-        rows = [
-            [
-                *(each.store, each.aggregate_id, each.position.sequence, each.count, each.attempts),
-                *(f"{each.since:%Y-%m-%d %H:%M:%S}", each.error or None),
-            ]
-            for each in found
-        ]
-        if any(each.tenant for each in found):
-            with_tenants = [[each.tenant, *row] for each, row in zip(found, rows, strict=True)]
-            print_table(("TENANT", *_TITLES), with_tenants)
-        else:
-            print_table(_TITLES, rows)
+        _print_parked(found)
     else:
         say(f"Projection {name} has nothing parked.")
+
+
+def _json_fields(parked: Parked) -> dict[str, object]:
+    tenant = {} if parked.tenant is None else {"tenant": parked.tenant}
+    return {
+        "store": parked.store,
+        "aggregate_id": parked.aggregate_id,
+        **tenant,
+        "position": str(parked.position),
+        "sequence": parked.position.sequence,
+        "error": parked.error,
+        "attempts": parked.attempts,
+        "since": parked.since.isoformat(),
+        "count": parked.count,
+    }
+
+
+def _print_parked(found: Sequence[Parked]) -> None:
+    has_tenants = any(each.tenant for each in found)
+    rows = []
+    for each in found:
+        row = [
+            each.store,
+            each.aggregate_id,
+            each.position.sequence,
+            each.count,
+            each.attempts,
+            f"{each.since:%Y-%m-%d %H:%M:%S}",
+            each.error or None,
+        ]
+        rows.append([each.tenant, *row] if has_tenants else row)
+    print_table(("TENANT", *_TITLES) if has_tenants else _TITLES, rows)
 
 
 async def skip(
@@ -75,9 +94,10 @@ async def skip(
     """Have a projection's worker drop one parked event for good."""
     check_name("projection", name)
     place = parse_place("POSITION", position)
-    async with options.reading(stream) as session:
+    async with options.open_stream(stream) as session:
         sequence = session.stream.check_place("POSITION", place)
-        if (stored := await ask_for_checkpoint(session, name, session.timeout)) is None:
+        stored = await ask_for_checkpoint(session, name, session.timeout)
+        if stored is None:
             raise Unavailable(
                 f"no worker of projection {name} answers; check the name with "
                 "`natsoc projections`, or start one"
@@ -91,7 +111,7 @@ async def skip(
     what = f"sequence {sequence} ({record.subject if record else 'deleted from the stream'})"
     if not yes:
         confirm(f"Projection {name} will never handle {what}. Skip it?", "nothing was skipped")
-    async with options.reading(stream) as session:
+    async with options.open_stream(stream) as session:
 
         async def is_parked() -> bool:
             stored = await ask_for_checkpoint(session, name, session.max_silence)
@@ -99,7 +119,13 @@ async def skip(
 
         await skip_parked(session, name, sequence, is_parked)
     if json:
-        place_fields = {"position": str(session.position(sequence)), "sequence": sequence}
-        print_json({"name": name, **place_fields, "subject": record and record.subject})
+        print_json(
+            {
+                "name": name,
+                "position": str(session.position(sequence)),
+                "sequence": sequence,
+                "subject": record.subject if record else None,
+            }
+        )
     else:
         say(f"Projection {name} no longer has {what} parked.")

@@ -43,16 +43,18 @@ async def projections(
     all |= check
     if check_bucket_name(bucket) and not all:
         raise typer.BadParameter("--bucket needs --all")
-    async with options.reading(stream) as session:
+    async with options.open_stream(stream) as session:
         # The head comes first, or what is written during the wait would count as lag.
         head, _ = await session.head(">", session.deadline())
         asked_at = time_ns()
         reports = await survey(session, wait)
         if all:
             running = {report.name for report in reports}
-            for name in [bucket] if bucket else [default_bucket(p, stream) for p in _PURPOSES]:
+            defaults = [default_bucket(purpose, stream) for purpose in _PURPOSES]
+            buckets = [bucket] if bucket else defaults
+            for name in buckets:
                 reports += await stored_reports(session, name, running)
-        reports.sort(key=lambda r: (r.name, r.state == "standby", r.worker or ""))
+        reports.sort(key=lambda each: (each.name, each.state == "standby", each.worker or ""))
         rows = [await _row(session, report, head, asked_at) for report in reports]
     if json:
         for row in rows:
@@ -62,7 +64,7 @@ async def projections(
     else:
         stored = ", and none has a checkpoint in the bucket" if all else ""
         say(f"No projection on {stream} answered within {wait:g} s{stored}.")
-    return int(check and any(map(_is_in_trouble, reports)))
+    return 1 if check and any(map(_is_in_trouble, reports)) else 0
 
 
 def _is_in_trouble(report: Report) -> bool:
@@ -70,12 +72,10 @@ def _is_in_trouble(report: Report) -> bool:
 
 
 async def _row(session: Session, report: Report, head: int, now: int) -> dict[str, Any]:
-    position, stuck, seconds = report.position, report.stuck, None
-    if position:
-        seconds = 0.0
-        if position.sequence < head:
-            following = await session.next_match(">", position.sequence, session.deadline(), head)
-            seconds = round(max(0, now - stored_time(following)) / 1e9, 3) if following else None
+    """One worker's status, as `--json` gives it."""
+    position = report.position
+    stuck = report.stuck
+    seconds = await _seconds_behind(session, position.sequence, head, now) if position else None
     return {
         "name": report.name,
         "worker": report.worker,
@@ -86,11 +86,21 @@ async def _row(session: Session, report: Report, head: int, now: int) -> dict[st
         "error": report.error,
         "lag_seconds": seconds,
         "parked": report.parked,
-        "stuck_subject": stuck and stuck.subject,
-        "stuck_sequence": (stuck and stuck.sequence) or None,
-        "stuck_since": stuck and to_datetime(stuck.since).isoformat(),
+        "stuck_subject": stuck.subject if stuck else None,
+        "stuck_sequence": stuck.sequence if stuck and stuck.sequence else None,
+        "stuck_since": to_datetime(stuck.since).isoformat() if stuck else None,
         "warning": report.warning,
     }
+
+
+async def _seconds_behind(session: Session, sequence: int, head: int, now: int) -> float | None:
+    """The age of the first message after the checkpoint at `sequence`."""
+    if sequence >= head:
+        return 0.0
+    following = await session.next_match(">", sequence, session.deadline(), head)
+    if following is None:
+        return None
+    return round(max(0, now - stored_time(following)) / 1e9, 3)
 
 
 def _print(rows: list[dict[str, Any]], reports: list[Report]) -> None:
@@ -102,7 +112,8 @@ def _print(rows: list[dict[str, Any]], reports: list[Report]) -> None:
     print_table(_TITLES, lines)
     for report in reports:
         if stuck := report.stuck:
-            since, age = to_datetime(stuck.since), max(0, time_ns() - stuck.since) / 1e9
+            since = to_datetime(stuck.since)
+            age = max(0, time_ns() - stuck.since) / 1e9
             place = f" at sequence {stuck.sequence}" if stuck.sequence else ""
             say(
                 f"{report.name} is stuck on {stuck.subject}{place}, since "

@@ -5,8 +5,8 @@
 3. Record their sequences in the stream.
 4. Delete them, and the snapshots that are of no more use.
 
-All that can refuse a purge comes before the file has its name. Only the projections are looked at
-again after step 3, since one may have been reset meanwhile.
+Every check that can refuse the purge is made before the file gets its final name. Only the
+projections are checked again after step 3, since one may have been reset meanwhile.
 """
 
 import math
@@ -23,7 +23,7 @@ from natsoc._cli.purge.removed import Aggregate, RemovedAggregates, Selection
 from natsoc._cli.purge.stale_snapshots import find_stale
 from natsoc._cli.shared.connection import ServerOptions
 from natsoc._cli.shared.deleting import Deletion, check_can_record, denied
-from natsoc._cli.shared.keeping import check_path, kept_in, records_in, taken
+from natsoc._cli.shared.keeping import check_path, incomplete_file, kept_in, records_in
 from natsoc._cli.shared.options import (
     A_TIME,
     DryRun,
@@ -70,7 +70,7 @@ async def purge(
     time = to_nanoseconds(parse_time("--before", before))
     path = check_path(to)
     check_seconds("--wait", wait)
-    async with options.reading(stream, may_write=True) as session:
+    async with options.open_stream(stream, may_write=True) as session:
         with interruptible():
             readers = Readers(session, await _buckets(session, "checkpoints", checkpoints), wait)
             snapshot_buckets = await _buckets(session, "snapshots", snapshots)
@@ -83,6 +83,7 @@ async def purge(
 
 
 async def _buckets(session: Session, purpose: str, named: list[str] | None) -> list[str]:
+    """The default bucket for `purpose`, and those `named`, which must exist."""
     for name in named or ():
         if not await session.bucket(purpose, check_bucket_name(name)).find(session.deadline()):
             raise InvalidInput(f"bucket {name} does not exist; check the name after --{purpose}")
@@ -91,6 +92,8 @@ async def _buckets(session: Session, purpose: str, named: list[str] | None) -> l
 
 @dataclass(slots=True)
 class _PurgeSummary:
+    """What a purge has done. Its fields are those of `--json`."""
+
     aggregates: int
     events: int
     bytes: int
@@ -125,11 +128,13 @@ class _Purge:
             if due:
                 await scan(session, "Reading its events", selection.add, until=walked.head)
             selection.finish()
-            chosen = [each for each in due if each.is_chosen and each.events]
-            left = sum(each.events > 0 for each in due) - len(chosen)
+            with_events = [each for each in due if each.events]
+            chosen = [each for each in with_events if each.is_chosen]
+            left = len(with_events) - len(chosen)
             if self.path and left and not chosen:
-                raise taken(self.path, plural(left, "aggregate"))
+                raise incomplete_file(self.path, plural(left, "aggregate"))
             deletion = Deletion(session, era, walked.head, selection.to_record)
+            # A record that is not yet written comes after every projection's start.
             recorded_at = math.inf if deletion.has_new_record else walked.gaps.newest
             await self.readers.check(chosen, selection.to_delete, recorded_at)
             await deletion.check_room()
@@ -158,13 +163,16 @@ class _Purge:
             raise HistoryLost(f"stream {name} still has a part of a torn commit; {REPAIR_STREAM}")
 
     def _choose(self, removed: Iterable[Aggregate], before: int) -> list[Aggregate]:
-        """Returns those that are due. With a file that exists, it chooses only those in there."""
+        """Return the aggregates that are due, and mark as chosen those that this run will purge.
+
+        If the file exists, this run resumes an earlier one, and chooses only what is in the file.
+        """
         in_file = None
         if self.path and self.path.exists():
             in_file = {event_id(each) for each in records_in(self.path) if is_removal(each)}
         due = []
         for aggregate in removed:
-            if aggregate.goes_on:
+            if aggregate.is_in_use:
                 filter = aggregate.removal.filter
                 tell(f"warning: {filter} was written to after its removal; remove it again")
             elif aggregate.time < before:
@@ -175,7 +183,10 @@ class _Purge:
     async def _delete(
         self, deletion: Deletion, selection: Selection, chosen: Sequence[Aggregate]
     ) -> None:
-        """The server's own purge searches the whole stream each time, so it is the last resort."""
+        """Delete by sequence. Only if the stream denies that, purge each aggregate by its filter.
+
+        The server's purge searches the whole stream each time, and so is far slower.
+        """
         session = self.session
         if not session.stream.denies_delete:
             return await deletion.delete(selection.to_delete)
@@ -193,8 +204,10 @@ class _Purge:
             bucket = session.bucket("snapshots", name)
             stale = await find_stale(session, bucket, removed)
             total += len(stale)
+            if self.dry_run:
+                continue
             with progress("Dropping snapshots", len(stale)) as reach:
-                for count, key in enumerate(() if self.dry_run else stale, 1):
+                for count, key in enumerate(stale, 1):
                     await bucket.purge(key, stale[key], session.deadline())
                     reach(count)
         return total

@@ -1,4 +1,4 @@
-"""For `natsoc purge`: whether a projection still needs the events that are to be deleted."""
+"""Whether a projection still needs the events that are to be deleted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,14 +23,21 @@ class Readers:
     async def check(
         self, chosen: Sequence[Aggregate], to_delete: Ranges, recorded_at: float
     ) -> None:
-        """One that began once they were recorded leaves those events out, and needs none."""
+        """Raise if a projection still needs events of the `chosen` aggregates.
+
+        `recorded_at` is the sequence at which the purge is recorded. A projection that began after
+        that leaves the purged events out, and so needs none of them.
+        """
         if not chosen:
             return
-        in_order = sorted(chosen, key=lambda aggregate: aggregate.sequence)
-        last_of_store = list({each.removal.store_filter: each for each in in_order}.values())
+        last_of_store: dict[str, Aggregate] = {}
+        for aggregate in sorted(chosen, key=lambda each: each.sequence):
+            last_of_store[aggregate.removal.store_filter] = aggregate
         for report in await self._find():
-            needed = max((e.sequence for e in last_of_store if _reads(report, e)), default=0)
-            if needed and (why := self._objection(report, needed, to_delete, recorded_at)):
+            removals = [each.sequence for each in last_of_store.values() if _reads(report, each)]
+            if not removals:
+                continue
+            if why := self._objection(report, max(removals), to_delete, recorded_at):
                 raise Unavailable(
                     f"nothing was deleted, since projection {report.name} {why}; if it is gone for "
                     'good, see "Purging" in docs/stored-data.md'
@@ -39,12 +46,14 @@ class Readers:
     def _objection(
         self, report: Report, needed: int, to_delete: Ranges, recorded_at: float
     ) -> str | None:
+        """Why this projection stops the purge, if it does. It must get to the sequence `needed`."""
         if report.position is None:
             return None
         if not self.session.stream.origin.owns(report.position):
             return "has its checkpoint from another stream; relocate or reset it first"
-        if parked := next((each for each in report.first_parked if each in to_delete), None):
-            return f"has parked sequence {parked}; mend or skip what `natsoc parked` lists"
+        for parked in report.first_parked:
+            if parked in to_delete:
+                return f"has parked sequence {parked}; mend or skip what `natsoc parked` lists"
         reached = report.position.sequence if report.reached is None else report.reached
         if reached < needed and report.first_head < recorded_at:
             return (
@@ -54,7 +63,7 @@ class Readers:
         return None
 
     async def _find(self) -> list[Report]:
-        """A standby's checkpoint can be out of date, so it counts only if it has no worker."""
+        """A standby's checkpoint can be out of date, so it counts only if no worker is active."""
         reports = await survey(self.session, self.wait)
         worked = {report.name for report in reports if report.state != "standby"}
         reports = [each for each in reports if each.state != "standby" or each.name not in worked]
@@ -64,7 +73,11 @@ class Readers:
 
 
 def _reads(report: Report, aggregate: Aggregate) -> bool:
-    """Two services can have two names for one store. An earlier release tells only the names."""
+    """Whether the projection reads the aggregate's store.
+
+    Filters are compared, since two services can have two names for one store. A worker of an
+    earlier release reports only the names.
+    """
     if report.filters:
         return any(overlap(filter, aggregate.removal.store_filter) for filter in report.filters)
     return not report.stores or aggregate.removal.store in report.stores

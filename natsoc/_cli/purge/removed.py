@@ -1,4 +1,8 @@
-"""For `natsoc purge`: which aggregates are removed, and which messages are theirs."""
+"""Which aggregates are removed, and which messages are theirs.
+
+An aggregate's `Removed` comes after its events, so this takes two passes over the stream.
+`RemovedAggregates` makes the first, and `Selection` the second.
+"""
 
 import re
 from collections import defaultdict
@@ -19,20 +23,22 @@ _WILDCARDS = {"*": "[^.]+", ">": ".+"}
 
 @dataclass(slots=True)
 class Aggregate:
+    """A removed aggregate. `sequence`, `event_id` and `time` are those of its `Removed` event."""
+
     removal: Removal
     sequence: int
-    """Of its `Removed`, like `event_id` and `time`."""
     event_id: str
     time: int
-    goes_on: bool = False
-    """Whether a writer that does not know of removal has added to it since. It is then in use."""
+    is_in_use: bool = False
+    """Whether a writer that does not know of removal has added events since."""
     is_chosen: bool = False
+    """Whether this run is to purge it."""
     events: int = 0
-    """How many are stored before its `Removed`."""
+    """How many of its events are stored before its `Removed`. `Selection` counts them."""
 
 
 class RemovedAggregates:
-    """It takes a stream's commits in order, and stops at one that is torn."""
+    """Takes a stream's commits in order, and collects the removals. It raises at a torn commit."""
 
     def __init__(self, stream: str) -> None:
         self._stream = stream
@@ -43,15 +49,18 @@ class RemovedAggregates:
             yield from store.aggregates.values()
 
     def add(self, commit: list[Record], condition: Condition) -> None:
-        # With the message deleted that stands in the place of its end, it would pass for whole.
+        # A torn commit shows by the message that has the sequence of its end. If a purge deleted
+        # that message, the commit would pass for whole.
         if condition in (Condition.TORN, Condition.UNFINISHED):
             raise HistoryLost(str(describe_tear(self._stream, commit[0])))
         for record in commit:
             removal = read_removal(record)
             known = self.owner_of(record)
-            if known and not (known.goes_on and removal):
-                known.goes_on |= removal is None
-            elif removal and not is_marker(record):
+            if removal is None:
+                if known:
+                    known.is_in_use = True
+            # Only a first removal counts, or one that closes an aggregate that was in use again.
+            elif not is_marker(record) and (known is None or known.is_in_use):
                 if removal.store_filter not in self._stores:
                     self._stores[removal.store_filter] = _Store(removal)
                 new = Aggregate(removal, record.sequence, event_id(record), original_time(record))
@@ -82,16 +91,17 @@ class _Store:
 
 
 class Selection:
-    """It takes a stream's messages in order, and gives those of the chosen aggregates to `keep`.
+    """Takes a stream's messages in order, and works out which of them to record and to delete.
 
-    That includes `Removed` and what follows it, although those stay in the stream.
+    It gives the messages of the chosen aggregates to `keep`. They include each `Removed` and what
+    follows it, although those stay in the stream.
     """
 
     def __init__(self, removed: RemovedAggregates, walked: Walk, keep: Keep) -> None:
         self.to_delete = Ranges()
         self.to_record: defaultdict[str, Ranges] = defaultdict(Ranges)  # by the store's filter
         self.recorded_before = 0
-        """How many of those to delete an earlier purge has recorded."""
+        """How many of the messages to delete an earlier purge has recorded."""
         self.bytes = 0
         self._removed = removed
         self._recorded = walked.gaps.passed
@@ -108,7 +118,8 @@ class Selection:
         if is_recorded and sequence not in self._left_over:  # It came from a replica that lags.
             return
         is_earlier = sequence < aggregate.sequence
-        aggregate.events += is_earlier
+        if is_earlier:
+            aggregate.events += 1
         if not (aggregate.is_chosen and aggregate.events):
             return
         if is_earlier:

@@ -1,4 +1,4 @@
-"""For `natsoc purge`: the snapshots that no load will use again."""
+"""Finding the snapshots that no load will use again."""
 
 from collections.abc import Container
 
@@ -7,7 +7,10 @@ from natsoc._log.session import Bucket, Session
 
 
 async def find_stale(session: Session, bucket: Bucket, removed: Container[str]) -> dict[str, int]:
-    """Their keys and revisions. `removed` has the filter for each removed aggregate's keys.
+    """The keys and revisions of the entries to drop.
+
+    Those are the snapshots and chunks of keys of each removed aggregate, and every snapshot that a
+    later one has replaced. `removed` has the filter for each removed aggregate's entries.
 
     A bucket may be shared, so each entry has to show by its value that it is a snapshot or a chunk.
     """

@@ -78,7 +78,7 @@ async def read(
     picker = _Picker(tenant_events, correlation, limit)
     table = None if json else Table(metadata)
     try:
-        async with options.reading(stream) as session:
+        async with options.open_stream(stream) as session:
             if follow:
                 _check_can_follow(session.stream)
             # The replay can apply the limit only if every message that it gives is shown.

@@ -1,4 +1,4 @@
-"""Tables. That of records is written as they come."""
+"""The table of messages that `natsoc read` prints."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from itertools import chain, repeat
 
 from rich.cells import cell_len, set_cell_size
 
-from natsoc._cli.shared.terminal import printable
+from natsoc._cli.shared.terminal import align, printable
 from natsoc._format.commits import read_stamp, same_commit
 from natsoc._format.events import METADATA, VERSION, is_encrypted
 from natsoc._format.headers import needle
@@ -16,10 +16,19 @@ from natsoc._format.record import Record, find_header
 
 _TITLES = ("COMMIT", "SEQUENCE", "TIME (UTC)", "SUBJECT", "VERSION")
 _WIDEST = 60
-_VERSION, _METADATA = needle(VERSION), needle(METADATA)
+"""A column grows no wider than this. A longer cell pushes the rest of its own row aside."""
+_LEAST_DATA = 20
+"""The data gets this many columns even where the terminal has no room for them."""
+_VERSION = needle(VERSION)
+_METADATA = needle(METADATA)
 
 
 class Table:
+    """Formats messages as they come, so its columns widen when later rows need it.
+
+    On a terminal, the data is cut to fit the line.
+    """
+
     def __init__(self, shows_metadata: bool) -> None:
         self._shows_metadata = shows_metadata
         self._columns = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
@@ -33,29 +42,31 @@ class Table:
         for record, branch in zip(records, chain(branches, repeat("")), strict=False):
             rows.append(self._cells(record, branch))
             self._previous = record
-        for at, width in enumerate(self._widths):
-            self._widths[at] = min(max([width, *(cell_len(row[at]) for row in rows)]), _WIDEST)
+        for column, width in enumerate(self._widths):
+            needed = max((cell_len(row[column]) for row in rows), default=0)
+            self._widths[column] = min(max(width, needed), _WIDEST)
         for *cells, data in rows:
-            start = "".join(
-                f"{cell}{' ' * (width - cell_len(cell))}  "
-                for cell, width in zip(cells, self._widths, strict=True)
-            )
-            if self._columns and cell_len(data) > (
-                room := max(self._columns - cell_len(start), 20)
-            ):
-                data = f"{set_cell_size(data, room - 3)}..."
+            start = align(cells, self._widths)
+            if self._columns:
+                room = max(self._columns - cell_len(start), _LEAST_DATA)
+                if cell_len(data) > room:
+                    data = f"{set_cell_size(data, room - 3)}..."
             yield f"{start}{data}".rstrip()
 
     def _cells(self, record: Record, branch: str) -> Sequence[str]:
         if self._previous and same_commit(self._previous, record):
             commit = "  +"
+        elif stamp := read_stamp(record):
+            commit = stamp.commit[:8]
         else:
-            commit = stamp.commit[:8] if (stamp := read_stamp(record)) else "-"
+            commit = "-"
         try:
-            data = record.data.decode()[: self._columns and self._columns + 20]
+            data = record.data.decode()
+            if self._columns is not None:  # Spare `printable` what will be cut anyway.
+                data = data[: self._columns + _LEAST_DATA]
         except UnicodeDecodeError:
             data = f"<{len(record.data):,} bytes: {record.data[:16].hex(' ')}>"
-        if is_encrypted(record):  # Its payload has only the replacements.
+        if is_encrypted(record):  # The payload has replacements for the personal values.
             data = f"<encrypted> {data}"
         time = record.time.isoformat(" ", "milliseconds")[:23]
         version = (find_header(record, _VERSION) or b"-").decode(errors="replace")[:20]
@@ -66,7 +77,7 @@ class Table:
 
 
 def _metadata(record: Record) -> str:
-    """It is stored in ASCII, and shown with its own letters, like the data."""
+    """Metadata is stored as JSON in ASCII. Show its escapes as letters, as the data has them."""
     stored = (find_header(record, _METADATA) or b"-").decode(errors="replace")
     try:
         return json.dumps(json.loads(stored), ensure_ascii=False, separators=(",", ":"))

@@ -1,4 +1,8 @@
-"""The events of one request, each under the event that caused it."""
+"""The events of one request, each under the event that caused it.
+
+rich's `Tree` is not used, since it indents without bound, and drops the events of a long chain of
+causes once there is no width left for them.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,11 +11,33 @@ from natsoc._format.correlation import stored_causation
 from natsoc._format.record import Record
 
 _DEEPEST = 8
-"""Levels that are drawn. Below them the depth is a number, so that lines stay short."""
+"""The deepest level that is indented. Below it the depth is a number, so that lines stay short."""
 
 
 def as_tree(records: Sequence[Record]) -> Iterator[tuple[str, Record]]:
-    """Each record, after the lines to draw before it. One whose cause is not among them is a root.
+    """Each record in the tree's order, with the branch to draw before it."""
+    roots, effects = _link(records)
+    # A stack in place of recursion, since a chain of causes can be very long.
+    waiting = [(root, 0, "", True) for root in reversed(roots)]
+    while waiting:
+        record, depth, indent, is_last = waiting.pop()
+        if depth == 0:
+            yield "", record
+        elif depth > _DEEPEST:
+            yield f"{indent}[{depth}] ", record
+        elif is_last:
+            yield f"{indent}`- ", record
+            indent += "   "
+        else:
+            yield f"{indent}|- ", record
+            indent += "|  "
+        children = effects.get(record, [])
+        for child in reversed(children):
+            waiting.append((child, depth + 1, indent, child is children[-1]))
+
+
+def _link(records: Sequence[Record]) -> tuple[list[Record], dict[Record, list[Record]]]:
+    """The records whose cause is not among `records`, and the effects of each cause.
 
     A cause counts only if it comes earlier, so no headers can make a circle.
     """
@@ -19,15 +45,9 @@ def as_tree(records: Sequence[Record]) -> Iterator[tuple[str, Record]]:
     effects: dict[Record, list[Record]] = {}
     by_id: dict[str | None, Record] = {}
     for record in records:
-        cause = by_id.get(stored_causation(record))
-        (effects.setdefault(cause, []) if cause else roots).append(record)
+        if cause := by_id.get(stored_causation(record)):
+            effects.setdefault(cause, []).append(record)
+        else:
+            roots.append(record)
         by_id.setdefault(event_id(record), record)
-    waiting = [(root, 0, "", True) for root in reversed(roots)]
-    while waiting:
-        record, depth, lines, is_last = waiting.pop()
-        branch = "" if not depth else "`- " if is_last else "|- "
-        yield lines + (f"[{depth}] " if depth > _DEEPEST else branch), record
-        if 0 < depth <= _DEEPEST:
-            lines += "   " if is_last else "|  "
-        own = effects.get(record, [])
-        waiting += [(each, depth + 1, lines, each is own[-1]) for each in reversed(own)]
+    return roots, effects

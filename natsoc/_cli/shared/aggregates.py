@@ -1,4 +1,10 @@
-"""Telling which aggregate a subject belongs to, even without the application's code."""
+"""Telling which aggregate a subject belongs to, even without the application's code.
+
+An aggregate is named by its filter, such as `order.42.>`. To get from a subject to that filter, one
+needs the *shape* of the store's filters: which tokens are kept, and which are wildcards. A shape is
+known from a layout that is given, or is learnt from the guards that the server has stored with
+natsoc's events. Failing both, it is that of the default layout.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated
@@ -28,6 +34,7 @@ Shape = tuple[str, ...]
 
 _DEFAULT: Shape = ("", "", ">")
 ANY_STORE = "natsoc-any-store"
+"""The store's name in a layout from `--layout`. It is replaced with a wildcard for matching."""
 _VERSION = headers.needle(VERSION)
 _LINKS = headers.needle(LINKS)
 _GUARDED = headers.needle("Nats-Expected-Last-Subject-Sequence")
@@ -44,13 +51,13 @@ def stored_guards(records: Iterable[Record]) -> set[str]:
 
 
 def given_layout(template: str, stream: str) -> Layout:
-    """For `--layout`, in which `{store}` stands for any, and `{tenant}` means `per_tenant`."""
+    """Parse `--layout`. There `{store}` stands for any store, and `{tenant}` means `per_tenant`."""
     before_id = template.partition("{id}")[0]
     return Layout(template, ANY_STORE, stream, per_tenant="{tenant}" in before_id)
 
 
 class Aggregates:
-    """Tries the given layouts, then those learnt from stored guards, then the default one."""
+    """Maps subjects to aggregates: by the given layouts, else the learnt ones, else the default."""
 
     def __init__(self, templates: Sequence[str] | None, stream: str) -> None:
         self._given: list[tuple[Callable[[str], object], Shape]] = []
@@ -63,6 +70,7 @@ class Aggregates:
             self._given.append((every, _shape(layout.template_of_filter)))
         self._tenant_filters: set[TenantFilter] = set()
         self._learnt: dict[Shape, set[str]] = {}
+        """Each shape that guards have shown, with the `_family` of each store that has it."""
         self._shown: set[str] = set()
         """The first tokens under which natsoc's own commits show the default layout."""
 
@@ -71,14 +79,17 @@ class Aggregates:
         self._given.insert(0, (layout.matches, _shape(layout.template_of_filter)))
 
     def learn(self, commit: Sequence[Record]) -> bool:
-        """natsoc guards an event with its aggregate's filter. Returns whether that was news."""
+        """Learn layouts from a commit, since natsoc guards each event with its aggregate's filter.
+
+        Returns whether a layout was new, in which case earlier subjects may have been misjudged.
+        """
         guards = stored_guards(commit)
-        news = self._learn_tenants(commit)
+        is_new = self._learn_tenants(commit)
+        if not guards:
+            return is_new
         for record in commit:
-            if not guards:
-                break
             if self.filter(record.subject) in guards:
-                # Only on natsoc's own commit, which has links: an import's guard may be a guess.
+                # Only natsoc's own commits have links. The guard of an import may be a guess.
                 if find_header(record, _LINKS) and not self._named_filter(record.subject):
                     self._shown.add(record.subject.partition(".")[0])
             elif find_header(record, _VERSION) and read_stamp(record):
@@ -87,8 +98,8 @@ class Aggregates:
                     if "" in shape and matches(guard, record.subject):
                         self._learnt.setdefault(shape, set()).add(_family(guard))
                         self._fixed.add(_last_literal(guard))
-                        news |= self.filter(record.subject) == guard
-        return news
+                        is_new |= self.filter(record.subject) == guard
+        return is_new
 
     def _learn_tenants(self, commit: Sequence[Record]) -> bool:
         """An event of a `per_tenant` store names its layout, also in a copy that has no guards."""
@@ -100,24 +111,27 @@ class Aggregates:
         return bool(new)
 
     def filter(self, subject: str) -> str | None:
+        """The filter of the subject's aggregate, or `None` if the subject fits no layout."""
         return self._named_filter(subject) or _fill(_DEFAULT, subject)
 
     def filter_and_id(self, subject: str) -> tuple[str, str]:
-        """Its aggregate's filter, and the token that holds the id, or "" if that is unsure."""
+        """The aggregate's filter, and the token that holds its id. The token is "" if in doubt."""
         filter = self.filter(subject) or subject
         token = _last_literal(filter)
         return filter, "" if token in self._fixed else token
 
     def is_guess(self, subject: str) -> bool:
-        """Whether it gets the default layout only because nothing shows another."""
+        """Whether the subject gets the default layout only because nothing shows another."""
         return not self._named_filter(subject) and subject.partition(".")[0] not in self._shown
 
     def _named_filter(self, subject: str) -> str | None:
+        """The aggregate's filter by a given or a learnt layout, if one fits the subject."""
         for every, shape in self._given:
             if every(subject):
                 return _fill(shape, subject)
         for shape, families in self._learnt.items():
-            if (filter := _fill(shape, subject)) and _family(filter) in families:
+            filter = _fill(shape, subject)
+            if filter and _family(filter) in families:
                 return filter
         return None
 
@@ -132,6 +146,7 @@ def _shape(filter: str) -> Shape:
 
 
 def _fill(shape: Shape, subject: str) -> str | None:
+    """Fill the blanks of `shape` with the subject's tokens. `None` if their lengths do not fit."""
     tokens = subject.split(".")
     if len(tokens) < len(shape) or (len(tokens) > len(shape) and shape[-1] != ">"):
         return None
@@ -143,7 +158,7 @@ def _last_literal(filter: str) -> str:
 
 
 def _family(filter: str) -> str:
-    """What the filters of one store share: all before the last literal token, usually the id."""
+    """What one store's filters share: the tokens before the last literal one (usually the id)."""
     tokens = filter.split(".")
     while tokens and tokens.pop() in ("*", ">"):
         pass

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from operator import attrgetter
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from pydantic import ValidationError
@@ -17,33 +17,24 @@ from natsoc._domain.repository import Repository
 from natsoc._domain.store import EventStore
 from natsoc._errors import InvalidInput
 
-Targets = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--with",
-        metavar="MODULE:NAME",
-        help="With --deep: decode all history with this EventStore, or decode and fold it with "
-        "this Repository. Repeat it for several.",
-    ),
-]
-
 
 @dataclass(slots=True)
 class StoreCode:
-    """What reads one store's history. It has no `Log`, so nothing can connect or write by it."""
+    """The application's code for one store. It holds no `Log`, so it cannot connect or write."""
 
     codec: Codec[Any]
     repositories: dict[str, States[Any, Any]] = field(default_factory=dict)  # by MODULE:NAME
     buckets: dict[str, str] = field(default_factory=dict)
-    """Those that it has given names of its own, each with its purpose."""
+    """The buckets that the code names in place of the default ones, each with its purpose."""
 
 
 def find_code(targets: Sequence[str], stream: str) -> list[StoreCode]:
-    """Each store and each repository once, however often it is named."""
+    """Import each `MODULE:NAME`. A store or a repository that is named twice is taken once."""
     if targets:
-        sys.path.insert(0, os.getcwd())  # An installed command's path lacks it.
+        sys.path.insert(0, os.getcwd())  # An installed command does not search this directory.
     stores: dict[EventStore[Any], StoreCode] = {}
-    for found, target in {_find(target): target for target in targets}.items():
+    named = {_find(target): target for target in targets}
+    for found, target in named.items():
         store = found.store if isinstance(found, Repository) else found
         if store.log.stream != stream:
             raise typer.BadParameter(
@@ -54,7 +45,8 @@ def find_code(targets: Sequence[str], stream: str) -> list[StoreCode]:
             code.buckets[store._keyring._bucket] = "keys"
         if isinstance(found, Repository):
             code.repositories[target] = found._states
-            if (snapshots := found._states.snapshots) and snapshots.bucket_name:
+            snapshots = found._states.snapshots
+            if snapshots and snapshots.bucket_name:
                 code.buckets[snapshots.bucket_name] = "snapshots"
     return list(stores.values())
 
@@ -90,7 +82,7 @@ def _import(module: str) -> object:
                 f"--with finds no module {module} in the current directory or on Python's path"
             ) from None
         text = str(error)
-        if isinstance(error, ValidationError):  # Settings, whose text would quote their secrets.
+        if isinstance(error, ValidationError):  # Its text could quote secret settings.
             text = ", ".join(
                 f"{'.'.join(map(str, each['loc']))}: {each['type']}" for each in error.errors()
             )

@@ -30,9 +30,10 @@ def _file(variable: str, help: str) -> Any:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ServerOptions:
-    """The names are those of the `nats` command, so that one environment serves both.
+    """The options that say how to reach a server and log in to it.
 
-    That command has no variables for `tlsfirst`, `domain` and `inbox_prefix`: those are natsoc's.
+    The names are those of the `nats` command, so that one environment serves both. That command has
+    no variables for `tlsfirst`, `domain` and `inbox_prefix`, so only natsoc reads those three.
     """
 
     server: Annotated[
@@ -68,6 +69,7 @@ class ServerOptions:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[JetStream]:
+        """Connect to the server. A context supplies the options that were not given."""
         options = self._with_user_as_token()._with_context()
         if not options.server:
             raise typer.BadParameter(
@@ -75,21 +77,26 @@ class ServerOptions:
             )
         domain = check_name("domain", options.domain) if options.domain else None
         timeout = check_seconds("--timeout", options.timeout)
-        async with connect(options.server, domain, timeout, options._options()) as jetstream:
+        async with connect(options.server, domain, timeout, options._for_client()) as jetstream:
             yield jetstream
 
     @asynccontextmanager
-    async def reading(
+    async def open_stream(
         self, stream: str, *, any_release: bool = False, may_write: bool = False
     ) -> AsyncIterator[Session]:
-        """Unlike a `Log`, this admits an unfit stream, so that it can be copied or repaired."""
+        """Connect to an existing stream.
+
+        Unlike a `Log`, this admits a stream with unfit settings, so that it can be copied or
+        repaired. A server of an unsupported release is refused, unless `any_release` is set.
+        """
         async with self.open() as jetstream:
             session = await jetstream.inspect(check_name("stream", stream), read_only=not may_write)
             if session is None:
                 raise Unsupported(
                     f"stream {stream} does not exist; check its name, account and domain"
                 )
-            if not any_release and (findings := session.stream.release_findings()):
+            findings = [] if any_release else session.stream.release_findings()
+            if findings:
                 raise Unsupported(str(findings[0]))
             yield session
 
@@ -99,11 +106,15 @@ class ServerOptions:
         return replace(self, user=None, token=self.user) if is_token else self
 
     def _with_context(self) -> Self:
-        if self.no_context or not (name := self.context or selected_context()):
+        if self.no_context:
+            return self
+        name = self.context or selected_context()
+        if not name:
             return self
         if self.context or not self.server:
             return self._filled_from(SavedSettings(name))
-        # A context that is merely selected serves only its own servers, and stops no command.
+        # The user gave a server and named no context. The selected context then applies only if
+        # it is for that server, and a fault in it does not stop the command.
         try:
             context = SavedSettings(name)
         except InvalidInput:
@@ -116,19 +127,21 @@ class ServerOptions:
 
     def _filled_from(self, context: SavedSettings) -> Self:
         given = {name for name, value in vars(self).items() if value}
-        return replace(self, **context.options(given, bool(self.user) or self._has_other_login()))
+        has_login = bool(self.user) or self._has_other_login()
+        return replace(self, **context.options(given, has_login))
 
     def _has_other_login(self) -> bool:
-        """Whether there is one besides `user` and `password`."""
+        """Whether a login is given by other means than `user` and `password`."""
         return bool(self.token or self.creds or self.nkey) or "@" in (self.server or "")
 
-    def _options(self) -> dict[str, Any]:
+    def _for_client(self) -> dict[str, Any]:
+        """The options as nats-py's `connect` takes them."""
         if self.password and not self.user:
             raise typer.BadParameter("--password needs --user")
         options = {
             "token": self.token,
-            "user_credentials": self.creds and str(self.creds),
-            "nkeys_seed_str": self.nkey and _seed_in(self.nkey),
+            "user_credentials": str(self.creds) if self.creds else None,
+            "nkeys_seed_str": _seed_in(self.nkey) if self.nkey else None,
             "tls": self._tls(),
             "tls_handshake_first": self.tlsfirst,
             "inbox_prefix": self.inbox_prefix,
@@ -155,6 +168,7 @@ class ServerOptions:
 
 
 def _seed_in(file: Path) -> str:
-    if not (seed := re.search(SEED, file.read_text(errors="replace"))):
+    seed = re.search(SEED, file.read_text(errors="replace"))
+    if not seed:
         raise InvalidInput(f"{file} has no user's NKey seed, which starts with SU")
     return seed[0]

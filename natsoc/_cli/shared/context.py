@@ -8,7 +8,7 @@ from typing import Any
 
 from natsoc._errors import InvalidInput
 
-LOGIN = ("user", "password", "token", "creds", "nkey")
+_LOGIN = ("user", "password", "token", "creds", "nkey")
 
 _TEXTS = {
     "url": "server",
@@ -42,7 +42,7 @@ def selected_context() -> str | None:
 
 
 class SavedSettings:
-    """`name` can also be the path of a `.json` file."""
+    """The settings of one context. `name` is the context's name, or the path of a `.json` file."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -56,27 +56,40 @@ class SavedSettings:
             settings = None
         if not isinstance(settings, dict):
             raise self._fault(f"is damaged: {file} is not a JSON object")
-        self._settings = {k: v for k, v in settings.items() if v and k not in _IRRELEVANT}
+        self._settings = {
+            setting: value
+            for setting, value in settings.items()
+            if value and setting not in _IRRELEVANT
+        }
 
     def has_servers(self, urls: str) -> bool:
+        """Whether each of `urls` is among the context's servers."""
         return _addresses(urls) <= _addresses(str(self._settings.get("url", "")))
 
     def options(self, given: set[str], has_login: bool) -> dict[str, Any]:
-        """Values for the options that were not given. Two logins are never mixed."""
-        replaced = given.union(LOGIN, _OTHER_LOGINS) if has_login else given
-        return {
-            _OPTIONS.get(setting, setting): self._value(setting, value)
-            for setting, value in self._settings.items()
-            if _OPTIONS.get(setting, setting) not in replaced
-        }
+        """The context's values for the options that are not among those `given`.
+
+        If the user gave a login, no part of the context's login is used, so the two never mix.
+        """
+        overridden = given.union(_LOGIN, _OTHER_LOGINS) if has_login else given
+        options = {}
+        for setting, value in self._settings.items():
+            option = _OPTIONS.get(setting, setting)
+            if option not in overridden:
+                options[option] = self._value(setting, value)
+        return options
 
     def _value(self, setting: str, value: Any) -> object:
         if setting not in _OPTIONS:
             raise self._fault(f"sets {setting:.60}, which natsoc does not support")
-        if type(value) is not (bool if setting == "tls_first" else str):
+        expected_type = bool if setting == "tls_first" else str
+        if type(value) is not expected_type:
             raise self._fault(f"is damaged: its {setting} has the wrong type")
-        text = str(value).removeprefix("file://" if setting in _FILES else "")
-        if setting in ("password", "token", *_FILES) and (source := _REFERENCE.match(text)):
+        text = str(value)
+        if setting in _FILES:
+            text = text.removeprefix("file://")
+        source = _REFERENCE.match(text)
+        if source and setting in ("password", "token", *_FILES):
             raise self._fault(f"takes its {setting} from {source[0]}, which natsoc cannot read")
         if setting not in _FILES:
             return value
@@ -97,10 +110,13 @@ def _folder() -> Path:
 
 
 def _addresses(urls: str) -> set[str]:
-    """Each URL with its scheme and port. One that holds a login equals only one with the same."""
+    """Each URL with its scheme and port filled in. A login stays, and so is compared too."""
     found = set()
     for part in urls.split(","):
         url = part.strip().rstrip("/")
-        url = url if "://" in url else f"nats://{url}"
-        found.add(url if re.search(r":\d+$", url) or url.startswith("ws") else f"{url}:4222")
+        if "://" not in url:
+            url = f"nats://{url}"
+        if not re.search(r":\d+$", url) and not url.startswith("ws"):
+            url = f"{url}:4222"
+        found.add(url)
     return found

@@ -9,7 +9,7 @@ from natsoc._format.gaps import GAPS, Ranges, new_record
 from natsoc._log.session import Era, Session, Stream
 
 _AT_ONCE = 32
-"""The server takes them in turn with the services' requests, which wait for so many at most."""
+"""Deletions in flight. The server takes requests in turn, so a service waits behind this many."""
 _STORED_BYTES = 512
 """What a marker takes in the stream beside its payload, at most."""
 _SPARE_BYTES = 64 * 1024
@@ -20,7 +20,7 @@ def check_can_record(stream: Stream) -> None:
     if stream.is_mirror or stream.is_sealed:
         kind = "a mirror" if stream.is_mirror else "sealed"
         raise Unsupported(f"stream {stream.name} is {kind}, so nothing can be deleted from it")
-    stream.marker(GAPS)
+    stream.marker(GAPS)  # This raises if the stream has no subject for markers.
 
 
 def denied(stream: Stream, setting: str) -> Unsupported:
@@ -31,7 +31,11 @@ def denied(stream: Stream, setting: str) -> Unsupported:
 
 
 class Deletion:
-    """It holds only for the history that the stream had as the command began to read it."""
+    """Records sequences as deleted on purpose, and deletes messages.
+
+    The sequences are valid only in the `era` in which the command read them, so each step checks
+    that the stream is still in that era.
+    """
 
     def __init__(
         self, session: Session, era: Era, head: int, to_record: Mapping[str, Ranges]
@@ -45,7 +49,7 @@ class Deletion:
         return bool(self._markers)
 
     async def check_room(self) -> None:
-        """A full stream refuses a marker, or makes room by dropping its oldest events."""
+        """Raise if the markers do not fit. A full stream refuses them, or drops old events."""
         if not self._markers:
             return
         stream = await self._session.look_again(self._session.deadline())
@@ -63,7 +67,7 @@ class Deletion:
                 )
 
     async def record(self) -> int:
-        """Returns the sequence from which the record counts; 0 if there is nothing new."""
+        """Write the markers. Returns the last one's sequence, or 0 if there is nothing to record."""
         session = self._session
         sequence = 0
         with progress("Recording", len(self._markers)) as reach:
@@ -78,7 +82,7 @@ class Deletion:
         return sequence
 
     async def delete(self, ranges: Ranges) -> None:
-        """In stream order, so that the server goes through each of its files once."""
+        """Delete in stream order, so that the server goes through each of its files once."""
         sequences = ranges.sequences()
         done = 0
         with progress("Deleting", ranges.count) as reach:
@@ -89,7 +93,7 @@ class Deletion:
                 reach(done)
 
     async def check_same_history(self) -> None:
-        """After a restore, other events have the sequences that were read."""
+        """Raise if the era has changed: after a restore, other events have the same sequences."""
         session = self._session
         if not session.is_ready():
             await session.ready(session.deadline())

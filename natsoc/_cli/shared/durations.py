@@ -20,14 +20,14 @@ _PART = rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_SECONDS)})"
 
 
 def parse_duration(text: str) -> float | None:
-    """In seconds, or `None` if it is no duration."""
+    """The duration in seconds, or `None` if `text` is not a duration."""
     if not re.fullmatch(rf"\+?(?:{_PART})+", text):
         return None
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))
 
 
 def format_duration(seconds: float) -> str:
-    """In its two largest units."""
+    """Write a duration in its two largest units, such as `4m10s`, or in seconds if it is short."""
     if seconds < 60:
         return f"{seconds:.1f}s" if 0 < seconds < 10 else f"{int(seconds)}s"
     large, small = next(pair for pair in pairwise("dhms") if seconds >= _SECONDS[pair[0]])

@@ -1,7 +1,7 @@
 """The file that keeps what `purge` or `repair` is about to delete.
 
-A file that exists is never written to: it may be all that is left of some events. It is taken for
-that of an earlier run, and checked to have each message that is to be deleted.
+A file that exists is never written to: it may be all that is left of some events. It is taken to be
+the file of an earlier run, and must hold each message that is to be deleted.
 """
 
 import os
@@ -25,10 +25,11 @@ Keep = Callable[[list[Record]], None]
 
 
 class _NothingKept(Exception):
-    pass
+    """Leaves `whole_file` early, so that no empty export is made."""
 
 
 def check_path(name: str | None) -> Path | None:
+    """The path that `--to` names."""
     if name is None:
         return None
     path = Path(name)
@@ -39,15 +40,19 @@ def check_path(name: str | None) -> Path | None:
 
 def records_in(path: Path) -> Iterator[Record]:
     with open_archive(str(path)) as archive:
-        yield from _whole(archive)
+        yield from _read_kept(archive)
 
 
 @contextmanager
 def kept_in(path: Path | None, stream: Stream, *, dry_run: bool) -> Iterator[Keep]:
-    """If the block ends well, all that it was given is in the file, and that is on disk."""
+    """Yield a `Keep` that writes to a new file, or checks against the file that exists.
+
+    If the block ends without an error, the file holds all that was kept, and is on disk. Without a
+    path nothing is kept, and a dry run makes no new file.
+    """
     if path and path.exists():
         with open_archive(str(path)) as archive:
-            rest = _whole(archive)
+            rest = _read_kept(archive)
             yield lambda records: _check_kept(path, rest, records)
             for _ in rest:  # Only its closing line shows that the file is whole.
                 pass
@@ -66,11 +71,11 @@ def kept_in(path: Path | None, stream: Stream, *, dry_run: bool) -> Iterator[Kee
         yield lambda _: None
 
 
-def taken(path: Path, lacks: str) -> InvalidInput:
+def incomplete_file(path: Path, lacks: str) -> InvalidInput:
     return InvalidInput(f"{path} exists, and lacks {lacks}; give --to another name")
 
 
-def _whole(archive: Archive) -> Iterator[Record]:
+def _read_kept(archive: Archive) -> Iterator[Record]:
     try:
         archive.opening()
         for _, record in archive.records():
@@ -81,14 +86,22 @@ def _whole(archive: Archive) -> Iterator[Record]:
 
 
 def _check_kept(path: Path, rest: Iterator[Record], records: list[Record]) -> None:
-    """An erasure since the file was written has added an event, but that stays in the stream."""
+    """Raise unless `records` are in the `rest` of the file.
+
+    Events that mark a removal are exempt. They stay in the stream, and an erasure can have added
+    one since the file was written.
+    """
     for record in filterfalse(is_removal, records):
         kept = next((each for each in rest if each.sequence >= record.sequence), None)
         if kept is None or _content(kept) != _content(record):
-            raise taken(path, f"the message at sequence {record.sequence}")
+            raise incomplete_file(path, f"the message at sequence {record.sequence}")
 
 
 def _content(record: Record) -> object:
-    """A file has these three headers in a form of its own."""
-    headers = {k: v for k, v in record.stored_headers.items() if k not in (COMMIT, ID, TIME)}
+    """What a message and its copy in a file must share. The file rewrites three of the headers."""
+    headers = {
+        name: value
+        for name, value in record.stored_headers.items()
+        if name not in (COMMIT, ID, TIME)
+    }
     return record.sequence, event_id(record), record.subject, record.data, headers

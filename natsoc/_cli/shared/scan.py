@@ -24,7 +24,10 @@ async def scan(
     on_page: OnPage | None = None,
     until: int | None = None,
 ) -> None:
-    """Give `take` every message, markers included, after `on_page`. By default, up to the head."""
+    """Give `take` every message, markers included, up to the sequence `until` or else the head.
+
+    `action` labels the progress bar. `on_page` gets each page before `take` gets its messages.
+    """
     if until is None:
         until, _ = await session.head(">", session.deadline())
     pages = session.scan(">", 0, until)
@@ -40,7 +43,7 @@ async def scan(
 
 
 class Condition(Enum):
-    """Of a commit."""
+    """How much of a commit the stream holds."""
 
     WHOLE = auto()
     """It lacks nothing, or only what was deleted on purpose."""
@@ -49,14 +52,18 @@ class Condition(Enum):
     TORN = auto()
     """The server never stored its end, and later writes have buried it."""
     UNFINISHED = auto()
-    """The same, at the stream's end."""
+    """The server never stored its end, and it is the last commit in the stream."""
 
 
 TakeCommit = Callable[[list[Record], Condition], object]
 
 
 class Walk:
-    """One pass over a stream's commits. It leaves out the gaps that are recorded as it begins."""
+    """One pass over a stream, which groups its messages into commits and notes what is missing.
+
+    A purge or a repair records the sequences that it will delete, and then deletes them. A message
+    whose sequence was recorded when the pass began counts as deleted, even if it is still there.
+    """
 
     def __init__(self, head: int, gaps: Gaps, take: TakeCommit) -> None:
         self.head = head
@@ -64,7 +71,7 @@ class Walk:
         self.missing = Ranges()
         """The sequences that are gone, and not recorded."""
         self.left_over = Ranges()
-        """Those that are recorded, and not yet gone."""
+        """The sequences that are recorded, and not yet gone."""
         self._take = take
         self._grouper = Grouper()
         self._seen = 0
@@ -82,8 +89,9 @@ class Walk:
             return
         for commit in self._grouper.add(record):
             last = commit[-1]
-            is_in_its_place = last is not record and sequence <= commit_end(last)
-            is_buried = is_in_its_place and is_torn(last, record, self.head)
+            # Whether `record` has a sequence that the rest of the commit should have had.
+            is_displaced = last is not record and sequence <= commit_end(last)
+            is_buried = is_displaced and is_torn(last, record, self.head)
             self._take(commit, Condition.TORN if is_buried else self._condition_of(commit))
 
     def finish(self) -> None:
@@ -107,6 +115,7 @@ class Walk:
         return [sequence for sequence in self.left_over.sequences() if sequence in self.gaps.torn]
 
     def _note_gap(self, last: int) -> None:
+        """Note that the stream has nothing after the last message seen, up to sequence `last`."""
         for stretch in self.gaps.passed.lacks(self._seen + 1, last):
             self.missing.add(*stretch)
 

@@ -1,4 +1,9 @@
-"""Letting a command tidy up when it is told to stop."""
+"""Letting a command tidy up when it is told to stop.
+
+This uses `signal.signal`, since the handlers of asyncio and anyio run only when the event loop is
+free. With those, no second signal could end a process that is stuck in the application's `evolve`.
+Windows also lacks them.
+"""
 
 import asyncio
 import signal
@@ -9,6 +14,8 @@ from contextlib import contextmanager
 
 
 class Interrupted(Exception):
+    """A signal has stopped the command. `status` is the exit status, as a shell would give it."""
+
     def __init__(self, number: int) -> None:
         super().__init__("interrupted")
         self.status = 128 + number
@@ -17,7 +24,9 @@ class Interrupted(Exception):
 @contextmanager
 def interruptible() -> Iterator[None]:
     """The first signal cancels the block and raises `Interrupted`. A second ends the process."""
-    task, loop, received = asyncio.current_task(), asyncio.get_running_loop(), []
+    task = asyncio.current_task()
+    loop = asyncio.get_running_loop()
+    received: list[int] = []
     if task is None or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -34,8 +43,9 @@ def interruptible() -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if sys.platform != "win32":
         numbers.append(signal.SIGHUP)
-    # One that is ignored, as under nohup, stays so.
-    previous = {n: signal.getsignal(n) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    # A signal that is ignored, as under nohup, stays ignored.
+    handlers = {number: signal.getsignal(number) for number in numbers}
+    previous = {number: each for number, each in handlers.items() if each != signal.SIG_IGN}
     for number in previous:
         signal.signal(number, stop)
     try:

@@ -28,18 +28,23 @@ TenantLayouts = Annotated[
 
 
 class TenantsEvents:
-    """natsoc's events say where their subjects have the tenant. Others go by those, or a layout."""
+    """Tells one tenant's events from all other messages of a stream.
+
+    An event that natsoc wrote has a header that says which token of its subject is the tenant.
+    Another program's event is judged by the layouts that such headers have shown so far, and by
+    those given with `--layout`.
+    """
 
     def __init__(self, tenant: str, templates: Sequence[str], stream: str) -> None:
         self._tenant = id_text(tenant, "--tenant")
-        self._filters: dict[TenantFilter, None] = {}
+        self._filters: dict[TenantFilter, None] = {}  # a set that keeps its order
         for template in templates:
             filter = given_layout(template, stream).tenant_filter
             if filter is None:
                 raise typer.BadParameter(f"--layout {template} has no {{tenant}} before {{id}}")
             self._filters[TenantFilter(filter.template.replace(ANY_STORE, "*"))] = None
         self.keys_left_out = 0
-        """Those of purged commits, which do not say whose they are."""
+        """Counts the keys of purged commits, whose markers do not name a tenant."""
         self._found = 0
         self._unknown = 0
 
@@ -48,12 +53,17 @@ class TenantsEvents:
             self._filters[filter] = None
         else:
             filter = next((f for f in self._filters if matches(f.every, record.subject)), None)
-            self._unknown += filter is None and not has_version(record)
-        is_own = filter is not None and filter.tenant_in(record.subject) == self._tenant
-        self._found += is_own
-        return is_own
+        if filter is None:
+            if not has_version(record):  # natsoc did not write it, so it could be a tenant's.
+                self._unknown += 1
+            return False
+        if filter.tenant_in(record.subject) != self._tenant:
+            return False
+        self._found += 1
+        return True
 
     def report(self) -> None:
+        """Warn of what may have been the tenant's and was left out, and of an empty result."""
         if self._unknown:
             tell(
                 f"warning: left out {plural(self._unknown, 'message')} with no sign of a tenant; "
@@ -71,6 +81,7 @@ class TenantsEvents:
 def choose_tenant(
     tenant: str | None, templates: Sequence[str] | None, stream: str
 ) -> TenantsEvents | None:
+    """Interpret `--tenant` and `--layout`. `None` means that no message is to be left out."""
     if tenant is None and templates:
         raise typer.BadParameter("--layout needs --tenant")
     return None if tenant is None else TenantsEvents(tenant, templates or (), stream)

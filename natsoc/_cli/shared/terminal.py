@@ -1,4 +1,4 @@
-"""Everything that is shown, and the one place that makes foreign text safe to show."""
+"""Output, questions and progress bars. `printable` makes text from a stream safe to show."""
 
 import io
 import json
@@ -19,7 +19,7 @@ _CREDENTIALS = re.compile(r"(?<=://)\S*@")
 
 
 def printable(text: str) -> str:
-    """Spell out what could move the cursor, change colours, reorder text or start a line."""
+    """Escape each character that could move the cursor, colour or reorder text, or start a line."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
@@ -30,6 +30,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def say(text: str, label: str = "", style: str = "") -> None:
+    """Print one line of results on standard output. `style` applies to the `label` before it."""
     console = Console(highlight=False, soft_wrap=True)
     with console.capture() as styled:
         console.print(Text.assemble((label, style), printable(text)))
@@ -37,7 +38,7 @@ def say(text: str, label: str = "", style: str = "") -> None:
 
 
 def tell(text: str) -> None:
-    """One line on standard error."""
+    """Print one line on standard error, with the login of any URL hidden."""
     line = printable(_CREDENTIALS.sub("***@", text).replace("\n", "; "))
     print(f"natsoc: {line}", file=sys.stderr, flush=True)
 
@@ -78,7 +79,7 @@ def confirm(question: str, otherwise: str) -> None:
 
 @contextmanager
 def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on standard error, if that is a terminal. Yields what moves it to a given point."""
+    """Show a bar, if standard error is a terminal. Yields a function that sets how much is done."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -88,7 +89,7 @@ def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def own_streams() -> Iterator[None]:
+def forgiving_stdout() -> Iterator[None]:
     """Keep an unencodable character, or output that nobody takes, from becoming a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

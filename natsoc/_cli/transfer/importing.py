@@ -1,4 +1,4 @@
-"""`natsoc import`."""
+"""`natsoc import`. It checks the whole file, compares it with the stream, and stores the rest."""
 
 from typing import Annotated
 
@@ -79,6 +79,7 @@ async def import_(
 async def _open(
     jetstream: JetStream, stream: str, subjects: list[str], replicas: int | None
 ) -> Session:
+    """Open the stream for writing, and create it if it is missing."""
     session, risks = await jetstream.open(stream, Needs(subjects), replicas)
     for risk in risks:
         tell(f"warning: {risk}")
@@ -89,7 +90,7 @@ class _Loader:
     """Stores whole commits in atomic batches.
 
     This is `Log.ingest` with guards: in a batch, one message of each aggregate carries that
-    aggregate's. So neither a service nor another import can write there unnoticed.
+    aggregate's guard. So neither a service nor another import can write to it unnoticed.
     """
 
     def __init__(self, session: Session, archive: Archive, plan: ImportPlan) -> None:
@@ -121,13 +122,14 @@ class _Loader:
     async def _store(self, chunk: Chunk) -> None:
         self._archive.check_unchanged()
         subjects = [subject for subject, _, _ in chunk.messages]
-        guards = [None if s.startswith(MARKERS) else self._plan.guard(s) for s in subjects]
+        guards = [None if each.startswith(MARKERS) else self._plan.guard(each) for each in subjects]
         filters = [guard[0] if guard else None for guard in guards]
         link = self._plan.relinker.link
         chunk.messages, note_stored = link(chunk.messages, filters, self._session.max_message)
         end = await self._session.write_built(chunk.to_commit(guards), self._session.deadline())
-        note_stored(end - len(subjects))
-        for sequence, subject in enumerate(subjects, end - len(subjects) + 1):
+        before = end - len(subjects)
+        note_stored(before)
+        for sequence, subject in enumerate(subjects, before + 1):
             if not subject.startswith(MARKERS):
-                self._plan.move(subject, sequence)
+                self._plan.move_heads(subject, sequence)
                 self._added += 1

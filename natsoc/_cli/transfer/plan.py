@@ -1,6 +1,11 @@
 """Before an import writes: is the file sound, and which of its commits does the stream lack?
 
-Memory grows with the number of aggregates, not of messages: histories are compared by digest.
+1. `check_file` reads the file, checks it, and counts the events of each aggregate.
+2. `compare` reads the stream, and takes a digest of as many events of each of those aggregates.
+3. `missing` reads the file again. It passes over the events that the stream has, checks that they
+   have the same digest, and gives the other commits.
+
+So memory grows with the number of aggregates, and not with that of messages.
 """
 
 from collections import Counter
@@ -32,10 +37,13 @@ class _FileAggregate:
     """One aggregate of the file."""
 
     length: int = 0
+    """How many events the file has for it."""
     stored: int = 0
     """How many events the stream has for it, up to `length`."""
     digest: int = 0
+    """A digest of those stored events."""
     head: int = 0
+    """The sequence of the stream's last message under its filter, which guards the next write."""
 
 
 class ImportPlan:
@@ -43,7 +51,9 @@ class ImportPlan:
         self, archive: Archive, aggregates: Aggregates, soundness: Soundness, as_is: bool
     ) -> None:
         self.messages = 0
+        """How many messages the file has."""
         self.present = 0
+        """How many of them the stream has already."""
         self.relinker = Relinker()
         self._archive = archive
         self._aggregates = aggregates
@@ -52,11 +62,12 @@ class ImportPlan:
         self._as_is = as_is
         self._histories: dict[str, _FileAggregate] = {}
         self._bare_keys: dict[str, bool] = {}
-        """The ids of the file's markers, each with whether the stream has that key."""
+        """The keys that the file has as a marker with no event, and whether the stream has each."""
 
     async def check_file(self, stream: Stream) -> None:
         subjects: Counter[str] = Counter()
-        torn = first_torn = 0
+        torn = 0
+        first_torn = 0
         with self._archive.reading("Checking the file") as commits:
             async for commit in commits:
                 self._check_commit(stream, commit)
@@ -64,7 +75,9 @@ class ImportPlan:
                     self._bare_keys[key] = False
                     continue
                 if not is_whole(commit.records):
-                    torn, first_torn = torn + 1, first_torn or commit.lines[0]
+                    if not torn:
+                        first_torn = commit.lines[0]
+                    torn += 1
                 self._soundness.add(commit.records, commit.lines)
                 subjects.update(record.subject for record in commit.records)
         self._judge()
@@ -78,17 +91,18 @@ class ImportPlan:
         self.messages = subjects.total() + len(self._bare_keys)
 
     async def compare(self, session: Session) -> None:
-        """For each aggregate, one of the two histories must be the start of the other."""
+        """Raise unless, for each aggregate, one of the two histories is the start of the other."""
         await scan(session, "Reading the stream", self._note_stored)
         if self.present:
             with self._archive.reading("Comparing") as commits:
-                async for _ in self.missing(commits):
+                async for _ in self.missing(commits):  # It raises where they differ.
                     pass
         if self._clash:
             self._report(self._clash)
 
     async def missing(self, commits: AsyncIterator[FileCommit]) -> AsyncIterator[FileCommit]:
-        passed: dict[str, tuple[int, int]] = {}
+        """The commits that the stream lacks. Raises where the stream contradicts the file."""
+        passed: dict[str, tuple[int, int]] = {}  # each aggregate's count and digest so far
         async for commit in commits:
             if key := kept_key(commit.records[0]):
                 if not self._bare_keys.get(key):
@@ -97,11 +111,14 @@ class ImportPlan:
             present = []
             for record, line in zip(commit.records, commit.lines, strict=True):
                 filter = self._filter(record.subject)
-                if (history := self._histories.get(filter)) is None:
+                history = self._histories.get(filter)
+                if history is None:
                     raise self._archive.fault(line, "the file changed during the import")
                 count, digest = passed.get(filter, (0, 0))
                 if count < history.stored:
-                    count, digest = passed[filter] = count + 1, _chain(digest, record)
+                    count += 1
+                    digest = _chain(digest, record)
+                    passed[filter] = count, digest
                     if count == history.stored and digest != history.digest:
                         raise self._archive.fault(
                             line,
@@ -119,10 +136,12 @@ class ImportPlan:
                 )
 
     def guard(self, subject: str) -> tuple[str, int]:
+        """The filter and the sequence that guard the next write to `subject`."""
         filter = self._filter(subject)
         return filter, self._histories[filter].head
 
-    def move(self, subject: str, sequence: int) -> None:
+    def move_heads(self, subject: str, sequence: int) -> None:
+        """Note that the stream has a message on `subject` at `sequence`."""
         for filter in self._aggregates.covering(subject):
             if history := self._histories.get(filter):
                 history.head = sequence
@@ -132,18 +151,22 @@ class ImportPlan:
 
     def _note_stored(self, record: Record) -> None:
         if is_marker(record):
-            if self._bare_keys.get(key := kept_key(record) or "") is False:
+            key = kept_key(record)
+            if key and self._bare_keys.get(key) is False:
                 self._bare_keys[key] = True
                 self.present += 1
-        else:
-            self.move(record.subject, record.sequence)
-            history = self._histories.get(filter := self._filter(record.subject))
-            if history and history.stored < history.length:
-                self.relinker.note_stored(filter, record)
-                history.stored, history.digest = history.stored + 1, _chain(history.digest, record)
-                self.present += 1
-            else:  # A saga would take an event with a known id for a repeat.
-                self._clash = self._clash or self._soundness.find_clash(record)
+            return
+        self.move_heads(record.subject, record.sequence)
+        filter = self._filter(record.subject)
+        history = self._histories.get(filter)
+        if history and history.stored < history.length:
+            self.relinker.note_stored(filter, record)
+            history.stored += 1
+            history.digest = _chain(history.digest, record)
+            self.present += 1
+        elif self._clash is None:
+            # If the file reused this event's id, a saga would take the new event for a repeat.
+            self._clash = self._soundness.find_clash(record)
 
     def _report(self, fault: Fault) -> None:
         if not self._as_is:
@@ -160,6 +183,7 @@ class ImportPlan:
             )
 
     def _check_commit(self, stream: Stream, commit: FileCommit) -> None:
+        """Raise if the stream could not store the commit. `line` follows the message in hand."""
         line = commit.lines[0]
         try:
             for record, line in zip(commit.records, commit.lines, strict=True):  # noqa: B007
@@ -176,12 +200,13 @@ class ImportPlan:
 
 
 def messages_of(stream: Stream, commit: FileCommit) -> list[Outgoing]:
-    """Those that store it."""
+    """The messages to send in order to store `commit`."""
     if key := kept_key(commit.records[0]):
         return [bare_key_marker(stream, key, commit.records[0])]
     return restamp(stream, commit.records)
 
 
 def _chain(digest: int, record: Record) -> int:
+    """The digest of a history, after one more event."""
     version = find_header(record, _VERSION)
     return hash((digest, event_id(record), version, record.subject, record.data))

@@ -13,11 +13,17 @@ from natsoc._format.subjects import check_subject, matcher
 
 
 class Rehearsal:
+    """Takes the exported commits in order, makes import's checks, and gives warnings at the end."""
+
     def __init__(self, subjects: list[str], soundness: Soundness) -> None:
         self._is_inside = matcher(subjects)
         self._soundness = soundness
-        self._outside = self._why_odd = self._why_unchecked = ""
+        self._outside = ""
+        """The first subject that is not among the stream's own."""
         self._odd = 0
+        """How many messages cannot be imported exactly."""
+        self._why_odd = ""
+        self._why_unchecked = ""
 
     def add(self, commit: list[Record]) -> None:
         readable = [record for record in commit if self._is_readable(record)]
@@ -39,7 +45,8 @@ class Rehearsal:
                 "among this one's subjects"
             )
         try:
-            if not self._why_unchecked and (fault := self._soundness.first_fault()):
+            fault = None if self._why_unchecked else self._soundness.first_fault()
+            if fault:
                 yield (
                     "import will refuse this file without --as-is; at sequence "
                     f"{fault.place}, {fault.cause}"
@@ -50,7 +57,7 @@ class Rehearsal:
             yield f"versions and ids were not checked: {self._why_unchecked}; set TMPDIR"
 
     def _is_readable(self, record: Record) -> bool:
-        """The server stores subjects and headers that natsoc will not write."""
+        """The server stores some subjects and headers that an import would not write."""
         try:
             lines.check_readable(record)
             if read_stamp(record) is None:
@@ -60,7 +67,8 @@ class Rehearsal:
         except ValueError as error:
             cause = "a header is not UTF-8" if isinstance(error, UnicodeError) else error
             self._odd += 1
-            self._why_odd = self._why_odd or f"at sequence {record.sequence}, {cause}"
+            if not self._why_odd:
+                self._why_odd = f"at sequence {record.sequence}, {cause}"
             return False
         return True
 

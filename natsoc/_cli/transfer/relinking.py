@@ -11,11 +11,11 @@ from natsoc._format.links import BatchLinks, HistoryLinks
 from natsoc._format.record import Outgoing, Record
 
 _ALLOWANCE = 1400
-"""For the links, and for the server's headers."""
+"""The bytes that a message must have to spare for its links, and for the server's headers."""
 
 
 class _HistoryEnd(NamedTuple):
-    """Where an aggregate's stored events end. Links take far less memory as text."""
+    """Where an aggregate's stored events end. The links are kept as text, to save memory."""
 
     sequence: int = 0
     version: int = 0
@@ -28,47 +28,60 @@ class _HistoryEnd(NamedTuple):
 
     def start_batch(self) -> BatchLinks | None:
         parsed = HistoryLinks.parse(self.links.encode(), self.sequence + 1, self.version + 1)
-        # `Natsoc-Links` would pass the import's guard, which can be a guess, for natsoc's own.
-        return parsed and BatchLinks(
-            replace(parsed[0], large=self.large), self.sequence, is_relative=True
-        )
+        if parsed is None:
+            return None
+        earlier = replace(parsed[0], large=self.large)
+        # `is_relative` puts the links in `Natsoc-Steps`. With `Natsoc-Links`, the import's guard,
+        # which can be a guess, would later be taken for proof of the layout.
+        return BatchLinks(earlier, self.sequence, is_relative=True)
 
 
 class Relinker:
-    """An aggregate whose versions do not count up from 1 gets no more links."""
+    """Adds links to the events that an import stores.
+
+    An aggregate gets no more links once its versions do not count up from 1, or an event has no
+    room for them. Its entry is then `None`.
+    """
 
     def __init__(self) -> None:
         self._ends: dict[str, _HistoryEnd | None] = {}
 
     def note_stored(self, filter: str, record: Record) -> None:
+        """Take an event that the stream already has, so that new links go on from it."""
         linked = read_links(record)
-        tip = linked and linked.tip(record)
+        tip = linked.tip(record) if linked else None
         self._ends[filter] = _HistoryEnd.of(tip.sequence, tip.version, tip.links) if tip else None
 
     def link(
         self, messages: Sequence[Outgoing], filters: Sequence[str | None], max_message: int
     ) -> tuple[list[Outgoing], Callable[[int], None]]:
-        """One batch's messages with links, and what to call with the sequence before its first."""
-        linked: list[Outgoing] = []
+        """Add links to one batch. `filters` has each message's aggregate, or `None` for a marker.
+
+        Returns the messages, and a function to call once they are stored, with the sequence before
+        the first of them.
+        """
+        linked = list(messages)
         batch: dict[str, BatchLinks | None] = {}
-        for place, (message, filter) in enumerate(zip(messages, filters, strict=True), 1):
+        for index, (message, filter) in enumerate(zip(messages, filters, strict=True)):
+            if filter is None:
+                continue
+            end = self._ends.get(filter, _HistoryEnd())
+            if filter not in batch:
+                batch[filter] = end.start_batch() if end else None
+            links = batch[filter]
+            if end is None or links is None:
+                continue
             subject, data, headers = message
-            if filter is not None:
-                end = self._ends.get(filter, _HistoryEnd())
-                links = batch[filter] if filter in batch else end and end.start_batch()
-                version = 1 + (
-                    links.version if links and links.length else end.version if end else 0
-                )
-                size = len(data) + len("".join([*headers, *headers.values()]).encode()) + _ALLOWANCE
-                fits = size + 4 * len(headers) + len(filter) < max_message
-                if links and headers.get(VERSION) == str(version) and fits:
-                    batch[filter] = links
-                    lines = links.add(place, version, [size - _ALLOWANCE // 2])
-                    if filters[place : place + 1] != [filter]:  # It ends a run.
-                        message = subject, data, headers | from_lines(lines)
-                else:
-                    batch[filter] = None
-            linked.append(message)
+            version = 1 + (links.version if links.length else end.version)
+            size = len(data) + len("".join([*headers, *headers.values()]).encode()) + _ALLOWANCE
+            fits = size + 4 * len(headers) + len(filter) < max_message
+            if headers.get(VERSION) != str(version) or not fits:
+                batch[filter] = None
+                continue
+            lines = links.add(index + 1, version, [size - _ALLOWANCE // 2])
+            # Of consecutive events of one aggregate, only the last carries the links.
+            if index + 1 == len(filters) or filters[index + 1] != filter:
+                linked[index] = subject, data, headers | from_lines(lines)
 
         def note_stored(start: int) -> None:
             for filter, links in batch.items():

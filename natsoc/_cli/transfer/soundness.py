@@ -50,7 +50,8 @@ _FIRST_REPEAT = """
 class Soundness:
     """Takes a file's commits in order, and judges at the end, when all its layouts are learnt.
 
-    Until then it notes each message in a temporary database, so that memory does not grow.
+    Until then it notes each message in a temporary database, so that memory does not grow. A
+    message's *place* is its line number in an import, and its sequence in an export.
     """
 
     def __init__(self, aggregates: Aggregates, notes: sqlite3.Connection) -> None:
@@ -68,7 +69,8 @@ class Soundness:
     def add(self, commit: Sequence[Record], places: Sequence[int]) -> None:
         self._aggregates.learn(commit)
         for record, place in zip(commit, places, strict=True):
-            if not self._faults and (cause := _header_fault(record)):
+            cause = None if self._faults else _header_fault(record)
+            if cause:
                 self._faults.append(Fault(place, cause))
             row = (
                 place,
@@ -78,13 +80,18 @@ class Soundness:
                 event_id(record),
             )
             self._notes.execute("INSERT INTO messages VALUES (?, ?, ?, ?, ?)", row)
-        if commit and (key := _permanent_key(commit[0])):
+        key = _permanent_key(commit[0]) if commit else None
+        if key:
+            key_id, commit_id = key
             self._notes.execute(
-                "INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key[0], places[0], key[1])
+                "INSERT OR IGNORE INTO keys VALUES (?, ?, ?)", (key_id, places[0], commit_id)
             )
 
     def find_clash(self, stored: Record) -> Fault | None:
-        """For a message of the stream that is none of the file's, once the file has been added."""
+        """Find a message of the file with the same event id as `stored`, or the same key.
+
+        `stored` is a message that the stream has and the file lacks. Add the whole file first.
+        """
         notes = self._notes
         if not self._has_index:
             notes.execute("CREATE INDEX ids ON messages (id)")
@@ -118,7 +125,7 @@ def open_soundness(aggregates: Aggregates) -> Iterator[Soundness]:
 
 
 def _permanent_key(record: Record) -> tuple[bytes, str] | None:
-    """With its commit's id."""
+    """The permanent key that the record carries, if any, and the id of its commit."""
     key = find_header(record, _KEY_HEADER)
     stamp = read_stamp(record) if key and key.endswith(PERMANENT.encode()) else None
     return (key, stamp.commit) if key and stamp else None
@@ -127,7 +134,8 @@ def _permanent_key(record: Record) -> tuple[bytes, str] | None:
 def _header_fault(record: Record) -> str | None:
     headers = record.stored_headers
     for name in headers:
-        if (proper := _NAMES.get(name.lower(), name)) != name:
+        proper = _NAMES.get(name.lower(), name)
+        if proper != name:
             return f"header {name} would be ignored; spell it {proper}"
     if KEY in headers and not _KEY.fullmatch(headers[KEY]):
         return f"header {KEY} is {headers[KEY]!r:.60}, not a key's id in lower-case hex; correct it"

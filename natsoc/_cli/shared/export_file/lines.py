@@ -21,7 +21,7 @@ FORMAT = 1
 
 _COMMIT = headers.needle(COMMIT)
 _LOOSE_TIME = re.compile(r"(.{10})[T ](.*?)(?:Z|([+-]\d\d):?(\d\d)?)")
-_NOWHERE = Origin.of("", None)
+_NOWHERE = Origin.of("", None)  # A record from a file is in no stream.
 # ASCII only, which also keeps control characters off a terminal.
 dump = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -75,15 +75,17 @@ def parse_record(fields: dict[str, Any]) -> Record:
     stored = {**message.headers, ID: message.id, TIME: times.format_time(time)}
     for name, value in stored.items():
         headers.check_header(name, value)
-    subject, block = check_subject(message.subject), headers.render(stored)
+    subject = check_subject(message.subject)
+    block = headers.render(stored)
     record = Record(_NOWHERE, subject, _parse_data(message), message.sequence, block, time)
     check_readable(record)
     return record
 
 
 def check_readable(record: Record) -> None:
-    """Stored as they are, such headers would split a commit, or keep an aggregate from loading."""
-    if read_stamp(record) is None and (value := find_header(record, _COMMIT)) is not None:
+    """Refuse headers that, once stored, would split a commit or keep an aggregate from loading."""
+    value = None if read_stamp(record) else find_header(record, _COMMIT)
+    if value is not None:
         raise InvalidInput(
             f"header {COMMIT} is {value.decode(errors='replace')!r:.80}, not an id, a place and "
             "a count"
@@ -106,9 +108,10 @@ def validate(kind: type[L], fields: dict[str, Any]) -> L:
 
 
 def _parse_time(text: str) -> int:
-    """Also as databases write it: with a space, and an offset like +00 or +0000."""
+    """Parse RFC 3339, or what databases write: a space for the T, and an offset like +00."""
     time = times.parse_time(text)
-    if time is None and (loose := _LOOSE_TIME.fullmatch(text[:50])):
+    loose = _LOOSE_TIME.fullmatch(text[:50]) if time is None else None
+    if loose:
         day, clock, hours, minutes = loose.groups()
         time = times.parse_time(f"{day}T{clock}{hours or '+00'}:{minutes or '00'}")
     if time is None:

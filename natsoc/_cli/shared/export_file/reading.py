@@ -23,20 +23,25 @@ from natsoc._format.record import Record
 from natsoc._log.read.commits import Grouper
 
 _ESCAPED = len(r"\u0000")
+"""The most characters that one byte of a message can take in JSON."""
 _LARGEST_PAYLOAD = 64 * 2**20
 
 
 class FileCommit(NamedTuple):
+    """A commit of the file, with the line number of each of its messages."""
+
     records: list[Record]
     lines: list[int]
 
 
 class Archive:
+    """An open export file. Each pass over it begins at its start, and checks every line."""
+
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name = name
         self.max_message = _LARGEST_PAYLOAD
         self._file = file
-        self._state = self._stat()
+        self._size, self._modified = self._stat()
         encoding = json.detect_encoding(file.read(4))
         self._text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
@@ -44,7 +49,7 @@ class Archive:
         return InvalidInput(f"{self.name}, line {line}: {cause}")
 
     def check_unchanged(self) -> None:
-        if self._stat() != self._state:
+        if self._stat() != (self._size, self._modified):
             raise InvalidInput(f"{self.name} changed during the import")
 
     def opening(self) -> lines.Opening:
@@ -62,12 +67,13 @@ class Archive:
 
     @contextmanager
     def reading(self, action: str) -> Iterator[AsyncIterator[FileCommit]]:
-        """One pass over the file. Only its normal end shows that the file is whole."""
-        with progress(action, self._state[0]) as reach:
+        """Pass over the file's commits. Only a pass that runs to its end shows that it is whole."""
+        with progress(action, self._size) as reach:
             yield self._commits(reach)
 
     async def _commits(self, reach: Callable[[int], None]) -> AsyncIterator[FileCommit]:
-        grouper, numbers = Grouper(), deque[int]()
+        grouper = Grouper()
+        numbers = deque[int]()
 
         def numbered(records: list[Record]) -> FileCommit:
             return FileCommit(records, [numbers.popleft() for _ in records])
@@ -78,18 +84,19 @@ class Archive:
                 yield numbered(records)
             if index % 200 == 0:
                 reach(self._file.tell())
-                await asyncio.sleep(0)  # for the server's pings, and for signals
+                await asyncio.sleep(0)  # Let the loop answer the server's pings, and cancel us.
         for records in grouper.flush():
             yield numbered(records)
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        """Each after its line's number."""
-        objects, messages, sequence = self._objects(), 0, 0
-        number, _ = next(objects, (0, None))
-        for number, fields in objects:
+        """Each message of the file, with its line number."""
+        objects = self._objects()
+        sequence = 0
+        number, _ = next(objects, (0, None))  # `opening` checks the first line.
+        for messages_before, (number, fields) in enumerate(objects):
             try:
                 if "natsoc_end" in fields:
-                    _check_count(lines.validate(lines.Closing, fields).messages, messages)
+                    _check_count(lines.validate(lines.Closing, fields).messages, messages_before)
                     break
                 record = lines.parse_record(fields)
                 if record.sequence <= sequence:
@@ -99,7 +106,7 @@ class Archive:
                     )
             except InvalidInput as error:
                 raise self.fault(number, error) from None
-            messages, sequence = messages + 1, record.sequence
+            sequence = record.sequence
             yield number, record
         else:
             raise self.fault(number, "the file ends without its closing line, so it was cut short")
@@ -107,6 +114,7 @@ class Archive:
             raise self.fault(number, "there is more after the closing line; import one export")
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The JSON object on each line that is not blank, with the line's number."""
         limit = _ESCAPED * self.max_message + 2**16
         self._text.seek(0)
         for number in count(1):
@@ -142,12 +150,14 @@ class Archive:
 
 
 def _check_one_object(line: str) -> None:
-    """Name the two forms in which other tools save JSON."""
+    """Recognise the two other forms in which tools save JSON, and say how to convert them."""
     text = line.strip()
     if re.match(r"\[\s*([{\]]|$)", text):
-        form, cure = "is a JSON array", "jq -c '.[]'"
+        form = "is a JSON array"
+        cure = "jq -c '.[]'"
     elif text.startswith("{") and text.endswith(("{", "[", ",")) and line.endswith("\n"):
-        form, cure = "is not one whole JSON object, as in pretty-printed JSON", "jq -c ."
+        form = "is not one whole JSON object, as in pretty-printed JSON"
+        cure = "jq -c ."
     else:
         return
     raise InvalidInput(
@@ -166,13 +176,23 @@ def _check_count(promised: int, found: int) -> None:
 
 @contextmanager
 def open_archive(name: str) -> Iterator[Archive]:
-    """A pipe is copied to a temporary file first, since it can be read only once."""
+    """Open a file, or standard input for `-`. A pipe can be read only once, so it is copied."""
     with ExitStack() as stack:
         file: IO[bytes] = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
         if name == "-" or not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-            pipe, file, unbroken = file, stack.enter_context(tempfile.TemporaryFile()), 0
-            while unbroken < _ESCAPED * _LARGEST_PAYLOAD and (block := pipe.read(2**20)):
-                file.write(block)
-                unbroken = 0 if b"\n" in block else unbroken + len(block)
-            file.seek(0)
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            _copy_pipe(file, copy)
+            file = copy
         yield Archive("standard input" if name == "-" else name, file)
+
+
+def _copy_pipe(pipe: IO[bytes], copy: IO[bytes]) -> None:
+    """Stop at a line that is too long for any message, since such input may never end."""
+    since_line_end = 0
+    while since_line_end < _ESCAPED * _LARGEST_PAYLOAD:
+        block = pipe.read(2**20)
+        if not block:
+            break
+        copy.write(block)
+        since_line_end = 0 if b"\n" in block else since_line_end + len(block)
+    copy.seek(0)

@@ -16,6 +16,8 @@ from natsoc._log.session import Stream
 
 
 class ExportWriter:
+    """Writes the lines of an export: the opening one at once, and the closing one at `finish`."""
+
     def __init__(self, output: TextIO, stream: Stream) -> None:
         self.count = 0
         self._output = output
@@ -37,7 +39,8 @@ class ExportWriter:
 @contextmanager
 def whole_file(given: Path, force: bool) -> Iterator[TextIO]:
     """The file appears under its name only when it is complete and on disk."""
-    path, taken = given.resolve(), InvalidInput(f"{given} exists; give --force to replace it")
+    path = given.resolve()
+    taken = InvalidInput(f"{given} exists; give --force to replace it")
     if path.exists() and not force:
         raise taken
     try:
@@ -49,7 +52,10 @@ def whole_file(given: Path, force: bool) -> Iterator[TextIO]:
                 os.fsync(descriptor)
             if force and path.exists():
                 shutil.copymode(path, draft)
-            (os.replace if force else _place)(draft, path)
+            if force:
+                os.replace(draft, path)
+            else:
+                _place(draft, path)
         finally:
             Path(draft).unlink(missing_ok=True)
     except FileExistsError:
@@ -60,7 +66,7 @@ def whole_file(given: Path, force: bool) -> Iterator[TextIO]:
 
 
 def _place(draft: str, path: Path) -> None:
-    """Unlike a rename, a link fails if the name has been taken meanwhile."""
+    """Give the draft its name. Unlike a rename, a link fails if the name was taken meanwhile."""
     try:
         os.link(draft, path)
     except OSError:  # Some file systems have no links.
@@ -76,5 +82,5 @@ def sync_folder(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-    except OSError:  # Not every system can, and the file itself is on disk.
+    except OSError:  # Not every system can sync a folder, and the file itself is on disk.
         pass
