@@ -67,7 +67,7 @@ class Deletion:
                 )
 
     async def record(self) -> int:
-        """Write the markers. Returns the last one's sequence, or 0 if there is nothing to record."""
+        """Write the markers. Returns the last one's sequence, or 0 if there are none."""
         session = self._session
         sequence = 0
         with progress("Recording", len(self._markers)) as reach:
@@ -93,7 +93,7 @@ class Deletion:
                 reach(done)
 
     async def check_same_history(self) -> None:
-        """Raise if the era has changed: after a restore, other events have the same sequences."""
+        """Raise if the era has changed. After a restore, a sequence can name another event."""
         session = self._session
         if not session.is_ready():
             await session.ready(session.deadline())
