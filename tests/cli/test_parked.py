@@ -94,6 +94,15 @@ async def test_skip_asks_first(natsoc, view, monkeypatch, answer, left):
     assert await parked_counts(view) == {ODD: left}
 
 
+async def test_an_unclear_answer_is_asked_again_and_no_question_reaches_the_results(
+    natsoc, view, monkeypatch
+):
+    monkeypatch.setattr("sys.stdin", io.StringIO("perhaps\ny\n"))
+    ran = await natsoc("skip", view.log.stream, "mails", 3, "--json")
+    assert ran.err.count("Skip it? [y/N] ") == 2
+    assert ran.out.startswith('{"name":"mails"') and ran.out.count("\n") == 1
+
+
 async def test_skip_refuses_what_is_not_parked(natsoc, view):
     async def refusal(name, position, status=1):
         return (await natsoc("skip", view.log.stream, name, position, "--yes")).failure(status)

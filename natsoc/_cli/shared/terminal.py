@@ -6,8 +6,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
+import typer
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress
@@ -67,13 +68,22 @@ def align(cells: Sequence[str], widths: Sequence[int]) -> str:
 
 
 def confirm(question: str, otherwise: str) -> None:
-    """No connection should be held meanwhile, as a person may take long to answer."""
+    """Ask on standard error, and raise unless the answer is yes. `otherwise` starts the error.
+
+    Hold no connection meanwhile, since a person may take long to answer.
+    """
     sys.stdout.flush()
-    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    answer = sys.stdin.readline()
-    if not (answer and sys.stdin.isatty()):
+    try:
+        # Even with `err`, typer writes the prompt's last character to standard output.
+        with redirect_stdout(sys.stderr):
+            agreed = typer.confirm(printable(question), prompt_suffix=" ", err=True)
+        is_line_ended = sys.stdin.isatty()  # A terminal echoes the answer's line end.
+    except typer.Abort:  # The input has ended.
+        agreed = False
+        is_line_ended = False
+    if not is_line_ended:
         print(file=sys.stderr)
-    if answer.strip().lower() not in ("y", "yes"):
+    if not agreed:
         raise InvalidInput(f"{otherwise}; answer y, or give --yes")
 
 
