@@ -4,10 +4,10 @@ An aggregate's `Removed` comes after its events, so this takes two passes over t
 `RemovedAggregates` makes the first, and `Selection` the second.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 
 from natsoc._cli.shared.keeping import Keep
 from natsoc._cli.shared.scan import Condition, Walk
@@ -16,9 +16,8 @@ from natsoc._format.commits import as_whole_commit, event_id, is_marker
 from natsoc._format.gaps import Ranges
 from natsoc._format.record import Record, original_time, stored_size
 from natsoc._format.removals import Removal, read_removal
+from natsoc._format.subjects import matcher
 from natsoc._log.read.commits import Grouper, describe_tear
-
-_WILDCARDS = {"*": "[^.]+", ">": ".+"}
 
 
 @dataclass(slots=True)
@@ -68,26 +67,28 @@ class RemovedAggregates:
 
     def owner_of(self, record: Record) -> Aggregate | None:
         for store in self._stores.values():
-            match = store.match(record.subject)
-            if match and (aggregate := store.aggregates.get(match.groups())):
+            if aggregate := store.find(record.subject):
                 return None if is_marker(record) else aggregate
         return None
 
 
 class _Store:
+    """One store's removed aggregates, by the tokens of a subject that tell them apart."""
+
     def __init__(self, removal: Removal) -> None:
-        tokens = [_WILDCARDS.get(t) or re.escape(t) for t in removal.store_filter.split(".")]
-        for place in removal.id_places:
-            tokens[place] = "([^.]+)"
-        self.match: Callable[[str], re.Match[str] | None]
-        self.match = re.compile(r"\.".join(tokens), re.DOTALL).fullmatch
-        self.aggregates: dict[tuple[str, ...], Aggregate] = {}
+        self.aggregates: dict[object, Aggregate] = {}
+        self._matches = matcher([removal.store_filter])
         self._id_places = removal.id_places
+        self._id_tokens = itemgetter(*removal.id_places)
 
     def add(self, subject: str, aggregate: Aggregate) -> None:
-        match = self.match(subject)
-        if match and aggregate.removal.id_places == self._id_places:
-            self.aggregates[match.groups()] = aggregate
+        if self._matches(subject) and aggregate.removal.id_places == self._id_places:
+            self.aggregates[self._id_tokens(subject.split("."))] = aggregate
+
+    def find(self, subject: str) -> Aggregate | None:
+        if not self._matches(subject):
+            return None
+        return self.aggregates.get(self._id_tokens(subject.split(".")))
 
 
 class Selection:
