@@ -95,12 +95,10 @@ class _Damage:
 async def _examine(session: Session, aggregates: Aggregates) -> _Damage:
     head = await session.head(">", session.deadline())
     audit, walked = await run_audit(session, aggregates)
-    left_over = []
-    for sequence in walked.torn_left_over():
-        if record := await session.record_at(sequence, session.deadline(), walked.head):
-            left_over.append(record)
     findings = audit.findings + gap_findings(session, walked)
-    return _Damage(findings, head, audit.torn, left_over, walked.missing, audit.after_tear)
+    return _Damage(
+        findings, head, audit.torn, walked.torn_left_over, walked.missing, audit.after_tear
+    )
 
 
 async def _check_can_repair(session: Session, damage: _Damage) -> Deletion:

@@ -158,7 +158,7 @@ class _Purge:
         return _PurgeSummary(len(chosen), events, selection.bytes, snapshots, file, left)
 
     def _check_repair_has_ended(self, walked: Walk) -> None:
-        if walked.torn_left_over():
+        if walked.torn_left_over:
             name = self.session.stream.name
             raise HistoryLost(f"stream {name} still has a part of a torn commit; {REPAIR_STREAM}")
 

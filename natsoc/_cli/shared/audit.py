@@ -215,7 +215,7 @@ def gap_findings(session: Session, walked: Walk) -> list[Finding]:
     """Findings on messages that are gone and not recorded, or recorded and not gone."""
     stream = session.stream.name
     findings = missing_findings(stream, walked.missing.count, walked.head)
-    torn = len(walked.torn_left_over())
+    torn = len(walked.torn_left_over)
     if torn:
         problem = f"a repair has left {plural(torn, 'message')} of torn commits in stream {stream}"
         findings.append(Finding(True, problem, REPAIR_STREAM))

@@ -72,6 +72,8 @@ class Walk:
         """The sequences that are gone, and not recorded."""
         self.left_over = Ranges()
         """The sequences that are recorded, and not yet gone."""
+        self.torn_left_over: list[Record] = []
+        """The left-over messages that a repair has recorded. `confirm_left_over` fills this."""
         self._take = take
         self._grouper = Grouper()
         self._seen = 0
@@ -103,16 +105,17 @@ class Walk:
             )
 
     async def confirm_left_over(self, session: Session) -> None:
-        """A replica that lags still gives what has been deleted, so the leader is asked."""
+        """Keep in `left_over` only what the stream's leader still has.
+
+        The pass may have read from a replica that lags, and so have seen deleted messages.
+        """
         sequences = self.left_over.sequences()
         self.left_over = Ranges()
         while some := list(islice(sequences, _AT_ONCE)):
             for record in filter(None, await session.records_at(some, session.deadline())):
                 self.left_over.add(record.sequence, record.sequence)
-
-    def torn_left_over(self) -> list[int]:
-        """The sequences of torn commits that a repair has recorded, and not yet deleted."""
-        return [sequence for sequence in self.left_over.sequences() if sequence in self.gaps.torn]
+                if record.sequence in self.gaps.torn:
+                    self.torn_left_over.append(record)
 
     def _note_gap(self, last: int) -> None:
         """Note that the stream has nothing after the last message seen, up to sequence `last`."""
