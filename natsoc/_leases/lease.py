@@ -1,5 +1,7 @@
-"""The right to work, held by writing a checkpoint again and again.
+"""The right to work, which its holder keeps by writing a checkpoint again and again.
 
+Each write is a compare-and-set, so a holder learns at its next write that it has been deposed. A
+holder that has nothing to store still writes several times in each lease; such a write is a *beat*.
 No clocks are compared: a standby takes over when it has itself seen no write for a whole lease.
 """
 
@@ -36,7 +38,7 @@ class Deposed(Exception):
 
 class LeaseStore(ABC):
     lease: float
-    """In seconds."""
+    """For how many seconds a holder may be silent before a standby takes over."""
 
     @property
     def poll_seconds(self) -> float:
@@ -52,9 +54,10 @@ class LeaseStore(ABC):
 
 
 class Silence:
-    """What a standby has seen of a holder's writes. `now` is in seconds on a steady clock.
+    """What a standby has seen of a holder's writes. `now` is in seconds on the monotonic clock.
 
-    A silence of up to `patience` is borne, until the holder has kept to the lease for as long.
+    The holder may be silent for a lease, or for `patience` if that is longer. The patience ends
+    once the holder has written on time for as long as the patience itself.
     """
 
     def __init__(self, lease: float, now: float, patience: float = 0) -> None:
@@ -77,6 +80,8 @@ class Silence:
 
 
 class Lease:
+    """The holder's side of a lease. Every write of the checkpoint through it also renews it."""
+
     def __init__(
         self,
         store: LeaseStore,
@@ -85,7 +90,7 @@ class Lease:
         *,
         resumes: bool = False,
     ) -> None:
-        """If it `resumes`, a write that landed without an answer does not cost it the lease."""
+        """With `resumes`, a write that landed without an answer does not lose the lease."""
         self._resumes = resumes
         self._unanswered: set[StoredCheckpoint] = set()
         self.writing = asyncio.Lock()
@@ -103,13 +108,15 @@ class Lease:
         return monotonic() > self._due + self._interval
 
     def note_write(self, stored: StoredCheckpoint) -> None:
-        self.stored, self._due = stored, monotonic() + self._interval
+        self.stored = stored
+        self._due = monotonic() + self._interval
         self._on_write(stored)
 
     async def write(self, **changes: Any) -> None:
         await self.update(lambda: changes)
 
     async def update(self, changes: Changes, *, only_if_new: bool = False) -> None:
+        """Store `changes()`. Raises `Deposed` if somebody else has written the checkpoint."""
         async with self.writing:
             new = self.stored._replace(**changes())
             if only_if_new and new == self.stored and not self.overdue:

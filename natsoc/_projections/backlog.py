@@ -1,4 +1,4 @@
-"""A term's figures for the gauges."""
+"""The figures that a term gives to the gauges: its lag, its oldest event's age, what is parked."""
 
 import asyncio
 from contextlib import suppress
@@ -11,11 +11,11 @@ from natsoc._projections.term import Term
 from natsoc._telemetry import Backlog
 from natsoc._time import Deadline
 
-_SECONDS = 1.0
+_UPDATE_SECONDS = 1.0
 
 
 async def show_backlog(term: Term, source: CommitSource) -> None:
-    """Until it is cancelled. The gauges may be read in another thread."""
+    """Keep the figures current until cancelled. The gauges may read them in another thread."""
     session = term.session
     schedule = term.schedule
     head = term.head
@@ -23,15 +23,16 @@ async def show_backlog(term: Term, source: CommitSource) -> None:
 
     def read() -> Backlog:
         lag = max(head, source.tail.head) - max(term.state.reached, 0)
-        item = oldest
+        item = oldest  # The event loop may replace `oldest` while this runs.
         age = time_ns() - stored_time(item.record) if item and not schedule.is_idle else 0
         return Backlog(max(lag, 0), max(age, 0) / 1e9, schedule.parking.count)
 
     hide = session.telemetry.show_backlog(term.state.name, read)
     try:
         while True:
-            await asyncio.sleep(_SECONDS)
-            if oldest := schedule.oldest:  # A source that is far behind hears of no new head.
+            await asyncio.sleep(_UPDATE_SECONDS)
+            oldest = schedule.oldest
+            if oldest:  # A source that is far behind hears of no new head, so ask for it.
                 with suppress(NatsocError):
                     head, _ = await session.head(">", Deadline.after(session.max_silence))
     finally:

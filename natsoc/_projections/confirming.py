@@ -12,7 +12,11 @@ from natsoc._projections.state import ProjectionState
 
 
 class Confirmer:
-    """It asks once for each of the log's looks at its stream, and all waiters share that."""
+    """Asks the stream whether it still has the message at the checkpoint.
+
+    A confirmation holds until the log next fetches its stream's description. Callers that wait at
+    the same time share one request.
+    """
 
     def __init__(self, state: ProjectionState) -> None:
         self._state = state
@@ -24,7 +28,7 @@ class Confirmer:
         return session.is_ready() and session.stream is self._confirmed_with
 
     async def confirm(self, seconds: float) -> NatsocError | None:
-        """Why the checkpoint cannot be relied on; `None` if it can."""
+        """Return why the checkpoint cannot be relied on, or `None` if it can."""
         session = self._state.session
         if self._asking is None or self._asking.done():
             self._asking = session.start_task(self._ask(), "natsoc confirm")
@@ -35,7 +39,8 @@ class Confirmer:
         return Unavailable(f"stream {session.stream.name} did not confirm the checkpoint in time")
 
     async def _ask(self) -> NatsocError | None:
-        session, stored = self._state.session, self._state.checkpoint
+        session = self._state.session
+        stored = self._state.checkpoint
         sequence = stored.sequence if stored else 0
         if stored and sequence:
             try:

@@ -1,9 +1,9 @@
 """Finding an event that kills its process, so that it can be parked like one that raises.
 
-A crash says nothing of which event caused it, or whether any did. So with `park_after`, the worker
-that takes over from a silent one is on *probation*: it handles one event at a time (in stream
-order, one commit), and first stores in the checkpoint which. If it dies too, its successor finds
-that, and counts it as a failure of that event.
+A crash does not say which event caused it, or whether any did. So with `park_after`, the worker
+that takes over from a silent one is on *probation*. It handles one event at a time (in stream
+order, one commit), and first writes that event's sequence into the checkpoint's `alone`. If this
+worker dies too, its successor finds the sequence, and counts the death as a failure of that event.
 
 Probation is slow. It ends when the worker has caught up, or after some seconds, which double with
 each further crash.
@@ -24,10 +24,10 @@ class Crashed(NatsocError):
 
 
 class Probation:
-    """Like the schedule, it reads no clock."""
+    """One term's probation. Like the schedule, it does no I/O and reads no clock."""
 
     def __init__(self, schedule: Schedule, stored: StoredCheckpoint, head: int, now: float) -> None:
-        """`head` is the stream's. No event after it was in hand at the crash."""
+        """`head` is the stream's head now, so no later event can have caused the crash."""
         self._schedule = schedule
         self._crashes = stored.crashes
         self._suspects = set(stored.alone)
@@ -40,12 +40,15 @@ class Probation:
             schedule.one_at_a_time = True
 
     def details(self, ending: Job | None) -> dict[str, object]:
-        """The checkpoint's fields, without the job that is `ending`."""
-        others = (sequences for job, sequences in self._in_hand.items() if job is not ending)
-        return {"crashes": self._crashes, "alone": tuple(n for each in others for n in each)}
+        """The checkpoint's fields for probation, as they will be once the job `ending` is done."""
+        alone: list[int] = []
+        for job, sequences in self._in_hand.items():
+            if job is not ending:
+                alone += sequences
+        return {"crashes": self._crashes, "alone": tuple(alone)}
 
     def review(self, stored: StoredCheckpoint, now: float) -> float:
-        """End it if it is over. Returns the seconds until that may be."""
+        """End the probation if it is over. Returns the seconds until the next review is due."""
         schedule = self._schedule
         if self._crashes and schedule.has_finished(self._head):
             self._crashes = 0
@@ -56,13 +59,14 @@ class Probation:
             return self._ends - now
         self._is_on = False
         if schedule.rules.concurrency > 1:
-            self._in_hand.clear()  # No other event may join that one until this is stored.
+            # No other event may run beside the one in hand until the checkpoint stops naming it.
+            self._in_hand.clear()
         if not stored.alone:
             schedule.one_at_a_time = False
         return math.inf
 
     def failure_of(self, job: Job) -> Failure | None:
-        """If the last worker died over this job."""
+        """Return a failure if the previous worker died while it handled this job's events."""
         if not self._suspects or not (self._schedule.one_at_a_time or job.retries):
             return None
         items = [
@@ -75,7 +79,7 @@ class Probation:
         return Failure(error, items[-1].record, items)
 
     def begin(self, job: Job) -> bool:
-        """Whether the checkpoint has to be written before the job runs."""
+        """Note that a job starts. Returns whether the checkpoint must name its events first."""
         has_crashed = job.retries and job.retries.crashes
         if not (self._is_on or has_crashed):
             return False

@@ -1,4 +1,4 @@
-"""A projection's arguments."""
+"""A projection's arguments, checked, and what follows from them."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -23,31 +23,33 @@ OnErrorAnswer = Literal["retry", "skip", "stop"]
 OnError = Callable[[Exception, Record, int], Awaitable[OnErrorAnswer | None]]
 
 LOOK_AHEAD = 10_000
-"""Events. It also bounds `concurrency` and `batch_size`, which could never be reached above it."""
+"""The most unfinished events that a term holds. It also bounds `concurrency` and `batch_size`."""
 
 
 class Stopped(Exception):
-    """The run ends, over the error that is the cause."""
+    """Ends the run. The caller of `run` gets this exception's `__cause__`."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Definition(Generic[T]):
+    """What a projection, a table of states or a timer is. It is the same for every run."""
+
     name: str
-    """The checkpoint's."""
+    """The name under which the checkpoint is stored."""
     codecs: Mapping[str, Codec[Any]]  # by the store's name
     kind: str = "projection"
-    """What messages call it."""
+    """The word for it in messages: "projection" or "timer"."""
     start: Start = "beginning"
     on_error: OnError | None = None
     clear: Callable[[T], Awaitable[object]] | None = None
     allow_gaps: bool = False
     drops_torn: bool = False
-    """With `allow_gaps`: whether it leaves a torn commit out, as a repair will."""
+    """With `allow_gaps`: whether a torn commit is left out, as a repair would leave it out."""
     concurrency: int = 1
     batch_size: int | None = None
     park_after: int | None = None
     digest: Callable[[], str] = str
-    """Of its code, if it keeps values that have to follow that."""
+    """Gives a digest of the code that derives its values, or "" if it derives none."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, Position) and self.start not in ("beginning", "now"):
@@ -104,18 +106,24 @@ class Definition(Generic[T]):
         )
 
     async def unseal(self, session: Session, items: Sequence[Item]) -> None:
-        """Give them their secrets, with keys that exist now."""
+        """Set each item's `secrets`, by decrypting its personal values with the present keys."""
         for store, codec in self.codecs.items():
-            if codec.sealing and (own := [item for item in items if item.aggregate[0] == store]):
+            if not codec.sealing:
+                continue
+            own = [item for item in items if item.aggregate[0] == store]
+            if own:
                 records = [item.record for item in own]
                 secrets = await codec.unseal(session, records, session.deadline())
                 for item in own:
                     item.secrets = secrets.get(item.record.sequence)
 
     async def ask_on_error(self, error: Exception, record: Record, attempt: int) -> OnErrorAnswer:
+        """Return "retry" or "skip". Raises `Stopped` if `on_error` answers "stop", or fails."""
         error = as_raised(error)
+        if not self.on_error:
+            return "retry"
         try:
-            answer = (self.on_error and await self.on_error(error, record, attempt)) or "retry"
+            answer = await self.on_error(error, record, attempt) or "retry"
             if answer not in ("retry", "skip", "stop"):
                 raise InvalidInput(
                     f'on_error must answer "retry", "skip" or "stop", not {answer!r}'
@@ -127,10 +135,15 @@ class Definition(Generic[T]):
         return answer
 
     async def run_clear(self, target: T, failures: list[Exception]) -> None:
-        """What it raises is also added to `failures`, to be told from the checkpoint's errors."""
+        """Call `clear`, if there is one.
+
+        An error of `clear` is added to `failures` as well as raised, so that the caller can tell it
+        from an error of the checkpoint's store.
+        """
         try:
             if self.clear:
-                if not inspect.isawaitable(clearing := self.clear(target)):
+                clearing = self.clear(target)
+                if not inspect.isawaitable(clearing):
                     raise InvalidInput("clear must be an async function; write `async def`")
                 await clearing
         except Exception as error:
@@ -138,6 +151,7 @@ class Definition(Generic[T]):
             raise
 
     async def first_checkpoint(self, session: Session) -> StoredCheckpoint:
+        """The checkpoint from which a new or a reset projection begins, as `start` says."""
         start = self.start if isinstance(self.start, Position) else None
         sequence = session.stream.check_position(start)
         head, newest = await session.head(">", session.deadline())
@@ -159,7 +173,11 @@ class Definition(Generic[T]):
         )
 
     async def _last_event(self, session: Session, head: int) -> LastEvent | None:
-        """The newest of its own stores, since a purge may take another's without waiting."""
+        """The newest event of the projection's own stores, or `None` if that is not certain.
+
+        Another store's event would not do: a purge may delete it without waiting for this
+        projection.
+        """
         heads = await session.heads(self.filters, session.deadline())
         sequence, record = max(heads, key=lambda each: each[0])
         if record is None:
@@ -177,7 +195,10 @@ def check_size(name: str, value: int) -> int:
 def check_function(
     name: str, function: Callable[..., object], *parameters: str, kind: str = "an async"
 ) -> None:
-    """Left to the run, such a mistake would be a failure that is retried for ever."""
+    """Raise `InvalidInput` unless `function` can be called with these parameters.
+
+    Were such a mistake first met in the run, it would be a failure that is retried for ever.
+    """
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters)
     except ValueError:

@@ -1,9 +1,10 @@
-"""Running one job: a step round the handler, and what follows if that fails."""
+"""Running one job: calling the handler within a step, and what follows if that fails."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic, time_ns
 from typing import Any
 
@@ -28,11 +29,13 @@ from natsoc._time import AFTER_HANDLER_FAILURE
 _TRANSACTION_SECONDS = 0.25
 """While a projection is behind, one SQL transaction takes further commits for this long."""
 _STEP_SECONDS = 0.02
-"""A handler that never awaits holds the event loop for a step."""
+"""Outside SQL, a step ends after this long, since a handler that never awaits blocks the loop."""
 
 
 @dataclass(slots=True)
 class Delivery:
+    """Runs one job, and tells the schedule how it ended."""
+
     term: Term
     handler: Handler[Any]
     job: Job
@@ -43,11 +46,15 @@ class Delivery:
             return
         if job.track.stuck and self.term.definition.is_personal:
             with suppress(NatsocError):  # A key may have been restored or destroyed since.
-                items = [item for items in job.rounds for item in items]
+                items = list(chain.from_iterable(job.rounds))
                 await self.term.definition.unseal(self.term.session, items)
-        failure = job.failure or self.term.probation.failure_of(job) or await self._attempt()
-        if failure and job.retries and job.done and await self._widen(job.retries):
-            failure = await self._attempt() and failure
+        failure = job.failure or self.term.probation.failure_of(job)
+        if failure is None:
+            failure = await self._attempt()
+        if failure and job.retries and job.done and await self._add_rest_of_commit(job.retries):
+            second_failure = await self._attempt()
+            if not second_failure:  # Otherwise the first failure is the one to report.
+                return
         if failure:
             await self._recover(failure)
 
@@ -61,7 +68,10 @@ class Delivery:
                     return None
                 if term.probation.begin(job):
                     await term.recorder.save()
-                await (self._step_in_span() if term.session.telemetry.has_traces else self._step())
+                if term.session.telemetry.has_traces:
+                    await self._step_in_span()
+                else:
+                    await self._step()
                 self._finish()
         except (Deposed, Stopped, TargetLost):
             raise
@@ -89,7 +99,7 @@ class Delivery:
                 telemetry.received(item.record for item in self.job.given)
 
     def _rounds(self) -> Iterator[list[Item]]:
-        """As many as fit into one step."""
+        """Yield the job's rounds until the step's time is up, and count those that are done."""
         job = self.job
         health = self.term.health
         is_in_sql = self.term.state.store.transactional
@@ -107,11 +117,13 @@ class Delivery:
         term.probation.end(job)
         term.strategy.note_done()
         term.recorder.last_passed = job.rounds[job.done - 1][-1].record
-        for item in job.items_done() if job.retries else ():
-            term.health.parked_errors.pop(item.record.sequence, None)
+        if job.retries:
+            for item in job.items_done():
+                term.health.parked_errors.pop(item.record.sequence, None)
         self.handler.note_done(job)
 
     def _blame(self, error: Exception) -> Failure | None:
+        """Find the events that caused `error`. `None` if a narrower job has to be tried first."""
         state = self.term.state
         job = self.job
         suspects = job.in_hand or job.given
@@ -139,17 +151,18 @@ class Delivery:
         counts = not store.is_own_failure(as_raised(error))
         if not await term.strategy.save_failure() and store.transactional:
             counts = False  # The handler shares the database, which may be why it failed.
-        skip = not isinstance(error, ParkingFull) and (
-            await term.definition.ask_on_error(error, record, attempt) == "skip"
-        )
+        skip = False
+        if not isinstance(error, ParkingFull):
+            skip = await term.definition.ask_on_error(error, record, attempt) == "skip"
         pause = AFTER_HANDLER_FAILURE.seconds(attempt - 1)
-        self._settle(failure, Ruling(skip, counts, pause, isinstance(error, Crashed)))
+        self._settle(failure, Ruling(skip, counts, pause, is_crash=isinstance(error, Crashed)))
 
-    def _settle(self, failure: Failure, verdict: Ruling) -> None:
+    def _settle(self, failure: Failure, ruling: Ruling) -> None:
         health = self.term.health
         name = self.term.state.name
-        outcome = self.term.schedule.settle(self.job, failure, monotonic(), time_ns(), verdict)
-        for sequence in (item.record.sequence for item in failure.items):
+        outcome = self.term.schedule.settle(self.job, failure, monotonic(), time_ns(), ruling)
+        for item in failure.items:
+            sequence = item.record.sequence
             if outcome == "skipped":
                 logger.warning("projection %s skips sequence %d", name, sequence)
                 health.parked_errors.pop(sequence, None)
@@ -161,7 +174,7 @@ class Delivery:
                 logger.warning("projection %s has no room to park sequence %d", name, sequence)
 
     async def _read_parked(self, parked: ParkedEvents) -> bool:
-        """Put the event that is to be retried into the job. If that fails, the job is over."""
+        """Read the parked event that this job retries. If that fails, end the job with `False`."""
         session = self.term.session
         sequence = parked.sequences[0]
         blank = blank_record(session.stream.origin, sequence)
@@ -182,11 +195,14 @@ class Delivery:
         self.job.rounds = [items]
         return True
 
-    async def _widen(self, parked: ParkedEvents) -> bool:
-        """For a parked event whose transaction was refused as it ended: add its aggregate's other
-        events of that commit to the job, since a deferred constraint may need them together."""
+    async def _add_rest_of_commit(self, parked: ParkedEvents) -> bool:
+        """Add to a retry its aggregate's other events of the same commit. `False` if none is added.
+
+        This is for an SQL transaction that was refused as it ended, since a deferred constraint
+        may hold only for those events together.
+        """
         ((first,),) = self.job.rounds
-        rest = [n for n in parked.sequences[1:] if n <= commit_end(first.record)]
+        rest = [each for each in parked.sequences[1:] if each <= commit_end(first.record)]
         if not (rest and self.term.state.store.transactional):
             return False
         with suppress(NatsocError):
@@ -197,7 +213,7 @@ class Delivery:
         return False
 
     async def _fetch(self, parked: ParkedEvents, sequences: list[int]) -> list[Item]:
-        """None at all, if the stream lacks one."""
+        """Read these parked events. The list is empty if the stream lacks any of them."""
         session = self.term.session
         items = []
         for sequence in sequences:

@@ -27,7 +27,7 @@ def digest_of(
     revision: int,
     digest: bool,
 ) -> Callable[[], str]:
-    """Gives what the checkpoint records of the code that derives the values."""
+    """Return a function that gives the checkpoint's `digest` for the code that derives values."""
     check_count("revision", revision, least=1)
     if not isinstance(digest, bool):
         raise InvalidInput(f"digest takes True or False, not {digest!r:.60}")
@@ -45,6 +45,8 @@ def digest_of(
 
 
 class Deriving(Handler[T]):
+    """A handler that stores a value for each aggregate, and refreshes them after new code."""
+
     def __init__(
         self, term: Term, repository: Repository[Any, Any], folding: Folding[Any, Any]
     ) -> None:
@@ -52,7 +54,8 @@ class Deriving(Handler[T]):
         self._refresh: Refresh | None = None
         self._written: set[str] = set()
         """The ids whose values the present job has stored."""
-        if (stale_from := term.lease.stored.stale_from) is not None:
+        stale_from = term.lease.stored.stale_from
+        if stale_from is not None:
             self._refresh = Refresh(
                 term, repository.store, folding, self.replace, self.stored_ids, stale_from
             )
@@ -61,17 +64,21 @@ class Deriving(Handler[T]):
 
     @abstractmethod
     async def write(self, items: list[Item], target: T) -> list[Derived]:
-        """Store the values after these events, and return them: with an error, if one failed."""
+        """Store and return the values after these events. A value that failed has its `error`."""
 
     @abstractmethod
     async def replace(self, values: list[Derived], target: T, is_last: bool) -> list[Derived]:
-        """Store as many of these as can be, in any order. Returns the others, with their errors.
+        """For a refresh: store as many values as possible, in any order, and return the others.
 
-        Unless this `is_last`, other aggregates are still to come, and any value may be put off.
+        Unless `is_last`, other aggregates are still to come, so a value may also be put off and
+        returned without an error.
         """
 
     async def stored_ids(self) -> list[str]:
-        """Those that have a value, where one without an aggregate would do harm."""
+        """The ids that have a stored value, so that a refresh can drop those with no aggregate.
+
+        The list may be empty if such a left-over value does no harm.
+        """
         return []
 
     async def handle(self, job: Job, rounds: Iterator[list[Item]], target: T) -> None:
@@ -85,7 +92,9 @@ class Deriving(Handler[T]):
                     job.given = []  # No event is to blame.
                     raise value.error
                 if value.error is not None:
-                    job.in_hand = [i for i in wanted if i.record.sequence == value.sequence]
+                    job.in_hand = [
+                        item for item in wanted if item.record.sequence == value.sequence
+                    ]
                     raise value.error
             if self._refresh:
                 self._written.update(value.id for value in values)

@@ -1,11 +1,13 @@
 """A value for each aggregate, derived from its state as of the events that a term is handling.
 
-States are kept, and folded in place, so that each event is folded once. A kept state is used only
-if the next event goes on from it. If not, the aggregate's history is read again:
+States are kept in memory and folded in place, so that each event is folded once. A kept state is
+used only if the next event follows on from it. Otherwise the aggregate's history is read again.
+That happens:
 
 - after a rollback, a gap, or a takeover;
 - for an aggregate that did not fit into memory;
-- at an `Erased` whose owner's values went into the state. In a rebuild none did.
+- at an `Erased`, if personal values of its owner went into the state. In a rebuild none did, since
+  the keys are already gone.
 """
 
 import asyncio
@@ -31,23 +33,28 @@ from natsoc._log.session import Session
 from natsoc._projections.jobs import Item
 from natsoc._tasks import run_together
 
-RECENT, LONG = 25_000, 1000
-"""So many states are kept: those used last, and beyond them those that cost most to load again."""
-_LONG_HISTORY = 100
+RECENT = 25_000
+"""How many of the states that were used last are kept."""
+LONG = 1000
+"""How many further states are kept for their long histories, which cost most to load again."""
+_LONG_HISTORY = 100  # events
 _PART = 4000
+"""How many events of a history are read into memory at once."""
 _SLICE = 500
-"""So many events of a history are folded before other tasks may run."""
+"""How many events of a history are folded before other tasks may run."""
 _LOADS_AT_ONCE = 64
 
 
 class Derived(NamedTuple):
+    """One aggregate's value: a table's row, or a timer's due time."""
+
     id: str
     record: Record | None
-    """The event as of which it is. `None` if there is none, or if that is not known."""
+    """The last event that the value reflects. `None` if there is none, or it is not known."""
     value: Any = None
     """`None` if the aggregate has none: no row, or no deadline."""
     error: Exception | None = None
-    """Why there is no value."""
+    """Set if the value could not be derived, or not be stored."""
 
     @property
     def sequence(self) -> int:
@@ -60,11 +67,14 @@ class _Folded(Generic[S]):
     version: int = 0
     sequence: int = 0
     owners: frozenset[str] | None = frozenset()
-    """Those whose personal values went into the state; `None` if that is not known."""
+    """The owners whose personal values went into the state; `None` if they are not known."""
 
 
 class Folding(Generic[S, E]):
-    """One term's. It relies on getting every event in order, also those that are left out."""
+    """Folds states and derives values for one term.
+
+    It must be given every event in order, including those that are skipped or parked.
+    """
 
     def __init__(
         self,
@@ -82,67 +92,74 @@ class Folding(Generic[S, E]):
         self._knows_all = stored.sequence == 0 and not stored.ahead
         """Whether an aggregate that is not kept must be new."""
         self._parked = {each.full_id for each in stored.parked}
-        """An operator may drop one of their events, and only versions would show that."""
+        """The ids that have had parked events. An operator may drop such an event, and only a
+        gap in the versions would show that a kept state lacks it."""
 
     async def after(self, items: Sequence[Item], *, each: bool = False) -> list[Derived]:
-        """In stream order: each aggregate's value after its last event, or after `each` one.
+        """Fold these events, and return the values in stream order.
 
-        An event that is skipped is folded all the same, since the state must be the repository's.
+        Each aggregate gets one value, after its last event; or with `each`, one after every event.
+        A skipped event is folded all the same, since the state must equal the repository's.
         """
         waiting: dict[str, list[Item]] = {}
         results: list[Derived] = []
-        ended = set()
+        removed_ids = set()
         for item in items:
             id = item.aggregate[1]
             if item.parks:
                 self._parked.add(id)
             elif not is_removal(item.record):
                 waiting.setdefault(id, []).append(item)
-            elif not item.passed and (each or id not in ended):
-                ended.add(id)
+            elif not item.passed and (each or id not in removed_ids):
+                removed_ids.add(id)
                 results.append(Derived(id, item.record))
                 if not each:
                     waiting.pop(id, None)
         for id, own in list(waiting.items()):
             folded = self._find(id, own[0])
-            if rest := own if folded is None else self._advance(id, folded, own, each, results):
+            rest = own if folded is None else self._advance(id, folded, own, each, results)
+            if rest:
                 waiting[id] = rest
             else:
                 del waiting[id]
-        while waiting:
+        while waiting:  # These aggregates' histories have to be read.
             some = [waiting.popitem() for _ in range(min(len(waiting), _LOADS_AT_ONCE))]
-            rests = await run_together(self._load_and_advance(*one, each, results) for one in some)
+            loads = (self._load_and_advance(id, own, each, results) for id, own in some)
+            rests = await run_together(loads)
             waiting |= {id: rest for (id, _), rest in zip(some, rests, strict=True) if rest}
-        for id in ended:
+        for id in removed_ids:
             self._recent.pop(id, None)
             self._long.pop(id, None)
         return sorted(results, key=lambda result: result.sequence)
 
     async def as_of(self, ends: Iterable[tuple[str, int]]) -> list[Derived]:
-        """Each aggregate's value from its history up to a sequence. No state is kept."""
+        """For each id and sequence, the value from the history up to there. No state is kept."""
         ends = list(ends)
         results: list[Derived] = []
         for start in range(0, len(ends), _LOADS_AT_ONCE):
             some = ends[start : start + _LOADS_AT_ONCE]
-            results += await run_together(self._read_value(*one) for one in some)
+            results += await run_together(self._read_value(id, sequence) for id, sequence in some)
         return results
 
     def _find(self, id: str, first: Item) -> _Folded[S] | None:
-        """The state that `first` may go on from."""
+        """A kept or a new state that `first` may follow on from; `None` if a load is needed."""
         folded = self._recent.get(id) or self._long.get(id)
         if folded and id not in self._parked:
             return folded
         version = _version_of(first.record)
         if version is None:
             return self._new() if self._knows_all and id not in self._parked else None
-        return folded or (self._new() if version == 1 else None)
+        if folded:
+            return folded
+        return self._new() if version == 1 else None
 
     def _goes_on(self, folded: _Folded[S], record: Record, version: int | None) -> bool:
+        """Whether `record` can be folded into this state, without reading the history again."""
         if record.sequence <= folded.sequence:  # Its transaction was rolled back.
             return False
         if version and (version > folded.version + 1 or (version == 1 and folded.version)):
             return False
-        if folded.owners is None or folded.owners:
+        if folded.owners is None or folded.owners:  # The state may hold personal values.
             erased = self._codec.erasure_in(record)
             return not erased or (folded.owners is not None and erased.owner not in folded.owners)
         return True
@@ -156,7 +173,7 @@ class Folding(Generic[S, E]):
         results: list[Derived],
         is_loaded: bool = False,
     ) -> list[Item]:
-        """Fold `items`, and add to `results`. Returns those that need a load first."""
+        """Fold `items`, and add their values to `results`. Returns those that need a load first."""
         last = len(items) - 1
         while last >= 0 and items[last].passed:
             last -= 1
@@ -165,8 +182,10 @@ class Folding(Generic[S, E]):
             record = item.record
             try:
                 version = stored_version(record)
-                if not (is_loaded and index == 0) and not self._goes_on(folded, record, version):
-                    results += [self._value(id, folded, unused)] if unused else []
+                follows_load = is_loaded and index == 0
+                if not follows_load and not self._goes_on(folded, record, version):
+                    if unused:
+                        results.append(self._value(id, folded, unused))
                     self._forget(id)
                     return items[index:]
                 event = self._fold(id, folded, record, version, item.secrets)
@@ -213,16 +232,17 @@ class Folding(Generic[S, E]):
     async def _load(
         self, id: str, folded: _Folded[S], before: int, version: int | None
     ) -> Recorded[E] | None:
-        """Fold the events before a sequence, where there is `version`. Returns the last of them.
+        """Fold the aggregate's events before the sequence `before`, and return the last of them.
 
-        The history is read up to and with that event, since it may be an `Erased`. It raises
-        `AggregateRemoved` if there is no state there: after `Removed`, or since a purge.
+        `version` is that of the event at `before`, if known. That event is read too, since it may
+        be an `Erased`. Raises `AggregateRemoved` if the aggregate has no state there: after
+        `Removed`, or since a purge.
         """
         session = self._session
         filter = self._codec.layout.filter(id)
         history = await open_history(session, filter, session.deadline(), before - 1)
         end = version or (await history.tip()).version
-        # An `Erased` changes all that came before it, so with a keyring there is one part.
+        # An `Erased` changes all that came before it, so with a keyring the history is read whole.
         step = end + 1 if self._codec.sealing else _PART
         last = None
         for after in range(0, end, step):
@@ -254,7 +274,7 @@ class Folding(Generic[S, E]):
         version: int | None,
         secrets: Secrets | None,
     ) -> Recorded[E] | None:
-        """`None` if the event's name is ignored."""
+        """Fold one event into `folded`, and return it; or `None` if its store ignores its name."""
         codec = self._codec
         event = codec.decode(record, secrets)
         folded.version = version or folded.version + 1
@@ -288,9 +308,9 @@ class Folding(Generic[S, E]):
 
 
 class FoldingAhead(Folding[S, E]):
-    """For values that may be ahead of the checkpoint, and depend on no event, as a timer's do.
+    """For values that need only the state, and may be ahead of the checkpoint, as a timer's may.
 
-    It loads as the repository does, with snapshots, and up to the head. So even an aggregate that
+    It loads as the repository does: with snapshots, and up to the head. So even an aggregate that
     does not fit into memory is loaded only once, however far behind the term is.
     """
 
@@ -304,7 +324,7 @@ class FoldingAhead(Folding[S, E]):
         super().__init__(repository, lambda state, _: derive(state), session, stored)
         self._derive_from_state = derive
         self._ahead: dict[str, tuple[int, Derived]] = {}
-        """For each aggregate that was loaded further than it is handled: how far, and its value."""
+        """For each aggregate that was loaded beyond the term's events: how far, and its value."""
 
     async def after(self, items: Sequence[Item], *, each: bool = False) -> list[Derived]:
         known: dict[str, Derived] = {}
@@ -355,7 +375,7 @@ class FoldingAhead(Folding[S, E]):
 
 
 def _version_of(record: Record) -> int | None:
-    """A damaged one fails where the event is folded."""
+    """`None` also if the version is damaged. That error is raised when the event is folded."""
     try:
         return stored_version(record)
     except DecodeError:
@@ -363,5 +383,5 @@ def _version_of(record: Record) -> int | None:
 
 
 def _blamed(id: str, items: list[Item], error: Exception) -> list[Derived]:
-    """An error that keeps all of `items` from being folded belongs to the first that is wanted."""
+    """None of `items` can be folded. Blame the error on the first that is not skipped."""
     return [Derived(id, item.record, error=error) for item in items if not item.passed][:1]

@@ -17,21 +17,23 @@ from natsoc._projections.term import Term
 
 
 class Handler(ABC, Generic[T]):
-    """One term's."""
+    """Gives effect to one term's events."""
 
     @abstractmethod
     async def handle(self, job: Job, rounds: Iterator[list[Item]], target: T) -> None:
-        """Give effect to the events of `rounds`, but for those that have `passed` or `parks` set.
+        """Give effect to the events of `rounds`, except those that have `passed` or `parks` set.
 
-        An exception is blamed on `job.in_hand`.
+        If this raises, the events in `job.in_hand` are blamed.
         """
 
     def note_done(self, job: Job) -> None:
-        """The rounds that the job has done have taken effect for good."""
+        """Called once the job's finished rounds have taken effect for good."""
         return
 
 
 class _Calling(Handler[T]):
+    """A handler that decodes events, and calls the application's function."""
+
     def __init__(self, term: Term, handle: Callable[[Any, T], Awaitable[object]]) -> None:
         self._name = term.definition.name
         self._codecs = term.definition.codecs
@@ -40,7 +42,7 @@ class _Calling(Handler[T]):
         """Whether a call's effects stay, whatever becomes of its job."""
 
     def _decode(self, item: Item) -> Recorded[Any] | None:
-        """`None` if its name is ignored."""
+        """`None` if the event's store ignores its name."""
         record = item.record
         store, id = item.aggregate
         if (codec := self._codecs.get(store)) is None:
@@ -53,6 +55,8 @@ class _Calling(Handler[T]):
 
 
 class EachEvent(_Calling[T]):
+    """Calls the application once for each event."""
+
     def __init__(self, term: Term, handle: Callable[[Any, T], Awaitable[object]]) -> None:
         super().__init__(term, handle)
         telemetry = term.session.telemetry
@@ -83,6 +87,8 @@ class EachEvent(_Calling[T]):
 
 
 class InBatches(_Calling[T]):
+    """Calls the application with lists of up to `batch_size` events."""
+
     def __init__(self, term: Term, handle: Callable[[Any, T], Awaitable[object]]) -> None:
         super().__init__(term, handle)
         self._size = term.schedule.rules.batch_size
@@ -92,8 +98,9 @@ class InBatches(_Calling[T]):
         for items in rounds:
             for call in calls_of(items, self._size):
                 await self._handle_batch(job, call, target)
-                for item in call if self._is_final else ():
-                    item.passed = True
+                if self._is_final:
+                    for item in call:
+                        item.passed = True
 
     async def _handle_batch(self, job: Job, items: list[Item], target: T) -> None:
         events = []

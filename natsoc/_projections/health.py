@@ -1,7 +1,7 @@
 """What one run of a projection is doing, and what it is failing on.
 
-Whatever fails notes that here, and clears it when it works again. `status`, the command line and
-the checkpoint's `error` all read it from here.
+Each part of the run notes its failure here, and clears it when it works again. `status`, the
+command line and the checkpoint's `error` all get the failure from here.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ State = Literal["stopped", "standby", "working", "failing", "lost"]
 
 
 class Outage(Enum):
-    """What can fail apart from the work itself. The checkpoint is not told of it."""
+    """What can fail apart from the work on events. The checkpoint does not record an outage."""
 
     TERM = auto()
     STREAM = auto()
@@ -25,13 +25,13 @@ class Outage(Enum):
 class Failing(NamedTuple):
     error: Exception
     stuck: Stuck | None
-    """Where, if the failure is over a message or an aggregate."""
+    """The message or the aggregate that the failure is about, if any."""
     since: float
-    """On a steady clock."""
+    """When the failure began, on the monotonic clock."""
 
 
 class Health:
-    """Each run has its own, since a cancelled one can still be ending when the next begins."""
+    """Each run has its own, since a cancelled run can still be ending when the next begins."""
 
     def __init__(self) -> None:
         self.is_working = False
@@ -39,7 +39,7 @@ class Health:
         self.is_lost = False
         self.parked_errors: dict[int, Exception] = {}  # by sequence
         self._failing: dict[object, Failing] = {}
-        """By what fails: a track of events, a chore, or an `Outage`. The oldest comes first."""
+        """By what fails, oldest first: a `Track`, a refresh, a timer's aggregate or an `Outage`."""
         self._has_failed = asyncio.Event()
 
     @property
@@ -52,13 +52,14 @@ class Health:
 
     @property
     def failure(self) -> Failing | None:
-        """The one to show."""
+        """The failure to show: the oldest of the work, or else the oldest outage."""
         return self.failure_of_work() or next(iter(self._failing.values()), None)
 
     def failure_of(self, what: object) -> Failing | None:
         return self._failing.get(what)
 
     def failure_of_work(self, but: object = None) -> Failing | None:
+        """The oldest failure that is no outage, leaving out that of `but`."""
         for what, failing in self._failing.items():
             if what is not but and not isinstance(what, Outage):
                 return failing
@@ -73,7 +74,7 @@ class Health:
         self._failing.pop(what, None)
 
     def end_term(self) -> None:
-        """The next term meets its failures anew. Why the last ones ended still counts."""
+        """Forget the term's failures, which the next term meets anew. Only `Outage.TERM` stays."""
         self.is_working = False
         self.parked_errors.clear()
         self._failing = {what: each for what, each in self._failing.items() if what is Outage.TERM}
@@ -84,7 +85,8 @@ class Health:
             if oldest is None:
                 self._has_failed.clear()
                 await self._has_failed.wait()
-            elif (left := oldest.since + seconds - monotonic()) > 0:
-                await asyncio.sleep(left)
-            else:
+                continue
+            seconds_left = oldest.since + seconds - monotonic()
+            if seconds_left <= 0:
                 return
+            await asyncio.sleep(seconds_left)

@@ -17,9 +17,9 @@ class Intake:
     def __init__(self, term: Term) -> None:
         self.source = CommitSource(term.state, term.leg)
         self.has_read = False
-        """Only a read shows that the checkpoint is of this history."""
+        """No job starts before a read, which shows that the checkpoint fits the stream."""
         self.gap: HistoryLost | None = None
-        """It ends the term once all that came before it is finished."""
+        """A loss in the stream. It ends the term once every event before it is finished."""
         self._term = term
         self._stores = [
             (store, codec.layout.find_id, codec.layout.id_of)
@@ -27,7 +27,7 @@ class Intake:
         ]
         self._room = asyncio.Event()
         self._page: CommitPage | None = None
-        """It is kept if its keys cannot be fetched, since the source has moved on."""
+        """The page in hand, kept if its keys cannot be fetched, as the source has moved on."""
 
     def note_room(self) -> None:
         if self._term.strategy.has_room:
@@ -78,8 +78,10 @@ class Intake:
         term.health.note(Outage.STREAM, error)
 
     async def _read_page(self) -> bool:
-        """Whether there was anything new."""
-        page = self._page = self._page or await self.source.next()
+        """Add the next page to the schedule. Returns whether there was one."""
+        if self._page is None:
+            self._page = await self.source.next()
+        page = self._page
         if page:
             items = self._items_in(page)
             await self._term.definition.unseal(self._term.session, items)
@@ -96,13 +98,16 @@ class Intake:
                     items.append(Item(record, (store, id_of(match)), before))
                     break
         until = self._term.leg.until
-        return items if until is None else [i for i in items if i.record.sequence <= until]
+        if until is None:
+            return items
+        return [item for item in items if item.record.sequence <= until]
 
     async def _add(self, items: list[Item], page: CommitPage) -> None:
-        """In parts of whole commits, where there is no room for all."""
+        """Add the items to the schedule: in several parts of whole commits, if room is short."""
         schedule = self._term.schedule
         await self._wait_for_room()
-        while len(items) > (cut := schedule.room):
+        while len(items) > schedule.room:
+            cut = schedule.room
             while cut < len(items) and items[cut].before is items[cut - 1].before:
                 cut += 1
             if cut == len(items):

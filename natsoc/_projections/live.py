@@ -1,4 +1,9 @@
-"""What running projections tell other processes over plain NATS. Any of it may be lost."""
+"""What running projections tell other processes over plain NATS, where any message may be lost.
+
+The subjects begin with `_natsoc-live.<stream>.`. A worker answers requests for its status and its
+checkpoint, and takes an operator's orders. It also announces news, so that waiters and standbys
+need not wait for their next poll.
+"""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,6 +22,8 @@ from natsoc._tasks import clean_up
 
 
 class Report(BaseModel):
+    """A projection's status, as a worker sends it or as its checkpoint shows it."""
+
     name: str
     worker: str | None
     state: str
@@ -27,17 +34,17 @@ class Report(BaseModel):
     warning: str | None
     is_durable: bool = True
     stores: tuple[str, ...] = ()
-    """The names of those that it reads; none if that is not known."""
+    """The names of the stores that it reads. Empty if they are not known."""
     filters: tuple[str, ...] = ()
     reached: int | None = None
-    """The sequence up to which it has handled or parked the events of them all."""
+    """The sequence up to which it has handled or parked the events of all those stores."""
     first_parked: tuple[int, ...] = ()
     """The sequence of each aggregate's first parked event."""
     first_head: int = 0
 
     @classmethod
     def of_checkpoint(cls, name: str, stored: StoredCheckpoint | None) -> Self:
-        """For a projection that nobody runs."""
+        """The report of a projection that nobody runs. A worker adds its own fields to this."""
         if stored is None:
             return cls(
                 name=name,
@@ -71,9 +78,10 @@ def _catching_up(stored: StoredCheckpoint) -> list[Place]:
 
 
 def _describe_backlog(name: str, stored: StoredCheckpoint) -> str | None:
-    """What the checkpoint's position does not show."""
+    """A warning of unfinished work that the checkpoint's position does not show, if any."""
     behind = [place.store for place in _catching_up(stored)]
-    if stores := [*stored.late_stores, *behind]:
+    stores = [*stored.late_stores, *behind]
+    if stores:
         return f"projection {name} has not handled the earlier events of {' and '.join(stores)}"
     if stored.stale_from is not None:
         return f"the code of {name} has changed, and it has yet to refresh some aggregates"
@@ -97,24 +105,25 @@ class Worker(Protocol):
 
 
 def _subject(session: Session, suffix: str) -> str | None:
+    """`None` if the stream would store a message on that subject."""
     subject = f"_natsoc-live.{session.stream.name}.{suffix}"
     return None if session.stream.captures(subject) else subject
 
 
 def announce(state: ProjectionState, news: Literal["moved", "free", "standby"]) -> None:
-    """The checkpoint has moved; the lease is free; or this process would take over."""
+    """Tell others that the checkpoint has moved, the lease is free, or this process stands by."""
     if subject := _subject(state.session, f"{news}.{state.name}"):
         state.session.notify(subject, b"")
 
 
 async def listen(state: ProjectionState, on_move: Callable[[], None]) -> None:
-    """For as long as the log is connected."""
+    """Call `on_move` at each announced move of the checkpoint, while the log is connected."""
     if subject := _subject(state.session, f"moved.{state.name}"):
         await state.session.subscribe(subject, lambda *_: on_move())
 
 
 async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[], Awaitable[None]]:
-    """Until the result is called."""
+    """Answer other processes on behalf of `worker`. Returns the function that ends this."""
     session = state.session
 
     def status(_: bytes) -> bytes:
@@ -125,7 +134,7 @@ async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[]
             "worker": worker.owner,
             "state": worker.health.state,
             "error": None if error is None else describe_error(error),
-            "stuck": failing and failing.stuck,
+            "stuck": failing.stuck if failing else None,
             "is_durable": state.store.durable,
         }
         return report.model_copy(update=own).model_dump_json().encode()
@@ -175,7 +184,9 @@ def _replying(session: Session, answer: Callable[[bytes], bytes]) -> Callable[..
         is_safe = (
             0 < len(reply) < 500 and address[0] != "$" and not session.stream.captures(address)
         )
-        if is_safe and (text := answer(data)):
+        if not is_safe:
+            return
+        if text := answer(data):
             session.notify(address, text)
 
     return receive
@@ -183,8 +194,11 @@ def _replying(session: Session, answer: Callable[[bytes], bytes]) -> Callable[..
 
 async def survey(session: Session, seconds: float) -> list[Report]:
     """The reports of all the projections on this stream that answer within `seconds`."""
-    subject, reports = _subject(session, "status"), []
-    for data in await session.ask_everyone(subject, seconds) if subject else ():
+    subject = _subject(session, "status")
+    if subject is None:
+        return []
+    reports = []
+    for data in await session.ask_everyone(subject, seconds):
         with suppress(ValidationError):
             reports.append(Report.model_validate_json(data))
     return reports
@@ -193,23 +207,28 @@ async def survey(session: Session, seconds: float) -> list[Report]:
 async def ask_for_checkpoint(
     session: Session, name: str, seconds: float
 ) -> StoredCheckpoint | None:
-    """From the worker that holds the lease, if it answers."""
-    subject = _subject(session, f"parked.{name}")
-    data = subject and await session.ask_anyone(subject, b"", seconds)
+    """The checkpoint as the worker that holds the lease has it; `None` if none answers."""
+    data = await _ask(session, f"parked.{name}", b"", seconds)
     return StoredCheckpoint.from_bytes(name, data, 0) if data else None
 
 
 async def ask_to_skip(session: Session, name: str, sequence: int, seconds: float) -> bool:
     """Whether the worker has taken the request. Only the checkpoint shows that it is done."""
-    subject, token = _subject(session, f"skip.{name}"), str(session.position(sequence))
-    return bool(subject and await session.ask_anyone(subject, token.encode(), seconds))
+    token = str(session.position(sequence))
+    return bool(await _ask(session, f"skip.{name}", token.encode(), seconds))
 
 
 async def give_order(
     session: Session, name: str, action: OrderKind, order: Order
 ) -> OrderReply | None:
-    """`None` if the worker does not answer."""
-    subject = _subject(session, f"{action}.{name}")
+    """Send an order once, and return the worker's reply; `None` if it does not answer."""
     body = order.model_dump_json().encode()
-    data = subject and await session.ask_anyone(subject, body, session.max_silence)
+    data = await _ask(session, f"{action}.{name}", body, session.max_silence)
     return OrderReply.model_validate_json(data) if data else None
+
+
+async def _ask(session: Session, suffix: str, body: bytes, seconds: float) -> bytes | None:
+    subject = _subject(session, suffix)
+    if subject is None:
+        return None
+    return await session.ask_anyone(subject, body, seconds)

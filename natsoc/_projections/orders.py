@@ -29,7 +29,7 @@ class OrderReply(BaseModel):
 
 @dataclass(slots=True)
 class Orders:
-    """Those that one run is given."""
+    """Carries out the orders that one run is given."""
 
     session: Session
     worker: str
@@ -38,7 +38,7 @@ class Orders:
     _tasks: "dict[str, asyncio.Task[str | None]]" = field(default_factory=dict)  # by id
 
     def answer(self, action: OrderKind, data: bytes) -> bytes:
-        """Nothing, for an order to another worker."""
+        """Start a new order, and reply how it stands. An order to another worker is ignored."""
         try:
             order = Order.model_validate_json(data)
         except ValidationError:

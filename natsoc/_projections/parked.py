@@ -17,9 +17,10 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Parked:
-    """An aggregate that has had `count` events parked, `since` a time.
+    """An aggregate that has `count` parked events, and has had some `since` the given time.
 
-    `position`, `error` and `attempts` are those of the first, which holds back the others.
+    `position`, `error` and `attempts` are those of the first parked event, which holds back the
+    others.
     """
 
     store: str
@@ -33,7 +34,7 @@ class Parked:
 
 
 def list_parked(session: Session, stored: StoredCheckpoint | None) -> list[Parked]:
-    """In stream order."""
+    """The checkpoint's parked aggregates, in stream order."""
     return [
         Parked(
             store=each.store,
@@ -56,19 +57,22 @@ async def skip_parked(
     is_parked: Callable[[], Awaitable[bool]],
     drop_here: Callable[[int], bool] = lambda _: False,
 ) -> None:
-    """Return once the checkpoint no longer has it as parked.
+    """Have the worker drop a parked event, and return once the checkpoint shows that it has.
 
-    The request is repeated, since a worker that has taken it may be replaced before it stores that.
+    The request is repeated, since a worker that has taken it may be replaced before it stores the
+    change. `drop_here` tries a worker in this process first.
     """
-    deadline, taken = session.deadline(), False
+    deadline = session.deadline()
+    is_taken = False
     while await is_parked():
         if deadline.passed:
             why = "has not yet, as its handler or checkpoint is slow; it may still do so"
             raise Unavailable(
                 f"the worker of projection {name} was asked to skip sequence {sequence}, and {why}"
-                if taken
+                if is_taken
                 else f"no worker of projection {name} answers; start one, and skip it again"
             )
         patience = min(session.max_silence, deadline.remaining)
-        taken |= drop_here(sequence) or await live.ask_to_skip(session, name, sequence, patience)
+        if drop_here(sequence) or await live.ask_to_skip(session, name, sequence, patience):
+            is_taken = True
         await asyncio.sleep(_POLL_SECONDS)

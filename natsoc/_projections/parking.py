@@ -1,4 +1,4 @@
-"""What is parked, as an immutable value, and how much may be."""
+"""The parked events of a projection, as an immutable value, and the limits on them."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ AggregateKey = tuple[str, str]
 _ERROR_BYTES = 300
 _AGGREGATE_BYTES = _ERROR_BYTES + 125
 _SEQUENCE_BYTES = 23
-"""With its event's short id."""
+"""What each parked event adds to the checkpoint: its sequence and its short id."""
 
 
 class ParkingLimits(NamedTuple):
@@ -26,7 +26,7 @@ class ParkingLimits(NamedTuple):
 
 
 class Reason(NamedTuple):
-    """Why an event is parked. One that only waits behind another has none yet."""
+    """Why an event is parked. The fields are empty if it only waits behind another event."""
 
     error: str = ""
     attempts: int = 0
@@ -35,9 +35,13 @@ class Reason(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Parking:
+    """All that is parked. Each change returns a new value, so a change can be tried out."""
+
     by_aggregate: Mapping[AggregateKey, ParkedEvents] = field(default_factory=dict)
     count: int = 0
+    """How many events are parked."""
     _size: int = 0
+    """The bytes that the aggregates may take in the checkpoint, without their sequences."""
 
     @classmethod
     def of(cls, stored: Iterable[ParkedEvents]) -> "Parking":
@@ -87,12 +91,15 @@ class Parking:
         return self._put(key, replace(self.by_aggregate[key], **shortened._asdict()))
 
     def _put(self, key: AggregateKey, new: ParkedEvents | None) -> "Parking":
-        entries, old = dict(self.by_aggregate), self.by_aggregate.get(key)
+        entries = dict(self.by_aggregate)
+        count = self.count
+        if old := entries.get(key):
+            count -= len(old.sequences)
         if new:
             entries[key] = new
+            count += len(new.sequences)
         else:
             del entries[key]
-        count = self.count + len(new.sequences if new else ()) - len(old.sequences if old else ())
         added = len(entries) - len(self.by_aggregate)
         return Parking(entries, count, self._size + added * _size_of(key))
 

@@ -19,13 +19,16 @@ from natsoc._projections.term import Term
 class Projection(Runnable, Generic[T]):
     """Feeds the events of `stores`, in stream order, to `await handle(event, target)`.
 
-    The checkpoint decides `target` and the guarantee. `None`: in memory, exactly once.
-    `KvCheckpoint()`: at least once. `SqlCheckpoint(engine)`: exactly once, with a connection.
-    `LogCheckpoint(log)`: exactly once, with a unit of work.
+    `checkpoint` decides what `target` is, and how often an event takes effect:
 
-    Up to `concurrency` aggregates are handled at once, each in its own order. With `batch_size`
-    the handler gets a list of up to so many events. An event that has failed `park_after` times is
-    parked, with its aggregate's later ones, while all others go on.
+    - `None`: the model is in memory. Exactly once, and `target` is `None`.
+    - `KvCheckpoint()`: at least once, and `target` is `None`.
+    - `SqlCheckpoint(engine)`: exactly once, and `target` is a database connection.
+    - `LogCheckpoint(log)`: exactly once, and `target` is a unit of work.
+
+    Up to `concurrency` aggregates are handled at once, each in its own order. With `batch_size`,
+    the handler gets lists of up to that many events. An event that has failed `park_after` times is
+    parked, along with its aggregate's later events, while all other aggregates go on.
     """
 
     @overload
@@ -112,7 +115,9 @@ class Projection(Runnable, Generic[T]):
         park_after: int | None = None,
     ) -> None:
         name = check_name("projection", name)
-        codecs = [check_store(s)._codec for s in stores] if isinstance(stores, Sequence) else []
+        codecs = []
+        if isinstance(stores, Sequence):
+            codecs = [check_store(store)._codec for store in stores]
         if not codecs or any(store.log is not stores[0].log for store in stores):
             raise InvalidInput(f"projection {name} needs a list of one or more stores on one log")
         if not isinstance(checkpoint, Checkpoint | None):
@@ -139,15 +144,16 @@ class Projection(Runnable, Generic[T]):
         self._handle = handle
 
     async def parked(self) -> list[Parked]:
-        """One for each aggregate that has parked events, in stream order."""
+        """Return a `Parked` for each aggregate that has parked events, in stream order."""
         session = self._bind()[0].session
         return list_parked(session, await self._read_checkpoint(session.deadline()))
 
     async def skip(self, position: Position) -> None:
         """Have the worker drop the event at `position` for good, if it is still parked.
 
-        It returns when that is done, or from a handler at once. `Unavailable` means that no worker
-        has done it in time, though a busy one still may.
+        It returns once the event is dropped; called from the projection's own handler, it returns
+        at once. It raises `Unavailable` if no worker has dropped the event in time, though a busy
+        one still may.
         """
         if position is None:
             raise InvalidInput("skip takes the position of a parked event, not None")

@@ -23,13 +23,15 @@ from natsoc._telemetry import logger
 from natsoc._time import AFTER_HANDLER_FAILURE, RetryLoop
 
 _PAUSE_SECONDS = 0.005
-"""Between two writes of a checkpoint that lists unfinished events, which can be many."""
+"""The pause between two writes of a checkpoint that lists unfinished events, which can be many."""
 _IDEMPOTENT_PAUSE_SECONDS = 0.05
-"""Between two writes while events are waiting, if a crash can repeat them at no cost."""
+"""The pause between two writes while events are waiting, if repeating them would do no harm."""
 
 
 @dataclass(slots=True)
 class Recorder:
+    """Works out the checkpoint's fields from the schedule, and writes them under the lease."""
+
     state: ProjectionState
     health: Health
     lease: Lease
@@ -38,13 +40,14 @@ class Recorder:
     probation: Probation
     landmarks: Landmarks
     details: Callable[[], Mapping[str, Any]] = dict
-    """Further fields, to be stored with the progress."""
+    """Gives further fields to store with the progress. A refresh sets it."""
     wanted: asyncio.Event = field(default_factory=asyncio.Event)
-    """Asks `keep_saving` for a write."""
+    """Set it to ask `keep_saving` for a write."""
     last_passed: Record | None = None
-    """What `on_error` is shown for a write that fails outside a job."""
+    """The last message dealt with. `on_error` is shown it if a write fails outside any job."""
 
     def progress(self, job: Job | None = None) -> dict[str, Any]:
+        """The fields that say how far the term has got, counting the rounds that `job` has done."""
         position, ahead, parked = self.schedule.progress(time_ns(), job)
         fields: dict[str, Any] = {"parked": parked, "attempts": self.schedule.attempts(job)}
         if self.leg.until is None:
@@ -72,14 +75,15 @@ class Recorder:
         return LastEvent(newest.sequence, event_id(newest))
 
     def changes(self, job: Job | None = None) -> dict[str, Any]:
-        """The checkpoint's fields as they are now, or will be if `job` succeeds."""
-        if failing := self.health.failure_of_work(but=job and job.track):
+        """`progress`, with the fields that show a failure. `job` is taken to have succeeded."""
+        failing = self.health.failure_of_work(but=job.track if job else None)
+        if failing:
             error = describe_error(failing.error)
             return self.progress(job) | {"state": "failing", "error": error, "stuck": failing.stuck}
         return self.progress(job) | {"state": "", "error": "", "stuck": None}
 
     async def save(self) -> None:
-        """Does nothing if all is stored, and the lease is not in doubt."""
+        """Write the checkpoint, unless it is up to date and the lease is not overdue."""
         await self.lease.update(self.changes, only_if_new=True)
         self.health.clear(Outage.CHECKPOINT)
 
@@ -96,7 +100,7 @@ class Recorder:
         return True
 
     async def keep_saving(self, on_save: Callable[[], None]) -> None:
-        """For all that no job's own step stores."""
+        """Write the checkpoint whenever that is `wanted`, for progress that no step stores."""
         retries = RetryLoop(AFTER_HANDLER_FAILURE)
         async for failures in retries:
             if not failures:
@@ -105,9 +109,8 @@ class Recorder:
             before = self.lease.stored
             try:
                 # A write to a bucket may be cancelled, and must go on while `stop` waits.
-                async with (
-                    self.state.step_lock if self.state.store.transactional else nullcontext()
-                ):
+                lock = self.state.step_lock if self.state.store.transactional else nullcontext()
+                async with lock:
                     await self.save()
             except (Deposed, TargetLost):
                 raise

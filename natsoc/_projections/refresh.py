@@ -1,11 +1,11 @@
-"""Going over every aggregate again after the code has changed, in place and beside new events.
+"""Deriving every aggregate's value again after the code has changed, while new events go on.
 
-It goes through the ids in their order, a few at a time, and the checkpoint's `stale_from` says how
-far it has got. Each value is computed as of the checkpoint, while new events go on. It is then
-stored between two jobs, unless one of them has stored a newer value meanwhile.
+A refresh goes through the ids in order, a few at a time, and the checkpoint's `stale_from` says how
+far it has got. Each value is computed as of the checkpoint. It is then stored between two jobs,
+unless a job has stored a newer value meanwhile.
 
-Aggregates that fail are put aside until the end, and then tried together: their new values may
-only have clashed with old ones, as in a unique column. Only then does a failure count.
+Aggregates that fail are put aside until the end, and are then tried together, since their new
+values may only have clashed with old ones, as in a unique column. Only then does a failure count.
 """
 
 import math
@@ -33,7 +33,7 @@ _AT_ONCE = 256
 
 
 class Refresh:
-    """One term's chores."""
+    """One term's part of a refresh. The runner drives it through the `Chores` protocol."""
 
     def __init__(
         self,
@@ -51,17 +51,17 @@ class Refresh:
         self._stored_ids = stored_ids
         self._stale_from = stale_from
         self._ids: list[str] | None = None
-        """Once they are listed: from the first that is stale on, in falling order."""
+        """The ids from the first stale one on, in falling order. `None` until they are listed."""
         self._stale: set[str] = set()
         self._untried: list[str] = []  # in falling order
         self._attempts: dict[str, int] = {}
-        """Of those that are put aside. The one that has waited longest comes first."""
+        """The attempts of each id that is put aside. The one that has waited longest is first."""
         self._failures = 0  # in a row
         self._due = -math.inf
         logger.info("%s is refreshed, since its code has changed", term.definition.title)
 
     def details(self) -> dict[str, object]:
-        """The checkpoint's fields."""
+        """The checkpoint's fields that say how far the refresh has got."""
         if self._ids is None:
             return {"stale_from": self._stale_from}
         while self._ids and self._ids[-1] not in self._stale:
@@ -71,7 +71,7 @@ class Refresh:
         return {"stale_from": None, "is_of_a_copy": False}
 
     def note_fresh(self, ids: Iterable[str]) -> None:
-        """Today's code has stored their values."""
+        """Note that the present code has stored the values of these ids."""
         self._stale.difference_update(ids)
 
     @property
@@ -86,9 +86,12 @@ class Refresh:
 
     async def _go_on(self) -> None:
         term = self._term
-        failure: tuple[Exception, Stuck | None] | None
+        failure: tuple[Exception, Stuck | None] | None = None
         try:
-            failure = await (self._list() if self._ids is None else self._refresh_some())
+            if self._ids is None:
+                await self._list()
+            else:
+                failure = await self._refresh_some()
         except (Deposed, Stopped):
             raise
         except Exception as error:
@@ -120,6 +123,7 @@ class Refresh:
         self._untried = self._ids.copy()
 
     async def _refresh_some(self) -> tuple[Exception, Stuck] | None:
+        """Refresh the next few ids, or at the end those put aside. Returns the first failure."""
         if self._untried:
             failed = await self._refresh(self._untried[-_AT_ONCE:])
             del self._untried[-_AT_ONCE:]
@@ -127,11 +131,14 @@ class Refresh:
             return None
         self._attempts = {id: count for id, count in self._attempts.items() if id in self._stale}
         failed = await self._refresh(list(self._attempts)[:LOOK_AHEAD])
-        failures = [failure for each in failed if (failure := await self._recover(each))]
+        failures = []
+        for each in failed:
+            if failure := await self._recover(each):
+                failures.append(failure)
         return failures[0] if failures else None
 
     async def _refresh(self, ids: list[str]) -> list[Derived]:
-        """Returns those that have failed."""
+        """Derive and store the values of these ids. Returns the values that have failed."""
         term = self._term
         stored = term.lease.stored
         ends = {each.full_id: each.sequences[0] - 1 for each in stored.parked}
@@ -139,7 +146,11 @@ class Refresh:
         return await self._store_values(await self._folding.as_of(wanted))
 
     async def _store_values(self, values: list[Derived]) -> list[Derived]:
-        """A transaction can also fail as a whole, as on a deferred constraint."""
+        """Store the values, and return those that have failed.
+
+        A transaction can also fail as a whole, as on a deferred constraint. For ids that were put
+        aside, the values are then tried in halves, to find the one at fault.
+        """
         term = self._term
         try:
             return await self._step(values)
@@ -167,19 +178,24 @@ class Refresh:
         return failed
 
     async def _recover(self, failed: Derived) -> tuple[Exception, Stuck] | None:
-        """As for an event. Returns the failure, unless the aggregate is skipped or parked."""
+        """Deal with a failed value as with a failed event: log it, and ask `on_error`.
+
+        Returns the failure, or `None` if the aggregate is skipped or parked.
+        """
         assert failed.error is not None
         term = self._term
         definition = term.definition
         id = failed.id
         error = keepable(failed.error)
-        attempt = self._attempts[id] = self._attempts.pop(id) + 1
+        attempt = self._attempts.pop(id) + 1
+        self._attempts[id] = attempt  # It goes to the end of the queue.
         why = describe_error(error)
         trace = error if attempt == 1 else None
         where = f"{definition.title} failed to refresh {quoted(id)}"
         logger.error("%s, attempt %d: %s", where, attempt, why, exc_info=trace)
         stuck = Stuck(0, self._store._layout.filter(id), time_ns())
-        if (earlier := term.health.failure_of(self)) and earlier.stuck:
+        earlier = term.health.failure_of(self)
+        if earlier and earlier.stuck:
             stuck = Stuck(0, stuck.subject, earlier.stuck.since)
         record = failed.record or await self._newest_handled(id)
         if record is None or isinstance(failed.error, Unavailable):
@@ -192,7 +208,10 @@ class Refresh:
         return None
 
     async def _newest_handled(self, id: str) -> Record | None:
-        """For an aggregate that cannot be loaded. A later event would meet that failure itself."""
+        """The event to blame for an aggregate that cannot be loaded: its newest.
+
+        `None` if that event is beyond the checkpoint, since its own job will meet the failure.
+        """
         session = self._term.session
         with suppress(NatsocError):
             sequence, record = await session.head(
@@ -202,7 +221,10 @@ class Refresh:
         return None
 
     def _park(self, id: str, record: Record, reason: Reason) -> bool:
-        """Park its last event, unless one is parked: a retry of that stores the value."""
+        """Park the aggregate's last event if `park_after` says so. Returns whether one is parked.
+
+        Nothing more is needed then, since the retry of a parked event stores the value.
+        """
         term = self._term
         park_after = term.definition.park_after
         key = self._store.name, id

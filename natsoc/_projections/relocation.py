@@ -1,7 +1,8 @@
 """Moving a checkpoint to a copy of its stream, in which the same events have other sequences.
 
-The checkpoint names the newest event that is finished, and the earlier ones that are not. Each is
-found by its id. One that an earlier release wrote names none, and is matched by its time.
+The checkpoint names the newest finished event, and the earlier events that are parked or
+unfinished. The copy is read from its start, and each of them is found by its id. A checkpoint that
+an earlier release wrote has no ids, so its last event is found by its time.
 """
 
 from collections.abc import AsyncIterator
@@ -24,10 +25,11 @@ from natsoc._format.record import Record, original_time, stored_time, was_ingest
 from natsoc._format.tokens import Position
 from natsoc._log.session import Replaced, Session
 from natsoc._projections.definition import Definition
-from natsoc._projections.stores import lagging
+from natsoc._projections.stores import end_of, lagging
 
 
 async def is_in_place(session: Session, stored: StoredCheckpoint) -> bool:
+    """Whether the checkpoint is of this stream's present history, and so needs no move."""
     if not session.stream.origin.owns(Position.parse(stored.position)):
         return False
     try:
@@ -41,7 +43,7 @@ async def is_in_place(session: Session, stored: StoredCheckpoint) -> bool:
 async def relocated(
     definition: Definition[Any], session: Session, old: StoredCheckpoint
 ) -> StoredCheckpoint:
-    """`old`, with the sequences that its events have in this stream."""
+    """Return `old` with the sequences that its events have in this stream."""
     search = _PlaceSearch(definition.title, session, old)
     if any(place.store in old.stores for place in lagging(definition, old)):
         raise search.refusal("was still catching up on a store that was added")
@@ -67,13 +69,15 @@ async def relocated(
 
 @dataclass(slots=True)
 class _PlaceSearch:
+    """Finds the events that an old checkpoint names in a copy of its stream."""
+
     title: str
     session: Session
     old: StoredCheckpoint
     _open: dict[int, Record] = field(default_factory=dict)
     """The parked and unfinished events, by their old sequences. The copy may lack some."""
     _store_ends: dict[str, int] = field(default_factory=dict)
-    """By its id, where the last event from before a store was dropped is now."""
+    """For each dropped store, the new sequence of the event at which it was dropped, by id."""
 
     def refusal(self, why: str) -> HistoryLost:
         return HistoryLost(
@@ -82,7 +86,7 @@ class _PlaceSearch:
         )
 
     async def run(self) -> Record | None:
-        """The newest finished event; `None` if it has not got past the beginning."""
+        """Find the newest finished event in the copy; `None` if no event was finished."""
         old = self.old
         if old.last_event == BEGINNING or not (old.sequence or old.ahead):
             return None
@@ -93,7 +97,7 @@ class _PlaceSearch:
                     return record
             id = old.last_event.id
             raise self.refusal(f"last handled the event {id!r:.80}, which stream {stream} lacks")
-        time = old.ahead.time if old.ahead else old.time
+        time = end_of(old).time
         matches = [each async for each, _ in self._read() if _is_copy_from(each, time)]
         if not matches:
             raise self.refusal(f"last passed a message that stream {stream} has no copy of")
@@ -103,6 +107,7 @@ class _PlaceSearch:
         return matches[-1]
 
     def placed_after(self, last: Record, new: StoredCheckpoint) -> StoredCheckpoint:
+        """Return `new`, moved to just after `last`, with the old parked and unfinished events."""
         old = self.old
         unfinished = self._found(old.ahead.unfinished if old.ahead else ())
         position = last.sequence
@@ -133,13 +138,13 @@ class _PlaceSearch:
         return replace(parked, sequences=sequences) if sequences else None
 
     def _place_of(self, old: Place, position: int) -> Place:
-        """Of a store that was dropped. In doubt, none of its events is handled a second time."""
+        """The new place of a dropped store. If in doubt, it errs towards repeating no event."""
         if old.event == "":
             return Place(old.store, 0, event="")
         return Place(old.store, self._store_ends.get(old.event or "", position), event=old.event)
 
     async def _read(self) -> AsyncIterator[tuple[Record, str]]:
-        """Each message with its id. It notes the others that the checkpoint names as it goes."""
+        """Yield each message with its id, and note the other events that the checkpoint names."""
         session = self.session
         wanted = {id: sequence for sequence, id in self.old.open_ids().items()}
         store_ends = {place.event for place in self.old.behind}
@@ -147,8 +152,10 @@ class _PlaceSearch:
         while page := await scan.page(session.deadline()):
             for record in page:
                 id = event_id(record)
-                if wanted and (sequence := wanted.get(short_id(id))):
-                    self._open[sequence] = record
+                if wanted:
+                    sequence = wanted.get(short_id(id))
+                    if sequence:
+                        self._open[sequence] = record
                 if id in store_ends:
                     self._store_ends[id] = record.sequence
                 yield record, id

@@ -6,12 +6,16 @@ from collections.abc import Iterable
 from natsoc._projections.parking import AggregateKey
 from natsoc._projections.timetable import Timetable
 
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
+FIRST_PAUSE = 1.0
+LONGEST_PAUSE = 60.0
 
 
 class ParkedRetries:
-    """Retries that fail slowly must not starve the other events. So at most `slots` run at once,
-    and after a failed one the others come first for as long as it took."""
+    """The timetable of retries for parked aggregates. Each failure doubles the pause.
+
+    Retries that fail slowly must not starve the other events. So at most `slots` run at once, and
+    after a failed retry, the other events come first for as long as that retry took.
+    """
 
     def __init__(self, parked: Iterable[AggregateKey], slots: int) -> None:
         self.running: set[AggregateKey] = set()
@@ -28,15 +32,16 @@ class ParkedRetries:
         return self._due.next_due if len(self.running) < self._slots else math.inf
 
     def add(self, key: AggregateKey, now: float, *, failed: bool) -> None:
-        """Does nothing if it has its turn already."""
+        """Set the time of the aggregate's next retry, unless one is already set or running."""
         if key in self._due or key in self.running:
             return
         if failed:
             self._pauses[key] = min(LONGEST_PAUSE, 2 * self._pauses.get(key, FIRST_PAUSE / 2))
-        self._due.set(key, now + self._holds.pop(key, self._pauses.get(key, 0)))
+        pause = self._holds.pop(key, self._pauses.get(key, 0))
+        self._due.set(key, now + pause)
 
     def hold(self, key: AggregateKey, crashes: int) -> None:
-        """Make its next pause a long one, since the retry may kill the process: 15 s to an hour."""
+        """Make the next pause long, from 15 s to an hour, since the retry may kill the process."""
         self._holds[key] = LONGEST_PAUSE / 4 * 4 ** min(crashes - 1, 4)
 
     def discard(self, key: AggregateKey) -> None:
@@ -46,7 +51,8 @@ class ParkedRetries:
     def take(self, now: float, others_wait: bool) -> AggregateKey | None:
         if self.next_due > now or (others_wait and now < self._yields_until):
             return None
-        self.running.add(key := self._due.pop())
+        key = self._due.pop()
+        self.running.add(key)
         return key
 
     def end(self, key: AggregateKey, began: float, now: float, failed: bool) -> None:

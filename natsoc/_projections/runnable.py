@@ -33,16 +33,19 @@ from natsoc._time import Deadline
 
 _RETRY_AFTER = 1.0
 _RELOCATIONS = 3
-"""Workers that start meanwhile write the checkpoint too, as they find it lost."""
+"""How often `relocate` tries. A worker that finds the checkpoint lost writes it, too."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Status:
+    """How far a projection or a timer has got, and whether it is failing."""
+
     state: State
-    """Of this process's run: stopped, standby, working, failing or lost."""
+    """The state of the run in this process: stopped, standby, working, failing or lost."""
     position: Position | None
-    """The checkpoint, or `None` if the projection has never started."""
+    """The checkpoint's position, or `None` if the projection has never started."""
     head: Position
+    """The end of the log."""
     lag: int
     """How many sequences the checkpoint is behind the head."""
     error: Exception | None
@@ -52,7 +55,7 @@ class Status:
 
 
 class Runnable(ABC):
-    """A `Projection` or a `Timer`."""
+    """What a `Projection` and a `Timer` have in common. `running` takes any of them."""
 
     def __init__(
         self, _log: Log, _definition: Definition[Any], _checkpoint: Checkpoint[Any] | None, /
@@ -64,37 +67,41 @@ class Runnable(ABC):
         self._bound: tuple[ProjectionState, Waiters] | None = None
         self._runner: Runner | None = None
         self._ended_by: Exception | None = None
-        """What may be logged of the error that last ended a run."""
+        """The error that ended the last run, in a form that is safe to log."""
 
     @property
     def name(self) -> str:
+        """The name that it was given."""
         return self._definition.name
 
     @property
     def log(self) -> Log:
+        """The log whose events it reads."""
         return self._log
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        """Work, or stand by, until stopped or cancelled. `task_group.start` returns at either.
+        """Handle events until stopped or cancelled, and stand by while another process does so.
 
-        A service uses `natsoc.running` instead, which also looks after a run that fails.
+        `await task_group.start(projection.run)` returns once it works or stands by. A service uses
+        `natsoc.running` instead, which also looks after a run that fails.
         """
         await self._run(task_status.started, on_loss=None)
 
     async def wait(self, position: Position | None, timeout: float | None = None) -> None:
-        """Return once the read model shows `position`; else raise `Behind`.
+        """Return once the read model shows `position`, or raise `Behind` after `timeout` seconds.
 
-        `timeout` defaults to the log's; 0 looks once. This works also where it is not running.
-        With no `position` it returns at once.
+        `timeout` defaults to the log's, and with 0 the checkpoint is looked at once. The projection
+        may be running in another process. If `position` is `None`, this returns at once.
         """
         if position is not None:
             session = self._bind()[0].session
             await self._wait(Goal(session.stream.check_position(position)), timeout)
 
     async def caught_up(self, timeout: float | None = None) -> None:
-        """Wait for all that the log holds now, and for the end of any refresh after new code.
+        """Wait until all that the log holds now is handled, and any refresh after new code is over.
 
-        With no `timeout`, this raises `Behind` only when the checkpoint stands still for the log's.
+        It raises `Behind` after `timeout` seconds. With no `timeout` it waits for as long as there
+        is progress, and raises only if the checkpoint stands still for the log's timeout.
         """
         head = await self._log.head()
         state, _ = self._bind()
@@ -107,9 +114,10 @@ class Runnable(ABC):
                     raise
 
     async def status(self) -> Status:
-        """Raises `Unavailable` if NATS or the checkpoint cannot be read.
+        """Return how far the projection has got, and whether it is failing.
 
-        A failure in another process comes as a `NatsocError` with its text.
+        If it is failing in another process, `error` is a `NatsocError` with the text of that
+        failure. Raises `Unavailable` if NATS or the checkpoint cannot be read.
         """
         state, _ = self._bind()
         deadline = state.session.deadline()
@@ -129,20 +137,26 @@ class Runnable(ABC):
     async def stop(self) -> None:
         """Finish the events in hand, hand over to any standby, and let `run` return.
 
-        It returns when `run` has. From a handler, or a task started there, it returns at once.
+        It returns when `run` has returned. Called from a handler, or from a task that a handler
+        started, it returns at once.
         """
         if self._runner is None:
             await asyncio.sleep(0)  # A task that was just created for `run` begins.
-        if runner := self._runner:
-            runner.state.session.deadline()  # which refuses a call from another event loop
-            runner.ask_to_stop()
-            if not runner.is_calling:
-                async with runner.state.step_lock.alone():
-                    runner.interrupt()
-                await asyncio.shield(runner.ended)
+        runner = self._runner
+        if runner is None:
+            return
+        runner.state.session.deadline()  # which refuses a call from another event loop
+        runner.ask_to_stop()
+        if not runner.is_calling:
+            async with runner.state.step_lock.alone():
+                runner.interrupt()
+            await asyncio.shield(runner.ended)
 
     async def reset(self) -> None:
-        """Run `clear` and move the checkpoint back to `start`; whoever works it then rebuilds."""
+        """Run `clear`, and move the checkpoint back to `start`.
+
+        Whichever process runs the projection then builds the read model again.
+        """
         state, waiters = self._bind()
         store = state.store
         if store.durable and not store.idempotent and self._definition.clear is None:
@@ -169,10 +183,11 @@ class Runnable(ABC):
             live.announce(state, "free")
 
     async def relocate(self) -> None:
-        """Move the checkpoint to a copy of its stream, as `natsoc export` and `import` make one.
+        """Move the checkpoint to a copy of its stream that `natsoc export` and `import` have made.
 
-        It goes on after its last event, and repeats none. If the copy lacks that event, this raises
-        `HistoryLost` and changes nothing. Nor does it change a checkpoint that is in its place.
+        The projection then goes on after the last event that it handled, and repeats none. If the
+        copy lacks that event, this raises `HistoryLost` and changes nothing. A checkpoint that
+        already belongs to this stream is left as it is.
         """
         state, _ = self._bind()
         session = state.session
@@ -201,7 +216,10 @@ class Runnable(ABC):
         )
 
     async def _replace_checkpoint(self, old: StoredCheckpoint, new: StoredCheckpoint) -> bool:
-        """Under a new epoch, which deposes any worker. `False` if it is no longer `old`."""
+        """Store `new` under a new epoch, which deposes any worker.
+
+        Returns `False` if the stored checkpoint is no longer `old`.
+        """
         state, waiters = self._bind()
         new = new._replace(epoch=old.epoch + 1, owner="")
         if new.is_lost:
@@ -222,10 +240,10 @@ class Runnable(ABC):
 
     @abstractmethod
     async def _begin_term(self, term: Term) -> Handler[Any]:
-        """Called each time that this process has taken the lease."""
+        """Make the handler for a term. It is called each time this process has taken the lease."""
 
     async def _check_and_begin(self, term: Term) -> Handler[Any]:
-        """Under the other `per_tenant` setting, it would pass a store's events by."""
+        """Check `per_tenant` first: with the wrong setting, a store's events would be passed by."""
         for codec in self._definition.codecs.values():
             await codec.tenancy.check(term.session, term.session.deadline())
         return await self._begin_term(term)
@@ -238,7 +256,8 @@ class Runnable(ABC):
             self._memory.stored = None
             waiters.note_write(None)
         actions: Actions = {"reset": self.reset, "relocate": self.relocate}
-        self._runner = runner = Runner(state, waiters, self._check_and_begin, actions, on_loss)
+        runner = Runner(state, waiters, self._check_and_begin, actions, on_loss)
+        self._runner = runner
         state.health = runner.health
         state.note_fatal(None)
         state.coming_digest = self._definition.digest()
@@ -266,7 +285,10 @@ class Runnable(ABC):
                 wake(runner.ended)
 
     def _begins_afresh(self, state: ProjectionState) -> bool:
-        """A model in memory that cannot be cleared still has what earlier runs gave it."""
+        """Whether a run with its checkpoint in memory forgets how far earlier runs have got.
+
+        Without `clear` it goes on from there, since the model still has what those runs gave it.
+        """
         stored = self._memory.stored
         if stored is None or self._definition.clear:
             return True
@@ -279,14 +301,18 @@ class Runnable(ABC):
         if outcome is True:
             return
         cause: Exception | None
+        parked_error = state.parked_error(goal.sequence) if state.shown >= 0 else None
         where = f"is at sequence {max(state.shown, 0)} and has not reached {goal.sequence}"
         if isinstance(outcome, NatsocError):
             where = "has a checkpoint that its stream does not confirm"
             cause = outcome
-        elif state.shown >= 0 and (cause := state.parked_error(goal.sequence)) is not None:
+        elif parked_error is not None:
             where += ", as an event up to there is parked"
-        elif (cause := state.error(state.checkpoint)) is None:
-            cause = waiters.read_error
+            cause = parked_error
+        else:
+            cause = state.error(state.checkpoint)
+            if cause is None:
+                cause = waiters.read_error
         if outcome is False and goal.sequence <= state.shown and not state.is_fresh:
             where = "has yet to refresh some aggregates, since its code has changed"
         why = "" if cause is None else f" ({describe_error(cause)})"
@@ -306,6 +332,7 @@ class Runnable(ABC):
             ) from error
 
     def _bind(self) -> tuple[ProjectionState, Waiters]:
+        """The state and the waiters for the log's present connection. A new one gets new ones."""
         session = self._log._connected()
         session.deadline()  # which refuses a call from another event loop
         if self._bound is None or self._bound[0].session is not session:
@@ -317,5 +344,8 @@ class Runnable(ABC):
 
 
 def _progress(state: ProjectionState) -> object:
+    """A value that changes whenever the projection gets any further."""
     stored = state.checkpoint
-    return state.shown, stored.behind if stored else (), stored and stored.stale_from
+    if stored is None:
+        return state.shown, (), None
+    return state.shown, stored.behind, stored.stale_from

@@ -1,24 +1,26 @@
 """The runner: one run of a projection, a saga, a table of states or a timer.
 
-A run is a series of *terms*. In each, the runner stands by until its `Tenure` has the lease, and
+A run is a series of *terms*. In each, the runner stands by until its `Tenure` has the lease. It
 then works until it is stopped, is deposed, or fails in a way that no retry of one job can cure.
-Each term begins from the checkpoint. Two kinds are special: one in which an added store catches up
-(`stores.py`), and one after a crash (`crashes.py`).
+Each term begins from the checkpoint. Two kinds of term are special: one in which an added store
+catches up (`stores.py`), and one after a crash (`crashes.py`).
 
-**An event's way.** The log's `WholeTail` gets it from the server. `CommitSource` puts whole commits
-together, and `Intake` adds their events to the `Schedule`. That decides which *job* runs next, and
-`_start_jobs` starts a `Delivery` for it. The delivery opens a *step* of the term's `Strategy`, in
-which the `Handler` decodes the event and calls the application. `Recorder` says what the checkpoint
-is then to be. In stream order, `CheckpointStore.step` writes that as the step ends. All else is
-written by `Recorder.keep_saving`.
+**An event's way.** The log's `WholeTail` gets the event from the server. `CommitSource` puts whole
+commits together, and `Intake` adds their events to the `Schedule`. There each event joins a
+*track*, a queue of events that must be handled in order (`jobs.py`). The schedule takes the next
+*job* from the front of a track, and `_start_jobs` starts a `Delivery` for it. The delivery opens a
+*step* of the term's `Strategy`: the block in which the `Handler` decodes the events and calls the
+application. `Recorder` works out the new checkpoint. In stream order, `CheckpointStore.step` writes
+it as the step ends. All other progress is written by `Recorder.keep_saving`.
 
 **A failure's way.** The delivery asks the schedule which event is to blame, and notes the failure
 in the run's `Health`. `status` reads it there, through `ProjectionState.error`. `Recorder` copies
 it to the checkpoint for other processes, unless it is an `Outage`. `on_error` is asked, and the
-schedule then skips, parks or pauses. A run that goes on failing gives way to a standby, which may
-have newer code.
+schedule then skips the event, parks it, or pauses its track. A run that goes on failing gives way
+to a standby, which may have newer code.
 
-**Stopping.** Effects happen only under the step lock. Whoever holds that alone may cancel the term.
+**Stopping.** Effects happen only under the `StepLock`. Whoever holds that lock alone knows that no
+handler is running, and so may cancel the term.
 """
 
 import asyncio
@@ -65,15 +67,15 @@ from natsoc._time import AFTER_OUTAGE, Deadline
 
 _DEPOSED = "projection %s was taken over or reset"
 _FAILING_LEASES = 3
-"""After so long a failure, a standby gets its turn."""
+"""A run that has been failing for this many leases lets a standby try."""
 _STANDBY_SECONDS = 2.5
-"""A standby says at least once a second that it is there."""
+"""A standby counts as present for this long. It announces itself at least once a second."""
 _TICK_SECONDS = 1.0
 _HAND_OVER_SECONDS = 2.0
 _inside: ContextVar[object] = ContextVar("natsoc runner", default=None)
 
 OnLoss = Callable[[HistoryLost | None], None]
-"""Hears that the history is lost; and with `None`, that the projection was reset."""
+"""Is called with the error when the history is lost, and with `None` after a reset."""
 
 
 class Runner:
@@ -85,14 +87,14 @@ class Runner:
         actions: Actions,
         on_loss: OnLoss | None,
     ) -> None:
-        """With `on_loss`, a run that is lost does not end, and waits to be reset."""
+        """With `on_loss`, a run whose history is lost waits to be reset, instead of ending."""
         loop = asyncio.get_running_loop()
         self.state = state
         self.health = Health()
         self.started: asyncio.Future[None] = loop.create_future()
         self.ended: asyncio.Future[None] = loop.create_future()
         self.exposure = Exposure(state.definition.is_personal, stands_alone=True)
-        """Of the whole run: a handler can keep what it has seen."""
+        """It covers the whole run, since a handler can keep personal values that it has seen."""
         self._begin_term = begin_term
         self._on_loss = on_loss
         self._tenure = Tenure(state, waiters)
@@ -106,7 +108,7 @@ class Runner:
         self._gives_way = False
         self._has_crashed = False
 
-    # What other tasks and processes ask of it.
+    # What other tasks and processes ask of the runner.
 
     @property
     def owner(self) -> str:
@@ -114,7 +116,7 @@ class Runner:
 
     @property
     def is_calling(self) -> bool:
-        """Whether this is its handler, or a task started there, and so may hold the step lock."""
+        """Whether the caller is the handler, or a task of it, and so may hold the step lock."""
         return _inside.get() is self
 
     def note_standby(self) -> None:
@@ -124,20 +126,20 @@ class Runner:
         self._tenure.look_at_checkpoint()
 
     def ask_to_stop(self) -> None:
-        """No further job starts."""
+        """Let no further job start."""
         self.health.is_stopping = True
         if self._term:
             self._term.changed.set()
 
     def interrupt(self) -> None:
-        """End the present term. The caller holds the step lock, so no handler is running."""
+        """Cancel the present term. The caller holds the step lock alone, so no handler runs."""
         if self._term_task:
             self._term_task.cancel()
             self.health.is_working = False
         self._term_task = None
 
     def drop(self, sequence: int) -> bool:
-        """Leave out a parked event for good. `False` if this is not the worker that can."""
+        """Leave out a parked event for good. `False` if this run does not hold the lease."""
         if self._term:
             self._term.schedule.drop(sequence, monotonic())
             self._term.changed.set()
@@ -188,7 +190,7 @@ class Runner:
             failures = 0
 
     def _check_can_go_on(self, error: Exception, starting: Deadline) -> None:
-        """An edit that makes the stream unfit is waited out, like an outage."""
+        """Raise if `error` ends the run. An edit that makes the stream unfit is only waited out."""
         if isinstance(error, Stopped | InvalidInput | Unsupported) and not isinstance(error, Unfit):
             raise error
         if self.state.session.closed or (not self.started.done() and starting.passed):
@@ -309,7 +311,7 @@ class Runner:
         return handler
 
     async def _clear(self, lease: Lease) -> None:
-        """After a reset; and with a new checkpoint, in case the model has outlived another."""
+        """Run `clear`: after a reset, and for a new checkpoint, whose model may not be new."""
         state = self.state
         from_clear: list[Exception] = []
         try:
@@ -324,7 +326,7 @@ class Runner:
                 )
 
     async def _work(self, term: Term, handler: Handler[Any]) -> None:
-        """Whatever ends the term, but for a cancellation, lets the jobs in hand finish first."""
+        """Start jobs until the term ends. Unless it is cancelled, the jobs in hand finish first."""
         intake = Intake(term)
         name = f"natsoc {self.state.name}"
         jobs = Tasks(name, term.changed.set)
@@ -358,7 +360,7 @@ class Runner:
 
 
 def _start_jobs(term: Term, handler: Handler[Any], jobs: Tasks) -> float:
-    """Returns the seconds until it should be called again, if nothing happens."""
+    """Start every job and chore that may start. Returns the seconds until more may be due."""
     schedule = term.schedule
     now = monotonic()
     while schedule.dropped:

@@ -15,29 +15,32 @@ from natsoc._tasks import wake
 from natsoc._telemetry import logger
 
 GRACE_SECONDS = 5.0
-"""For the events in hand to finish."""
+"""How long the events in hand get to finish when the block ends."""
 CANCEL_SECONDS = 5.0
-"""For a cancelled handler to end, and the lease to be handed over."""
+"""How long a cancelled handler then gets to end, and its run to hand over the lease."""
 
 
 class Workers:
-    """What `running` gives."""
+    """The projections and timers of a `running` block. It tells which of them have failed."""
 
     def __init__(self) -> None:
         self._failed: dict[Runnable, Exception] = {}
         self._tasks: dict[Runnable, asyncio.Task[None]] = {}
         self._starting: set[Runnable] = set()
         self._refusal: Exception | None = None
-        """Why one could not start."""
+        """The first error that kept a projection from starting."""
         self._waiters: set[asyncio.Future[None]] = set()
 
     @property
     def failed(self) -> Mapping[Runnable, Exception]:
-        """Those that have ended over an exception, or are lost. A reset takes a lost one out."""
+        """The projections and timers that have ended with an exception, each with that exception.
+
+        One whose history is lost is listed too, until it has been reset.
+        """
         return MappingProxyType(self._failed)
 
     async def wait(self) -> None:
-        """Raise the first failure, once there is one. It returns if all have been stopped."""
+        """Wait for the first failure, and raise it. Return if all have been stopped without one."""
         while not self._failed and not all(task.done() for task in self._tasks.values()):
             await self._next_change()
         for error in self._failed.values():
@@ -84,7 +87,8 @@ class Workers:
             wake(waiter)
 
     async def _next_change(self) -> None:
-        self._waiters.add(waiter := asyncio.get_running_loop().create_future())
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.add(waiter)
         try:
             await waiter
         finally:
@@ -111,12 +115,13 @@ class Workers:
 async def running(*projections: Runnable) -> AsyncIterator[Workers]:
     """Run projections and timers until the block ends. Their logs must be connected.
 
-    It is entered once each works, stands by or is lost. If one cannot start, it stops the rest and
-    raises. One that ends later takes down neither the others nor the block: it is logged, and is
-    in `failed`. One that is lost runs again when it has been reset.
+    The block is entered once each of them works, stands by, or has found its history lost. If one
+    cannot start, the others are stopped and its error is raised. One that fails later takes down
+    neither the others nor the block: its error is logged, and is listed in `Workers.failed`. One
+    whose history is lost runs again when it has been reset.
 
-    The block's end lets the events in hand finish for five seconds, and then cancels them. It holds
-    no task group or cancel scope, so errors in the block come out unwrapped.
+    When the block ends, the events in hand get five seconds to finish, and are then cancelled. The
+    block is in no task group or cancel scope, so an error in it comes out unwrapped.
     """
     _check(projections)
     workers = Workers()

@@ -1,6 +1,11 @@
 """The runner's decisions: what runs next, what follows a failure, what may be checkpointed.
 
-Nothing here does I/O or reads a clock. `now` is in seconds on a steady clock, and `time` in
+Each event that has been read waits in a *track*, a queue of events that must be handled in order.
+With concurrency each aggregate has a track; without, there is only one. A track is either ready,
+running one job, or paused after a failure. The ready track with the oldest event goes first. Parked
+events are in no track, and `ParkedRetries` says when each is tried again.
+
+Nothing here does I/O or reads a clock. `now` is in seconds on the monotonic clock, and `time` in
 nanoseconds since 1970.
 """
 
@@ -27,17 +32,20 @@ from natsoc._projections.timetable import Timetable
 
 LOOK_AHEAD_BYTES = 16 * 2**20
 _ATTEMPTS_IN_PLACE = 2
+"""After more failed attempts than this, a track loses its place among the ready ones."""
 
 AfterFailure = Literal["skipped", "parked", "paused", "full"]
 """`full`: paused, where it would have been parked if there were room."""
 
 
 class Ruling(NamedTuple):
+    """What is to be done about a failure."""
+
     skip: bool
     counts: bool
     """Whether the failure is the event's own, and so a step towards parking it."""
     pause: float = 0
-    """Before the next attempt. Parked events have pauses of their own."""
+    """The seconds before the next attempt. Parked events have pauses of their own."""
     is_crash: bool = False
     """Whether the failure is the death of a worker."""
 
@@ -50,7 +58,11 @@ class Progress(NamedTuple):
 
 
 class Schedule:
-    """Each job from `take` is given back by `finish`, or by `blame` and then perhaps `settle`."""
+    """One term's unfinished and parked events.
+
+    The caller gives back each job from `take`. After a success it calls `finish`. After an error it
+    calls `blame`, and if that returns a failure, `count` and then `settle`.
+    """
 
     def __init__(
         self,
@@ -59,7 +71,7 @@ class Schedule:
         on_cure: Callable[[Track], None],
         on_park: Callable[[Record], None] = lambda _: None,
     ) -> None:
-        """`on_cure` hears of each track that is no longer `failing`."""
+        """`on_cure` hears of each track that stops failing, and `on_park` of each parked event."""
         self._on_park = on_park
         self.rules = rules
         self._on_cure = on_cure
@@ -72,7 +84,7 @@ class Schedule:
         """The parked events that `drop` has left out, for the caller to take."""
         self._read = Locator(stored.sequence, stored.time)
         self._unfinished: OrderedDict[int, Item] = OrderedDict()
-        self._bytes = 0  # counted only with concurrency, as nothing else reads past a page
+        self._bytes = 0  # Counted only with concurrency. Without, a term holds just one page.
         self._tracks: dict[AggregateKey | None, Track] = {}
         self._ready: Timetable[Track] = Timetable()  # by their first sequences, not by time
         self._paused: Timetable[Track] = Timetable()
@@ -82,9 +94,9 @@ class Schedule:
         ahead = stored.ahead or Ahead(0, 0, ())
         self._furthest = Locator(ahead.sequence, ahead.time)  # of all finished events
         self._newest: Record | None = None
-        """The event there, if it was finished in this term."""
+        """The event at `_furthest`, if it was finished in this term."""
         self._left_over = set(ahead.unfinished)
-        """What an earlier worker left unfinished before `_furthest`."""
+        """The sequences before `_furthest` that an earlier worker left unfinished."""
         self._stuck_before = stored.stuck
         self._attempts_before = {each.sequence: each for each in stored.attempts}
 
@@ -94,7 +106,7 @@ class Schedule:
         return self._read.sequence
 
     def has_finished(self, sequence: int) -> bool:
-        """Whether every event up to there is handled, skipped or parked."""
+        """Whether every event up to `sequence` is handled, skipped or parked."""
         oldest = self.oldest
         return self.read >= sequence and (oldest is None or oldest.record.sequence > sequence)
 
@@ -118,7 +130,7 @@ class Schedule:
 
     @property
     def room(self) -> int:
-        """For how many more events."""
+        """How many more events the schedule has room for."""
         return self.rules.look_ahead - len(self._unfinished)
 
     def unfinished_at(self, sequence: int) -> Record | None:
@@ -126,7 +138,10 @@ class Schedule:
         return item.record if item else None
 
     def newest_finished(self, job: Job | None = None) -> Record | None:
-        """Counting the rounds that `job` has done. `None` if an earlier worker finished it."""
+        """The newest finished event, counting the rounds that `job` has done.
+
+        `None` if it was finished in an earlier term.
+        """
         if job and job.done and not job.retries:
             record = job.rounds[job.done - 1][-1].record
             if record.sequence > self._furthest.sequence:
@@ -134,7 +149,7 @@ class Schedule:
         return self._newest
 
     def add(self, items: list[Item], end: Locator) -> None:
-        """The projection's events in the stream's next commits, which reach to `end`."""
+        """Add the projection's events from the stream's next commits, which reach to `end`."""
         if items and items[0].record.sequence <= self._furthest.sequence:
             items = [item for item in items if not self._was_finished(item.record.sequence)]
         for item in items:
@@ -148,7 +163,7 @@ class Schedule:
         self._read = end
 
     def take(self, now: float, time: int) -> Job | None:
-        """A job to start now."""
+        """Return a job to start now, if there is one."""
         while self._paused.next_due <= now:
             track = self._paused.pop()
             if track.attempt <= _ATTEMPTS_IN_PLACE:
@@ -175,7 +190,7 @@ class Schedule:
         return None
 
     def next_due(self, now: float) -> float:
-        """When `take`, which has just given nothing, will give a job if nothing else happens."""
+        """After `take` has returned `None`: when it will have a job, if nothing else happens."""
         if self.running >= self._slots:
             return math.inf
         return max(now, min(self._paused.next_due, self._retries.next_due))
@@ -192,14 +207,18 @@ class Schedule:
             if item.record.sequence > furthest.sequence:
                 break
             unfinished.append(item.record.sequence)
-        position, ahead = position or self._read, None
+        position = position or self._read
+        ahead = None
         if furthest.sequence > position.sequence:
             unfinished += sorted(each for each in self._left_over if each > self._read.sequence)
             ahead = Ahead(furthest.sequence, furthest.time, tuple(unfinished))
         return Progress(position, ahead, tuple(parking.by_aggregate.values()))
 
     def attempts(self, ending: Job | None = None) -> tuple[Attempts, ...]:
-        """Of the events that are failing, here or under an earlier worker. It is bounded."""
+        """The attempts at the events that are failing, here or under an earlier worker.
+
+        The job `ending` is taken to have succeeded. The list is cut to fit into the checkpoint.
+        """
         if not (self.failing or self._attempts_before):
             return ()
         own = sorted(
@@ -216,13 +235,13 @@ class Schedule:
         return tuple(islice(every, max(1, self.rules.look_ahead // 10)))
 
     def finish_passed(self) -> None:
-        """For a schedule that has ended: count what has taken effect in a job that was cut off."""
+        """After the term's end: finish the events that took effect in a job that was cut off."""
         for item in [item for item in self._unfinished.values() if item.passed]:
             del self._unfinished[item.record.sequence]
             self._note_finished(item.record)
 
     def finish(self, job: Job, now: float, time: int) -> None:
-        """The rounds that `job` has done have taken effect for good."""
+        """Take back a job whose finished rounds have taken effect for good."""
         self.running -= 1
         done = [] if job.retries else job.items_done()
         self.parking = self._parking_after(job, time)
@@ -245,11 +264,13 @@ class Schedule:
     def blame(
         self, job: Job, error: Exception, suspects: Sequence[Item], *, by_commit: bool = False
     ) -> Failure | None:
-        """`job` has failed over one of `suspects`; with `by_commit`, over one of their commits.
+        """Find which of `suspects` made `job` fail; with `by_commit`, which of their commits.
 
-        `None` if its track is first tried again: in halves, or up to the commit that fails.
+        Returns the failure if it can be dealt with now. Returns `None` if the track is first tried
+        again: in halves, or only up to the commit that fails.
         """
-        track, failure = job.track, Failure(error, suspects[-1].record, suspects)
+        track = job.track
+        failure = Failure(error, suspects[-1].record, suspects)
         if job.retries:
             return failure
         track.unreported = None
@@ -259,10 +280,12 @@ class Schedule:
             jobs.halve(track, [item for item in firsts if item.before in commits])
         elif len(suspects) > 1 and not by_commit:
             jobs.halve(track, suspects)
-        elif (first := jobs.first_of_commit(track, suspects[0])) is not track.items[0]:
-            first.cut, track.unreported = True, failure
         else:
-            return failure
+            first = jobs.first_of_commit(track, suspects[0])
+            if first is track.items[0]:
+                return failure
+            first.cut = True
+            track.unreported = failure
         self.running -= 1
         self._requeue(track)
         return None
@@ -271,7 +294,8 @@ class Schedule:
         """Note a failure that is about to be settled. Returns the number of the attempt."""
         if job.retries:
             return job.retries.attempts + 1
-        track, record = job.track, failure.record
+        track = job.track
+        record = failure.record
         if not track.stuck or track.stuck.sequence != record.sequence:
             track.stuck = Stuck(record.sequence, record.subject, time)
             before = self._attempts_before.pop(record.sequence, None)
@@ -281,18 +305,20 @@ class Schedule:
             track.counted = failure.items[-1].failures if failure.items else 0
             if self._stuck_before and self._stuck_before.sequence == record.sequence:
                 track.stuck = self._stuck_before
-        track.attempt, track.unreported = track.attempt + 1, None
+        track.attempt += 1
+        track.unreported = None
         self.failing.add(track)
         return track.attempt
 
     def settle(
-        self, job: Job, failure: Failure, now: float, time: int, verdict: Ruling
+        self, job: Job, failure: Failure, now: float, time: int, ruling: Ruling
     ) -> AfterFailure:
+        """Take back a job that has failed: skip its events, park them, or pause its track."""
         track = job.track
-        skip, counts, pause, is_crash = verdict
+        skip, counts, pause, is_crash = ruling
         if job.retries:
             self.running -= 1
-            return self._settle_retry(job, failure, now, verdict)
+            return self._settle_retry(job, failure, now, ruling)
         outcome: AfterFailure = "paused"
         if skip and failure.items:
             for item in failure.items:
@@ -302,10 +328,12 @@ class Schedule:
             failure.items[-1].failures += 1
             track.counted = failure.items[-1].failures
             if track.counted >= self.rules.park_after:
-                reason = Reason(describe_error(failure.error), track.counted, int(is_crash))
+                crashes = 1 if is_crash else 0
+                reason = Reason(describe_error(failure.error), track.counted, crashes)
                 outcome = self._park(track, failure.items, reason)
         if outcome == "parked" and is_crash and len(failure.items) == 1:
-            self._retries.hold(failure.items[0].aggregate, 1)  # Of several, retries show which.
+            # If several events were in hand, only their retries can show which one kills.
+            self._retries.hold(failure.items[0].aggregate, 1)
         if outcome == "parked" and self.rules.concurrency > 1:
             self._park_at_once(track, now, time)
             return outcome
@@ -320,7 +348,10 @@ class Schedule:
     def park_earlier(
         self, key: AggregateKey, record: Record, reason: Reason, now: float, time: int
     ) -> bool:
-        """Park a finished event of an aggregate that has none parked. `False` if it has to wait."""
+        """Park an event that is already finished, for an aggregate that has none parked.
+
+        Returns `False`, and parks nothing, while a job is running or there is no room.
+        """
         after = self.parking.add(key, record.sequence, reason, time)
         if self.running or not after.fits(self.rules.parking):
             return False
@@ -330,8 +361,9 @@ class Schedule:
         return True
 
     def drop(self, sequence: int, now: float) -> None:
-        """Leave out a parked event for good; but a retry of its aggregate ends first."""
-        if (key := self.parking.holder_of(sequence)) is None:
+        """Leave out a parked event for good. If its aggregate is being retried, that ends first."""
+        key = self.parking.holder_of(sequence)
+        if key is None:
             return
         if key in self._retries.running:
             self._dropping.add(sequence)
@@ -359,12 +391,14 @@ class Schedule:
             self._newest = record
 
     def _was_finished(self, sequence: int) -> bool:
-        """By an earlier worker, ahead of the checkpoint."""
+        """Whether an earlier worker finished this event, ahead of the checkpoint's position."""
         return sequence <= self._furthest.sequence and sequence not in self._left_over
 
     def _track_for(self, key: AggregateKey | None, first: Item) -> Track:
-        if (track := self._tracks.get(key)) is None:
-            track = self._tracks[key] = Track(key)
+        track = self._tracks.get(key)
+        if track is None:
+            track = Track(key)
+            self._tracks[key] = track
             self._ready.set(track, first.record.sequence)
         return track
 
@@ -375,7 +409,7 @@ class Schedule:
             del self._tracks[track.key]
 
     def _park_at_once(self, track: Track, now: float, time: int) -> None:
-        """With concurrency, another track could else take the room that was found."""
+        """Park the track's first event without a job, before another track can take the room."""
         self.finish(Job(track, [[track.items[0]]], done=1), now, time)
 
     def _parking_after(self, job: Job, time: int) -> Parking:
@@ -388,7 +422,10 @@ class Schedule:
         return parking
 
     def _park(self, track: Track, items: Sequence[Item], reason: Reason) -> AfterFailure:
-        """They count as parked only when their commit is finished, and so stored with it."""
+        """Mark the items to be parked, if there is room.
+
+        They count as parked only once their commit is finished, and so are stored together with it.
+        """
         track.has_parks = True
         for item in items:
             item.parks = reason
@@ -399,16 +436,15 @@ class Schedule:
             item.parks = None
         return "full"
 
-    def _settle_retry(
-        self, job: Job, failure: Failure, now: float, verdict: Ruling
-    ) -> AfterFailure:
+    def _settle_retry(self, job: Job, failure: Failure, now: float, ruling: Ruling) -> AfterFailure:
         assert job.retries
-        key, sequence = job.retries.aggregate, job.retries.sequences[0]
-        skip = verdict.skip and bool(failure.items)
+        key = job.retries.aggregate
+        sequence = job.retries.sequences[0]
+        skip = ruling.skip and bool(failure.items)
         if skip:
             self.parking = self.parking.remove(key, sequence)
-        elif verdict.counts and failure.items:
-            crashes = job.retries.crashes + 1 if verdict.is_crash else 0
+        elif ruling.counts and failure.items:
+            crashes = job.retries.crashes + 1 if ruling.is_crash else 0
             if crashes:
                 self._retries.hold(key, crashes)
             reason = Reason(describe_error(failure.error), job.retries.attempts + 1, crashes)
@@ -422,6 +458,7 @@ class Schedule:
         self._retries.end(key, job.began, now, failed)
         if key in self.parking.by_aggregate:
             self._retries.add(key, now, failed=failed)
-        dropping, self._dropping = self._dropping, set()
+        dropping = self._dropping
+        self._dropping = set()
         for sequence in sorted(dropping):
             self.drop(sequence, now)

@@ -19,17 +19,20 @@ Handle = Callable[[Any, T], Awaitable[object]]
 
 
 class TargetLost(Replaced):
-    """The log that holds the handler's effects has lost some. It ends the run."""
+    """The log that a saga writes to has lost some of the saga's commits. This ends the run."""
 
 
 class CheckpointStore(LeaseStore, Generic[T]):
-    """One projection's checkpoint. `T` is the handler's second argument.
+    """Stores one projection's checkpoint. `T` is the type of the handler's second argument.
 
-    As written here, the handler's effects are apart from it. In SQL they share its transaction.
+    These default methods write the checkpoint after the handler's effects, and apart from them. The
+    store for SQL overrides them, so that both share one transaction.
     """
 
     durable = True
+    """Whether the checkpoint outlives the process."""
     transactional = False
+    """Whether a step's effects are rolled back if its write of the checkpoint fails."""
     idempotent = False
     """Whether handling an event again changes nothing, so that there is nothing to clear."""
 
@@ -42,24 +45,24 @@ class CheckpointStore(LeaseStore, Generic[T]):
         return id(self)
 
     async def check_never_ran(self) -> None:
-        """For a projection that finds no checkpoint: raise if its model has outlived one."""
+        """Called when there is no checkpoint. Raises if the read model has outlived one."""
         return
 
     async def note_run(self) -> None:
-        """Leave what `check_never_ran` looks for."""
+        """Leave the sign that `check_never_ran` looks for."""
         return
 
     def wrap(self, handle: Handle[T]) -> Handle[T]:
-        """What is called in place of the handler, with the target from `step`."""
+        """Return the function to call in place of the handler. It gets the target from `step`."""
         return handle
 
     def details(self) -> dict[str, Any]:
-        """Fields of its own, to be stored with the progress."""
+        """The store's own fields of the checkpoint, to be stored with the progress."""
         return {}
 
     @asynccontextmanager
     async def step(self, lease: Lease, changes: Changes) -> AsyncIterator[T]:
-        """Gives the handler's argument, and stores `changes()` as the block ends."""
+        """The block in which the handler runs. It gives the target, and then stores `changes()`."""
         if lease.overdue:
             await lease.write()  # Learn of a takeover before causing any effect.
         yield cast(T, None)
@@ -83,8 +86,9 @@ class CheckpointStore(LeaseStore, Generic[T]):
         """Run `clear` and store `first` under a new epoch, which deposes any worker."""
         old = await self.load()
         # If `clear` does not finish, the next worker finds this state and runs it again.
-        mark = first._replace(epoch=old.epoch + 1 if old else 1, owner="reset", state="clearing")
-        lease = Lease(self, await self.overwrite(mark), on_write)
+        epoch = old.epoch + 1 if old else 1
+        clearing = first._replace(epoch=epoch, owner="reset", state="clearing")
+        lease = Lease(self, await self.overwrite(clearing), on_write)
         try:
             async with lease.kept(name):
                 await clear(cast(T, None))
@@ -95,7 +99,7 @@ class CheckpointStore(LeaseStore, Generic[T]):
             await lease.write(owner="", state="")
 
     async def relocated(self, new: StoredCheckpoint) -> StoredCheckpoint:
-        """With its own `details` moved to the copy too."""
+        """Return `new` with this store's `details` also moved to the copy of the stream."""
         return new
 
     async def overwrite(self, new: StoredCheckpoint) -> StoredCheckpoint:
@@ -103,10 +107,13 @@ class CheckpointStore(LeaseStore, Generic[T]):
 
 
 class Checkpoint(ABC, Generic[T]):
-    """Where a durable projection keeps its place: in a bucket, or in SQL."""
+    """Where a durable projection keeps its place.
+
+    Use a `KvCheckpoint`, a `SqlCheckpoint` or a `LogCheckpoint`.
+    """
 
     def _check(self, *, concurrency: int, batch_size: int | None, has_clear: bool) -> None:
-        """Refuse the arguments of a projection that it cannot go with."""
+        """Raise `InvalidInput` if this kind of checkpoint cannot work with these arguments."""
         return
 
     @abstractmethod
@@ -129,10 +136,11 @@ class MemoryStore(CheckpointStore[None]):
 
 
 class KvCheckpoint(Checkpoint[None]):
-    """Each event is handled at least once. A standby takes over after `lease` seconds of silence.
+    """Keeps a projection's place in a NATS bucket. Each event is handled at least once.
 
-    It cannot fence effects: a deposed worker may still finish the events that it has in hand.
-    The first run creates `bucket`, by default `natsoc-checkpoints-<stream>`.
+    A standby takes over after `lease` seconds of silence. The checkpoint cannot fence the handler's
+    effects, so a worker that has been replaced may still finish the events that it has in hand. The
+    first run creates `bucket`, by default `natsoc-checkpoints-<stream>`.
     """
 
     def __init__(self, *, bucket: str | None = None, lease: float = 5.0) -> None:
@@ -172,8 +180,12 @@ class KvStore(CheckpointStore[T]):
         return await self.overwrite(new, old.beat if old else self._deleted_at)
 
     async def overwrite(self, new: StoredCheckpoint, beat: int | None = None) -> StoredCheckpoint:
-        """In one write, since a busy worker could keep a read and a swap from ever meeting."""
-        value, deadline = new.to_bytes(), self.session.deadline()
-        if (beat := await self.bucket.put(self.key, value, deadline, revision=beat)) is None:
+        """Store `new`; with `beat`, only if the key is at that revision.
+
+        It takes one write, since a busy worker could make a read and a swap fail for ever.
+        """
+        value = new.to_bytes()
+        revision = await self.bucket.put(self.key, value, self.session.deadline(), revision=beat)
+        if revision is None:
             raise Deposed
-        return new._replace(beat=beat)
+        return new._replace(beat=revision)

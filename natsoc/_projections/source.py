@@ -1,5 +1,6 @@
-"""The source: the whole stream as whole commits, for as long as nothing is lost from it.
+"""Reading the whole stream as whole commits, for as long as nothing is lost from it.
 
+The source reads every message, also those of other stores, so a jump in the sequences shows a loss.
 `Gaps` says which missing messages are no loss, and which present ones are left out.
 """
 
@@ -21,7 +22,7 @@ class CommitPage(NamedTuple):
     befores: list[Locator]
     """For each record, the end of the commit before its own."""
     end: Locator
-    """It is beyond the last record if a stretch at the stream's end was deleted."""
+    """How far the page reaches: beyond its last record, if the messages after that were deleted."""
 
 
 class CommitSource:
@@ -31,7 +32,7 @@ class CommitSource:
         self._name = state.name
         self._seen = after.sequence
         self._end = Locator(after.sequence, after.time)
-        """Of the last whole commit."""
+        """The end of the last whole commit."""
         self.tail = state.session.whole_tail(self._seen, after.time)
         self._ahead = after.ahead
         self._allow_gaps = state.definition.allow_gaps
@@ -40,7 +41,7 @@ class CommitSource:
         self._gaps = state.session.gaps(after.first_head, stores, after.sequence)
         self._has_read_gaps = False
         self._held: list[Record] = []
-        """They are kept if the gaps cannot be read, since the tail has moved on."""
+        """The records in hand, kept if the gaps cannot be read, as the tail has moved on."""
         self._mirrors_part = state.session.stream.mirrors_part
         self._grouper = Grouper()
         self._idle_reads = 0
@@ -48,10 +49,14 @@ class CommitSource:
         """Why nothing after the commits that were last returned can be trusted."""
 
     async def next(self) -> CommitPage | None:
-        """Call `check` next. These commits are sound even if it raises."""
-        if ahead := self._ahead:  # After a restore, new events could pass for the finished ones.
+        """Return the next whole commits, if there are any.
+
+        Call `check` after each call. The commits that this returned are sound even if `check`
+        raises.
+        """
+        if self._ahead:  # After a restore, new events could pass for the finished ones.
             deadline = self._session.deadline()
-            await self._session.check_not_replaced(ahead.sequence, ahead.time, deadline)
+            await self._session.check_not_replaced(self._ahead.sequence, self._ahead.time, deadline)
             self._ahead = None
         records = await self._read()
         self._idle_reads = 0 if records else self._idle_reads + 1
@@ -69,7 +74,9 @@ class CommitSource:
             self._add(page, self._group(record))
             if self._lost:
                 break
-        deleted = not records and self.tail.cursor > self._seen and self._skip_to(self.tail.cursor)
+        deleted = False
+        if not records and self.tail.cursor > self._seen:
+            deleted = self._skip_to(self.tail.cursor)
         if deleted or self._has_waited_in_vain():
             self._add(page, self._grouper.flush())
         if deleted:
@@ -77,13 +84,17 @@ class CommitSource:
         return None if self._end is start else page._replace(end=self._end)
 
     async def check(self) -> None:
+        """Raise `HistoryLost` if messages are missing after the commits from `next`."""
         if self._lost:
             raise HistoryLost(self._lost)
-        if self._idle_reads and (unfinished := self._grouper.unfinished):
+        unfinished = self._grouper.unfinished
+        if self._idle_reads and unfinished:
             await self._session.check_not_torn(unfinished[-1], self._session.deadline())
 
     async def _read(self) -> list[Record]:
-        records = self._held = self._held or await self.tail.next()
+        if not self._held:
+            self._held = await self.tail.next()
+        records = self._held
         if not self._has_read_gaps or (not self._allow_gaps and self._lacks_some(records)):
             await self._gaps.read()
             self._has_read_gaps = True
@@ -91,7 +102,7 @@ class CommitSource:
         return records
 
     def _lacks_some(self, records: list[Record]) -> bool:
-        """Whether there is a gap up to the tail's cursor that is not known to be no loss."""
+        """Whether a message up to the tail's cursor is missing, and no known gap excuses it."""
         if self.tail.cursor - self._seen <= len(records):
             return False
         sequences = [self._seen, *(record.sequence for record in records), self.tail.cursor + 1]
@@ -104,13 +115,19 @@ class CommitSource:
             self._end = mark_of(commit[-1])
 
     def _has_waited_in_vain(self) -> bool:
-        """A copy of only some subjects can lack the rest of a commit for good. So its part is
-        handled after two idle reads: about three seconds."""
+        """Whether to stop waiting for the rest of a commit.
+
+        A copy of only some subjects can lack that rest for good. So the part that is there is
+        handled after two idle reads, which take about three seconds.
+        """
         is_idle = self._idle_reads > 1 and not self._lost
         return is_idle and (self._mirrors_part or any(map(was_sourced, self._grouper.unfinished)))
 
     def _group(self, record: Record) -> list[list[Record]]:
-        """The commits that end with it, unless it shows one to be torn."""
+        """Add a record to the grouper, and return the commits that this ends.
+
+        If the record shows that the commit before it is torn, that is a loss, unless `allow_gaps`.
+        """
         held = self._grouper.unfinished[-1:]
         ended = self._grouper.add(record)
         is_cut_short = held and ended and ended[0][-1] is held[0]
@@ -124,6 +141,7 @@ class CommitSource:
         return []
 
     def _skip_to(self, last_missing: int) -> bool:
+        """Move past missing messages. Returns `False`, and notes the loss, if they are needed."""
         may_pass = self._allow_gaps or self._gaps.passed.covers(self._seen + 1, last_missing)
         if not may_pass:
             self._lost = (

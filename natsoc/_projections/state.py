@@ -17,8 +17,11 @@ from natsoc._projections.stores import refusal
 
 
 class StepLock:
-    """Handlers and writes of the checkpoint share it, by `async with`. Whoever holds it `alone`
-    waits for those to end, keeps out new ones, and so may cancel the term without harm."""
+    """Keeps a term from being cancelled in the middle of an effect.
+
+    Handlers and writes of the checkpoint share the lock, by `async with`. Whoever holds it `alone`
+    has waited for those to end, and keeps new ones out, and so may cancel the term without harm.
+    """
 
     def __init__(self) -> None:
         self._gate = asyncio.Lock()
@@ -50,16 +53,16 @@ class ProjectionState:
     store: CheckpointStore[Any]
     step_lock: StepLock = field(default_factory=StepLock)
     health: Health = field(default_factory=Health)
-    """Of the present run."""
+    """The health of the present run."""
     fatal: Exception | None = None
     """What ended this process's last run, until the checkpoint moves on."""
     checkpoint: StoredCheckpoint | None = None
     reached: int = -1
-    """The sequence of `checkpoint` in this stream."""
+    """The sequence of `checkpoint`, or -1 if there is none that counts for this stream."""
     shown: int = -1
-    """The sequence up to which the read model shows this stream: short of any parked event."""
+    """How far the read model shows the stream: like `reached`, but short of any parked event."""
     coming_digest: str = ""
-    """That of a run here which is about to take the lease, and may then begin a refresh."""
+    """The digest of a run here that is about to take the lease, and may then begin a refresh."""
 
     @property
     def name(self) -> str:
@@ -76,7 +79,8 @@ class ProjectionState:
     def note_checkpoint(self, new: StoredCheckpoint | None) -> None:
         old = self.checkpoint
         self.checkpoint = new
-        self.reached = self.shown = -1
+        self.reached = -1
+        self.shown = -1
         if new and (not old or (new.epoch, new.position) != (old.epoch, old.position)):
             self.fatal = None
         if not new or new.state in ("replaced", "clearing") or refusal(self.definition, new):
@@ -91,7 +95,7 @@ class ProjectionState:
         self.note_checkpoint(self.checkpoint)
 
     def error(self, stored: StoredCheckpoint | None) -> Exception | None:
-        """What the projection is failing on: in this process, or by `stored` in another."""
+        """What the projection is failing on: in this process, or in another, as `stored` shows."""
         if self.fatal is not None:
             return self.fatal
         if failing := self.health.failure:
@@ -114,7 +118,7 @@ class ProjectionState:
         return self.health.parked_errors.get(first.sequences[0], stored)
 
     def check_connected(self) -> None:
-        """For the loops that could go on without ever asking NATS anything."""
+        """Raise if the log is closed. It is for loops that could go on without ever asking NATS."""
         if self.session.closed:
             raise Unavailable(
                 f"projection {self.name} has ended, as the connection of its log is closed; stop "

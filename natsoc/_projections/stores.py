@@ -1,15 +1,17 @@
 """Whose a checkpoint is, and what happens when a deployment changes a projection's stores.
 
-A checkpoint names the stores that it has been moved for.
+A checkpoint names the stores whose events it covers.
 
-- A projection that shares none of them is a namesake. It takes no lease, and satisfies no `wait`.
-- A store that is dropped keeps its `Place`, so that it can be added again, as when two versions
-  take turns, and go on from there.
-- An added store's events behind the checkpoint are handled first. That is meant for a rolling
-  deployment, so they must be under a day old: the model gets them later than it would have.
+- A projection that shares none of those stores only happens to have the same name. It may not take
+  the lease, and the checkpoint satisfies no `wait` of its.
+- A store that is dropped keeps its `Place` in the checkpoint. If it is added again, as when two
+  versions take turns, it goes on from there.
+- When a store is added, its events behind the checkpoint are handled first. The model gets them out
+  of order, which is meant only for a rolling deployment, so they must be under a day old.
 
-Stores catch up in *legs*. Those that are furthest behind go on until they reach the next ones, and
-so all go in stream order. Meanwhile only their places move, and the checkpoint's position does not.
+Added stores catch up in *legs*, one leg a term. The stores that are furthest behind go on until
+they reach the next ones, so that all of them go in stream order. Meanwhile only their places move,
+and the checkpoint's position does not.
 """
 
 from collections.abc import Mapping
@@ -20,7 +22,7 @@ from natsoc._domain.codec import Codec
 from natsoc._errors import InvalidInput, NatsocError
 from natsoc._format.checkpoints import Ahead, Place, StoredCheckpoint
 from natsoc._format.commits import commit_start
-from natsoc._format.record import Record, original_time
+from natsoc._format.record import Locator, Record, original_time
 from natsoc._format.tokens import Position
 from natsoc._log.session import Session
 from natsoc._projections.definition import Definition
@@ -31,7 +33,7 @@ _DAY = 24 * 3600 * 10**9
 
 
 def refusal(definition: Definition[Any], stored: StoredCheckpoint) -> InvalidInput | None:
-    """Why this checkpoint is not for this projection to work, or to wait for."""
+    """Why this projection may neither work nor wait on this checkpoint; `None` if it may."""
     if stored.state == "superseded":
         return InvalidInput(stored.error_text)
     if stored.stores and definition.codecs.keys().isdisjoint(stored.stores):
@@ -46,7 +48,10 @@ def refusal(definition: Definition[Any], stored: StoredCheckpoint) -> InvalidInp
 async def with_own_stores(
     definition: Definition[Any], session: Session, stored: StoredCheckpoint, *, warns: bool = True
 ) -> StoredCheckpoint:
-    """`stored`, as a worker with these stores takes it over. It raises if that would be wrong."""
+    """Return `stored` as a worker with the stores of `definition` takes it over.
+
+    Raises `InvalidInput` if a store was added whose earlier events can no longer be handled.
+    """
     places = {place.store: place for place in stored.behind}
     for store in stored.stores:
         if store not in definition.codecs:
@@ -57,7 +62,8 @@ async def with_own_stores(
         if store in stored.stores and store not in stored.late_stores:
             continue  # It was accepted before, and is catching up.
         places.pop(store, None)
-        first = await _first_unhandled(definition, session, place, _end(stored), session.deadline())
+        end = end_of(stored).sequence
+        first = await _first_unhandled(definition, session, place, end, session.deadline())
         if first is None:
             continue
         why = _why_too_late(stored, store, first)
@@ -82,7 +88,7 @@ async def with_own_stores(
 
 
 def lagging(definition: Definition[Any], stored: StoredCheckpoint) -> list[Place]:
-    """Those of its stores for which the checkpoint's position does not vouch."""
+    """The places of the projection's stores that may be behind the checkpoint's position."""
     places = {place.store: place for place in stored.behind}
     for store in definition.codecs:
         is_added = stored.stores and store not in stored.stores
@@ -98,7 +104,7 @@ async def check_handled(
     sequence: int,
     deadline: Deadline,
 ) -> None:
-    """For a `sequence` that the checkpoint has reached: raise if one of the stores has not."""
+    """For a `sequence` that the checkpoint has reached: raise if an added store has not."""
     for place in lagging(definition, stored):
         if first := await _first_unhandled(definition, session, place, sequence, deadline):
             raise NatsocError(
@@ -113,9 +119,11 @@ def _began(definition: Definition[Any], stored: StoredCheckpoint) -> int:
     return definition.start.sequence if isinstance(definition.start, Position) else 0
 
 
-def _end(place: Place | StoredCheckpoint) -> int:
-    """The last sequence that is finished."""
-    return place.ahead.sequence if place.ahead else place.sequence
+def end_of(place: Place | StoredCheckpoint) -> Locator:
+    """The furthest message that is finished. It is beyond the position if some are `ahead`."""
+    if place.ahead:
+        return Locator(place.ahead.sequence, place.ahead.time)
+    return Locator(place.sequence, place.time if isinstance(place, StoredCheckpoint) else 0)
 
 
 async def _first_unhandled(
@@ -144,10 +152,12 @@ class Leg(NamedTuple):
     codecs: Mapping[str, Codec[Any]]
     start: StoredCheckpoint
     until: int | None = None
+    """The sequence at which a leg of stores that are catching up ends."""
     after_it: tuple[Place, ...] = ()
-    """The checkpoint's `behind` once these stores have got there."""
+    """The checkpoint's `behind` once this leg's stores have reached `until`."""
 
     def behind(self, position: int, ahead: Ahead | None) -> tuple[Place, ...]:
+        """The checkpoint's `behind` when this leg's stores are at `position`."""
         if self.until is not None and position >= self.until:
             return self.after_it
         others = [place for place in self.after_it if place.store not in self.codecs]
@@ -159,7 +169,11 @@ def next_leg(definition: Definition[Any], session: Session, stored: StoredCheckp
     if not places:
         return Leg(definition.codecs, stored)
     last = places[0]
-    moving = [p.store for p in places if (p.sequence, p.ahead) == (last.sequence, last.ahead)]
+    moving = [
+        place.store
+        for place in places
+        if place.sequence == last.sequence and place.ahead == last.ahead
+    ]
     goal = next((place for place in places if place.store not in moving), None)
     after_it = [place for place in stored.behind if place.store not in moving]
     if goal:
@@ -168,6 +182,6 @@ def next_leg(definition: Definition[Any], session: Session, stored: StoredCheckp
     return Leg(
         {store: definition.codecs[store] for store in moving},
         stored._replace(position=position, time=0, ahead=last.ahead),
-        _end(goal or stored),
+        end_of(goal or stored).sequence,
         tuple(after_it),
     )

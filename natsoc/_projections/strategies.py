@@ -1,6 +1,7 @@
 """The two ways to work a schedule: in stream order, or by aggregate.
 
-The schedule decides which job comes next. A strategy says how its jobs go with the checkpoint.
+The schedule decides which job comes next. A strategy decides when the checkpoint is written: at the
+end of each job, or beside many jobs that run at once.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ _QUEUED_PER_SLOT = 8
 
 
 class Strategy(ABC):
-    """One term's."""
+    """How one term's jobs and its writes of the checkpoint fit together."""
 
     survives_lost_acks: ClassVar[bool]
     """Whether a term goes on after a write of its checkpoint has landed without an answer."""
@@ -31,11 +32,12 @@ class Strategy(ABC):
     @property
     @abstractmethod
     def has_room(self) -> bool:
-        """For more commits in the schedule."""
+        """Whether more commits should be read into the schedule."""
 
     @property
     @abstractmethod
-    def may_start(self) -> bool: ...
+    def may_start(self) -> bool:
+        """Whether new jobs may start."""
 
     @abstractmethod
     def step(self, job: Job) -> AbstractAsyncContextManager[Any]:
@@ -46,11 +48,12 @@ class Strategy(ABC):
         """Have the schedule's progress stored, unless a step is going to."""
 
     @abstractmethod
-    def note_done(self) -> None: ...
+    def note_done(self) -> None:
+        """Called when a step has succeeded."""
 
     @abstractmethod
     async def save_failure(self) -> bool:
-        """Whether the checkpoint's store seems to be in order."""
+        """Have a failure stored. Returns whether the checkpoint's store seems to be in order."""
 
     @abstractmethod
     def last_changes(self) -> dict[str, Any]:
@@ -58,8 +61,11 @@ class Strategy(ABC):
 
 
 class InOrder(Strategy):
-    """One job at a time, of whole commits. Each is a *step*, which ends by writing the checkpoint:
-    in SQL, in the handler's own transaction."""
+    """One job at a time, of whole commits.
+
+    Each job's step ends by writing the checkpoint. In SQL, it does so in the handler's own
+    transaction.
+    """
 
     survives_lost_acks = False
 
@@ -90,7 +96,7 @@ class InOrder(Strategy):
         return await self._recorder.try_to_save()
 
     def last_changes(self) -> dict[str, Any]:
-        if self._recorder.state.store.durable:  # It may hold a step that got no answer.
+        if self._recorder.state.store.durable:  # The store may have a write that got no answer.
             return {"attempts": self._schedule.attempts()}
         self._schedule.finish_passed()  # The next run goes on with the same model.
         return self._recorder.progress()

@@ -21,11 +21,15 @@ from natsoc._tasks import wait_at_most, wake
 from natsoc._telemetry import logger
 
 _SPENT_LEASES = 60
-"""A run that has given way does not offer to try again for so long, or two would swap for ever."""
+"""A run that has given way does not offer to take over for this many leases. Two failing runs
+would otherwise swap for ever."""
 _HOLD_BACK_POLLS = 3
+"""For this many polls, a run that has given way leaves a free lease to other standbys."""
 
 
 class Tenure:
+    """Takes the lease for each term of a run, and hands it over at the run's end."""
+
     def __init__(self, state: ProjectionState, waiters: Waiters) -> None:
         self.owner = os.urandom(8).hex()
         self._state = state
@@ -37,28 +41,29 @@ class Tenure:
         self._taking: tuple[StoredCheckpoint | None, StoredCheckpoint] | None = None
         """The checkpoint before and after an unanswered write that takes the lease."""
         self._patience = 0.0
+        """How long a silence of the next holder to bear, if that is longer than the lease."""
         self._gave_way = -math.inf
         self._has_just_given_way = False
         self._epoch = 0
-        """The latest that it has held, or has stood by for."""
+        """The latest epoch that this run has held, or has stood by for."""
         self._head = 0
-        """The stream's when it last took the lease."""
+        """The stream's head when this run last took the lease."""
 
     @property
     def is_holder(self) -> bool:
-        """As far as this process knows."""
+        """Whether this run holds the lease, as far as this process knows."""
         return bool(self._state.checkpoint and self._state.checkpoint.owner == self.owner)
 
     @property
     def _is_spent(self) -> bool:
-        """Whether it has lately given way, because it was failing."""
+        """Whether this run has lately given way to a standby, because it was failing."""
         return monotonic() < self._gave_way + _SPENT_LEASES * self._store.lease
 
     def look_at_checkpoint(self) -> None:
         wake(self._hint)
 
     async def take(self, on_wait: Callable[[], None]) -> tuple[StoredCheckpoint, int]:
-        """Stand by until the lease is free, and take it. Also returns the stream's head."""
+        """Stand by until the lease is free, and take it. Returns the checkpoint and the head."""
         state = self._state
         session = state.session
         old = await self._stand_by(on_wait)
@@ -72,7 +77,8 @@ class Tenure:
         new = await with_own_stores(state.definition, session, new)
         self._taking = old, new._replace(epoch=new.epoch + 1, owner=self.owner)
         new = await self._store.swap(*self._taking)
-        self._taking = self._unsaved = None
+        self._taking = None
+        self._unsaved = None
         self._epoch = new.epoch
         self._head = stream.last_sequence
         if old and old.owner not in ("", self.owner):
@@ -90,8 +96,9 @@ class Tenure:
     def note_end(self, lease: Lease, unsaved: dict[str, Any]) -> None:
         """A term has ended. If the lease is still this run's, its next write stores `unsaved`."""
         self._unsaved = lease.stored.epoch, unsaved
-        # The next worker's handler will block the event loop as well. Were it deposed in turn, the
-        # two would take turns at one event for ever. The bound is for a frozen process.
+        # If this handler blocked the event loop, the next worker's will too. Were that worker
+        # deposed in turn, the two would take turns at one event for ever. So this run bears a
+        # longer silence. The bound is for a process that was frozen.
         most = 8 * max(self._patience, self._store.lease)
         self._patience = min(2 * lease.blocked, most)
 
@@ -101,7 +108,11 @@ class Tenure:
         await self.hand_over()
 
     async def hand_over(self, *, has_crashed: bool = False, **changes: Any) -> None:
-        """A write that was cancelled can land even after this has read the checkpoint."""
+        """Free the lease, if it is this run's, and store `changes` with that.
+
+        A cancelled write can land even after this has read the checkpoint. So it tries again after
+        a conflict, and also overwrites a checkpoint that an unanswered write may be about to take.
+        """
         while True:
             stored = await self._store.load()
             if stored and stored.owner == self.owner:
@@ -121,17 +132,26 @@ class Tenure:
                 return
 
     async def wait_for_reset(self) -> None:
-        """For a run that is lost. A repair counts too, and a worker that has got past the loss."""
+        """Wait until a run whose history is lost may try again.
+
+        That is after a reset, after a repair, or once another worker has got past the loss.
+        """
         state = self._state
         while True:
             state.check_connected()
-            self._hint = hint = asyncio.get_running_loop().create_future()
+            hint = self._new_hint()
             stored = await self._store.load()
-            if (stored.epoch if stored else 0) != self._epoch and not (stored and stored.is_lost):
+            epoch = stored.epoch if stored else 0
+            if epoch != self._epoch and not (stored and stored.is_lost):
                 return
             if stored and stored.state == "lost" and await self._has_new_gaps():
                 return
             await wait_at_most(hint, self._store.poll_seconds)
+
+    def _new_hint(self) -> asyncio.Future[None]:
+        """A future that `look_at_checkpoint` completes, to cut the next pause short."""
+        self._hint = asyncio.get_running_loop().create_future()
+        return self._hint
 
     async def _has_new_gaps(self) -> bool:
         session = self._state.session
@@ -145,10 +165,11 @@ class Tenure:
         state = self._state
         silence = Silence(self._store.lease, monotonic(), self._patience)
         first_seen = None
-        has_just_given_way, self._has_just_given_way = self._has_just_given_way, False
+        has_just_given_way = self._has_just_given_way
+        self._has_just_given_way = False
         held_back = 0
         while True:
-            self._hint = hint = asyncio.get_running_loop().create_future()
+            hint = self._new_hint()
             stored = await self._store.load()
             state.check_connected()
             state.note_checkpoint(stored)
@@ -163,12 +184,11 @@ class Tenure:
                 has_just_given_way = False
                 if silence.has_lasted(stored, monotonic()):
                     return stored
-            elif held_back >= _HOLD_BACK_POLLS or not (
-                has_just_given_way or (stored.state and self._is_spent)
-            ):
-                return stored
-            else:  # A standby that has yet to try gets there first.
-                held_back += 1
+            else:
+                lets_others_try = has_just_given_way or (stored.state and self._is_spent)
+                if not lets_others_try or held_back >= _HOLD_BACK_POLLS:
+                    return stored
+                held_back += 1  # A standby that has yet to try gets there first.
             if first_seen is None:  # What would be refused at a takeover is refused now.
                 first_seen = stored
                 await with_own_stores(state.definition, state.session, stored, warns=False)
@@ -180,7 +200,7 @@ class Tenure:
             await wait_at_most(hint, self._store.poll_seconds)
 
     def _check_is_own(self, stored: StoredCheckpoint) -> None:
-        """Another projection's checkpoint is left as it is."""
+        """Raise if the checkpoint is another projection's, which must be left as it is."""
         stream = self._state.session.stream
         if not stream.origin.same_name(Position.parse(stored.position)):
             raise Replaced(
@@ -207,7 +227,8 @@ class Tenure:
             new = new._replace(alone=())
         elif old.owner:
             new = new._replace(crashes=new.crashes + 1)
-        if (digest := definition.digest()) != new.digest:
+        digest = definition.digest()
+        if digest != new.digest:
             # This is stored before any value of the new code is. So however two versions take
             # turns, the checkpoint never claims that values are of one code while they are mixed.
             is_stale = digest and new.sequence

@@ -23,10 +23,15 @@ class Chores(Protocol):
     def seconds_to_next(self) -> float: ...
 
     def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
-        """One to start now. It causes effects only under the step lock, and if `may_work`."""
+        """Return a chore to start now, if there is one.
+
+        The chore must cause effects only under the step lock, and only if the term `may_work`.
+        """
 
 
 class Term:
+    """The parts that work together from the taking of the lease until its loss or hand-over."""
+
     def __init__(
         self,
         state: ProjectionState,
@@ -36,7 +41,7 @@ class Term:
         strategy: type[Strategy],
         head: int,
     ) -> None:
-        """`head` is the stream's as the term begins."""
+        """`head` is the stream's head as the term begins."""
         self.state = state
         self.session = state.session
         self.definition = state.definition
@@ -54,7 +59,7 @@ class Term:
         self.strategy = strategy(self.recorder)
         self.chores: list[Chores] = []
         self.changed = asyncio.Event()
-        """Has the runner look at the schedule again."""
+        """Set it to have the runner look at the schedule again."""
 
     @property
     def may_work(self) -> bool:

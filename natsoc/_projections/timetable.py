@@ -1,4 +1,4 @@
-"""Things that are each due at one time."""
+"""A priority queue in which each key is due at one time, which can be changed."""
 
 import math
 from collections.abc import Hashable
@@ -12,7 +12,7 @@ K = TypeVar("K", bound=Hashable)
 class Timetable(Generic[K]):
     def __init__(self) -> None:
         self._numbers: dict[K, int] = {}
-        """Which entry of the heap counts for each key. The others are dropped as they come up."""
+        """The number of each key's current entry in the heap. Older entries are dropped later."""
         self._heap: list[tuple[float, int, K]] = []
         self._counter = count()
 
@@ -23,7 +23,8 @@ class Timetable(Generic[K]):
         return len(self._numbers)
 
     def set(self, key: K, due: float) -> None:
-        self._numbers[key] = number = next(self._counter)
+        number = next(self._counter)
+        self._numbers[key] = number
         heappush(self._heap, (due, number, key))
         if len(self._heap) > 2 * len(self._numbers) + 64:  # as when far times keep being put off
             self._heap = [each for each in self._heap if self._numbers.get(each[2]) == each[1]]
@@ -40,7 +41,7 @@ class Timetable(Generic[K]):
         return heap[0][0] if heap else math.inf
 
     def pop(self) -> K:
-        """The key that is due first."""
+        """Remove and return the key that is due first."""
         assert self.next_due < math.inf
         _, _, key = heappop(self._heap)
         del self._numbers[key]

@@ -1,4 +1,9 @@
-"""Waiting for a checkpoint to reach a position, in whichever process does the work."""
+"""Waiting for a checkpoint to reach a position, in whichever process does the work.
+
+A waiter is released by a write of the checkpoint in this process, or by a read that began after the
+wait did. One task does the reading, at intervals and whenever the worker announces a move. Before a
+wait succeeds, the stream has to confirm that the checkpoint is of its present history.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -24,7 +29,7 @@ class Goal(NamedTuple):
 
 
 class Waiters:
-    """All the waiters of a process share one reader of the checkpoint."""
+    """This process's waiters for one projection. They share one reader of the checkpoint."""
 
     def __init__(self, state: ProjectionState) -> None:
         self.read_error: Exception | None = None
@@ -45,8 +50,13 @@ class Waiters:
         self._release(self._waiting)
 
     async def read(self, seconds: float) -> StoredCheckpoint | None:
-        """The answer may be from before a reset, so it counts only for those already waiting."""
-        asking, writes = list(self._waiting), self._writes
+        """Read the checkpoint, and release the waiters that it satisfies.
+
+        The answer may be from before a reset, so it counts only for those that were already
+        waiting.
+        """
+        asking = list(self._waiting)
+        writes = self._writes
         stored = await run_with_timeout(self._state.store.load(), seconds)
         if writes != self._writes:
             return self._state.checkpoint
@@ -56,15 +66,18 @@ class Waiters:
         return stored
 
     async def wait(self, goal: Goal, timeout: float) -> bool | NatsocError:
-        """Whether the read model gets there in time; or why that cannot be believed."""
+        """Return whether the read model reaches `goal` in time.
+
+        If the checkpoint is there but cannot be believed, return the error that says why.
+        """
         session = self._state.session
         deadline = Deadline.after(timeout or session.timeout)
         looks_once = not timeout
         while await self._reaches(goal, deadline, looks_once) or self._shows_here(goal):
             # Even a wait with no time left has to hear from the stream.
-            seconds = (
-                min(deadline.remaining, session.max_silence) if looks_once else deadline.remaining
-            )
+            seconds = deadline.remaining
+            if looks_once:
+                seconds = min(seconds, session.max_silence)
             doubt = await self._find_doubt(goal, max(seconds, session.deadline().margin))
             if doubt is None and self._is_at(goal):
                 return True
@@ -77,8 +90,10 @@ class Waiters:
     async def _find_doubt(self, goal: Goal, seconds: float) -> NatsocError | None:
         state = self._state
         deadline = Deadline.after(seconds)
-        if not self._confirmer.is_confirmed() and (doubt := await self._confirmer.confirm(seconds)):
-            return doubt
+        if not self._confirmer.is_confirmed():
+            doubt = await self._confirmer.confirm(seconds)
+            if doubt:
+                return doubt
         try:
             if stored := state.checkpoint:
                 await check_handled(
@@ -106,7 +121,8 @@ class Waiters:
             self._looking_once.add(waiter)
         if state.store.durable:  # What was seen before may have been reset since.
             wake(self._hint)
-            self._poller = self._poller or asyncio.create_task(self._poll(), name="natsoc watch")
+            if self._poller is None:
+                self._poller = asyncio.create_task(self._poll(), name="natsoc watch")
         try:
             return await waiter
         finally:
@@ -117,7 +133,7 @@ class Waiters:
                 wake(self._hint)
 
     async def finish_reading(self) -> None:
-        """Let a read end that nobody waits for any more, so that its engine can be disposed of."""
+        """Let a read end that no waiter needs, so that its SQL engine can be disposed of."""
         if self._poller and self._idle:
             await clean_up(asyncio.wait([self._poller]))
 
@@ -133,7 +149,8 @@ class Waiters:
     async def _poll(self) -> None:
         try:
             while not self._idle:
-                self._hint = hint = asyncio.get_running_loop().create_future()
+                hint = asyncio.get_running_loop().create_future()
+                self._hint = hint
                 if not self._listening:
                     with suppress(Unavailable):  # Polling does without hints.
                         await live.listen(self._state, lambda: wake(self._hint))
