@@ -35,12 +35,15 @@ _HEADER = b"natsoc-position"
 
 
 class ReadYourWrites:
-    """A response carries the position of its request's writes in `Natsoc-Position`.
+    """ASGI middleware that lets a client read its own writes from a read model.
 
-    A GET or HEAD that brings that header waits until `projections` show it: for `timeout` seconds
-    at most, and then it gets 503. Tokens of several streams are separated by commas.
+    Each response carries the position of its request's writes in the header `Natsoc-Position`. A
+    GET or HEAD request that sends this header back waits until `projections` show that position. If
+    they do not within `timeout` seconds, it gets 503. The positions of several streams are
+    separated by commas.
 
-    With `timeout=0` it looks at each checkpoint once. Nested instances each see every write.
+    With `timeout=0`, each checkpoint is looked at once. If instances are nested, each of them sees
+    every write.
     """
 
     def __init__(
@@ -59,13 +62,13 @@ class ReadYourWrites:
         self._projections = projections
 
     async def __call__(self, scope: _AsgiMessage, receive: _Receive, send: _Send) -> None:
+        """Serve one ASGI connection. Anything but HTTP goes straight to the application."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         if scope["method"] in ("GET", "HEAD"):
+            values = [value for name, value in scope["headers"] if name.lower() == _HEADER]
             try:
-                await self._wait(
-                    b",".join(v for name, v in scope["headers"] if name.lower() == _HEADER)
-                )
+                await self._wait(b",".join(values))
             except InvalidInput as error:
                 return await _refuse(scope, send, 400, "Bad Natsoc-Position", str(error))
             except (Behind, Unavailable) as error:
@@ -77,10 +80,10 @@ class ReadYourWrites:
         with watch_writes() as written:
 
             async def send_with_position(message: _AsgiMessage) -> None:
-                if message["type"] == "http.response.start" and (
-                    tokens := ",".join(str(written[stream]) for stream in sorted(written))
-                ):
-                    kept = [h for h in message.get("headers", ()) if h[0].lower() != _HEADER]
+                if message["type"] == "http.response.start" and written:
+                    tokens = ",".join(str(written[stream]) for stream in sorted(written))
+                    headers = message.get("headers", ())
+                    kept = [header for header in headers if header[0].lower() != _HEADER]
                     message = {**message, "headers": [*kept, (_HEADER, tokens.encode())]}
                 await send(message)
 
@@ -103,9 +106,10 @@ class ReadYourWrites:
 
 
 class Problems:
-    """Answers the errors that a client can act on as RFC 9457 problems. All others pass through.
+    """ASGI middleware that turns natsoc's errors into HTTP answers, as RFC 9457 problems.
 
-    An answer never has the error's own text, which names subjects and streams.
+    It answers only the errors that a client can act on, and all others pass through. An answer
+    never has the error's own text, which names subjects and streams.
     """
 
     def __init__(self, app: Callable[[Any, Any, Any], Awaitable[None]]) -> None:
@@ -114,6 +118,7 @@ class Problems:
         self._app = app
 
     async def __call__(self, scope: _AsgiMessage, receive: _Receive, send: _Send) -> None:
+        """Serve one ASGI connection. Anything but HTTP goes straight to the application."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         has_answered = False
@@ -155,19 +160,20 @@ def _problem_for(error: Exception, scope: _AsgiMessage) -> _Problem | None:
         case WrongVersion():
             return _Problem(409, "Conflict", "It is not at the expected version.")
         case Conflict():
-            return _Problem(409, "Conflict", "Another request changed it first.", 1)
+            return _Problem(409, "Conflict", "Another request changed it first.", retry_after=1)
         case Taken():
             return _Problem(409, "Conflict", "That value is taken.")
         case KeyReused():
             return _Problem(422, "Unprocessable Content", "The key belongs to another request.")
         case Unavailable():
-            return _Problem(503, "Service Unavailable", "The store did not answer in time.", 1)
+            detail = "The store did not answer in time."
+            return _Problem(503, "Service Unavailable", detail, retry_after=1)
         case Behind():
             detail = "The read model has not caught up."
             return _Problem(503, "Service Unavailable", detail, error.retry_after or 1)
         case OutcomeUnknown():
             detail = "It may or may not be stored. Repeat it only under the same key."
-            return _Problem(504, "Gateway Timeout", detail, 1)
+            return _Problem(504, "Gateway Timeout", detail, retry_after=1)
     return None
 
 

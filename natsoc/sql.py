@@ -1,4 +1,4 @@
-"""Projections into the database of their checkpoint. Needs the `sql` extra."""
+"""Read models in SQL, with their checkpoints in the same database. Needs the `sql` extra."""
 
 try:
     import sqlalchemy.ext.asyncio  # noqa: F401

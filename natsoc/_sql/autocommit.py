@@ -1,8 +1,10 @@
 """A real SQL transaction, also on a connection whose driver is in autocommit.
 
 SQLAlchemy leaves BEGIN to the driver, and such a driver sends none, so a rollback undoes nothing.
-No setting tells for sure: a listener may send BEGIN in the driver's place. So each connection is
-tried once. Its settings are left alone, since the application shares the pool and relies on them.
+No setting shows this for sure, since a listener may send BEGIN in the driver's place. So each
+connection gets one trial: a row is inserted and rolled back. If the row stays, natsoc sends BEGIN
+itself. The connection's settings are left alone, since the application shares the pool and relies
+on them.
 """
 
 import os
@@ -57,14 +59,15 @@ async def _rolls_back(db: AsyncConnection, table: sa.Table, begin: _Begin) -> bo
             await db.execute(table.insert(), {"name": name, **row})
             raise _Undo
     async with db.begin():
-        if kept := await db.scalar(sa.select(table.c.name).where(table.c.name == name)):
+        kept = await db.scalar(sa.select(table.c.name).where(table.c.name == name))
+        if kept:
             await db.execute(table.delete().where(table.c.name == name))
     return not kept
 
 
 @asynccontextmanager
 async def _begin_by_statement(db: AsyncConnection) -> AsyncIterator[None]:
-    """In autocommit, most drivers' own `commit` and `rollback` do nothing either."""
+    """Send BEGIN, COMMIT and ROLLBACK as text. In autocommit, most drivers send none of them."""
     async with db.begin():
         try:
             await db.exec_driver_sql("BEGIN")

@@ -72,10 +72,12 @@ _SQLITE_CASCADES = f"""
 
 
 class Ties(NamedTuple):
+    """How a table's rows depend on each other, or on other tables."""
+
     has_unique: bool
-    """Whether one row's values can keep out another's, beside the key."""
+    """Whether a constraint other than the primary key lets one row's values keep out another's."""
     is_watched: bool
-    """Whether a foreign key refers to it, its own too, or it has a trigger."""
+    """Whether the table has a trigger, or any foreign key refers to it, even one of its own."""
 
 
 def find_ties(connection: sa.Connection, table: sa.Table) -> Ties:
@@ -84,13 +86,13 @@ def find_ties(connection: sa.Connection, table: sa.Table) -> Ties:
 
 
 def is_plain_text(connection: sa.Connection, key: sa.Column[Any]) -> bool:
-    """Whether it holds text, and takes no two different texts for equal."""
+    """Whether the column holds text, and treats no two different texts as equal."""
     found = _ask(connection, key.table, _POSTGRES_PLAIN_TEXT, _SQLITE_PLAIN_TEXT, key=key.name)
     return bool(found.scalar())
 
 
 def count_dependants(connection: sa.Connection, table: sa.Table) -> dict[str, int]:
-    """For each other table that a deletion of its rows would change: how many refer to one."""
+    """For each other table that a deletion would cascade to: how many rows refer to `table`."""
     counts: dict[str, int] = {}
     for schema, name, column in _ask(connection, table, _POSTGRES_CASCADES, _SQLITE_CASCADES).all():
         counting = f"SELECT count({quoted(connection, None, column)})"
@@ -100,7 +102,7 @@ def count_dependants(connection: sa.Connection, table: sa.Table) -> dict[str, in
 
 
 def find_tables_with(connection: sa.Connection, schema: str, columns: Sequence[str]) -> list[str]:
-    """The names of those that have all these columns, and may be read."""
+    """The names of the schema's tables that have all these columns, and may be read."""
     is_postgres = connection.dialect.name == "postgresql"
     query = _POSTGRES_TABLES if is_postgres else _on_sqlite(connection, schema, _SQLITE_TABLES)
     query = query.bindparams(sa.bindparam("columns", columns, expanding=True))

@@ -28,15 +28,19 @@ from natsoc._telemetry import logger
 
 
 class SqlCheckpoint(Checkpoint[AsyncConnection]):
-    """Effects made through the handler's connection happen exactly once.
+    """Keeps a projection's place in the SQL database of its read model.
 
-    The checkpoint is a row of `table`, created if missing, and moves in the handler's transaction.
-    A standby takes over after `lease` seconds of silence. The table is also added to `metadata`,
-    so that a tool for migrations does not drop it. Without that, a projection with no `clear`
-    leaves a view beside it, to notice such a loss. The engine's `schema_translate_map` applies.
+    The handler gets a connection, and its effects through that connection happen exactly once,
+    since the checkpoint moves in the same transaction. The checkpoint is a row of `table`, which is
+    created if it is missing. The engine's `schema_translate_map` applies. A standby takes over
+    after `lease` seconds of silence.
 
-    Each connection is tried once, with a passing row in `table`, and refused if it cannot roll
-    back. On one in autocommit, natsoc sends `BEGIN` itself.
+    Pass your `metadata` to have the table added to it, so that a tool for migrations does not drop
+    the table. Without `metadata`, a projection that has no `clear` creates a view beside the table,
+    by which it notices such a loss.
+
+    Each connection is tested once, by inserting a row into `table` and rolling it back, and is
+    refused if it cannot roll back. On a connection in autocommit, natsoc sends `BEGIN` itself.
     """
 
     def __init__(
@@ -49,9 +53,9 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
         metadata: sa.MetaData | None = None,
     ) -> None:
         _check_engine(engine)
-        for kind, name in (("table", table), ("schema", "default" if schema is None else schema)):
-            if not name or not isinstance(name, str):
-                raise InvalidInput(f"{kind} must be a name, not {name!r:.60}")
+        _check_sql_name("table", table)
+        if schema is not None:
+            _check_sql_name("schema", schema)
         if not isinstance(metadata, sa.MetaData | None):
             raise InvalidInput(f"metadata must be a SQLAlchemy MetaData, not {metadata!r:.60}")
         self._engine = engine
@@ -71,6 +75,11 @@ class SqlCheckpoint(Checkpoint[AsyncConnection]):
     def _open(self, session: Session, name: str) -> CheckpointStore[AsyncConnection]:
         witness = None if self._is_declared else Witness(self._table, name, session.stream.origin)
         return _SqlStore(self._engine, self._table, name, self._lease, witness)
+
+
+def _check_sql_name(kind: str, name: str) -> None:
+    if not name or not isinstance(name, str):
+        raise InvalidInput(f"{kind} must be a name, not {name!r:.60}")
 
 
 def _check_engine(engine: AsyncEngine) -> None:
@@ -189,7 +198,8 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
                 await self.swap(None, first._replace(state="clearing"))
         async with self._begin() as db:
             await self._row.lock(db)
-            if (locked := await self._row.read(db)) is None:
+            locked = await self._row.read(db)
+            if locked is None:
                 raise LookupError("its row has just been deleted")
             with _commit_refused(db):
                 await clear(db)
@@ -200,7 +210,10 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
     async def _finish(
         self, db: AsyncConnection, locked: StoredCheckpoint, new: StoredCheckpoint
     ) -> StoredCheckpoint:
-        """This also fails if the handler hid an error, or rolled back: COMMIT would not say so."""
+        """Write the checkpoint at the end of the handler's transaction.
+
+        This write fails if the handler hid an error or rolled back, which COMMIT would not report.
+        """
         try:
             return await self._compare_and_set(db, locked, new)
         except Deposed:
@@ -214,6 +227,7 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
             yield db
 
     def _turn(self) -> AbstractAsyncContextManager[None]:
+        """On SQLite, a turn among this process's writers of the file."""
         return self._file_lock.hold() if self._file_lock else nullcontext()
 
     async def _compare_and_set(
@@ -225,7 +239,7 @@ class _SqlStore(CheckpointStore[AsyncConnection]):
         return new
 
     async def _find_table(self) -> bool:
-        """Whether it exists. If so, it is brought up to date."""
+        """Return whether the checkpoints' table exists. If it lacks `details`, add that."""
         columns = await self._columns()
         if columns and "details" not in columns:
             await self._add_details()

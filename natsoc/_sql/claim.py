@@ -1,7 +1,11 @@
-"""One projection fills a table. Its checkpoint names the table, and others look for that.
+"""Making sure that only one projection fills a table.
 
-A projection of another log is never displaced. One of the same log is, once it has no live lease,
-as after a rename. Its checkpoint is then marked `superseded`, and it is refused from then on.
+A `StateTable`'s checkpoint names its table. Before a projection first fills a table, it looks for
+*rivals*: other checkpoints that name the same table.
+
+A rival of another log is never displaced. A rival of the same log is displaced once it has no live
+lease, as after a rename. Its checkpoint is then marked `superseded`, and it is refused from then
+on.
 """
 
 import asyncio
@@ -35,6 +39,8 @@ class _Rival(NamedTuple):
 
 
 class Claim:
+    """One projection's claim on the table that it fills."""
+
     def __init__(
         self, name: str, table: sa.Table, engine: AsyncEngine, checkpoints: sa.Table, lease: float
     ) -> None:
@@ -47,16 +53,17 @@ class Claim:
         """The rivals' checkpoints that have stood still for a lease."""
 
     def table_name(self, connection: sa.Connection) -> str:
-        """As a checkpoint has it."""
+        """The table's name with its schema, as a checkpoint stores it."""
         return f"{schema_of(connection, self._table)}.{self._table.name}"
 
     async def wait_for_rivals(self, session: Session) -> None:
-        """Until their leases have lapsed. It raises if one is alive, or is of another log."""
+        """Wait until no rival holds its lease. Raises if one is alive, or is of another log."""
         silences: dict[tuple[str, str], tuple[StoredCheckpoint, Silence]] = {}
         while True:
             async with self._engine.connect() as db:
                 rivals = await self._find_rivals(db, session)
-            if not (holders := [rival for rival in rivals if not self._is_free(rival)]):
+            holders = [rival for rival in rivals if not self._is_free(rival)]
+            if not holders:
                 return
             for rival in holders:
                 is_new = rival.where not in silences
@@ -72,9 +79,10 @@ class Claim:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def take(self, db: AsyncConnection, session: Session) -> bool:
-        """In a transaction that has already written, and so on SQLite keeps all others out.
+        """Displace every rival, and return whether there was any.
 
-        Returns whether it has displaced another projection.
+        The transaction of `db` must already have written, since on SQLite that is what keeps all
+        others out.
         """
         if db.dialect.name == "postgresql":
             name = await db.run_sync(self.table_name)
@@ -99,7 +107,7 @@ class Claim:
         return not rival.stored.owner or self._lapsed.get(rival.where) == rival.stored
 
     async def _answers(self, rival: _Rival, session: Session) -> bool:
-        """This is quicker than waiting for its next write."""
+        """Whether the rival's worker answers. Asking is quicker than waiting for its next write."""
         try:
             found = await live.ask_for_checkpoint(session, rival.name, session.max_silence)
         except Unavailable:
@@ -134,8 +142,10 @@ class Claim:
         return rivals
 
     def _tables_of_checkpoints(self, connection: sa.Connection) -> list[sa.Table]:
-        """Its own, and any other that it may read: beside that, beside the table, or in the default
-        schema."""
+        """The readable tables of checkpoints in which a rival could be.
+
+        It looks in three schemas: that of its own checkpoints, that of the table, and the default.
+        """
         schemas = {schema_of(connection, each) for each in (self._table, self._checkpoints)}
         schemas.add(connection.dialect.default_schema_name or "")
         found = []

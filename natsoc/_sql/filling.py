@@ -1,10 +1,10 @@
 """Filling a table from a batch of events, so that its rows are what they would be event by event.
 
-Mostly only each aggregate's last row is written. But where rows are tied to one another, by a
+Usually only each aggregate's last row is written. But where rows are tied to one another, by a
 unique column, a foreign key or a trigger, the rows in between can matter, and all are written.
 
-If the table refuses the batch, its commits are written one by one. A commit is atomic, so one whose
-rows do not fit in the order of its events may still be written in another.
+If the table refuses the batch, its commits are written one by one. A commit is atomic, so if its
+rows do not fit in the order of its events, they may be written in another order.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,6 +29,8 @@ RowFunction = Callable[[Any, Recorded[Any]], Mapping[str, Any] | None]
 
 
 class Filling(Deriving[AsyncConnection]):
+    """A `StateTable`'s handler."""
+
     def __init__(
         self,
         term: Term,
@@ -49,10 +51,13 @@ class Filling(Deriving[AsyncConnection]):
 
     async def write(self, items: list[Item], target: AsyncConnection) -> list[Derived]:
         values = await self._write_rows(items, target)
-        for item in items if self._store._keyring else ():
+        if not self._store._keyring:
+            return values
+        for item in items:
             if (item.passed or item.parks) and self._store._codec.erasure_in(item.record):
                 id = item.aggregate[1]
-                if not any(v.id == id and v.sequence > item.record.sequence for v in values):
+                sequence = item.record.sequence
+                if not any(value.id == id and value.sequence > sequence for value in values):
                     await self._drop(id, "its Erased event is skipped or parked", target)
         return values
 
@@ -112,17 +117,19 @@ class Filling(Deriving[AsyncConnection]):
         return not values or await self._rows.try_to_write(values, db) is None
 
     async def _write_commit(self, values: list[Derived], db: AsyncConnection) -> list[Derived]:
-        """Returns what has failed."""
+        """Write one commit's values, and return those that have failed."""
         if len(values) > 1 and await self._write_in_order(values, db):
             return []
         last = {value.id: value for value in values}
         return await self.replace(list(last.values()), db)
 
     async def _drop_if_erased(self, refused: Derived, db: AsyncConnection) -> bool:
-        """A table can refuse a replacement, and must not keep the erased value instead."""
-        if not (
-            self._store._keyring and refused.error is not None and refuses_values(refused.error)
-        ):
+        """Delete the old row if the table refused the new one, and the aggregate has an `Erased`.
+
+        A table can refuse the replacements of erased values, and must not keep the erased values
+        instead. Returns whether the row was deleted.
+        """
+        if not self._store._keyring or refused.error is None or not refuses_values(refused.error):
             return False
         if refused.id not in self._erased:
             history = await self._store._read(refused.id)

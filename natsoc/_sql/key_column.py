@@ -1,4 +1,7 @@
-"""An aggregate's id, or its tenant, in a column of its row's key. No two may lead to one value."""
+"""One column of a row's key, which holds an aggregate's id or its tenant.
+
+No two ids may lead to the same value in the column, or two aggregates would share a row.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +15,7 @@ from natsoc._format.headers import plain
 
 
 class BadKey(InvalidInput):
-    """An id can have no row of its own."""
+    """An id cannot have a row of its own, since the key cannot hold it or tell it from another."""
 
 
 class KeyColumn:
@@ -32,14 +35,15 @@ class KeyColumn:
         elif isinstance(kind, sa.Uuid):
             self._parse = UUID if kind.as_uuid else lambda id: str(UUID(id))
         self.is_plain_text = False
-        """Whether the database has said so."""
+        """Whether the database has said that the column holds text, and compares it exactly."""
 
     def value_of(self, id: str) -> object:
-        """It raises `BadKey` if there is none."""
+        """The column's value for an id. Raises `BadKey` if the id does not fit the column."""
         if self._takes_text(id):
             return id
         with suppress(ValueError):
-            if str(value := self._parse(id)) == id:  # Else `007` and `7` would share a row.
+            value = self._parse(id)
+            if str(value) == id:  # Else `007` and `7` would share a row.
                 return value
         raise BadKey(
             f"the {self._holds} {id!r} does not fit the key {self.column}, which is "
@@ -47,34 +51,40 @@ class KeyColumn:
         )
 
     def tells_apart(self, ids: Iterable[str]) -> bool:
-        """Whether it is known that no other id leads to their rows.
+        """Whether it is certain that no other id leads to the row of one of these.
 
-        Text may have a collation that ignores case, and a `VARCHAR(n)` drops trailing spaces.
+        It may not be: text can have a collation that ignores case, and a `VARCHAR(n)` drops
+        trailing spaces.
         """
         if self._decorators:
             return False
-        is_text = self._parse is str
-        return not is_text or (self.is_plain_text and not any(id[-1] == " " for id in ids))
+        if self._parse is not str:
+            return True
+        return self.is_plain_text and not any(id[-1] == " " for id in ids)
 
     def text_of(self, stored: object) -> str | None:
-        """Of a value that the column gives back. `None` for an object of a decorator's own."""
+        """The text of a value from the column. `None` if a decorator has made it an object."""
         if not isinstance(stored, str | int | UUID):
             return None
         text = plain(stored) if isinstance(stored, str) else str(stored)
         return text.rstrip(" ") if self._is_padded else text
 
     def spellings(self, id: str) -> list[str]:
-        """A decorator may change an id with no way back. But no id may lead where it does."""
+        """The texts that the column may give back for this id.
+
+        A `TypeDecorator` may change an id as it is stored, and not change it back. The changed text
+        counts only if that text, used as an id itself, would not lead to the same value.
+        """
         bound = self._bind(id)
         return [id] if self._bind(str(bound)) == bound else [id, str(bound)]
 
     def _takes_text(self, id: str) -> bool:
-        """Whether its decorators turn the id into what the column holds."""
+        """Whether the id can be passed as text: the column or one of its decorators takes that."""
         bound = self._bind(id)
         return bound is not None and (self._parse is str or not isinstance(bound, str))
 
     def _bind(self, id: str) -> object:
-        """What its decorators make of it; `None` if they refuse it."""
+        """What the column's decorators make of an id; `None` if they refuse it."""
         value: object = id
         try:
             for decorator in self._decorators:
@@ -86,6 +96,7 @@ class KeyColumn:
 
 
 def _integer(id: str) -> int:
-    if not -(2**63) <= (number := int(id)) < 2**63:
+    number = int(id)
+    if not -(2**63) <= number < 2**63:
         raise ValueError
     return number

@@ -15,14 +15,14 @@ from natsoc._sql.catalog import is_plain_text
 from natsoc._sql.key_column import KeyColumn
 
 KeyValues = dict[str, object]
-"""Of one key, by column."""
+"""The values of one row's key, by column."""
 
 _FOUND_AT_ONCE = 1000
-"""PostgreSQL runs out of stack on a much longer list of pairs."""
+"""How many keys one query looks for, so that the statement stays of a bounded size."""
 
 
 class RowKey:
-    """It takes and gives full ids."""
+    """Converts between aggregates' full ids and the primary keys of their rows."""
 
     def __init__(self, table: sa.Table, dialect: sa.Dialect, per_tenant: bool) -> None:
         self.columns = list(table.primary_key.columns)
@@ -38,24 +38,24 @@ class RowKey:
         return ", ".join(map(str, self.columns))
 
     async def look_at_columns(self, db: AsyncConnection) -> None:
-        """This spares reading back each key that is written."""
+        """Ask which key columns are plain text, since those need no reading back after a write."""
         for part in self._parts:
             part.is_plain_text = await db.run_sync(is_plain_text, part.column)
 
     def values_of(self, id: str) -> KeyValues:
-        """It raises `BadKey` if there are none."""
+        """The key of an aggregate's row. Raises `BadKey` if its id does not fit."""
         if len(self._parts) == 1:
             return {self.columns[0].key: self._parts[0].value_of(id)}
         texts = zip(self._parts, id.split(SEPARATOR), strict=True)
         return {part.column.key: part.value_of(text) for part, text in texts}
 
     def tells_apart(self, ids: Iterable[str]) -> bool:
-        """Whether it is known that no other aggregate leads to their rows."""
+        """Whether it is certain that no other aggregate leads to the row of one of these."""
         by_column = zip(*(id.split(SEPARATOR) for id in ids), strict=True)
         return all(map(KeyColumn.tells_apart, self._parts, by_column))
 
     async def all_ids(self, db: AsyncConnection) -> list[str]:
-        """Of the table's rows. A key that no aggregate could have is left out."""
+        """The ids of all the table's rows. A key that no aggregate could have is left out."""
         ids = []
         for key in await db.execute(sa.select(*self.columns)):
             with suppress(InvalidInput):
@@ -63,7 +63,7 @@ class RowKey:
         return ids
 
     async def with_own_row(self, keys: Mapping[str, KeyValues], db: AsyncConnection) -> set[str]:
-        """Those of the ids that have a row under their very key."""
+        """The ids in `keys` that have a row under exactly their key, and not just an equal one."""
         wanted: list[Any] = [tuple(values.values()) for values in keys.values()]
         if len(self._parts) == 1:
             wanted = [value for (value,) in wanted]
@@ -73,14 +73,17 @@ class RowKey:
         return self._ids_among(stored, keys)
 
     def _ids_among(self, stored: Sequence[Sequence[object]], ids: Collection[str]) -> set[str]:
-        """Those of `ids` whose keys these are, as the columns give them back."""
+        """The `ids` whose keys are among `stored`, which has keys as the columns give them back."""
         texts = {tuple(map(KeyColumn.text_of, self._parts, key)) for key in stored}
         has_own_objects = [None in column for column in zip(*texts, strict=True)]
 
         def spellings(id: str) -> Iterable[tuple[str | None, ...]]:
             parts = zip(self._parts, id.split(SEPARATOR), has_own_objects, strict=True)
-            # A decorator with objects of its own has to be trusted.
-            return product(*([None] if own else part.spellings(text) for part, text, own in parts))
+            by_column: list[Sequence[str | None]] = []
+            for part, text, is_object in parts:
+                # A decorator that gives back objects of its own has to be trusted.
+                by_column.append([None] if is_object else part.spellings(text))
+            return product(*by_column)
 
         return {id for id in ids if texts and not texts.isdisjoint(spellings(id))}
 

@@ -26,6 +26,8 @@ _MOST_TURNS = 32
 
 
 class Rows:
+    """The statements that write and delete a table's rows."""
+
     def __init__(self, table: sa.Table, dialect: sa.Dialect, per_tenant: bool) -> None:
         if not isinstance(table, sa.Table):
             hint = "; pass its __table__" if hasattr(table, "__table__") else ""
@@ -38,17 +40,22 @@ class Rows:
         self.key = RowKey(table, dialect, per_tenant)
         key = self.key.columns
         self._names = frozenset(table.c.keys())
-        self._zoneless = [c.key for c in table.c if _drops_zones(c.type, dialect)]
+        self._zoneless = [column.key for column in table.c if _drops_zones(column.type, dialect)]
         # A column that `row` leaves out gets its default again, as it would in a rebuild.
         insert = _INSERTS[dialect.name](table)
-        others = [c.key for c in table.c if not (c.primary_key or c.computed or c.identity)]
-        self._upsert = insert.on_conflict_do_nothing(index_elements=key)
-        if new := {name: insert.excluded[name] for name in others}:
+        new = {
+            column.key: insert.excluded[column.key]
+            for column in table.c
+            if not (column.primary_key or column.computed or column.identity)
+        }
+        if new:
             self._upsert = insert.on_conflict_do_update(index_elements=key, set_=new)
-        self._delete = table.delete().where(*(c == sa.bindparam(c.key) for c in key))
+        else:
+            self._upsert = insert.on_conflict_do_nothing(index_elements=key)
+        self._delete = table.delete().where(*(column == sa.bindparam(column.key) for column in key))
 
     def columns(self, given: object) -> dict[str, Any] | None:
-        """What `row` has returned, as a value."""
+        """Check what the application's `row` has returned, and turn it into a value."""
         if given is None:
             return None
         if not isinstance(given, Mapping):
@@ -66,7 +73,7 @@ class Rows:
         return await db.run_sync(find_ties, self.table)
 
     async def write(self, values: Sequence[Derived], db: AsyncConnection) -> None:
-        """In their order, with one statement for each run of rows that have the same columns."""
+        """Write the values in order: one statement for each run of rows with the same columns."""
         for names, run in groupby(values, lambda each: each.value and tuple(each.value)):
             write = self._remove if names is None else self._put
             await write(list(run), db)
@@ -74,7 +81,7 @@ class Rows:
     async def try_to_write(
         self, values: Sequence[Derived], db: AsyncConnection
     ) -> Exception | None:
-        """All or none. Returns why the table refuses them, if it does."""
+        """Write all the values or none. Returns the error if the table refuses them."""
         try:
             async with db.begin_nested():
                 await self.write(values, db)
@@ -85,9 +92,10 @@ class Rows:
         return None
 
     async def write_together(self, values: Sequence[Derived], db: AsyncConnection) -> list[Derived]:
-        """One for each aggregate, in any order that the table takes. Returns those that it refuses.
+        """Write one value for each aggregate, in any order that the table accepts.
 
-        Deletions come last, since one can cascade to a row that is about to be moved.
+        Returns the values that it refuses. Deletions come last, since one can cascade to a row that
+        is about to be moved.
         """
         left = [each for each in values if each.value is not None]
         gone = [each for each in values if each.value is None]
@@ -101,7 +109,7 @@ class Rows:
         return left
 
     async def with_rows(self, values: Sequence[Derived], db: AsyncConnection) -> list[Derived]:
-        """Those whose aggregates have a row."""
+        """The values whose aggregates have a row in the table."""
         keys = {}
         for each in values:
             with suppress(BadKey):  # Such an id has no row.
@@ -112,9 +120,10 @@ class Rows:
         except StatementError as error:
             if not refuses_values(error):
                 raise
-            # Nor has one that the database cannot even look for.
-            alone = values if len(keys) > 1 else ()
-            return [each for each in alone if await self.with_rows([each], db)]
+            # An id that the database cannot even look for has no row. Find the others one by one.
+            if len(keys) <= 1:
+                return []
+            return [each for each in values if await self.with_rows([each], db)]
         return [each for each in values if each.id in ids]
 
     async def clear(self, db: AsyncConnection) -> None:
@@ -123,7 +132,8 @@ class Rows:
         before = await db.run_sync(count_dependants, self.table)
         await db.execute(self.table.delete())
         after = await db.run_sync(count_dependants, self.table)
-        if changed := [name for name in before if before[name] != after.get(name)]:
+        changed = [name for name in before if before[name] != after.get(name)]
+        if changed:
             raise InvalidInput(
                 f"emptying table {self.table.name} would cascade to {' and '.join(changed)}, so "
                 "nothing was changed; raise its revision to refresh it in place, or first stop and "
@@ -131,14 +141,19 @@ class Rows:
             )
 
     async def _write_what_fits(self, values: list[Derived], db: AsyncConnection) -> list[Derived]:
-        """One by one, until no more fit. Going back and forth frees a chain in two turns."""
+        """Write the values one by one, in turns, until no more fit. Returns the rest, with errors.
+
+        Every other turn goes backwards. So a chain of rows, each of which waits for the next to
+        give up a unique value, is written in two turns.
+        """
         is_backwards = False
         for _ in range(_MOST_TURNS):
-            refused = [
-                each._replace(error=error)
-                for each in (reversed(values) if is_backwards else values)
-                if (error := await self.try_to_write([each], db)) is not None
-            ]
+            refused = []
+            in_turn = values[::-1] if is_backwards else values
+            for each in in_turn:
+                error = await self.try_to_write([each], db)
+                if error is not None:
+                    refused.append(each._replace(error=error))
             is_stuck = len(refused) == len(values)
             values = refused[::-1] if is_backwards else refused
             if is_stuck:
@@ -149,9 +164,9 @@ class Rows:
     async def _make_anew(
         self, values: list[Derived], gone: list[Derived], db: AsyncConnection
     ) -> bool:
-        """Delete their rows and insert them again, if nothing could tell that from an update.
+        """Delete the rows and insert them again, if nothing could tell that from an update.
 
-        Only so can two swap a unique value.
+        Only in this way can two rows swap a unique value. Returns whether the rows were written.
         """
         has_identity = any(column.identity for column in self.table.c if not column.primary_key)
         if len(values) < 2 or has_identity or (await self.ties(db)).is_watched:
@@ -164,8 +179,10 @@ class Rows:
         await db.execute(self._upsert, [each.value | keys[each.id] for each in values])
         if self.key.tells_apart(keys):
             return
-        # An upsert leaves the key as it is, so a row that is another id's still shows that.
-        if others := keys.keys() - await self.key.with_own_row(keys, db):
+        # An upsert leaves the key as it is, so a row that belongs to another id still shows that
+        # id.
+        others = keys.keys() - await self.key.with_own_row(keys, db)
+        if others:
             raise BadKey(
                 f"the key {self.key} does not tell the id {quoted(min(others))} from others, as "
                 "when it ignores case, so they would share a row; give it a type and a collation "
@@ -178,14 +195,17 @@ class Rows:
 
 
 def refuses_values(error: Exception) -> bool:
-    """As a constraint or a column's type does. With asyncpg, only the SQLSTATE shows the latter."""
+    """Whether the error says that a constraint or a column's type refuses the values.
+
+    With asyncpg, only the SQLSTATE class 22 shows that a type does.
+    """
     if isinstance(error, IntegrityError | DataError) or not isinstance(error, DBAPIError):
         return True
     return str(getattr(error.orig, "sqlstate", "")).startswith("22")
 
 
 def _drops_zones(kind: sa.types.TypeEngine[Any], dialect: sa.Dialect) -> bool:
-    """SQLite keeps a time's wall clock, and no zone."""
+    """Whether a column of this type keeps only a time's wall clock, as SQLite does."""
     while isinstance(kind, sa.TypeDecorator):
         kind = kind.load_dialect_impl(dialect)
     return dialect.name == "sqlite" and isinstance(kind, sa.DateTime | sa.Time)

@@ -1,7 +1,8 @@
 """Sharing a SQLite file fairly.
 
-It has one writer at a time and no queue: the others try ten times a second, and give up after five
-seconds. A projection that is catching up would shut them all out.
+The file has one writer at a time, and no queue: the others try ten times a second, and give up
+after five seconds. A projection that is catching up would shut them all out. So once this process
+has kept the file busy for a while, it pauses for long enough that another writer gets in.
 """
 
 import asyncio
@@ -41,5 +42,5 @@ class FileLock:
 
 @lru_cache(maxsize=1024)
 def file_lock(loop: asyncio.AbstractEventLoop, file: str | None) -> FileLock:
-    """One for each file, since projections with different engines can share a file."""
+    """The lock of a file. It is not per engine, since several engines can share a file."""
     return FileLock()

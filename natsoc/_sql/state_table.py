@@ -24,23 +24,26 @@ from natsoc._sql.filling import Filling
 from natsoc._sql.rows import Rows
 
 _BATCH = 1000
-"""No commit is larger."""
+"""The batch size. No commit has more events, so a batch never splits one."""
 
 
 class StateTable(Projection[AsyncConnection]):
     """Keeps one row of `table` for each aggregate of `repository`, with its id as the primary key.
 
-    `row(state, event)` gets the state and the last event folded into it, and must change neither.
-    It returns the columns, or `None` for no row. A column that it leaves out gets its default. It
-    is not called for every event. The key is text, an integer or a `Uuid`. For a `per_tenant` store
-    it has two such columns, of which the first is the tenant.
+    `row(state, event)` gets the state and the last event that was folded into it, and must change
+    neither. It returns the row's columns, or `None` for no row. A column that it leaves out gets
+    its default. `row` is not called for every event.
 
-    When the code of `row` or the repository changes, every row is refreshed in place. Raise
-    `revision` for a change that the code does not show, as in a library, and with `digest=False`
-    for every change.
+    The primary key is text, an integer or a `Uuid`. For a `per_tenant` store it has two such
+    columns: first the tenant, then the id.
 
-    The latest 25,000 states stay in memory (or the repository's `cache`, if more), and 1,000 with
-    long histories. Any other aggregate's history is read again at its next event.
+    When the code of `row` or of the repository changes, every row is refreshed in place. Raise
+    `revision` for a change that natsoc cannot see in that code, as in a library. With
+    `digest=False`, raise it for every change.
+
+    The latest 25,000 states stay in memory (or as many as the repository's `cache`, if that is
+    more), and so do another 1,000 that have long histories. Any other aggregate's history is read
+    again at its next event.
     """
 
     def __init__(
@@ -65,7 +68,8 @@ class StateTable(Projection[AsyncConnection]):
         check_function("row", row, "state", "event", kind="a plain")
         if iscoroutinefunction(row):
             raise InvalidInput("row must not be async; it only turns a state into columns")
-        self._engine = engine = checkpoint._engine
+        engine = checkpoint._engine
+        self._engine = engine
         self._repository: Repository[Any, Any] = repository
         self._row = row
         self._rows = Rows(table, engine.dialect, repository.store._tenancy.per_tenant)
@@ -84,7 +88,10 @@ class StateTable(Projection[AsyncConnection]):
         Runnable.__init__(self, repository.store.log, definition, checkpoint)
 
     async def reset(self) -> None:
-        """Empty the table, and move the checkpoint back; whoever works it then fills it again."""
+        """Empty the table, and move the checkpoint back to the beginning.
+
+        Whichever process runs the projection then fills the table again.
+        """
         try:
             await self._claim.wait_for_rivals(self._bind()[0].session)
         except (sa.exc.DBAPIError, OSError) as error:
@@ -101,10 +108,8 @@ class StateTable(Projection[AsyncConnection]):
             await self._claim.wait_for_rivals(term.session)
             state = term.state
             async with state.step_lock, state.store.step(term.lease, lambda: {"table": name}) as db:
-                if (
-                    await self._claim.take(db, term.session)
-                    and term.lease.stored.state == "clearing"
-                ):
+                has_displaced = await self._claim.take(db, term.session)
+                if has_displaced and term.lease.stored.state == "clearing":
                     await self._rows.clear(db)  # If that is refused, the other keeps the table.
         return Filling(term, self._repository, self._engine, self._rows, self._row)
 

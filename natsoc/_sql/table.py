@@ -29,16 +29,17 @@ def define_table(name: str, schema: str | None, metadata: sa.MetaData) -> sa.Tab
 
 
 def find_columns(connection: sa.Connection, table: sa.Table) -> list[str]:
-    """The names of those that it has in the database; none if it is missing."""
+    """The names of the columns that the table has in the database. Empty if it does not exist."""
     # Unlike a statement, the inspector does not apply a schema_translate_map by itself.
-    schema, inspector = connection.schema_for_object(table), sa.inspect(connection)
+    schema = connection.schema_for_object(table)
+    inspector = sa.inspect(connection)
     if not inspector.has_table(table.name, schema):
         return []
     return [column["name"] for column in inspector.get_columns(table.name, schema)]
 
 
 def schema_of(connection: sa.Connection, table: sa.Table) -> str:
-    """On PostgreSQL, one that names none may be anywhere on the search path."""
+    """The schema that the table is in. On PostgreSQL, the search path decides if it names none."""
     schema = connection.schema_for_object(table)
     if schema is None and connection.dialect.name == "postgresql":
         schema = connection.scalar(_POSTGRES_SCHEMA, {"name": table.name})
@@ -46,7 +47,7 @@ def schema_of(connection: sa.Connection, table: sa.Table) -> str:
 
 
 def quoted(connection: sa.Connection, schema: str | None, name: str) -> str:
-    """For a statement that is given as text."""
+    """Quote a name, with its schema if any, for a statement that is given as text."""
     quote = connection.dialect.identifier_preparer.quote
     return f"{quote(schema)}.{quote(name)}" if schema else quote(name)
 
@@ -76,7 +77,7 @@ class CheckpointRow:
     async def replace(
         self, db: AsyncConnection, old: StoredCheckpoint, new: StoredCheckpoint
     ) -> bool:
-        """Whether `old` was what is stored."""
+        """Store `new` if `old` is what is stored, and return whether it was."""
         position = PARKED_PREFIX + old.position if old.parked else old.position
         fence = {"old_epoch": old.epoch, "old_position": position, "old_beat": old.beat}
         is_beat = new._replace(beat=old.beat) == old

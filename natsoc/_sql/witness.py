@@ -1,7 +1,8 @@
 """A sign in the database that a projection has run there, which outlasts its checkpoint.
 
-Alembic's autogenerate drops every table that it does not know, the checkpoints' too. A model that
-cannot be cleared would then get every event again. Alembic leaves views alone, so the sign is one.
+Alembic's autogenerate drops every table that it does not know, including the checkpoints' table. A
+model that cannot be cleared would then get every event again. Alembic leaves views alone, so the
+sign is a view.
 """
 
 from hashlib import sha256
@@ -19,7 +20,7 @@ class Witness:
         self._name = f"natsoc_ran_{sha256(whose.encode()).hexdigest()[:16]}"
 
     def find(self, connection: sa.Connection) -> str | None:
-        """Its name in SQL, if it is there."""
+        """The view's quoted name, or `None` if the view does not exist."""
         schema = connection.schema_for_object(self._checkpoints)
         is_there = sa.inspect(connection).has_table(self._name, schema)
         return quoted(connection, schema, self._name) if is_there else None

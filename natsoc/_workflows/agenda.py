@@ -4,7 +4,7 @@ To *look* is to load an aggregate, and fire if it is due. A look that comes too 
 and finds the right time. So of two times for one aggregate, the earlier counts.
 
 A due `time` is in nanoseconds since 1970. The pause after a failure is measured by `now`, in
-seconds on a steady clock, since the other can be set back.
+seconds on the monotonic clock, since the wall clock can be set back.
 """
 
 import math
@@ -15,16 +15,19 @@ AT_ONCE = 0
 
 
 class Agenda:
-    """Each id from `take` is given back by `finish` or `fail`."""
+    """The due times of a timer's aggregates.
+
+    The caller gives back each id from `take`, by `finish`, `fail` or `fail_in_place`.
+    """
 
     def __init__(self, slots: int) -> None:
         self.failures: dict[str, int] = {}
-        """How many looks in a row have failed, for each aggregate whose last one has."""
+        """For each aggregate whose last look failed: how many looks in a row have failed."""
         self._slots = slots
         self._due: Timetable[str] = Timetable()
         self._paused: Timetable[str] = Timetable()
         self._running: dict[str, int | None] = {}
-        """Each with the time that it was given meanwhile."""
+        """The ids that are being looked at, each with any due time that was `set` meanwhile."""
 
     @property
     def next_due(self) -> float:
@@ -46,14 +49,15 @@ class Agenda:
             self._due.set(id, due)
 
     def end_pauses(self, now: float, time: int) -> None:
-        """They go behind all that is due, so that failures cannot take every slot."""
+        """Put paused ids behind all that is due at `time`, so that they cannot take every slot."""
         while self._paused.next_due <= now:
             self._due.set(self._paused.pop(), time)
 
     def take(self, time: float) -> str | None:
         if self.next_due > time:
             return None
-        self._running[id := self._due.pop()] = None
+        id = self._due.pop()
+        self._running[id] = None
         return id
 
     def finish(self, id: str, due: int | None) -> None:
@@ -66,7 +70,7 @@ class Agenda:
         self._paused.set(id, pause_ends)
 
     def fail_in_place(self, id: str, time: float) -> None:
-        """It keeps its place, at `time`, and has no pause."""
+        """Like `fail`, but with no pause: the id keeps its place, and is due at `time`."""
         self._note_failure(id)
         self._due.set(id, time)
 

@@ -12,6 +12,8 @@ from natsoc._workflows.rule import Rule
 
 
 class Deadlines(Deriving[None]):
+    """A timer's handler. It keeps each aggregate's due time up to date, and fires nothing."""
+
     def __init__(self, term: Term, rule: Rule[Any], agenda: Agenda) -> None:
         stored = term.lease.stored
         folding = FoldingAhead(rule.repository, rule.time_of, term.session, stored)
@@ -35,7 +37,11 @@ class Deadlines(Deriving[None]):
         return []
 
     async def _store_all(self, values: list[Derived]) -> list[Derived]:
-        """After an error the aggregate is looked at. That meets it again, and holds up no other."""
+        """Store the due times, in the agenda and in the index.
+
+        An aggregate whose time could not be derived is made due at once. The look at it then meets
+        the error again, and holds up no other aggregate.
+        """
         values = [
             each if each.error is None else Derived(each.id, each.record, AT_ONCE)
             for each in values

@@ -26,7 +26,7 @@ _CLOCK_SECONDS = 1.0
 
 
 class Firings:
-    """One term's chores."""
+    """Starts a look at each aggregate that is due. The runner drives it as one term's `Chores`."""
 
     def __init__(self, term: Term, rule: Rule[Any], agenda: Agenda, index: Index) -> None:
         self._term = term
@@ -37,19 +37,25 @@ class Firings:
     @property
     def seconds_to_next(self) -> float:
         seconds = self._agenda.pause_ends - monotonic()
-        if (time := self._next_time) < math.inf:
+        time = self._next_time
+        if time < math.inf:
             seconds = min(seconds, (time - time_ns()) / 1e9, _CLOCK_SECONDS)
         return seconds
 
     def take(self) -> Callable[[], Coroutine[Any, Any, None]] | None:
         self._agenda.end_pauses(monotonic(), time_ns())
         time = self._next_time
-        id = self._agenda.take(time) if time <= time_ns() else None
+        if time > time_ns():
+            return None
+        id = self._agenda.take(time)
         return None if id is None else partial(self._look, id, time)
 
     @property
     def _next_time(self) -> float:
-        """Nothing fires until the index has caught up, or the oldest might not be first."""
+        """When the next look is due.
+
+        Nothing is due until the index has caught up, or the oldest deadline might not fire first.
+        """
         return self._agenda.next_due if self._term.state.reached >= self._term.head else math.inf
 
     async def _look(self, id: str, time: float) -> None:
@@ -76,7 +82,7 @@ class Firings:
         trace = error if attempt == 1 else None
         logger.error("%s, attempt %d: %s", where, attempt, describe_error(error), exc_info=trace)
         is_outage = isinstance(error, Unavailable | OutcomeUnknown)
-        if is_outage and term.lease.overdue:  # All wait until that has ended.
+        if is_outage and term.lease.overdue:  # No chore starts until the outage has ended.
             self._agenda.fail_in_place(id, time)
         else:
             pause = (AFTER_OUTAGE if is_outage else AFTER_FAILURE).seconds(attempt - 1)
@@ -91,10 +97,14 @@ class Firings:
 async def fire_all(
     rule: Rule[Any], agenda: Agenda, now: datetime, failures: dict[str, Exception]
 ) -> int:
-    """Fire what is due at `now`, and add to `failures`. Only ties are fired at once."""
+    """Fire what is due at `now`, and return the number of firings. Errors go into `failures`.
+
+    Aggregates fire in the order of their times. Only those with equal times fire concurrently.
+    """
 
     async def look(id: str) -> bool:
-        fired, due = False, None
+        fired = False
+        due = None
         try:
             fired, due = await rule.look(id, now)
         except Exception as error:
@@ -103,6 +113,9 @@ async def fire_all(
         return fired
 
     count = 0
-    while (time := agenda.next_due) <= to_nanoseconds(now):
-        count += sum(await run_together(map(look, iter(partial(agenda.take, time), None))))
+    while agenda.next_due <= to_nanoseconds(now):
+        time = agenda.next_due
+        ids = list(iter(partial(agenda.take, time), None))  # until `take` gives `None`
+        outcomes = await run_together(look(id) for id in ids)
+        count += outcomes.count(True)
     return count

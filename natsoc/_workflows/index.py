@@ -1,7 +1,10 @@
-"""A timer's due times, which share a bucket with its checkpoint, and so are lost only with it.
+"""A timer's index: each aggregate's due time, as an entry in a bucket.
 
-A deposed worker must not erase a deadline. So each write is a compare-and-set, on a revision of the
-entry that the worker wrote itself, or saw before a write of its lease went through.
+The entries share the bucket with the timer's checkpoint, so they can be lost only together with it.
+
+A deposed worker must not erase a deadline. So each write is a compare-and-set. It expects a
+revision that the worker wrote itself, or that the worker read before a write of its lease went
+through.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -33,7 +36,7 @@ class TimerStore(KvStore[None]):
     idempotent = True
 
     async def entries(self, beat: int) -> AsyncIterator[IndexEntry]:
-        """Those that were written before the checkpoint's write `beat`.
+        """Yield the entries that were written before the checkpoint's revision `beat`.
 
         An entry that has been replaced since is missed. That is safe: its aggregate is no longer
         due, or has an event after the checkpoint, for which the entry is written again.
@@ -51,43 +54,53 @@ class TimerStore(KvStore[None]):
 
 
 class Index:
-    """As the holder of `lease` writes it."""
+    """Writes the index for the holder of `lease`."""
 
     def __init__(self, store: TimerStore, lease: Lease) -> None:
         self.revisions: dict[str, int] = {}  # by id
         self._store = store
         self._lease = lease
         self._written: dict[str, int] = {}
-        """Some of the times that it has written itself."""
+        """Some of the due times that this term has written, by id, to spare writing them again."""
 
     async def write(self, times: Mapping[str, int | None]) -> None:
         ids = [id for id, due in times.items() if self._needs_write(id, due)]
-        deadline, bucket = self._store.session.deadline(), self._store.bucket
+        deadline = self._store.session.deadline()
+        bucket = self._store.bucket
         while ids:
             writes = (self.swap(id, times[id], self.revisions.get(id, 0), deadline) for id in ids)
             stored = await run_together(writes)
-            if ids := [id for id, is_stored in zip(ids, stored, strict=True) if not is_stored]:
+            ids = [id for id, is_stored in zip(ids, stored, strict=True) if not is_stored]
+            if ids:
                 keys = (entry_key(self._store.key, id) for id in ids)
                 found = await run_together(bucket.get(key, deadline) for key in keys)
-                await self._lease.write()
+                await self._lease.write()  # A deposed worker must not use these revisions.
                 for id, entry in zip(ids, found, strict=True):
                     self.revisions[id] = entry.sequence if entry else 0
 
     def _needs_write(self, id: str, due: int | None) -> bool:
-        """Another worker's entry is written even if unchanged, or that one could replace it."""
-        return id in self.revisions if due is None else due != self._written.get(id)
+        """An entry that another worker wrote is rewritten even if its time is the same.
+
+        That worker would otherwise still know the entry's revision, and could replace it.
+        """
+        if due is None:
+            return id in self.revisions
+        return due != self._written.get(id)
 
     async def swap(self, id: str, due: int | None, revision: int, deadline: Deadline) -> bool:
-        """`False` if the entry is no longer at `revision`."""
-        key, bucket = entry_key(self._store.key, id), self._store.bucket
+        """Write the entry, or delete it if `due` is `None`. `False` if it is not at `revision`."""
+        key = entry_key(self._store.key, id)
+        bucket = self._store.bucket
         self._written.pop(id, None)
         if len(self._written) >= _REMEMBERED:
             self._written.clear()
         if due is None:
-            if is_gone := await bucket.delete(key, deadline, revision=revision):
+            is_gone = await bucket.delete(key, deadline, revision=revision)
+            if is_gone:
                 self.revisions.pop(id, None)
             return is_gone
-        if new := await bucket.put(key, entry_value(due), deadline, revision=revision):
+        new = await bucket.put(key, entry_value(due), deadline, revision=revision)
+        if new:
             self.revisions[id] = new
             self._written[id] = due
         return new is not None

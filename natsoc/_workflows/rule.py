@@ -32,7 +32,10 @@ class Rule(Generic[S]):
     work: Callable[[UnitOfWork, str, datetime], Awaitable[object]]
 
     def time_of(self, state: S) -> int | None:
-        """A number, since datetimes of one zone compare by the wall clock, which can go back."""
+        """When an aggregate in this state is due, in nanoseconds since 1970.
+
+        Datetimes would not do: those of one zone compare by their wall clock, which can go back.
+        """
         time = self.due(state)
         return None if time is None else to_nanoseconds(check_time("the result of due", time))
 
@@ -50,13 +53,16 @@ class Rule(Generic[S]):
                 loaded = await unit.load(self.repository, id)
             except AggregateRemoved:
                 return None
-            return self.time_of(loaded.state) if loaded.version else None  # or it is all deleted
+            if not loaded.version:  # All its events have been deleted.
+                return None
+            return self.time_of(loaded.state)
 
         async def fire(unit: UnitOfWork) -> DueCheck:
             before = await due_in(unit)
             if before is None or before > to_nanoseconds(now):
                 return DueCheck(False, before)
-            if not isawaitable(working := self.work(unit, id, now)):
+            working = self.work(unit, id, now)
+            if not isawaitable(working):
                 raise InvalidInput("work must be an async function; write `async def`")
             try:
                 await working

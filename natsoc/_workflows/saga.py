@@ -1,4 +1,9 @@
-"""The checkpoint of a projection whose effects are commands."""
+"""The checkpoint of a saga: a projection whose effects are commands.
+
+Each call of the handler is one unit of work, here called a *step*. Its idempotency key is made from
+the saga's name and the event's id, so a repeated step stores nothing. The checkpoint itself is in a
+bucket, and may lag behind the steps.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,9 +24,10 @@ from natsoc._projections.sink import Checkpoint, Handle, KvStore, TargetLost
 
 
 class LogCheckpoint(Checkpoint[UnitOfWork]):
-    """The handler gets a unit of work on `log`, and each event's commands are stored exactly once.
+    """Makes a projection a saga, whose handler gets a unit of work on `log`.
 
-    The handler itself may run more than once, so it must have no other effects.
+    The commands for each event are stored exactly once. The handler itself may run more than once,
+    so it must have no other effects. `bucket` and `lease` are as for `KvCheckpoint`.
     """
 
     def __init__(self, log: Log, *, bucket: str | None = None, lease: float = 5.0) -> None:
@@ -108,9 +114,11 @@ class _SagaStore(KvStore[UnitOfWork]):
         return new._replace(last_step=LastStep(marker.position, step.key))
 
     async def _check_kept(self, step: LastStep | None) -> None:
+        """Raise `TargetLost` if the target log was restored or replaced, and so lost `step`."""
         if step is None:
             return
-        session, position = self.target._connected(), step.position
+        session = self.target._connected()
+        position = step.position
         with suppress(Replaced):
             if session.stream.origin.owns(position):
                 record = await session.record_at(position.sequence, session.deadline(), 0)
@@ -131,7 +139,7 @@ class _SagaStore(KvStore[UnitOfWork]):
 
 
 def _is_copy(new: LastStep | None, old: LastStep | None) -> bool:
-    """Whether they are one step in two streams, as after a relocation."""
+    """Whether these are the same step in two streams, as after a relocation."""
     if new is None or old is None:
         return False
     return new.key == old.key and not new.position._origin.owns(old.position)

@@ -34,16 +34,18 @@ _BATCH = 1000
 class Timer(Runnable):
     """Runs `await work(unit, id, now)` for each aggregate whose time, `due(state)`, has come.
 
-    The unit guards the aggregate, and `work` must leave it due later or not at all. `due` is pure,
-    and gives a time with a zone, or `None`. When its code or the repository's changes, every time
-    is worked out again. Raise `revision` for a change that the code does not show, as in a library,
-    and with `digest=False` for every change.
+    `due` must be pure, and returns a time with a zone, or `None`. `work` must leave the aggregate
+    due later, or not at all. Its commit is stored only if the aggregate has not changed meanwhile.
+
+    When the code of `due` or of the repository changes, every due time is worked out again. Raise
+    `revision` for a change that natsoc cannot see in that code, as in a library. With
+    `digest=False`, raise it for every change.
 
     Up to `concurrency` aggregates fire at once, each in its own tenant. `work` has no time limit,
     and `stop` waits for it.
 
-    No two timers in a bucket may share a name. A timer passes gaps in the stream. Its `wait` and
-    `caught_up` are about the index of due times, not about firings.
+    No two timers in a bucket may share a name. A gap in the stream does not stop a timer. `wait`
+    and `caught_up` wait until the due times are up to date, not until anything has fired.
     """
 
     def __init__(
@@ -88,15 +90,17 @@ class Timer(Runnable):
 
     @property
     def name(self) -> str:
+        """The name that the timer was given."""
         return self._name
 
     async def fire_due(self, *, now: datetime | None = None) -> int:
         """Catch up, and fire until nothing is due at `now`. Returns the number of firings.
 
-        It is for tests, and needs no `run`. A firing's failure is raised once the others are done.
+        It is meant for tests, and the timer need not be running. If a firing fails, its error is
+        raised once the other firings are done.
         """
         now = datetime.now(UTC) if now is None else check_time("now", now)
-        # A second worker, which fires nothing, keeps the index; or stands by, if another does that.
+        # A second worker, which fires nothing, keeps the index. It stands by if another does so.
         indexer = copy(self)
         Runnable.__init__(indexer, self._log, self._definition, self._checkpoint)
         indexer._slots = 0
@@ -110,20 +114,22 @@ class Timer(Runnable):
             return await firing
 
     async def _fire_in_rounds(self, indexer: "Timer", now: datetime) -> int:
-        """A firing can make another aggregate due, which only the index then shows."""
+        """Fire until a round finds nothing, since a firing can make another aggregate due."""
         current_context.set(NO_CONTEXT)
         state, _ = indexer._bind()
         assert isinstance(state.store, TimerStore)
         with suppress(Behind):  # The lease of a worker that was killed has to run out.
             await indexer.caught_up(2 * self._lease_seconds)
-        total, failures = 0, dict[str, Exception]()
+        total = 0
+        failures: dict[str, Exception] = {}
         while True:
             await indexer.caught_up()
             agenda = Agenda(self._slots)
             beat = state.checkpoint.beat if state.checkpoint else 0
             async for entry in state.store.entries(beat):
                 agenda.set(entry.id, None if entry.id in failures else entry.due)
-            if not (fired := await fire_all(self._rule, agenda, now, failures)):
+            fired = await fire_all(self._rule, agenda, now, failures)
+            if not fired:
                 break
             total += fired
         if failures:
