@@ -188,7 +188,8 @@ async def test_of_several_tokens_the_greatest_counts_and_an_empty_one_is_none(mo
     view, client = await serve(Poison(2), timeout=0)
     shown = await model.write(1)
     await view.wait(shown, PATIENCE)
-    shown, stuck = str(shown), str(await model.write(2))
+    shown = str(shown)
+    stuck = str(await model.write(2))
     for values, status in [
         ([""], 200),
         ([shown, shown], 200),
@@ -222,7 +223,8 @@ async def test_a_log_that_is_not_connected_gives_503(model):
 
 
 async def test_one_middleware_inside_another_hides_no_write_from_it(model):
-    view, seen_inside = await model.running(), []
+    view = await model.running()
+    seen_inside = []
     inner = ReadYourWrites(service(model), view)
 
     async def between(scope, receive, send):
@@ -239,7 +241,8 @@ async def test_one_middleware_inside_another_hides_no_write_from_it(model):
 async def test_every_projection_of_every_stream_is_waited_for(model, url, nc):
     async with Log(f"{model.log.stream}_2", subjects=["second.>"]).connect(url) as second:
         try:
-            poison, app = Poison(1), FastAPI()
+            poison = Poison(1)
+            app = FastAPI()
             views = [await model.running(), await model.running(poison)]
             views.append(await model.running(log=second))
 
@@ -266,7 +269,9 @@ async def test_every_projection_of_every_stream_is_waited_for(model, url, nc):
 
 
 async def test_under_uvicorn_the_lifespan_runs_and_a_stream_is_not_held_back(model):
-    view, more, phases = model.projection(), asyncio.Event(), []
+    view = model.projection()
+    more = asyncio.Event()
+    phases = []
 
     @asynccontextmanager
     async def lifespan(_):
@@ -347,7 +352,8 @@ async def test_a_write_to_a_log_that_no_projection_reads_gives_its_token_too(mod
             written.append(await log.publish("unread.a", b"", expect=None))
         await Response()(scope, receive, send)
 
-    name, written = f"{model.log.stream}_UNREAD", []
+    name = f"{model.log.stream}_UNREAD"
+    written = []
     view = await model.running()
     async with Log(name, subjects=["unread.>"]).connect(url) as log:
         client = client_of(ReadYourWrites(app, view, timeout=PATIENCE))

@@ -58,9 +58,11 @@ async def database(kind, tmp_path):
         yield None, None
         return
     if kind == "sqlite":
-        engine, schema = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/model.db"), None
+        engine = create_async_engine(f"sqlite+aiosqlite:///{tmp_path}/model.db")
+        schema = None
     else:
-        engine, schema = create_async_engine(POSTGRES_URL), f"test_{os.urandom(6).hex()}"
+        engine = create_async_engine(POSTGRES_URL)
+        schema = f"test_{os.urandom(6).hex()}"
     async with engine.begin() as db:
         await db.execute(
             sa.schema.CreateSchema(schema) if schema else sa.text("PRAGMA journal_mode=WAL")

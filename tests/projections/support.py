@@ -66,7 +66,9 @@ class Gate:
     """A hook that holds the handler at one event."""
 
     def __init__(self, n):
-        self.n, self.reached, self.open = n, asyncio.Event(), asyncio.Event()
+        self.n = n
+        self.reached = asyncio.Event()
+        self.open = asyncio.Event()
 
     async def __call__(self, n, _):
         if n == self.n:
@@ -116,7 +118,10 @@ def answering(answer, asked=None):
 
 class Model:
     def __init__(self, log, kind, engine=None, schema=None):
-        self.log, self.kind, self.engine, self.schema = log, kind, engine, schema
+        self.log = log
+        self.kind = kind
+        self.engine = engine
+        self.schema = schema
         self.store = EventStore(log, "test", Counted)
         self.table = numbers_table(schema)
         self.calls = []
@@ -145,8 +150,9 @@ class Model:
 
         async def handle_many(events, db):
             self.batches.append([event.data.n for event in events])
-            for event in events if hook else ():
-                await hook(event.data.n, db)
+            if hook:
+                for event in events:
+                    await hook(event.data.n, db)
             if self.engine:
                 await db.execute(self.table.insert(), [{"n": event.data.n} for event in events])
             else:
@@ -179,7 +185,7 @@ class Model:
         return [await self.commit(n) for n in numbers][-1]
 
     async def spread(self, *numbers):
-        """A commit for each number, in the aggregate named by its hundreds. Their positions."""
+        """A commit for each number, in the aggregate named by its hundreds. Returns positions."""
         await self.log.ingest(
             Message(f"test.{n // 100}.Counted", b'{"n": %d}' % n) for n in numbers
         )

@@ -81,7 +81,8 @@ def test_a_bad_sql_checkpoint_is_refused(arguments, message):
 
 
 async def test_wait_refuses_what_is_not_a_position_of_its_stream(model):
-    view, position = await model.running(), await model.write(1)
+    view = await model.running()
+    position = await model.write(1)
     for bad in (1, str(position), FOREIGN):
         with pytest.raises(InvalidInput, match="osition"):
             await view.wait(bad)
@@ -100,7 +101,8 @@ async def test_a_start_in_another_stream_is_refused_and_stores_nothing(model):
 
 @on("kv")
 async def test_a_damaged_key_is_named_and_deleting_it_starts_again(model, nc):
-    bucket, position = f"{model.log.stream}_own", await model.write(1)
+    bucket = f"{model.log.stream}_own"
+    position = await model.write(1)
     view = model.projection(checkpoint=KvCheckpoint(bucket=bucket))
     await model.start(view)
     try:

@@ -24,7 +24,8 @@ async def test_a_commit_is_split_only_if_it_is_too_large_and_is_passed_as_a_whol
     await model.commit(1, 2)
     before = await model.commit(3, 4)
     last = await model.commit(5, 6, 7, 8)
-    view = await model.running(gate := Gate(8), batch_size=3)
+    gate = Gate(8)
+    view = await model.running(gate, batch_size=3)
     await gate.reached.wait()
     assert (await view.status()).position <= before
     gate.open.set()
@@ -34,7 +35,9 @@ async def test_a_commit_is_split_only_if_it_is_too_large_and_is_passed_as_a_whol
 
 @on(*EVERY)
 async def test_a_failing_batch_is_halved_down_to_its_event(model):
-    at, poison, asked = await model.spread(*range(64)), Poison(41), []
+    at = await model.spread(*range(64))
+    poison = Poison(41)
+    asked = []
     view = await model.running(poison, batch_size=64, on_error=answering("retry", asked))
     assert (await in_state(view, "failing")).position == at[40]
     await until(lambda: len(asked) >= 2)
@@ -60,7 +63,8 @@ async def test_skip_leaves_out_only_the_events_that_fail(model, in_one_commit):
 async def test_an_unreadable_event_is_blamed_at_once(model):
     await model.write(1, 2)
     await model.log.publish("test.b.Counted", b"{", expect=None)
-    last, asked = await model.write(3), []
+    last = await model.write(3)
+    asked = []
     view = await model.running(batch_size=10, on_error=answering("skip", asked))
     await view.wait(last, PATIENCE)
     ((error, record, _),) = asked
@@ -71,7 +75,8 @@ async def test_an_unreadable_event_is_blamed_at_once(model):
 @on(*EVERY)
 async def test_only_the_failing_aggregate_of_a_batch_is_parked(model, quick_retries):
     await model.spread(100, 200, 101, 201, 102, 202)
-    view = await model.running(poison := Poison(101), batch_size=10, park_after=2)
+    poison = Poison(101)
+    view = await model.running(poison, batch_size=10, park_after=2)
     await until_parked(view, {"1": 2})
     await until(lambda: any(202 in batch and 101 not in batch for batch in model.batches))
     poison.at.clear()

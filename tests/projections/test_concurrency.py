@@ -34,13 +34,16 @@ async def until_finished(model, nc, sequence):
 
 @PARALLEL
 async def test_so_many_aggregates_run_at_once_and_each_in_order(model):
-    in_hand, most, full = set(), 0, asyncio.Event()
+    in_hand = set()
+    most = 0
+    full = asyncio.Event()
 
     async def hook(n, _):
         nonlocal most
         assert n // 100 not in in_hand
         in_hand.add(n // 100)
-        if (most := max(most, len(in_hand))) == 4:
+        most = max(most, len(in_hand))
+        if most == 4:
             full.set()
         await full.wait()
         for _ in range(random.randrange(20)):
@@ -57,7 +60,8 @@ async def test_so_many_aggregates_run_at_once_and_each_in_order(model):
 @PARALLEL
 @pytest.mark.parametrize("hook", [Gate, Poison])
 async def test_a_slow_or_failing_aggregate_holds_up_the_checkpoint_and_nothing_else(model, hook):
-    at, hook = await model.spread(0, 100, 101, 200, 201, 300), hook(100)
+    at = await model.spread(0, 100, 101, 200, 201, 300)
+    hook = hook(100)
     view = await model.running(hook, concurrency=2)
     await until(lambda: {0, 100, 200, 201, 300} == set(model.calls))
     await view.wait(at[0], PATIENCE)
@@ -84,7 +88,8 @@ async def test_failing_aggregates_take_no_slot_while_they_pause(model):
 async def test_a_full_look_ahead_holds_up_the_others(model, monkeypatch):
     monkeypatch.setattr(definition, "LOOK_AHEAD", 5)
     await model.spread(100, 101, 102, 103, 200, 104, 300)
-    view = await model.running(poison := Poison(100), concurrency=2)
+    poison = Poison(100)
+    view = await model.running(poison, concurrency=2)
     await until(lambda: model.calls.count(100) >= 4)
     assert set(model.calls) == {100, 200}
     poison.at.clear()
@@ -135,7 +140,8 @@ async def test_cancelling_repeats_only_the_events_in_hand(model):
 async def test_handlers_do_not_wait_for_the_checkpoint_and_a_lost_ack_repeats_nothing(
     model, proxied
 ):
-    numbers, gate = [100 * id for id in range(30)], Gate(0)
+    numbers = [100 * id for id in range(30)]
+    gate = Gate(0)
     await model.spread(*numbers)
 
     async def hook(n, db):
@@ -159,7 +165,8 @@ async def test_after_a_fault_the_others_go_on_beside_a_slow_aggregate(
 ):
     await model.spread(100)
     async with proxied(timeout=1) as (proxy, log):
-        await model.running(gate := Gate(100), log=log, concurrency=2)
+        gate = Gate(100)
+        await model.running(gate, log=log, concurrency=2)
         await gate.reached.wait()
         if fault == "outage":
             proxy.stall()
@@ -179,7 +186,8 @@ async def test_after_a_fault_the_others_go_on_beside_a_slow_aggregate(
 
 @on("kv")
 async def test_what_finishes_is_recorded_while_stop_waits_for_a_slower_event(model):
-    quick, slow = Gate(100), Gate(200)
+    quick = Gate(100)
+    slow = Gate(200)
     at = await model.spread(100, 200)
     view = await model.running(lambda n, db: (quick if n == 100 else slow)(n, db), concurrency=2)
     await slow.reached.wait()
@@ -193,7 +201,8 @@ async def test_what_finishes_is_recorded_while_stop_waits_for_a_slower_event(mod
 
 @on("kv")
 async def test_a_worker_that_cannot_renew_its_lease_starts_no_more_events(model, proxied):
-    gate, asked = Gate(100), []
+    gate = Gate(100)
+    asked = []
     await model.spread(100, 101)
     async with proxied(timeout=1) as (proxy, log):
         await model.running(
@@ -212,7 +221,8 @@ async def test_a_worker_that_cannot_renew_its_lease_starts_no_more_events(model,
 
 @PARALLEL
 async def test_stop_from_on_error_lets_the_others_finish_and_keeps_them(model):
-    gate, asked = Gate(200), []
+    gate = Gate(200)
+    asked = []
 
     async def hook(n, db):
         await gate(n, db)
@@ -233,7 +243,8 @@ async def test_stop_from_on_error_lets_the_others_finish_and_keeps_them(model):
 @PARALLEL
 async def test_reset_waits_for_the_events_in_hand_and_forgets_what_was_finished(model):
     await model.spread(100, 200)
-    view = await model.running(gate := Gate(100), concurrency=2)
+    gate = Gate(100)
+    view = await model.running(gate, concurrency=2)
     await until(lambda: 200 in model.calls)
     resetting = asyncio.create_task(view.reset())
     await view.status()
@@ -248,7 +259,8 @@ async def test_reset_waits_for_the_events_in_hand_and_forgets_what_was_finished(
 async def test_all_before_a_gap_is_finished_first(model, nc):
     at = await model.spread(100, 200, 300, 400)
     await api(nc, f"STREAM.MSG.DELETE.{model.log.stream}", {"seq": 3})
-    view = model.projection(gate := Gate(100), concurrency=4)
+    gate = Gate(100)
+    view = model.projection(gate, concurrency=4)
     run = await model.start(view)
     await until(lambda: 200 in model.calls)
     gate.open.set()
@@ -275,7 +287,8 @@ async def test_other_events_in_the_place_of_finished_ones_are_a_loss(model, nc):
 @pytest.mark.natsoc(replicas=3)
 @on("kv")
 async def test_changes_of_leader_lose_and_repeat_nothing(model, natsoc_cluster):
-    view, written = await model.running(concurrency=8), []
+    view = await model.running(concurrency=8)
+    written = []
 
     async def elect():
         for stream in (model.log.stream, f"KV_natsoc-checkpoints-{model.log.stream}"):

@@ -67,7 +67,8 @@ async def leave_as_if_killed(model, **changes):
 @on(*DURABLE)
 async def test_a_crash_with_nothing_known_to_be_in_hand_counts_against_no_event(model):
     await leave_as_if_killed(model)
-    last, asked = await model.write(1, 2), []
+    last = await model.write(1, 2)
+    asked = []
     view = await model.running(lease=0.2, park_after=1, on_error=answering("retry", asked))
     await view.wait(last, PATIENCE)
     assert await model.shown() == [1, 2] and asked == []
@@ -187,6 +188,7 @@ async def test_quick_events_do_not_keep_a_worker_on_probation(model, monkeypatch
     monkeypatch.setattr(crashes, "PROBATION_SECONDS", 0.01)
     await leave_as_if_killed(model)
     await model.spread(*range(0, 200_000, 100))
-    in_hand, most = set(), []
+    in_hand = set()
+    most = []
     await (await model.running(hook, lease=0.2, park_after=1, concurrency=4)).caught_up(PATIENCE)
     assert max(most) == 4

@@ -35,7 +35,8 @@ async def test_history_and_then_new_events_arrive_once_and_in_order(model):
 
 
 async def test_the_handler_gets_the_recorded_events_of_all_its_stores_in_stream_order(model):
-    notes, seen = EventStore(model.log, "other", Noted), []
+    notes = EventStore(model.log, "other", Noted)
+    seen = []
     await model.write(1)
     noted = await notes.append("a.b@c", [Noted(text="x")], expect=0, metadata={"by": "me"})
     await model.write(2)
@@ -51,7 +52,8 @@ async def test_the_handler_gets_the_recorded_events_of_all_its_stores_in_stream_
 
 
 async def test_a_foreign_event_has_no_version_and_an_ignored_name_is_passed_over(model, nc):
-    notes, seen = EventStore(model.log, "other", Noted, ignore=["Retired"]), []
+    notes = EventStore(model.log, "other", Noted, ignore=["Retired"])
+    seen = []
     await nc.request("other.1.Retired", b"not json", timeout=PATIENCE)
     await nc.request("other.1.Noted", b'{"text": "from Go"}', timeout=PATIENCE)
     view = collecting([notes], seen)
@@ -129,7 +131,8 @@ async def test_start_counts_only_while_there_is_no_checkpoint(model):
 
 @on("memory", "kv")
 async def test_the_checkpoint_never_rests_inside_a_commit(model):
-    before, gate = await model.write(1), Gate(3)
+    before = await model.write(1)
+    gate = Gate(3)
     view = await model.running(gate)
     await view.wait(before, PATIENCE)
     after = await model.commit(2, 3)
@@ -182,7 +185,8 @@ async def test_nothing_is_missed_or_repeated_when_the_connection_is_cut(model, p
 
 @pytest.mark.parametrize("live", [False, True], ids=["behind", "live"])
 async def test_memory_stays_bounded_while_the_handler_is_slow(model, nc, live):
-    count, gate = 500, Gate(1)
+    count = 500
+    gate = Gate(1)
     data = b'{"n": 1, "padding": "%s"}' % (b"x" * 50_000)
 
     async def flood():
@@ -237,6 +241,7 @@ async def test_process_managers_with_their_names_in_their_keys_each_store_their_
 
     position = await model.write(5)
     for name in ("billing", "shipping", "billing"):  # In memory, each run repeats every event.
-        await model.start(view := manager(name))
+        view = manager(name)
+        await model.start(view)
         await view.wait(position, PATIENCE)
     assert [(await totals.load(name)).state for name in ("billing", "shipping")] == [5, 5]

@@ -13,7 +13,8 @@ from tests.support import PATIENCE, in_state, until
 @on(*EVERY)
 async def test_a_failing_event_is_retried_and_holds_back_the_checkpoint_and_later_events(model):
     second = await model.write(1, 2)
-    last, poison = await model.write(3, 4), Poison(3)
+    last = await model.write(3, 4)
+    poison = Poison(3)
     view = await model.running(poison)
     await until(lambda: model.calls.count(3) >= 3)
     status = await view.status()
@@ -41,7 +42,8 @@ async def test_the_failed_event_comes_first_after_a_restart(model):
 
 @on("memory", "kv")
 async def test_without_a_transaction_a_retry_repeats_only_the_failed_event(model):
-    last, poison = await model.commit(1, 2, 3), Poison(2)
+    last = await model.commit(1, 2, 3)
+    poison = Poison(2)
     view = await model.running(poison)
     await until(lambda: model.calls.count(2) >= 2)
     poison.at.clear()
@@ -51,7 +53,8 @@ async def test_without_a_transaction_a_retry_repeats_only_the_failed_event(model
 
 @on(*EVERY)
 async def test_on_error_hears_of_every_failure_with_its_record_and_attempt(model):
-    failures, asked = [2, 3, 3, 3], []
+    failures = [2, 3, 3, 3]
+    asked = []
 
     async def flaky(n, _):
         if failures and failures[0] == n:
@@ -127,7 +130,8 @@ async def test_an_error_in_on_error_ends_the_run(model):
 @pytest.mark.parametrize("subject", ["test.b.Counted", "test.b.Unknown"])
 async def test_an_unreadable_event_is_a_failure_like_the_handlers(model, subject):
     await model.log.publish(subject, b"{", expect=None)
-    last, asked = await model.write(1), []
+    last = await model.write(1)
+    asked = []
     await (await model.running(on_error=answering("skip", asked))).wait(last, PATIENCE)
     ((error, record, _),) = asked
     assert isinstance(error, DecodeError) and record.data == b"{" and model.calls == [1]
@@ -157,7 +161,8 @@ async def test_a_handler_that_is_not_async_ends_the_run_and_is_not_repeated(mode
 
 @on(*DURABLE)
 async def test_another_process_sees_what_the_worker_is_failing_on(model):
-    last, poison = await model.write(1), Poison(1)
+    last = await model.write(1)
+    poison = Poison(1)
     await model.running(poison)
     reader = model.projection()
 
@@ -244,7 +249,8 @@ async def test_an_exception_that_is_false_is_reported_like_any_other(model):
     async def fail(*_):
         raise Problems
 
-    position, view = await model.write(1), await model.running(fail)
+    position = await model.write(1)
+    view = await model.running(fail)
     assert isinstance((await in_state(view, "failing")).error, Problems)
     with pytest.raises(Behind, match="Problems"):
         await view.wait(position, 0)

@@ -35,7 +35,8 @@ async def test_a_gap_ends_the_run_and_remains_the_cause_of_behind(model, nc):
     with pytest.raises(HistoryLost, match="lacks sequences 2 to 2.*allow_gaps"):
         await (await model.start(view))
     assert await model.shown() == [1]
-    for asker in [view] if model.kind == "memory" else [view, model.projection()]:
+    askers = [view] if model.kind == "memory" else [view, model.projection()]
+    for asker in askers:
         await asker.wait(first, PATIENCE)
         status = await asker.status()
         assert (status.state, status.position, type(status.error)) == ("lost", first, HistoryLost)
@@ -149,7 +150,8 @@ async def test_a_stream_restored_under_its_checkpoint_is_a_loss_until_a_reset(
         await nc.request("test.b.Counted", b'{"n": %d}' % n, timeout=PATIENCE)
 
     async with Log(model.log.stream).connect(url) as log:
-        view, reader = model.projection(log=log, allow_gaps=True), model.projection(log=log)
+        view = model.projection(log=log, allow_gaps=True)
+        reader = model.projection(log=log)
         with pytest.raises(HistoryLost, match="restored from a backup"):
             await (await model.start(view))
         # The checkpoint is past this sequence, but in a history that is gone.
@@ -167,7 +169,9 @@ async def test_a_stream_restored_under_its_checkpoint_is_a_loss_until_a_reset(
 
 async def test_a_server_restored_from_older_files_ends_a_running_projection(tmp_path):
     log = Log("RESTORED", subjects=["test.>"])
-    model, store, backup = Model(log, "memory"), tmp_path / "store", tmp_path / "backup"
+    model = Model(log, "memory")
+    store = tmp_path / "store"
+    backup = tmp_path / "backup"
     async with Server(store=store) as server:
         async with log.connect(server.url):
             first = await model.write(1)
@@ -204,7 +208,8 @@ async def test_a_stream_created_anew_is_a_loss(model, nc, url, natsoc_subjects):
 @pytest.mark.parametrize("worked", [True, False], ids=["running", "stopped"])
 @on("sqlite")
 async def test_a_namesake_on_another_stream_is_refused_and_harms_nothing(model, nc, url, worked):
-    view, name = await model.running(), f"{model.log.stream}_2"
+    view = await model.running()
+    name = f"{model.log.stream}_2"
     position = await model.write(1)
     await view.wait(position, PATIENCE)
     if not worked:
@@ -220,7 +225,8 @@ async def test_a_namesake_on_another_stream_is_refused_and_harms_nothing(model, 
 
 @pytest.mark.parametrize("copy", ["mirror", "filtered source"])
 async def test_a_copy_of_the_stream_feeds_a_projection(model, nc, url, copy):
-    name, origin = f"{model.log.stream}_COPY", {"name": model.log.stream}
+    name = f"{model.log.stream}_COPY"
+    origin = {"name": model.log.stream}
     async with model.log.transaction() as tx:
         tx.publish("test.b.Counted", b'{"n": 1}')
         tx.publish("other.raw", b"")

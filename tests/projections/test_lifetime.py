@@ -27,7 +27,8 @@ async def test_a_task_group_starts_it_and_stop_lets_it_end(model):
 
 @on(*EVERY)
 async def test_stop_finishes_the_commit_in_hand_and_starts_no_other(model):
-    in_hand, gate = await model.commit(1, 2), Gate(1)
+    in_hand = await model.commit(1, 2)
+    gate = Gate(1)
     await model.write(3)
     view = await model.running(gate)
     await gate.reached.wait()
@@ -69,7 +70,8 @@ async def test_a_run_leaves_no_task_consumer_subscription_or_lease(model, nc, ur
             await view.wait(await model.write(1), 0)
         assert await consumers() == 0
         await until(lambda: "natsoc watch" not in {t.get_name() for t in asyncio.all_tasks()})
-        subscriptions, before = len(client._subs), asyncio.all_tasks()
+        subscriptions = len(client._subs)
+        before = asyncio.all_tasks()
         async with anyio.create_task_group() as tasks:
             run = await (tasks.start(view.run) if ending == "cancel scope" else model.start(view))
             await view.caught_up(PATIENCE)
@@ -155,7 +157,8 @@ async def test_reset_goes_back_to_start(model):
 
 @on(*EVERY)
 async def test_reset_waits_for_the_commit_in_hand(model):
-    gate, last = Gate(1), await model.commit(1, 2)
+    gate = Gate(1)
+    last = await model.commit(1, 2)
     view = await model.running(gate)
     await gate.reached.wait()
     resetting = asyncio.create_task(view.reset())
@@ -168,7 +171,8 @@ async def test_reset_waits_for_the_commit_in_hand(model):
 
 @on(*EVERY)
 async def test_a_stopped_or_new_projection_can_be_reset(model):
-    view, position = model.projection(), await model.write(1)
+    view = model.projection()
+    position = await model.write(1)
     await view.reset()
     await model.start(view)
     await view.wait(position, PATIENCE)
@@ -299,7 +303,9 @@ async def test_a_standby_ends_when_its_log_is_closed(model, url):
 async def test_a_handler_that_fails_as_its_log_closes_ends_the_run_and_loses_nothing(
     model, url, answer
 ):
-    gate, asked, position = Gate(1), [], await model.write(1)
+    gate = Gate(1)
+    asked = []
+    position = await model.write(1)
 
     async def use_the_log(n, db):
         await gate(n, db)
@@ -334,7 +340,8 @@ async def test_a_reset_that_cannot_reach_its_database_is_unavailable(model, tmp_
 
 @on(*DURABLE)
 async def test_a_task_that_the_handler_started_can_stop_a_run_that_now_stands_by(model):
-    go, tasks = asyncio.Event(), []
+    go = asyncio.Event()
+    tasks = []
 
     async def stop_later():
         await go.wait()
@@ -343,7 +350,8 @@ async def test_a_task_that_the_handler_started_can_stop_a_run_that_now_stands_by
     async def spawn(*_):
         tasks.append(asyncio.create_task(stop_later()))
 
-    view, rival = model.projection(spawn), model.projection()
+    view = model.projection(spawn)
+    rival = model.projection()
     run = await model.start(view)
     await view.wait(await model.write(1), PATIENCE)
     await rival.reset()
@@ -364,7 +372,8 @@ async def test_waiting_for_a_slow_reset_does_not_use_up_the_time_to_start(model,
         await clearing.reached.wait()
         starting = asyncio.create_task(model.start(view))
         with pytest.raises(Behind):  # after a whole timeout
-            await view.wait(position := await model.write(1), 1.1)
+            position = await model.write(1)
+            await view.wait(position, 1.1)
         clearing.open.set()
         await resetting
         assert not (await starting).done()
@@ -372,7 +381,8 @@ async def test_waiting_for_a_slow_reset_does_not_use_up_the_time_to_start(model,
 
 
 async def test_a_run_that_was_cancelled_twice_does_not_stop_the_next_as_it_ends(model):
-    handling, unwinding = Gate(1), Gate(1)
+    handling = Gate(1)
+    unwinding = Gate(1)
 
     async def slow_to_unwind(n, db):
         try:
@@ -381,7 +391,8 @@ async def test_a_run_that_was_cancelled_twice_does_not_stop_the_next_as_it_ends(
             await unwinding(n, db)
 
     view = model.projection(slow_to_unwind)
-    first, position = await model.start(view), await model.write(1)
+    first = await model.start(view)
+    position = await model.write(1)
     await handling.reached.wait()
     first.cancel()
     await unwinding.reached.wait()

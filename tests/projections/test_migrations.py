@@ -69,7 +69,8 @@ async def test_progress_under_a_deleted_checkpoint_is_not_handed_over_with_the_n
             clearing.set()
             await asyncio.Event().wait()
 
-    clearing, view = asyncio.Event(), model.projection(concurrency=4, clear=clear, lease=1)
+    clearing = asyncio.Event()
+    view = model.projection(concurrency=4, clear=clear, lease=1)
     run = await model.start(view)
     await view.wait(await model.write(1, 2), PATIENCE)
     await (await nc.jetstream().key_value(f"natsoc-checkpoints-{model.log.stream}")).delete("view")
@@ -132,7 +133,8 @@ async def test_metadata_gets_the_table_as_natsoc_would_create_it(model):
 @pytest.fixture
 async def tenants(model, tmp_path):
     """Two engines on one pool, each of which puts tables with no schema into its own."""
-    schemas, engine = [f"tenant_{os.urandom(4).hex()}" for _ in range(2)], model.engine
+    schemas = [f"tenant_{os.urandom(4).hex()}" for _ in range(2)]
+    engine = model.engine
     if model.kind == "sqlite":
         await engine.dispose()
 
@@ -150,7 +152,8 @@ async def tenants(model, tmp_path):
 
 @on(*SQL)
 async def test_each_schema_of_a_translate_map_has_its_own_checkpoint(model, tenants):
-    table, last = numbers_table(None), await model.write(1, 2)
+    table = numbers_table(None)
+    last = await model.write(1, 2)
 
     async def handle(event, db):
         await db.execute(table.insert(), {"n": event.data.n})
@@ -238,7 +241,8 @@ if "postgres" in SQL:
 @pytest.mark.parametrize("lost", ["table", "row"])
 async def test_a_model_with_no_clear_is_not_built_again_on_top_of_itself(model, lost):
     view = await model.running(clear=None)
-    await view.wait(position := await model.write(1, 2), PATIENCE)
+    position = await model.write(1, 2)
+    await view.wait(position, PATIENCE)
     await view.stop()
     verb = "DROP TABLE" if lost == "table" else "DELETE FROM"
     await execute(model.engine, f"{verb} {checkpoints(model)}")
@@ -277,10 +281,12 @@ async def test_each_new_database_builds_under_one_name_and_alembic_leaves_the_wi
 
 @on(*SQL)
 async def test_with_metadata_dropping_all_tables_is_a_fresh_start(model):
-    metadata, position = model.table.metadata, await model.write(1)
+    metadata = model.table.metadata
+    position = await model.write(1)
     for _ in range(2):
         checkpoint = SqlCheckpoint(model.engine, schema=model.schema, metadata=metadata)
-        async with running(view := model.projection(checkpoint=checkpoint, clear=None)):
+        view = model.projection(checkpoint=checkpoint, clear=None)
+        async with running(view):
             await view.wait(position, PATIENCE)
         assert await model.shown() == [1]
         async with model.engine.begin() as db:
@@ -292,7 +298,8 @@ async def test_with_metadata_dropping_all_tables_is_a_fresh_start(model):
 async def test_in_memory_a_second_run_goes_on_and_one_on_a_new_stream_starts_afresh(
     model, nc, url, natsoc_subjects, concurrency
 ):
-    gate, log = Gate(3), Log(model.log.stream, subjects=natsoc_subjects, timeout=PATIENCE)
+    gate = Gate(3)
+    log = Log(model.log.stream, subjects=natsoc_subjects, timeout=PATIENCE)
     view = model.projection(gate, log=log, clear=None, concurrency=concurrency)
     await model.write(1)
     last = await model.commit(2, 3, 4)

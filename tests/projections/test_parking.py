@@ -45,13 +45,15 @@ async def until_at(view, position):
 async def test_an_event_is_parked_with_its_aggregates_later_ones_and_all_else_goes_on(
     model, concurrency, no_retries
 ):
-    began, at = datetime.now(UTC), await model.spread(100, 101, 200, 102, 201)
+    began = datetime.now(UTC)
+    at = await model.spread(100, 101, 200, 102, 201)
     view = await model.running(Poison(101), park_after=3, concurrency=concurrency)
     await until_at(view, (await model.spread(103, 202))[202])
     assert sorted(await model.shown()) == [100, 200, 201, 202]
     assert model.calls.count(101) == 3 and not {102, 103} & set(model.calls)
 
-    (parked,), status = await view.parked(), await view.status()
+    (parked,) = await view.parked()
+    status = await view.status()
     assert (parked.store, parked.aggregate_id, parked.position) == ("test", "1", at[101])
     assert (parked.error, parked.attempts, parked.count) == ("Boom: 101", 3, 3)
     assert began <= parked.since <= datetime.now(UTC)
@@ -68,7 +70,8 @@ async def test_an_event_is_parked_with_its_aggregates_later_ones_and_all_else_go
 async def test_parked_events_are_retried_in_order_until_they_succeed(
     model, concurrency, quick_retries
 ):
-    at, poison = await model.spread(100, 101, 102, 200), Poison(100, 101)
+    at = await model.spread(100, 101, 102, 200)
+    poison = Poison(100, 101)
     view = await model.running(poison, park_after=1, concurrency=concurrency)
     await until_parked(view, {"1": 3})
     await until(lambda: model.calls.count(100) >= 4)
@@ -87,8 +90,10 @@ async def test_parked_events_are_retried_in_order_until_they_succeed(
 async def test_another_process_sees_what_is_parked_and_honours_it_without_park_after(
     model, no_retries
 ):
-    at, poison = await model.spread(100, 200, 101), Poison(100)
-    first, other = await model.running(poison, park_after=1), model.projection(poison)
+    at = await model.spread(100, 200, 101)
+    poison = Poison(100)
+    first = await model.running(poison, park_after=1)
+    other = model.projection(poison)
     await until_parked(other, {"1": 2})
     with pytest.raises(Behind, match="Boom: 100"):
         await other.wait(at[200], 0)
@@ -196,7 +201,8 @@ async def test_a_handler_can_skip(model, no_retries):
             raise Boom
         await view.skip(at[100])
 
-    at, view = await model.spread(100), model.projection(hook, park_after=1)
+    at = await model.spread(100)
+    view = model.projection(hook, park_after=1)
     await model.start(view)
     await until_parked(view, {"1": 1})
     await view.wait((await model.spread(200))[200], PATIENCE)
@@ -208,7 +214,8 @@ async def test_at_the_limit_it_stalls_and_later_recovers(
     model, concurrency, numbers, monkeypatch, quick_retries
 ):
     monkeypatch.setattr(definition, "ParkingLimits", lambda size: ParkingLimits(size, 2, 3))
-    at, poison = await model.spread(*numbers), Poison(*numbers)
+    at = await model.spread(*numbers)
+    poison = Poison(*numbers)
     view = await model.running(poison, park_after=1, concurrency=concurrency)
 
     async def is_stalled():
@@ -245,7 +252,8 @@ async def test_an_outage_parks_a_thousand_aggregates_and_their_list_can_be_store
 
     caplog.set_level("CRITICAL", "natsoc")
     await model.spread(*range(0, 101_000, 100))
-    view, reader = await model.running(down, park_after=1, concurrency=64), model.projection()
+    view = await model.running(down, park_after=1, concurrency=64)
+    reader = model.projection()
 
     async def is_full():
         return (await reader.status()).parked == 1000
@@ -259,7 +267,8 @@ async def test_an_outage_parks_a_thousand_aggregates_and_their_list_can_be_store
 @on(*EVERY)
 async def test_reset_clears_what_is_parked(model, no_retries):
     await model.spread(100, 200, 101)
-    view = await model.running(poison := Poison(100), park_after=1)
+    poison = Poison(100)
+    view = await model.running(poison, park_after=1)
     await until_parked(view, {"1": 2})
     poison.at.clear()
     await view.reset()
@@ -315,7 +324,8 @@ async def test_a_parked_event_that_was_deleted_stays_listed_unless_gaps_are_allo
 @on("kv")
 async def test_what_is_parked_outlasts_changes_of_leader(model, natsoc_cluster, quick_retries):
     await model.spread(100, 200, 101)
-    view = await model.running(poison := Poison(100), park_after=1, concurrency=4)
+    poison = Poison(100)
+    view = await model.running(poison, park_after=1, concurrency=4)
     await until_parked(view, {"1": 2})
     for stream in (model.log.stream, f"KV_natsoc-checkpoints-{model.log.stream}"):
         await natsoc_cluster.step_down(stream)

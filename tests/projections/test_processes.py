@@ -20,7 +20,7 @@ pytestmark = pytest.mark.natsoc(timeout=PATIENCE)
 
 @asynccontextmanager
 async def workers(model, url, folder, blocks_for=0, **options):
-    """Yields a function that starts one, and those that are running by their process ids."""
+    """Yields a function that starts a worker, and the running workers by their process ids."""
     database = model.engine and model.engine.url.render_as_string(hide_password=False)
     arguments = {"url": url, "stream": model.log.stream, "kind": model.kind, "database": database}
     arguments |= {"schema": model.schema, "folder": str(folder), "blocks_for": blocks_for}
@@ -68,7 +68,8 @@ async def test_killed_workers_lose_nothing_and_keep_each_aggregates_order(
     model, url, tmp_path, options
 ):
     numbers = [100 * id + n for n in range(20) for id in range(1, 31)]
-    reader, at = model.projection(), {}
+    reader = model.projection()
+    at = {}
 
     async def shown():
         return await model.shown() if model.engine else [n for _, n in effects(tmp_path)]
@@ -85,7 +86,8 @@ async def test_killed_workers_lose_nothing_and_keep_each_aggregates_order(
             await until(partial(has_passed, 200 * round + random.randrange(1, 150)), 2 * PATIENCE)
             with suppress(ProcessLookupError):
                 started[effects(tmp_path)[-1][0]].kill()
-            status, parked = await reader.status(), await reader.parked()
+            status = await reader.status()
+            parked = await reader.parked()
             held_from = {int(each.aggregate_id): each.position for each in parked}
             passed = [n for n in at if at[n] <= status.position]
             due = {n for n in passed if n // 100 not in held_from or at[n] < held_from[n // 100]}
@@ -106,7 +108,8 @@ async def test_workers_whose_handler_blocks_past_the_lease_make_progress_and_say
     model, url, tmp_path
 ):
     # Workers that take turns get past an event now and then by luck, but not past six.
-    reader, numbers = model.projection(), [1, 2, 3, 4, 5, 6]
+    reader = model.projection()
+    numbers = [1, 2, 3, 4, 5, 6]
     async with workers(model, url, tmp_path, blocks_for=1) as (start, _):
         await start()
         await start()

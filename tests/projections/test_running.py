@@ -26,7 +26,8 @@ async def states(*views):
 @on(*DURABLE)
 async def test_it_is_entered_once_each_works_or_stands_by_and_its_end_hands_over(model):
     other = await model.running(name="theirs")
-    own, standby = model.projection(), model.projection(name="theirs")
+    own = model.projection()
+    standby = model.projection(name="theirs")
     async with running(own, standby) as workers:
         assert await states(own, standby, other) == ["working", "standby", "working"]
         await own.wait(await model.write(1), PATIENCE)
@@ -37,7 +38,8 @@ async def test_it_is_entered_once_each_works_or_stands_by_and_its_end_hands_over
 
 async def test_one_that_ends_takes_neither_the_others_nor_the_block_down(model, caplog):
     failing = model.projection(Poison(1), name="failing", on_error=answering("stop"))
-    async with running(failing, sound := model.projection()) as workers:
+    sound = model.projection()
+    async with running(failing, sound) as workers:
         await model.write(1)
         with pytest.raises(Boom):
             await soon(workers.wait())
@@ -70,12 +72,14 @@ async def test_a_lost_one_stays_until_it_is_reset_and_then_runs_again(model, nc)
 async def test_a_checkpoint_of_an_earlier_stream_is_lost_as_it_starts(
     model, nc, url, natsoc_subjects
 ):
-    async with running(view := model.projection()):
+    view = model.projection()
+    async with running(view):
         await view.wait(await model.write(1), PATIENCE)
     await api(nc, f"STREAM.DELETE.{model.log.stream}")
     async with Log(model.log.stream, subjects=natsoc_subjects).connect(url) as log:
         position = await log.publish("test.a.Counted", b'{"n": 2}', expect=None)
-        async with running(view := model.projection(log=log)) as workers:
+        view = model.projection(log=log)
+        async with running(view) as workers:
             assert isinstance(workers.failed[view], HistoryLost)
             await view.reset()
             await view.wait(position, PATIENCE)
@@ -120,7 +124,8 @@ async def test_what_cannot_be_run_is_refused(model):
 async def test_with_nothing_to_run_or_all_stopped_wait_returns(model):
     async with running() as workers:
         await soon(workers.wait())
-    async with running(view := model.projection()) as workers:
+    view = model.projection()
+    async with running(view) as workers:
         await view.stop()
         await soon(workers.wait())
     assert not workers.failed
@@ -138,8 +143,11 @@ async def test_however_the_block_ends_the_event_in_hand_is_finished(model, endin
                     raise Boom
                 await asyncio.Event().wait()
 
-    gate, entered, scope = Gate(1), asyncio.Event(), anyio.CancelScope()
-    view, position = model.projection(gate), await model.write(1)
+    gate = Gate(1)
+    entered = asyncio.Event()
+    scope = anyio.CancelScope()
+    view = model.projection(gate)
+    position = await model.write(1)
     serving = asyncio.create_task(serve())
     await soon(entered.wait())
     {"error": lambda: None, "cancel": serving.cancel, "cancel scope": scope.cancel}[ending]()
@@ -154,7 +162,8 @@ async def test_however_the_block_ends_the_event_in_hand_is_finished(model, endin
 @on("kv", "sqlite")
 async def test_a_handler_that_hangs_is_cancelled_and_its_event_is_not_lost(model, monkeypatch):
     monkeypatch.setattr(module, "GRACE_SECONDS", 0.05)
-    gate, position = Gate(1), await model.write(1)
+    gate = Gate(1)
+    position = await model.write(1)
     async with asyncio.timeout(PATIENCE), running(model.projection(gate)):
         await gate.reached.wait()
     await (await model.running()).wait(position, PATIENCE)
@@ -172,7 +181,8 @@ async def test_a_handler_that_ignores_cancellation_cannot_hold_the_block(
 
     monkeypatch.setattr(module, "GRACE_SECONDS", 0.05)
     monkeypatch.setattr(module, "CANCEL_SECONDS", 0.05)
-    gate, view = Gate(1), model.projection(stubborn)
+    gate = Gate(1)
+    view = model.projection(stubborn)
     await model.write(1)
     async with asyncio.timeout(PATIENCE), running(view):
         await gate.reached.wait()
@@ -188,7 +198,8 @@ async def test_a_start_that_is_cancelled_leaves_nothing_running(model, proxied):
             pytest.fail("it was entered")
 
     async with proxied() as (proxy, log):
-        sound, stalled = model.projection(), model.projection(name="stalled", log=log)
+        sound = model.projection()
+        stalled = model.projection(name="stalled", log=log)
         proxy.stall()
         serving = asyncio.create_task(serve())
         await in_state(sound, "working")

@@ -1,4 +1,4 @@
-"""The dispatcher's decisions, under generated finishing orders, failures, parking and restarts.
+"""The schedule's decisions, under generated finishing orders, failures, parking and restarts.
 
 The world here is a list of effects and a stored checkpoint. What must hold is said in those terms.
 """
@@ -35,20 +35,27 @@ def checkpoint(sequence=0, **fields):
 
 class World:
     def __init__(self, commits, rules, transactional, random):
-        self.rules, self.transactional, self.random = rules, transactional, random
+        self.rules = rules
+        self.transactional = transactional
+        self.random = random
         numbers = count(1)
         self.commits = [[(next(numbers), id) for id in commit] for commit in commits]
         self.owner = {n: id for commit in self.commits for n, id in commit if id}
         self.ends = {0, *(commit[-1][0] for commit in self.commits)}
         self.poison = {n for n in self.owner if random.random() < 0.2}
-        self.effects, self.skipped, self.has_crashed = [], set(), False
-        self.stored, self.now, self.is_healed = checkpoint(), 0.0, False
+        self.effects = []
+        self.skipped = set()
+        self.has_crashed = False
+        self.stored = checkpoint()
+        self.now = 0.0
+        self.is_healed = False
         self.schedule = None
         self.start()
 
     def start(self):
         self.skipped |= set(self.schedule.dropped if self.schedule else ())
-        self.schedule, self.jobs = Schedule(self.rules, self.stored, ignore), []
+        self.schedule = Schedule(self.rules, self.stored, ignore)
+        self.jobs = []
         position = Position.parse(self.stored.position).sequence
         self.unread = [commit for commit in self.commits if commit[-1][0] > position]
         self.in_this_run = []
@@ -82,8 +89,8 @@ class World:
             job = self.jobs.pop(self.random.randrange(len(self.jobs)))
             if failure := job.failure or self.attempt(job):
                 self.schedule.count(job, failure, 0)
-                verdict = Ruling(skip=self.chance(0.1), counts=True, pause=1)
-                outcome = self.schedule.settle(job, failure, self.now, 0, verdict)
+                ruling = Ruling(skip=self.chance(0.1), counts=True, pause=1)
+                outcome = self.schedule.settle(job, failure, self.now, 0, ruling)
                 if outcome == "skipped":
                     self.skipped |= {item.record.sequence for item in failure.items}
 
@@ -110,19 +117,21 @@ class World:
         self.save()
         self.start()
 
-    # The part of the dispatcher that does I/O.
+    # What the runner does with a job.
 
     def attempt(self, job):
-        given, schedule = [], self.schedule
+        given = []
+        schedule = self.schedule
         for items in job.rounds:
             for call in calls_of(items, self.rules.batch_size):
                 assert len(call) <= self.rules.batch_size
                 if self.chance(0.1) or any(item.record.sequence in self.poison for item in call):
                     return schedule.blame(job, ValueError(), call)
                 given += call
-                for item in () if self.transactional else call:
-                    self.take_effect(item.record.sequence)
-                    item.passed = True
+                if not self.transactional:
+                    for item in call:
+                        self.take_effect(item.record.sequence)
+                        item.passed = True
             job.done += 1
             if self.chance(0.3):
                 break
@@ -132,8 +141,9 @@ class World:
                 if self.transactional and given:
                     return schedule.blame(job, ValueError(), given, by_commit=True)
                 return Failure(ValueError(), job.rounds[0][-1].record, ())
-            for item in given if self.transactional else ():
-                self.take_effect(item.record.sequence)
+            if self.transactional:
+                for item in given:
+                    self.take_effect(item.record.sequence)
             self.store(schedule.progress(0, job))
         schedule.finish(job, self.now, 0)
         return None
@@ -144,7 +154,8 @@ class World:
         return sequence in self.effects or sequence in self.skipped | set(self.schedule.dropped)
 
     def take_effect(self, sequence):
-        id, in_full_order = self.owner[sequence], self.rules[:3:2] == (1, None)
+        id = self.owner[sequence]
+        in_full_order = self.rules.concurrency == 1 and self.rules.park_after is None
         earlier = [n for n, other in self.owner.items() if other == id or in_full_order]
         assert all(self.is_settled(n) for n in earlier if n < sequence), "out of order"
         assert not [n for n in self.in_this_run if n in earlier and n > sequence], "out of order"
@@ -170,12 +181,15 @@ class World:
             assert n > new.shown or self.is_settled(n), "a wait would return early"
 
     def run_to_the_end(self):
-        self.is_healed, self.poison = True, set()
+        self.is_healed = True
+        self.poison = set()
         for _ in range(10 * len(self.owner) + len(self.commits) + 10):
             self.read()
             self.take()
-            if not self.jobs and (due := self.schedule.next_due(self.now)) < math.inf:
-                self.now = due
+            if not self.jobs:
+                due = self.schedule.next_due(self.now)
+                if due < math.inf:
+                    self.now = due
             self.end_a_job()
         self.save()
         assert all(map(self.is_settled, self.owner)), "lost"
@@ -225,11 +239,15 @@ def schedule_of(ids, concurrency=1, batch_size=1, data=b""):
 
 @given(st.integers(1, 100))
 def test_a_failing_batch_is_narrowed_to_its_event_in_a_few_calls(poison):
-    schedule, calls, failure = schedule_of("a" * 100, batch_size=100), 0, None
+    schedule = schedule_of("a" * 100, batch_size=100)
+    calls = 0
+    failure = None
     while not failure:
         job = schedule.take(0, 0)
-        if not (failure := job.failure):
-            (call,), calls = calls_of(job.rounds[0], 100), calls + 1
+        failure = job.failure
+        if not failure:
+            (call,) = calls_of(job.rounds[0], 100)
+            calls = calls + 1
             if poison in [item.record.sequence for item in call]:
                 failure = schedule.blame(job, ValueError(), call)
             else:
@@ -256,7 +274,8 @@ def test_only_unfinished_events_fill_the_look_ahead_by_their_number_or_size():
 
 
 def test_aggregates_that_keep_failing_slowly_let_the_others_have_a_turn():
-    schedule, tried = schedule_of("abcdefgh", concurrency=2), set()
+    schedule = schedule_of("abcdefgh", concurrency=2)
+    tried = set()
     for now in range(0, 200, 10):
         for job in [schedule.take(now, 0), schedule.take(now, 0)]:
             failure = schedule.blame(job, ValueError(), job.rounds[0])
@@ -267,7 +286,9 @@ def test_aggregates_that_keep_failing_slowly_let_the_others_have_a_turn():
 
 
 def test_the_pauses_of_a_parked_aggregate_grow_to_a_minute():
-    key, now, pauses = ("store", "a"), 0, []
+    key = ("store", "a")
+    now = 0
+    pauses = []
     retries = ParkedRetries([key], 1)
     for _ in range(8):
         assert retries.take(now, False) == key
@@ -291,6 +312,7 @@ def test_what_is_parked_takes_no_more_room_than_is_counted(error, id, events):
     parking = Parking()
     for sequence in range(10**10, 10**10 + events):
         parking = parking.add(("store", id), sequence, Reason(error * 100, 10**6, 99), 2**62)
-    full, empty = checkpoint(parked=tuple(parking.by_aggregate.values())), checkpoint()
+    full = checkpoint(parked=tuple(parking.by_aggregate.values()))
+    empty = checkpoint()
     assert not parking.fits(ParkingLimits(len(full.to_bytes()) - len(empty.to_bytes()) - 1))
     assert isinstance(full.parked[0], ParkedEvents) and full.parked_count == events

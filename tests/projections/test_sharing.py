@@ -43,13 +43,15 @@ async def test_many_have_one_consumer_which_outlasts_any_of_them(model, nc):
 async def test_a_slow_one_holds_up_no_other_and_misses_nothing(model, monkeypatch):
     monkeypatch.setattr(whole_tail, "BUFFER_BYTES", 2000)
     gate = Gate(0)
-    (slow, behind), (quick, ahead) = listing(model, gate), listing(model)
+    slow, behind = listing(model, gate)
+    quick, ahead = listing(model)
     async with running(slow, quick):
         for start in range(0, 300, 30):
             messages = [
                 Message("test.a.Counted", b'{"n": %d}' % n) for n in range(start, start + 30)
             ]
-            await quick.wait(last := await model.log.ingest(messages), PATIENCE)
+            last = await model.log.ingest(messages)
+            await quick.wait(last, PATIENCE)
         assert behind == []
         gate.open.set()
         await slow.wait(last, PATIENCE)

@@ -26,7 +26,8 @@ async def test_of_several_that_start_together_one_works_and_all_can_wait(model):
 
 @on(*DURABLE)
 async def test_stop_hands_over_without_waiting_for_the_lease(model):
-    first, second = await model.running(lease=3600), await model.running(lease=3600)
+    first = await model.running(lease=3600)
+    second = await model.running(lease=3600)
     await first.wait(await model.write(1), PATIENCE)
     await first.stop()
     await first.wait(await model.write(2), PATIENCE)
@@ -35,7 +36,8 @@ async def test_stop_hands_over_without_waiting_for_the_lease(model):
 
 @on("kv", "sqlite")
 async def test_stopping_a_standby_leaves_the_worker_alone(model):
-    worker, standby = await model.running(), await model.running()
+    worker = await model.running()
+    standby = await model.running()
     await standby.stop()
     assert (await (await model.running()).status()).state == "standby"
     assert (await worker.status()).state == "working"
@@ -46,7 +48,8 @@ async def test_a_worker_keeps_the_lease_through_a_slow_event(model):
     async def slow(*_):
         await model.outlast(lease=1)
 
-    worker, standby = await model.running(slow, lease=1), await model.running(lease=1)
+    worker = await model.running(slow, lease=1)
+    standby = await model.running(lease=1)
     await worker.wait(await model.write(1), PATIENCE)
     assert model.calls == [1]
     assert [(await view.status()).state for view in (worker, standby)] == ["working", "standby"]
@@ -68,7 +71,8 @@ async def test_a_standby_takes_over_from_a_killed_process(model, url, caplog):
         stdout=asyncio.subprocess.PIPE,
     )
     try:
-        standby, before = model.projection(lease=0.5), await model.write(1, 2)
+        standby = model.projection(lease=0.5)
+        before = await model.write(1, 2)
         await standby.wait(before, PATIENCE * 2)
         last = await model.write(3, 4)
         assert [await process.stdout.readline() for _ in range(3)] == [b"1\n", b"2\n", b"3\n"]
@@ -107,7 +111,8 @@ async def test_a_deposed_worker_reaches_no_handler(model, caplog):
 
 @on("kv")
 async def test_a_deposed_worker_may_finish_its_commit_but_cannot_move_the_checkpoint(model):
-    gate, last = Gate(1), await model.write(1, 2, 3)
+    gate = Gate(1)
+    last = await model.write(1, 2, 3)
     first = await model.running(gate, lease=3600)
     await gate.reached.wait()
     second = await model.running(lease=0.2)
@@ -143,7 +148,8 @@ async def test_rivals_that_keep_deposing_each_other_apply_every_event_once(model
 @pytest.mark.natsoc(replicas=3)
 @on("memory", "kv", "sqlite")
 async def test_changes_of_leader_lose_and_reorder_nothing(model, natsoc_cluster):
-    view, written = await model.running(), []
+    view = await model.running()
+    written = []
     streams = [model.log.stream]
     if model.kind == "kv":
         streams.append(f"KV_natsoc-checkpoints-{model.log.stream}")
@@ -170,7 +176,10 @@ async def test_a_cancelled_run_gives_up_the_lease_although_its_last_write_lands_
     model, monkeypatch, passed
 ):
     """The server answers reads beside its queue of writes, so a read can overtake a write."""
-    swap, load, writes, late = KvStore.swap, KvStore.load, itertools.count(), []
+    swap = KvStore.swap
+    load = KvStore.load
+    writes = itertools.count()
+    late = []
 
     async def slow_swap(*write):
         if next(writes) == passed:

@@ -51,7 +51,8 @@ class Stores:
         return Projection("view", stores, handle, **options)
 
     async def catch_up(self, letters, **options):
-        await self.model.start(view := self.projection(letters, **options))
+        view = self.projection(letters, **options)
+        await self.model.start(view)
         await view.caught_up(PATIENCE)
         await view.stop()
 
@@ -83,10 +84,12 @@ async def test_two_versions_that_take_turns_repeat_nothing_and_miss_nothing(mode
 async def test_a_wait_does_not_return_before_an_added_store_has_caught_up(model, stores):
     first = await stores.write(a=1)
     last = await stores.write(b=2, a=3)
-    await model.start(old := stores.projection("a"))
+    old = stores.projection("a")
+    await model.start(old)
     await old.wait(last, PATIENCE)
     gate = Gate(2)
-    await model.start(new := stores.projection("ab", gate))
+    new = stores.projection("ab", gate)
+    await model.start(new)
     for has_taken_over in (False, True):
         await new.wait(first, PATIENCE)
         with pytest.raises(Behind, match="store other was added"):
@@ -106,7 +109,8 @@ async def test_catching_up_goes_on_where_another_worker_stopped(model, stores):
         await stores.write(b=n)
     await stores.write(a=5)
     await stores.catch_up("a")
-    await model.start(view := stores.projection("ab", Poison(3)))
+    view = stores.projection("ab", Poison(3))
+    await model.start(view)
     await in_state(view, "failing")
     await view.stop()
     await stores.catch_up("a")
@@ -118,7 +122,8 @@ async def test_catching_up_goes_on_where_another_worker_stopped(model, stores):
 async def test_a_store_is_added_behind_events_that_were_finished_ahead(model, stores):
     await stores.write(a=1, b=2)
     await stores.write(a=3, b=4)
-    await model.start(view := stores.projection("a", Poison(1), concurrency=4))
+    view = stores.projection("a", Poison(1), concurrency=4)
+    await model.start(view)
     await until(lambda: model._numbers == [3])
     await view.stop()
     await stores.catch_up("ab", concurrency=4)
@@ -134,7 +139,8 @@ async def write_two_days_ago(nc, n):
 async def test_a_store_with_old_events_is_refused_until_a_reset(model, stores, nc):
     await write_two_days_ago(nc, 1)
     last = await stores.write(a=2)
-    await model.start(old := stores.projection("a"))
+    old = stores.projection("a")
+    await model.start(old)
     await old.wait(last, PATIENCE)
     new = stores.projection("ab")
     for _ in ("as a standby", "when the lease is free"):
@@ -194,7 +200,8 @@ async def test_a_namesake_on_other_stores_takes_no_lease_and_satisfies_no_wait(
     model, stores, is_running
 ):
     last = await stores.write(b=1, a=2)
-    await model.start(view := stores.projection("a"))
+    view = stores.projection("a")
+    await model.start(view)
     await view.wait(last, PATIENCE)
     if not is_running:
         await view.stop()
@@ -226,7 +233,8 @@ async def test_a_commit_of_two_added_stores_shows_whole(model, stores):
 
 @given(st.integers(0, 20), st.sampled_from([None, Ahead(30, 0, (25,))]))
 def test_a_leg_moves_only_its_own_stores_and_ends_at_its_goal(position, ahead):
-    dropped, goal = Place("dropped", 3), Place("moving", 10)
+    dropped = Place("dropped", 3)
+    goal = Place("moving", 10)
     leg = Leg({"moving": None}, None, 10, (dropped, goal))
     moved = goal if position >= 10 else Place("moving", position, ahead)
     assert leg.behind(position, ahead) == (dropped, moved)

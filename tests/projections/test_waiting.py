@@ -58,7 +58,8 @@ async def test_behind_has_the_handlers_failure_as_its_cause(model):
 
 @on(*EVERY)
 async def test_wait_may_begin_before_the_first_run(model):
-    view, position = model.projection(), await model.write(1)
+    view = model.projection()
+    position = await model.write(1)
     with pytest.raises(Behind):
         await view.wait(position, 0.01)
     status = await view.status()
@@ -97,7 +98,8 @@ async def test_a_reader_returns_though_the_hint_is_lost(model, proxied):
     gate = Gate(1)
     await model.running(gate)
     async with proxied() as (proxy, log):
-        reader, position = model.projection(log=log), await model.write(1)
+        reader = model.projection(log=log)
+        position = await model.write(1)
         with pytest.raises(Behind):
             await reader.wait(position, 0)
         await log.head()  # The subscription to hints has now reached the server.
@@ -123,7 +125,8 @@ async def test_a_hint_wakes_a_reader_between_its_polls(model, proxied, monkeypat
 @on("sqlite")
 async def test_a_hint_is_no_proof(model, nc):
     """It may come from a projection of the same name on another database."""
-    position, reader = await model.write(1), model.projection()
+    position = await model.write(1)
+    reader = model.projection()
     waiting = asyncio.create_task(reader.wait(position, 0.3))
     while not waiting.done():
         await nc.publish(f"_natsoc-live.{model.log.stream}.moved.view", str(position).encode())

@@ -55,7 +55,8 @@ class Folders:
         return StateTable(name, self.repository, self.table, row, **options)
 
     async def running(self, **options):
-        await self.model.start(view := self.view(**options))
+        view = self.view(**options)
+        await self.model.start(view)
         return view
 
     async def catch_up(self, **options):
@@ -74,7 +75,7 @@ class Folders:
         return (await atomically(self.store.log, work)).position
 
     async def write(self, *changes):
-        """A commit for each."""
+        """A commit for each pair of an id and an event."""
         return [await self.commit(change) for change in changes][-1]
 
     async def rows(self, column="name"):

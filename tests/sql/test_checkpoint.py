@@ -51,7 +51,8 @@ async def test_a_transaction_and_its_checkpoint_show_together_or_not_at_all(mode
 
 @on(*SQL)
 async def test_a_transaction_longer_than_a_page_shows_whole(model):
-    data, gate = b'{"n": %d, "padding": "' + b"x" * 50_000 + b'"}', Gate(29)
+    data = b'{"n": %d, "padding": "' + b"x" * 50_000 + b'"}'
+    gate = Gate(29)
     async with model.log.transaction() as tx:
         for n in range(30):
             tx.publish("test.b.Counted", data % n)
@@ -66,7 +67,8 @@ async def test_a_transaction_longer_than_a_page_shows_whole(model):
 @on(*SQL)
 async def test_a_failure_undoes_its_whole_transaction_and_no_earlier_one(model):
     await model.commit(1, 2)
-    last, poison = await model.commit(3, 4), Poison(4)
+    last = await model.commit(3, 4)
+    poison = Poison(4)
     view = await model.running(poison)
     await in_state(view, "failing")
     assert await model.shown() == [1, 2]
@@ -132,7 +134,8 @@ async def test_a_handler_may_use_savepoints_and_an_orm_session(model):
             await session.execute(model.table.insert(), {"n": -n})
         await gate(n, db)
 
-    gate, last = Gate(2), await model.commit(1, 2)
+    gate = Gate(2)
+    last = await model.commit(1, 2)
     view = await model.running(work)
     await gate.reached.wait()
     assert await model.shown() == []
@@ -154,7 +157,8 @@ async def test_a_failure_at_commit_is_traced_to_its_transaction_in_few_rounds(mo
         if n == 50:
             await db.exec_driver_sql(f"INSERT INTO {named(model, 'child')} VALUES (-1)")
 
-    last, asked = await model.write(*range(60)), []
+    last = await model.write(*range(60))
+    asked = []
     await (await model.running(orphan, on_error=answering("skip", asked))).wait(last, PATIENCE)
     assert await model.shown() == [n for n in range(60) if n != 50]
     ((error, record, _),) = asked
@@ -164,7 +168,8 @@ async def test_a_failure_at_commit_is_traced_to_its_transaction_in_few_rounds(mo
 
 @on(*SQL)
 async def test_a_commit_whose_answer_is_lost_is_not_applied_again(model, monkeypatch):
-    dialect, lost = model.engine.dialect, []
+    dialect = model.engine.dialect
+    lost = []
     commit = dialect.do_commit
 
     def commit_then_fail(connection):
@@ -256,7 +261,8 @@ async def test_no_read_of_the_checkpoint_outlives_the_log(model, url):
         reading.set()
         sa.util.await_only(asyncio.sleep(0.2))
 
-    reading, position = asyncio.Event(), await model.write(1)
+    reading = asyncio.Event()
+    position = await model.write(1)
     async with Log(model.log.stream).connect(url) as log:
         waiting = asyncio.create_task(model.projection(log=log).wait(position, PATIENCE))
         await reading.wait()
@@ -304,7 +310,8 @@ if POSTGRES_URL:
     @on("postgres")
     async def test_postgresql_can_be_told_to_end_the_transaction_of_a_frozen_worker(model):
         settings = {"server_settings": {"idle_in_transaction_session_timeout": "500"}}
-        engine, gate = create_async_engine(POSTGRES_URL, connect_args=settings), Gate(2)
+        engine = create_async_engine(POSTGRES_URL, connect_args=settings)
+        gate = Gate(2)
         last = await model.commit(1, 2)
         checkpoint = SqlCheckpoint(engine, schema=model.schema, lease=PATIENCE)
         frozen = await model.running(gate, checkpoint=checkpoint)

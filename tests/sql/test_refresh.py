@@ -53,7 +53,9 @@ def held(monkeypatch):
             await released.wait()
         return values
 
-    original, reached, released = Folding.as_of, asyncio.Event(), asyncio.Event()
+    original = Folding.as_of
+    reached = asyncio.Event()
+    released = asyncio.Event()
     monkeypatch.setattr(refresh, "_AT_ONCE", 1)
     monkeypatch.setattr(Folding, "as_of", as_of)
     return reached, released
@@ -117,7 +119,8 @@ async def test_the_last_version_to_work_finishes_the_job(folders, model, held, s
     await execute(model.engine, f"UPDATE {named(model, 'folders')} SET size = 9 WHERE id = 'a'")
     released.set()
     await folders.catch_up(row=successor)
-    resumed, begun_again = {"a": 9, "b": -2, "c": -3}, {"a": 1, "b": 2, "c": 3}
+    resumed = {"a": 9, "b": -2, "c": -3}
+    begun_again = {"a": 1, "b": 2, "c": 3}
     assert await folders.rows("size") == (resumed if successor is negative else begun_again)
 
 
@@ -186,7 +189,8 @@ async def test_a_deferred_constraint_fails_only_the_aggregate_that_breaks_it(mod
     await enforce_foreign_keys(model)
     tree = Folders(model)
     constraint = tree.refers_to_itself()
-    constraint.deferrable, constraint.initially = True, "DEFERRED"
+    constraint.deferrable = True
+    constraint.initially = "DEFERRED"
     await tree.create(constraint)
     await tree.write(("a", Put()), ("b", Put()), ("c", Gone()))
     await tree.catch_up()

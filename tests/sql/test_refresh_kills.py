@@ -35,9 +35,11 @@ async def test_no_row_stays_stale_and_no_deadline_is_lost(model, url, nc):
         _, new = pairs[first]
         return has_taken_both and (new.stale_from is None or new.stale_from >= goal)
 
-    draw, totals = random.Random(), Counter()
+    draw = random.Random()
+    totals = Counter()
     async with model.engine.begin() as db:
-        await db.run_sync((table := totals_table(model.schema)).create)
+        table = totals_table(model.schema)
+        await db.run_sync(table.create)
     await asyncio.gather(*(add(f"{id:03}") for id in range(AGGREGATES)))
     database = model.engine.url.render_as_string(hide_password=False)
     arguments = {"url": url, "stream": model.log.stream, "database": database}
@@ -49,7 +51,8 @@ async def test_no_row_stays_stale_and_no_deadline_is_lost(model, url, nc):
 
         interrupted = 0
         for version in (2, 1, 2, 2, 1, 1):
-            before, goal = await checkpoints(), f"{draw.randrange(1, AGGREGATES // 2):03}"
+            before = await checkpoints()
+            goal = f"{draw.randrange(1, AGGREGATES // 2):03}"
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "tests.sql.changing_worker"),
                 json.dumps(arguments | {"schema": model.schema, "version": version}),

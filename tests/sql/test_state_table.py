@@ -27,7 +27,8 @@ def columns(state, event):
 
 class Tallies:
     def __init__(self, model):
-        self.model, self.folded = model, 0
+        self.model = model
+        self.folded = 0
         self.repository = Repository(model.store, initial=Tally, evolve=self.evolve)
 
     def evolve(self, state, event):
@@ -124,7 +125,8 @@ async def test_a_row_is_never_ahead_of_the_checkpoint(tallies, versioned):
             raise Boom
         return columns(state, event)
 
-    failing, first = True, await tallies.running()
+    failing = True
+    first = await tallies.running()
     await first.wait(await add(1), PATIENCE)
     await first.stop()
     positions = [await add(n) for n in (2, 4, 8, 16)]

@@ -101,7 +101,8 @@ async def test_a_renamed_one_takes_over_and_the_old_name_is_then_refused(folders
 
 
 async def test_one_with_a_live_lease_is_not_displaced(folders):
-    first, second = await folders.running(), folders.view("second")
+    first = await folders.running()
+    second = folders.view("second")
     await first.caught_up(PATIENCE)
     for call in (second.run, second.reset):
         with pytest.raises(InvalidInput, match="being filled by projection view"):

@@ -59,7 +59,8 @@ async def test_a_generated_history_gives_the_table_that_is_filled_event_by_event
         return [each for bit, each in enumerate(possible) if seed >> bit & 1]
 
     def change():
-        name, parent = draw.choice([None, *"pqrstu"]), draw.choice([None, None, *"abcde"])
+        name = draw.choice([None, *"pqrstu"])
+        parent = draw.choice([None, None, *"abcde"])
         event = Put(name=name, parent=parent, size=draw.randrange(10))
         return draw.choice("abcde"), Gone() if draw.random() < 0.2 else event
 
@@ -72,7 +73,8 @@ async def test_a_generated_history_gives_the_table_that_is_filled_event_by_event
             return False
         return True
 
-    draw, engine = random.Random(seed), folders.model.engine
+    draw = random.Random(seed)
+    engine = folders.model.engine
     by_hand = (await folders.create(*constraints("by_hand"), name="by_hand")).table
     await folders.create(*constraints("folders"))
     monkeypatch.setattr(state_table, "_BATCH", draw.choice([4, 7, 1000]))
@@ -151,7 +153,8 @@ async def test_a_state_that_is_changed_in_place_does_not_change_a_row_that_waits
 
 
 class Lower(sa.TypeDecorator):
-    impl, cache_ok = sa.Text, True
+    impl = sa.Text
+    cache_ok = True
 
     def process_bind_param(self, value, dialect):
         return value.lower()
@@ -176,7 +179,9 @@ async def blind_to_case(model):
 @pytest.mark.parametrize("key", ["collation", "decorator", "uuid"])
 @pytest.mark.parametrize("in_one_batch", [True, False])
 async def test_two_ids_never_share_a_row(folders, key, in_one_batch, no_retries):
-    first, second = (id := str(UUID(int=0xABC))), id.upper()
+    id = str(UUID(int=0xABC))
+    first = id
+    second = id.upper()
     kinds = {"collation": await blind_to_case(folders.model), "decorator": Lower}
     await folders.create(key=kinds.get(key, sa.Uuid(as_uuid=False)))
     await folders.write((first, Put(name="first")))
@@ -221,11 +226,13 @@ async def test_an_id_that_only_the_database_refuses_holds_up_nothing(folders, ke
 
 
 class Number(sa.TypeDecorator):
-    impl, cache_ok = sa.Integer, True
+    impl = sa.Integer
+    cache_ok = True
 
 
 class Prefixed(sa.TypeDecorator):
-    impl, cache_ok = sa.Integer, True
+    impl = sa.Integer
+    cache_ok = True
 
     def process_bind_param(self, value, dialect):
         return int(value.removeprefix("no-"))
@@ -341,7 +348,8 @@ async def test_any_error_of_the_database_is_blamed_on_its_own_event(folders):
 
 
 class Marked(sa.TypeDecorator):
-    impl, cache_ok = sa.Text, True
+    impl = sa.Text
+    cache_ok = True
 
     def process_bind_param(self, value, dialect):
         return f"folder-{value}"
@@ -367,7 +375,8 @@ async def test_an_outage_while_a_history_is_read_skips_no_event(folders, monkeyp
     await folders.write(("a", Put(name="first")))
     await folders.catch_up()
     await folders.write(("a", Put(name="second")))
-    asked, open_history = [], folding.open_history
+    asked = []
+    open_history = folding.open_history
     monkeypatch.setattr(folding, "open_history", flaky)
     await folders.catch_up(on_error=answering("skip", asked))
     assert await folders.rows() == {"a": "second"}

@@ -68,13 +68,15 @@ def counter(log, name):
 
 
 class Shop:
-    """As one process has it. Its customers are on `target`, which may be another log."""
+    """The shop as one process has it. Its customers are on `target`, which may be another log."""
 
     def __init__(self, log, target=None):
-        self.log, self.target = log, target or log
+        self.log = log
+        self.target = target or log
         self.store = EventStore(log, "order", Placed | Paid | Expired)
         self.orders = Repository(self.store, initial=Order, evolve=evolve)
-        self.stock, self.customers = counter(log, "stock"), counter(self.target, "customer")
+        self.stock = counter(log, "stock")
+        self.customers = counter(self.target, "customer")
         self.calls = []
         """The orders that `award` or `expire` ran for, whatever became of it."""
 
@@ -88,7 +90,8 @@ class Shop:
 
     async def award(self, event, unit):
         if isinstance(event.data, Paid):
-            self.calls.append(id := event.aggregate_id)
+            id = event.aggregate_id
+            self.calls.append(id)
             await unit.execute(self.customers, int(id) % 5, lambda _: Counted(order=id))
 
     async def expire(self, unit, id, now):
@@ -113,7 +116,7 @@ class Shop:
         return sorted(int(event.data.order) for each in histories for event in each.events)
 
     async def expired(self):
-        """The orders whose stock was put back, in the order of that."""
+        """The orders whose stock was put back, in the order in which that happened."""
         return [event.data.order for event in (await self.stock.store.read("sku")).events]
 
     async def has_expired(self, *ids):

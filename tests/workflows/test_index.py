@@ -44,10 +44,12 @@ async def test_a_new_worker_takes_the_deadlines_from_the_index_and_not_from_hist
         asked.append(order)
         return unpaid_until(order)
 
-    ids, asked = ["a.b", "Zoë =", "*", *map(str, range(40))], []
+    ids = ["a.b", "Zoë =", "*", *map(str, range(40))]
+    asked = []
     await asyncio.gather(*(shop.place(id, NOON) for id in ids))
     await shop.timer(digest=False).fire_due()
-    async with running(timer := (await open_shop()).timer(due=due, digest=False)):
+    timer = (await open_shop()).timer(due=due, digest=False)
+    async with running(timer):
         await timer.wait(await shop.place("now", after(0)))
         await until(lambda: shop.has_expired("now"))
     assert NOON not in [order.pay_by for order in asked]
@@ -72,7 +74,8 @@ async def test_finished_and_purged_aggregates_leave_nothing_in_the_bucket(shop, 
     await shop.timer().fire_due(now=after(-60))
     await shop.orders.execute("paid", pay)
     await site.purge("order.purged.>")
-    async with running(timer := shop.timer()):
+    timer = shop.timer()
+    async with running(timer):
         await until(lambda: holds_only(site, "expiry", "expiry.stays"))
         await timer.wait(await shop.place("paid", NOON))
     assert await shop.expired() == ["expires"]
@@ -80,7 +83,8 @@ async def test_finished_and_purged_aggregates_leave_nothing_in_the_bucket(shop, 
 
 
 async def test_a_deadline_can_come_back_at_once_after_it_went(shop):
-    async with running(timer := shop.timer()):
+    timer = shop.timer()
+    async with running(timer):
         for _ in range(3):
             await timer.wait(await shop.place("a", NOON))
             await timer.wait((await shop.orders.execute("a", pay)).position)
@@ -95,7 +99,8 @@ async def test_gaps_are_passed_and_a_purged_id_can_be_used_again(shop, site, ope
     await shop.place("never seen", NOON)
     for filter in ("order.a.>", "order.never%20seen.>"):
         await site.purge(filter)
-    await (shop := await open_shop()).place("a", NOON)
+    shop = await open_shop()
+    await shop.place("a", NOON)
     assert await shop.timer().fire_due(now=NOON) == 1
 
 
@@ -105,7 +110,8 @@ async def test_a_bucket_that_is_lost_under_a_worker_is_rebuilt(shop, site, loss,
     for id in ("a", "b", "paid"):
         await shop.place(id, NOON)
     await shop.orders.execute("paid", pay)
-    async with running(timer := shop.timer(lease=1)):
+    timer = shop.timer(lease=1)
+    async with running(timer):
         await timer.caught_up(PATIENCE)
         caplog.clear()
         await site.api(loss, stream=bucket_of(site))
@@ -119,7 +125,8 @@ async def test_a_bucket_that_is_lost_under_a_worker_is_rebuilt(shop, site, loss,
 
 async def test_a_bucket_that_is_lost_between_runs_is_rebuilt(shop, site):
     await shop.place("a", NOON)
-    await (timer := shop.timer()).fire_due()
+    timer = shop.timer()
+    await timer.fire_due()
     await site.api("STREAM.DELETE", stream=bucket_of(site))
     assert await timer.fire_due(now=NOON) == 1
 
@@ -140,7 +147,8 @@ async def test_after_a_restore_and_a_reset_the_restored_deadlines_count(shop, si
     await shop.timer().fire_due()
     await site.api("STREAM.DELETE")
     await restore(site.nc, backup)
-    timer = (shop := await open_shop()).timer()
+    shop = await open_shop()
+    timer = shop.timer()
     with pytest.raises(HistoryLost):
         await soon(timer.run())
     with pytest.raises(HistoryLost):
@@ -154,10 +162,13 @@ async def test_a_new_revision_builds_its_own_index_beside_the_old_one(shop, open
     def sooner(order):
         return None if order.ends else order.pay_by - DAY
 
-    new, ids = await open_shop(), [str(n) for n in range(30)]
-    async with running(old := shop.timer()):
+    new = await open_shop()
+    ids = [str(n) for n in range(30)]
+    old = shop.timer()
+    async with running(old):
         await old.wait(await shop.place("old", after(3600)))
-        async with running(timer := new.timer(due=sooner, revision=2)):
+        timer = new.timer(due=sooner, revision=2)
+        async with running(timer):
             await until(lambda: shop.has_expired("old"))
             await asyncio.gather(*(shop.place(id, after(0)) for id in ids))  # Both fire these.
             await until(lambda: shop.has_expired("old", *ids))
@@ -170,7 +181,8 @@ async def test_a_new_revision_builds_its_own_index_beside_the_old_one(shop, open
 @on_one_node_and_three
 async def test_of_writes_at_once_to_one_entry_one_wins_and_none_is_an_error(shop):
     session = shop.log._connected()
-    entries, revision = session.bucket("timers", None), 0
+    entries = session.bucket("timers", None)
+    revision = 0
     await entries.put("other", b"x", session.deadline())
     for _ in range(10):
         puts = (entries.put("a", b"x", session.deadline(), revision=revision) for _ in range(8))
@@ -199,7 +211,8 @@ async def times_in(timer):
 @pytest.mark.parametrize("deposed_is_first", [True, False])
 async def test_a_deposed_worker_cannot_undo_its_successors_entry(shop, stale, deposed_is_first):
     await shop.place("a", NOON)
-    await (timer := shop.timer()).fire_due()
+    timer = shop.timer()
+    await timer.fire_due()
     deposed, successor = [await take_lease(timer, owner) for owner in ("one", "two")]
     if deposed_is_first:
         await deposed.write({"a": stale})
@@ -246,7 +259,9 @@ STEPS = st.tuples(st.sampled_from(["set", "take", "finish", "fail"]), st.sampled
 
 @given(st.lists(STEPS, max_size=40))
 def test_the_agenda_never_forgets_the_latest_time_nor_looks_twice_at_once(steps):
-    agenda, true_times, looking = Agenda(slots=2), {}, {}
+    agenda = Agenda(slots=2)
+    true_times = {}
+    looking = {}
     for step, id, time in steps:
         if step == "set":
             agenda.set(id, time)
@@ -263,8 +278,10 @@ def test_the_agenda_never_forgets_the_latest_time_nor_looks_twice_at_once(steps)
         agenda.finish(id, time)
     agenda.end_pauses(5, 0)
     looked_at = {}
-    while (time := agenda.next_due) < 10:
-        looked_at[id := agenda.take(time)] = time
+    while agenda.next_due < 10:
+        time = agenda.next_due
+        id = agenda.take(time)
+        looked_at[id] = time
         agenda.finish(id, None)
     assert all(looked_at[id] <= time for id, time in true_times.items() if time)
     assert not agenda.failures
@@ -296,7 +313,8 @@ async def test_no_deadline_waits_for_a_refresh(shop, monkeypatch):
     await shop.place("old", after(-1))
     await shop.timer().fire_due(now=after(-60))
     monkeypatch.setattr(folding.Folding, "as_of", never)
-    async with running(timer := shop.timer(due=lambda order: unpaid_until(order))):
+    timer = shop.timer(due=lambda order: unpaid_until(order))
+    async with running(timer):
         await timer.wait(await shop.place("new", after(0)))
         await until(lambda: shop.has_expired("old", "new"))
 
@@ -314,6 +332,7 @@ async def test_a_new_timer_folds_each_event_at_most_twice(shop, monkeypatch, kep
             await shop.place(id, NOON + day * DAY)
     folds = []
     shop.orders = Repository(shop.store, initial=Order, evolve=counting, cache=0)
-    await (timer := shop.timer()).fire_due()
+    timer = shop.timer()
+    await timer.fire_due()
     assert len(folds) <= (400 if kept > 40 else 440)
     assert list((await times_in(timer)).values()) == [to_nanoseconds(NOON + 9 * DAY)] * 40

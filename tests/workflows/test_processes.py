@@ -22,12 +22,14 @@ pytestmark = [on_three_nodes, pytest.mark.long, pytest.mark.timeout(10 * PATIENC
 
 class Workers:
     def __init__(self, url, shop, folder):
-        self._arguments, self._shop, self._folder = (url, shop.log.stream, folder), shop, folder
+        self._arguments = (url, shop.log.stream, folder)
+        self._shop = shop
+        self._folder = folder
         self.started = {}
         (folder / "calls").touch()
 
     async def start(self, kind, up_to):
-        """Returns once so many workers answer."""
+        """Returns once the given number of workers answer."""
 
         async def all_answer():
             return len(await survey(self._shop.log._connected(), 0.2)) >= up_to
@@ -39,7 +41,7 @@ class Workers:
         await until(all_answer, 2 * PATIENCE)
 
     def calls(self):
-        """Pairs of a process id and an order's."""
+        """Pairs of a process id and an order's id."""
         lines = (self._folder / "calls").read_text().split("\n")[:-1]
         return [tuple(map(int, line.split())) for line in lines]
 
@@ -71,11 +73,13 @@ async def workers(proxy, shop, tmp_path):
 async def test_a_saga_stores_each_step_once_through_faults_a_reset_and_a_move(
     shop, workers, proxy, site, tmp_path
 ):
-    saga, ids = shop.saga(), []
+    saga = shop.saga()
+    ids = []
     for fault in ("kill", "freeze", "kill"):
         await workers.start("saga", up_to=2)
         lost = proxy.drop_reply(count=2, containing='"batch"', cut=fault == "freeze")
-        ids += (wave := range(len(ids), len(ids) + 200))
+        wave = range(len(ids), len(ids) + 200)
+        ids += wave
         paying = asyncio.create_task(shop.pay_many(wave))
         victim = await workers.busy_with(wave[random.randrange(20, 60) :])
         if fault == "kill":
@@ -94,7 +98,8 @@ async def test_a_saga_stores_each_step_once_through_faults_a_reset_and_a_move(
     assert {id for _, id in workers.calls()[calls:]} == set(ids) and await shop.awarded() == ids
 
     async with Server() as elsewhere:
-        file, stream = str(tmp_path / "shop.jsonl"), shop.log.stream
+        file = str(tmp_path / "shop.jsonl")
+        stream = shop.log.stream
         for command in (
             ["export", stream, file, "--server", site.urls[0]],
             ["import", "MOVED", file, "--server", elsewhere.url],
@@ -102,7 +107,8 @@ async def test_a_saga_stores_each_step_once_through_faults_a_reset_and_a_move(
             assert await asyncio.to_thread(run, command) == 0
         async with Log("MOVED", timeout=PATIENCE).connect(elsewhere.url) as log:
             moved = Shop(log)
-            async with running(saga := moved.saga(concurrency=16)):
+            saga = moved.saga(concurrency=16)
+            async with running(saga):
                 await saga.wait(await moved.pay_many([len(ids)]), 2 * PATIENCE)
             assert len(set(moved.calls)) == len(ids) + 1
             assert await moved.awarded() == [*ids, len(ids)]
@@ -118,10 +124,12 @@ async def test_payments_race_their_expiry_and_each_order_has_exactly_one_end(sho
     async def have_ended():
         return len(paid) + (await shop.stock.load("sku")).state >= len(ids)
 
-    paid, ids = set(), []
+    paid = set()
+    ids = []
     for fault in ("kill", "freeze", "kill", "freeze"):
         await workers.start("timer", up_to=2)
-        ids += (wave := range(len(ids), len(ids) + 500))
+        wave = range(len(ids), len(ids) + 500)
+        ids += wave
         due = after(0.5)
         await asyncio.gather(*(shop.place(id, due) for id in wave))
         victim = await workers.busy_with(wave)

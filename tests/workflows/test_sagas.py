@@ -42,8 +42,10 @@ async def work_off(saga):
 @pytest.mark.parametrize("concurrency", [1, 16])
 async def test_a_reset_runs_every_step_again_and_stores_none_twice(shop, concurrency):
     await shop.pay_many(range(40))
-    await work_off(saga := shop.saga(concurrency=concurrency))
-    head, shop.calls = await shop.log.head(), []
+    saga = shop.saga(concurrency=concurrency)
+    await work_off(saga)
+    head = await shop.log.head()
+    shop.calls = []
     await saga.reset()
     await work_off(saga)
     assert set(shop.calls) == set(map(str, range(40)))
@@ -60,7 +62,8 @@ async def test_a_repeat_is_recognised_whatever_the_handler_now_does(shop):
     await shop.pay_many([1])
     await work_off(shop.saga())
     for handle in (elsewhere, refuse):
-        await (saga := shop.saga(handle)).reset()
+        saga = shop.saga(handle)
+        await saga.reset()
         await work_off(saga)
     assert await shop.awarded() == [1]
 
@@ -80,7 +83,8 @@ async def test_it_goes_on_from_a_kv_checkpoint_and_knows_the_keys_that_the_docs_
     await shop.pay_many([1])
     await work_off(Projection("loyalty", [shop.store], by_hand, checkpoint=KvCheckpoint()))
     await shop.pay_many([2])
-    await work_off(saga := shop.saga())
+    saga = shop.saga()
+    await work_off(saga)
     assert shop.calls == ["1", "2"]
     await saga.reset()
     await work_off(saga)
@@ -107,7 +111,8 @@ async def test_a_step_that_raises_stores_nothing_and_can_be_parked(shop):
             raise Boom
 
     last = await shop.pay_many([1, 2])
-    async with running(saga := shop.saga(handle, concurrency=4, park_after=2)):
+    saga = shop.saga(handle, concurrency=4, park_after=2)
+    async with running(saga):
         (parked,) = await until(saga.parked)
         with pytest.raises(Behind):
             await saga.wait(last, 0)
@@ -129,9 +134,11 @@ async def test_a_step_whose_ack_is_lost_for_good_is_stored_once(open_shop, shop,
         proxy.cut()
         proxy.resume()
 
-    errors, far = [], await open_shop(target=await site.log(proxy.url, subjects=None, timeout=3))
+    errors = []
+    far = await open_shop(target=await site.log(proxy.url, subjects=None, timeout=3))
     await shop.pay_many([1])
-    await work_off(saga := far.saga(handle, on_error=on_error, park_after=1))
+    saga = far.saga(handle, on_error=on_error, park_after=1)
+    await work_off(saga)
     assert errors[0] == "OutcomeUnknown" and await saga.parked() == []
     assert await shop.awarded() == [1]
 
@@ -189,7 +196,8 @@ async def test_a_target_restored_behind_the_checkpoint_is_lost_until_a_reset(sit
 @pytest.mark.parametrize("grown", [0, 9], ids=["shorter", "grown again"])
 async def test_a_target_restored_under_a_running_saga_ends_it(site, open_two, grown, concurrency):
     shop = await open_two()
-    async with running(saga := shop.saga(concurrency=concurrency)) as run:
+    saga = shop.saga(concurrency=concurrency)
+    async with running(saga) as run:
         await saga.wait(await shop.pay_many([1]))
         backup = await back_up(site.nc, shop.target.stream)
         await saga.wait(await shop.pay_many([2]))
@@ -206,7 +214,8 @@ async def test_a_target_restored_under_a_running_saga_ends_it(site, open_two, gr
 @on_three_nodes
 async def test_a_clusters_target_restored_under_a_running_saga_ends_it(site, open_two):
     shop = await open_two(timeout=3)
-    async with running(saga := shop.saga()) as run:
+    saga = shop.saga()
+    async with running(saga) as run:
         await saga.wait(await shop.pay_many([1]))
         backup = await back_up(site.nc, shop.target.stream)
         await saga.wait(await shop.pay_many([2]))
@@ -248,9 +257,11 @@ async def test_a_target_that_cannot_take_steps_is_refused_at_the_start(site, sho
 
 async def test_a_target_that_is_not_connected_shows_in_the_status_until_it_is(site, shop):
     late = Shop(Log(site.stream, subjects=SUBJECTS, timeout=PATIENCE))
-    shop.target, shop.customers = late.log, late.customers
+    shop.target = late.log
+    shop.customers = late.customers
     last = await shop.pay_many([1])
-    async with running(saga := shop.saga()):
+    saga = shop.saga()
+    async with running(saga):
         assert "is not connected" in str((await in_state(saga, "failing")).error)
         async with late.log.connect(site.urls[0]):
             await saga.wait(last)

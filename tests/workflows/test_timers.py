@@ -39,13 +39,16 @@ async def test_only_an_order_that_is_still_due_fires_and_never_early(shop, open_
         times[id] = now, datetime.now(UTC)
         await shop.expire(unit, id, now)
 
-    times, other = {}, await open_shop()
-    async with running(timer := shop.timer(work=expire)):
+    times = {}
+    other = await open_shop()
+    timer = shop.timer(work=expire)
+    async with running(timer):
         await timer.wait(await other.place("put off", after(3600)))
         await other.place("paid", after(3600))
         await other.orders.execute("paid", pay)
         await timer.wait(await other.place("brought forward", after(3600)))
-        await other.place("brought forward", due := after(0.2))
+        due = after(0.2)
+        await other.place("brought forward", due)
         await other.place("unpaid", due)
         await until(lambda: shop.has_expired("unpaid", "brought forward"))
     assert all(due <= given <= clock for given, clock in times.values()) and len(times) == 2
@@ -85,8 +88,10 @@ async def test_what_fell_due_while_no_worker_ran_fires_oldest_first(shop):
 
 @on_one_node_and_three
 async def test_a_recurring_timer_fires_once_for_each_period_of_a_long_outage(shop):
-    await shop.place("a", first := after(3600) - 40 * DAY)
-    async with running(timer := shop.timer(work=renewing(shop, DAY))):
+    first = after(3600) - 40 * DAY
+    await shop.place("a", first)
+    timer = shop.timer(work=renewing(shop, DAY))
+    async with running(timer):
 
         async def is_ahead():
             return (await shop.orders.load("a")).state.pay_by > after(0)
@@ -120,7 +125,8 @@ async def test_fire_due_also_fires_what_a_firing_makes_due(shop):
 
 
 async def test_fire_due_works_beside_a_running_timer(shop, open_shop):
-    async with running(timer := shop.timer()):
+    timer = shop.timer()
+    async with running(timer):
         await in_state(timer, "working")
         for id, asker in {"a": timer, "b": (await open_shop()).timer()}.items():
             await shop.place(id, NOON)
@@ -171,7 +177,8 @@ def failing_for(shop, kind, broken):
         if kind == "moves earlier":
             await unit.execute(shop.orders, id, lambda order: Placed(pay_by=order.pay_by - DAY))
         if kind == "awaits something cancelled":
-            (future := asyncio.Future()).cancel()
+            future = asyncio.Future()
+            future.cancel()
             await future
 
     return {"due": due, "work": work}
@@ -192,10 +199,13 @@ LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 async def test_a_failure_stores_nothing_shows_holds_up_no_other_and_is_retried(
     shop, open_shop, kind, quick_retries
 ):
-    broken, (error, text), watcher = {"bad"}, FAILURES[kind], (await open_shop()).timer()
+    broken = {"bad"}
+    error, text = FAILURES[kind]
+    watcher = (await open_shop()).timer()
     await shop.place("bad", LONG_AGO.replace(second=1))
     await shop.place("a", LONG_AGO.replace(second=2))
-    async with running(timer := shop.timer(concurrency=1, **failing_for(shop, kind, broken))):
+    timer = shop.timer(concurrency=1, **failing_for(shop, kind, broken))
+    async with running(timer):
         found = (await in_state(timer, "failing")).error
         assert type(found) is error and text in str(found)
         await timer.wait(await shop.place("b", LONG_AGO))
@@ -213,7 +223,8 @@ async def test_a_failure_stores_nothing_shows_holds_up_no_other_and_is_retried(
 
 @pytest.mark.parametrize("kind", FAILURES)
 async def test_fire_due_raises_a_failure_after_the_other_firings_and_forgets_nothing(shop, kind):
-    broken, (error, text) = {"bad"}, FAILURES[kind]
+    broken = {"bad"}
+    error, text = FAILURES[kind]
     await shop.place("bad", LONG_AGO.replace(second=1))
     await shop.place("a", LONG_AGO.replace(second=2))
     with pytest.raises(error, match=text or None):
@@ -239,7 +250,8 @@ async def test_an_unreadable_event_holds_up_only_its_aggregate(shop, site, quick
     await shop.place("bad", LONG_AGO)
     sequence = await site.foreign("order.bad.Paid", b"not JSON", {"Natsoc-Version": "x"})
     await shop.place("a", LONG_AGO)
-    async with running(timer := shop.timer()):
+    timer = shop.timer()
+    async with running(timer):
         assert isinstance((await in_state(timer, "failing")).error, DecodeError)
         await until(lambda: shop.has_expired("a"))
         await site.delete(sequence)
@@ -250,7 +262,8 @@ async def test_a_failure_ends_when_an_event_takes_the_deadline_away(shop, monkey
 
     monkeypatch.setattr(firings, "AFTER_FAILURE", Backoff(3600, 3600))
     await shop.place("bad", LONG_AGO)
-    async with running(timer := shop.timer(**failing_for(shop, "work raises", {"bad"}))):
+    timer = shop.timer(**failing_for(shop, "work raises", {"bad"}))
+    async with running(timer):
         await in_state(timer, "failing")
         await shop.orders.execute("bad", pay)
         await in_state(timer, "working")
@@ -262,10 +275,12 @@ async def test_concurrency_bounds_the_firings_and_stop_finishes_those_in_hand(sh
         await go.wait()
         await shop.expire(unit, id, now)
 
-    held, go = set(), asyncio.Event()
+    held = set()
+    go = asyncio.Event()
     for id in range(9):
         await shop.place(id, LONG_AGO)
-    async with running(timer := shop.timer(work=work, concurrency=3)):
+    timer = shop.timer(work=work, concurrency=3)
+    async with running(timer):
         await until(lambda: len(held) == 3)
         await timer.wait(await shop.place("new", NOON))  # The index is kept meanwhile.
         stopping = asyncio.create_task(timer.stop())
@@ -278,7 +293,8 @@ async def test_concurrency_bounds_the_firings_and_stop_finishes_those_in_hand(sh
 async def test_pending_timers_cost_no_requests(open_shop, shop, proxy):
     for id in range(50):
         await shop.place(id, NOON)
-    async with running(timer := (await open_shop(proxy.url)).timer(lease=0.5)):
+    timer = (await open_shop(proxy.url)).timer(lease=0.5)
+    async with running(timer):
         await timer.caught_up(PATIENCE)
         with proxy.record() as subjects:
             await until(lambda: sum(each.endswith(".expiry") for each in subjects) >= 12)
@@ -323,10 +339,12 @@ async def test_a_failure_does_not_harm_a_task_that_shares_its_error(shop):
         await go.wait()
         return "alive"
 
-    shared, go = asyncio.Future(), asyncio.Event()
+    shared = asyncio.Future()
+    go = asyncio.Event()
     task = asyncio.create_task(helper())
     await shop.place("a", LONG_AGO)
-    async with running(timer := shop.timer(work=lambda unit, id, now: shared)):
+    timer = shop.timer(work=lambda unit, id, now: shared)
+    async with running(timer):
         await in_state(timer, "failing")
     go.set()
     assert await soon(task) == "alive"
@@ -341,10 +359,12 @@ async def test_what_falls_due_while_nats_is_away_fires_oldest_first_with_no_long
             proxy.refuse()
 
     monkeypatch.setattr(firings, "AFTER_FAILURE", Backoff(3600, 3600))
-    far, ids = await open_shop(proxy.url, timeout=3), [str(n) for n in range(8)]
+    far = await open_shop(proxy.url, timeout=3)
+    ids = [str(n) for n in range(8)]
     for id in ids:
         await shop.place(id, LONG_AGO + int(id) * DAY)
-    async with running(timer := far.timer(work=work, concurrency=1, lease=2)):
+    timer = far.timer(work=work, concurrency=1, lease=2)
+    async with running(timer):
         await until(lambda: "timer expiry failed on '0'" in caplog.text)
         proxy.resume()
         await until(lambda: shop.has_expired(*ids))
@@ -373,7 +393,8 @@ async def test_a_slow_firing_gets_its_turn_on_an_aggregate_that_another_process_
                 "busy", lambda order: None if order.ends else Placed(pay_by=due)
             )
 
-    other, due = await open_shop(), after(0)
+    other = await open_shop()
+    due = after(0)
     async with running(shop.timer(work=expire)):
         await soon(asyncio.gather(keep_busy(), keep_busy()))
     assert len(shop.calls) <= 8

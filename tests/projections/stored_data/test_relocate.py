@@ -77,7 +77,8 @@ async def test_it_follows_a_copy_of_a_copy_and_a_checkpoint_that_ends_at_a_marke
     await catch_up(payments(bank)[0])
     for cents in (2, 3):
         await bank.pay("b", cents)
-        view, seen = payments(bank := await copy())
+        bank = await copy()
+        view, seen = payments(bank)
         await view.relocate()
         await catch_up(view)
         assert seen == [("b", cents)]
@@ -266,7 +267,8 @@ async def test_a_saga_and_a_timer_go_on(bank, copy):
     for each in workers(bank):
         await catch_up(each)
     await bank.pay("b", 2)
-    saga, timer = workers(new := await copy())
+    new = await copy()
+    saga, timer = workers(new)
     for each in (saga, timer):
         await each.relocate()
     await catch_up(saga)
