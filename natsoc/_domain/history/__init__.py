@@ -1,1 +1,1 @@
-"""An aggregate's stored events, and its state at the head: `states.States.at_head`."""
+"""An aggregate's stored events, and its state at the head. Begin at `loading.at_head`."""

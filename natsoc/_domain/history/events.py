@@ -1,6 +1,9 @@
-"""Reading one aggregate's events: by its links where they hold, else by a filtered scan.
+"""Reading one aggregate's events: by its links where they hold, or else by a filtered scan.
 
-A filtered read costs the server time that grows with the stream; a fetch by sequence does not.
+A filtered read costs the server time that grows with the stream, and a fetch by sequence does not.
+So a read asks the leader for the aggregate's newest event, its *head*, whose links name the
+sequences of the earlier events. Each fetched event is checked against what the links said. At any
+mismatch the read falls back to a scan, which also tells lost events from bad links.
 """
 
 import math
@@ -9,7 +12,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import islice
 from operator import attrgetter, lt
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from natsoc._domain.history.tip import (
     BadLinks,
@@ -29,12 +32,14 @@ from natsoc._format.record import Record, stored_size
 from natsoc._format.removals import is_removal
 from natsoc._format.subjects import matches
 from natsoc._format.tokens import Position
-from natsoc._log.session import NO_EVENTS, Era, Session, Tip
+from natsoc._log.session import NO_EVENTS, Era, Scan, Session, Tip
 from natsoc._tasks import background_task
 from natsoc._time import Deadline
 
-_FETCH_MESSAGES, _FETCH_BYTES = 1000, 8 * 2**20
+_FETCH_MESSAGES = 1000
+_FETCH_BYTES = 8 * 2**20
 _PART = 4000
+"""A long history is folded in parts of this many events."""
 _ROUNDS = 16
 """Links that find few events in more round trips than this are slower than a scan."""
 _PROGRESS = 256
@@ -90,10 +95,11 @@ class AggregateHistory:
     deadline: Deadline  # replaced by a later one while a long read makes progress
     era: Era
     is_purged: bool = False
-    """Whether a read has found the events before its `Removed` gone. It then gives the rest."""
+    """Whether a read has found that the events before `Removed` are gone. Reads give the rest."""
     _scanned: Events | None = None
     _head_checked: bool = False
     _parsed: tuple[Linked | None] | None = None
+    """The cached result of `_top`. It is in a tuple because the result can be `None`."""
 
     @property
     def is_removed(self) -> bool:
@@ -102,11 +108,14 @@ class AggregateHistory:
     @property
     def _top(self) -> Linked | None:
         """The links on the head."""
-        self._parsed = self._parsed or (read_links(self.head) if self.head else None,)
+        if self._parsed is None:
+            links = read_links(self.head) if self.head else None
+            self._parsed = (links,)
         return self._parsed[0]
 
     async def tip(self) -> Tip:
-        if self.head and (linked := self._top):
+        linked = self._top
+        if self.head and linked:
             await self._check_head()
             return linked.tip(self.head)
         return (await self._scan_all()).tip
@@ -135,21 +144,31 @@ class AggregateHistory:
             else:
                 records = records[: count_until([record for _, record in records], until)]
             version = records[-1][0] if records else 0
-            after = after if last is None else max(after, version - last)
+            if last is not None:
+                after = max(after, version - last)
             return version, [numbered for numbered in records if numbered[0] > after]
         if last is not None:
             version = (await self.tip()).version
-            after = max(after, (version if until is None else min(version, until)) - last)
+            if until is not None:
+                version = min(version, until)
+            after = max(after, version - last)
         tip, records = await self.between(after, until)
-        return (tip.version if until is None else min(tip.version, until)), records
+        version = tip.version if until is None else min(tip.version, until)
+        return version, records
 
     async def _simplify(self, until: Position) -> int | Position | None:
-        """A version, or no limit, where that means the same: the later events need not be read."""
+        """Turn a position into a version, or into no limit, where that means the same.
+
+        With a version, the events after it need not be read.
+        """
         if self.head is None or self.head.sequence <= until.sequence:
             return None
         record = await self.session.record_at(until.sequence, self.deadline, 0)
-        if record and matches(self.filter, record.subject) and (version := stored_version(record)):
-            linked = await self._by_links(version - 1, version)  # which fails if a version repeats
+        if not record or not matches(self.filter, record.subject):
+            return until
+        if version := stored_version(record):
+            # The links fail if the history has this version twice.
+            linked = await self._by_links(version - 1, version)
             if linked and linked.records == [(version, record)]:
                 return version
         return until
@@ -177,7 +196,8 @@ class AggregateHistory:
         linked = await self._by_links(max(known.version - 1, 0), known.version + _PART)
         if not linked or not all(stored_version(record) for _, record in linked.records):
             return None
-        records, (version, last) = linked.records, linked.records[-1]
+        records = linked.records
+        version, last = records[-1]
         if known.version and not known.is_at(records.pop(0)[1]):
             return None
         self.deadline = self.session.deadline()
@@ -188,24 +208,25 @@ class AggregateHistory:
 
         `version` is the aggregate's at that sequence, if that is known.
         """
-        if self.head is None or (top := self._top) is None:
+        top = self._top
+        if self.head is None or top is None:
             return None
         if version is None:
-            version = max([0, *(run.version for run in top.links.runs if run.sequence <= sequence)])
+            passed = (run.version for run in top.links.runs if run.sequence <= sequence)
+            version = max(passed, default=0)
         count = max(1, min(_FETCH_MESSAGES, _FETCH_BYTES >> top.links.scale))
         linked = await self._follow(self.head, top, version, version + count)
         is_sure = linked and all(stored_version(record) for _, record in linked.records)
         return linked.records if linked and is_sure else None
 
     async def what_is_left(self) -> Events:
-        """Every record, although versions may be missing."""
-        if self.head is None or (linked := self._top) is None:
+        """Every record that is still stored, even if the history has gaps."""
+        linked = self._top
+        if self.head is None or linked is None:
             return await self._scan_all()
         await self.session.check_not_torn(self.head, self.deadline)
-        scan, records = (
-            self.session.scan(self.filter, 0, self.head.sequence, self.head, is_narrow=True),
-            [],
-        )
+        scan = self._scan_between(0, self.head)
+        records = []
         while page := await scan.page(self.deadline):
             records += [(stored_version(record) or 0, record) for record in page]
             self.deadline = self.session.deadline()
@@ -219,11 +240,15 @@ class AggregateHistory:
 
     async def _by_links(self, after: int, until: int | None) -> Events | None:
         head = self.head
-        if head is None or self._scanned or (top := self._top) is None:
+        if head is None or self._scanned:
+            return None
+        top = self._top
+        if top is None:
             return None
         if self._head_checked or commit_end(head) == head.sequence:
             return await self._follow(head, top, after, until)
-        async with background_task(self._check_head()) as check:  # in the first fetch's round trip
+        # The check shares the round trip of the first fetch.
+        async with background_task(self._check_head()) as check:
             events = await self._follow(head, top, after, until)
             await check
         return events
@@ -231,9 +256,14 @@ class AggregateHistory:
     async def _follow(
         self, head: Record, top: Linked, after: int, until: int | None
     ) -> Events | None:
-        """Links are hints: any writer can damage them, and any copy renumber the messages."""
+        """The records above `after` and up to `until`, or `None` if the links do not hold.
+
+        Links are never trusted: any writer can damage them, and a copy of the stream can renumber
+        the messages.
+        """
         until = top.own.version if until is None else min(until, top.own.version)
-        found, linked = {top.own.version: head}, [top]
+        found = {top.own.version: head}
+        linked = [top]
         for _ in range(_ROUNDS + top.own.version // 256):
             gaps: list[tuple[int, int]] = []
             try:
@@ -241,28 +271,38 @@ class AggregateHistory:
             except BadLinks:
                 return None
             if not gaps:
-                if (records := _in_order(found, after, until)) is None:
+                records = _in_order(found, after, until)
+                if records is None:
                     return None
-                if top.links.large and len(records) == top.own.version:  # Now it can be counted.
+                # The links have only a bound for the number of large events. With the whole history
+                # at hand, they can be counted.
+                if top.links.large and len(records) == top.own.version:
                     large = sum(stored_size(record) >= 2**SMALL_SCALE for _, record in records)
                     top = top._replace(links=replace(top.links, large=max(1, large)))
                 return Events(top.tip(head), records)
-            linked = list(filter(None, (read_links(found[n], floor) for n, floor in gaps)))
-            if len(linked) < len(gaps):
-                return None
+            linked = []
+            for version, floor in gaps:
+                links = read_links(found[version], floor)
+                if links is None:
+                    return None
+                linked.append(links)
         return None
 
     async def _fetch(
         self, wanted: Iterator[tuple[int, int]], top: Linked, found: dict[int, Record]
     ) -> None:
-        largest, small = 2**top.links.scale, 2 ** min(top.links.scale, SMALL_SCALE)
+        """Add the wanted events to `found`, by version, in requests of a bounded size."""
+        # The links bound the size of every event, and the number of those that are not small.
+        largest = 2**top.links.scale
+        small = 2 ** min(top.links.scale, SMALL_SCALE)
         all_large = top.links.large * largest
         step = max(1, _FETCH_BYTES // largest, (_FETCH_BYTES - all_large) // small)
         step = min(step, _FETCH_MESSAGES)
         some = list(islice(wanted, step))
         while some:
             cost = min(len(some) * largest, len(some) * small + all_large)
-            records = await self.session.fetch([n for n, _ in some], cost, self.deadline)
+            sequences = [sequence for sequence, _ in some]
+            records = await self.session.fetch(sequences, cost, self.deadline)
             subjects = set(map(_subject, records.values()))
             if not all(matches(self.filter, subject) for subject in subjects):
                 raise BadLinks
@@ -271,36 +311,52 @@ class AggregateHistory:
                 if not record or stored_version(record) not in (version, None):
                     raise BadLinks
                 found[version] = record
-            if some := list(islice(wanted, step)):
+            some = list(islice(wanted, step))
+            if some:
                 self.deadline = self.session.deadline()
 
     async def _scan_all(self) -> Events:
-        self._scanned = self._scanned or await self._scan(NO_EVENTS)
+        if self._scanned is None:
+            self._scanned = await self._scan(NO_EVENTS)
         return self._scanned
 
+    def _scan_between(self, after: int, head: Record) -> Scan:
+        return self.session.scan(self.filter, after, head.sequence, head, is_narrow=True)
+
     async def _scan(self, start: Tip) -> Events:
-        if (head := self.head) is None:
+        """The records after `start`. Raises `HistoryLost` for a gap that no purge explains."""
+        head = self.head
+        if head is None:
             return Events(start, [])
         await self._check_head()
         records: list[Numbered] = []
-        version, previous, progress = start.version, start.sequence, 0
-        scan = self.session.scan(self.filter, previous, head.sequence, head, is_narrow=True)
+        version = start.version
+        previous = start.sequence
+        progress = 0
+        scan = self._scan_between(previous, head)
         while page := await scan.page(self.deadline):
             for record in page:
-                if (following := next_version(record, version)) > version + 1:
+                following = next_version(record, version)
+                if following > version + 1:
                     if await self._is_gap(previous, record):
-                        return await self._after_purge() or _raise_gap(self.filter, version, record)
-                    scan = self.session.scan(
-                        self.filter, previous, head.sequence, head, is_narrow=True
-                    )
+                        left = await self._after_purge()
+                        if left is None:
+                            raise _gap_error(self.filter, version, record)
+                        return left
+                    # The leader has the events that the scan skipped, so it starts again there.
+                    scan = self._scan_between(previous, head)
                     break
-                version, previous = following, record.sequence
+                version = following
+                previous = record.sequence
                 records.append((version, record))
                 progress += 1 + stored_size(record) // 1024
             if progress >= _PROGRESS and scan.cursor < scan.last:
-                self.deadline, progress = self.session.deadline(), 0
-        if previous < head.sequence and (left := await self._after_purge()):
-            return left
+                self.deadline = self.session.deadline()
+                progress = 0
+        if previous < head.sequence:
+            left = await self._after_purge()
+            if left:
+                return left
         return Events(relink(start, records), records)
 
     async def _is_gap(self, previous: int, record: Record) -> bool:
@@ -310,9 +366,10 @@ class AggregateHistory:
         return following is None or following.sequence >= sequence
 
     async def _after_purge(self) -> Events | None:
-        """For a history that lacks events: what a purge leaves, or `None` if it is not removed.
+        """What a purge has left of a history that lacks events; `None` if it is not removed.
 
-        It may have been removed and purged since its head was read.
+        This asks for the head again, since the aggregate may have been removed and purged during
+        the read.
         """
         _, head = await self.session.head(self.filter, self.deadline)
         if head is None or not is_removal(head):
@@ -321,15 +378,15 @@ class AggregateHistory:
         self._parsed = None
         self.is_purged = True
         records: list[Numbered] = []
-        scan = self.session.scan(self.filter, 0, head.sequence, head, is_narrow=True)
+        scan = self._scan_between(0, head)
         while page := await scan.page(self.deadline):
             records += [(next_version(each, 0), each) for each in page if is_removal(each)]
             self.deadline = self.session.deadline()
         return Events(tip_at(head, next_version(head, 0), HistoryLinks()), records)
 
 
-def _raise_gap(filter: str, version: int, record: Record) -> NoReturn:
-    raise HistoryLost(
+def _gap_error(filter: str, version: int, record: Record) -> HistoryLost:
+    return HistoryLost(
         f"{filter} jumps from version {version} to {stored_version(record)} at sequence "
         f"{record.sequence}: events were deleted, purged or have expired; restore them from a "
         "backup"
@@ -337,7 +394,7 @@ def _raise_gap(filter: str, version: int, record: Record) -> NoReturn:
 
 
 def _in_order(found: dict[int, Record], after: int, until: int) -> list[Numbered] | None:
-    """`None` if sequences do not rise with versions."""
+    """The found records by version, or `None` if their sequences do not rise with them."""
     versions = range(after + 1, until + 1)
     records = list(map(found.__getitem__, versions))
     sequences = list(map(_sequence, records))

@@ -25,7 +25,7 @@ class NoState(InvalidInput):
 
 
 class Fold(Generic[S, E]):
-    """`after` is the one place that calls an application's `evolve`."""
+    """An application's `initial` and `evolve`. `after` is the one place that calls `evolve`."""
 
     def __init__(self, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> None:
         self.initial = initial
@@ -45,17 +45,21 @@ class Fold(Generic[S, E]):
         return any(map(_admits_none, self._state_annotations())) or self.initial() is None
 
     def _state_annotations(self) -> Iterator[Any]:
-        if (evolve := _signature(self.evolve)) is not None:
+        evolve = _signature(self.evolve)
+        if evolve is not None:
             for state in list(evolve.parameters.values())[:1]:
                 yield _evaluate(state.annotation, self.evolve)
-            if evolve.return_annotation not in (None, "None"):  # which says it returns no state
+            # `-> None` says that `evolve` returns nothing, and not that `None` is a state.
+            if evolve.return_annotation not in (None, "None"):
                 yield _evaluate(evolve.return_annotation, self.evolve)
-        if not isinstance(self.initial, type) and (initial := _signature(self.initial)):
-            yield _evaluate(initial.return_annotation, self.initial)
+        if not isinstance(self.initial, type):
+            initial = _signature(self.initial)
+            if initial:
+                yield _evaluate(initial.return_annotation, self.initial)
 
 
 def _signature(function: Callable[..., object]) -> inspect.Signature | None:
-    """With its annotations as text, if they name something that only a type checker imports."""
+    """A signature. Its annotations stay text if one names what only a type checker imports."""
     evaluated: dict[str, Any] = {"eval_str": True}
     for options in (evaluated, _AS_TEXT):
         try:
@@ -66,7 +70,7 @@ def _signature(function: Callable[..., object]) -> inspect.Signature | None:
 
 
 def _evaluate(annotation: Any, function: Callable[..., object]) -> Any:
-    """One annotation may be defined although another of the function's is not."""
+    """Evaluate one annotation, which can work even though another of the function's does not."""
     if not isinstance(annotation, str):
         return annotation
     try:
@@ -91,7 +95,7 @@ def _admits_none(annotation: Any) -> bool:
 
 
 def _text_admits_none(node: ast.expr) -> bool:
-    """`Account | None` does, and `dict[str, Account | None]` does not."""
+    """For an annotation as text: `Account | None` does, `dict[str, Account | None]` does not."""
     match node:
         case ast.Constant(value=value):
             return _admits_none(value)

@@ -1,4 +1,8 @@
-"""Keeping cached states out of reach of code that mutates them."""
+"""Keeping cached states out of reach of code that mutates them.
+
+A cached state is shared by every call on its aggregate. So each new state is inspected: if it is
+immutable throughout, callers get the state itself, and otherwise each gets a deep copy.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator
@@ -26,35 +30,36 @@ _ATOMS = frozenset(
 )
 
 _Opener = Callable[[Any], Collection[Any] | None]
-"""Gives what a value holds; or `None` if it can be mutated."""
+"""Returns the values that a value holds, or `None` if the value can be mutated."""
 
 
 class Isolated(Generic[S]):
-    """A state that callers' code gets only by `lend`: itself if it is immutable, else a copy."""
+    """A cached state, which the application's code gets only through `lend`."""
 
     __slots__ = ("_spare", "is_frozen", "value")
 
     def __init__(self, value: S, earlier: "Isolated[S] | None" = None) -> None:
-        """What it shares with an immutable `earlier` state is not inspected again."""
+        """The parts that `value` shares with an immutable `earlier` state are not inspected."""
         self.value = value
-        self.is_frozen: bool = _is_frozen(
-            value, earlier.value if earlier and earlier.is_frozen else None
-        )
+        known_frozen = earlier.value if earlier and earlier.is_frozen else None
+        self.is_frozen: bool = _is_frozen(value, known_frozen)
         self._spare: list[S] | None = None
 
     def lend(self) -> S:
+        """The state itself if it is immutable, or else a copy."""
         if self.is_frozen:
             return self.value
         return self._spare.pop() if self._spare else self._copy()
 
     def copy_ahead(self) -> None:
-        """Raise now if it cannot be copied. The copy goes to whoever borrows it next."""
+        """Make the copy for the next `lend`, so as to raise now if the state cannot be copied."""
         self._spare = [self._copy()]
 
     def _copy(self) -> S:
         copies: dict[int, Any] = {}
         try:
-            for proxy in reversed(_proxies_in(self.value)):  # `deepcopy` cannot copy one by itself.
+            # `deepcopy` cannot copy a `MappingProxyType`, so it is handed a copy of each.
+            for proxy in reversed(_proxies_in(self.value)):
                 copies[id(proxy)] = MappingProxyType(deepcopy(dict(proxy), copies))
             return deepcopy(self.value, copies)
         except Exception as error:
@@ -75,7 +80,11 @@ class Trusted(Isolated[S]):
 
 
 def _is_frozen(new: Any, old: Any) -> bool:
-    """`old` is immutable throughout. Each part is compared with the one in its place there."""
+    """Whether `new` is immutable throughout.
+
+    `old` is known to be. Each part of `new` is compared with the part in the same place of `old`,
+    and what they share is skipped.
+    """
     pending: list[tuple[Any, Any]] = []
     seen = {id(old)}
     while True:
@@ -96,7 +105,10 @@ def _is_frozen(new: Any, old: Any) -> bool:
 
 
 def _changed_parts(parts: Collection[Any], old_parts: Collection[Any]) -> Iterator[tuple[Any, Any]]:
-    """Those that are not among `old_parts`, each with the one that was in its place."""
+    """The `parts` that are not among `old_parts`, each with the old part in its place.
+
+    This runs for every command, so it uses iterators that loop in C.
+    """
     old_ids = set(map(id, old_parts))
     is_new = map(not_, map(old_ids.__contains__, map(id, parts)))
     return compress(zip_longest(parts, old_parts), is_new)
@@ -122,9 +134,9 @@ def _proxies_in(state: Any) -> list[MappingProxyType[Any, Any]]:
 
 @lru_cache(maxsize=256)
 def _describe(kind: Any) -> tuple[_Opener, bool]:
-    """How to open a value of this type, and whether it has a `cached_property`.
+    """How to open a value of this type, and whether the type has a `cached_property`.
 
-    That adds a value, perhaps a mutable one, even to a frozen object.
+    A `cached_property` adds a value, perhaps a mutable one, even to a frozen object.
     """
     if kind in _ATOMS or issubclass(kind, Enum):
         return lambda _: (), False
@@ -152,7 +164,8 @@ def _opener(kind: Any) -> _Opener:
         is_always_set = all(field.init for field in dataclasses.fields(kind))
         return attrgetter(*slots) if is_always_set and len(slots) > 1 else open_slots
     if not slots:
-        return lambda value: vars(value).values()  # which need not all be fields
+        # An instance can have attributes that are not fields.
+        return lambda value: vars(value).values()
     return lambda value: [*vars(value).values(), *open_slots(value)]
 
 

@@ -1,7 +1,8 @@
 """Bringing a repository's view of an aggregate up to its head.
 
-Each load asks the leader for the head itself, since only that makes it fresh. Fetching and folding
-what is new belongs to the lane: other loads join it, and it goes on if its caller is cancelled.
+Each load asks the leader for the head itself, since only that makes the load fresh. Fetching and
+folding the new events is done by one task for the lane. Other loads join that task, and it goes on
+if the call that started it is cancelled.
 """
 
 import asyncio
@@ -26,9 +27,9 @@ from natsoc._time import Deadline
 
 _record = itemgetter(1)
 _SLICE = 500
-"""So many events are folded before other tasks may run."""
+"""After folding this many events, a load lets other tasks run."""
 _LONG_FOLD = 1000
-"""Folding more events than this is progress, and leaves a command its whole time for the write."""
+"""After folding more events than this, a command gets a new deadline for its write."""
 
 
 async def at_head(
@@ -39,21 +40,22 @@ async def at_head(
     known: View | None = None,
     at_least: int = 0,
 ) -> tuple[View, Deadline]:
-    """The present state, folded on from the cache, from `known` or from a snapshot.
+    """Return the aggregate's present view, and the deadline, which a long history renews.
 
-    It includes all up to the sequence `at_least`. After a long history the deadline is a new one.
+    It folds on from the cached view, from `known` or from a snapshot. The result includes
+    everything up to the sequence `at_least`.
     """
     with session.telemetry.span("load", states.codec.store, id), session.admission:
         view = states.cached(session, id) or known
         lane = view.lane if view else session.lane(states.codec.layout.filter(id))
         lanes_tip = lane.tip
-        views_tip = view and view.tip
+        views_tip = view.tip if view else None
         if view is None and states.snapshots:
             blank = states.empty(lane, id, session.era)
             async with background_task(states.snapshots.load(session, blank, deadline)) as saved:
                 history = await open_history(session, lane.filter, deadline, at_least)
                 view = await saved
-            views_tip = view and view.tip
+            views_tip = view.tip if view else None
         else:
             history = await open_history(session, lane.filter, deadline, at_least)
         if view and view.era is not history.era:
@@ -83,15 +85,17 @@ async def at_head(
 
 @dataclass(slots=True)
 class _Load:
+    """One call's load of one aggregate, from the moment that its head is known."""
+
     states: States[Any, Any]
     id: str
     lane: Lane
     lanes_tip: Tip
-    """From before the head was asked for."""
+    """The lane's tip from before the head was asked for."""
     history: AggregateHistory
     task: "asyncio.Task[View]" = field(init=False)
     is_folding: bool = False
-    """Whether all its events are at hand. It then ends in its own time, and is worth the wait."""
+    """Whether all its events have been fetched. Other loads then wait for it with no limit."""
 
     @property
     def head(self) -> int:
@@ -112,7 +116,8 @@ class _Load:
             self.keep(view)
             return view
         # Pending steps move a cached view on as they are stored, so this works from a copy.
-        view = view and view.moved_to(view.tip, view.state)
+        if view:
+            view = view.moved_to(view.tip, view.state)
         while other := self.lane.loads.get(self.states):
             joined = await self._join(other)
             if joined and joined.era is self.history.era:
@@ -137,7 +142,10 @@ class _Load:
         wake(ended)
 
     async def _join(self, other: "_Load") -> View | None:
-        """It gets more time only if the other load earns it, and then the same deadline."""
+        """Wait for another load, and return its view, or `None` if it fails.
+
+        When the other load gets a new deadline for its progress, this one gets the same.
+        """
         own = self.history
         while True:
             before = other.history.deadline
@@ -184,7 +192,7 @@ class _Load:
         return self.states.empty(self.lane, self.id, self.history.era)
 
     def _has_erasure(self, new: Events) -> bool:
-        """If so, no state from before them may be folded on: it can hold what was erased."""
+        """Whether `new` has an `Erased`. If so, an earlier state may hold erased values."""
         codec = self.states.codec
         if not codec.sealing or not self.states.reads_events:
             return False
@@ -204,7 +212,8 @@ class _Load:
         states = self.states
         if view is None or not view.tip.version:  # Any history can follow an empty one.
             view = self._empty()
-        if new.tip.is_removed:  # since its head was read
+        # The aggregate was removed after its head was read.
+        if new.tip.is_removed:
             return view.moved_to(new.tip, view.state)
         state = await _evolve(states, view.state, new.records, secrets, view.keys)
         return view.moved_to(states.tip_after(view.tip, new), states.isolate(state, view.state))
@@ -237,15 +246,17 @@ async def _evolve(
         if first:
             await asyncio.sleep(0)
         some = records[first : first + _SLICE]
-        for _, record in some if states.reads_events else ():
-            event = decode(record, secrets.get(record.sequence) if secrets else None)
-            if event is None or type(event) is removed:  # A foreign writer may go on after that.
-                continue
-            try:
-                state = after(state, event)
-            except Exception as error:
-                error.add_note(f"in evolve, at sequence {record.sequence} on {record.subject}")
-                raise
+        if states.reads_events:
+            for _, record in some:
+                event = decode(record, secrets.get(record.sequence) if secrets else None)
+                # Another program may have written more events after `Removed`.
+                if event is None or type(event) is removed:
+                    continue
+                try:
+                    state = after(state, event)
+                except Exception as error:
+                    error.add_note(f"in evolve, at sequence {record.sequence} on {record.subject}")
+                    raise
         if keys:
             collect_keys(keys.latest, some, keys.takes_generated)
             keys.trim()

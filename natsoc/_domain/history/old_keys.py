@@ -1,4 +1,8 @@
-"""Looking in an aggregate's history for a key that its index does not have exactly."""
+"""Searching an aggregate's history for an idempotency key that is not among its latest.
+
+A view's index has the latest keys in full, and only a hint for each older one. A hint names a
+version whose event may have the key, and that event is then read to make sure.
+"""
 
 from collections.abc import AsyncIterator
 
@@ -9,13 +13,13 @@ from natsoc._log.session import Entries, Hints, KeyIndex, Session, View, collect
 from natsoc._time import Deadline
 
 _PART = 4000
-"""In events. It is more than any commit has."""
+"""How many events are read at once. No commit has this many."""
 
 
 async def find_old_key(
     session: Session, view: View, key: Key, deadline: Deadline
 ) -> tuple[KeyedCommit | None, Deadline]:
-    """After a long history the deadline is a new one."""
+    """Return the key's first commit if there is one, and the deadline, renewed by a long read."""
     keys = view.keys
     hints = keys.hints_for(key)
     if hints and hints.unread and key.id not in keys.latest:
@@ -31,8 +35,11 @@ async def find_old_key(
         await _make_lost_hints(history, hints)
     found = keys.find(key.id)
     hints = keys.hints_for(key)
-    for version in hints.versions(key.id) if hints else ():
-        found = found or await _commit_at(history, version, key)
+    if hints and not found:
+        for version in hints.versions(key.id):
+            found = await _commit_at(history, version, key)
+            if found:
+                break
     return found, history.deadline
 
 
@@ -46,7 +53,7 @@ async def _commit_at(history: AggregateHistory, version: int, key: Key) -> Keyed
 
 
 async def _index_generated(history: AggregateHistory, keys: KeyIndex) -> None:
-    """The index already takes newer ones."""
+    """Add the generated keys of the stored history to an index, which already takes new ones."""
     until = (await history.tip()).version
     async for commits in _commits_in_parts(history, 0, until, generated=True):
         for id, commit in commits.items():
@@ -56,7 +63,7 @@ async def _index_generated(history: AggregateHistory, keys: KeyIndex) -> None:
 
 
 async def _make_lost_hints(history: AggregateHistory, hints: Hints) -> None:
-    """For the chunks that the bucket has not given."""
+    """Rebuild from the history each chunk of hints that could not be read from the bucket."""
     for chunk in hints.unread.copy():
         async for commits in _commits_in_parts(history, chunk.after, chunk.until, generated=False):
             hints.add({id: version for id, (version, _, _) in commits.items()})
@@ -67,7 +74,7 @@ async def _make_lost_hints(history: AggregateHistory, hints: Hints) -> None:
 async def _commits_in_parts(
     history: AggregateHistory, first_after: int, until: int, *, generated: bool
 ) -> AsyncIterator[Entries]:
-    """From the newest part to the oldest."""
+    """Yield the keyed commits between two versions, in parts, from the newest to the oldest."""
     while until > first_after:
         after = max(first_after, until - _PART)
         commits: Entries = {}
@@ -75,7 +82,9 @@ async def _commits_in_parts(
         until = after
         if after > first_after and commits:
             oldest, (version, length, _) = next(iter(commits.items()))
-            if version - length == after:  # It may be cut, so the next part has it whole.
+            # This commit may begin before the part, so it is left for the next part, which has it
+            # whole.
+            if version - length == after:
                 del commits[oldest]
                 until = version
         if until > first_after:

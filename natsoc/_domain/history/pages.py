@@ -8,6 +8,8 @@ from natsoc._time import Deadline
 
 
 class LinkedPages:
+    """Gives the history after a sequence, page by page. If the links fail, it scans the rest."""
+
     def __init__(self, session: Session, filter: str, after: int, newest: Record) -> None:
         self.last = newest.sequence
         self._history = AggregateHistory(session, filter, newest, session.deadline(), session.era)
@@ -29,7 +31,8 @@ class LinkedPages:
                 )
                 break
             self._version = numbered[-1][0]
-            if records := [record for _, record in numbered if record.sequence > self._after]:
+            records = [record for _, record in numbered if record.sequence > self._after]
+            if records:
                 self._after = records[-1].sequence
                 return records
             deadline = history.session.deadline()

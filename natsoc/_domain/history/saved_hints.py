@@ -20,9 +20,9 @@ from natsoc._time import Deadline
 T = TypeVar("T")
 
 GROUP = 32
-"""So many chunks, of 32 KiB each, are read or written at once."""
+"""How many chunks, of 32 KiB each, are read or written at once."""
 _RELEASED_KEYS = 1000
-"""A snapshot of an earlier release has the keys of so many commits, and nothing of older ones."""
+"""An earlier release's snapshot has this many keys at most, and no hints for older ones."""
 
 
 def hints_in(snapshot: Snapshot) -> Hints | None:
@@ -41,6 +41,7 @@ def in_groups(chunks: Sequence[T]) -> list[Sequence[T]]:
 async def read(
     bucket: Bucket, store: str, id: str, hints: Hints, some: Sequence[HintChunk], deadline: Deadline
 ) -> None:
+    """Move `some` unread chunks into `hints`. One that is missing or damaged stays unread."""
     named = [chunk for chunk in some if chunk.name]
     keys = [chunk_key(store, id, chunk.name) for chunk in named]
     entries = await bucket.get_many(keys, deadline, confirm=False)

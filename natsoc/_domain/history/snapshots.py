@@ -32,14 +32,19 @@ if TYPE_CHECKING:
 
 
 class Snapshots(Generic[S]):
-    """Save a repository's states, of type `state`, every so many events, in a key-value bucket.
+    """Makes a repository save each state as JSON, so that a load reads only the later events.
 
-    A snapshot is used only by the code that made it: its key has a `digest` of `initial`, `evolve`,
-    the events and all that these reach in the application. Raise `revision` for a change that the
-    code does not show, as in a library or a file, and with `digest=False` for every change.
+    `state` is the type of the states. A snapshot is saved in the key-value `bucket` once `every`
+    events have followed the last one.
 
-    One that is missing, damaged or from another history is ignored. A state that JSON would alter
-    is not saved: it must keep its types, attributes, shared parts and settings such as `maxlen`.
+    A snapshot is used only by the code that made it. Its key has a digest of `initial`, `evolve`,
+    the events, and all the application's code that these reach. Raise `revision` after a change
+    that the digest cannot see, such as one in a library or a data file. With `digest=False`, raise
+    it after every change.
+
+    A snapshot that is missing, damaged or from another history is ignored. A state that JSON would
+    alter is not saved: it must keep its types, attributes, shared parts and settings such as
+    `maxlen`.
     """
 
     def __init__(
@@ -80,7 +85,8 @@ class SnapshotStore(Generic[S]):
             schema = self._adapter.json_schema()
         except Exception as error:
             raise InvalidInput(f"pydantic cannot keep {kind} as JSON: {error}") from error
-        # A state that gained a field with a default would still read, and be wrong.
+        # A snapshot has a hash of the state's schema. If the state gained a field with a default,
+        # an old snapshot would still be valid, and be wrong.
         shape = _without_docstrings(schema) if settings._digest else schema
         self._shape = sha256(to_json(shape)).hexdigest()[:16]
         self._settings = settings
@@ -119,7 +125,10 @@ class SnapshotStore(Generic[S]):
     async def read_hints(
         self, session: Session, id: str, hints: Hints, deadline: Deadline
     ) -> Deadline:
-        """The chunks that the bucket does not give stay unread. After many, the deadline is new."""
+        """Read the unread chunks of hints, and return the deadline, which many chunks renew.
+
+        A chunk that the bucket does not give stays unread.
+        """
         try:
             for some in saved_hints.in_groups(hints.unread):
                 brief = _brief(session, deadline)
@@ -142,9 +151,11 @@ class SnapshotStore(Generic[S]):
         key = self._key(view.id)
         view.saved = tip.version
         try:
-            if (written := self._write_state(view.state.value, key)) is None:
+            written = self._write_state(view.state.value, key)
+            if written is None:
                 return
             text, zones = written
+            links = tip.links.without_runs() if tip.links.is_long else tip.links
             keys = {id: KeyedCommit(*entry) for id, entry in view.keys.oldest_first()}
             brief = _brief(session, deadline)
             older = await saved_hints.save(
@@ -156,7 +167,7 @@ class SnapshotStore(Generic[S]):
                 version=tip.version,
                 position=session.position(tip.sequence),
                 event_id=tip.event_id,
-                links=(tip.links.without_runs() if tip.links.is_long else tip.links).header(1),
+                links=links.header(1),
                 keys={id: commit for id, commit in keys.items() if commit.version <= tip.version},
                 older_keys=older,
                 state=text.decode(),
@@ -168,29 +179,35 @@ class SnapshotStore(Generic[S]):
             logger.warning("could not save the snapshot %s: %s", key, error)
 
     async def drop(self, session: Session, id: str, deadline: Deadline) -> None:
-        """All of a removed aggregate's, whatever code made them. A purge drops any that stay."""
+        """Delete a removed aggregate's snapshots, whatever code made them.
+
+        If this fails, a purge deletes them later.
+        """
         bucket = self._bucket(session)
         own = keys_of(self._codec.store, id)
         brief = _brief(session, deadline)
         try:
             async with asyncio.timeout(brief.remaining):
                 stream = await bucket.find(brief)
-                keys = {k async for k in session.list_bucket(bucket, stream, own)} if stream else ()
+                if not stream:
+                    return
+                keys = {key async for key in session.list_bucket(bucket, stream, own)}
                 if keys:
                     await run_together(bucket.delete(key, brief, revision=None) for key in keys)
         except Exception as error:
             logger.warning("could not drop the snapshots %s: %r", own, error)
 
     def _write_state(self, state: S, key: str) -> tuple[bytes, Zones] | None:
-        """`None` if it would not read back exactly."""
+        """The state's JSON and its zones, or `None` if it would not read back exactly."""
         text = self._adapter.dump_json(state, by_alias=True, round_trip=True, warnings="error")
         again = self._adapter.validate_json(text)
         zones: Zones = {}
         loss = next(find_losses(state, again, self._name, sharing=True), None)
-        if loss and (zones := name_zones(state, again)):
-            loss = next(
-                find_losses(state, with_zones(again, zones), self._name, sharing=True), None
-            )
+        if loss:
+            zones = name_zones(state, again)
+        if zones:
+            again = with_zones(again, zones)
+            loss = next(find_losses(state, again, self._name, sharing=True), None)
         if loss:
             self._warnings.once(
                 f"could not save the snapshot {key}, nor any like it: {loss}; declare a type that "
@@ -221,5 +238,5 @@ def _without_docstrings(schema: object) -> object:
 
 
 def _brief(session: Session, deadline: Deadline) -> Deadline:
-    """A slow bucket must leave the call time to do without it."""
+    """A short deadline for the bucket, which leaves the call time to do without a snapshot."""
     return Deadline.after(min(session.max_silence, deadline.remaining / 2))

@@ -1,4 +1,9 @@
-"""One repository's aggregates: its cache of views, and the state that a command decides on."""
+"""One repository's aggregates: its cache of views, and the state that a command decides on.
+
+A command normally decides on the cached state without reading, and lets the guard prove that state
+current. If other writers often make the cache stale, `distrust` rises, and commands read the head
+first for a while.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,27 +23,33 @@ from natsoc._exposure import note_exposure
 from natsoc._log.session import NO_EVENTS, Era, KeyIndex, Lane, Session, Step, Tip, View
 
 _USES_PER_STALE = 32
-"""A stale state spoils a shared batch. So asking first pays if one in so many is stale."""
+"""Reading the head first pays if more than one cached state in this many is stale.
+
+A commit on a stale state makes the whole batch that it shares fail.
+"""
 _MOSTLY_NEW = 8
+"""After this many new aggregates in a row, the next one is expected to be new too."""
 
 
 @dataclass(slots=True, eq=False)
 class States(Generic[S, E]):
+    """The cached views of one repository, and the fold that makes their states."""
+
     codec: Codec[E]
     fold: Fold[S, E]
     cache_size: int = 0
     snapshots: SnapshotStore[S] | None = None
     isolate: type[Isolated[S]] = Isolated
     all_snapshots: Iterable[SnapshotStore[Any]] = ()
-    """Those of every repository on its store."""
+    """The snapshots of every repository on the same store."""
     learns_keys: ClassVar[bool] = True
     reads_events: ClassVar[bool] = True
     new_in_a_row: int = 0
     """How many of the latest aggregates that commands had to read were new."""
     distrust: int = 0
-    """It rises with each cached state that proves stale, and falls each time that it is asked."""
+    """Rises with each cached state that proves stale, and falls with each `should_ask_first`."""
     digests: list[FoldDigest] = field(default_factory=list)
-    """Those that have yet to be read, before the next fold."""
+    """The digests that are not computed yet. That must happen before the next fold."""
     _cache: Cache[str, View] = field(init=False)  # by id
     _era: Era | None = None
 
@@ -66,7 +77,7 @@ class States(Generic[S, E]):
         return self.isolate(self.fold.initial())
 
     def cached(self, session: Session, id: str) -> View | None:
-        """Possibly stale: only a guarded write or a look at the head can prove it current."""
+        """The cached view, which may be stale: only a guard or a read of the head can tell."""
         if session.era is not self._era:
             self._era = session.era
             self._cache.clear()
@@ -75,11 +86,11 @@ class States(Generic[S, E]):
         return self._cache.use(id)
 
     def keep(self, view: View) -> None:
-        """Cache a view, unless the one that is there serves better."""
+        """Cache a view, unless the cached one is as new, or is in use by pending steps."""
         if not self.cache_size or view.era is not self._era:
             return
         if present := self._cache.get(view.id):
-            # Pending steps will move that one on.
+            # The pending steps will advance the cached view as they are stored.
             is_in_use = view.lane.writes and present.is_at_tip
             if is_in_use or present.tip.sequence >= view.tip.sequence:
                 return
@@ -89,7 +100,10 @@ class States(Generic[S, E]):
         self._cache.pop(id, None)
 
     def next_step(self, lane: Lane, id: str, view: View | None) -> Step | None:
-        """With the state after the lane's pending steps; `None` if that needs a read or a wait."""
+        """A step with the state after the lane's pending steps.
+
+        Returns `None` if that takes a read or a wait.
+        """
         if lane.is_stale or lane.era is not self._era or len(lane.writes) >= lane.longest_chain:
             return None
         if not lane.writes:
@@ -97,10 +111,13 @@ class States(Generic[S, E]):
                 view = self._view_at_tip(lane, id, view)
             return self.step_after(view) if view else None
 
-        others: list[Step] = []  # the steps of other repositories, since this one's last
+        # Find this repository's last pending step, and collect the later steps of other
+        # repositories, newest first.
+        others: list[Step] = []
         for pending in reversed(lane.writes.values()):
             if pending.view.owner is self:
-                view, state = pending.view, pending.state
+                view = pending.view
+                state = pending.state
                 break
             others.append(pending)
         else:
@@ -108,13 +125,16 @@ class States(Generic[S, E]):
             if view is None:
                 return None
             state = view.state
-        if others and (state := self._after_others(state, others[::-1])) is None:
-            return None
+        if others:
+            state = self._after_others(state, others[::-1])
+            if state is None:
+                return None
         base = others[0] if others else pending
         indexes = (view.keys,) if self.learns_keys else ()
-        for other in others if indexes else ():
-            if not any(index is view.keys for index in other.indexes):
-                other.indexes += indexes
+        if indexes:  # The keys of the other repositories' commits must reach this view too.
+            for other in others:
+                if not any(index is view.keys for index in other.indexes):
+                    other.indexes += indexes
         return Step(
             lane,
             view,
@@ -129,7 +149,7 @@ class States(Generic[S, E]):
         )
 
     def step_after(self, view: View) -> Step:
-        """With a state that is stored."""
+        """A step with the view's stored state, whatever is pending in the lane."""
         lane = view.lane
         tip = view.tip
         indexes = (view.keys,) if self.learns_keys else ()
@@ -163,17 +183,22 @@ class States(Generic[S, E]):
             return None  # A load will say why, if they are stored.
 
     def tip_after(self, before: Tip, new: Events) -> Tip:
-        if not (sealing := self.codec.sealing):
+        sealing = self.codec.sealing
+        if not sealing:
             return new.tip
         records = (record for _, record in new.records)
         return replace(new.tip, generations=sealing.generations_after(before.generations, records))
 
     def apply(self, start: Isolated[S], drafts: Sequence[Draft]) -> Isolated[S]:
-        """The state after new events. One that `evolve` raises on would break every later load."""
+        """The state after new events.
+
+        If `evolve` raises on one, that event is refused, since it would break every later load.
+        """
         state = start.value if start.is_frozen else start.lend()
         sealing = self.codec.sealing
         for draft in drafts:
-            if sealing and type(draft.event) is Erased:  # Only a new fold gives the state after it.
+            # The state after `Erased` can be had only by folding the whole history again.
+            if sealing and type(draft.event) is Erased:
                 raise InvalidInput("a command cannot decide on Erased; call keyring.erase(owner)")
             try:
                 state = self.fold.after(state, draft.event)

@@ -1,4 +1,9 @@
-"""The links of a history: following them, and making them anew."""
+"""The links of a history: following them, and making them anew after a scan.
+
+An event's links name the sequences of the aggregate's earlier events, so that these can be fetched
+without a scan. They are kept as *runs* of events with consecutive sequences. Older runs are left
+out, and are found through the links of an event that is named. docs/format.md has the format.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -16,7 +21,10 @@ from natsoc._log.session import Tip
 Numbered = tuple[int, Record]
 """An event's version, and its record."""
 
-_LINKS, _STEPS, _LARGE = map(needle, (LINKS, STEPS, LARGE))
+_LINKS = needle(LINKS)
+_STEPS = needle(STEPS)
+_LARGE = needle(LARGE)
+_LONGEST_RUN = 1000
 _RELINKED_RUNS = 128
 
 
@@ -45,14 +53,15 @@ def read_links(record: Record, floor: int = 0) -> Linked | None:
     if version is None or was_sourced(record):
         return None
     parsed = HistoryLinks.parse(find_header(record, _LINKS), record.sequence, version)
-    parsed = parsed or HistoryLinks.parse_steps(
-        find_header(record, _STEPS), record.sequence, version
-    )
+    if not parsed:
+        parsed = HistoryLinks.parse_steps(find_header(record, _STEPS), record.sequence, version)
     if not parsed:
         return None
     links, own = parsed
-    if links.large and (large := find_header(record, _LARGE) or b"").isdigit() and len(large) < 19:
-        links = replace(links, large=max(1, int(large)))
+    if links.large:
+        large = find_header(record, _LARGE) or b""
+        if large.isdigit() and len(large) < 19:
+            links = replace(links, large=max(1, int(large)))
     return Linked(links, own, floor)
 
 
@@ -63,10 +72,11 @@ def plan_fetches(
     found: Collection[int],
     gaps: list[tuple[int, int]],
 ) -> Iterator[tuple[int, int]]:
-    """The sequence and version of each event to fetch next.
+    """Yield the sequence and version of each event to fetch next.
 
-    Where the links skip versions, it adds to `gaps` the version of the event whose own links name
-    them, and its floor. That version is a lower one, so no links can make a cycle.
+    Where the links skip versions, the event just above the gap has links of its own that name them.
+    That event's version and the gap's floor are added to `gaps`, for the next round. The version is
+    always lower than that of the event whose links were read, so links cannot make a cycle.
     """
     for links, own, floor in linked:
         for run in chain(*links.levels, [own]):
@@ -91,23 +101,34 @@ def plan_fetches(
 
 
 def _are_foreign(*records: Record) -> bool:
+    """Whether another program wrote all of these records."""
     return not any(map(read_stamp, records))
 
 
+def _continues_run(run: Run, last: Record, record: Record) -> bool:
+    """Whether `record` belongs to `run`, which so far ends with `last`."""
+    if last.sequence + 1 != record.sequence or run.length >= _LONGEST_RUN:
+        return False
+    return same_commit(last, record) or _are_foreign(last, record)
+
+
 def relink(start: Tip, records: list[Numbered]) -> Tip:
-    """The tip after a scan, with links that lead to every one of those records."""
+    """The tip after a scan from `start`, with links that lead to all the scanned records."""
     if not records:
         return start
     runs: list[Run] = []
-    version, ascending, last = start.version, True, None
+    version = start.version
+    ascending = True
+    last = None
     for number, record in records:
-        ascending, version = ascending and number == version + 1, number
-        joins = last and last.sequence + 1 == record.sequence and runs[-1].length < 1000
-        joins, last = (
-            joins and last and (same_commit(last, record) or _are_foreign(last, record)),
-            record,
-        )
-        runs.append(Run(record.sequence, number, runs.pop().length + 1 if joins else 1))
+        if number != version + 1:
+            ascending = False
+        version = number
+        length = 1
+        if last and _continues_run(runs[-1], last, record):
+            length += runs.pop().length
+        runs.append(Run(record.sequence, number, length))
+        last = record
     newest = records[-1][1]
     links = start.links.with_sizes([stored_size(record) for _, record in records])
     if not ascending:  # Links cannot describe a version that repeats, so later loads scan too.
@@ -116,9 +137,11 @@ def relink(start: Tip, records: list[Numbered]) -> Tip:
     def is_linked(run: Run) -> bool:
         return read_links(records[run.version - start.version - 1][1]) is not None
 
-    # If the newest has links, they have just failed, and none can be trusted to stand for others.
-    trusted = () if read_links(newest) else range(len(runs) - 1, -1, -1)
-    end = next((n + 1 for n in trusted if is_linked(runs[n])), 0)
+    # The runs up to `end` can be reached through the links of the last of them. But if the newest
+    # event has links, those have just failed, and no event's links are trusted.
+    end = 0
+    if not read_links(newest):
+        end = next((n + 1 for n in reversed(range(len(runs))) if is_linked(runs[n])), 0)
     if end > _RELINKED_RUNS:
         links = links.without_runs().then(runs[end - 1])
     else:

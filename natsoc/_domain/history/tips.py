@@ -13,10 +13,13 @@ from natsoc._domain.history.states import States
 from natsoc._errors import HistoryLost
 from natsoc._log.session import NO_EVENTS, Lane, Step, Tip, View
 
-_CACHED, _CACHED_WITH_KEYRING = 1024, 10_000
+_CACHED = 1024
+_CACHED_WITH_KEYRING = 10_000
 
 
 class _Stateless(States[None, E]):
+    """A `States` that folds nothing, so every state is `None`."""
+
     reads_events = False
 
     def __init__(self, codec: Codec[E], all_snapshots: Iterable[SnapshotStore[Any]] = ()) -> None:
@@ -29,7 +32,7 @@ class _Stateless(States[None, E]):
 
 
 class KeyedTips(_Stateless[E]):
-    """Its views have a tip and the keys. A load reads the history, but decodes nothing."""
+    """For appends with a key: a tip and the keys. A load reads the history, but decodes nothing."""
 
     def is_current(self, id: str) -> bool:
         view = self._cache.get(id)
@@ -37,15 +40,18 @@ class KeyedTips(_Stateless[E]):
 
 
 class Tips(_Stateless[E]):
-    """Its views have a tip alone, so that of any lane will do."""
+    """For appends with no key: only a tip, which any lane can give without a read."""
 
     learns_keys = False
 
     async def read(
         self, lane: Lane, id: str, known: View | None, history: AggregateHistory
     ) -> View:
-        """It reads only the newest event. With a keyring it needs the generations too, and so
-        reads the events that it has not seen, but decrypts none."""
+        """Find the tip, by reading only the newest event.
+
+        With a keyring, a tip also has the owners' generations. So this reads all events since
+        `known`, but decrypts none.
+        """
         view = self.empty(lane, id, history.era)
         if self.codec.sealing:
             view.tip = await self._read_on(known.tip if known else NO_EVENTS, history)
@@ -58,11 +64,14 @@ class Tips(_Stateless[E]):
         try:
             while part := await history.next_part(tip):
                 tip = self.tip_after(tip, part)
-            if (new := await history.since(tip)) is None:
-                tip, new = NO_EVENTS, await history.between(0)
+            new = await history.since(tip)
+            if new is None:
+                tip = NO_EVENTS
+                new = await history.between(0)
         except HistoryLost:
             # What is left of a history with a gap can still be read, so it must be erasable.
-            tip, new = NO_EVENTS, await history.what_is_left()
+            tip = NO_EVENTS
+            new = await history.what_is_left()
         return self.tip_after(tip, new)
 
     def _view_at_tip(self, lane: Lane, id: str, view: View | None) -> View:
