@@ -1,7 +1,8 @@
 """Finding the marked values that a stored payload has in the clear.
 
-Their fields were marked only after the event had been written. An upcast or a validator may since
-have renamed or reshaped such a value. It may also make one up, and then nothing is on disk.
+This happens when a field is marked after its event was written. An upcast or a validator may since
+have renamed or reshaped the value. It may also make a value up, and then nothing is on disk. To
+tell these apart, each stored member is changed a little, to see whether the value changes with it.
 """
 
 from collections.abc import Collection, Sequence
@@ -30,7 +31,10 @@ def find_clear(
     revision: int,
     marked: Collection[str],
 ) -> list[Mark]:
-    """Those that `data` has a value for. The members that were `marked` have only replacements."""
+    """The marks for which `data` has a value.
+
+    `marked` names the members that were marked when it was written, which hold only replacements.
+    """
     stored = from_json(data)
     unmarked = [name for name in stored if name not in marked]
     clear = []
@@ -50,6 +54,8 @@ def find_clear(
 
 @dataclass(frozen=True, slots=True)
 class _StoredField:
+    """Works out what one marked field would be, from the members of a stored payload."""
+
     payload: Payload[Any]
     mark: Mark
     revision: int
@@ -67,7 +73,7 @@ class _StoredField:
         return value
 
     def comes_from(self, name: str, stored: dict[str, Any], value: object) -> bool:
-        """Whether the value changes with that member."""
+        """Whether the field's `value` changes with the stored member `name`."""
         for how_many in (1, 0):
             try:
                 if self.value_in(stored | {name: _nudged(stored[name], how_many)}) != value:
@@ -83,7 +89,10 @@ def _member(mark: Mark, members: dict[str, Any]) -> object:
 
 
 def _nudged(value: object, how_many: int) -> object:
-    """Of the same form, with so many of each text's last characters changed, or with 0 all."""
+    """A different value of the same form.
+
+    The last `how_many` characters of each text are changed; with 0, all of them are.
+    """
     match value:
         case dict():
             return {name: _nudged(part, how_many) for name, part in value.items()}
@@ -94,6 +103,7 @@ def _nudged(value: object, how_many: int) -> object:
         case int() | float():
             return value + 1 if how_many else value * 2
         case str():
-            changed = value[-how_many:].translate(_NEIGHBOURS)
-            return value[:-how_many] + (changed if changed != value[-how_many:] else "x")
+            end = value[-how_many:]
+            changed = end.translate(_NEIGHBOURS)
+            return value[:-how_many] + (changed if changed != end else "x")
     return value

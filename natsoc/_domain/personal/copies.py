@@ -22,12 +22,17 @@ _INVALID = object()
 def refuse_copies(
     payload: Payload[Any], marks: Sequence[Mark], whole: Mapping[str, Any], clear: bytes
 ) -> None:
-    """`whole` has the event's members with their values, and `clear` is what would be stored."""
+    """Raise if a marked value would also be stored in the clear.
+
+    `whole` has the event's members with their real values, and `clear` is what would be stored.
+    """
     values = [whole[mark.member] for mark in marks if whole[mark.member] != mark.stored]
     texts = list(texts_in(values))
     replaced = from_json(clear)
     marked = {mark.member for mark in marks}
     suspects = [name for name, value in replaced.items() if resembles(value, texts)]
+    if not suspects:
+        return
     for name in suspects:
         if name not in marked and _is_copy(payload, whole, replaced, name, texts):
             raise InvalidInput(
@@ -35,7 +40,7 @@ def refuse_copies(
                 "stored in the clear; mark that field too, make it a property, or if it is not "
                 "personal, compute it outside the class"
             )
-    for mark in marks if suspects else ():
+    for mark in marks:
         stored = replaced[mark.member]
         is_plain = mark.stored is not None or mark.replacement is None
         given = mark.stored if is_plain else stored
@@ -83,6 +88,7 @@ def _blanked(value: object, texts: Sequence[str], blank: object) -> object:
 def _member_as_read(
     payload: Payload[Any], members: Mapping[str, Any], name: str, given: object
 ) -> object:
+    """Member `name` after a trial read in which it is `given`; `_INVALID` if that read fails."""
     members = {**members, name: given}
     data = to_json({each: value for each, value in members.items() if value is not _LEFT_OUT})
     try:

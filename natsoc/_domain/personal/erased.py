@@ -1,7 +1,7 @@
-"""Reading an event as an erasure leaves it, and finding whose values it has.
+"""Reading an event as an erasure leaves it, and finding who owns its marked values.
 
-A value from before its field was marked, or got its owner, is under no key of that owner. Nothing
-can destroy it, so it is hidden as the event is read.
+A value that was stored before its field was marked, or before the mark got its present owner, is
+under no key of that owner. Destroying keys cannot erase it, so it is hidden as the event is read.
 """
 
 from collections.abc import Collection, Sequence
@@ -28,7 +28,7 @@ def read_erased(
     id: str,
     erased: Collection[str],
 ) -> Event:
-    """With today's replacements for the values of the `erased` owners, whatever was stored."""
+    """Read an event with today's replacements in the fields of the `erased` owners."""
     owners = find_owners(payload, marks, data, revision, id)
     hidden = [mark for mark in marks if owners[mark.field] in erased]
     return _read_without(payload, hidden, data, revision)
@@ -37,7 +37,7 @@ def read_erased(
 def find_owners(
     payload: Payload[Any], marks: Sequence[Mark], data: bytes, revision: int, id: str
 ) -> dict[str, str | None]:
-    """By marked field. `id` is the aggregate's full one."""
+    """The owner of each marked field. `id` is the aggregate's full id."""
     id = own_id(id)
     if not any(mark.owner for mark in marks):
         return {mark.field: id for mark in marks}
@@ -55,7 +55,7 @@ def find_misfiled(
     id: str,
     encrypted_for: Collection[str],
 ) -> list[Mark]:
-    """Those whose owner has no key in the event, as after a mark's `owner=` was changed."""
+    """The marks whose owner has no key in the event, as after a change of a mark's `owner=`."""
     owners = find_owners(payload, marks, data, revision, id)
     members = from_json(data)
     if revision < payload.revision:
@@ -65,7 +65,10 @@ def find_misfiled(
 
 
 def is_plainly_owned(mark: Mark, data: bytes, id: str, owners: Collection[str]) -> bool:
-    """For most events, this saves parsing them."""
+    """Whether the raw JSON shows that the mark's owner is one of `owners`.
+
+    This spares most events a parse. If it returns false, `find_misfiled` has to decide.
+    """
     if mark.owner is None:
         return own_id(id) in owners
     for owner in owners:
@@ -85,10 +88,10 @@ def _owner_id(value: Any) -> str | None:
 def _read_without(
     payload: Payload[Any], marks: Sequence[Mark], data: bytes, revision: int
 ) -> Event:
+    """Read an event with the replacements in the fields of these marks."""
     try:
-        event: Event = payload.read(
-            data, revision, partial(_put_replacements, marks) if marks else None
-        )
+        change = partial(_put_replacements, marks) if marks else None
+        event: Event = payload.read(data, revision, change)
     except ValidationError:  # A field with a serializer of its own may not take plain JSON.
         event = payload.read(data, revision)
     for mark in marks:
@@ -99,5 +102,6 @@ def _read_without(
 
 def _put_replacements(marks: Sequence[Mark], members: dict[str, Any]) -> None:
     for mark in marks:
-        if present := [name for name in mark.inputs if name in members]:
+        present = [name for name in mark.inputs if name in members]
+        if present:
             members.update(dict.fromkeys([mark.member, *present], mark.stored))

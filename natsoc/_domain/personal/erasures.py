@@ -1,4 +1,8 @@
-"""Where a store's `Erased` events are. A read of part of a history needs that for clear values."""
+"""Where a store's `Erased` events are.
+
+A value in the clear is hidden if an `Erased` follows it. A read of part of a history does not see
+that event, and asks here.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +19,8 @@ LastErased = dict[str, dict[str, int]]
 
 @dataclass(slots=True)
 class Erasures:
+    """Finds one store's `Erased` events, and remembers them for the era."""
+
     layout: Layout
     erasure_in: Callable[[Record], Erased | None]
     _found: LastErased = field(default_factory=dict)
@@ -22,7 +28,7 @@ class Erasures:
     _era: Era | None = None
 
     async def read(self, session: Session, deadline: Deadline) -> LastErased:
-        """As of now. It reads only those that are new since the last call."""
+        """Every erasure up to now. It reads only the events that are new since the last call."""
         filter = self.layout.filter_of_type(Erased.__event_name__)
         last, newest = await session.head(filter, deadline)
         if self._era is not session.era:

@@ -20,7 +20,10 @@ from natsoc._format.zones import Zones, stored_zones
 
 
 class MarkedFields:
-    """A store with no keyring has one too, which refuses every mark."""
+    """Knows the marks of a store's event classes, and splits and joins its events by them.
+
+    A store with no keyring has a `MarkedFields` too, which refuses every mark.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class MarkedFields:
         self.keyless = Keyless(layout, self._marked_class)
 
     def marks_of(self, cls: type[Event]) -> Sequence[Mark]:
-        """Raises for a mark that this store cannot honour."""
+        """The marks of a class. Raises for a mark that this store cannot honour."""
         if cls not in self._marks:
             marks = find_marks(cls)
             for mark in marks:
@@ -105,7 +108,7 @@ class MarkedFields:
         return [self._layout.filter_of_type(cls.__event_name__) for cls in classes]
 
     def describe(self) -> str:
-        """All that decides which stored values count as personal. Empty if none does."""
+        """A text of all that decides which stored values are personal; empty if none are."""
         lines = [
             f"{name} {payload.revision} {mark.inputs} {mark.owner}"
             for name, payload, mark in self._every_mark()

@@ -1,4 +1,8 @@
-"""Which key each owner's next value goes under, as an aggregate's history tells it."""
+"""Which key each owner's next value goes under, as an aggregate's history tells it.
+
+An owner's keys in an aggregate are numbered. An erasure ends the key in use, and any later value
+goes under the next one.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,14 +11,16 @@ from typing import NamedTuple
 class Generation(NamedTuple):
     number: int = 0
     is_used: bool = False
-    """Whether an event names its key, and no `Erased` has followed."""
+    """Whether an event names this generation's key, and no `Erased` has followed."""
 
 
 Generations = Mapping[str, Generation]
-"""By owner. It is shared between states, and so never changed."""
+"""Each owner's generation. The mapping is shared between states, and so never changed."""
 
 FIRST = Generation()
 
 
 def after_erasure(generation: Generation) -> Generation:
-    return Generation(generation.number + generation.is_used, is_used=False)
+    if generation.is_used:
+        return Generation(generation.number + 1)
+    return generation

@@ -22,7 +22,7 @@ ChooseEvent = Callable[[Step, ReadHistory], Awaitable[Event | None]]
 
 
 class NamedStore(Protocol):
-    """An `EventStore`."""
+    """An `EventStore`, which this folder must not import."""
 
     @property
     def name(self) -> str: ...

@@ -21,36 +21,39 @@ MarkedClass = tuple[Payload[Any], Sequence[Mark]]
 
 @dataclass(slots=True)
 class Keyless:
-    """Of one store. An event that cannot be read has no such value, since no read gives it."""
+    """Finds one store's unprotected values. An unreadable event has none, as no read shows it."""
 
     layout: Layout
     class_of: Callable[[Record], MarkedClass | None]
-    """`None` for an event whose class is unknown, or has no marks."""
+    """Gives a record's class and marks; `None` if the class is unknown, or has no marks."""
 
     def in_the_clear(self, record: Record, secrets: Secrets | None = None) -> list[Mark]:
-        """The marks of the fields that its payload has values for.
+        """The marks of the fields whose values are in the record's payload.
 
         An earlier release did not store which members it had replaced. For its encrypted events,
-        this goes by the `secrets`. Without those it can take an old replacement for a value.
+        the `secrets` tell. Without them, an old replacement can be mistaken for a value.
         """
         found = self.class_of(record)
         return self._find_clear(found, record, secrets) if found else []
 
     def marks(self, record: Record, secrets: Secrets | None = None) -> list[Mark]:
-        """Of its values that are in the clear, or under the key of another owner than today's."""
-        if (found := self.class_of(record)) is None:
+        """The marks whose values are in the clear, or under another key than their owner's."""
+        found = self.class_of(record)
+        if found is None:
             return []
         return self._find_clear(found, record, secrets) + self._find_misfiled(found, record)
 
     def owners(self, record: Record, secrets: Secrets | None) -> set[str]:
-        """Of those values."""
+        """The owners of the values that `marks` finds."""
         found = self.class_of(record)
         marks = self.marks(record, secrets)
+        if not found or not marks:
+            return set()
         try:
-            owners = self._owners_by_field(found, record) if found and marks else {}
+            owners = self._owners_by_field(found, record)
         except Exception:
             return set()
-        return {owner for mark in marks if (owner := owners[mark.field])}
+        return set(filter(None, (owners[mark.field] for mark in marks)))
 
     def _find_clear(
         self, found: MarkedClass, record: Record, secrets: Secrets | None
@@ -71,7 +74,8 @@ class Keyless:
 
     def _find_misfiled(self, found: MarkedClass, record: Record) -> list[Mark]:
         payload, marks = found
-        if not (encrypted_for := stored_owners(record)):
+        encrypted_for = stored_owners(record)
+        if not encrypted_for:
             return []
         id = self.layout.id_in(record.subject)
         if all(is_plainly_owned(mark, record.data, id, encrypted_for) for mark in marks):

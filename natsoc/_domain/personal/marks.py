@@ -15,17 +15,22 @@ from natsoc._errors import InvalidInput
 
 
 class Erased(Event):
-    """The marked fields of `owner`, in this aggregate's earlier events, have been erased."""
+    """The event that `Keyring.erase` appends to each aggregate with data of `owner`.
+
+    In the aggregate's earlier events, that owner's marked fields read as their replacements.
+    """
 
     owner: str
 
 
 class Mark(NamedTuple):
+    """One field of an event class that is marked `Personal`."""
+
     field: str
     member: str
-    """Its name in the JSON."""
+    """The name that the field is written under in JSON."""
     inputs: tuple[str, ...]
-    """Every name that it is read from."""
+    """Every name that the field is read from."""
     replacement: object
     stored: object
     """The replacement as plain JSON."""
@@ -43,7 +48,7 @@ class _DeclaredField:
 
 
 def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
-    """Raises for a mark that could not be honoured, which would leave its data in the clear."""
+    """The marks of a class. Raises for one that would leave its data in the clear."""
     everywhere = list(nodes(cls.__pydantic_core_schema__))
     marks = []
     unclaimed = traces_in(everywhere)
@@ -81,7 +86,7 @@ def find_marks(cls: type[Event]) -> tuple[Mark, ...]:
 
 
 def _has_serializer(cls: type[Event]) -> bool:
-    """Such as `__get_pydantic_core_schema__` can add."""
+    """Whether the class's schema has a serializer, as `__get_pydantic_core_schema__` can add."""
     for node in nodes(cls.__pydantic_core_schema__):
         if "serialization" in node and node.get("cls", node.get("schema", {}).get("cls")) is cls:
             return True
@@ -89,7 +94,7 @@ def _has_serializer(cls: type[Event]) -> bool:
 
 
 def _refuse_other_ways(cls: type[Event], mark: Mark) -> None:
-    """By which the marked value would also get into an unmarked member."""
+    """Raise if the marked value could also get into a member that is not marked."""
     field = _DeclaredField(cls, mark.field)
     names = {mark.field, mark.member, *mark.inputs}
     if cls.model_config.get("extra") == "allow" and (len(names) > 1 or cls.model_computed_fields):
@@ -105,14 +110,14 @@ def _refuse_other_ways(cls: type[Event], mark: Mark) -> None:
 
 
 def _is_marked_in(base: type, name: str) -> bool:
-    """A plain mixin has only annotations."""
+    """Whether a base class marks the field. A plain mixin has annotations, but no fields."""
     info = base.model_fields.get(name) if issubclass(base, BaseModel) else None
     parts = [info.annotation, *info.metadata] if info else []
     return any(holds_mark(part, set()) for part in (*parts, declared(base, name)))
 
 
 def _loses_marked_argument(cls: type[Event]) -> bool:
-    """pydantic does not fill in the type variables of a plain mixin."""
+    """Whether a mark is a type argument of a plain mixin, which pydantic does not fill in."""
     bases = [each for base in cls.__mro__ for each in vars(base).get("__orig_bases__", ())]
     return any(
         holds_mark(argument, set())
@@ -141,13 +146,16 @@ def _check(field: _DeclaredField, mark: Personal) -> Mark:
     except ValueError:  # Only its field's own serializer can write it.
         stored = None
     owner = mark._owner
-    owner_member = owner and (own_fields(field.cls)[owner].get("serialization_alias") or owner)
+    owner_member = None
+    if owner:
+        owner_member = own_fields(field.cls)[owner].get("serialization_alias") or owner
     return Mark(field.name, member, inputs, replacement, stored, owner, owner_member)
 
 
 def _validate(field: _DeclaredField, node: SchemaNode, replacement: object) -> object:
-    """By the field alone. Each write tries the replacement in its whole event too."""
-    schema, whole = node["schema"], field.cls.__pydantic_core_schema__
+    """Validate a replacement against its field alone. Each write tries it in the whole event."""
+    schema = node["schema"]
+    whole = field.cls.__pydantic_core_schema__
     if whole["type"] == "definitions":
         schema = core_schema.definitions_schema(schema, whole["definitions"])
     validator = SchemaValidator(schema, model_node(field.cls).get("config"))

@@ -17,7 +17,10 @@ HOW = "mark a whole field of the event itself, as in `name: Annotated[str | None
 
 
 def holds_mark(annotation: Any, seen: set[int]) -> bool:
-    """A plain validator takes the types under it out of the schema, and their traces with them."""
+    """Whether an annotation has a mark at any depth.
+
+    The schema cannot always tell: a plain validator takes the types under it out of the schema.
+    """
     if isinstance(annotation, Personal) or annotation is Personal:
         return True
     parts = list(get_args(annotation))
@@ -42,7 +45,10 @@ def _parts_of(kind: Any) -> list[Any]:
 
 
 def declared(cls: type, name: str) -> Any:
-    """A class's own annotation. Text that cannot be evaluated is a mark if it names one."""
+    """The annotation that a class itself gives to `name`.
+
+    For text that cannot be evaluated, this gives `Personal` if the text mentions it.
+    """
     annotation = _annotations(cls).get(name)
     annotation = getattr(annotation, "__forward_arg__", annotation)
     if not isinstance(annotation, str):
@@ -56,7 +62,8 @@ def declared(cls: type, name: str) -> Any:
 
 
 def _annotations(cls: type) -> dict[str, Any]:
-    if sys.version_info >= (3, 14):  # They are evaluated only now, and a name may be undefined.
+    # From Python 3.14 this call evaluates the annotations, and a name may be undefined.
+    if sys.version_info >= (3, 14):
         from annotationlib import Format
 
         return get_annotations(cls, format=Format.FORWARDREF)
@@ -64,12 +71,13 @@ def _annotations(cls: type) -> dict[str, Any]:
 
 
 def may_hold_any_class(cls: type[BaseModel]) -> bool:
-    """Whether a value of a class that its annotations do not name can be written and read back."""
+    """Whether a model can write and read back a value of a class that it does not declare."""
     open_ended = {"any", "function-plain", "function-wrap"}
     return runs_own_code(cls) and not open_ended.isdisjoint(types_in(cls))
 
 
 def refuse_marked_parts(event: BaseModel) -> None:
+    """Raise if any value inside the event is of a class that has a mark."""
     waiting: list[Any] = [value for _, value in event]
     while waiting:
         value = waiting.pop()

@@ -15,7 +15,11 @@ _TRACES = "natsoc_personal"
 class Personal:
     """Marks a field that is stored only encrypted, and reads as `replacement` once it is erased.
 
-    `owner` names the field that holds the person's id. By default that is the aggregate's id.
+    Use it on a whole field of an event, as in `name: Annotated[str | None, Personal(None)]`. The
+    store needs a `keyring`.
+
+    `owner` names the field that holds the person's id. By default, the person's id is the
+    aggregate's.
     """
 
     __slots__ = ("_owner", "_replacement")
@@ -35,8 +39,8 @@ class Personal:
     ) -> CoreSchema:
         """Leaves a trace in the schema, where a mark can be found however deep it lies."""
         schema: Any = handler(source)
-        # pydantic shares or rebuilds these. Others are not wrapped, which would hide them from
-        # a constraint that follows the mark.
+        # pydantic shares or rebuilds these kinds of schema, so the trace goes on a wrapper. Other
+        # kinds get no wrapper, since it would hide them from a constraint that follows the mark.
         if "ref" in schema or schema["type"] in ("definition-ref", "union"):
             schema = core_schema.no_info_after_validator_function(_unchanged, schema)
         traces = (*traces_in([schema]), object())
@@ -49,5 +53,5 @@ def _unchanged(value: object) -> object:
 
 
 def traces_in(among: Iterable[SchemaNode]) -> set[object]:
-    """One for each use of a mark. A schema can hold several copies of its parts."""
+    """The traces in these nodes: one for each use of a mark, however often it was copied."""
     return {trace for node in among for trace in (node.get("metadata") or {}).get(_TRACES, ())}

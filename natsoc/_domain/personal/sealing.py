@@ -1,4 +1,9 @@
-"""Encrypting a store's marked values for a commit, and decrypting them for a read."""
+"""Encrypting a store's marked values for a commit, and decrypting them for a read.
+
+An event has one encrypted *part* for each owner, in a header. The part names its key by owner,
+store, aggregate and generation. A read decrypts each part, unless its owner has been erased since,
+and the field then keeps its replacement.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -24,17 +29,20 @@ from natsoc._tasks import run_together
 from natsoc._time import Deadline
 
 _SLICE = 2000
-"""So many records are decrypted before other tasks may run."""
+"""After decrypting this many records, a read lets other tasks run."""
 
 
 class Unreadable(NamedTuple):
+    """Why a key, or an event's encrypted fields, cannot be read."""
+
     problem: str
     cure: str
     detail: str = ""
     """What differs from one event to the next."""
 
     def __str__(self) -> str:
-        return f"{self.problem}{self.detail and f' ({self.detail})'}; {self.cure}"
+        detail = f" ({self.detail})" if self.detail else ""
+        return f"{self.problem}{detail}; {self.cure}"
 
 
 _CHANGED = Unreadable(
@@ -43,11 +51,11 @@ _CHANGED = Unreadable(
 
 
 FoundKey = bytes | Unreadable | None
-"""`None` if it has been destroyed."""
+"""A key, or why it cannot be read, or `None` if it has been destroyed."""
 
 
 class Opened(NamedTuple):
-    """What the keyring knows of one event."""
+    """The decrypted values of one event."""
 
     parts: list[bytes]
     """For each owner who is not erased: a JSON object of the marked members."""
@@ -67,11 +75,14 @@ class Keys(ABC):
     async def to_read(
         self, names: Collection[str], deadline: Deadline, *, confirm: bool
     ) -> Mapping[str, FoundKey]:
-        """Without `confirm`, a cached key is given although it may have been destroyed since."""
+        """The keys, by name. Without `confirm`, a cached key may have been destroyed since."""
 
     @abstractmethod
     async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> FoundKey:
-        """It is stored when this returns. It is made, unless an event has used it already."""
+        """The key to encrypt with, which is stored by the time that this returns.
+
+        A missing key is made, unless `is_used` says that an event already names it.
+        """
 
     @staticmethod
     @abstractmethod
@@ -80,17 +91,19 @@ class Keys(ABC):
     @staticmethod
     @abstractmethod
     def decrypt(key: bytes, name: str, part: bytes) -> bytes | None:
-        """`None` unless `encrypt` gave exactly that, for this key and name."""
+        """The secret, or `None` unless `encrypt` made this very part with this key and name."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sealing:
+    """Encrypts and decrypts the marked values of one store."""
+
     store: str
     layout: Layout
     keys: Callable[[Session], Keys]
     erasures: Erasures
     keyless: Callable[[Record], object]
-    """Whether it has a value that is under no key of its owner."""
+    """True for a record with a marked value that is under no key of its owner."""
 
     async def seal(
         self,
@@ -100,40 +113,50 @@ class Sealing:
         events: Sequence[tuple[Any, Split | None]],
         deadline: Deadline,
     ) -> tuple[list[str], Generations]:
-        """The header of each new event, or an empty text; and the generations after them.
+        """Return each new event's header, empty if it needs none, and the generations after them.
 
         A key is destroyed only once `Erased` is stored. So if the commit's guard holds, the keys
         that were chosen by `generations` still exist.
         """
-        keys, headers, changed = self.keys(session), [], dict[str, Generation]()
+        keys = self.keys(session)
+        headers = []
+        changed: dict[str, Generation] = {}
         owners = list({owner for _, split in events if split for owner in split.secrets})
         chosen = {}
-        if len(owners) > 1:
-            each = (
-                self._choose_key(keys, id, o, generations.get(o, FIRST), deadline) for o in owners
+        if len(owners) > 1:  # Their keys are fetched at the same time.
+            choices = (
+                self._choose_key(keys, id, owner, generations.get(owner, FIRST), deadline)
+                for owner in owners
             )
-            chosen = dict(zip(owners, await run_together(each), strict=True))
+            chosen = dict(zip(owners, await run_together(choices), strict=True))
         for event, split in events:
             parts = []
             if type(event) is Erased:
                 chosen.pop(event.owner, None)
                 before = changed.get(event.owner) or generations.get(event.owner, FIRST)
                 changed[event.owner] = after_erasure(before)
-            for owner, secret in split.secrets.items() if split else ():
-                before = changed.get(owner) or generations.get(owner, FIRST)
-                if owner not in chosen:
-                    chosen[owner] = await self._choose_key(keys, id, owner, before, deadline)
-                number, name, key = chosen[owner]
-                parts.append((name, keys.encrypt(key, name, secret)))
-                if before != (number, True):
-                    changed[owner] = Generation(number, is_used=True)
+            if split:
+                for owner, secret in split.secrets.items():
+                    before = changed.get(owner) or generations.get(owner, FIRST)
+                    if owner not in chosen:
+                        chosen[owner] = await self._choose_key(keys, id, owner, before, deadline)
+                    number, name, key = chosen[owner]
+                    parts.append((name, keys.encrypt(key, name, secret)))
+                    if before.number != number or not before.is_used:
+                        changed[owner] = Generation(number, is_used=True)
             headers.append(header_value(parts))
-        return headers, {**generations, **changed} if changed else generations
+        if changed:
+            generations = {**generations, **changed}
+        return headers, generations
 
     async def _choose_key(
         self, keys: Keys, id: str, owner: str, generation: Generation, deadline: Deadline
     ) -> tuple[int, str, bytes]:
-        """A tombstone is passed over: the history is stale, or was restored from a backup."""
+        """The generation number, name and bytes of the key for the owner's next value.
+
+        If that key is destroyed, the history is stale or was restored from a backup, and the next
+        generation is tried.
+        """
         number, is_used = generation
         while True:
             name = _name_text(owner, self.store, id, number)
@@ -143,27 +166,35 @@ class Sealing:
             if key:
                 text = f"cannot write to {self.store} {quoted(id)}: {key}"
                 raise DecodeError(text, subject=self.layout.filter(id), sequence=0)
-            number, is_used = number + 1, False
+            number += 1
+            is_used = False
 
     def generations_after(self, before: Generations, records: Iterable[Record]) -> Generations:
-        """Damage is passed over, so that it cannot keep an aggregate from being erased."""
+        """The owners' generations after these records.
+
+        A damaged record is skipped, so that it cannot keep an aggregate from being erased.
+        """
         after = dict(before)
         for record in records:
             if parts := stored_parts(record):
                 for text, _ in parts:
-                    if isinstance(name := self._own_name(text, record), KeyName):
+                    name = self._own_name(text, record)
+                    if isinstance(name, KeyName):
                         after[name.owner] = Generation(name.generation, is_used=True)
-            elif (erased := self.erasures.erasure_in(record)) and erased.owner in after:
-                after[erased.owner] = after_erasure(after[erased.owner])
+            else:
+                erased = self.erasures.erasure_in(record)
+                if erased and erased.owner in after:
+                    after[erased.owner] = after_erasure(after[erased.owner])
         return after
 
     async def unseal(
         self, session: Session, records: Sequence[Record], deadline: Deadline, *, to_head: bool
     ) -> dict[int, Secrets]:
-        """By sequence, for those of `records` that have encrypted fields or erased values.
+        """The secrets, by sequence, of the records that have encrypted fields or erased values.
 
-        What an `Erased` among them ends needs no key. If they reach `to_head` of their aggregate,
-        there is no other, and so a cached key is as good as a fresh one.
+        A value that an `Erased` among the records has ended needs no key. `to_head` says that the
+        records reach their aggregate's head. There is then no other `Erased`, and so a cached key
+        is as good as a fresh one.
         """
         note_exposure()
         keys = self.keys(session)
@@ -178,7 +209,8 @@ class Sealing:
             names = {text for _, text, _, _ in wanted}
             by_name = await keys.to_read(names, deadline, confirm=not to_head)
             for sequence, text, owner, part in wanted:
-                key, secrets = by_name[text], found[sequence]
+                key = by_name[text]
+                secrets = found[sequence]
                 if isinstance(secrets, Unreadable):
                     continue
                 if key is None:
@@ -189,26 +221,32 @@ class Sealing:
                     secrets.parts.append(secret)
                 else:
                     found[sequence] = _CHANGED
-            if (erased or not to_head) and (clear := list(filter(self.keyless, some))):
-                known = erased if to_head else await self.erasures.read(session, deadline)
-                self._hide(clear, known, found)
+            if erased or not to_head:
+                clear = list(filter(self.keyless, some))
+                if clear:
+                    known = erased if to_head else await self.erasures.read(session, deadline)
+                    self._hide(clear, known, found)
         return found
 
     def _sift(
         self, records: Sequence[Record], erased: LastErased, found: dict[int, Secrets]
     ) -> list[tuple[int, str, str, bytes]]:
-        """Each part to decrypt, after its sequence, its key's name and its owner.
+        """The parts to decrypt, each as a sequence, a key's name, an owner and the part's bytes.
 
-        It goes backwards, and adds to `erased` and `found`.
+        It goes from the newest record to the oldest, so that it has seen an `Erased` before the
+        values that this ends. It adds to `erased` and `found`.
         """
         wanted = []
         for record in reversed(records):
-            if (parts := stored_parts(record)) is None:
+            parts = stored_parts(record)
+            if parts is None:
                 self.erasures.note(erased, record)
                 continue
-            opened = found[record.sequence] = Opened([], [])
+            opened = Opened([], [])
+            found[record.sequence] = opened
             for text, part in parts:
-                if isinstance(name := self._own_name(text, record), Unreadable):
+                name = self._own_name(text, record)
+                if isinstance(name, Unreadable):
                     found[record.sequence] = name
                 elif erased and name.owner in erased.get(name.id, ()):
                     opened.erased.append(name.owner)
@@ -217,17 +255,20 @@ class Sealing:
         return wanted
 
     def _hide(self, clear: list[Record], erased: LastErased, found: dict[int, Secrets]) -> None:
-        """No key of its owner covers such a value, so only a later `Erased` ends it."""
+        """Mark as erased the owners whose `Erased` follows these records, which no key covers."""
         for record in clear:
             last = erased.get(self.layout.id_in(record.subject), {})
             owners = [owner for owner, sequence in last.items() if sequence > record.sequence]
             if owners and not is_encrypted(record):
                 found.setdefault(record.sequence, Opened([], []))
-            if isinstance(opened := found.get(record.sequence), Opened):
+            opened = found.get(record.sequence)
+            if isinstance(opened, Opened):
                 opened.erased.extend(owners)
 
     def _own_name(self, text: str, record: Record) -> KeyName | Unreadable:
-        if (name := _parse_name(text)) is None:
+        """Parse the name of a key, which must belong to the record's own aggregate."""
+        name = _parse_name(text)
+        if name is None:
             return _CHANGED
         if name.store != self.store or name.id != self.layout.id_in(record.subject):
             return Unreadable(
@@ -240,9 +281,10 @@ class Sealing:
 
 def needs_new_key(generations: Generations, events: Sequence[tuple[Any, Split | None]]) -> bool:
     for _, split in events:
-        for owner in split.secrets if split else ():
-            if not generations.get(owner, FIRST).is_used:
-                return True
+        if split:
+            for owner in split.secrets:
+                if not generations.get(owner, FIRST).is_used:
+                    return True
     return False
 
 

@@ -18,16 +18,19 @@ from natsoc._format.zones import ZONES, Zones, header_value
 
 
 class Split(NamedTuple):
+    """An event with marked fields, divided for storing."""
+
     data: bytes
-    """With the replacements in it."""
+    """The JSON that is stored, with the replacements in it."""
     shown: Event
-    """What that reads as."""
+    """The event that `data` reads as."""
     headers: dict[str, str]
     whole: bytes
+    """The JSON with the real values, which is never stored."""
     secrets: dict[str, bytes]
     """By owner: a JSON object of the marked members."""
     size: int
-    """About how many bytes their header will take."""
+    """About how many bytes the secrets will take in their header."""
 
 
 def split(
@@ -42,15 +45,19 @@ def split(
     by_owner: dict[str, list[Mark]] = {}
     marks = [mark for mark in marks if mark.member in members]  # pydantic's MISSING is left out.
     for mark in marks:
-        if (owner := _owner(mark, id, event)) is not None:
+        owner = _owner(mark, id, event)
+        if owner is not None:
             by_owner.setdefault(owner, []).append(mark)
-    for own in by_owner.values() if len(by_owner) > 1 else ():
-        _replace(payload, event, own)  # One of them may be erased alone.
+    if len(by_owner) > 1:
+        # One owner may be erased alone, so the event must be valid with only their replacements.
+        for own in by_owner.values():
+            _replace(payload, event, own)
     headers = {MARKED: marked_value(tuple(mark.member for mark in marks))}
     zones: dict[str, Zones] = {}
     if has_zones:
         zones, clear_zones = _divide_zones(marks, event, payload.read(whole, payload.revision))
-        headers |= {ZONES: header_value(clear_zones)} if clear_zones else {}
+        if clear_zones:
+            headers[ZONES] = header_value(clear_zones)
     secrets = {}
     for owner, own in by_owner.items():
         secret = {mark.member: members[mark.member] for mark in own}
@@ -87,7 +94,10 @@ def join(data: bytes, secrets: Sequence[bytes]) -> tuple[bytes, dict[str, Zones]
 def restore_zones(
     event: Event, marks: Sequence[Mark], clear: Zones, secret: dict[str, Zones]
 ) -> None:
-    """For an event that has just been read. The zones of a member that was renamed apply to all."""
+    """Give the times of an event that has just been read their zones, in place.
+
+    If a secret member has been renamed since, its zones are tried on all the other fields.
+    """
     values = vars(event)
     own = {mark.field: secret.pop(mark.member) for mark in marks if mark.member in secret}
     for zones in secret.values():
@@ -101,7 +111,10 @@ def restore_zones(
 def _divide_zones(
     marks: Sequence[Mark], event: Event, as_read: Event
 ) -> tuple[dict[str, Zones], Zones]:
-    """Those of each marked member, and those of all others. A zone can say where a person lives."""
+    """The zones of each marked member, and the zones of all other members together.
+
+    A marked member's zones are encrypted with it, since a zone can say where a person lives.
+    """
     marked = {mark.field for mark in marks}
     names = [name for name in type(event).model_fields if name not in marked]
     clear = name_zones(
@@ -118,7 +131,7 @@ def _divide_zones(
 
 
 def _owner(mark: Mark, id: str, event: Event) -> str | None:
-    """`None` if the field has neither an owner nor a value."""
+    """The id of a marked field's owner; `None` if the field has neither an owner nor a value."""
     if mark.owner is None:
         return own_id(id)
     owner = getattr(event, mark.owner)
@@ -128,13 +141,17 @@ def _owner(mark: Mark, id: str, event: Event) -> str | None:
 
 
 def _replace(payload: Payload[Any], event: Event, marks: Sequence[Mark]) -> tuple[bytes, Event]:
-    """An event that is invalid with its replacements would break every load after an erasure."""
+    """The event's JSON with the replacements of `marks`, and the event that this reads as.
+
+    It raises if that event is invalid, since every load after an erasure would then fail.
+    """
     replaced = event.model_copy(update={mark.field: mark.replacement for mark in marks})
     try:
         data = payload.to_json(replaced)
         return data, payload.read(data, payload.cls.__event_revision__)
     except Exception as error:
-        (why, cause), fields = payload.explain(error), ", ".join(mark.field for mark in marks)
+        why, cause = payload.explain(error)
+        fields = ", ".join(mark.field for mark in marks)
         raise InvalidInput(
             f"{payload.cls.__name__} would not read back with the replacement of {fields} "
             f"({why}); make its validators accept that"

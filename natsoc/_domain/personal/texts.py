@@ -7,7 +7,7 @@ _SHORTEST_PART = 3
 
 
 def texts_in(value: object) -> Iterator[str]:
-    """Its keys and its scalars, with no regard to case."""
+    """The keys and scalars in a value, as case-folded texts."""
     if isinstance(value, dict):
         yield from texts_in(list(value.items()))
     elif isinstance(value, list | tuple):
@@ -18,7 +18,7 @@ def texts_in(value: object) -> Iterator[str]:
 
 
 def resembles(value: object, originals: Sequence[str]) -> bool:
-    """Whether it has one of those texts, or a part of one."""
+    """Whether a text in `value` contains one of the `originals`, or is a part of one."""
     return any(
         original in text or (len(text) >= _SHORTEST_PART and text in original)
         for text in texts_in(value)

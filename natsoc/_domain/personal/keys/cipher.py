@@ -19,7 +19,7 @@ def new_key() -> bytes:
 
 
 def encrypt(key: bytes, name: str, secret: bytes) -> bytes:
-    """A random nonce is safe for 2^32 uses of a key, and this one serves a single aggregate."""
+    """A random nonce is safe for 2^32 uses of a key, and each key serves a single aggregate."""
     nonce = os.urandom(NONCE_BYTES)
     return nonce + AESGCM(key).encrypt(nonce, secret, name.encode())
 
@@ -34,6 +34,8 @@ def decrypt(key: bytes, name: str, part: bytes) -> bytes | None:
 
 
 class MasterKeys:
+    """The application's keys. The first wraps, and any of them unwraps."""
+
     def __init__(self, keys: Sequence[bytes]) -> None:
         if isinstance(keys, str | bytes | bytearray) or not isinstance(keys, Sequence) or not keys:
             raise InvalidInput("master_keys is a list of one or more keys: Keyring(log, [key])")
@@ -52,8 +54,10 @@ class MasterKeys:
         return aes_key_wrap(self._keys[0], key)
 
     def unwrap(self, wrapped: bytes) -> bytes | None:
-        """`None` if none of them has wrapped it."""
-        for master in self._keys if len(wrapped) == _KEY_BYTES + 8 else ():
+        """The key, or `None` if none of the master keys has wrapped it."""
+        if len(wrapped) != _KEY_BYTES + 8:  # Wrapping adds eight bytes.
+            return None
+        for master in self._keys:
             with suppress(InvalidUnwrap):
                 return aes_key_unwrap(master, wrapped)
         return None

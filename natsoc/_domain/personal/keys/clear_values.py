@@ -1,7 +1,8 @@
 """Finding the aggregates in which an owner has values from before their fields were marked.
 
-No key leads to those. So the first erasure reads each store's history, and leaves a *note* in the
-bucket for each such owner and aggregate. Later erasures read only the events that are new.
+An erasure finds aggregates by the names of their keys, and these values have no key. So the first
+erasure reads each store's history, and leaves a *note* in the bucket for each such owner and
+aggregate. Later erasures read only the events that are new.
 """
 
 from collections.abc import Sequence
@@ -17,14 +18,14 @@ from natsoc._log.session import Replaced, Session
 from natsoc._tasks import run_together
 
 _WORTH_SAVING = 64
-"""Fewer events than this are as quickly read again."""
+"""Progress is saved after this many events. Fewer are as quickly read again."""
 _AT_ONCE = 256
 
 
 async def owners_in_the_clear(
     store: ErasableStore, session: Session, records: Sequence[Record]
 ) -> list[tuple[Record, str]]:
-    """Each of the records that has such a value, with each of its owners."""
+    """Each record that has a value under no key of its owner, once with each such owner."""
     keyless = store.fields.keyless
     suspects = [record for record in records if not is_marker(record) and keyless.marks(record)]
     secrets = await store.sealing.unseal(session, suspects, session.deadline(), to_head=True)
@@ -37,14 +38,14 @@ async def owners_in_the_clear(
 
 @dataclass(slots=True)
 class ClearValueSearch:
-    """Of one store."""
+    """One search through the events that are new in one store."""
 
     vault: Vault
     store: ErasableStore
     _unsaved: set[tuple[str, str]] = field(default_factory=set)  # owners and ids
 
     async def run(self, owner: str) -> set[str]:
-        """The ids of the owner's aggregates that may have no note yet."""
+        """Search, and return the ids of the owner's aggregates whose notes are not saved yet."""
         session = self.vault.session
         layout = self.store.sealing.layout
         name = progress_name(self.store.sealing.store, self.store.fields.describe())
@@ -53,8 +54,8 @@ class ClearValueSearch:
         scan = session.scan(layout.every, after, last, newest)
         count = 0
         while page := await scan.page(session.deadline()):
-            for record, each in await owners_in_the_clear(self.store, session, page):
-                self._unsaved.add((each, layout.id_in(record.subject)))
+            for record, found_owner in await owners_in_the_clear(self.store, session, page):
+                self._unsaved.add((found_owner, layout.id_in(record.subject)))
             count += len(page)
             if count >= _WORTH_SAVING:
                 await self._save(name, page[-1])
@@ -62,7 +63,7 @@ class ClearValueSearch:
         return {id for each, id in self._unsaved if each == owner}
 
     async def _find_start(self, name: str) -> int:
-        """In a stream that was restored or copied, it starts again."""
+        """The sequence that earlier searches reached; 0 if the stream was restored or copied."""
         session = self.vault.session
         entry = await self.vault.bucket.get(name, session.deadline(), confirm=False)
         with suppress(ValueError, Replaced):

@@ -1,9 +1,12 @@
-"""Erasing one owner. Each step can be repeated, and in each aggregate they are in this order:
+"""Erasing one owner.
+
+The names of the owner's keys say which aggregates have their data. In each aggregate, two steps
+follow in this order, and each can be repeated after a crash:
 
 1. `Erased` is stored, under the guard. From then on no write can use the owner's key.
 2. That key is destroyed.
 
-A value from before its field was marked has no key. There, `Erased` makes reads hide it.
+A value from before its field was marked has no key. For such a value, `Erased` makes reads hide it.
 """
 
 from collections import defaultdict
@@ -25,6 +28,10 @@ from natsoc._tasks import run_together
 from natsoc._telemetry import logger
 
 _AT_ONCE = 64
+_ENTRIES_AT_ONCE = 1000
+
+_Aggregate = tuple[str, str]
+"""A store's name, and a full id."""
 
 
 @dataclass(slots=True)
@@ -57,7 +64,7 @@ class _Ending:
     """The sequences of the events that have values of the owner under no key."""
 
     async def choose(self, step: Step, read_history: ReadHistory) -> Erased | None:
-        """`Erased`, if the aggregate has data in the clear or under a key that was found."""
+        """`Erased`, if the owner has data in the clear or under a key that was found."""
         keys = self.found.keys
         must_end = self.found.has_clear_values and await self._shows_clear_values(read_history)
         if step.is_removed:
@@ -69,11 +76,14 @@ class _Ending:
             must_end |= generation.is_used and generation.number in keys
             if must_end and generation.is_used:
                 keys.setdefault(generation.number)
-            self.ended = (after_erasure(generation) if must_end else generation).number
+            if must_end:
+                generation = after_erasure(generation)
+            self.ended = generation.number
         self.needs_event = must_end
         return Erased(owner=self.owner) if must_end else None
 
     async def _shows_clear_values(self, read_history: ReadHistory) -> bool:
+        """Whether the owner has values under no key, which no later `Erased` hides yet."""
         records = await read_history()
         clear = await owners_in_the_clear(self.store, self.session, records)
         self.in_the_clear = [record.sequence for record, owner in clear if owner == self.owner]
@@ -89,13 +99,15 @@ def _is_alive(entry: Record | None) -> bool:
 
 @dataclass(slots=True)
 class Erasure:
+    """One call of `Keyring.erase`."""
+
     vault: Vault
     stores: Mapping[str, ErasableStore]
     owner: str
     only: set[str] | None
-    """The names of the stores that it is limited to."""
+    """The names of the stores to erase from; `None` for all."""
     tenant: str | None
-    """The one whose aggregates it is limited to, in stores that have tenants."""
+    """The tenant to erase from, in stores that have tenants; `None` for all."""
     _newest: int = 0
     """The last sequence of the aggregates that the owner has been erased from."""
     _has_written: bool = False
@@ -114,9 +126,12 @@ class Erasure:
             raise self._damage
         return session.position(self._newest) if self._has_written else None
 
-    async def _find(self) -> dict[tuple[str, str], _Found]:
-        """By store and id. A key is filed before its first use, so this has all that is stored."""
-        found: defaultdict[tuple[str, str], _Found] = defaultdict(_Found)
+    async def _find(self) -> dict[_Aggregate, _Found]:
+        """What the owner has, by store and id.
+
+        A key is in the bucket before its first use, so this misses no stored value.
+        """
+        found: defaultdict[_Aggregate, _Found] = defaultdict(_Found)
         async with self.vault.searching.held():
             for store_name in list(self.only or self.stores):
                 store = self.stores[store_name]
@@ -125,11 +140,11 @@ class Erasure:
                     ids = await ClearValueSearch(self.vault, store).run(self.owner)
                     for id in filter(self._covers, ids):
                         found[store_name, id].has_clear_values = True
-        async for text, entry in self._entries():
+        async for text, aggregate, entry in self._entries():
             if name := KeyName.parse(text):
                 if name.store in self.stores or _is_alive(entry):
-                    found[name.store, name.id].keys[name.generation] = entry
-            elif is_note(text) and (aggregate := aggregate_in(text)):
+                    found[aggregate].keys[name.generation] = entry
+            elif is_note(text):
                 found[aggregate].has_clear_values = True
         if self.only is None:
             self._check_whole(found)
@@ -140,24 +155,30 @@ class Erasure:
     def _covers(self, id: str) -> bool:
         return self.tenant is None or tenant_of(id) in (None, self.tenant)
 
-    async def _entries(self) -> AsyncIterator[tuple[str, Record | None]]:
-        """The owner's, in the bucket."""
+    async def _entries(self) -> AsyncIterator[tuple[str, _Aggregate, Record | None]]:
+        """The name, the aggregate and the entry of each of the owner's keys and notes."""
         session = self.vault.session
         bucket = self.vault.bucket
         stream = await self.vault.describe(session.deadline())
         if stream is None:
             return
         listed = {name async for name in session.list_bucket(bucket, stream, keys_of(self.owner))}
-        aggregates = {name: aggregate_in(name) for name in sorted(listed)}
-        names = [name for name, each in aggregates.items() if each and self._covers(each[1])]
-        for start in range(0, len(names), 1000):
-            some = names[start : start + 1000]
-            for entry in zip(some, await bucket.get_many(some, session.deadline()), strict=True):
-                yield entry
+        aggregates = {}
+        for name in sorted(listed):
+            aggregate = aggregate_in(name)
+            if aggregate and self._covers(aggregate[1]):
+                aggregates[name] = aggregate
+        names = list(aggregates)
+        for start in range(0, len(names), _ENTRIES_AT_ONCE):
+            some = names[start : start + _ENTRIES_AT_ONCE]
+            entries = await bucket.get_many(some, session.deadline())
+            for name, entry in zip(some, entries, strict=True):
+                yield name, aggregates[name], entry
 
-    def _check_whole(self, aggregates: Collection[tuple[str, str]]) -> None:
-        """For an erasure from every store."""
-        if unknown := {store for store, _ in aggregates if store not in self.stores}:
+    def _check_whole(self, aggregates: Collection[_Aggregate]) -> None:
+        """Refuse an erasure from every store if it would miss data, or might hit someone else's."""
+        unknown = {store for store, _ in aggregates if store not in self.stores}
+        if unknown:
             raise InvalidInput(
                 f"owner {self.owner!r} has data in store {', '.join(sorted(unknown))}, which this "
                 "keyring was not given, so nothing was erased; make that EventStore with it first"
@@ -170,8 +191,11 @@ class Erasure:
                 "people, so nothing was erased; give erase this person's stores=[...]"
             )
 
-    def _check_not_shared(self, found: Mapping[tuple[str, str], _Found]) -> None:
-        """Other tenants may use the same name for someone else, and an erasure is final."""
+    def _check_not_shared(self, found: Mapping[_Aggregate, _Found]) -> None:
+        """Refuse to erase a tenant's owner who also has data in a shared store.
+
+        Other tenants may use the same id for someone else, and an erasure is final.
+        """
         shared = {
             store
             for (store, id), each in found.items()

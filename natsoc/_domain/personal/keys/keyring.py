@@ -19,13 +19,14 @@ from natsoc._log.session import Session, Stream
 
 
 class Keyring(KeyHolder):
-    """A random key for each owner in each aggregate of the stores that are given this keyring.
+    """Holds the keys that encrypt `Personal` fields, and erases a person by destroying theirs.
 
-    The keys are in a key-value bucket, wrapped by the first of `master_keys`, each of which is 32
-    random bytes. The others only unwrap. Up to 100,000 keys are cached.
+    Give it to each store that has such fields. Each owner gets a random key in each aggregate. The
+    keys are kept in the key-value `bucket`, wrapped by the first of `master_keys`. The other master
+    keys only unwrap. Each master key is 32 random bytes.
 
-    An owner's first value in an aggregate costs a few more round trips, and a process's first
-    `append` to an aggregate reads its history.
+    Up to 100,000 keys are cached. An owner's first value in an aggregate costs a few more round
+    trips, and a process's first `append` to an aggregate reads its history.
     """
 
     def __init__(
@@ -46,17 +47,19 @@ class Keyring(KeyHolder):
         stores: Iterable[NamedStore | str] | None = None,
         all_tenants: bool = False,
     ) -> Position | None:
-        """Append `Erased` to each aggregate that has data of `owner`, and destroy its keys.
+        """Append `Erased` to each aggregate that has data of `owner`, and destroy the owner's keys.
 
         Returns a position that includes all those events, or `None` if nothing was left to do.
-        After an error or a crash, call it again. If it keeps naming a damaged aggregate, the
-        others are erased: see docs/stored-data.md for that one.
+        After an error or a crash, call it again. If the error keeps naming a damaged aggregate, all
+        other aggregates are erased; docs/stored-data.md says how to repair that one.
 
-        `stores` limits it to those stores, or store names. A number needs that if it is the id of
-        an aggregate with data of its own in several, since those may be different people.
+        `stores` limits the erasure to those stores, or store names. It is required if `owner` is a
+        number, and the id of an aggregate with its own personal data in several stores: customer 7
+        and employee 7 may be different people.
 
-        In `per_tenant` stores it erases the present tenant's owner, or that of `all_tenants`. A
-        tenant's owner is not taken for that of a shared store, unless `stores` lists that store.
+        In `per_tenant` stores, only the present tenant's data is erased, unless `all_tenants` is
+        true. If a tenant's owner also has data in a shared store, `stores` must say whether to
+        erase there, since that id may be another person's.
         """
         vault = self._writable()
         names = self._names(stores)
@@ -70,8 +73,9 @@ class Keyring(KeyHolder):
             raise
 
     async def rotate(self) -> int:
-        """Wrap every key with the first master key. Returns how many had another."""
-        stream = await self._find_bucket(vault := self._writable())
+        """Wrap every key with the first master key. Returns how many keys had another before."""
+        vault = self._writable()
+        stream = await self._find_bucket(vault)
         return await Rotation(vault).run(stream) if stream else 0
 
     def _names(self, stores: Iterable[NamedStore | str] | None) -> set[str] | None:
@@ -92,7 +96,7 @@ class Keyring(KeyHolder):
         return None
 
     def _tenant(self, names: set[str] | None, all_tenants: bool) -> str | None:
-        """The one that an erasure from those stores is limited to."""
+        """The tenant that an erasure from these stores is limited to, if any."""
         if not isinstance(all_tenants, bool):
             raise InvalidInput(f"all_tenants takes True or False, not {all_tenants!r:.60}")
         stores = [self._stores[name] for name in names or self._stores]
@@ -107,15 +111,21 @@ class Keyring(KeyHolder):
         return tenant
 
     async def _find_bucket(self, vault: Vault) -> Stream | None:
-        """`None` if no key was ever made. A bucket that is lost must not pass for that."""
+        """The bucket's stream, or `None` if no key was ever made.
+
+        If there is no bucket although an event is encrypted, the bucket was lost, and this raises.
+        """
         session = vault.session
         if stream := await vault.describe(session.deadline()):
             return stream
         await session.wait_for_leader(session.deadline())
-        filters = [f for store in self._stores.values() for f in store.fields.filters()]
-        for _, newest in await session.heads(filters, session.deadline()) if filters else ():
+        filters = [filter for store in self._stores.values() for filter in store.fields.filters()]
+        if not filters:
+            return None
+        for _, newest in await session.heads(filters, session.deadline()):
             if newest and is_encrypted(newest):
-                if stream := await vault.describe(session.deadline()):  # It is the very first.
+                # The very first key may have been made since the bucket was looked for.
+                if stream := await vault.describe(session.deadline()):
                     return stream
                 raise undecodable(
                     newest,

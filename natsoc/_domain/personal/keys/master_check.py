@@ -1,7 +1,8 @@
 """Making sure that other processes can read the keys that this one is about to wrap.
 
-The bucket has a *witness*: a key that encrypts nothing. The first writer files it, by the same
-compare-and-set as any key, and a rotation wraps it anew. Only who can unwrap it may file others.
+The bucket has a *witness*: a key that encrypts nothing. The first writer stores it, by the same
+compare-and-set as any key, and a rotation wraps it anew. A process may store other keys only if it
+can unwrap the witness.
 """
 
 import asyncio
@@ -20,8 +21,9 @@ from natsoc._log.session import Bucket, Session
 from natsoc._time import Deadline
 
 TRUST_SECONDS = 1.0
-"""A rotation can end under a process that was never given the new master key."""
+"""How long a check holds. A rotation can finish while a process lacks the new master key."""
 _VOTERS = 64
+"""How many of the oldest keys are tried in a bucket that has no witness."""
 
 
 @dataclass(slots=True)
@@ -34,6 +36,7 @@ class MasterCheck:
     _looking: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def find_fault(self, deadline: Deadline) -> Unreadable | None:
+        """Why this process must store no new keys, or `None` if it may."""
         if self._is_trusted():
             return None
         # The call that holds the lock may have more time left than this one.
@@ -54,14 +57,20 @@ class MasterCheck:
         if entry and entry.data:
             witness = self.open(WITNESS, entry)
         else:
-            witness = await self._ask_oldest(deadline) or await self.file(WITNESS, deadline)
+            witness = await self._ask_oldest(deadline)
+            if witness is None:
+                witness = await self.file(WITNESS, deadline)
         if isinstance(witness, Unreadable):
             return witness
         self._trusted_until = monotonic() + TRUST_SECONDS
         return None
 
     async def _ask_oldest(self, deadline: Deadline) -> Unreadable | None:
-        """An earlier release filed no witness, and let any process file keys. So most decide."""
+        """A fault, if most of the bucket's oldest keys cannot be unwrapped.
+
+        An earlier release stored no witness, and let a process with any master key store keys. So
+        one bad key proves nothing.
+        """
         stream = await self.bucket.describe_at_quorum(deadline)
         if stream is None:
             return None
@@ -69,7 +78,8 @@ class MasterCheck:
         entries = self.session.read_bucket(self.bucket, stream, stream.last_sequence, deadline)
         async with aclosing(entries):
             async for name, entry in entries:
-                if entry.data and (key := self.open(name, entry)):
+                key = self.open(name, entry) if entry.data else None
+                if key:
                     keys.append(key)
                 if len(keys) == _VOTERS:
                     break

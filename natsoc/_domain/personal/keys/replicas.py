@@ -11,6 +11,8 @@ RETRY_SECONDS = 60.0
 
 
 class Replicas:
+    """Raises the bucket's number of replicas to that of the stream."""
+
     def __init__(self, session: Session, bucket: Bucket) -> None:
         self._session = session
         self._bucket = bucket
@@ -18,11 +20,12 @@ class Replicas:
         self._retry_at = math.inf
 
     def keep_up(self) -> None:
-        """For each use of the keys. After a scale-up, the bucket follows in the background."""
+        """Call this at each use of the keys. After a scale-up, it starts a task for the bucket."""
         stream = self._session.stream
         if stream.replicas == self._wanted and monotonic() < self._retry_at:
             return
-        self._wanted, self._retry_at = stream.replicas, math.inf
+        self._wanted = stream.replicas
+        self._retry_at = math.inf
         if stream.replicas > 1 and not stream.read_only:
             self._session.start_task(self._raise(stream), "natsoc replicas")
 

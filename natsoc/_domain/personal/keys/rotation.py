@@ -20,8 +20,14 @@ class Rotation:
     _damage: DecodeError | None = None
 
     async def run(self, stream: Stream) -> int:
-        """An entry that is written meanwhile is a tombstone, or has the present master key."""
-        session, bucket, some = self.vault.session, self.vault.bucket, list[Record]()
+        """Returns how many keys were wrapped anew.
+
+        An entry that is written meanwhile needs nothing: it is a tombstone, or has the present
+        master key.
+        """
+        session = self.vault.session
+        bucket = self.vault.bucket
+        some: list[Record] = []
         entries = session.read_bucket(bucket, stream, stream.last_sequence, session.deadline())
         async for _, entry in entries:
             if len(some) == _AT_ONCE:
@@ -35,10 +41,14 @@ class Rotation:
         return self._count
 
     async def _wrap_anew(self, entry: Record) -> None:
-        vault, name = self.vault, self.vault.bucket.key_of(entry)
+        vault = self.vault
+        name = self.vault.bucket.key_of(entry)
 
         def wrapped_anew(entry: Record | None) -> bytes | None:
-            if not (entry and entry.data and (key := vault.open(name, entry))):
+            if not entry or not entry.data:
+                return None
+            key = vault.open(name, entry)
+            if not key:
                 return None
             if isinstance(key, Unreadable):
                 text = f"all other keys were rotated, but {key}"
@@ -47,5 +57,6 @@ class Rotation:
             value = key_entry(vault.masters.wrap(key))
             return None if value == entry.data else value
 
-        if await vault.update(name, entry, wrapped_anew, vault.session.deadline()):
-            self._count += name != WITNESS
+        was_stored = await vault.update(name, entry, wrapped_anew, vault.session.deadline())
+        if was_stored and name != WITNESS:
+            self._count += 1

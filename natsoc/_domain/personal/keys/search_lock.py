@@ -8,9 +8,10 @@ from natsoc._errors import Unavailable
 
 
 class SearchLock:
-    """A search may take as long as it makes progress. If it times out, all who wait fail with it.
+    """A lock for searches, which may take as long as they make progress.
 
-    Otherwise each would time out in turn, and the last would wait for all their timeouts.
+    If a search times out, all those that wait for it fail too. Otherwise each would time out in
+    turn, and the last would wait for all their timeouts.
     """
 
     def __init__(self) -> None:

@@ -21,9 +21,12 @@ from natsoc._time import Deadline
 
 CACHED_KEYS = 100_000
 _FEW = 32
-"""So many keys are quicker to read one by one than by the bucket's changes."""
+"""Up to this many keys are quicker to read one by one than through the bucket's changes."""
 _READ_AHEAD = 100
-"""Entries for each key that is wanted. In pages they cost far less, and later events need them."""
+"""How many of the bucket's changes are worth reading for each key that is wanted.
+
+Entries cost far less in pages than one by one, and later events are likely to need them.
+"""
 _TOMBSTONE = key_entry(None)
 
 
@@ -38,7 +41,7 @@ class Vault(Keys):
     replicas: Replicas
     _cache: Cache[str, bytes] = field(default_factory=lambda: Cache(CACHED_KEYS))
     _confirmed: tuple[str, int] = ("", 0)
-    """When the bucket was created, and a revision. No cached key was destroyed up to there."""
+    """The bucket's creation time, and a revision up to which no cached key was destroyed."""
     _is_fit: bool = False
     _master_check: MasterCheck = field(init=False)
     searching: SearchLock = field(default_factory=SearchLock)
@@ -57,21 +60,24 @@ class Vault(Keys):
             await self._catch_up(len(names), deadline)
             confirm = False
         found: dict[str, FoundKey] = {}
-        for name in () if confirm else names:
-            if key := cache.use(name):
-                found[name] = key
+        if not confirm:
+            for name in names:
+                if key := cache.use(name):
+                    found[name] = key
         if len(found) < len(names):
             found |= await self._fetch([name for name in names if name not in found], deadline)
         return found
 
     async def to_write(self, name: str, deadline: Deadline, is_used: bool) -> FoundKey:
-        """Only a key that the history uses is vouched for by the guard, and so may be cached."""
+        """Only a key that the history uses may come from the cache: the guard vouches for it."""
         if is_used:
             return (await self.to_read([name], deadline, confirm=False))[name]
         if self.session.stream.read_only:
             raise self.session.stream.read_only_error()
         await self._check_fit(deadline)
-        return await self._master_check.find_fault(deadline) or await self._file(name, deadline)
+        if fault := await self._master_check.find_fault(deadline):
+            return fault
+        return await self._file(name, deadline)
 
     async def _file(self, name: str, deadline: Deadline) -> FoundKey:
         """The key of that name, which is made unless the bucket has it."""
@@ -84,16 +90,21 @@ class Vault(Keys):
             key = self.open(name, entry) if entry and entry.data else made
             return key_entry(self.masters.wrap(made)) if key is made else None
 
-        # A server that cannot open its files would let a revision of 0 pass, but it counts right.
+        # A server that cannot open its files would accept a write at revision 0 over an existing
+        # key. Its count of entries is still right, so that is asked first.
         exists = await self.bucket.has(name, deadline)
         entry = await self.bucket.get(name, deadline) if exists else None
         await self.update(name, entry, unless_present, deadline)
         return self._keep(name, key, confirmed)
 
     async def destroy(self, name: str, entry: Record | None, deadline: Deadline) -> bool:
-        """Returns whether it was no tombstone yet."""
+        """Replace a key by a tombstone. Returns false if it was a tombstone already."""
         self._cache.pop(name, None)
-        await self.update(name, entry, lambda e: None if is_tombstone(e) else _TOMBSTONE, deadline)
+
+        def unless_destroyed(present: Record | None) -> bytes | None:
+            return None if is_tombstone(present) else _TOMBSTONE
+
+        await self.update(name, entry, unless_destroyed, deadline)
         return not is_tombstone(entry)
 
     async def update(
@@ -119,13 +130,17 @@ class Vault(Keys):
         raise Unavailable(f"cannot write the key {name} to {self.bucket.name}; try later")
 
     async def describe(self, deadline: Deadline) -> Stream | None:
-        """For an erasure or a rotation, which must miss no key and leave no old value."""
+        """The bucket's stream, as a majority of its servers knows it.
+
+        This is for an erasure or a rotation, which must miss no key and leave no old value.
+        """
         if stream := await self.bucket.describe_at_quorum(deadline):
             self._refuse_unfit(stream)
         return stream
 
     async def _fetch(self, names: list[str], deadline: Deadline) -> dict[str, FoundKey]:
-        confirmed, entries = self._confirmed, await self.bucket.get_many(names, deadline)
+        confirmed = self._confirmed
+        entries = await self.bucket.get_many(names, deadline)
         # A deposed leader lacks the newest keys.
         if None in entries and await self.bucket.describe_at_quorum(deadline):
             entries = await self.bucket.get_many(names, deadline)
@@ -135,6 +150,7 @@ class Vault(Keys):
         }
 
     def open(self, name: str, entry: Record | None) -> FoundKey:
+        """Unwrap the key in an entry of the bucket."""
         if entry is None or not entry.data:
             cure = "restore the bucket, or name the right one"
             return self._unreadable(name, "is missing, and was not erased", cure)
@@ -153,7 +169,11 @@ class Vault(Keys):
         return Unreadable(f"a key in bucket {self.bucket.name} {problem}", cure, name)
 
     def _keep(self, name: str, key: FoundKey, confirmed: tuple[str, int]) -> FoundKey:
-        """`confirmed` is from before it was read. A later look may have passed its tombstone."""
+        """Cache a key that was read, and return it.
+
+        `confirmed` is the value of `_confirmed` from before the read. If that has advanced since,
+        it may have passed the key's tombstone, and so the key is not cached.
+        """
         if not isinstance(key, bytes):
             self._cache.pop(name, None)
         elif confirmed is self._confirmed:
@@ -166,7 +186,8 @@ class Vault(Keys):
         Where that is too much for `wanted` keys, the cache starts afresh instead.
         """
         stream = await self.bucket.describe_at_quorum(deadline)
-        created, after = confirmed = self._confirmed
+        confirmed = self._confirmed
+        created, after = confirmed
         now = (stream.created, stream.last_sequence) if stream else ("", 0)
         most = min(CACHED_KEYS, _READ_AHEAD * wanted + len(self._cache))
         if stream and created in (stream.created, "") and 0 <= stream.last_sequence - after <= most:
@@ -183,8 +204,10 @@ class Vault(Keys):
             self._confirmed = now
 
     async def _check_fit(self, deadline: Deadline) -> None:
-        """Before the first new key."""
-        if not self._is_fit and (stream := await self.bucket.find(deadline)):
+        """Check the bucket's settings, before this process makes its first key."""
+        if self._is_fit:
+            return
+        if stream := await self.bucket.find(deadline):
             self._refuse_unfit(stream)
             self._is_fit = True
 
