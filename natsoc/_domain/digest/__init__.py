@@ -1,1 +1,1 @@
-"""A digest of an application's code, by which what is derived knows the code that derived it."""
+"""A digest of an application's code, so that a snapshot or a row is not used by other code."""

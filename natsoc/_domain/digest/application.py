@@ -16,9 +16,10 @@ _NEVER = sys.stdlib_module_names | {"natsoc", "pydantic", "pydantic_core"}
 
 
 class Application:
-    """The top-level packages of the `roots`, and all modules that no installer put in place.
+    """The modules that count as the application's.
 
-    The latter are the helpers beside a script, and the other packages of a source tree.
+    They are the top-level packages of the `roots`, and all modules that no installer put in place,
+    such as the files beside a script and the other packages of a source tree.
     """
 
     def __init__(self, roots: Sequence[object]) -> None:
@@ -33,7 +34,7 @@ class Application:
         return package in self._packages or not _is_installed(package)
 
     def defines(self, value: object) -> bool:
-        """A function, a class, or the class of any other value."""
+        """Whether the application defines this function or class, or the class of this value."""
         return self.has_module(_module_of(value))
 
     def is_within(self, value: object) -> bool:
@@ -41,7 +42,7 @@ class Application:
         return any(True for _ in find(value, self.defines))
 
     def import_module(self, name: str, namespace: Mapping[str, Any]) -> ModuleType | None:
-        """For an `import` inside a function, which may not have run yet."""
+        """Import one of the application's modules that a function imports only when it runs."""
         with suppress(ImportError):
             absolute = resolve_name(name, namespace.get("__package__"))
             if self.has_module(absolute):
@@ -50,7 +51,10 @@ class Application:
 
 
 def _is_code_itself(value: object) -> bool:
-    """A library is not the application for wrapping `evolve`, or for being an argument of it."""
+    """Whether a root is a function or class in its own right, and not a wrapper round one.
+
+    A library does not become the application by wrapping `evolve`, or by being an argument of it.
+    """
     if not callable(value) or _package(_module_of(value)) in _NEVER:
         return False
     return isinstance(value, type) or "__wrapped__" not in attributes_of(value)

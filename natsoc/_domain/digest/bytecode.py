@@ -25,13 +25,13 @@ _LITERAL_ARGUMENTS = re.compile(
 
 @dataclass(slots=True)
 class Bytecode:
-    """Of a function, with the functions, classes and comprehensions inside it."""
+    """What one function does, including the functions, classes and comprehensions inside it."""
 
     steps: list[str] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     globals: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
-    """Modules, or what may be one. A relative name starts with dots."""
+    """The names that it imports, each of which may be a module. A relative one starts with dots."""
 
 
 @lru_cache(maxsize=4096)
@@ -80,7 +80,7 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def _steps(code: CodeType, instructions: Sequence[dis.Instruction]) -> Iterator[str]:
-    """A jump goes to the number of a step, since offsets move with the layout of the source."""
+    """The instructions as text. A jump names a step's number, as offsets move with the layout."""
     stars = code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)
     yield f"{code.co_varnames} {code.co_argcount} {code.co_kwonlyargcount} {stars}"
     steps = [(each, step) for each in instructions for step in _steps_of(each, code)]
@@ -95,7 +95,11 @@ def _steps(code: CodeType, instructions: Sequence[dis.Instruction]) -> Iterator[
 
 
 def _steps_of(instruction: dis.Instruction, code: CodeType) -> list[str]:
-    """Python joins two steps on locals into one instruction only if they are on the same line."""
+    """One instruction as steps.
+
+    Python joins two steps on locals into one instruction if they are on the same line. They are
+    split again here, so that line breaks do not matter.
+    """
     argument = instruction.argval
     if instruction.opcode in dis.hasconst:
         return [f"{instruction.opname} {_literal(code.co_consts[instruction.arg or 0])}"]
@@ -148,7 +152,7 @@ def _use(following: Sequence[dis.Instruction]) -> str:
 
 
 def _is_literal_getattr(load: dis.Instruction, following: Sequence[dis.Instruction]) -> bool:
-    """As in `getattr(event, "note", None)`, which computes no name."""
+    """Whether this is a call such as `getattr(event, "note", None)`, which computes no name."""
     if load.argval != "getattr":
         return False
     return bool(_LITERAL_ARGUMENTS.match(" ".join(each.opname for each in following)))

@@ -48,7 +48,10 @@ _ABSENT = object()
 def digest_code(
     functions: Iterable[Callable[..., Any]], events: Mapping[str, Any], state: Any
 ) -> str:
-    """`events` has the class for each stored name, or `None` if that is ignored."""
+    """The digest of `functions`, the `events` and the type `state`.
+
+    `events` has the class for each stored name, or `None` for a name that is ignored.
+    """
     roots = list(functions)
     application = Application([*roots, *events.values(), state])
     schema = TypeAdapter(state).core_schema
@@ -77,7 +80,7 @@ class _CodeReading:
         self._labels: dict[int, tuple[object, str]] = {}
         self._namesakes: Counter[str] = Counter()
         self._undefined: list[tuple[str, Any]] = []
-        """A heap, so that the order does not depend on that of a set."""
+        """The labels that have no definition yet. It is a heap, so that their order is fixed."""
 
     def definitions(self) -> Iterator[str]:
         while self._undefined:
@@ -91,7 +94,7 @@ class _CodeReading:
                 yield hash_texts(self._define_class(value))
 
     def _label(self, value: Any) -> str:
-        """It has no module's name, which a script lacks. Namesakes are told apart by a number."""
+        """A label has no module name, which a script lacks. A number tells namesakes apart."""
         if id(value) not in self._labels:
             name = self._name(value)
             label = f"{name} {self._namesakes[name]}"
@@ -134,7 +137,8 @@ class _CodeReading:
     def _define_module(self, namespace: dict[str, Any]) -> Iterator[str]:
         if not self._application.has_module(str(namespace.get("__name__"))):
             return
-        # A module's other variables are those of a running program: not for a computed name.
+        # A computed name counts as reaching only constants, code and numbers. A module's other
+        # variables hold the state of a running program.
         attributes = {
             name: value
             for name, value in namespace.copy().items()
@@ -191,7 +195,7 @@ class _CodeReading:
     def _read(
         self, holder: object, variables: Mapping[str, Any], names: Iterable[str]
     ) -> dict[str, Any]:
-        """A variable that the code assigns counts as it was before the first fold."""
+        """The values of these variables. One that the code assigns keeps its first value."""
         first: dict[str, Any] = as_first_seen(holder, "variables", {})
         found = {}
         for name in sorted(set(names) - _NOT_BEHAVIOUR):
@@ -210,7 +214,7 @@ def _is_code_or_number(value: object) -> bool:
 
 
 def _schema(cls: type) -> object:
-    """`None` if pydantic has none, as for a base class whose fields name undefined types."""
+    """The class's pydantic schema; `None` if it has none, as when a field's type is undefined."""
     if issubclass(cls, BaseModel) and not cls.__pydantic_complete__:
         cls.model_rebuild(raise_errors=False)
     schema = vars(cls).get("__pydantic_core_schema__")

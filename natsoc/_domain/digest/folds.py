@@ -11,16 +11,17 @@ from natsoc._telemetry import logger
 
 @dataclass(slots=True)
 class FoldDigest:
-    """It is read once, and before the first fold, which may change what the code reaches.
+    """A digest that is computed once, at the first call of `read`.
 
-    It cannot be read when it is made, since the code's module may not yet have defined all that.
+    That must be before the first fold, which may change values that the code reaches. It cannot be
+    as early as the constructor, since the code's module may not have defined everything yet.
     """
 
     functions: Sequence[Callable[..., Any]]
     events: Mapping[str, Any]
     state: Any
     otherwise: str
-    """What follows if the code cannot be read."""
+    """For the warning: the consequence if the code cannot be read."""
     _digest: str = ""
 
     def read(self) -> str:

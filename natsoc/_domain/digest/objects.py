@@ -43,11 +43,15 @@ _MADE_OF: dict[type, tuple[str, ...]] = {
 _NOT_DATA = {"__dict__", "__weakref__", "__pydantic_fields_set__"}
 
 _remembered: Cache[tuple[int, str], tuple[object, Any]] = Cache(10_000)
-"""Each value is with its holder, so that no other object can get the id in its key."""
+"""What `as_first_seen` has seen. Each entry keeps its holder alive, so that its id is not reused.
+"""
 
 
 def as_first_seen(holder: object, name: str, value: T) -> T:
-    """What this process first gave as `value`, since a fold may count or fill a cache."""
+    """The `value` of the first call with this holder and name.
+
+    A fold may count or fill a cache, and that must not change the digest.
+    """
     key = id(holder), name
     entry = _remembered.get(key, (holder, value))
     _remembered.keep(key, entry)
@@ -119,7 +123,7 @@ def held_by(value: Any) -> list[Any]:
 
 
 def find(value: object, is_wanted: Callable[[Any], bool], depth: int = 5) -> Iterator[Any]:
-    """Among the value and what it holds."""
+    """Yield what `is_wanted` among the value and all that it holds, down to `depth`."""
     if is_wanted(value):
         yield value
     elif depth:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 _NOT_BEHAVIOUR = {"metadata", "ref"}
-"""These have docstrings and addresses."""
+"""Entries of a schema that hold docstrings and memory addresses."""
 _VALUES = {"default", "expected", "property_name"}
-"""These hold the application's values, or name its attributes."""
+"""Entries that hold the application's values, or name its attributes."""
 _MODULE_OR_ADDRESS = re.compile(r"[\w.<>]*\.|:\d+")
 
 
 def describe_schema(schema: Any, describe: Callable[[object], str]) -> str:
-    """`describe` is for the classes, functions and values in it."""
+    """The schema as text. `describe` gives the text of each class, function and value in it."""
     if type(schema) is str:
         return repr(schema)
     if type(schema) in (list, tuple):

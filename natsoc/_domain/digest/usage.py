@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 LOOKUP = "[]"
-"""As in `name[key]` and `key in name`."""
+"""A use such as `name[key]` or `key in name`."""
 WHOLE = "*"
 """Any use but a lookup or an attribute, such as a call, a loop or being passed on."""
 
@@ -20,6 +20,8 @@ _IN_TEMPLATE = re.compile(r"\{([\w.]+)")
 
 @dataclass(slots=True)
 class Usage:
+    """What the code that has been read so far does with each name."""
+
     uses: dict[str, frozenset[str]] = field(default_factory=dict)
     """For each name that is read: `LOOKUP`, `WHOLE`, and the attributes that are taken from it."""
     assigned: set[str] = field(default_factory=set)
@@ -37,7 +39,7 @@ class Usage:
         self.uses[name] = self.uses.get(name, frozenset()).union(uses)
 
     def add_text(self, text: str) -> None:
-        """Text may name attributes: for `attrgetter`, a `case` or `str.format`."""
+        """Note the names in a string, which `attrgetter`, `case` or `str.format` may look up."""
         for path in _IN_TEMPLATE.findall(text) or [text]:
             for name in path.split("."):
                 if name.isidentifier():

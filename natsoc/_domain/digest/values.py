@@ -36,14 +36,14 @@ def hash_texts(texts: Iterable[str]) -> str:
 
 
 class ValueDescriber:
-    """For a function, a class or a module, the description is what `label` gives."""
+    """Describes values. A function, a class or a module is described by what `label` gives."""
 
     def __init__(self, application: Application, usage: Usage, label: Callable[[Any], str]) -> None:
         self._application = application
         self._usage = usage
         self._label = label
         self._described: dict[int, tuple[object, str]] = {}
-        """Each is with its value, so that no other object can get that id."""
+        """Descriptions by `id`. Each keeps its value alive, so that the id is not reused."""
         self._depth = 0
 
     def describe(self, value: Any) -> str:
@@ -58,6 +58,7 @@ class ValueDescriber:
             return self._label(value)
         if id(value) not in self._described:
             self._depth += 1
+            # A value that holds itself finds this placeholder.
             self._described[id(value)] = value, f"the enclosing value {self._depth}"
             self._described[id(value)] = value, hash_texts(self._describe_object(value))
             self._depth -= 1
@@ -67,7 +68,7 @@ class ValueDescriber:
         return hash_texts(map(self.describe, values))
 
     def describe_table(self, table: Mapping[Any, Any]) -> str:
-        """Without its order, which may follow that of a set or of imports."""
+        """Describe a mapping without its order, which may follow that of a set or of imports."""
         by_key = [(self.describe(key), value) for key, value in list(table.items())]
         by_key.sort(key=itemgetter(0))
         return hash_texts(sorted(f"{key}: {self.describe(value)}" for key, value in by_key))
@@ -77,7 +78,8 @@ class ValueDescriber:
         uses = self._usage.of(name)
         if type(value) is dict and uses <= {LOOKUP, "get"}:
             return self.describe_table(value)
-        if _is_record(value):  # Settings, say, of which the rest differs from host to host.
+        # Only the attributes in use count: the rest of a settings object differs from host to host.
+        if _is_record(value):
             attributes = _first_attributes(value)
             if uses <= attributes.keys():
                 used = {use: attributes[use] for use in uses}
@@ -92,10 +94,11 @@ class ValueDescriber:
                 yield f"{name} = {self.describe_variable(name, value)}"
 
     def describe_held(self, wrapper: object) -> str:
-        """What a library's function or callable object holds of the application."""
+        """Describe the application's code and values inside a library's function or callable."""
         held = [each for each in held_by(wrapper) if self._application.is_within(each)]
         texts = []
-        for each in as_first_seen(wrapper, "held", held):  # which leaves out its caches
+        # Taking them as first seen leaves out what the wrapper has cached since.
+        for each in as_first_seen(wrapper, "held", held):
             is_table = type(each) in (dict, MappingProxyType)
             texts.append(self.describe_table(each) if is_table else self.describe(each))
         self._include_functions(held)
@@ -119,10 +122,12 @@ class ValueDescriber:
             yield describe_schema(value.core_schema, self.describe)
         elif issubclass(kind, attrgetter | itemgetter | methodcaller):
             yield self.describe(value.__reduce__())
-        elif (contents := self._describe_contents(value)) is not None:
-            yield contents
-        elif not parts and not _is_record(value):
-            yield self._describe_by_library(value)
+        else:
+            contents = self._describe_contents(value)
+            if contents is not None:
+                yield contents
+            elif not parts and not _is_record(value):
+                yield self._describe_by_library(value)
 
         if _is_record(value):
             yield self.describe_table(_first_attributes(value))
@@ -133,7 +138,7 @@ class ValueDescriber:
             yield self.describe_held(value)
 
     def _describe_contents(self, value: Any) -> str | None:
-        """`None` if it is no container."""
+        """Describe the items of a container. Returns `None` for any other value."""
         kind = type(value)
         is_library = not self._application.defines(value) and value is not os.environ
         if issubclass(kind, tuple | list | deque | UserList):
@@ -156,7 +161,7 @@ class ValueDescriber:
         return first
 
     def _include_functions(self, held: list[object]) -> None:
-        """A module that was imported after a registry was first seen may have added to it."""
+        """Include every function in a registry, which a later import may have added to."""
         for function in find(held, self._is_own_function):
             self._label(function)
 
@@ -164,7 +169,10 @@ class ValueDescriber:
         return type(value) is FunctionType and self._application.defines(value)
 
     def _describe_by_library(self, value: Any) -> str:
-        """A class that defines equality has values, as `Decimal` does and a logger does not."""
+        """Describe a library's object by its `repr`, if it stands for a value.
+
+        A class that defines equality does, such as `Decimal`. A logger does not.
+        """
         base: Any = next(
             each for each in type(value).__mro__ if not self._application.defines(each)
         )
@@ -176,7 +184,7 @@ class ValueDescriber:
 
 
 def _is_record(value: object) -> bool:
-    """All of its attributes count, since a library may copy, compare or dump them."""
+    """Whether all of a value's attributes count, as a library may copy, compare or dump them."""
     kind = type(value)
     return issubclass(kind, BaseModel | SimpleNamespace) or is_dataclass(kind)
 

@@ -1,4 +1,8 @@
-"""Defaults that would give an old event another value at each read."""
+"""Finding defaults that would give an old event another value at each read.
+
+If a field with a `default_factory` such as `uuid4` is added to an event class, the stored events
+lack it, and each read would make up a new value. Such a read is refused.
+"""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -18,46 +22,57 @@ _CONSTANT = (None, list, dict, set, frozenset, tuple, str, int)
 _SOURCES = frozenset(
     {"now", "utcnow", "today", "random", "getrandbits", "urandom", "getpid", "gethostname"}
 )
-"""Built-in functions whose answer can be the same twice in a row, and another at the next read."""
+"""Built-in functions that can give the same answer twice in a row, and another one later."""
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class FactoryDefault:
+    """A field, at any depth of an event, whose default comes from a `default_factory`."""
+
     field: str
     factory: Callable[..., Any]
     takes_data: bool
     model: type[BaseModel] | None
-    """That has the field. `None` for a dataclass or a `TypedDict`."""
+    """The model that has the field. `None` if a dataclass or a `TypedDict` has it."""
     is_nested: bool
     member: str
-    """Its name in JSON."""
+    """The name that the field is written under in JSON."""
     keys: frozenset[str]
-    """Each name that it is read from."""
+    """Every name that the field is read from."""
     siblings: frozenset[str]
     """The names in JSON of all the fields of its class."""
     is_known_to_vary: bool = False
 
     def filled_in(self, event: BaseModel, data: bytes) -> dict[str, Any] | None:
-        """If the event's JSON lacks the field somewhere: the known values beside it."""
+        """`None` unless the read used this default. If it did, the values of the fields beside it.
+
+        Those are known only for a model, and otherwise the result is empty.
+        """
         if self.model is None:
             return {} if self._is_missing(event, data) else None
-        for holder in models_in(event) if self.is_nested else [event]:
+        holders = models_in(event) if self.is_nested else [event]
+        for holder in holders:
             if type(holder) is self.model and self.field not in holder.model_fields_set:
                 return vars(holder)
         return None
 
     def varies(self, others: dict[str, Any]) -> bool:
-        """This calls the factory, so ask only once a read has had to call it."""
+        """Whether the factory gives different values.
+
+        This calls the factory, so ask only once a read has had to call it anyway.
+        """
         if not self.is_known_to_vary:
             make = partial(self.factory, others) if self.takes_data else self.factory
             try:
                 self.is_known_to_vary = bool(make() != make()) or _asks_a_source(make)
             except Exception:
-                return not self.takes_data  # It may only lack its data.
+                # A factory that takes the other fields may have failed only because they are
+                # unknown.
+                return not self.takes_data
         return self.is_known_to_vary
 
     def _is_missing(self, event: BaseModel, data: bytes) -> bool:
-        """Only a model remembers which fields it was given."""
+        """Only a model remembers what it was given, so compare the stored JSON with the whole."""
         try:
             whole = event.__pydantic_serializer__.to_json(
                 event, by_alias=True, round_trip=True, warnings=False
@@ -75,15 +90,18 @@ class FactoryDefault:
         if is_its_class and self.keys.isdisjoint(stored):
             return True
         renamed = [part for name, part in stored.items() if name not in whole]
-        return any(
-            self._is_missing_in(each, part)
-            for name, part in whole.items()
-            for each in ([stored[name]] if name in stored else renamed)
-        )
+        for name, part in whole.items():
+            candidates = [stored[name]] if name in stored else renamed
+            if any(self._is_missing_in(candidate, part) for candidate in candidates):
+                return True
+        return False
 
 
 def _asks_a_source(make: Callable[[], object]) -> bool:
-    """Whether it reads a clock, chance or the context: `date.today` gives one answer all day."""
+    """Whether a factory reads a clock, a random source or a context variable.
+
+    Calling it twice is not enough to tell: `date.today` gives one answer all day.
+    """
     called: list[object] = [make]
     while isinstance(called[0], partial):  # A profiler sees only the calls that Python code makes.
         called[0] = called[0].func
@@ -127,7 +145,8 @@ def factory_defaults(cls: type[BaseModel]) -> Iterator[FactoryDefault]:
         members = {name: field.get("serialization_alias", name) for name, field in fields.items()}
         for name, field in fields.items():
             default = field["schema"]
-            if (factory := default.get("default_factory")) in _CONSTANT:
+            factory = default.get("default_factory")
+            if factory in _CONSTANT:
                 continue
             yield FactoryDefault(
                 field=name,

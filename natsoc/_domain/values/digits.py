@@ -32,18 +32,27 @@ class _Written(float):
 
 
 def has_long_number(data: bytes, *, among_floats: bool) -> bool:
-    """Whether a float would drop a digit. Text within a string can give a false alarm.
+    """Whether the JSON has a number of which a float would drop a digit.
 
-    Among floats, `5.0` is taken for one of them: as a `Decimal` it would lose only its zero.
+    Text within a string can give a false alarm. `among_floats` says that the class has float fields
+    too. A number such as `5.0` is then taken for a float, since a `Decimal` would lose only its
+    zero.
     """
-    numbers = (number.decode() for number in _FRACTIONS(data))
-    return any(_is_long(n) or (n.endswith(".0") and not among_floats) for n in numbers)
+    for match in _FRACTIONS(data):
+        number = match.decode()
+        if _is_long(number) or (number.endswith(".0") and not among_floats):
+            return True
+    return False
 
 
 def parse_with_digits(data: bytes) -> Any:
-    return json.loads(
-        data, parse_float=lambda n: _Written(n) if _is_long(n) or n.endswith(".0") else float(n)
-    )
+    return json.loads(data, parse_float=_parse_float)
+
+
+def _parse_float(number: str) -> float:
+    if _is_long(number) or number.endswith(".0"):
+        return _Written(number)
+    return float(number)
 
 
 def restore_digits(rounded: BaseModel, parsed: Any) -> list[str]:
@@ -51,7 +60,8 @@ def restore_digits(rounded: BaseModel, parsed: Any) -> list[str]:
 
     The model is still read from JSON, since unions and strict fields take Python values otherwise.
     """
-    exact, failed = rounded.__pydantic_validator__.validate_python(parsed, strict=False), []
+    exact = rounded.__pydantic_validator__.validate_python(parsed, strict=False)
+    failed = []
     for name, value in vars(rounded).items():
         losses = list(find_losses(value, vars(exact)[name], name))
         digits = [loss for loss in losses if type(loss.before) is Decimal]
@@ -63,7 +73,8 @@ def restore_digits(rounded: BaseModel, parsed: Any) -> list[str]:
         else:
             # A union such as `float | Decimal` also differs for a string, which lost nothing.
             numbers = set(_written_in(parsed))
-            failed += [loss.field for loss in digits if float(loss.before) in numbers][:1]
+            rounded_fields = [loss.field for loss in digits if float(loss.before) in numbers]
+            failed += rounded_fields[:1]
     return failed
 
 
@@ -77,8 +88,11 @@ def loses_value(parsed: Any) -> bool:
 def _written_in(parsed: Any) -> Iterator[_Written]:
     if isinstance(parsed, _Written):
         yield parsed
-    elif isinstance(parsed, dict | list | tuple):
-        for part in parsed.values() if isinstance(parsed, dict) else parsed:
+    elif isinstance(parsed, dict):
+        for part in parsed.values():
+            yield from _written_in(part)
+    elif isinstance(parsed, list | tuple):
+        for part in parsed:
             yield from _written_in(part)
 
 

@@ -14,10 +14,14 @@ class Changed(ValueError):
 
 
 def describe_fault(error: BaseException, cls: type[BaseModel]) -> str:
-    """A `*` stands for whatever the class does not declare, such as an index or a dict's key."""
+    """Say what is wrong without quoting a value.
+
+    In a path, `*` stands for whatever the class does not declare, such as an index or a dict's key.
+    """
     if not isinstance(error, ValidationError):
         return str(error) if isinstance(error, Changed) else type(error).__name__
-    declared, faults = declared_names(cls), set()
+    declared = declared_names(cls)
+    faults = set()
     for each in error.errors():
         path = ".".join(str(part) if part in declared else "*" for part in each["loc"])
         faults.add(f"{path}: {each['type']}" if path else each["type"])
@@ -27,7 +31,7 @@ def describe_fault(error: BaseException, cls: type[BaseModel]) -> str:
 
 @cache
 def declared_names(cls: type[BaseModel]) -> set[str]:
-    """At any depth, with their aliases."""
+    """The names and aliases of the class's fields, at any depth."""
     names = []
     for node in nodes(cls.__pydantic_core_schema__):
         names += [node.get("name"), node.get("serialization_alias"), *node.get("fields", ())]

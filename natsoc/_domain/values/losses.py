@@ -22,8 +22,10 @@ _ABSENT = object()
 
 
 class Loss(NamedTuple):
+    """One difference between a value, `before`, and its copy, `after`."""
+
     field: str
-    """Such as `lines[].at`. It has no keys or values, which may be personal."""
+    """A path such as `lines[].at`. It has no keys or values, since those may be personal."""
     how: str
     before: Any
     after: Any
@@ -37,13 +39,15 @@ class Loss(NamedTuple):
 
     @property
     def is_harmless(self) -> bool:
-        """Whether it comes back equal, and only as another class or with other trailing zeros."""
-        before, after = self.before, self.after
+        """Whether the value comes back equal, and differs only in class or trailing zeros."""
+        before = self.before
+        after = self.after
         if not self.keeps_value:
             return False
         if isinstance(before, datetime | time):
             is_fixed = before.tzinfo is None or _is_fixed(before.tzinfo)
-            return is_fixed or (zone_name(before) or _ABSENT) == zone_name(after)
+            name = zone_name(before)
+            return is_fixed or (bool(name) and name == zone_name(after))
         return type(before) is not type(after) or isinstance(before, Decimal)
 
 
@@ -60,13 +64,17 @@ class _Comparison:
     def compare(self, before: Any, after: Any, field: str) -> Iterator[Loss]:
         if before is after:
             return
-        if how := _own_loss(before, after) or self._shared(before, after):
+        how = _own_loss(before, after) or self._shared(before, after)
+        if how:
             yield Loss(field, how, before, after)
         elif self._is_new_container(before, after):
             yield from self._compare_parts(before, after, field)
 
     def _shared(self, before: Any, after: Any) -> str:
-        if not self._sharing or self._seen.get(id(before), (before, after))[1] is after:
+        if not self._sharing:
+            return ""
+        earlier = self._seen.get(id(before))
+        if earlier is None or earlier[1] is after:
             return ""
         kind: Any = type(before)
         mutable = kind.__hash__ in (None, object.__hash__)
@@ -75,12 +83,14 @@ class _Comparison:
     def _is_new_container(self, before: Any, after: Any) -> bool:
         if type(before) in _SIMPLE or type(before) in (float, Decimal, datetime, time):
             return False
-        earlier, self._seen[id(before)] = self._seen.get(id(before)), (before, after)
+        earlier = self._seen.get(id(before))
+        self._seen[id(before)] = before, after
         return earlier is None or earlier[1] is not after
 
     def _compare_parts(self, before: Any, after: Any, field: str) -> Iterator[Loss]:
         if isinstance(before, BaseModel) or dataclasses.is_dataclass(before):
-            ours, theirs = _attributes(before), _attributes(after)
+            ours = _attributes(before)
+            theirs = _attributes(after)
             for name, value in ours.items():
                 # This also computes a `cached_property` that only the original has used.
                 copy = theirs[name] if name in theirs else getattr(after, name, _ABSENT)
@@ -89,7 +99,12 @@ class _Comparison:
             for one, other in _pair_items(before, after):
                 if type(one) not in _SIMPLE or type(one) is not type(other) or one != other:
                     yield from self.compare(one, other, f"{field}[]")
-        elif (recipe := _recipe(before)) is not None:
+        else:
+            yield from self._compare_other(before, after, field)
+
+    def _compare_other(self, before: Any, after: Any, field: str) -> Iterator[Loss]:
+        recipe = _recipe(before)
+        if recipe is not None:
             for loss in self.compare(recipe, _recipe(after), field):
                 yield loss._replace(field=field, how=f"has a part or a setting that {loss.how}")
         elif before != after:
@@ -156,7 +171,7 @@ def _pair_items(before: Any, after: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _recipe(value: Any) -> list[Any] | None:
-    """All that `copy` would make it from: its arguments, its attributes and its items."""
+    """All that `copy` would make the value from: its arguments, attributes and items."""
     try:
         _, *parts = value.__reduce_ex__(4)
     except TypeError:

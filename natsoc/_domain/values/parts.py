@@ -13,7 +13,7 @@ COLLECTIONS = (list, tuple, set, frozenset, deque)
 
 
 def field_names(value: Any) -> list[str] | None:
-    """`None` unless it is a model or a dataclass."""
+    """The names of the fields of a model or a dataclass; `None` for any other value."""
     if isinstance(value, BaseModel):
         return list(type(value).model_fields)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -22,7 +22,7 @@ def field_names(value: Any) -> list[str] | None:
 
 
 def parts_of(value: Any) -> list[Any]:
-    """Its fields and extras, its items, or its keys and values."""
+    """What a value holds: its fields and extras, its items, or its keys and values."""
     if isinstance(value, MAPPINGS):
         return [part for item in value.items() for part in item]
     if isinstance(value, COLLECTIONS):

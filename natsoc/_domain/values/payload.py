@@ -1,4 +1,9 @@
-"""One event class, to JSON and back."""
+"""One event class, to JSON and back.
+
+Every write reads its JSON back, and refuses the event if that gives another value. The class's
+schema says in advance which fields can differ in ways that `==` misses, and only those are compared
+closely.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -33,7 +38,10 @@ class _ClassFacts:
 
 
 class Payload(Generic[E]):
-    """The class's schema is looked at on first use, when its forward references are defined."""
+    """Writes and reads the JSON of one event class.
+
+    It looks at the class's schema only on first use, when any forward references are defined.
+    """
 
     def __init__(self, cls: type[E], *, quotes_values: bool = True) -> None:
         self.cls = cls
@@ -41,12 +49,12 @@ class Payload(Generic[E]):
         self.revision = cls.__event_revision__
         self.may_have_times = True
         self.runs_own_code = True
-        """Such as a validator or a serializer."""
+        """Whether the class has code of its own, such as a validator or a serializer."""
         self._known: _ClassFacts | None = None
         self._quotes_values = quotes_values
 
     def write(self, event: E) -> tuple[bytes, E, Zones | None]:
-        """Its JSON, the event that a read will give, and the zones that this needs beside it."""
+        """The event's JSON, the event that a read will give, and any zones to store beside it."""
         zones = None
         try:
             data = self.to_json(event)
@@ -61,7 +69,8 @@ class Payload(Generic[E]):
             )
             if is_doubtful:
                 zones = name_zones(event, again)
-                again = with_zones(again, zones) if zones else again
+                if zones:
+                    again = with_zones(again, zones)
                 _refuse_changes(event, again)
                 _refuse_losses(find_losses(event, again, self.cls.__name__))
         except Exception as error:
@@ -77,14 +86,14 @@ class Payload(Generic[E]):
 
     def explain(self, error: Exception) -> tuple[str, Exception | None]:
         """What natsoc's error may say of a failure, and may name as its cause."""
-        return (
-            (str(error), error) if self._quotes_values else (describe_fault(error, self.cls), None)
-        )
+        if self._quotes_values:
+            return str(error), error
+        return describe_fault(error, self.cls), None
 
     def read(
         self, data: bytes, revision: int, change: Callable[[dict[str, Any]], None] | None = None
     ) -> E:
-        """`change` gets the members in today's form, before they are validated."""
+        """Read stored JSON. `change` may edit the members after `upcast`, before validation."""
         known = self._known or self._look_at_class()
         parsed = None
         if known.has_decimals and digits.has_long_number(data, among_floats=known.has_floats):
@@ -95,19 +104,25 @@ class Payload(Generic[E]):
                 current = self.cls.upcast(current, revision)
             if change:
                 change(current)
-            data, parsed = to_json(current), parsed and current
+            data = to_json(current)
+            if parsed:
+                parsed = current
         event: E = self._with_digits(data, parsed) if parsed else known.load(data)
         for default in known.doubtful_defaults:
-            if (others := default.filled_in(event, data)) is not None:
-                self._judge(known, default, others)
+            others = default.filled_in(event, data)
+            if others is not None:
+                self._refuse_if_varying(known, default, others)
         return event
 
     def read_plainly(self, data: bytes) -> E:
-        """As pydantic alone would, for an experiment."""
+        """Read as pydantic alone would, for a trial whose result is thrown away."""
         event: E = self.cls.__pydantic_validator__.validate_json(data)
         return event
 
-    def _judge(self, known: _ClassFacts, default: FactoryDefault, others: dict[str, Any]) -> None:
+    def _refuse_if_varying(
+        self, known: _ClassFacts, default: FactoryDefault, others: dict[str, Any]
+    ) -> None:
+        """A default that proves steady is not looked at again."""
         if default.varies(others):
             raise Changed(
                 f"it lacks the field {default.field}, whose default_factory gives another value at "
@@ -154,7 +169,8 @@ class Payload(Generic[E]):
 def _refuse_changes(event: E, again: E) -> None:
     changed = []
     for name in [*type(event).model_fields, *(event.__pydantic_extra__ or ())]:
-        before, after = getattr(event, name), getattr(again, name, None)
+        before = getattr(event, name)
+        after = getattr(again, name, None)
         if after != before and not _same_instants(before, after):
             changed.append(name)
     if changed and again != event:

@@ -1,7 +1,9 @@
 """Giving times their named zones back, of which JSON keeps only the offset.
 
-Zones are found by a time's value and not by its place, so they survive a renamed or moved field.
-Only equal times with different zones are told apart by their field, and then by their order.
+A write stores the zones' names beside the JSON: the usual zone for each offset, and the exceptions
+for single times. So a zone is found by a time's value and not by its place, and survives a renamed
+or moved field. Only equal times with different zones are told apart by their field, and then by
+their order.
 """
 
 from collections import Counter, defaultdict, deque
@@ -22,23 +24,26 @@ from natsoc._format.zones import Zones
 T = TypeVar("T")
 Time: TypeAlias = datetime | time
 _ChangeTime: TypeAlias = Callable[[Time, str | None], Time]
-"""It gets a time, and the name of the nearest field that holds it: `None` within a default."""
+"""Gets a time, and the name of the nearest field that holds it, or `None` within a default."""
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _TIMELESS = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def zone_name(value: Time) -> str | None:
-    """`zoneinfo` calls it the key, and pytz the zone."""
+    """The name of a time's zone, which `zoneinfo` calls `key` and pytz calls `zone`."""
     name = getattr(value.tzinfo, "key", None) or getattr(value.tzinfo, "zone", None)
     return name if isinstance(name, str) else None
 
 
 def instant(value: Time) -> object:
-    """In an hour that occurs twice, a time is equal to none of another zone. Its instant is."""
-    return (
-        value - _EPOCH if isinstance(value, datetime) and value.utcoffset() is not None else value
-    )
+    """A form of a time that can be compared across zones.
+
+    In an hour that occurs twice, Python's `==` finds a time equal to no time of another zone.
+    """
+    if isinstance(value, datetime) and value.utcoffset() is not None:
+        return value - _EPOCH
+    return value
 
 
 def name_zones(given: object, as_read: object) -> Zones:
@@ -60,7 +65,8 @@ def name_zones(given: object, as_read: object) -> Zones:
 
     zones: Zones = {}
     for offset, times in by_offset.items():
-        ((usual, _),) = Counter(name for each in times.values() for name in each).most_common(1)
+        counts = Counter(name for each in times.values() for name in each)
+        usual, _ = counts.most_common(1)[0]
         if usual:
             zones[offset] = usual
         for text, each in times.items():
@@ -72,7 +78,7 @@ def name_zones(given: object, as_read: object) -> Zones:
 
 
 def with_zones(value: T, zones: Zones) -> T:
-    """Only the parts that have such a time are copied."""
+    """The value with the named zones on its times. Only the parts that change are copied."""
     occurrences = {text: iter(names) for text, names in zones.items() if isinstance(names, list)}
 
     def restore(value: Time, field: str | None) -> Time:
@@ -82,7 +88,8 @@ def with_zones(value: T, zones: Zones) -> T:
         if occurrences:
             text = value.isoformat()
             for key in (text, f"{text} {field}"):
-                name = next(occurrences[key], None) if key in occurrences else name
+                if key in occurrences:
+                    name = next(occurrences[key], None)
         zone = _find_zone(name) if isinstance(name, str) else None
         return value if zone is None else _in_zone(value, zone)
 
@@ -103,7 +110,11 @@ def _in_zone(value: Time, zone: ZoneInfo) -> Time:
 
 
 def _can_take_zone(value: Time) -> bool:
-    """A time of day has no offset in a zone whose offset changes, so JSON gives it none."""
+    """Whether a time that was read from JSON may be given a named zone.
+
+    A naive `datetime` may not. A naive time of day may, since it has no offset in a zone whose
+    offset changes.
+    """
     if isinstance(value, datetime) and value.tzinfo is None:
         return False
     return zone_name(value) is None
@@ -133,11 +144,13 @@ def _times_in(value: object) -> list[tuple[Time, str | None]]:
 
 
 def _change_times(value: Any, field: str | None, change: _ChangeTime) -> Any:
+    """The value with `change` applied to every time in it; the same object if none changed."""
     if type(value) in _TIMELESS:
         return value
     if isinstance(value, datetime | time):
         return change(value, field)
-    if (names := field_names(value)) is not None:
+    names = field_names(value)
+    if names is not None:
         return _change_fields(value, names, field is None, change)
     if isinstance(value, MAPPINGS):
         old = list(value.items())
@@ -152,7 +165,7 @@ def _change_times(value: Any, field: str | None, change: _ChangeTime) -> Any:
 
 
 def _fixed_order(value: Any) -> str:
-    """A set's own order differs between processes."""
+    """A key to sort a set's items by, since a set's own order differs between processes."""
     if isinstance(value, datetime | time):
         return str(instant(value))
     parts = [_fixed_order(part) for part in parts_of(value)]
@@ -187,6 +200,7 @@ def _change_fields(value: Any, names: list[str], is_default: bool, change: _Chan
         old = getattr(value, name, None)
         new = _change_times(old, None if name in defaults else name, change)
         if new is not old:
-            changed = copy(value) if changed is value else changed
+            if changed is value:
+                changed = copy(value)
             object.__setattr__(changed, name, new)
     return changed
