@@ -1,4 +1,4 @@
-"""Appending with no state to decide on: given events, or one of natsoc's own."""
+"""The commands that need no state: `append`, `remove`, and the append of an erasure."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +21,10 @@ from natsoc._log.session import Session
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Appended:
-    """The `version` and `position` after the write; for a `duplicate`, after the first write."""
+    """The aggregate's `version`, and the `position`, after an `append` or a `remove`.
+
+    For a `duplicate`, both describe the first write.
+    """
 
     version: int
     position: Position | None
@@ -42,7 +45,8 @@ class Append(Command[Appended]):
         attempt = self.attempt
         attempt.session.stream.check_guard_filter(self.filter)
         step = attempt.take(self.tips, self.id, self.filter)
-        step = step or await attempt.load(self.tips, self.id, self.filter, self.expect)
+        if step is None:
+            step = await attempt.load(self.tips, self.id, self.filter, self.expect)
         if step.is_removed:
             raise removed(self.tips.codec.store, self.id)
         check_version(self.tips.codec.store, self.id, self.filter, self.expect, step.version)
@@ -56,9 +60,9 @@ class Append(Command[Appended]):
         return Appended(version=step.version, position=position, duplicate=False)
 
     async def check(self) -> None:
-        """A repeat needs no state that holds, only a first commit that is stored and whole.
+        """For a repeat, it is enough that the key's first commit is stored and whole.
 
-        But where aggregates can be removed, the key may have ended.
+        That does not hold where aggregates can be removed, since a removal ends their keys.
         """
         attempt = self.attempt
         first = attempt.first_write
@@ -82,13 +86,16 @@ class Append(Command[Appended]):
 
 @dataclass(slots=True)
 class Remove(Append):
+    """Appends `Removed`, unless the aggregate is removed already."""
+
     headers: str
 
     async def prepare(self) -> None:
         attempt = self.attempt
         attempt.session.stream.check_guard_filter(self.filter)
         step = attempt.take(self.tips, self.id, self.filter)
-        step = step or await attempt.load(self.tips, self.id, self.filter)
+        if step is None:
+            step = await attempt.load(self.tips, self.id, self.filter)
         await attempt.remove(step, self.expect, self.headers)
 
     def result(self, end: int) -> Appended:
@@ -97,7 +104,7 @@ class Remove(Append):
 
 @dataclass(slots=True)
 class _AppendChosen(Append):
-    """Appends one of natsoc's own events, or none. It may follow `Removed`."""
+    """Appends the one event of natsoc's own that `choose` gives, if any, even after `Removed`."""
 
     choose: ChooseEvent
 

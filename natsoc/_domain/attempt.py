@@ -1,4 +1,10 @@
-"""One attempt of a command: the steps that it takes on lanes, and its decisions."""
+"""One attempt of a command: the aggregates that it has loaded, and what it has decided.
+
+For each aggregate, an attempt has one `Step`, which starts from the state after the pending commits
+in that aggregate's lane. `take` gives the step at once if the cache is enough. Otherwise `load`
+waits for its turn and reads. Both also look for the call's key. `run_decide` then adds events to
+the step, and `submit.py` hands the steps to the log.
+"""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,7 +40,7 @@ Decide: TypeAlias = Callable[[S], Decision[E] | Awaitable[Decision[E]]]
 _size = attrgetter("size")
 _next_number = count().__next__
 _PLAIN_DECISIONS = (list, Event)
-"""These are told from an awaitable much more quickly than by `isawaitable`."""
+"""Testing for these types is much quicker than `isawaitable`."""
 
 
 @dataclass(slots=True)
@@ -45,34 +51,40 @@ class Attempt:
     is_execute: bool = False
     is_unit: bool = False
     number: int = field(default_factory=_next_number)
-    """It orders calls by when they began."""
+    """Orders calls by when they began. All attempts of a call have the same number."""
     caller: Caller | None = None
     """The call's place in `Turns`, once it has needed one."""
     earlier: "Mapping[str, Step] | None" = None
     """The steps of the attempt before."""
     fresh: frozenset[str] = frozenset()
-    """The lanes that this call has read, or found current. The cache is not to blame for them."""
+    """The filters of the lanes that this call has read, or found current.
+
+    A conflict on one of them is due to a rival, and not to a stale cache.
+    """
 
     steps: dict[str, Step] = field(default_factory=dict)  # by filter
     has_events: bool = False
     must_seal: bool = False
-    """Whether it has events for a store with a keyring."""
+    """Whether the attempt has events for a store with a keyring."""
     key_found_in: Step | None = None
-    """One whose lane has the key already."""
+    """The step whose aggregate already has the call's key, if any."""
     first_use: KeyedCommit | Step | None = None
-    """The commit that has it there: a stored one, or the step of a pending one."""
+    """The commit that has the key: a stored one, or the step of a pending one."""
     used_cache: bool = False
-    """Whether this process had a state of one of its aggregates already."""
+    """Whether any of the attempt's states came from the cache, wholly or in part."""
     may_be_stale: bool = False
-    """Whether a state was not read for it, or other tasks may have run since."""
+    """Whether a state was not freshly read, or other tasks may have run since the read."""
     closed: bool = False
     """Whether the `work` of a unit has ended. A task that it left running may add nothing more."""
 
     guards: "list[Step] | None" = None
-    """For what the `work` of a unit has read past the unit. They join `steps` when it has ended."""
+    """Steps for the aggregates that a unit's `work` has read directly, and not through the unit.
+
+    They join `steps` when `work` has ended.
+    """
 
     clock: Clock | None = None
-    """Once the caller's code has awaited."""
+    """Made when the caller's code first awaits."""
     _loads: int = 0  # under way
 
     @property
@@ -83,8 +95,17 @@ class Attempt:
         return self.first_use
 
     def next(self, fresh: frozenset[str]) -> "Attempt":
-        call = self.session, self.key, self.deadline, self.is_execute, self.is_unit, self.number
-        return Attempt(*call, self.caller, self.steps, fresh)
+        return Attempt(
+            self.session,
+            self.key,
+            self.deadline,
+            self.is_execute,
+            self.is_unit,
+            self.number,
+            self.caller,
+            self.steps,
+            fresh,
+        )
 
     def as_caller(self) -> Caller:
         if self.caller is None:
@@ -109,12 +130,13 @@ class Attempt:
         step = states.next_step(lane, id, view)
         if step is None or (self.key and not self._look_for_key(step, self.key)):
             return None
-        self.used_cache = self.may_be_stale = True
+        self.used_cache = True
+        self.may_be_stale = True
         self.steps[filter] = step
         return step
 
     async def load(self, states: States[S, E], id: str, filter: str, expect: object = None) -> Step:
-        """With the state that the aggregate will have once its pending commits are stored."""
+        """Return a step with the aggregate's state as it will be after its pending commits."""
         self._update_clock(more_loads=1)
         try:
             step = await self._wait_and_read(states, id, self.session.lane(filter), expect == 0)
@@ -123,7 +145,8 @@ class Attempt:
                 await self._search_for_key(step, self.key)
         finally:
             self._update_clock(more_loads=-1)
-            if self.is_unit:  # It holds a lane only while it loads, since its `work` may be slow.
+            # A unit holds a lane only while it loads, since its `work` may be slow.
+            if self.is_unit:
                 self.session.turns.release(self.as_caller(), filter)
         self.check_open()
         return self.steps.setdefault(filter, step)
@@ -140,12 +163,13 @@ class Attempt:
         return step
 
     async def load_and_guard(self, states: States[S, E], id: str, at_least: int) -> View:
-        """For a unit's `work` that reads what is stored. The unit commits only if that stays so."""
+        """Read an aggregate's stored state for a unit's `work`, and make it a guard of the unit."""
         session = self.session
         lane = session.lane(states.codec.layout.filter(id))
         self._update_clock(more_loads=1)
         try:
-            # It has reserved this lane since it lost, so the pending steps come to an end.
+            # The unit has reserved this lane since its last attempt lost, so no new steps join it
+            # and this wait ends.
             while lane.writes and self.earlier and lane.filter in self.earlier:
                 await self._wait_for_a_step(lane)
             view, deadline = await at_head(states, session, id, self.deadline, at_least=at_least)
@@ -162,21 +186,25 @@ class Attempt:
         return view
 
     def close(self) -> None:
-        """The `work` of a unit has ended."""
-        self.may_be_stale = self.closed = True
+        """Note that the `work` of a unit has ended, and add its `guards` to `steps`."""
+        self.may_be_stale = True
+        self.closed = True
         for guard in self.guards or ():
             step = self.steps.setdefault(guard.lane.filter, guard)
             if guard.is_overtaken:
                 step.changes = min(step.changes, guard.changes)
 
     def _earlier_view(self, states: States[S, E], filter: str) -> View | None:
-        step = self.earlier and self.earlier.get(filter)
+        step = self.earlier.get(filter) if self.earlier else None
         return step.view if step and step.view.owner is states else None
 
     async def _wait_and_read(
         self, states: States[S, E], id: str, lane: Lane, expects_new: bool
     ) -> Step:
-        """It holds the lane while it reads, so that the calls behind it need not read too."""
+        """Wait for the call's turn and read, until the lane can give a step.
+
+        The call holds the lane while it reads, so that the calls behind it need not read too.
+        """
         session = self.session
         caller = self.as_caller()
         read = None
@@ -188,7 +216,8 @@ class Attempt:
             if read and read.is_at_tip and not (view and view.is_at_tip):
                 view = read
             may_use = read or lane.filter in self.fresh or not states.should_ask_first(lane)
-            if may_use and (step := states.next_step(lane, id, view)):
+            step = states.next_step(lane, id, view) if may_use else None
+            if step:
                 break
             session.turns.hold(caller, lane.filter)
             if lane.is_busy:
@@ -196,11 +225,13 @@ class Attempt:
             elif not read and self._is_likely_new(states, lane, expects_new):
                 read, is_fresh = await self._read_new(states, id, lane)
             else:
-                read, is_fresh = await self._read(states, id, lane, view), True
+                read = await self._read(states, id, lane, view)
+                is_fresh = True
         if read and is_fresh and step.base is None and step.tip.sequence >= read.tip.sequence:
             self.fresh |= {lane.filter}
         else:
-            self.used_cache = self.may_be_stale = True
+            self.used_cache = True
+            self.may_be_stale = True
         return step
 
     async def _wait_for_a_step(self, lane: Lane) -> None:
@@ -215,7 +246,10 @@ class Attempt:
         return expects_new or states.are_mostly_new
 
     async def _read_new(self, states: States[S, E], id: str, lane: Lane) -> tuple[View, bool]:
-        """It asks for the count in place of the head. Also returns whether it asked anything."""
+        """Read an aggregate that is probably new, by counting its events.
+
+        Returns its view, and whether the server was asked for this call.
+        """
         session = self.session
         era = session.era
         session.stream.check_guard_filter(lane.filter)
@@ -244,11 +278,12 @@ class Attempt:
         return view
 
     def _look_for_key(self, step: Step, key: Key) -> bool:
-        """In what is at hand. Returns whether that is enough to know."""
+        """Look for the key in memory. Returns false if the stored history must be searched too."""
         if step.is_removed:  # Its keys have ended with it.
             return True
         keys = step.view.keys
-        if first := step.lane.writes.get(key.id) or keys.find(key.id):
+        first = step.lane.writes.get(key.id) or keys.find(key.id)
+        if first:
             self.key_found_in = step
             self.first_use = first
             return True
@@ -263,11 +298,16 @@ class Attempt:
             self.first_use = first
 
     async def read_commit(self, end: int) -> KeyedCommit:
-        """For a key that only the server knows. If its commit has been erased, that is empty."""
+        """Describe the commit that ends at `end`, for a repeat that only the server noticed.
+
+        If that commit has been deleted, the result has version 0 and no events.
+        """
         record = await self.session.record_at(end, self.deadline, end)
-        version = record and stored_version(record)
-        stamp = record and read_stamp(record)
-        return KeyedCommit(version or 0, stamp.size if stamp and version else 0, end)
+        version = stored_version(record) if record else None
+        if not record or not version:
+            return KeyedCommit(0, 0, end)
+        stamp = read_stamp(record)
+        return KeyedCommit(version, stamp.size if stamp else 0, end)
 
     # Deciding
 
@@ -321,13 +361,19 @@ class Attempt:
     async def draft_own_event(
         self, step: Step, event: Event, headers: str, *, removes: bool
     ) -> Draft:
-        """natsoc's events lack the layout's attributes, and a stream may take only some values."""
+        """Encode `Removed` or `Erased`.
+
+        These events lack the attributes that a layout may put in a subject, and the stream may
+        accept only some values there. So the draft takes those of the aggregate's newest event.
+        """
         codec: Codec[Any] = step.view.owner.codec
         draft = codec.encode(step.view.id, event, headers, removes=removes)
         if not codec.layout.attributes:
             return draft
-        if earlier := step.drafts or (step.base and step.base.drafts):
-            other = earlier[-1].subject
+        if step.drafts:
+            other = step.drafts[-1].subject
+        elif step.base and step.base.drafts:
+            other = step.base.drafts[-1].subject
         else:
             _, newest = await self.session.head(step.lane.filter, self.deadline)
             self.check_open()
@@ -345,7 +391,7 @@ class Attempt:
     # The clock
 
     async def with_clock_stopped(self, callers_code: Awaitable[T]) -> T:
-        """The time that the caller's own code takes does not count, but that of its loads does."""
+        """Await the caller's code. Only the time of its loads counts against the timeout."""
         if self.clock is None:
             self.clock = Clock()
         if self.clock.in_callers_code:
@@ -360,8 +406,10 @@ class Attempt:
 
     def _update_clock(self, more_loads: int = 0) -> None:
         self._loads += more_loads
-        if self.clock and (pause := self.clock.update(self._loads)):
-            self.deadline = self.deadline.later(pause)
+        if self.clock:
+            pause = self.clock.update(self._loads)
+            if pause:
+                self.deadline = self.deadline.later(pause)
 
 
 def check_command(decide: object, expect: int | Expect | None = None) -> None:

@@ -6,7 +6,10 @@ from time import monotonic
 
 @dataclass(slots=True)
 class Clock:
-    """It is stopped while the caller's code runs, except while that waits for a load."""
+    """A command's clock, which stops while the caller's code runs.
+
+    It goes on while that code waits for a load, since a load is natsoc's own work.
+    """
 
     in_callers_code: bool = False
     stopped: float = 0.0
@@ -14,7 +17,10 @@ class Clock:
     _stopped_at: float | None = None
 
     def update(self, loads: int) -> float:
-        """After a change. Returns the length of the pause that has just ended, if one has."""
+        """Call this whenever `in_callers_code` or the number of `loads` under way has changed.
+
+        Returns how many seconds the clock has been stopped since the previous call.
+        """
         now = monotonic()
         pause = 0.0 if self._stopped_at is None else now - self._stopped_at
         self.stopped += pause

@@ -1,4 +1,9 @@
-"""A store's events, to messages and back."""
+"""Turning a store's events into messages, and stored messages back into events.
+
+`encode` makes a `Draft` of an event, and refuses an event that would not read back as it is. A read
+calls `unseal` once for many records, to decrypt their personal values, and then `decode` for each
+record.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -34,6 +39,7 @@ from natsoc._log.session import Session
 from natsoc._time import Deadline
 
 _HEADER_ALLOWANCE = 800
+"""Bytes allowed for the headers that a draft gets only when it is committed."""
 
 
 @dataclass(slots=True)
@@ -43,19 +49,21 @@ class Draft:
     subject: str
     data: bytes
     lines: str
-    """Its headers."""
+    """Its headers, as the lines that are sent."""
     event: Any
-    """As a later load will read it, and shared with no caller."""
+    """The event as a later load will read it. No caller has this object."""
     size: int
     """About how many bytes it will take, with its headers."""
     split: Split | None
-    """If it has marked fields. `data` then has their replacements."""
+    """The event's personal values, if it has any. `data` then has their replacements."""
     zones: Zones | None
     is_removal: bool = False
     """Whether it is a `Removed`, or an `Erased` after that. No state is folded from it."""
 
 
 class Codec(Generic[E]):
+    """Knows one store's event classes, and the name, subject and headers of each event."""
+
     def __init__(
         self,
         store: str,
@@ -82,9 +90,11 @@ class Codec(Generic[E]):
         self.tenancy = Tenancy(store, layout)
         self._own_headers = own_headers
         self._tenant_line = layout.tenant_filter.line if layout.tenant_filter else ""
+        """The header line of a `per_tenant` store. It is made once, since every event needs it."""
         self._type_header = type_header or (None if layout.has_type else TYPE)
         self._type_needle = headers.needle(self._type_header) if self._type_header else None
         self._payloads: dict[type[Event], Payload[Any]] = {}
+        # By stored name or alias. An ignored name has `None`.
         self.by_name: dict[str, Payload[Any] | None] = dict.fromkeys(ignored)
         self.marked = MarkedFields(
             store, layout, self.by_name, self.name_of, has_keyring=keys is not None
@@ -94,7 +104,7 @@ class Codec(Generic[E]):
             erasures = Erasures(layout, self.erasure_in)
             self.sealing = Sealing(store, layout, keys, erasures, self.marked.keyless.marks)
         self.removed: type[Removed] | None = None
-        """The class that its aggregates are removed by, if it lists one."""
+        """`Removed` or its subclass, if the store lists one."""
         for cls in union_members(events):
             self._add(cls)
         if keys and Erased not in self._payloads:
@@ -111,7 +121,8 @@ class Codec(Generic[E]):
         check_revision(cls)
         payload = self._payloads.setdefault(cls, Payload(cls, quotes_values=not self.sealing))
         for name in (cls.__event_name__, *cls.__event_aliases__):
-            if (other := self.by_name.setdefault(name, payload)) is not payload:
+            other = self.by_name.setdefault(name, payload)
+            if other is not payload:
                 uses = f"{_full_name(cls)}, and {_full_name(other.cls) if other else 'ignore'}"
                 cure = "take it out of ignore"
                 if other and Removed in (cls, other.cls):
@@ -124,9 +135,12 @@ class Codec(Generic[E]):
         self.layout.check_name(cls.__event_name__)
         if issubclass(cls, Removed):
             self._add_removed(cls)
-        for attribute in () if _is_own_event(cls) else self.layout.attributes.values():
-            if attribute not in cls.model_fields and not hasattr(cls, attribute):
-                raise InvalidInput(f"{cls.__name__} has no attribute {attribute} for the layout")
+        if not _is_own_event(cls):
+            for attribute in self.layout.attributes.values():
+                if attribute not in cls.model_fields and not hasattr(cls, attribute):
+                    raise InvalidInput(
+                        f"{cls.__name__} has no attribute {attribute} for the layout"
+                    )
         # A class with forward references that are not defined yet is checked at its first use.
         if cls.__pydantic_complete__ or cls.model_rebuild(raise_errors=False):
             self.marked.marks_of(cls)
@@ -141,56 +155,64 @@ class Codec(Generic[E]):
 
     @property
     def classes(self) -> dict[str, type[Event] | None]:
-        """By stored name; `None` for one that is ignored."""
+        """The event class for each stored name; `None` for a name that is ignored."""
         return {name: payload.cls if payload else None for name, payload in self.by_name.items()}
 
     async def check_found(
         self, session: Session, id: str, head: Record | None, deadline: Deadline
     ) -> None:
-        """Raise if the aggregate, whose newest event that is, may have its history elsewhere."""
+        """Raise if the aggregate may have events under subjects that its filter does not match.
+
+        `head` is the newest event that the filter does match.
+        """
         if head is None:
             await self.check_new(session, id, deadline)
         elif self.tenancy.is_in_doubt(session, head):
             await self.tenancy.check(session, deadline)
 
     async def check_new(self, session: Session, id: str, deadline: Deadline) -> None:
-        """For an aggregate that has no events. Another writer may have spelt its id otherwise."""
+        """Raise if an aggregate only seems to have no events.
+
+        That happens if the store's `per_tenant` was changed, or if another writer escapes ids
+        differently.
+        """
         await self.tenancy.check(session, deadline)
         filter = self.layout.raw_filter(id)
         if filter and not await session.is_empty(filter, deadline):
             raise unescaped_id(filter)
 
     def encode(self, id: str, event: E, given: str, *, removes: bool = False) -> Draft:
-        """`given` has the lines of the headers that come from the call, and not from the event."""
+        """`given` has the header lines that come from the call, such as its metadata."""
         cls = type(event)
         if cls is self.removed and not removes:
             raise InvalidInput(
                 f"{cls.__name__} cannot be stored like other events; call store.remove or "
                 "unit.remove"
             )
-        if (payload := self._payloads.get(cls)) is None:
+        payload = self._payloads.get(cls)
+        if payload is None:
             known = " | ".join(sorted(member.__name__ for member in self._payloads))
             raise InvalidInput(f"{cls.__name__} is not an event of store {self.store}: {known}")
-        data, again, named = payload.write(event)
+        data, as_read, named_zones = payload.write(event)
         shown: Any = event
         size = len(data) + _HEADER_ALLOWANCE
         personal = None
         if cls not in self.marked.unmarked:
-            personal = self.marked.split(payload, id, again, data, bool(named))
+            personal = self.marked.split(payload, id, as_read, data, bool(named_zones))
         if personal:
             data = personal.data
             shown = personal.shown
             size += personal.size
         name = payload.name
-        fields = (
-            self._check_own_headers(self._own_headers(shown), name) if self._own_headers else {}
-        )
+        fields = {}
+        if self._own_headers:
+            fields = self._check_own_headers(self._own_headers(shown), name)
         if self._type_header:
             fields[self._type_header] = name
         if personal:
             fields |= personal.headers
-        elif named:
-            fields[zones.ZONES] = zones.header_value(named)
+        elif named_zones:
+            fields[zones.ZONES] = zones.header_value(named_zones)
         if personal and personal.secrets:
             fields[REVISION] = f"{payload.revision}{ENCRYPTED}"
         elif payload.revision > 1:
@@ -202,7 +224,7 @@ class Codec(Generic[E]):
         if lines:
             size += len(lines.encode())
         subject = self.layout.subject(id, name, None if removes or cls is Erased else shown)
-        return Draft(subject, data, lines, again, size, personal, named, removes)
+        return Draft(subject, data, lines, as_read, size, personal, named_zones, removes)
 
     def new_removal(self) -> E:
         if self.removed is None:
@@ -213,10 +235,13 @@ class Codec(Generic[E]):
         return cast("E", self.removed())
 
     def read_again(self, draft: Draft) -> Draft:
-        """With an event of its own, which no other repository's `evolve` has had."""
-        cls, data = type(draft.event), draft.split.whole if draft.split else draft.data
+        """Copy a draft with a new event object, which no other repository's `evolve` has had."""
+        cls = type(draft.event)
+        data = draft.split.whole if draft.split else draft.data
         event = self._payloads[cls].read(data, cls.__event_revision__)
-        return replace(draft, event=with_zones(event, draft.zones) if draft.zones else event)
+        if draft.zones:
+            event = with_zones(event, draft.zones)
+        return replace(draft, event=event)
 
     def _check_own_headers(self, given: Mapping[str, str], name: str) -> dict[str, str]:
         fields = headers.application_headers(given)
@@ -229,9 +254,11 @@ class Codec(Generic[E]):
         return fields
 
     def name_of(self, record: Record) -> str | None:
-        """The name that it was stored under, if anything gives one."""
-        if self._type_needle and (named := find_header_in_any_case(record, self._type_needle)):
-            return named.decode(errors="replace")
+        """The event's stored name, from its type header or else its subject."""
+        if self._type_needle:
+            named = find_header_in_any_case(record, self._type_needle)
+            if named:
+                return named.decode(errors="replace")
         return self.layout.type_in(record.subject, self.by_name)
 
     async def unseal(
@@ -242,13 +269,16 @@ class Codec(Generic[E]):
         *,
         to_head: bool = False,
     ) -> Mapping[int, Secrets]:
-        """By sequence, what `decode` needs of the keyring. See `Sealing.unseal`."""
+        """Decrypt the records' personal values for `decode`, by sequence. See `Sealing.unseal`."""
         if not self.sealing:
             return NO_SECRETS
         return await self.sealing.unseal(session, records, deadline, to_head=to_head)
 
     def erasure_in(self, record: Record) -> Erased | None:
-        """`None` also for a damaged one, which fails where it is read as an event."""
+        """The `Erased` event in a record, or `None` if the record has another event.
+
+        A damaged `Erased` also gives `None`. It raises later, when it is read as an event.
+        """
         try:
             event = self.decode(record) if self.name_of(record) == Erased.__event_name__ else None
         except DecodeError:
@@ -256,10 +286,12 @@ class Codec(Generic[E]):
         return event if isinstance(event, Erased) else None
 
     def decode(self, record: Record, secrets: Secrets | None = None) -> E | None:
-        """`None` for an event whose name is ignored."""
-        if (name := self.name_of(record)) is None:
+        """The event in a record, or `None` if its name is ignored. Raises `DecodeError`."""
+        name = self.name_of(record)
+        if name is None:
             raise undecodable(record, "nothing names its type; check layout and type_header")
-        if (payload := self.by_name.get(name)) is None:
+        payload = self.by_name.get(name)
+        if payload is None:
             if name in self.by_name:
                 return None
             raise undecodable(record, f"its name {name!r:.80} is unknown; {self.cure_for(name)}")
@@ -276,8 +308,10 @@ class Codec(Generic[E]):
             if secrets:
                 return cast("E", self.marked.read(payload, record, revision, secrets))
             event: E = payload.read(data, revision)
-            if payload.may_have_times and (named := zones.stored_zones(record)):
-                event = with_zones(event, named)
+            if payload.may_have_times:
+                named_zones = zones.stored_zones(record)
+                if named_zones:
+                    event = with_zones(event, named_zones)
         except Changed as error:
             raise undecodable(record, str(error)) from error
         except Exception as error:

@@ -1,4 +1,13 @@
-"""The one command loop. `append`, `execute` and `atomically` each supply its steps."""
+"""The one command loop. `append`, `execute` and `atomically` each subclass `Command`.
+
+Each attempt loads and decides, in `prepare`. If that gives events, they are committed under the
+guards of the loaded aggregates. If it gives a refusal or no events, a check makes sure that the
+loaded states were current, since no guard shows it. When an aggregate has changed meanwhile,
+`Retries` decides whether another attempt follows.
+
+A call that ends with no write first looks for its key: if an earlier call stored it, this one is a
+duplicate, whatever it decided.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -18,9 +27,11 @@ R = TypeVar("R")
 
 @dataclass(slots=True)
 class Command(ABC, Generic[R]):
+    """One call that writes, through all its attempts."""
+
     attempt: Attempt  # the present one
     scope: str
-    """Of the key: the aggregate, or for a unit the whole stream."""
+    """Where the key must be unique: in the aggregate, or for a unit in the whole stream."""
     max_attempts: int | None
     expect: int | Expect | None
     began: float = field(init=False)
@@ -66,7 +77,8 @@ class Command(ABC, Generic[R]):
                 else:
                     return await self._end_without_write(refusal)
 
-                retries = retries or Retries(self.max_attempts, isinstance(self.expect, int))
+                if retries is None:
+                    retries = Retries(self.max_attempts, isinstance(self.expect, int))
                 if not retries.allow(attempt, failure, is_check):
                     self._leave()
                     refusal = await self._last_word(retries, failure, is_check, refusal)
@@ -77,10 +89,12 @@ class Command(ABC, Generic[R]):
                 self._leave()
 
     def _leave(self) -> None:
+        """Give up the call's place in the queues of its aggregates."""
         if caller := self.attempt.caller:
             self.attempt.session.turns.leave(caller)
 
     async def _prepare_refusal(self) -> None:
+        """Before refusing, make sure that no earlier write under the key is still on its way."""
         attempt = self.attempt
         assert attempt.key
         if await attempt.session.refusals.prepare(attempt.key, self.began, attempt.deadline):
@@ -101,7 +115,8 @@ class Command(ABC, Generic[R]):
         if self.attempt.key and not was_check:
             await self._prepare_refusal()
         version = (await self.read_again(lost)).version  # Its new events may have the key.
-        # The state of one aggregate was current when it was read. A unit's may never all have been.
+        # A single aggregate's state was current when it was read, so the answer stands. A unit's
+        # states may never have been current all at once.
         if was_check and not self.attempt.is_unit:
             return refusal
         if isinstance(self.expect, int) and self.expect != version:
@@ -110,7 +125,7 @@ class Command(ABC, Generic[R]):
         return retries.exhausted(lost, version, self.is_append)
 
     async def _end_without_write(self, error: Exception | None) -> R:
-        """As a duplicate, with the error, or with nothing to store: in that order."""
+        """End as a duplicate if the key is stored, or else with `error`, or else as a no-op."""
         self._leave()
         if end := await self.find_duplicate():
             self.attempt.session.note_write(end)
@@ -132,14 +147,17 @@ class Command(ABC, Generic[R]):
 
     @abstractmethod
     def result(self, end: int) -> R:
-        """`end` is the last sequence of the commit, or 0 if there was nothing to store."""
+        """The call's result. `end` is its commit's last sequence, or 0 if it stored nothing."""
 
     @abstractmethod
     async def duplicate(self, end: int) -> R:
         """The result of a repeat, whose key's first commit ends at `end`."""
 
     def denies_key(self, error: Exception | None) -> bool:
-        """Whether this end with no write also says that no earlier call under its key has one."""
+        """Whether ending with `error` tells the caller that nothing is stored under its key.
+
+        A refusal or a no-op does. A failure such as `Unavailable` does not.
+        """
         is_refusal = isinstance(error, Conflict | InvalidInput | Taken)
         return is_refusal or not isinstance(error, NatsocError)
 

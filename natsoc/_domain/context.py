@@ -26,7 +26,11 @@ _THREAD_POOLS = ("anyio.", "concurrent.futures.")
 
 
 class Context(NamedTuple):
-    """Most handlers write nothing, so the ids of `cause` are read only for a write."""
+    """The values of the present `context`.
+
+    `cause` is kept as a record, and its ids are parsed only for a write, since most handlers write
+    nothing.
+    """
 
     cause: Record | None = None
     correlation_id: str | None = None
@@ -39,12 +43,13 @@ current_context = ContextVar("natsoc context", default=NO_CONTEXT)
 
 
 def handling(event: Recorded[Event]) -> Context:
+    """The context in which a handler gets `event`."""
     fields = event._record, None, NO_CONTEXT.metadata, event.tenant
-    return tuple.__new__(Context, fields)  # half the cost of a call
+    return tuple.__new__(Context, fields)  # This costs half as much as calling the class.
 
 
 def current_tenant() -> str | None:
-    """The tenant of the present `context`, if it has one."""
+    """Return the tenant of the present `context`, or `None` if it has none."""
     return current_context.get().tenant
 
 
@@ -56,14 +61,19 @@ def context(
     caused_by: Recorded[Event] | None = None,
     metadata: Mapping[str, Any] | None = None,
 ) -> Iterator[None]:
-    """Applies to every event that is written inside the block, and in tasks started there.
+    """Set the tenant, ids and metadata for calls in the block, and in tasks started there.
 
-    `tenant` says whose aggregates the calls on `per_tenant` stores read and write; `None` is
-    nobody's. `caused_by` makes that event the causation, and passes on any tenant that it has, and
-    its correlation id or else its own id. An inner context lies over an outer one, and a call's
-    `metadata` over both.
+    `tenant` says whose aggregates the calls on `per_tenant` stores read and write. `None` means no
+    tenant.
+
+    `correlation_id` and `metadata` are stored with every event that is written. `caused_by` records
+    an event as their cause. It also passes on that event's tenant, if it has one, and its
+    correlation id, or else its `event_id`.
+
+    An inner context overrides an outer one, and a call's own `metadata` overrides both.
     """
-    inner = outer = current_context.get()
+    outer = current_context.get()
+    inner = outer
     if caused_by is not None:
         if not isinstance(caused_by, Recorded):
             raise InvalidInput(f"caused_by takes a Recorded event, not {type(caused_by).__name__}")
@@ -99,7 +109,10 @@ def context(
 
 
 def _is_entered_for_another_thread() -> bool:
-    """A thread pool runs each job in a copy of the context, and drops that when the job yields."""
+    """Whether a thread pool is running a generator that enters the context and then yields.
+
+    The pool runs each job in a copy of the context variables, and drops that copy at the yield.
+    """
     for frame, _ in walk_stack(sys._getframe(1)):
         module = _module_of(frame)
         if module != "contextlib" and not frame.f_code.co_flags & CO_GENERATOR:
@@ -108,9 +121,11 @@ def _is_entered_for_another_thread() -> bool:
 
 
 def _is_entered_by_async_generator() -> bool:
-    """It shares its consumer's context, which keeps what was set in it if the loop ends early.
+    """Whether the code that enters the context is an async generator.
 
-    One that `contextlib` runs is always ended, so there the code that uses it counts.
+    Such a generator shares its consumer's context variables, and leaves them set if the consumer's
+    loop ends early. A generator that `contextlib` runs is always finished, so in that case the code
+    that uses the context manager is what counts.
     """
     for frame, caller in pairwise(frame for frame, _ in walk_stack(sys._getframe(1))):
         flags = frame.f_code.co_flags
@@ -127,8 +142,9 @@ def _module_of(frame: FrameType) -> str:
 
 
 def event_headers(metadata: Mapping[str, Any] | None) -> str:
-    """As lines, for the events of a call that is made now with this `metadata`."""
+    """The header lines that the present context and a call's `metadata` give to its events."""
     context = current_context.get()
+    # The next test covers this case too. This one is quicker, and most writes end here.
     if metadata is None and context is NO_CONTEXT:
         return ""
     cause, correlation_id, shared, _ = context

@@ -21,16 +21,19 @@ from natsoc._format.tokens import Position
 
 
 class Event(BaseModel):
-    """A fact, stored as its plain JSON under the class's name.
+    """The base class of events. An event is stored as its plain JSON, under its class's name.
 
-    Class arguments: `name` to store it under another, `aliases` for names that it had before,
-    `revision` (1 at first), raised whenever `upcast` is needed to read older data, and `dropped`
-    for the stored fields that it no longer reads.
+    A subclass takes these class arguments:
 
-    Its constructor refuses an unknown keyword. An event that JSON would change is refused as it is
-    written: one with a `SecretStr`, an excluded field, an infinite float, a tuple in an `Any`
-    field, or a validator that changes its value each time. A time keeps its `ZoneInfo`, and a
-    `Decimal` every digit, also of another writer's JSON number.
+    - `name` stores the event under another name than the class's.
+    - `aliases` are the names that it was stored under before.
+    - `revision` is 1 at first. Raise it whenever `upcast` is needed to read older data.
+    - `dropped` lists the stored fields that the class no longer reads.
+
+    The constructor refuses an unknown keyword. A write refuses an event that JSON would change: one
+    with a `SecretStr`, an excluded field, an infinite float, a tuple in an `Any` field, or a
+    validator that changes its value each time. A time keeps its `ZoneInfo`. A `Decimal` keeps every
+    digit, even if another writer stored it as a JSON number.
     """
 
     model_config = ConfigDict(frozen=True)
@@ -42,7 +45,8 @@ class Event(BaseModel):
     __event_states_revision__: ClassVar[bool] = False
     __event_keywords__: ClassVar[set[str]] = set()
 
-    if not TYPE_CHECKING:  # which would let it take any arguments
+    # A type checker that saw this `__init__` would accept any arguments for an event.
+    if not TYPE_CHECKING:
 
         def __init__(self, /, **keywords: Any) -> None:
             __tracebackhide__ = True
@@ -54,7 +58,7 @@ class Event(BaseModel):
             else:  # As `BaseModel` does, without the cost of another call.
                 cls.__pydantic_validator__.validate_python(keywords, self_instance=self)
 
-        # With this mark, pydantic reads data without calling it.
+        # With this mark, pydantic does not call `__init__` when it reads stored data.
         __init__.__pydantic_base_init__ = True
 
     def __init_subclass__(
@@ -89,27 +93,34 @@ class Event(BaseModel):
 
     @classmethod
     def upcast(cls, data: dict[str, Any], revision: int) -> dict[str, Any]:
-        """Turn data stored at an older `revision` into today's, in one step.
+        """Override this to turn `data` that was stored at an older `revision` into today's form.
 
-        An event from another writer counts as revision 1, so its data may already be today's.
+        It is called once for an event, however many revisions lie between. An event from another
+        writer counts as revision 1, so its data may already be in today's form.
         """
         return data
 
 
 def _unchecked(cls: type[Event], /, *arguments: Any, **keywords: Any) -> Event:
+    """Build an event without checking its keywords."""
     event = object.__new__(cls)
     super(Event, event).__init__(*arguments, **keywords)
     return event
 
 
 def _adapt_to_own_init(cls: Any) -> None:
-    """pydantic reads such a class by calling it, with unknown members too."""
+    """Make the check of keywords work for a class that has an `__init__` of its own.
+
+    pydantic reads such a class by calling that `__init__` with every stored member. A read must not
+    refuse the unknown ones.
+    """
     validator: Any = classmethod(read_leniently)
     cls._read_leniently = model_validator(mode="wrap")(validator)
     if cls.__init__ is not Event.__init__:
         return
 
-    # The `__init__` is that of a base after `Event`, whose own would hide it from pydantic.
+    # The class inherits its `__init__` from a base that comes after `Event`. `Event.__init__` would
+    # hide that method from pydantic, so the class gets one that calls it.
     @wraps(own_inits(cls)[0])
     def init(self: Event, /, *arguments: Any, **keywords: Any) -> None:
         kind = type(self)
@@ -130,7 +141,7 @@ def _names(argument: str, names: Sequence[str]) -> tuple[str, ...]:
 
 
 def check_revision(cls: type[Event]) -> None:
-    """At revision 1, which a subclass has unless it says otherwise, `upcast` is never called."""
+    """Refuse an `upcast` that would never be called, because its class states no revision."""
     has_upcast = next(base for base in cls.__mro__ if "upcast" in vars(base)) is not Event
     if has_upcast and not cls.__event_states_revision__:
         raise InvalidInput(
@@ -144,26 +155,29 @@ E_co = TypeVar("E_co", bound=Event, covariant=True)
 
 
 def as_list(events: Iterable[E] | E | None) -> list[E]:
-    """What a decision returned. A model is itself iterable, so it is told apart first."""
+    """The events that `decide` returned, or that `append` was given, as a new list."""
     if type(events) is list:
         return events.copy()
     if events is None:
         return []
-    if isinstance(events, Event):
+    if isinstance(events, Event):  # A model is iterable too, so this test comes first.
         return [events]
     if not isinstance(events, Iterable) or isinstance(
         events, str | bytes | Mapping | Set | BaseModel
     ):
-        found = f"{events.__name__} itself; call it" if hasattr(events, "__name__") else None
-        raise InvalidInput(f"expected a list of events, not {found or type(events).__name__}")
+        found = type(events).__name__
+        if hasattr(events, "__name__"):
+            found = f"{events.__name__} itself; call it"
+        raise InvalidInput(f"expected a list of events, not {found}")
     return list(events)
 
 
 class Recorded(Generic[E_co]):
     """A stored event, `data`, with where and when it was stored.
 
-    `tenant` is `None` in a shared store. In a projection or a feed, `version` is `None` if the
-    event's writer stored none.
+    `store`, `tenant` and `aggregate_id` name its aggregate; `tenant` is `None` in a shared store.
+    `version` is the aggregate's version after this event. In a projection or a feed, it is `None`
+    if the event's writer stored no version.
     """
 
     __slots__ = ("_data", "_record", "aggregate_id", "store", "tenant", "version")
@@ -182,43 +196,47 @@ class Recorded(Generic[E_co]):
 
     @property
     def data(self) -> E_co:
+        """The event itself."""
         return self._data
 
     @property
     def event_id(self) -> str:
-        """Unique, and kept when the event is copied to another stream."""
+        """A unique id, which stays the same when the event is copied to another stream."""
         return event_id(self._record)
 
     @property
     def correlation_id(self) -> str | None:
-        """The request that it belongs to, if it was written in a `context`."""
+        """The id of the request that the event belongs to, if its `context` gave one."""
         return stored_correlation(self._record)
 
     @property
     def causation_id(self) -> str | None:
-        """The `event_id` of the event that caused it, if one did."""
+        """The `event_id` of the event that caused this one, or `None`."""
         return stored_causation(self._record)
 
     @property
     def position(self) -> Position:
+        """The event's place in the log."""
         return self._record.position
 
     @property
     def time(self) -> datetime:
-        """When it was first stored, by the server's clock, in UTC."""
+        """When the event was first stored, by the server's clock, in UTC."""
         return self._record.time
 
     @property
     def subject(self) -> str:
+        """The NATS subject that the event is stored under."""
         return self._record.subject
 
     @property
     def headers(self) -> dict[str, str]:
-        """Those that are not reserved for the server or natsoc."""
+        """The message's headers, without those that are reserved for the server or natsoc."""
         return self._record.headers
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """The `metadata` of the call that wrote the event, merged with that of its `context`."""
         return stored_metadata(self._record)
 
     def __eq__(self, other: object) -> bool:
@@ -230,7 +248,5 @@ class Recorded(Generic[E_co]):
         return hash(self._record)
 
     def __repr__(self) -> str:
-        where = (
-            f"{self.store} {quoted(full_id(self.tenant, self.aggregate_id))} version {self.version}"
-        )
-        return f"<Recorded {where}: {self._data!r}>"
+        id = quoted(full_id(self.tenant, self.aggregate_id))
+        return f"<Recorded {self.store} {id} version {self.version}: {self._data!r}>"

@@ -8,6 +8,8 @@ from natsoc._format.tenants import own_id, quoted
 
 
 class Expect(Enum):
+    """The type of `ANY` and `EXISTS`, which `expect=` takes in place of a version."""
+
     ANY = "ANY"
     EXISTS = "EXISTS"
 
@@ -24,9 +26,11 @@ EXISTS: Final = Expect.EXISTS
 def check_version(
     store: str, id: str, filter: str, expect: int | Expect | None, version: int
 ) -> None:
-    if expect is None or expect is ANY or (version > 0 if expect is EXISTS else version == expect):
+    if expect is None or expect is ANY:
         return
-    raise wrong_version(store, id, filter, expect, version)
+    holds = version > 0 if expect is EXISTS else version == expect
+    if not holds:
+        raise wrong_version(store, id, filter, expect, version)
 
 
 def wrong_version(

@@ -18,9 +18,9 @@ from natsoc._log.session import Feed, Session
 
 
 class Unsealer:
-    """Decrypts the pages of a store's feeds together, so that their keys come in bulk.
+    """Decrypts the pages of all a store's feeds together, so that their keys are read in bulk.
 
-    Pages gather while the group before them is read.
+    One group of pages is decrypted at a time. The pages that arrive meanwhile form the next group.
     """
 
     def __init__(self, codec: Codec[Any], session: Session) -> None:
@@ -45,7 +45,8 @@ class Unsealer:
         return {each.sequence: found[each.sequence] for each in page if each.sequence in found}
 
     async def _read(self) -> Mapping[int, Secrets]:
-        await asyncio.sleep(0)  # With an eager task factory, not even the first page is in yet.
+        # An eager task factory starts this task before even the first page has been gathered.
+        await asyncio.sleep(0)
         async with self._reading:
             records = [record for _, record in sorted(self._gathered.items())]
             self._gathered = {}
@@ -54,7 +55,10 @@ class Unsealer:
 
 
 class EventFeed(Generic[E]):
-    """From `EventStore.follow`: like a `Feed`, but of events."""
+    """The events of `EventStore.follow`. Enter it with `async with`, then use `async for`.
+
+    It is like a `Feed`, but gives each event as a `Recorded`.
+    """
 
     def __init__(
         self,
@@ -72,7 +76,7 @@ class EventFeed(Generic[E]):
         self._filter = _filter
         self._id = _id
         self._to_skip = _after_version
-        """How many of the feed's records are not above that version."""
+        """How many records the feed must still skip to get past `after_version`."""
         self._codec = _codec
         self._unsealer = _unsealer
         self._session = _unsealer.session
@@ -116,7 +120,9 @@ class EventFeed(Generic[E]):
             record = await anext(self._feed)
             if self._to_skip:
                 self._to_skip -= 1
-            elif (event := codec.decode(record, self._secrets.get(record.sequence))) is not None:
+                continue
+            event = codec.decode(record, self._secrets.get(record.sequence))
+            if event is not None:
                 id = codec.layout.id_in(record.subject)
                 return Recorded(record, event, codec.store, id, stored_version(record))
 

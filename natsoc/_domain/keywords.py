@@ -1,4 +1,10 @@
-"""Refusing a keyword that an event's constructor would pass over."""
+"""Refusing a keyword that an event's constructor would silently drop.
+
+pydantic ignores unknown keywords, so a misspelt optional field would be lost without a word. A
+keyword is accepted if the class declares it. A model validator can also use one that is not
+declared, so for such a class the event is built with and without the keyword, to see whether it
+makes a difference.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -18,7 +24,7 @@ Build = Callable[..., BaseModel]
 
 
 def read_leniently(cls: type[BaseModel], data: Any, validate: Callable[[Any], Any]) -> Any:
-    """A validator for a class with its own `__init__`, to which pydantic gives what it reads."""
+    """A validator that turns the check off while pydantic reads through a class's `__init__`."""
     token = _is_reading.set(True)
     try:
         return validate(data)
@@ -27,7 +33,7 @@ def read_leniently(cls: type[BaseModel], data: Any, validate: Callable[[Any], An
 
 
 def own_inits(cls: type[BaseModel]) -> list[Callable[..., None]]:
-    """The `__init__` methods that the application has given it."""
+    """The `__init__` methods that the application has written for the class and its bases."""
     bases = cls.__mro__[: cls.__mro__.index(BaseModel)]
     inits = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
     return [init for init in inits if not hasattr(init, "__pydantic_base_init__")]
@@ -36,8 +42,11 @@ def own_inits(cls: type[BaseModel]) -> list[Callable[..., None]]:
 def check_keywords(
     cls: type[BaseModel], known: set[str], keywords: Mapping[str, Any], build: Build
 ) -> None:
-    """`known` has those that the class is known to use. Any others that it uses are added."""
-    # At that depth is the constructor's caller, whose local names may be the missing ones.
+    """Raise for a keyword that the class does not use.
+
+    `known` is the class's own set of accepted keywords, which this function fills.
+    """
+    # Four frames up is the constructor's caller, whose locals may resolve a forward reference.
     if cls.model_rebuild(raise_errors=False, _parent_namespace_depth=4) is False:
         return  # pydantic says what is undefined.
     if cls.model_config.get("extra") in ("allow", "forbid"):
@@ -55,7 +64,10 @@ def check_keywords(
 
 
 def _declared(cls: type[BaseModel]) -> set[str]:
-    """Computed fields count, so that an event can be made from another's `model_dump()`."""
+    """The names of the class's fields, their aliases, and the parameters of its own `__init__`.
+
+    Computed fields count too, so that an event can be made from another's `model_dump()`.
+    """
     names: set[str] = set()
     for name, computed in cls.model_computed_fields.items():
         names.update([name, computed.alias or name])
@@ -80,7 +92,11 @@ class _Watched(str):
 
 
 def _is_used(cls: type[BaseModel], name: str, keywords: Mapping[str, Any], build: Build) -> bool:
-    """Code that sees all keywords can look one up by its name, or go through them all."""
+    """Whether a model validator uses the keyword `name`.
+
+    A validator can look the keyword up by name, which `_Watched` notices. Or it can go through all
+    keywords, and then the event differs without this one.
+    """
     validators = cls.__pydantic_decorators__
     if not (validators.model_validators or validators.root_validators):
         return False
@@ -93,12 +109,13 @@ def _is_used(cls: type[BaseModel], name: str, keywords: Mapping[str, Any], build
     again = _given_fields(build, others)
     if given is None or without is None or again is None:
         return (given is None) != (without is None)
+    # A field that differs between two equal calls, such as a time, proves nothing.
     steady = [field for field in without if without[field] == again.get(field)]
     return given.keys() != without.keys() or any(given[each] != without[each] for each in steady)
 
 
 def _given_fields(build: Build, keywords: Mapping[str, Any]) -> dict[str, Any] | None:
-    """`None` if it cannot be made."""
+    """The fields that these keywords set, or `None` if no event can be made from them."""
     try:
         event = build(**{name: _spare(value) for name, value in keywords.items()})
     except Exception:
@@ -107,7 +124,7 @@ def _given_fields(build: Build, keywords: Mapping[str, Any]) -> dict[str, Any] |
 
 
 def _spare(value: Any) -> Any:
-    """An experiment must not use up or change what the real event is made from."""
+    """A copy for a trial, which must not use up or change what the real event is made from."""
     if isinstance(value, Iterator):
         return iter(())
     try:

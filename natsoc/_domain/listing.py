@@ -12,19 +12,25 @@ _AT_ONCE = 256
 
 
 async def list_ids(codec: Codec[Any], session: Session, tenant: str | None) -> AsyncIterator[str]:
-    """The full id of each that is not removed: of one tenant, or with `None` of all."""
+    """Yield the full id of each aggregate that is not removed.
+
+    They are the aggregates of one `tenant`, or with `None` those of the whole store.
+    """
     layout = codec.layout
     filter = layout.filter_of_tenant(tenant)
     await session.check_filter(filter, session.deadline())
     await codec.tenancy.check(session, session.deadline())
-    removed = codec.removed
-    removals = layout.filter_of_type(removed.__event_name__, tenant) if removed else None
-    # A scan costs the server time that grows with the stream, and so with all other tenants.
-    asks_each = tenant is not None and layout.has_type
-    may_be_removal = matcher([removals]) if removals and asks_each else None
+    removal_filter = None
+    if codec.removed:
+        removal_filter = layout.filter_of_type(codec.removed.__event_name__, tenant)
+    # A scan for removals costs the server time that grows with the stream, and so with all other
+    # tenants. For one tenant it is quicker to ask for each subject that may have a removal.
+    may_be_removal = None
+    if removal_filter and tenant is not None and layout.has_type:
+        may_be_removal = matcher([removal_filter])
 
     ids = set()
-    doubtful = []
+    subjects_to_ask = []
     unreachable = ""
     async for subject in session.subjects(filter):
         if subject.startswith(MARKERS):
@@ -34,11 +40,14 @@ async def list_ids(codec: Codec[Any], session: Session, tenant: str | None) -> A
         else:
             unreachable = subject
         if may_be_removal and may_be_removal(subject):
-            doubtful.append(subject)
+            subjects_to_ask.append(subject)
 
-    if removals:
-        found = await (_ask_each(session, doubtful) if asks_each else _scan(session, removals))
-        ids.difference_update(map(layout.id_in, found))
+    removals = []
+    if may_be_removal:
+        removals = await _ask_each(session, subjects_to_ask)
+    elif removal_filter:
+        removals = await _scan(session, removal_filter)
+    ids.difference_update(map(layout.id_in, removals))
     for id in ids:
         yield id
     if unreachable:
@@ -46,7 +55,7 @@ async def list_ids(codec: Codec[Any], session: Session, tenant: str | None) -> A
 
 
 async def _ask_each(session: Session, subjects: list[str]) -> list[str]:
-    """Those whose newest message is a removal."""
+    """The subjects whose newest message is a removal."""
     removed = []
     for start in range(0, len(subjects), _AT_ONCE):
         heads = await session.heads(subjects[start : start + _AT_ONCE], session.deadline())

@@ -8,15 +8,19 @@ from natsoc._format.tenants import own_id, quoted
 
 
 class Removed(Event):
-    """The aggregate was closed for good by `remove`. Projections get it, and `evolve` never does.
+    """The event by which `remove` closes an aggregate for good.
 
-    A store that has an event of this name already lists a subclass with another name instead.
+    Projections get it, and `evolve` never does. If a store already has an event named `Removed`,
+    list a subclass with another name in place of this class.
     """
 
 
 in_handler = ContextVar("natsoc handler", default=False)
-"""A projection's handler can be given an event long after its aggregate was removed. Its loads
-still give the state, or it would fail on that event for ever."""
+"""True while a projection's handler runs.
+
+A handler can be given an event long after its aggregate was removed. A load there still gives the
+state, or the handler would fail on that event for ever.
+"""
 
 
 def removed(store: str, id: str) -> AggregateRemoved:

@@ -31,15 +31,20 @@ from natsoc._reruns import check_write, running_unit
 
 
 class Repository(Generic[S, E]):
-    """A store's aggregates as states: `initial()`, then `evolve(state, event)` for each event.
+    """Loads a store's aggregates as states, and runs commands on them.
 
-    A command is tried until the log's timeout, or at most `attempts` times. The latest `cache`
-    aggregates are kept in memory. With `copy=False` no state is copied, so `evolve` must return a
-    new one and nothing mutate one.
+    An aggregate's state is `initial()`, followed by `evolve(state, event)` for each of its events.
+    `evolve` may return `None` only if `initial` returns it too, or an annotation says that `None`
+    is a state.
 
-    By default a state is copied at each use, unless it is frozen dataclasses and models, tuples,
-    frozensets and `MappingProxyType` of plain values throughout, with no `cached_property`.
-    `evolve` may return `None` only if `initial` or an annotation makes that a state.
+    After a conflict, a command is tried again until the log's timeout, or at most `attempts` times
+    in all. The states of the `cache` aggregates that were used last are kept in memory. `snapshots`
+    also saves states in a bucket.
+
+    Your code gets a copy of a cached state, unless the state is immutable throughout: frozen
+    dataclasses and models, tuples, frozensets and `MappingProxyType` of plain values, with no
+    `cached_property`. With `copy=False` no state is copied, so `evolve` must return a new state,
+    and no code may mutate one.
     """
 
     def __init__(
@@ -77,11 +82,12 @@ class Repository(Generic[S, E]):
         )
         if saved:
             store._snapshots.add(saved)
-        if saved and saved.digest:
-            self._states.digests.append(saved.digest)
+            if saved.digest:
+                self._states.digests.append(saved.digest)
 
     @property
     def store(self) -> EventStore[E]:
+        """The store that has the aggregates' events."""
         return self._store
 
     async def load(
@@ -91,11 +97,16 @@ class Repository(Generic[S, E]):
         until: int | datetime | Position | None = None,
         at_least: Position | None = None,
     ) -> Loaded[S]:
-        """The state now, or as of the version, time or position `until`.
+        """Return an aggregate's present state, or its state as of `until`.
 
-        Inside a unit's `work`, the unit commits only if the state now stays as it is. A removed
-        aggregate raises `AggregateRemoved`; but until its purge not with `until`, and not in a
-        projection's handler.
+        `until` is a version, a time or a position. With `at_least`, the state includes everything
+        up to that position. An aggregate with no events has the state `initial()` and version 0.
+
+        If the `work` of a unit loads a present state, the unit commits only if that aggregate has
+        not changed since.
+
+        A removed aggregate raises `AggregateRemoved`. Until it is purged, it can still be loaded
+        with `until`, and in a projection's handler.
         """
         return await self._load(self._store._tenancy.identify(id), until, at_least)
 
@@ -141,9 +152,12 @@ class Repository(Generic[S, E]):
     ) -> Executed[S, E]:
         """Store the events that `decide(state)` returns; after a conflict, decide again.
 
-        `decide` refuses by raising, and may run more than once. With a version as `expect`, any
-        other version is a `Conflict`. A repeat of `key` on this aggregate stores nothing, and
-        raises `KeyReused` if its `fingerprint` differs from the first call's.
+        `decide` returns an event, a list of events or `None`, and may be async. It refuses the
+        command by raising, and may run more than once. If `expect` is a version and the aggregate
+        is at another, the call raises `WrongVersion`, which is a `Conflict`.
+
+        A call that repeats a `key` on this aggregate stores nothing, and its result is a
+        `duplicate`. It raises `KeyReused` if its `fingerprint` differs from the first call's.
         """
         session = self._store._log._connected()
         check_write("execute", session, key)
@@ -163,6 +177,8 @@ class Repository(Generic[S, E]):
 
 @dataclass(slots=True)
 class _Execute(Command[Executed[S, E]]):
+    """The command behind `Repository.execute`."""
+
     states: States[S, E]
     id: str
     filter: str
@@ -174,9 +190,9 @@ class _Execute(Command[Executed[S, E]]):
     async def prepare(self) -> None:
         attempt = self.attempt
         step = attempt.take(self.states, self.id, self.filter)
-        step = self._step = step or await attempt.load(
-            self.states, self.id, self.filter, self.expect
-        )
+        if step is None:
+            step = await attempt.load(self.states, self.id, self.filter, self.expect)
+        self._step = step
         if attempt.key_found_in is None:
             self._events = await attempt.run_decide(step, self.decide, self.expect, self.headers)
 

@@ -10,7 +10,7 @@ from natsoc._format.tokens import Position
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Loaded(Generic[S]):
-    """An aggregate's `state` at `version`. `position` is its last event's, if it has one."""
+    """An aggregate's `state` at `version`, and the `position` of its last event, if it has one."""
 
     state: S
     version: int
@@ -22,7 +22,8 @@ class _CopiesWhenRead:
 
     __slots__ = ("_isolated",)
 
-    if not TYPE_CHECKING:  # which would take any name for an attribute
+    # A type checker that saw `__getattr__` would accept any attribute.
+    if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> object:
             if name == "state":
@@ -32,7 +33,10 @@ class _CopiesWhenRead:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Executed(_CopiesWhenRead, Generic[S, E]):
-    """What a command did. For a `duplicate`, all but `state` describe the key's first write."""
+    """The `events` that a command stored, and the `state`, `version` and `position` after them.
+
+    For a `duplicate`, the `events`, `version` and `position` are those of the key's first write.
+    """
 
     state: S
     events: list[E]

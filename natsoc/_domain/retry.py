@@ -12,19 +12,24 @@ from natsoc._telemetry import logger
 from natsoc._time import AFTER_CONFLICT
 
 _FREE_RERUNS = 10
-"""With a limit on attempts, the time of the caller's own code is free for this many extra ones."""
+"""How many attempts beyond its limit a call makes before its own code's time counts."""
 
 
 @dataclass(slots=True)
 class Retries:
+    """Counts the failed attempts of one call, and holds them to its limit and its timeout."""
+
     most: int | None
-    """`None` tries until the timeout."""
+    """The limit on counted attempts. With `None`, the call tries until its timeout."""
     expects_version: bool
-    """If so, the next attempt only finds out which error to raise."""
+    """Whether `expect` is a version. The next attempt then only finds out which error to raise."""
     made: int = 0
     counted: int = 0
-    """Neither the cache nor this process's other commands change an answer, so an attempt that
-    fails because of them is not counted."""
+    """The attempts that were lost to another writer, on a state that this call had read.
+
+    An attempt that fails because of the cache, or of this process's other commands, is not counted,
+    so that neither changes a call's answer.
+    """
     _lost_turns: int = 0
 
     @property
@@ -32,15 +37,17 @@ class Retries:
         return self.counted >= (self.most or math.inf)
 
     def allow(self, attempt: Attempt, failure: Overtaken | Moved, was_check: bool) -> bool:
+        """Count a failed attempt, and return whether another may follow."""
         self.made += 1
         was_read = any(step.lane.filter in attempt.fresh for step in failure.steps)
         counts = isinstance(failure, Moved) and was_read
-        self.counted += counts
+        if counts:
+            self.counted += 1
 
         # So that the loop ends, the time of the caller's own code is counted after a while.
-        is_free = self.made <= (self.most + _FREE_RERUNS if self.most else 1)
+        free_attempts = self.most + _FREE_RERUNS if self.most else 1
         deadline = attempt.deadline
-        if attempt.clock and not is_free:
+        if attempt.clock and self.made > free_attempts:
             deadline = deadline.later(-attempt.clock.stopped)
         if isinstance(failure, Moved) and was_check and not counts:
             if deadline.passed:  # A refusal on a stale cache must never stand.
@@ -51,7 +58,10 @@ class Retries:
         return True
 
     async def next_attempt(self, attempt: Attempt, failure: Overtaken | Moved) -> Attempt:
-        """Reserve the next turn on the aggregates that it lost, and on all others that exist."""
+        """Return the next attempt, with a turn reserved on the aggregates that it will need.
+
+        Those are the aggregates that this attempt lost, and all its others that have events.
+        """
         session = attempt.session
         caller = attempt.as_caller()
         lost = [step.lane.filter for step in failure.steps]
@@ -80,7 +90,10 @@ class Retries:
         return attempt.next(fresh.difference(lost))
 
     def exhausted(self, lost: Step, version: int, is_append: bool) -> NatsocError:
-        """`version` is the aggregate's present one."""
+        """The error for a call that has run out of attempts or of time.
+
+        `version` is the present version of the aggregate that it lost.
+        """
         id = lost.view.id
         name = f"{lost.view.owner.codec.store} {quoted(id)}"
         if not self.counted:  # The change may be this process's own, whose outcome was unknown.

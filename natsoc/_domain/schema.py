@@ -10,11 +10,11 @@ SchemaNode = Mapping[str, Any]
 _SCALARS = {"none", "bool", "int", "str", "bytes", "decimal", "date", "timedelta", "uuid", "enum"}
 _FRAMES = {"literal", "nullable", "default", "tagged-union", "model", "model-fields", "model-field"}
 _NORMALISED = _SCALARS | _FRAMES | {"tuple", "frozenset", "float", "list", "set", "dict"}
-"""Validation turns any value of these into the plain type, which JSON gives back."""
+"""Schema types whose values validation turns into a plain type, which JSON gives back exactly."""
 
 
 def doubtful_fields(cls: type[BaseModel]) -> tuple[str, ...]:
-    """The fields of a validated model that can lose something although they come back equal."""
+    """The fields that JSON can change in a way that `==` does not show, such as a time's zone."""
     return tuple(
         name
         for name, field in own_fields(cls).items()
@@ -28,13 +28,13 @@ def types_in(cls: type[BaseModel]) -> frozenset[str]:
 
 
 def runs_own_code(cls: type[BaseModel]) -> bool:
-    """Whether reading or writing it calls a function that can see its values."""
+    """Whether reading or writing the model calls application code that can see its values."""
     hooks = ("function", "post_init", "custom_init", "default_factory_takes_data")
     return any(node.get(hook) for node in nodes(cls.__pydantic_core_schema__) for hook in hooks)
 
 
 def input_names(cls: type[BaseModel], field: str) -> list[str]:
-    """The members of a model's input in which it looks for a field, in that order."""
+    """The members of its input in which a model looks for a field, in the order it tries them."""
     paths = alias_paths(own_fields(cls)[field])
     if not paths:
         return [field]
@@ -45,7 +45,7 @@ def input_names(cls: type[BaseModel], field: str) -> list[str]:
 
 
 def alias_paths(field: SchemaNode) -> list[list[Any]]:
-    """A field's alias is a name, a path, or a list of paths."""
+    """A field's aliases, each as a path. pydantic stores a name, a path, or a list of paths."""
     alias = field.get("validation_alias")
     if alias is None:
         return []
@@ -60,13 +60,13 @@ def model_node(cls: type[BaseModel]) -> SchemaNode:
 
 def own_fields(cls: type[BaseModel]) -> Mapping[str, SchemaNode]:
     fields: Mapping[str, SchemaNode] = next(
-        n["fields"] for n in nodes(model_node(cls)) if "fields" in n
+        node["fields"] for node in nodes(model_node(cls)) if "fields" in node
     )
     return fields
 
 
 def _hides(node: SchemaNode) -> bool:
-    """Whether it can hold something that is no stored field."""
+    """Whether a value of this schema can hold data outside its stored fields."""
     has_extras = node["type"] == "model" and node["cls"].model_config.get("extra") == "allow"
     unstored = node.get("serialization_exclude") or node.get("init") is False
     return bool(has_extras or unstored or node.get("post_init"))
@@ -80,5 +80,6 @@ def nodes(schema: Any) -> Iterator[SchemaNode]:
             schema = [part for key, part in schema.items() if key not in ("default", "metadata")]
         else:
             schema = list(schema.values())
-    for part in schema if isinstance(schema, list | tuple) else ():
-        yield from nodes(part)
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            yield from nodes(part)

@@ -45,21 +45,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class History(Generic[E]):
-    """`events`, and the aggregate's `version` where the read ended."""
+    """The `events` that `EventStore.read` found, and the `version` at which the read ended."""
 
     events: list[Recorded[E]]
     version: int
 
 
 class EventStore(Generic[E]):
-    """The aggregates of one kind on a log. `events` is an `Event` class or a union of them.
+    """Appends and reads the events of one kind of aggregate, such as orders.
+
+    `events` is an `Event` class or a union of them. `keyring` encrypts their fields that are marked
+    `Personal`.
 
     With `per_tenant`, each tenant has aggregates of its own, and every call needs a tenant in its
-    `context`. The default layout then has `{tenant}` before `{id}`, and any other must too.
+    `context`. The default layout then has `{tenant}` before `{id}`, and any other layout must too.
 
-    `layout` and `type_header` adopt an existing stream. `guard_filter` and `headers` make writes
-    like those of its other writers. Stored events whose names are in `ignore` are passed over, but
-    still count as versions. `keyring` encrypts the fields that are marked `Personal`.
+    The other options are for a stream that other programs write. `layout` is the pattern of its
+    subjects, and `type_header` the header that has an event's name. `guard_filter` and `headers`
+    make natsoc's writes like those of the other writers. Stored events whose names are in `ignore`
+    are skipped, but still count as versions.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class EventStore(Generic[E]):
         events: TypeForm[E],
         *,
         per_tenant: bool = False,
-        layout: str = "{store}.{id}.{type}",
+        layout: str = DEFAULT,
         type_header: str | None = None,
         ignore: Iterable[str] = (),
         guard_filter: str | None = None,
@@ -88,7 +92,8 @@ class EventStore(Generic[E]):
         if per_tenant and layout == DEFAULT:
             layout = DEFAULT_PER_TENANT
         self._layout = Layout(layout, name, log.stream, guard_filter, per_tenant)
-        for attribute in self._layout.ambiguous:
+        if self._layout.ambiguous:
+            attribute = self._layout.ambiguous[0]
             cure = "give per_tenant=True" if attribute == "tenant" else "make it a part of the id"
             raise InvalidInput(
                 f"layout {layout!r} has {{{attribute}}} before {{id}}, but equal ids would share "
@@ -101,7 +106,7 @@ class EventStore(Generic[E]):
         )
         self._tenancy = self._codec.tenancy
         self._snapshots: WeakSet[SnapshotStore[Any]] = WeakSet()
-        """Of its repositories."""
+        """The snapshots of every repository on this store, so that a removal can drop them."""
         self._tips = Tips(self._codec, self._snapshots)
         self._keyed_tips = KeyedTips(self._codec)
         self._unsealer: Unsealer | None = None
@@ -117,23 +122,26 @@ class EventStore(Generic[E]):
 
     @property
     def log(self) -> Log:
+        """The log that the store's events are in."""
         return self._log
 
     @property
     def name(self) -> str:
+        """The name that the store was given."""
         return self._codec.store
 
     def filter(self, id: Id) -> str:
-        """The filter that guards every write to an aggregate."""
+        """The subject filter that matches an aggregate's events, and guards every write to it."""
         return self._layout.filter(self._tenancy.identify(id))
 
     def ids(self) -> AsyncIterator[str]:
-        """The id of every aggregate that is not removed, once each, in no set order.
+        """Yield the id of every aggregate that is not removed, once each, in no set order.
 
-        In a `per_tenant` store, those are the present tenant's.
+        A `per_tenant` store lists only the present tenant's aggregates.
 
-        It holds them all in memory. Past 100,000 subjects, or about 250 through a leaf node, it has
-        to read the messages. So it does to find `Removed` in a layout without `{type}`.
+        The call holds all the ids in memory. It normally asks the server only for subjects. It has
+        to read the messages if there are over 100,000 subjects (about 250 through a leaf node), or
+        to find `Removed` in a layout without `{type}`.
         """
         return self._ids(self._tenancy.tenant())
 
@@ -142,9 +150,10 @@ class EventStore(Generic[E]):
             yield id if tenant is None else own_id(id)
 
     async def tenants(self) -> AsyncIterator[str]:
-        """Every tenant that has an aggregate which is not removed, once each, in no set order.
+        """Yield each tenant that has an aggregate which is not removed, once, in no set order.
 
-        It needs no tenant, and costs as much as `ids` would for them all.
+        The call needs no tenant in its context, and costs as much as `ids` would for all tenants
+        together. It raises `InvalidInput` unless the store is `per_tenant`.
         """
         if not self._tenancy.per_tenant:
             raise InvalidInput(f"store {self.name} is not per_tenant, so it has no tenants")
@@ -164,9 +173,14 @@ class EventStore(Generic[E]):
         last: int | None = None,
         at_least: Position | None = None,
     ) -> History[E]:
-        """The events above version `after`, or the `last` n, up to a version, time or position.
+        """Return an aggregate's events, oldest first.
 
-        Of an aggregate that was purged it gives `Removed`, and with `until` raises instead.
+        `after` leaves out the events up to that version. `until` ends the read at a version, a time
+        or a position. `last` keeps only the newest n of the events that remain. With `at_least`,
+        the read includes everything up to that position.
+
+        An aggregate that was purged has only its `Removed` event left. Reading it with `until`
+        raises `AggregateRemoved`.
         """
         return await self._read(self._tenancy.identify(id), after, until, last, at_least)
 
@@ -186,11 +200,11 @@ class EventStore(Generic[E]):
             deadline,
             to_head=until is None,
         )
-        events = [
-            Recorded(record, event, codec.store, id, number)
-            for number, record in records
-            if (event := codec.decode(record, secrets.get(record.sequence))) is not None
-        ]
+        events = []
+        for number, record in records:
+            event = codec.decode(record, secrets.get(record.sequence))
+            if event is not None:
+                events.append(Recorded(record, event, codec.store, id, number))
         return History(events=events, version=version)
 
     def follow(
@@ -200,26 +214,30 @@ class EventStore(Generic[E]):
         after: Position | int | None = None,
         after_version: int | None = None,
     ) -> EventFeed[E]:
-        """One aggregate's events, or all (of the present tenant): history, then new ones, for ever.
+        """Return a feed that gives the stored events, and then each new one as it is written.
 
-        It starts `after` a position, or for all aggregates also a stream sequence; or for one,
-        `after_version`. The feeds of a store share one consumer.
+        With an `id`, the feed has that aggregate's events. Without one, it has those of the whole
+        store, or in a `per_tenant` store those of the present tenant.
+
+        It starts `after` a position. A feed of all aggregates also takes a stream sequence there,
+        and a feed of one aggregate can start `after_version` instead. The feeds of a store share
+        one consumer.
         """
         session = self._log._connected()
         layout = self._layout
-        text = None if id is None else self._tenancy.identify(id)
-        _check_start(text, after, after_version)
-        if text is None:
+        full_id = None if id is None else self._tenancy.identify(id)
+        _check_start(full_id, after, after_version)
+        if full_id is None:
             filter = layout.filter_of_tenant(self._tenancy.tenant())
             pages = None
         else:
-            filter = layout.filter(text)
+            filter = layout.filter(full_id)
             pages = partial(LinkedPages, session, filter)
         start = partial(session.follow_part, layout.every, layout.filters_over, filter, pages)
         if self._unsealer is None or self._unsealer.session is not session:
             self._unsealer = Unsealer(self._codec, session)
         return EventFeed(
-            start, filter, text, after, after_version or 0, self._codec, self._unsealer
+            start, filter, full_id, after, after_version or 0, self._codec, self._unsealer
         )
 
     async def append(
@@ -232,11 +250,15 @@ class EventStore(Generic[E]):
         fingerprint: str | bytes | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Appended:
-        """Store all of `events` or none, if the aggregate is at version `expect` (0: it is new).
+        """Store all of `events` or none, if the aggregate is at version `expect`.
 
-        A repeat of `key` on this aggregate stores nothing, and raises `KeyReused` if its
-        `fingerprint` differs from the first call's. Unlike `Repository.execute`, it cannot check
-        that an `evolve` accepts the events.
+        `expect` is a version (0 for a new aggregate), `EXISTS` or `ANY`. If it does not hold, the
+        call raises `WrongVersion`.
+
+        A call that repeats a `key` on this aggregate stores nothing, and its result is a
+        `duplicate`. It raises `KeyReused` if its `fingerprint` differs from the first call's.
+
+        Unlike `Repository.execute`, `append` cannot check that an `evolve` accepts the events.
         """
         session = self._log._connected()
         check_write("append", session, key)
@@ -247,8 +269,8 @@ class EventStore(Generic[E]):
         drafts = [self._codec.encode(id, event, headers) for event in as_list(events)]
         filter, scope = self._layout.filter_and_scope(id)
         attempt = Attempt(session, make_key(key, scope, fingerprint), session.deadline())
-        expect = _check_expect(expect)
-        # A write past the index of keys would leave that out of date.
+        expect = _require_expect(expect)
+        # If the aggregate's keys are cached, a write that bypassed them would leave them stale.
         uses_index = key is not None or self._keyed_tips.is_current(id)
         tips = self._keyed_tips if uses_index else self._tips
         return await Append(attempt, scope, None, expect, tips, id, filter, drafts).run()
@@ -258,16 +280,17 @@ class EventStore(Generic[E]):
     ) -> Appended:
         """Close the aggregate for good by appending `Removed`, if it is at version `expect`.
 
-        Commands and loads then raise `AggregateRemoved`. Its events stay until `natsoc purge`.
-        A repeat stores nothing and is a `duplicate`, whatever its `expect`.
+        Commands and loads then raise `AggregateRemoved`. The aggregate's events stay in the stream
+        until `natsoc purge`. Removing it again stores nothing and returns a `duplicate`, whatever
+        `expect` is.
         """
         session = self._log._connected()
         check_write("remove", session, key="a repeat is harmless")
-        self._codec.new_removal()
+        self._codec.new_removal()  # This raises unless the store lists `Removed`.
         id = self._tenancy.identify(id)
         filter, scope = self._layout.filter_and_scope(id)
         attempt = Attempt(session, None, session.deadline())
-        expect = _check_expect(expect)
+        expect = _require_expect(expect)
         headers = event_headers(metadata)
         command = Remove(attempt, scope, None, expect, self._tips, id, filter, [], headers)
         try:
@@ -285,6 +308,11 @@ class EventStore(Generic[E]):
         last: int | None,
         at_least: Position | None,
     ) -> tuple[int, list[Numbered], Deadline]:
+        """Check the arguments of a read, and fetch its records without decoding them.
+
+        Returns the version at which the read ended, the records, and the deadline for the rest of
+        the call.
+        """
         session = self._log._connected()
         check_count("after", after)
         last = None if last is None else check_count("last", last)
@@ -295,7 +323,8 @@ class EventStore(Generic[E]):
             floor = max(floor, session.stream.check_position(until, "until"))
         elif until is not None:
             check_count("until (a version, a datetime or a Position)", until)
-        if until is None and (unit := running_unit(session)):
+        unit = running_unit(session)
+        if unit and until is None:
             await unit.load_and_guard(self._tips, id, floor)
         deadline = session.deadline()
         if session.admission.must_wait:
@@ -310,7 +339,8 @@ class EventStore(Generic[E]):
             return version, records, history.deadline
 
 
-def _check_expect(expect: int | Expect) -> int | Expect:
+def _require_expect(expect: int | Expect) -> int | Expect:
+    """Unlike a command, `append` and `remove` do not take `None`."""
     if isinstance(expect, Expect):
         return expect
     return check_count("expect (a version, EXISTS or ANY)", expect)

@@ -14,10 +14,10 @@ from natsoc._tasks import run_together
 
 
 class Overtaken(Exception):
-    """The states that were decided on will never be the stored ones.
+    """The attempt decided on states that will never be the stored ones.
 
-    Another command of this process has changed a lane, a pending commit that they came from has
-    failed, or the stream may have been restored.
+    Either another command of this process has changed a lane, or a pending commit that the states
+    came from has failed, or the stream may have been restored.
     """
 
     def __init__(self, steps: list[Step]) -> None:
@@ -25,7 +25,7 @@ class Overtaken(Exception):
 
 
 class Moved(Exception):
-    """Another writer has changed the aggregates of these steps. The first is the one to name."""
+    """Another writer has changed the aggregates of these steps. An error names the first."""
 
     def __init__(self, steps: list[Step], others_hold: bool = False) -> None:
         self.steps = steps
@@ -46,8 +46,12 @@ async def commit(attempt: Attempt, scope: str) -> Commit:
     for step in steps:
         if step.base and not session.admission.may_join_a_chain(deadline):
             raise too_late(step.lane.filter, deadline)
-        # Until its batch is formed, all that matters is whether a guard is 0.
-        guards[step.lane.filter] = step.tip.sequence or int(step.base is not None)
+        # The true guard is set when the batch is formed. Until then, it matters only whether the
+        # guard is 0, which means that the aggregate is new.
+        guard = step.tip.sequence
+        if not guard and step.base is not None:
+            guard = 1
+        guards[step.lane.filter] = guard
         version = step.version - len(step.drafts)
         checked = None
         for draft in step.drafts:
@@ -63,16 +67,22 @@ async def commit(attempt: Attempt, scope: str) -> Commit:
         await session.get_ready(built, guards if attempt.used_cache else built.guards, deadline)
         await _submit(attempt, built, steps)
     for step in steps:
-        if step.drafts and step.is_removed and not built.is_duplicate:
-            for snapshots in list(step.view.owner.all_snapshots):
+        if not step.drafts:
+            continue
+        states = step.view.owner
+        if step.is_removed and not built.is_duplicate:
+            for snapshots in list(states.all_snapshots):
                 await snapshots.drop(session, step.view.id, deadline)
-        elif step.drafts and (snapshots := step.view.owner.snapshots):
-            await snapshots.save_if_due(session, step.view, deadline)
+        elif states.snapshots:
+            await states.snapshots.save_if_due(session, step.view, deadline)
     return built
 
 
 async def check(attempt: Attempt) -> None:
-    """Return once the states are stored, and were all current at one moment of this call."""
+    """Return once the attempt's states are stored, and were all current at one moment.
+
+    That moment lies within this call. Otherwise it raises `Moved` or `Overtaken`.
+    """
     steps = list(attempt.steps.values())
     for step in steps:
         step.drop_events()
@@ -81,7 +91,10 @@ async def check(attempt: Attempt) -> None:
 
 
 async def _check_tenancy(attempt: Attempt, steps: list[Step]) -> None:
-    """An aggregate may have been cached as new while its store had no first event to go by."""
+    """Check `per_tenant` for each aggregate that is cached as new.
+
+    It may have been cached while its store was empty, when there was nothing to check.
+    """
     for step in steps:
         if not step.tip.sequence and not step.base and attempt.used_cache:
             await step.view.owner.codec.tenancy.check(attempt.session, attempt.deadline)
@@ -112,12 +125,18 @@ def _raise_if_overtaken(attempt: Attempt, steps: Collection[Step]) -> None:
     if overtaken:
         if attempt.has_events:
             attempt.session.telemetry.count("conflicts")
-        moved = [s for s in overtaken if s.lane.changes_at_read > s.changes and s.view.era is era]
-        raise Moved(moved) if moved else Overtaken(overtaken)
+        moved = [
+            step
+            for step in overtaken
+            if step.lane.changes_at_read > step.changes and step.view.era is era
+        ]
+        if moved:
+            raise Moved(moved)
+        raise Overtaken(overtaken)
 
 
 async def _seal_all(attempt: Attempt, steps: list[Step]) -> None:
-    """New keys are filed only now, so a command that is refused leaves none."""
+    """Encrypt the personal values. Keys are made only here, so a refused command leaves none."""
     session = attempt.session
     to_seal = [step for step in steps if step.drafts and step.view.owner.codec.sealing]
     with session.admission:
@@ -129,7 +148,7 @@ async def _seal_all(attempt: Attempt, steps: list[Step]) -> None:
 
 
 async def _seal(attempt: Attempt, step: Step) -> None:
-    """Add the encrypted fields to its drafts, and move its generations on."""
+    """Add the encrypted fields to the step's drafts, and advance its owners' generations."""
     session = attempt.session
     lane = step.lane
     events = [(draft.event, draft.split) for draft in step.drafts]

@@ -1,4 +1,8 @@
-"""Whether a store has tenants: whose an id is, and whether the stored events agree."""
+"""Joining the present tenant to an id, and checking a store's `per_tenant` against its events.
+
+If `per_tenant` is changed on a store that has events, its subjects change, and every aggregate
+would look new. So the store's first event is read once in each era, to see which setting wrote it.
+"""
 
 import asyncio
 from collections.abc import Callable
@@ -19,19 +23,20 @@ from natsoc._time import Deadline
 
 
 class Tenancy:
-    """One store's."""
+    """How one store treats tenants."""
 
     def __init__(self, store: str, layout: Layout) -> None:
         self.per_tenant = layout.per_tenant
         self.identify: Callable[[Id], str] = self._in_tenant if self.per_tenant else id_text
-        """The full id for an id that the application gives now."""
+        """Turns an id from the application into a full id, with the present tenant."""
         self._store = store
         self._layout = layout
         self._agrees_in: Era | None = None
+        """The era in which the store's first event was found to agree with `per_tenant`."""
         self._reading: asyncio.Task[None] | None = None
 
     def tenant(self) -> str | None:
-        """The one that a call which is made now is for; `None` if the store is shared."""
+        """The tenant of the present call; `None` if the store is shared."""
         if not self.per_tenant:
             return None
         tenant = current_context.get().tenant
@@ -46,14 +51,17 @@ class Tenancy:
         return full_id(self.tenant(), id_text(id))
 
     def is_in_doubt(self, session: Session, head: Record) -> bool:
-        """Whether a load that has found this event has to `check`."""
+        """Whether a load that has found `head` must call `check`.
+
+        It repeats the first test of `check`, so that most loads need not make a coroutine.
+        """
         return self._agrees_in is not session.era and (self.per_tenant or is_per_tenant(head))
 
     async def check(self, session: Session, deadline: Deadline) -> None:
         """Raise if the store's first event was written under the other `per_tenant` setting.
 
-        That read can be slow in a large stream, so calls share it, and it is made until it has
-        found an event.
+        Reading that event can be slow in a large stream, so concurrent calls share one read. While
+        the store has no event, each call reads again.
         """
         if self._agrees_in is session.era:
             return
@@ -85,7 +93,10 @@ class Tenancy:
         self._agrees_in = era
 
     def _filters(self, session: Session) -> list[str]:
-        """For its events under either setting. With the default layout, one covers both."""
+        """Filters that match the store's events under either setting.
+
+        With the default layout, one filter covers both.
+        """
         every = self._layout.every
         others = [
             other
@@ -103,7 +114,11 @@ class Tenancy:
         return is_same_layout or bool(self._layout.matches(record.subject))
 
     def _has_tenant(self, record: Record) -> bool:
-        """Another program's event does not say, so it is taken for what the layout can read."""
+        """Whether the event was written in a tenant.
+
+        Another program's event has no header that says so. It counts as a tenant's if a
+        `per_tenant` layout matches its subject.
+        """
         if is_per_tenant(record):
             return True
         is_foreign = not has_version(record)

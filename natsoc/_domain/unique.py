@@ -1,8 +1,10 @@
-"""Values that each belong to at most one owner.
+"""Values that each belong to at most one owner. They are kept in three kinds of aggregate.
 
-Each value is an aggregate, whose guard is what makes it unique. Each owner is one too. It lists the
-owner's values, so that they can be freed when nobody knows them any more. One more aggregate, the
-*witness*, has the secret's check: under another secret, every value would look free.
+- Each value is an aggregate, whose guard is what makes the value unique.
+- Each owner is an aggregate that lists the owner's values, so that they can be freed even when the
+  application no longer knows them.
+- The *witness* is one aggregate that stores a check of the secret. Under another secret every value
+  would look free, so natsoc refuses one.
 """
 
 from uuid import UUID
@@ -21,7 +23,7 @@ from natsoc._log.session import Era
 from natsoc._tasks import run_together
 
 MOST_VALUES = 500
-"""Of one owner. Freeing them all has to fit into one commit."""
+"""The most values that one owner can have. Freeing them all has to fit into one commit."""
 _SHORTEST_SECRET = 16
 
 
@@ -45,7 +47,7 @@ class Lost(Event):
 class Began(Event):
     check: str
     in_tenant: bool
-    """Whether the first claim was made in one."""
+    """Whether the first claim was made in a tenant."""
 
 
 UniqueEvent = Claimed | Released | Gained | Lost
@@ -68,11 +70,12 @@ def _first(earlier: Began | None, event: Began) -> Began | None:
 class Unique:
     """Values, such as e-mail addresses, that each belong to at most one owner.
 
-    It keeps its events under `<name>.>`, which the stream's subjects must cover. They name a value
-    only by its HMAC under `secret`, which is 16 or more random bytes and can never be changed.
+    The claims are events under `<name>.>`, which the stream's subjects must cover. Those events
+    hold only a value's HMAC under `secret`, never the value. `secret` is 16 or more random bytes,
+    and can never be changed.
 
     Values are compared exactly, so normalise them first. They are unique across all tenants, or
-    with `per_tenant` within each. An owner can have up to 500.
+    with `per_tenant` within each tenant. An owner can have up to 500 values.
     """
 
     def __init__(
@@ -89,19 +92,20 @@ class Unique:
         self._witnessed: tuple[Era, Began] | None = None
 
     async def claim(self, unit: UnitOfWork, value: str | int | UUID, *, owner: Id) -> None:
-        """Give `value` to the present tenant's `owner`, as the unit commits.
+        """Give `value` to `owner`, of the present tenant, when the unit commits.
 
-        It raises `Taken`, unless the value is free or already theirs.
+        Raises `Taken` if another owner has the value. Claiming it again for the same owner does
+        nothing.
         """
         _check_unit(unit)
         id = self._id_of(value)
         claimant = Owner(tenant=current_tenant(), id=owner)
-        holder = self._digests.of_owner(claimant)
+        owner_id = self._digests.of_owner(claimant)
         if await self._read_witness() is None:
             await unit.execute(self._witness, WITNESS, self._begin)
         # Both are loaded first, so that no other task comes between the check and the changes.
         await unit.load(self._values, id)
-        held = (await unit.load(self._owners, holder)).state
+        held = (await unit.load(self._owners, owner_id)).state
 
         def take(present: Owner | None) -> Claimed | None:
             if present == claimant:
@@ -116,20 +120,20 @@ class Unique:
             return Claimed(tenant=claimant.tenant, owner=claimant.id)
 
         if (await unit.execute(self._values, id, take)).events:
-            await unit.execute(self._owners, holder, lambda _: Gained(value=id))
+            await unit.execute(self._owners, owner_id, lambda _: Gained(value=id))
 
     async def release(
         self, unit: UnitOfWork, value: str | int | UUID | None = None, *, owner: Id
     ) -> None:
-        """Free `value` as the unit commits, if the present tenant's `owner` has it.
+        """Free `value` when the unit commits, if `owner`, of the present tenant, has it.
 
-        With no `value`, it frees all that they have.
+        With no `value`, free all of that owner's values.
         """
         _check_unit(unit)
         wanted = None if value is None else {self._id_of(value)}
-        holder = self._digests.of_owner(Owner(tenant=current_tenant(), id=owner))
+        owner_id = self._digests.of_owner(Owner(tenant=current_tenant(), id=owner))
         began = await self._read_witness()
-        held = await unit.load(self._owners, holder)
+        held = await unit.load(self._owners, owner_id)
         if began and not held.version:
             self._check_tenant(began)
         chosen = held.state if wanted is None else held.state & wanted
@@ -137,28 +141,31 @@ class Unique:
             return
         # All are loaded first, so that no failure and no other task comes between the changes.
         await run_together(unit.load(self._values, id) for id in chosen)
-        lost = sorted(chosen & (await unit.load(self._owners, holder)).state)
+        lost = sorted(chosen & (await unit.load(self._owners, owner_id)).state)
         for id in lost:
             await unit.execute(self._values, id, lambda _: Released())
         if lost:
-            await unit.execute(self._owners, holder, lambda _: Lost(values=tuple(lost)))
+            await unit.execute(self._owners, owner_id, lambda _: Lost(values=tuple(lost)))
 
     async def owner(self, value: str | int | UUID) -> Owner | None:
-        """Whose `value` is now, or `None` if it is free."""
+        """Return the present owner of `value`, or `None` if the value is free."""
         id = self._id_of(value)
         await self._read_witness()
         newest = (await self._store.read(id, last=1)).events
         return _owner_after(None, newest[0].data) if newest else None
 
     def _id_of(self, value: str | int | UUID) -> str:
-        """No error quotes the value, which is likely to be personal."""
+        """The id of the value's aggregate. No error quotes the value, which may be personal."""
         text = str.__str__(value) if isinstance(value, str) else id_text(value, "a unique value")
         if not text:
             raise InvalidInput("a unique value must not be empty")
         return self._digests.of_value(self._store._tenancy.tenant(), text)
 
     def _check_tenant(self, began: Began) -> None:
-        """For an owner who has never claimed a value, which is how a forgotten tenant looks."""
+        """Raise if the caller seems to have forgotten the tenant, or to have one too many.
+
+        Either mistake looks like a release for an owner who has never claimed a value.
+        """
         if began.in_tenant != (current_tenant() is not None):
             tenant = "..." if began.in_tenant else "None"
             raise InvalidInput(
@@ -174,17 +181,19 @@ class Unique:
         return Began(check=self._digests.check, in_tenant=current_tenant() is not None)
 
     async def _read_witness(self) -> Began | None:
-        """It raises if the stream shows another secret."""
+        """The witness's event, or `None` before the first claim. Raises for another secret."""
         era = self._store.log._connected().era
         if self._witnessed and self._witnessed[0] is era:
             return self._witnessed[1]
-        # It never changes, and with `until` a unit takes no guard on it.
+        # The witness never changes, so a unit need not guard it. With `until`, the load takes no
+        # guard.
         if stored := (await self._witness.load(WITNESS, until=1)).state:
             self._compare(stored.check)
             self._witnessed = era, stored
             return stored
         layout = self._store._layout
-        async for record in self._store.log.replay(layout.every, limit=1):  # as in a tenant's copy
+        # A copy of one tenant's events has no witness, but each id also has the secret's check.
+        async for record in self._store.log.replay(layout.every, limit=1):
             self._compare(check_in(own_id(layout.id_in(record.subject))))
         return None
 

@@ -28,7 +28,11 @@ from natsoc._reruns import Rerunnable, check_write
 
 
 class Committed(Generic[T]):
-    """What `atomically` did. `position` is `None` if there was nothing to store."""
+    """What `atomically` did.
+
+    `position` is that of the commit, or `None` if there was nothing to store. `duplicate` says that
+    an earlier call with the same key was stored, and this one was not.
+    """
 
     __slots__ = ("_value", "duplicate", "position")
 
@@ -39,7 +43,7 @@ class Committed(Generic[T]):
 
     @property
     def value(self) -> T:
-        """What `work` returned."""
+        """What `work` returned. For a `duplicate` this raises `InvalidInput`."""
         if self._value is None:
             raise InvalidInput(
                 "this call was a duplicate, and the first call's value was not stored; check "
@@ -53,7 +57,7 @@ class Committed(Generic[T]):
 
 
 class UnitOfWork:
-    """What the `work` of `atomically` loads and changes aggregates through."""
+    """The argument of `work` in `atomically`, through which it loads and changes aggregates."""
 
     def __init__(
         self, _log: Log, _attempt: Attempt, _metadata: Mapping[str, Any], _has_shared_key: bool, /
@@ -65,9 +69,10 @@ class UnitOfWork:
         self._repositories: dict[str, Repository[Any, Any]] = {}
 
     async def load(self, repository: Repository[S, E], id: Id) -> Loaded[S]:
-        """The state with this unit's own events. The unit commits only if no other changes it.
+        """Return an aggregate's state, including the events that this unit has added to it.
 
-        Its `position` is that of the last event before the unit's own, or `None` if that is not
+        The unit commits only if no other writer changes the aggregate first. The result's
+        `position` is that of the last event before the unit's own, or `None` if that event is not
         stored yet.
         """
         step = await self._load(repository, id)
@@ -87,9 +92,10 @@ class UnitOfWork:
         expect: int | Expect | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Executed[S, E]:
-        """Add the events of `decide(state)` to the unit. Until it commits they have no position.
+        """Add the events of `decide(state)` to the unit. They are stored when the unit commits.
 
-        `metadata` is laid over that of `atomically`.
+        The result therefore has no `position`. `metadata` is merged with that of `atomically`, and
+        wins where both have a key.
         """
         check_command(decide, expect)
         headers = self._headers(metadata)
@@ -105,14 +111,15 @@ class UnitOfWork:
         expect: int | Expect | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        """Add `Removed` to the unit, as `EventStore.remove` would store it."""
+        """Remove an aggregate for good when the unit commits, as `EventStore.remove` does."""
         check_expect(expect)
         headers = self._headers(metadata)
         await self._attempt.remove(await self._load(repository, id), expect, headers)
 
     def _headers(self, metadata: Mapping[str, Any] | None) -> str:
-        encode_metadata(metadata)
-        return event_headers({**self._metadata, **(metadata or {})} or None)
+        encode_metadata(metadata)  # This raises for bad metadata, before it is merged.
+        merged = {**self._metadata, **(metadata or {})}
+        return event_headers(merged or None)
 
     async def _load(self, repository: Repository[S, E], id: Id, expect: object = None) -> Step:
         self._attempt.check_open()
@@ -131,24 +138,31 @@ class UnitOfWork:
         filter = repository._states.codec.layout.filter(id)
         if self._repositories.setdefault(filter, repository) is not repository:
             raise InvalidInput(f"a unit reaches {filter} through one repository only")
-        step = self._attempt.steps.get(filter) or self._attempt.take(repository._states, id, filter)
-        return step or await self._attempt.load(repository._states, id, filter, expect)
+        attempt = self._attempt
+        step = attempt.steps.get(filter) or attempt.take(repository._states, id, filter)
+        if step is None:
+            step = await attempt.load(repository._states, id, filter, expect)
+        return step
 
 
 @dataclass(slots=True)
 class _Atomically(Command[Committed[T]]):
+    """The command behind `atomically`, and behind each step of a saga."""
+
     log: Log
     work: Callable[[UnitOfWork], Awaitable[T]]
     metadata: Mapping[str, Any]
     always_finds_key: bool
-    """If not, the search for the key is spared when `work` loads nothing and raises nothing. That
-    is for a saga, whose steps are run again after an error, and tell nobody of a no-op."""
+    """If false, the key is not searched for when `work` loads nothing and raises nothing.
+
+    That suits a saga, whose steps are run again after an error, and report a no-op to nobody.
+    """
     has_shared_key: bool = False
     """Whether the caller has given a key, outside any tenant."""
     _value: T = field(init=False)
     _is_idle: bool = False
     _key_end: int | None = None
-    """Where the stream has the key, or 0; `None` if this attempt has not asked."""
+    """Where the key's first commit ends, or 0. `None` until this attempt has asked."""
 
     async def prepare(self) -> None:
         attempt = self.attempt
@@ -173,7 +187,8 @@ class _Atomically(Command[Committed[T]]):
         try:
             await Command.check(self)
         except Moved:
-            if not await self._find_key():  # A repeat needs no state that holds.
+            # A repeat is a duplicate even if the states that it loaded have changed.
+            if not await self._find_key():
                 raise
 
     def denies_key(self, error: Exception | None) -> bool:
@@ -184,7 +199,8 @@ class _Atomically(Command[Committed[T]]):
         first = self.attempt.first_write
         if self._key_end or not step or not first:
             return await self._find_key()
-        last_event = first._replace(length=1)  # which is enough to show a tear
+        # Reading the commit's last event is enough to show a tear.
+        last_event = first._replace(length=1)
         session = self.attempt.session
         await read_whole_commit(session, step.lane.filter, last_event, self.attempt.deadline)
         return first.end
@@ -211,10 +227,14 @@ async def atomically(
     metadata: Mapping[str, Any] | None = None,
     attempts: int | None = None,
 ) -> Committed[T]:
-    """Run `work(unit)` and store all its events in one commit; after a conflict, run it again.
+    """Run `work(unit)`, and store all the events that it adds to the unit in one commit.
 
-    Every aggregate that it loaded is guarded, also one that it only read. A `key` is kept for good,
-    and each tenant has its own. It is tried until the log's timeout, or at most `attempts` times.
+    The commit is guarded by every aggregate that `work` loaded, even one that it only read. After a
+    conflict `work` runs again, until the log's timeout or at most `attempts` times in all.
+
+    A call that repeats a `key` stores nothing, and its result is a `duplicate`. It raises
+    `KeyReused` if its `fingerprint` differs from the first call's. Keys are kept for good, and each
+    tenant has its own.
     """
     if not isinstance(log, Log) or not callable(work):
         raise InvalidInput("atomically takes a Log and an async function: atomically(log, work)")
