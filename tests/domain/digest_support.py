@@ -31,7 +31,7 @@ def write(folder, source, version=OLD):
 
 
 def load(folder, source, version=OLD):
-    """As a package with a new name, in a `folder` that is on `sys.path`."""
+    """Import the application as a package with a new name, in a `folder` on `sys.path`."""
     package = folder / f"digested_{next(_numbers)}"
     write(package, source, version)
     (package / "__init__.py").touch()

@@ -156,7 +156,8 @@ class Traffic:
 @contextmanager
 def _unanswered(proxy):
     """The reply subjects of the requests that have reached the proxy and got no reply yet."""
-    inboxes, judge = set(), proxy._judge
+    inboxes = set()
+    judge = proxy._judge
 
     def watch(direction, subject, frame):
         if direction == "replies":
@@ -177,7 +178,10 @@ async def measure(proxy, call):
     answered and some turns of the loop bring no more requests, however slow the machine is.
     """
     proxy.stall(replies=False)
-    task, released, round_trips, flight = asyncio.ensure_future(call), 0, 0, set()
+    task = asyncio.ensure_future(call)
+    released = 0
+    round_trips = 0
+    flight = set()
     with proxy.record() as seen, _unanswered(proxy) as unanswered:
         while not task.done():
             await asyncio.wait([task], timeout=0.001)
@@ -189,7 +193,9 @@ async def measure(proxy, call):
                 for _ in range(50):
                     await asyncio.sleep(0)
             if held > released:
-                released, round_trips, flight = held, round_trips + 1, set(unanswered)
+                released = held
+                round_trips += 1
+                flight = set(unanswered)
                 proxy.resume()
                 proxy.stall(replies=False)
     proxy.resume()
@@ -197,6 +203,6 @@ async def measure(proxy, call):
 
 
 async def key_of_first_commit(site):
-    """The key that `OutcomeUnknown` would give for it, if it is account a's and has no key."""
+    """The key that `OutcomeUnknown` would give for the first commit, an unkeyed one on `a`."""
     commit_id = (await site.message(1))[2]["Natsoc-Commit"].split()[0]
     return generated_key(commit_id, "account.a.>")

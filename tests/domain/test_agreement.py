@@ -55,12 +55,14 @@ scalars = st.sampled_from(
 
 def containers(kind):
     inner, values = kind
-    lists, dicts = st.lists(values, max_size=3), st.dictionaries(words, values, max_size=2)
+    lists = st.lists(values, max_size=3)
+    dicts = st.dictionaries(words, values, max_size=2)
     plain = make_dataclass("Part", [("item", inner)])
     model = create_model("Part", item=(inner, ...))
 
     def with_note(item):
-        (part := plain(item)).note = 1
+        part = plain(item)
+        part.note = 1
         return part
 
     return st.sampled_from(
@@ -99,7 +101,7 @@ def stirred(value):
 
 
 def described(value):
-    """Written apart from natsoc's own comparison."""
+    """A form that shows every difference. It shares no code with natsoc's own comparison."""
     if isinstance(value, datetime | time):
         rules = value.tzinfo is OSLO
         return value.isoformat(), rules, value.fold if rules or not value.tzinfo else 0
@@ -116,10 +118,13 @@ def described(value):
 
 @pytest.mark.long
 def test_a_snapshot_the_cache_a_replay_and_given_agree(natsoc_url, natsoc_stream, site):
-    log, numbers, outcomes = Log(natsoc_stream, subjects=["s.>"], timeout=30), count(), Counter()
+    log = Log(natsoc_stream, subjects=["s.>"], timeout=30)
+    numbers = count()
+    outcomes = Counter()
 
     async def check(state_type, held, event_type, events):
-        name, folded = f"n{next(numbers)}", []
+        name = f"n{next(numbers)}"
+        folded = []
         store = EventStore(log, name, event_type, layout="s.{store}.{id}")
 
         def initial():
@@ -128,13 +133,15 @@ def test_a_snapshot_the_cache_a_replay_and_given_agree(natsoc_url, natsoc_stream
 
         def evolve(state, event):
             folded.append(event)
-            state.held, state.last = stirred(state.held), event.value
+            state.held = stirred(state.held)
+            state.last = event.value
             return state
 
         def repository(**options):
             return Repository(store, initial=initial, evolve=evolve, **options)
 
-        snapshots, stored = Snapshots(state_type, every=2), []
+        snapshots = Snapshots(state_type, every=2)
+        stored = []
         cached = repository(snapshots=snapshots)
         for event in events:
             try:
@@ -167,7 +174,8 @@ def test_a_snapshot_the_cache_a_replay_and_given_agree(natsoc_url, natsoc_stream
         runner.run(check(state_type, data.draw(state_kind[1]), event_type, events))
 
     with asyncio.Runner() as runner:
-        runner.run((connection := log.connect(natsoc_url)).__aenter__())
+        connection = log.connect(natsoc_url)
+        runner.run(connection.__aenter__())
         try:
             agree()
         finally:

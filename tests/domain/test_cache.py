@@ -276,9 +276,11 @@ async def test_keys_take_little_memory_and_old_ones_are_still_known(site):
 
 def held_by(root):
     """The bytes of all the data that `root` refers to."""
-    seen, pending = {}, [root]
+    seen = {}
+    pending = [root]
     while pending:
-        if id(each := pending.pop()) not in seen and not isinstance(each, type):
+        each = pending.pop()
+        if id(each) not in seen and not isinstance(each, type):
             seen[id(each)] = sys.getsizeof(each)
             pending += [*gc.get_referents(each), *(each if isinstance(each, dict) else ())]
     return sum(seen.values())
@@ -334,7 +336,8 @@ async def test_the_unchanged_parts_of_a_frozen_state_are_not_inspected_again(sto
     def evolve(state, event):
         return Account((*state.balance[keep], Line([event.cents])))
 
-    inspected, lines = [], tuple(Line([n]) for n in range(100))
+    inspected = []
+    lines = tuple(Line([n]) for n in range(100))
     orders = Repository(store, initial=lambda: Account(lines), evolve=evolve)
     await orders.execute("a", deposit(100))
     inspected.clear()
@@ -352,7 +355,7 @@ async def test_a_mutable_part_is_noticed_wherever_it_joins_a_frozen_state(store)
         assert (await things.load(place)).state[place] == (place, [])
 
 
-async def test_no_refusal_stands_on_the_memory_of_a_none(site):
+async def test_no_refusal_rests_on_an_earlier_read_that_found_the_aggregate_empty(site):
     accounts = await site.accounts(attempts=1)
     for id in range(10):  # After these, a command expects its aggregate to be new.
         await accounts.execute(id, deposit(1))

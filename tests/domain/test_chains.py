@@ -183,7 +183,8 @@ async def test_a_load_shows_nothing_that_is_pending(site, proxy, hot):
 
 @on_one_node_and_three
 async def test_a_chains_later_commits_do_not_make_a_refusal_stale(proxy, hot):
-    refuse, idle = counted(withdraw(99)), counted(deposit())
+    refuse = counted(withdraw(99))
+    idle = counted(deposit())
     decisions = [deposit(1), refuse, deposit(1), idle, deposit(1), refuse]
     tasks = await held(proxy, *(hot.execute("a", decide) for decide in decisions))
     _, early, second, nothing, _, late = await released(proxy, tasks)
@@ -280,7 +281,8 @@ async def test_after_a_rivals_write_the_chain_decides_again_in_order(site, proxy
 @pytest.mark.parametrize("key", [None, "k"])
 @pytest.mark.parametrize("lose", ["request", "reply", "reply, and a rival", "request, and a rival"])
 async def test_a_chain_that_is_not_answered_is_settled_as_one(site, proxy, hot, lose, key):
-    decide, rival = counted(deposit(2)), await site.accounts()
+    decide = counted(deposit(2))
+    rival = await site.accounts()
     tasks = await held(proxy, *(hot.execute("a", decide, key=key and f"{n}") for n in range(10)))
     is_stored = lose.startswith("reply")
     lost = proxy.drop_reply('"batch":') if is_stored else proxy.drop_request(COMMIT)
@@ -297,7 +299,7 @@ async def test_a_chain_that_is_not_answered_is_settled_as_one(site, proxy, hot, 
     assert all(events[result.version - 1].position == result.position for result in results)
     decided_again = lose == "request, and a rival"
     assert (len(decide.seen) > 10) == decided_again
-    assert Counter(await stored(site))[2] == 10 - decided_again
+    assert Counter(await stored(site))[2] == (9 if decided_again else 10)
 
 
 @on_one_node_and_three
@@ -349,7 +351,9 @@ async def test_a_chain_that_cannot_be_settled_is_unknown_as_far_as_it_was_sent(s
 @on_three_nodes
 async def test_no_rival_meets_a_state_in_the_middle_of_a_chain(site):
     """A refusal names the sequence that the leader compared its guard with."""
-    log, accounts, met = await site.log(), await site.accounts(), set()
+    log = await site.log()
+    accounts = await site.accounts()
+    met = set()
     await accounts.execute("a", deposit(1))
 
     async def probe(calls):
@@ -379,7 +383,9 @@ async def test_units_on_one_product_chain_and_never_oversell(site, product):
     def place(n):
         async def work(unit):
             steps = [(f"order{n}", deposit(1)), ("stock", withdraw(1))]
-            for id, decide in steps if product == "last" else steps[::-1]:
+            if product == "first":
+                steps.reverse()
+            for id, decide in steps:
                 await unit.execute(accounts, id, decide)
 
         return atomically(accounts.store.log, work, key=f"{n}", attempts=1)
@@ -414,7 +420,8 @@ async def test_units_that_cross_neither_deadlock_nor_see_two_moments(site):
 async def test_a_slow_unit_holds_up_nobody_until_it_has_been_overtaken(site, monkeypatch):
     monkeypatch.setattr(tickets, "LAPSE_SECONDS", 200)
     accounts = await warmed(await site.log(timeout=1000), attempts=1)
-    runs, proceed = asyncio.Queue(), asyncio.Queue()
+    runs = asyncio.Queue()
+    proceed = asyncio.Queue()
 
     async def work(unit):
         await unit.execute(accounts, "a", deposit(100))
@@ -468,7 +475,8 @@ async def test_a_chain_saves_snapshots_of_stored_states(site):
     snapshots = Snapshots(Account, every=50)
     writer = await site.accounts(snapshots=snapshots, evolve=Counting())
     await asyncio.gather(*(writer.execute("a", deposit(1), key=f"{n}") for n in range(200)))
-    reader = await site.accounts(snapshots=snapshots, evolve=(counting := Counting()))
+    counting = Counting()
+    reader = await site.accounts(snapshots=snapshots, evolve=counting)
     assert (await reader.load("a")).state == Account(200) and counting.calls < 200
     assert (await reader.execute("a", deposit(1), key="7")).version == 8
 
@@ -476,7 +484,8 @@ async def test_a_chain_saves_snapshots_of_stored_states(site):
 async def test_closing_the_log_ends_a_chain_and_leaves_nothing(site, proxy):
     log = type(await site.log())(site.stream, timeout=1000)
     async with log.connect(proxy.url):
-        accounts, session = await warmed(log), log._session
+        accounts = await warmed(log)
+        session = log._session
         lost = proxy.drop_request("account.a", count=10**6)
         tasks = [asyncio.create_task(accounts.execute("a", deposit(1))) for _ in range(4)]
         await turns()
@@ -518,7 +527,8 @@ async def test_a_new_aggregates_first_key_is_kept_while_a_slow_command_rests_on_
 
 
 async def test_a_rerun_gets_to_load_an_aggregate_that_others_keep_busy(site):
-    accounts, runs = await warmed(await site.log()), []
+    accounts = await warmed(await site.log())
+    runs = []
 
     async def append_until_done():
         while not unit.done():
@@ -539,14 +549,16 @@ async def test_a_rerun_gets_to_load_an_aggregate_that_others_keep_busy(site):
 
 
 async def test_a_full_stream_does_not_make_a_burst_decide_again_and_again(site):
-    accounts, decide = await warmed(await site.log(config={"max_msgs": 1})), counted(deposit(1))
+    accounts = await warmed(await site.log(config={"max_msgs": 1}))
+    decide = counted(deposit(1))
     calls = (accounts.execute("a", decide) for _ in range(300))
     errors = await asyncio.gather(*calls, return_exceptions=True)
     assert {type(error) for error in errors} == {Rejected} and len(decide.seen) < 1500
 
 
 async def test_a_slow_unit_that_a_rival_overtook_holds_up_nobody(site):
-    accounts, runs = await warmed(await site.log(timeout=1000)), asyncio.Queue()
+    accounts = await warmed(await site.log(timeout=1000))
+    runs = asyncio.Queue()
     await (await site.accounts()).execute("a", deposit(2))
 
     async def work(unit):
@@ -561,7 +573,8 @@ async def test_a_slow_unit_that_a_rival_overtook_holds_up_nobody(site):
 
 
 async def test_a_rerun_that_outlasts_its_turn_costs_neither_an_attempt_nor_time(site):
-    accounts, runs = await warmed(await site.log(timeout=2)), []
+    accounts = await warmed(await site.log(timeout=2))
+    runs = []
 
     async def work(unit):
         runs.append(await unit.execute(accounts, "a", deposit(100)))
@@ -573,7 +586,7 @@ async def test_a_rerun_that_outlasts_its_turn_costs_neither_an_attempt_nor_time(
 
 
 async def test_a_stale_cache_with_no_time_for_another_attempt_is_no_conflict(site, monkeypatch):
-    """Under overload it is stale with no rival: after a write whose outcome was unknown."""
+    """Under overload a cache goes stale with no rival, after a write of unknown outcome."""
     accounts = await warmed(await site.log())
     await accounts_on(await site.log()).execute("a", deposit(2))
     with monkeypatch.context() as patch:
@@ -617,7 +630,9 @@ async def test_a_refusal_on_a_state_that_was_just_read_asks_nothing_more(site, p
 
 
 async def test_a_read_that_a_pending_check_overlaps_still_counts(site, proxy, hot):
-    store, rival, proceed = hot.store, await site.store(), asyncio.Event()
+    store = hot.store
+    rival = await site.store()
+    proceed = asyncio.Event()
     for _ in range(3):  # After these, an append reads the head before it trusts its cache.
         await rival.append("a", deposits(1), expect=ANY)
         await store.append("a", deposits(1), expect=ANY)

@@ -105,14 +105,14 @@ async def test_a_load_can_stop_at_a_version_or_a_time(accounts):
 
 
 @on_one_node_and_three
-async def test_after_a_conflict_it_decides_again_on_the_new_state(site, accounts):
+async def test_after_a_conflict_a_command_decides_again_on_the_new_state(site, accounts):
     decide = interrupted(await site.accounts(), deposit(10), times=2)
     result = await accounts.execute("a", decide)
     assert (decide.seen, result.state, result.version) == ([0, 1, 2], Account(12), 3)
 
 
 @pytest.mark.parametrize("attempts", [1, 3])
-async def test_it_gives_up_after_so_many_attempts(site, attempts):
+async def test_a_command_gives_up_when_its_attempts_are_used_up(site, attempts):
     accounts = await site.accounts(attempts=attempts)
     decide = interrupted(await site.accounts(), deposit(10), times=99)
     with pytest.raises(Conflict) as caught:
@@ -136,7 +136,7 @@ async def test_on_a_busy_aggregate_the_last_refusal_stands(site):
     assert decide.seen == [0, 1, 2]
 
 
-async def test_with_a_version_to_expect_it_does_not_retry(site, accounts):
+async def test_a_command_that_expects_a_version_is_not_retried(site, accounts):
     await accounts.execute("a", deposit(5), expect=0)
     with pytest.raises(Conflict) as caught:
         await accounts.execute("a", never, expect=0)
@@ -175,7 +175,8 @@ async def test_append_and_execute_share_an_aggregates_keys(accounts):
 
 @pytest.mark.parametrize("decide", [deposit(1), withdraw(99), deposit()])
 async def test_a_key_stored_by_another_process_during_the_last_attempt_is_found(site, decide):
-    accounts, rival = await site.accounts(attempts=1), await site.accounts()
+    accounts = await site.accounts(attempts=1)
+    rival = await site.accounts()
 
     async def overtaken(account):
         await rival.execute("a", deposit(7), key="k")
@@ -196,7 +197,8 @@ async def test_one_key_sent_to_several_processes_at_once_is_applied_once(site):
 
 
 async def test_commands_in_one_process_queue_in_order_and_never_conflict(site):
-    accounts, seen = await site.accounts(attempts=1), []
+    accounts = await site.accounts(attempts=1)
+    seen = []
 
     async def decide(account):
         seen.append(account.balance)
@@ -216,7 +218,8 @@ async def test_two_repositories_on_one_store_share_its_queue(site):
 
 async def test_a_slow_command_holds_up_only_its_own_aggregate_and_not_for_ever(site):
     accounts = accounts_on(await site.log(timeout=1))
-    deciding, release = asyncio.Event(), asyncio.Event()
+    deciding = asyncio.Event()
+    release = asyncio.Event()
 
     async def slow(account):
         deciding.set()

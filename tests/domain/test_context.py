@@ -24,7 +24,9 @@ async def last(store, id="a"):
     return (await store.read(id, last=1)).events[0]
 
 
-async def test_it_applies_to_every_way_to_write_an_event_and_ends_with_its_block(accounts, log):
+async def test_a_context_applies_to_every_way_to_write_an_event_and_ends_with_its_block(
+    accounts, log
+):
     with context(correlation_id="r", metadata={"user": "Zoë"}):
         await accounts.store.append("a", deposits(1, 2), expect=0)
         await asyncio.create_task(accounts.execute("a", deposit(3)))
@@ -47,10 +49,12 @@ async def test_inner_contexts_lie_over_outer_ones_and_a_calls_metadata_over_both
 
 
 def test_a_cause_passes_on_its_correlation_or_else_its_id():
-    root = recorded(event := Deposited(cents=1))
+    event = Deposited(cents=1)
+    id = uuid4()
+    root = recorded(event)
     with context(correlation_id="outer"), context(caused_by=root):
         child = recorded(event)
-        with context(correlation_id=(id := uuid4())):
+        with context(correlation_id=id):
             renamed = recorded(event)
     with context(caused_by=child):
         grandchild = recorded(event)
@@ -134,7 +138,8 @@ async def test_only_a_handler_of_single_events_has_a_cause_and_none_has_the_star
         seen["on_error"] = recorded(Deposited(cents=0))
         return "skip"
 
-    seen, view = {}, Projection("view", [store], handle, on_error=on_error, **options)
+    seen = {}
+    view = Projection("view", [store], handle, on_error=on_error, **options)
     with context(correlation_id="request", metadata={"user": "ann"}):
         await store.append("a", deposits(1), expect=0)
         async with running(view):
@@ -151,7 +156,8 @@ async def test_a_copy_keeps_who_caused_what(store, log, site):
         await store.append("a", deposits(2), expect=1)
     records = [record async for record in log.replay()]
     await site.api("STREAM.DELETE")
-    await (copy := await site.log()).ingest(records)
+    copy = await site.log()
+    await copy.ingest(records)
     first, second = (await store_on(copy).read("a")).events
     assert (marks(first), marks(second)) == (("Zoë", None, {}), ("Zoë", first.event_id, {}))
 
@@ -180,7 +186,8 @@ def with_sync_dependency(app):
 
 
 async def serve(accounts, set_up, count):
-    set_up(app := FastAPI())
+    app = FastAPI()
+    set_up(app)
 
     @app.post("/{n}")
     async def post(n: int):
@@ -194,7 +201,7 @@ async def serve(accounts, set_up, count):
 
 
 @pytest.mark.parametrize("set_up", [with_middleware, with_dependency])
-async def test_fastapi_sets_it_with_one_block(accounts, set_up, caplog):
+async def test_fastapi_sets_the_context_with_one_block(accounts, set_up, caplog):
     assert await serve(accounts, set_up, 50) == {n: f"r{n}" for n in range(50)}
     assert warnings_in(caplog) == []
 
@@ -230,7 +237,7 @@ async def test_deep_metadata_reads_back_or_is_refused(store, depth, by_context):
         assert (await store.read("a")).version == 0
 
 
-async def test_a_thread_that_enters_it_for_its_own_calls_gives_it_to_them(store):
+async def test_a_thread_that_enters_a_context_for_its_own_calls_gives_it_to_them(store):
     def endpoint():
         with context(correlation_id="r"):
             from_thread.run(partial(store.append, "a", deposits(1), expect=0))

@@ -16,7 +16,8 @@ async def project(store, name, **options):
         seen.append(recorded.aggregate_id)
 
     view = Projection(name, [store], handle, checkpoint=KvCheckpoint(), **options)
-    running, waiting = asyncio.create_task(view.run()), asyncio.create_task(view.caught_up())
+    running = asyncio.create_task(view.run())
+    waiting = asyncio.create_task(view.caught_up())
     await asyncio.wait([running, waiting], return_when=asyncio.FIRST_COMPLETED)
     waiting.cancel()
     await view.stop()

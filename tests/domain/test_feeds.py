@@ -51,7 +51,8 @@ async def test_feeds_that_open_during_writes_share_one_consumer_and_miss_nothing
             await asyncio.gather(*(writer.append(id, deposits(cents), expect=ANY) for id in "abc"))
 
     async with AsyncExitStack() as stack:
-        writing, readers = asyncio.create_task(write()), []
+        writing = asyncio.create_task(write())
+        readers = []
         for id in "abc" * 20:
             feed = await stack.enter_async_context(store.follow(id))
             readers.append(asyncio.create_task(take(feed, 30)))
@@ -64,7 +65,8 @@ async def test_feeds_that_open_during_writes_share_one_consumer_and_miss_nothing
 
 
 async def test_a_slow_feed_holds_up_no_other_keeps_little_and_loses_nothing(store):
-    count, data = 3000, b'{"cents": %d, "padding": "' + b"x" * 1000 + b'"}'
+    count = 3000
+    data = b'{"cents": %d, "padding": "' + b"x" * 1000 + b'"}'
     await store.append("a", deposits(-1), expect=0)
     async with store.follow("a") as slow, store.follow("a") as quick:
         assert await take(slow, 1) == [-1]
@@ -77,9 +79,11 @@ async def test_a_slow_feed_holds_up_no_other_keeps_little_and_loses_nothing(stor
 
 
 async def test_feeds_outlast_a_cut_connection(site, proxy):
-    store, writer = store_on(await site.log(proxy.url)), await site.store()
+    store = store_on(await site.log(proxy.url))
+    writer = await site.store()
     async with store.follow("a") as feed:
-        pulling, reading = proxy.wait_for_request(b"MSG.NEXT"), asyncio.create_task(take(feed, 2))
+        pulling = proxy.wait_for_request(b"MSG.NEXT")
+        reading = asyncio.create_task(take(feed, 2))
         await pulling
         proxy.cut()
         await writer.append("a", deposits(1, 2), expect=0)
@@ -191,7 +195,11 @@ async def test_many_feeds_that_open_at_once_ask_no_more_than_reads(site, proxy, 
 async def test_a_feed_of_one_aggregate_does_without_links(site, store, damage):
     for n in range(3):
         await store.append("a", deposits(n), expect=n)
-    await (site.delete(2) if damage == "deleted" else site.foreign_deposit("a", 3))
-    expected = [0, 2] if damage == "deleted" else [0, 1, 2, 3]
+    if damage == "deleted":
+        await site.delete(2)
+        expected = [0, 2]
+    else:
+        await site.foreign_deposit("a", 3)
+        expected = [0, 1, 2, 3]
     async with store.follow("a") as feed:
         assert await take(feed, len(expected)) == expected

@@ -234,7 +234,8 @@ async def test_the_part_of_a_commit_that_was_once_sourced_is_not_taken_for_torn(
     async with log.transaction() as tx:
         tx.publish("account.a.Deposited", b'{"cents": 1}')
         tx.publish("other.raw", b"")
-    name, source = site.another_stream("COPY"), {"name": site.stream, "filter_subject": "account.>"}
+    name = site.another_stream("COPY")
+    source = {"name": site.stream, "filter_subject": "account.>"}
     await site.log(stream=name, subjects=["copy.>"], config={"sources": [source]})
     await until(lambda: site.count(name))
     config = (await site.api("STREAM.INFO", stream=name))["config"]
@@ -292,7 +293,8 @@ async def test_a_replica_that_lags_changes_no_load():
             leader = await cluster.leader("BANK")
         follower = next(server for server in cluster.servers if server is not leader)
         behind = Log("BANK", timeout=60)
-        writer, reader = accounts_on(log), accounts_on(behind, cache=0)
+        writer = accounts_on(log)
+        reader = accounts_on(behind, cache=0)
         async with log.connect(leader.url), behind.connect(follower.url):
             for n in range(1, 6):
                 follower.pause()

@@ -165,7 +165,8 @@ class Bank(RuleBasedStateMachine):
         async def work(unit):
             return [(await unit.execute(accounts, id, change(cents))).state for id, cents in steps]
 
-        balances, states = {id: self.model[id].state.balance for id in IDS}, []
+        balances = {id: self.model[id].state.balance for id in IDS}
+        states = []
         for id, cents in steps:
             balances[id] += sum(cents)
             states.append(Account(balances[id]))
@@ -228,7 +229,8 @@ class Bank(RuleBasedStateMachine):
 
     @rule(n=processes, id=ids, until=st.none() | st.integers(0, 30))
     def load(self, n, id, until):
-        loaded, cents = self.run(self.processes[n].load(id, until=until)), self.model[id].cents
+        loaded = self.run(self.processes[n].load(id, until=until))
+        cents = self.model[id].cents
         assert (loaded.state.balance, loaded.version) == (sum(cents[:until]), len(cents[:until]))
 
     @rule(

@@ -59,7 +59,7 @@ async def test_an_old_key_costs_a_read_of_its_own_commit(site, proxy, accounts, 
         assert len(traffic.requests) < FEW_REQUESTS
 
 
-async def test_so_does_the_old_key_of_a_unit(proxy, accounts):
+async def test_the_old_key_of_a_unit_costs_a_read_of_its_own_commit(proxy, accounts):
     async def work(unit):
         await unit.execute(accounts, "a", deposit(1, 2))
         await unit.execute(accounts, "b", deposit(3))
@@ -161,7 +161,7 @@ async def test_a_key_behind_a_snapshot_is_kept_for_good(long):
     await long.assert_knows_every_key()
 
 
-async def test_such_a_key_costs_no_read_of_the_history(long, monkeypatch):
+async def test_a_key_behind_a_snapshot_costs_no_read_of_the_history(long, monkeypatch):
     monkeypatch.setattr(old_keys, "_commits_in_parts", pytest.fail)
     await long.assert_knows_every_key()
     accounts = await long.new_process()

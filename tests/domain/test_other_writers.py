@@ -207,7 +207,8 @@ async def test_a_guard_filter_is_the_one_that_every_write_carries(site):
     async def handle(event, _):
         seen.append(event.version)
 
-    async with running(view := Projection("view", [store], handle)):
+    view = Projection("view", [store], handle)
+    async with running(view):
         await view.caught_up()
     assert seen == [1, 2, 3]
 
@@ -244,7 +245,8 @@ def test_a_guard_filter_must_cover_one_aggregate_exactly(guard_filter, why):
 def test_a_guard_filter_must_cover_names_with_dots_and_no_other_store():
     with pytest.raises(InvalidInput, match=r"does not cover the event payment\.reversed"):
         EventStore(Log("S"), "account", Reversal, guard_filter="account.{id}.*")
-    store_on(log := Log("S"), layout="a.{id}.money.{type}", guard_filter="a.{id}.>")
+    log = Log("S")
+    store_on(log, layout="a.{id}.money.{type}", guard_filter="a.{id}.>")
     with pytest.raises(InvalidInput, match="overlaps store account"):
         EventStore(log, "notes", Payment, layout="a.{id}.notes.{type}")
 

@@ -43,7 +43,7 @@ every_command = pytest.mark.parametrize("call", [execute, unit])
 
 
 class Network:
-    """It holds what a log has sent, also after that log has reconnected."""
+    """A link that can hold back what a log sends, and deliver it after the log has reconnected."""
 
     async def open(self, site):
         self.site = site
@@ -79,7 +79,7 @@ class Network:
         return eventually(call, (Unavailable, OutcomeUnknown))
 
     async def history(self):
-        """After a write that comes behind all that was delivered."""
+        """The amounts in `a`, read after a write that comes behind all that was delivered."""
         await self.site.foreign("other.last", b"")
         return amounts(await self.rival.store.read("a"))
 
@@ -143,7 +143,8 @@ async def test_a_repeat_settles_the_commits_that_its_first_write_was_decided_on(
 
 @on_one_node_and_three
 async def test_a_held_append_or_publish_is_settled_by_a_repeat_with_a_wrong_guard(network):
-    store, log = network.accounts.store, network.log
+    store = network.accounts.store
+    log = network.log
     guard = await network.patiently(lambda: log.guard("other.1"))
     await network.patiently(lambda: store.append("a", [], expect=1, key="k"))
     await network.hold(store.append("a", deposits(3), expect=1, key="k"))
@@ -194,7 +195,7 @@ async def test_on_a_cluster_keyed_refusals_that_wait_together_share_a_marker(sit
 
 
 @on_three_nodes
-async def test_a_log_whose_last_write_was_such_a_marker_goes_on_after_a_reconnect(network):
+async def test_a_log_whose_last_write_was_a_refusals_marker_goes_on_after_a_reconnect(network):
     await network.patiently(lambda: refused(execute(network.accounts, withdraw(11), key="k")))
     era = network.log._connected().era
     network.proxy.cut()
@@ -205,7 +206,8 @@ async def test_a_log_whose_last_write_was_such_a_marker_goes_on_after_a_reconnec
 
 @on_three_nodes
 async def test_a_write_since_the_call_began_spares_the_marker(site, accounts):
-    deciding, written = asyncio.Event(), asyncio.Event()
+    deciding = asyncio.Event()
+    written = asyncio.Event()
 
     async def refuse(account):
         deciding.set()

@@ -176,7 +176,8 @@ async def test_fingerprints_survive_a_copy(accounts, log, site, call):
     await call(accounts, 5, key="k", fingerprint="five")
     records = [record async for record in log.replay()]
     await site.api("STREAM.DELETE")
-    await (copy := await site.log()).ingest(records)
+    copy = await site.log()
+    await copy.ingest(records)
     call = partial(call, accounts_on(copy), 6, key="k")
     if call.func is unit:  # Its marker is enough.
         await site.purge("account.a.>")

@@ -158,7 +158,8 @@ async def test_a_write_to_another_log_needs_a_key(site, accounts, place, write):
 
 @pytest.mark.parametrize("place", [in_decide, in_work])
 async def test_a_task_is_free_once_the_attempt_that_started_it_has_ended(accounts, place):
-    ended, tasks = asyncio.Event(), []
+    ended = asyncio.Event()
+    tasks = []
 
     async def later():
         await ended.wait()
@@ -173,7 +174,8 @@ async def test_a_task_is_free_once_the_attempt_that_started_it_has_ended(account
 
 
 async def test_other_tasks_write_while_work_is_waiting(log, accounts):
-    waiting, written = asyncio.Event(), asyncio.Event()
+    waiting = asyncio.Event()
+    written = asyncio.Event()
 
     async def work(unit):
         waiting.set()
@@ -220,7 +222,7 @@ async def test_what_work_reads_past_its_unit_is_guarded(site, log, accounts, loo
     assert seen == [100, 0] and (await accounts.load("loan")).version == 0
 
 
-async def test_a_refusal_that_rests_on_such_a_load_is_checked_too(site, log, accounts):
+async def test_a_refusal_that_rests_on_a_direct_load_is_checked_too(site, log, accounts):
     rival = await site.accounts()
 
     async def lend(unit):
@@ -233,7 +235,7 @@ async def test_a_refusal_that_rests_on_such_a_load_is_checked_too(site, log, acc
 
 
 @pytest.mark.parametrize("order", ["before", "after"])
-async def test_such_a_load_shows_what_is_stored_and_can_go_with_the_units_own_commands(
+async def test_a_direct_load_shows_what_is_stored_and_can_go_with_the_units_own_commands(
     log, accounts, order
 ):
     await accounts.execute("collateral", deposit(100))
@@ -252,7 +254,8 @@ async def test_such_a_load_shows_what_is_stored_and_can_go_with_the_units_own_co
 
 
 async def test_a_load_that_is_older_than_the_units_own_runs_it_again(site, log, accounts):
-    rival, seen = await site.accounts(), []
+    rival = await site.accounts()
+    seen = []
 
     async def work(unit):
         seen.append(await load(accounts))
@@ -278,7 +281,7 @@ async def test_a_load_of_the_past_or_of_another_log_is_not_guarded(site, log, ac
     assert (await atomically(log, work, attempts=1)).position
 
 
-async def test_a_unit_that_always_loses_such_a_load_names_the_aggregate(site, log, accounts):
+async def test_a_unit_that_always_loses_a_direct_load_names_the_aggregate(site, log, accounts):
     rival = await site.accounts()
 
     async def work(unit):

@@ -84,7 +84,8 @@ async def test_an_ignored_event_is_passed_over_and_counts_as_a_version(site):
     await site.foreign("account.a.Viewed", b"not even JSON")
     await store.append("a", deposits(2), expect=1)
     await site.foreign("account.a.Viewed", b"")
-    history, loaded = await store.read("a"), await counts.load("a")
+    history = await store.read("a")
+    loaded = await counts.load("a")
     assert (amounts(history), versions(history), history.version) == ([2], [2], 3)
     assert (loaded.state, loaded.version) == (1, 3)
 

@@ -31,7 +31,7 @@ async def cold_load(site, id="a", snapshots=EVERY_10):
 
 
 async def writer(site, snapshots=EVERY_10):
-    """It has the same code as `cold_load`."""
+    """A repository with the same code as that of `cold_load`, and so with the same digest."""
     return await site.accounts(evolve=Counting(), snapshots=snapshots)
 
 
@@ -137,7 +137,10 @@ async def test_another_aggregates_snapshot_is_ignored(site, saved):
 @pytest.mark.parametrize("events", [0, 3, 10, 12])
 @pytest.mark.parametrize("how", ["purged", "deleted"])
 async def test_a_snapshot_of_a_history_that_is_gone_is_ignored(site, saved, how, events):
-    await (site.purge("account.a.>") if how == "purged" else site.api("STREAM.DELETE"))
+    if how == "purged":
+        await site.purge("account.a.>")
+    else:
+        await site.api("STREAM.DELETE")
     await (await site.accounts()).execute("a", deposit(*[100] * events))
     assert await cold_load(site) == (100 * events, events)
 

@@ -141,7 +141,8 @@ async def test_an_append_is_always_seen_through_another_node(site):
     logs = [await site.log(url) for url in site.urls]
     repositories = [accounts_on(log, cache=n) for n, log in enumerate(logs)]
     for n in range(500):
-        id, version = n % 25, n // 25
+        id = n % 25
+        version = n // 25
         await repositories[n % 3].store.append(id, deposits(1), expect=version)
         loaded = await repositories[(n + 1) % 3].load(id)
         assert (loaded.version, loaded.state.balance) == (version + 1, version + 1)

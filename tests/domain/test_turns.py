@@ -50,7 +50,7 @@ async def hears(site, accounts, sequence=0, filter=FILTER):
 
 
 async def warmed(site, url=None, **options):
-    """Its log is known to listen, and has `a` cached."""
+    """A repository that has `a` cached, and whose log is known to hear announcements."""
     accounts = accounts_on(await site.log(url, **{"timeout": 1000} | options))
     await accounts.execute("a", deposit())
     await hears(site, accounts, filter="account.unused.>")
@@ -88,7 +88,8 @@ async def test_processes_go_in_the_order_in_which_they_came_and_each_sends_all_i
 
 @on_one_node_and_three
 async def test_slow_work_gets_its_turn_against_a_process_that_never_rests(site, lasting_tickets):
-    busy, slow = await warmed(site), await warmed(site, site.urls[-1])
+    busy = await warmed(site)
+    slow = await warmed(site, site.urls[-1])
     runs = []
 
     async def write():
@@ -105,14 +106,19 @@ async def test_slow_work_gets_its_turn_against_a_process_that_never_rests(site, 
 
 
 async def test_a_ticket_covers_all_that_the_loser_loaded(site, lasting_tickets):
-    rival, loser = await warmed(site), await warmed(site)
+    rival = await warmed(site)
+    loser = await warmed(site)
     await rival.execute("b", deposit(1))
-    runs, proceed = count(1), asyncio.Event()
+    runs = count(1)
+    proceed = asyncio.Event()
 
     async def work(unit):
         await unit.load(loser, "b")
         await unit.execute(loser, "a", deposit(1))
-        await (as_rival(rival.execute("a", deposit(1))) if next(runs) < 3 else proceed.wait())
+        if next(runs) < 3:
+            await as_rival(rival.execute("a", deposit(1)))
+        else:
+            await proceed.wait()
 
     await loser.load("b")
     unit = asyncio.create_task(atomically(loser.store.log, work))
@@ -204,7 +210,8 @@ async def test_no_announcement_is_stored_in_a_stream_that_would_take_it(site, ca
 async def test_by_default_a_command_tries_until_its_timeout_and_its_own_time_counts(
     site, in_a_unit
 ):
-    accounts, runs = accounts_on(await site.log(timeout=4)), []
+    accounts = accounts_on(await site.log(timeout=4))
+    runs = []
 
     async def decide(account):
         runs.append(await site.foreign_deposit("a", 1))
@@ -230,7 +237,8 @@ async def test_by_default_ten_lost_races_are_not_the_end(site, accounts):
 
 
 async def test_a_cache_that_has_been_losing_asks_first_until_it_is_right_again(site, proxy):
-    watched, other = accounts_on(await site.log(proxy.url)), await site.accounts()
+    watched = accounts_on(await site.log(proxy.url))
+    other = await site.accounts()
 
     async def writes():
         traffic = await measure(proxy, watched.execute("a", deposit(1)))

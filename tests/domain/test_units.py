@@ -83,7 +83,8 @@ async def test_a_commands_metadata_is_laid_over_the_units(log, accounts):
 @on_one_node_and_three
 @pytest.mark.parametrize("exists", [True, False])
 async def test_an_aggregate_that_is_only_read_is_guarded(site, log, accounts, exists):
-    rival, seen = await site.accounts(), []
+    rival = await site.accounts()
+    seen = []
     await rival.execute("read", deposit(1) if exists else deposit())
 
     async def work(unit):
@@ -93,8 +94,9 @@ async def test_an_aggregate_that_is_only_read_is_guarded(site, log, accounts, ex
         await unit.execute(accounts, "written", deposit(seen[-1]))
 
     await atomically(log, work)
-    assert seen == [exists, exists + 10]
-    assert await balances(rival, ["written"]) == [exists + 10]
+    before = 1 if exists else 0
+    assert seen == [before, before + 10]
+    assert await balances(rival, ["written"]) == [before + 10]
 
 
 @on_one_node_and_three
@@ -141,7 +143,7 @@ async def test_racing_transfers_conserve_money(site):
     assert await balances(await site.accounts(), range(3)) == [120, 90, 90]
 
 
-async def test_a_unit_gives_up_after_so_many_attempts_and_names_the_aggregate(site, log, accounts):
+async def test_a_unit_gives_up_after_its_attempts_and_names_the_aggregate(site, log, accounts):
     rival = await site.accounts()
 
     async def work(unit):
@@ -186,7 +188,8 @@ async def test_a_stale_cache_changes_no_answer_and_uses_up_no_attempt(site, log,
 
 
 async def test_a_unit_that_only_reads_sees_one_moment(site, log, accounts):
-    rival, runs = await site.accounts(), []
+    rival = await site.accounts()
+    runs = []
     await rival.execute("a", deposit(10))
 
     async def total(unit):
@@ -294,14 +297,18 @@ async def losing_once(log, accounts, retry):
         nonlocal runs
         await unit.execute(accounts, "a", deposit(0))
         runs += 1
-        await (as_rival(accounts.execute("a", deposit(0))) if runs == 1 else retry())
+        if runs == 1:
+            await as_rival(accounts.execute("a", deposit(0)))
+        else:
+            await retry()
 
     return await atomically(log, work)
 
 
 async def test_a_retry_that_is_stuck_in_its_work_does_not_stop_another(site):
     log = await site.log(timeout=4)
-    accounts, stuck = accounts_on(log), asyncio.Event()
+    accounts = accounts_on(log)
+    stuck = asyncio.Event()
 
     async def for_ever():
         stuck.set()
@@ -316,7 +323,8 @@ async def test_a_retry_that_is_stuck_in_its_work_does_not_stop_another(site):
 
 async def test_retries_that_run_out_of_time_in_the_queue_give_up_and_do_not_stampede(site):
     log = await site.log(timeout=2)
-    accounts, runs = accounts_on(log), []
+    accounts = accounts_on(log)
+    runs = []
     await accounts.execute("a", deposit(1))
 
     async def work(unit):

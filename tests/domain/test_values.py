@@ -66,7 +66,8 @@ def event_with(annotation, default=...):
 
 
 async def stored_and_read(log, annotation, value):
-    store = EventStore(log, "account", cls := event_with(annotation))
+    cls = event_with(annotation)
+    store = EventStore(log, "account", cls)
     for version in (0, 1):
         await store.append("a", [cls(value=value)], expect=version)
     return (await store.read("a")).events[0].data.value
@@ -372,7 +373,8 @@ async def test_a_snapshot_that_was_only_checked_for_equality_is_ignored_and_repl
 
 def test_given_refuses_and_changes_what_a_store_would():
     options = {"initial": lambda: "", "evolve": lambda _, event: event.value}
-    secret, coloured = event_with(SecretStr)(value="a"), event_with(str | Colour)(value=Colour.RED)
+    secret = event_with(SecretStr)(value="a")
+    coloured = event_with(str | Colour)(value=Colour.RED)
     when = given(**options).when(lambda _: secret)
     for case in (lambda: given(secret, **options), lambda: when.then(secret)):
         with pytest.raises(InvalidInput, match="JSON changes value"):

@@ -93,7 +93,8 @@ async def test_thirty_days_after_nine_in_oslo_it_is_nine_by_every_way_to_read(si
     async def handle(event, _):
         times.append(event.data.at)
 
-    async with running(view := Projection("view", [store], handle)):
+    view = Projection("view", [store], handle)
+    async with running(view):
         await view.caught_up()
     times.append(recorded(event).data.at)
     times.append(given(event, initial=lambda: None, evolve=latest).when(lambda _: None).then())
@@ -166,7 +167,8 @@ async def test_a_zone_survives_wherever_a_snapshot_holds_its_time(site, caplog, 
         snapshots = Snapshots(annotation, every=1, digest=False)
         return Repository(store, initial=int, evolve=evolve, snapshots=snapshots)
 
-    writer, reader = await repository(), await repository()
+    writer = await repository()
+    reader = await repository()
     caplog.clear()
     for id, at in enumerate(TIMES):
         await writer.execute(id, lambda _, at=at: [Booked(at=at)])

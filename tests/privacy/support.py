@@ -10,7 +10,8 @@ from natsoc import Event, EventStore, Projection, Repository
 from natsoc.privacy import Erased, Keyring, Personal
 from tests.support import PATIENCE, running
 
-MASTER_KEY, NEW_MASTER_KEY = bytes(range(32)), bytes(range(32, 64))
+MASTER_KEY = bytes(range(32))
+NEW_MASTER_KEY = bytes(range(32, 64))
 SUBJECTS = ["customer.>", "order.>", "other.>"]
 
 
@@ -37,7 +38,7 @@ def placed(customer, street):
 
 
 def value_of(event):
-    """What a state keeps of it: its personal value, or else its name."""
+    """What a state keeps of an event: its personal value, or else its name."""
     if isinstance(event, Placed):
         return event.address and event.address.street
     return event.email if isinstance(event, Registered) else type(event).__name__
@@ -54,7 +55,8 @@ def values(history):
 class Shop:
     def __init__(self, log, masters=(MASTER_KEY,), bucket=None):
         self.log = log
-        self.keyring = keyring = Keyring(log, list(masters), bucket=bucket)
+        keyring = Keyring(log, list(masters), bucket=bucket)
+        self.keyring = keyring
         customers = EventStore(log, "customer", Registered | Erased, keyring=keyring)
         orders = EventStore(log, "order", Placed | Paid | Erased, keyring=keyring)
         self.customers = Repository(customers, initial=tuple, evolve=evolve)
@@ -102,7 +104,10 @@ async def release(site, events, name="customer", **options):
 
 
 async def as_the_release_wrote_it(site):
-    """Rewrites the stream and the bucket, without the header and the witness that it lacked."""
+    """Rewrite the stream and the bucket as an earlier release wrote them.
+
+    That release stored neither the header that lists the marked members, nor the witness.
+    """
     messages = [await site.message(n + 1) for n in range(await site.count())]
     await site.api("STREAM.DELETE")
     await site.log(subjects=SUBJECTS)
@@ -127,15 +132,16 @@ def bucket_of(site):
 
 async def entries(site):
     """The owners' entries, as any NATS client reads them: each wrapped key, or else `None`."""
-    stream, found = f"KV_{bucket_of(site)}", {}
+    stream = f"KV_{bucket_of(site)}"
+    found = {}
     info = await site.api("STREAM.INFO", {"subjects_filter": ">"}, stream=stream)
     for subject in info["state"].get("subjects", ()):
         if ".=." in subject:
             continue
         answer = await site.api("STREAM.MSG.GET", {"last_by_subj": subject}, stream=stream)
-        found[subject.split(".", 2)[2]] = json.loads(b64decode(answer["message"]["data"]))[
-            "wrapped"
-        ]
+        name = subject.split(".", 2)[2]
+        entry = json.loads(b64decode(answer["message"]["data"]))
+        found[name] = entry["wrapped"]
     return found
 
 

@@ -53,7 +53,7 @@ def leaks(stored):
 
 
 def stored_bytes(store, event):
-    """All of its message but the ciphertext."""
+    """All of the event's message but the ciphertext."""
     draft = store._codec.encode("1", event, "")
     return draft.subject, draft.lines, draft.data
 
@@ -92,7 +92,8 @@ PLACES = ["own", "base", "mixin", "mixin, again", "text mixin, again", "base, ag
 PLACES += ["generic mixin", "type alias"]
 COPIES = ["before", "if blank", "after", "wrap", "extra", "post init", "init", "field serializer"]
 COPIES += ["wrap serializer", "model serializer", "private", "back"]
-COPIES += ["factory"] * FACTORIES_TAKE_DATA
+if FACTORIES_TAKE_DATA:
+    COPIES.append("factory")
 
 
 def mostly(usual, *others):
@@ -225,7 +226,7 @@ def copying(how, form):
 
 
 def make_event(cls, shape):
-    """As an application might, which gives the value only as that of the marked field."""
+    """An event that is given the value only as that of its marked field."""
     data = {ALIASES[shape.alias][1]: VALUE}
     if shape.repeat == "both names":
         data["e_mail"] = VALUE

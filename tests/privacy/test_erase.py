@@ -260,7 +260,8 @@ async def test_a_timer_forgets_a_deadline_that_came_from_erased_data(shop, other
 
 async def test_erase_refuses_first_if_it_was_not_given_one_of_the_stores(shop, site):
     await fill(shop)
-    keyring = Keyring(log := await site.log(subjects=SUBJECTS), [MASTER_KEY])
+    log = await site.log(subjects=SUBJECTS)
+    keyring = Keyring(log, [MASTER_KEY])
     EventStore(log, "customer", Registered | Erased, keyring=keyring)
     with pytest.raises(InvalidInput, match="has data in store order, which this keyring was not"):
         await keyring.erase("c9")
@@ -309,7 +310,8 @@ async def test_an_id_that_is_used_again_after_a_purge_gets_a_key_that_exists(sho
 
 async def test_a_log_that_is_read_only_reads_and_changes_no_key(shop, site):
     await shop.register("c9", "zoe")
-    reader, before = Shop(await site.log(read_only=True)), await entries(site)
+    reader = Shop(await site.log(read_only=True))
+    before = await entries(site)
     assert await reader.customer("c9") == ("zoe",)
     for call in (reader.keyring.erase("c9"), reader.keyring.rotate(), reader.register("c7", "a")):
         with pytest.raises(Unsupported, match="read_only"):

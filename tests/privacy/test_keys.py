@@ -97,7 +97,8 @@ async def test_a_key_that_was_deleted_or_damaged_is_no_tombstone(shop, other, si
 
 async def test_a_wrong_master_key_is_an_error_and_can_still_erase(shop, open_shop):
     await shop.register("c9", "zoe")
-    await fails_everywhere(wrong := await open_shop(masters=[NEW_MASTER_KEY]), "another master key")
+    wrong = await open_shop(masters=[NEW_MASTER_KEY])
+    await fails_everywhere(wrong, "another master key")
     await wrong.keyring.erase("c9")
     assert await shop.customer("c9") == ("", "Erased")
 
@@ -148,7 +149,8 @@ async def test_a_store_with_no_keyring_does_not_take_a_replacement_for_the_value
 
 async def test_a_projection_goes_on_once_the_bucket_is_restored(shop, other, site):
     await shop.register("c9", "zoe")
-    backup = await back_up(site.nc, stream := f"KV_{bucket_of(site)}")
+    stream = f"KV_{bucket_of(site)}"
+    backup = await back_up(site.nc, stream)
     await site.api("STREAM.DELETE", stream=stream)
     view, seen = other.view()
     async with running(view):
@@ -253,7 +255,8 @@ async def test_a_write_to_a_stream_from_before_an_erasure_is_kept(shop, site):
 
 async def test_a_repeat_destroys_a_key_that_an_old_backup_brought_back(shop, open_shop, site):
     await shop.register("c9", "zoe")
-    backup = await back_up(site.nc, stream := f"KV_{bucket_of(site)}")
+    stream = f"KV_{bucket_of(site)}"
+    backup = await back_up(site.nc, stream)
     await shop.keyring.erase("c9")
     await api(site.nc, f"STREAM.DELETE.{stream}")
     await restore(site.nc, backup)
@@ -266,15 +269,18 @@ def decrypt_by_the_page(master_key, bucket, header, payload):
     """Only what docs/format.md says, and no code of natsoc's."""
     for part in header.split(","):
         name, text = part.split(" ")
-        if (wrapped := bucket[name]) is not None:
-            key, data = aes_key_unwrap(master_key, b64decode(wrapped)), b64decode(text)
+        wrapped = bucket[name]
+        if wrapped is not None:
+            key = aes_key_unwrap(master_key, b64decode(wrapped))
+            data = b64decode(text)
             payload = payload | json.loads(AESGCM(key).decrypt(data[:12], data[12:], name.encode()))
     return payload
 
 
 async def test_what_is_written_can_be_decrypted_by_the_page_and_no_nonce_repeats(shop, site):
     await shop.orders.store.append("o.1", [placed("Zoë", "Elm St")] * 2, expect=ANY)
-    stored, bucket = [await site.message(n) for n in (1, 2)], await entries(site)
+    stored = [await site.message(n) for n in (1, 2)]
+    bucket = await entries(site)
     assert list(bucket) == ["Zo=C3=AB.order.o=2E1.0"]
     for _, data, headers in stored:
         assert headers["Natsoc-Revision"] == "1 personal"
@@ -290,12 +296,14 @@ async def test_the_vectors_read_by_the_page_and_by_natsoc(site, vector):
     class Gift(Placed, name="Placed", revision=2):
         note: Annotated[str, Personal("")] = ""
 
-    master_key, headers = bytes.fromhex(vector["master_key"]), vector["headers"]
+    master_key = bytes.fromhex(vector["master_key"])
+    headers = vector["headers"]
     bucket = {key["name"]: key["value"]["wrapped"] for key in vector["keys"]}
     whole = decrypt_by_the_page(master_key, bucket, headers["Natsoc-Personal"], vector["payload"])
     assert whole == vector["event"]
 
-    keyring = Keyring(log := await site.log(subjects=SUBJECTS), [master_key])
+    log = await site.log(subjects=SUBJECTS)
+    keyring = Keyring(log, [master_key])
     store = EventStore(log, "order", Gift | Paid | Erased, keyring=keyring)
     await store.append("first", [Gift(customer="a", address=None)], expect=0)  # for the bucket
     for key in vector["keys"]:

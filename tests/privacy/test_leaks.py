@@ -44,7 +44,7 @@ CONTROL = "a value" + " that is not marked"
 
 
 def forms(value):
-    """As it is, and the part of its base64 that does not depend on what lies round it."""
+    """The value as it is, and the part of its base64 that does not depend on its neighbours."""
     return [value.encode(), *(b64encode(b"x" * n + value.encode())[4:-4] for n in range(3))]
 
 
@@ -59,7 +59,8 @@ def in_full(error):
 
 @pytest.fixture
 def spans(monkeypatch):
-    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    exporter = InMemorySpanExporter()
+    provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
     return lambda: "".join(span.to_json() for span in exporter.get_finished_spans())
@@ -80,7 +81,8 @@ async def what_a_failure_shows(view, parks):
         await until(is_stored)
         with pytest.raises(Behind) as behind:
             await view.caught_up(0)
-        status, parked = await view.status(), await view.parked()
+        status = await view.status()
+        parked = await view.parked()
         assert bool(parked) == parks and behind.value.__cause__
         await view.stop()
     return f"{in_full(behind.value)} {status} {parked} {await is_stored()}"
@@ -134,7 +136,9 @@ async def fail_by_every_path(shop, engine, url):
 
     async with engine.begin() as db:
         await db.execute(sa.text("CREATE TABLE mails (address TEXT PRIMARY KEY)"))
-    plain, customers, shown = EventStore(shop.log, "other", Paid), shop.customers.store, []
+    plain = EventStore(shop.log, "other", Paid)
+    customers = shop.customers.store
+    shown = []
     await plain.append("1", [Paid()], expect=0)
     async with Log("ELSEWHERE", subjects=["elsewhere.>"]).connect(url) as elsewhere:
         for n, (store, handle, options) in enumerate(
@@ -211,7 +215,8 @@ async def test_a_withheld_error_names_the_applications_line_even_if_a_library_ra
         fail((await shop.customer("c9"))[0])
 
     await shop.register("c9", SECRET)
-    await (plain := EventStore(shop.log, "other", Paid)).append("1", [Paid()], expect=0)
+    plain = EventStore(shop.log, "other", Paid)
+    await plain.append("1", [Paid()], expect=0)
     view = Projection("view", [plain], look_up, checkpoint=KvCheckpoint(), park_after=1)
     shown = await what_a_failure_shows(view, parks=True)
     place = f"Error at {__file__}:{fail.__code__.co_firstlineno}"
@@ -229,7 +234,8 @@ async def test_one_of_natsocs_errors_keeps_its_cause_only_for_on_error(shop):
     async def on_error(error, record, attempt):
         causes.append(error.__cause__)
 
-    causes, plain = [], Repository(EventStore(shop.log, "other", Paid), initial=int, evolve=evolve)
+    causes = []
+    plain = Repository(EventStore(shop.log, "other", Paid), initial=int, evolve=evolve)
     await shop.register("c9", SECRET)
     view, _ = shop.view(write_badly, on_error=on_error)
     async with running(view):
@@ -243,7 +249,8 @@ async def test_a_projection_that_uses_no_personal_data_keeps_its_errors(shop):
         raise Rude("the reason")
 
     await shop.register("c9", SECRET)
-    await (plain := EventStore(shop.log, "other", Paid)).append("1", [Paid()], expect=0)
+    plain = EventStore(shop.log, "other", Paid)
+    await plain.append("1", [Paid()], expect=0)
     view = Projection("view", [plain], refuse, checkpoint=KvCheckpoint(), park_after=1)
     assert "Rude: the reason" in await what_a_failure_shows(view, parks=True)
 
@@ -263,7 +270,8 @@ async def test_natsocs_own_errors_quote_no_value(shop, site):
         raise Rude(event)
 
     await shop.register("c9", SECRET)
-    keyring = Keyring(log := await site.log(subjects=SUBJECTS), [MASTER_KEY])
+    log = await site.log(subjects=SUBJECTS)
+    keyring = Keyring(log, [MASTER_KEY])
     store = EventStore(log, "customer", Stricter | Garbled | Erased, keyring=keyring)
     picky = Repository(shop.customers.store, initial=tuple, evolve=evolve)
     unvalidated = Stricter.model_construct(email=SECRET)

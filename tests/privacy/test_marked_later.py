@@ -44,8 +44,9 @@ def unmarked(customer, street):
 
 
 async def first_of(store, id="c9"):
-    """By a read to the head, and by one that stops before any `Erased`."""
-    whole, part = await store.read(id), await store.read(id, until=1)
+    """The first event, which a whole read and one that stops before `Erased` must agree on."""
+    whole = await store.read(id)
+    part = await store.read(id, until=1)
     assert whole.events[0].data == part.events[0].data
     return whole.events[0].data
 

@@ -245,7 +245,8 @@ async def test_the_layout_and_the_headers_see_only_replacements(shop, site):
         layout="{store}.{id}.{region}.{domain}.{type}",
         headers=lambda event: {"To": getattr(event, "email", "all")},
     )
-    (subject, _, headers), (erased, _, _) = await site.message(1), await site.message(2)
+    subject, _, headers = await site.message(1)
+    erased, _, _ = await site.message(2)
     assert (subject, headers["To"]) == ("other.1.eu.gone.Joined", "nobody@gone")
     assert erased == "other.1.eu.gone.Erased"
 
@@ -264,7 +265,8 @@ async def test_erased_goes_to_a_subject_that_the_stream_takes(site):
         floor: int
         street: Secret
 
-    keyring = Keyring(log := await site.log(subjects=["shop.eu.>", "shop.us.>"]), [MASTER_KEY])
+    log = await site.log(subjects=["shop.eu.>", "shop.us.>"])
+    keyring = Keyring(log, [MASTER_KEY])
     layout = "shop.{region}.{id}.{type}.{floor}"
     store = EventStore(
         log, "shop", Moved | Erased, layout=layout, guard_filter="shop.*.{id}.>", keyring=keyring

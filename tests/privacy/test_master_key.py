@@ -37,7 +37,7 @@ async def test_a_writer_with_a_wrong_master_key_is_refused(shop, open_shop, site
     await shop.register("c7", "bob")
 
 
-async def test_it_is_refused_even_after_everyone_was_erased(shop, open_shop):
+async def test_a_wrong_master_key_is_refused_even_after_everyone_was_erased(shop, open_shop):
     await shop.register("c9", "zoe")
     await shop.keyring.erase("c9")
     with refused():

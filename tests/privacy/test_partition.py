@@ -24,11 +24,10 @@ async def is_standing_for_election(nc, stream):
 
 
 async def test_no_erasure_listing_or_absence_rests_on_a_node_that_is_cut_off():
-    log, other = (
-        Log("SHOP", subjects=SUBJECTS, replicas=3, timeout=PATIENCE),
-        Log("SHOP", timeout=2),
-    )
-    shop, moved = Shop(log), Shop(other)
+    log = Log("SHOP", subjects=SUBJECTS, replicas=3, timeout=PATIENCE)
+    other = Log("SHOP", timeout=2)
+    shop = Shop(log)
+    moved = Shop(other)
     async with Cluster(partitionable=True) as cluster:
         async with log.connect(cluster.url):
             await shop.register("c7", "ann")

@@ -86,8 +86,8 @@ async def test_a_write_that_chose_its_key_before_an_erasure_goes_under_the_next(
     late = await open_shop(proxy.url)
     await late.register("c9", "old")
     proxy.stall(replies=False)
-    sent, writing = proxy.wait_for_request("Registered"), late.register("c9", "new")
-    writing = asyncio.create_task(writing)
+    sent = proxy.wait_for_request("Registered")
+    writing = asyncio.create_task(late.register("c9", "new"))
     await soon(sent)
     await shop.keyring.erase("c9")
     proxy.resume()
@@ -141,7 +141,10 @@ async def test_writers_that_race_for_a_new_key_agree_on_one(open_shop, site):
 
 async def race_erasures(open_shop, site, rounds, disturb=None):
     """Each value is the tick at which its write began."""
-    ticks, erasures, written, done = itertools.count(1), [], {}, False
+    ticks = itertools.count(1)
+    erasures = []
+    written = {}
+    done = False
     both = [MASTER_KEY, NEW_MASTER_KEY]
     faults = (Conflict, Unavailable, OutcomeUnknown) if disturb else (Conflict,)
 
@@ -150,7 +153,8 @@ async def race_erasures(open_shop, site, rounds, disturb=None):
 
     async def write(shop, by_append):
         while not done:
-            value, store = str(next(ticks)), shop.customers.store
+            value = str(next(ticks))
+            store = shop.customers.store
             with suppress(*faults):
                 if by_append:
                     await store.append("c9", [Registered(email=value)], expect=ANY)
@@ -195,9 +199,11 @@ async def race_erasures(open_shop, site, rounds, disturb=None):
         tasks.create_task(rotate(*shops[3:5]))
         await asyncio.wait([tasks.create_task(erase(shop)) for shop in shops[5:]])
         done = True
-    await shops[1].register("c9", last := str(next(ticks)))
+    last = str(next(ticks))
+    await shops[1].register("c9", last)
 
-    cold, end = await open_shop(masters=both), next(ticks)
+    cold = await open_shop(masters=both)
+    end = next(ticks)
     state = await cold.customer("c9")
     since = len(state) - state[::-1].index("Erased")
     assert set(state[:since]) == {"", "Erased"} and all(state[since:]) and last in state

@@ -113,7 +113,8 @@ async def test_erasures_cost_a_rebuild_no_further_folds_and_a_live_table_one_his
     monkeypatch.setattr(state_table, "_BATCH", 5)
     for n in range(6):
         await shop.orders.store.append("o1", [placed(f"c{n}", f"street {n}")] * 4, expect=ANY)
-        await shop.keyring.erase(f"c{n}") if n else None
+        if n:
+            await shop.keyring.erase(f"c{n}")
     folds = []
     other.customers = Repository(other.orders.store, initial=tuple, evolve=counting)
     column = sa.Column("email", sa.Text)
@@ -162,7 +163,8 @@ async def test_a_clash_that_passes_in_a_refresh_drops_no_row(shop, database, mon
         await shop.register(id, "mail")
     await shop.keyring.erase("c1")
     for revision in (0, 1):
-        async with running(ranks := view(revision)):
+        ranks = view(revision)
+        async with running(ranks):
             await ranks.caught_up(PATIENCE)
             await ranks.stop()
     async with engine.connect() as db:

@@ -13,7 +13,8 @@ from tests.privacy.support import bucket_of, drop_witness
 from tests.support import PATIENCE, soon
 
 FOR_EVER = math.inf
-BRIEF, LONG = 1, 10 * PATIENCE
+BRIEF = 1
+LONG = 10 * PATIENCE
 
 
 def set_timeout(shop, seconds):

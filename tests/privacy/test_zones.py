@@ -10,7 +10,8 @@ from natsoc import Event, Repository
 from natsoc.privacy import Personal
 from tests.privacy.support import release
 
-OSLO, PARIS = ZoneInfo("Europe/Oslo"), ZoneInfo("Europe/Paris")
+OSLO = ZoneInfo("Europe/Oslo")
+PARIS = ZoneInfo("Europe/Paris")
 FIXED = timezone(timedelta(hours=1))
 
 

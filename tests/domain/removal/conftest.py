@@ -10,7 +10,7 @@ from tests.projections.conftest import database, no_retries  # noqa: F401
 
 @pytest.fixture
 def kind():
-    """Of the `database`."""
+    """The kind of database that the `database` fixture opens."""
     return "sqlite"
 
 
@@ -50,7 +50,7 @@ def natsoc(site, capsys):
 
 @pytest.fixture
 def purge(natsoc):
-    """Of all that is removed. It hardly waits for running projections to answer."""
+    """Purges every removed aggregate, with hardly any wait for running projections to answer."""
 
     async def invoke(*arguments, wait="1ms"):
         keep = () if "--to" in arguments else ("--discard",)

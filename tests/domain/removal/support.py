@@ -38,7 +38,7 @@ class Bank:
         return [await self.store.remove(id, expect=ANY) for id in ids][-1]
 
     async def pay_all(self, *ids, cents=1, **options):
-        """One commit. An id that starts with `o` is of the other store."""
+        """Pay into them all in one commit. An id that starts with `o` is in the other store."""
 
         async def work(unit):
             for id in ids:
@@ -92,8 +92,9 @@ LEFT_BY_A_PURGE = [
     ("o1", None),
     ("c", 7),
 ]
-"""Of `Bank.fill`."""
+"""What a projection gets of `Bank.fill` after a purge."""
 PURGED = 6 + 22 + 1
+"""How many events that purge deletes: those of `a`, `b` and `o1`."""
 
 
 async def catch_up(view):
@@ -115,8 +116,10 @@ async def stored(site):
 
 
 async def until_deleted(site, sequence=None):
-    """By default, the highest that is missing. A replica deletes a moment after its leader, and
-    any of them may answer a read."""
+    """Wait until every replica has deleted `sequence`, by default the highest that is missing.
+
+    A replica deletes a moment after its leader, and any of them may answer a read.
+    """
     if sequence is None:
         state = (await site.api("STREAM.INFO", {"deleted_details": True}))["state"]
         sequence = max([state["first_seq"] - 1, *state.get("deleted", ())])
@@ -143,7 +146,7 @@ async def entries(site, purpose):
 
 
 def recorded_in(messages):
-    """The sequences in the complete records among those `stored`, by the format's page."""
+    """The sequences in the complete records of gaps among `messages`, read by docs/format.md."""
     records = {}
     for subject, data in messages.values():
         if subject.endswith(".gaps"):
@@ -165,7 +168,7 @@ def kept_in(path):
 
 
 async def tear(site, *subjects, size=7, key=None):
-    """Store the first messages of a commit, as a full disk leaves them. Their sequences."""
+    """Store only a commit's first messages, as a full disk does, and return their sequences."""
     commit = os.urandom(12).hex()
     messages = [(subject, place) for place, subject in enumerate(subjects, 1)]
     if key:
@@ -181,9 +184,9 @@ async def tear(site, *subjects, size=7, key=None):
 
 @asynccontextmanager
 async def held_at(site, request, command, *arguments):
-    """The installed command, from when it has sent a request that never arrives.
+    """Run the installed command until it sends `request`, which is then kept from the server.
 
-    Yields its process, and a future whose cancelling lets the command go on.
+    Yields the process, and a future. Cancelling that future lets the command go on.
     """
     proxy = await site.proxy()
     hold = proxy.drop_request(request, count=10**6)

@@ -30,7 +30,7 @@ LONG_AGO = datetime(2001, 1, 1, tzinfo=UTC)
 
 
 async def test_exactly_the_acknowledged_commands_come_before_removed(bank, other):
-    """Chains, appends and units from two processes, while both remove it."""
+    """Two processes send chains, appends and units, while both remove the aggregate."""
     for round in range(8):
         id = f"a{round}"
         await bank.pay(id, 0)
@@ -50,7 +50,8 @@ async def test_exactly_the_acknowledged_commands_come_before_removed(bank, other
                 )
         ended = await asyncio.gather(*calls.values(), return_exceptions=True)
         outcomes = dict(zip(calls, ended, strict=True))
-        by_store, by_unit = outcomes.pop("by store"), outcomes.pop("by unit")
+        by_store = outcomes.pop("by store")
+        by_unit = outcomes.pop("by unit")
         assert by_store.duplicate == (by_unit.position is not None)
         done = [cents for cents, each in outcomes.items() if not isinstance(each, AggregateRemoved)]
         assert not any(isinstance(outcomes[cents], Exception) for cents in done)
@@ -109,7 +110,7 @@ async def test_a_load_whose_aggregate_is_purged_under_it_gives_no_wrong_state(
         "execute": lambda: far.accounts.execute("a", lambda _: []),
         "until": lambda: far.accounts.load("a", until=3),
     }
-    # It has its head then, and gets no events until they are gone.
+    # The load gets its head, and then no events until they have been purged.
     holds = [proxy.drop_request(each, count=10**6) for each in ("DIRECT.GET", '{"seq":')]
     has_head = proxy.wait_for_request("DIRECT.GET")
     loading = asyncio.create_task(calls[call]())
@@ -197,7 +198,8 @@ async def live_keys(site):
 
 
 async def test_an_erasure_that_races_with_a_removal_leaves_it_removed_and_erased(site):
-    (keyring, store), (_, rival) = people_on(await site.log()), people_on(await site.log())
+    keyring, store = people_on(await site.log())
+    _, rival = people_on(await site.log())
     for round in range(8):
         id = f"p{round}"
         await store.append(id, [Named(name="Ann")], expect=0)

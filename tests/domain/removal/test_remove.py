@@ -205,7 +205,8 @@ class Regional(Deposited, name="Deposited"):
 )
 async def test_any_layout_and_any_id_can_be_removed_and_purged(site, natsoc, purge, options):
     store = EventStore(await site.log(), "account", Regional | Removed, **options)
-    gone, kept = ["a", "a.b", "*", "Zoë >", "Removed"], ["ab", "a%2Eb", "events", "Deposited"]
+    gone = ["a", "a.b", "*", "Zoë >", "Removed"]
+    kept = ["ab", "a%2Eb", "events", "Deposited"]
     for id in gone + kept:
         await store.append(id, [Regional(cents=1), Regional(cents=2)], expect=0)
     for id in gone:

@@ -37,7 +37,7 @@ async def main(url, stream, number):
             counts["taken"] += 1
 
     async def keep_changing(choose):
-        """Every process acts for the same users. Its first claim is for the same value too."""
+        """Every process acts for the same users, and makes its first claim for the same value."""
         for new in [0, *(choose([0, 1, 2, None]) for _ in range(30))]:
             with context(tenant=choose(["acme", "zeta"])):
                 await change(choose("abc"), new, choose([True, False]))

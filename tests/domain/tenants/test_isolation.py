@@ -309,7 +309,8 @@ EVERY_CALL = [
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.long)], ids=["R1", "R3"])
 async def test_each_tenant_sees_what_it_would_see_alone(urls, replicas, no_retries):
     seen = await compare(urls, replicas, ["a", "a.b"], EVERY_CALL)
-    first, second = seen["a"], seen["a.b"]
+    first = seen["a"]
+    second = seen["a.b"]
     assert ("remove", False) in first["calls"]
     assert not first["parked"] and second["parked"] == [("account", "1", 2)]
     for where in ("feed of None", "feed of 1", "batches", "rows", "after the purge"):

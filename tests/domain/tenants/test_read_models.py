@@ -50,10 +50,8 @@ async def test_each_column_of_the_key_has_its_own_type(service, database, no_ret
         await until(has_no_lag)
     assert await rows_of(database[0], table) == [(tenant, 7, 5)]
     first, second = await view.parked()
-    assert (first.tenant, first.aggregate_id) == (
-        "acme",
-        "7",
-    ) and "the tenant 'acme'" in first.error
+    assert (first.tenant, first.aggregate_id) == ("acme", "7")
+    assert "the tenant 'acme'" in first.error
     assert (second.tenant, second.aggregate_id) == (str(tenant), "007")
 
 
@@ -119,7 +117,8 @@ async def test_the_next_worker_retries_a_parked_event_in_its_tenant(service, dat
 
     await service.pay("a.b", "1", 1)
     await service.pay("a", "1", 2)
-    async with natsoc.running(first := view(poisoned="a.b")):
+    first = view(poisoned="a.b")
+    async with natsoc.running(first):
         await until(lambda: handled)
     stored = await stored_checkpoint(first)
     assert StoredCheckpoint.from_bytes("view", stored.to_bytes(), 0).parked[0].tenant == "a.b"
@@ -153,7 +152,8 @@ async def test_a_timer_keeps_each_tenants_deadline_for_its_next_worker(site, ser
     await service.pay("a/b", "c", 1)
     await service.pay("a", "b/c", 3)
     await service.pay("zeta", "c", 2)
-    async with natsoc.running(timer := service.timer(work)):
+    timer = service.timer(work)
+    async with natsoc.running(timer):
         await timer.caught_up(PATIENCE)
     assert set(await entries(site, "timers")) == {"odd", "odd.a=2Fb/c", "odd.a/b=2Fc"}
     other = await open_service()

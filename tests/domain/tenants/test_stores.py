@@ -288,7 +288,7 @@ async def test_a_store_that_was_written_under_the_other_setting_is_refused(
     assert await site.count() == 2
 
 
-async def test_so_is_one_whose_layout_had_the_tenant_as_an_attribute(site):
+async def test_a_store_whose_layout_had_the_tenant_as_an_attribute_is_refused(site):
     class Paid(Deposited):
         tenant: str
 

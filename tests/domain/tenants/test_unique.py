@@ -1,4 +1,4 @@
-"""`Unique`."""
+"""`Unique`: claiming and releasing values, in races, in tenants and with a wrong secret."""
 
 import asyncio
 import json
