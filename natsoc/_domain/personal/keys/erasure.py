@@ -30,7 +30,7 @@ from natsoc._telemetry import logger
 _AT_ONCE = 64
 _ENTRIES_AT_ONCE = 1000
 
-_Aggregate = tuple[str, str]
+_StoreAndId = tuple[str, str]
 """A store's name, and a full id."""
 
 
@@ -126,12 +126,12 @@ class Erasure:
             raise self._damage
         return session.position(self._newest) if self._has_written else None
 
-    async def _find(self) -> dict[_Aggregate, _Found]:
+    async def _find(self) -> dict[_StoreAndId, _Found]:
         """What the owner has, by store and id.
 
         A key is in the bucket before its first use, so this misses no stored value.
         """
-        found: defaultdict[_Aggregate, _Found] = defaultdict(_Found)
+        found: defaultdict[_StoreAndId, _Found] = defaultdict(_Found)
         async with self.vault.searching.held():
             for store_name in list(self.only or self.stores):
                 store = self.stores[store_name]
@@ -155,7 +155,7 @@ class Erasure:
     def _covers(self, id: str) -> bool:
         return self.tenant is None or tenant_of(id) in (None, self.tenant)
 
-    async def _entries(self) -> AsyncIterator[tuple[str, _Aggregate, Record | None]]:
+    async def _entries(self) -> AsyncIterator[tuple[str, _StoreAndId, Record | None]]:
         """The name, the aggregate and the entry of each of the owner's keys and notes."""
         session = self.vault.session
         bucket = self.vault.bucket
@@ -175,7 +175,7 @@ class Erasure:
             for name, entry in zip(some, entries, strict=True):
                 yield name, aggregates[name], entry
 
-    def _check_whole(self, aggregates: Collection[_Aggregate]) -> None:
+    def _check_whole(self, aggregates: Collection[_StoreAndId]) -> None:
         """Refuse an erasure from every store if it would miss data, or might hit someone else's."""
         unknown = {store for store, _ in aggregates if store not in self.stores}
         if unknown:
@@ -191,7 +191,7 @@ class Erasure:
                 "people, so nothing was erased; give erase this person's stores=[...]"
             )
 
-    def _check_not_shared(self, found: Mapping[_Aggregate, _Found]) -> None:
+    def _check_not_shared(self, found: Mapping[_StoreAndId, _Found]) -> None:
         """Refuse to erase a tenant's owner who also has data in a shared store.
 
         Other tenants may use the same id for someone else, and an erasure is final.
