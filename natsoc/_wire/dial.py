@@ -27,7 +27,8 @@ _OPTIONS = {
     "reconnect_time_wait": 0.1,
     "ping_interval": 5,
 }
-_REFUSAL = re.compile("authorization|authentication|certificate|secure connection", re.IGNORECASE)
+REFUSAL = re.compile("authorization|authentication|certificate|secure connection", re.IGNORECASE)
+"""Finds the errors of a connection that dialling again will not cure."""
 SEED = r"\bSU[A-Z2-7]{56}\b"
 _logger = logging.getLogger("natsoc")
 
@@ -112,7 +113,7 @@ async def _dial(
         _logger.debug("connection error: %r", error)
         if not refused.is_set():
             latest[:] = [error]
-        if _REFUSAL.search(str(error)):
+        if REFUSAL.search(str(error)):
             refused.set()
 
     async def connect() -> None:

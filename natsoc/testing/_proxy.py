@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, Self
+from urllib.parse import urlsplit
 
-from natsoc.testing._api import parse_url
 from natsoc.testing._frames import Framer
 from natsoc.testing._ports import HOST
 from natsoc.testing._relay import Direction, Relay, Sieve
@@ -33,7 +33,7 @@ class FaultProxy:
     """
 
     def __init__(self, url: str) -> None:
-        self._target = parse_url(url)
+        self._target = urlsplit(url if "://" in url else f"nats://{url}")
         self._relay = Relay(self._target.hostname or HOST, self._target.port or 4222, self._sieve)
         self._rules: list[_ArmedFault] = []
         self._recordings: dict[object, list[str]] = {}

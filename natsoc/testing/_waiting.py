@@ -1,27 +1,23 @@
 """Waiting for a condition in another process."""
 
-import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
+
+from natsoc._time import Backoff, Deadline
 
 _T = TypeVar("_T")
 
 PATIENCE = 60.0
+_POLLING = Backoff(0.003, 0.075, growth=1.5)
 
 
 async def until(check: Callable[[], Awaitable[_T | None]], failure: Callable[[], str]) -> _T:
     """Poll until `check` gives a true value. A peer that does not answer counts as "not yet"."""
-    deadline = time.monotonic() + PATIENCE
-    delay = 0.002
-    while True:
+    async for _ in Deadline.after(PATIENCE).retry_loop(_POLLING):
         cause = None
         try:
             if found := await check():
                 return found
         except (OSError, EOFError) as error:
             cause = error
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"after {PATIENCE:g} s, {failure()}") from cause
-        await asyncio.sleep(delay)
-        delay = min(delay * 1.5, 0.05)
+    raise TimeoutError(f"after {PATIENCE:g} s, {failure()}") from cause
