@@ -1,7 +1,8 @@
 """Confirming the leader's "no such message".
 
-A server that cannot open a stream's file, as when it is out of file descriptors, says the same of
-every message in that file. Its counts are kept in memory, and stay right.
+A server that cannot open one of a stream's files, as when it is out of file descriptors, gives that
+answer for every message in the file. But its counts of subjects and messages are kept in memory,
+and stay right. So "none" is believed only if a count agrees.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,11 +15,12 @@ from natsoc._time import WHILE_SERVERS_CATCH_UP, Deadline
 from natsoc._wire.stream_api import Query, StreamApi, last_match, next_match
 
 RECENT_SECONDS = 1.0
-"""What was written this recently is still in the server's memory."""
+"""For how long a filter that had no match needs no new count. Any match that was written since is
+still in the server's memory, and so can be read."""
 
 
 class Absences:
-    """Confirms many at once, and remembers for a moment which filters have no match."""
+    """Confirms the leader's "none", and remembers for a moment which filters have no match."""
 
     def __init__(self, api: StreamApi) -> None:
         self._api = api
@@ -29,12 +31,14 @@ class Absences:
     async def confirm(
         self, queries: Sequence[Query], deadline: Deadline, reach: int = 0
     ) -> list[Record | None]:
-        """Only the counts of a node that has the sequence `reach` are believed."""
-        empty, until = self._recently_empty(), monotonic() + RECENT_SECONDS
+        """Run `confirm_none` for all of the queries at once."""
+        empty = self._recently_empty()
+        until = monotonic() + RECENT_SECONDS
 
         async def confirm(query: Query) -> Record | None:
             record = await confirm_none(self._api, query, deadline, reach)
-            if record is None and (filter := query.get("last_by_subj")):
+            filter = query.get("last_by_subj")
+            if record is None and filter:
                 empty[filter] = until
             return record
 
@@ -46,7 +50,7 @@ class Absences:
         return self._recently_empty().get(filter, 0) > monotonic()
 
     async def is_empty(self, filter: str, deadline: Deadline) -> bool:
-        """By the count alone, which saves a request where a match is unlikely."""
+        """Ask only for the count, which saves a request where a match is unlikely."""
         empty = self._recently_empty()
         until = monotonic() + RECENT_SECONDS
         if await self._api.count_subjects(filter, deadline):
@@ -55,14 +59,18 @@ class Absences:
         return True
 
     async def check_readable(self, filters: Iterable[str], deadline: Deadline) -> None:
-        """Before guards of 0, which the server also lets pass if it cannot read what is there."""
-        empty, now = self._recently_empty(), monotonic()
+        """Raise if a filter has a match that the server cannot read.
+
+        Call this before sending a guard of 0, which the server would let pass in that case.
+        """
+        empty = self._recently_empty()
+        now = monotonic()
         doubtful = [last_match(filter) for filter in filters if empty.get(filter, 0) < now]
         if doubtful:
             await self.confirm(doubtful, deadline)
 
     def _recently_empty(self) -> dict[str, float]:
-        """Filters with no match, each with until when that may be believed."""
+        """For each filter that had no match, the time until which that may be believed."""
         reconnects = self._api.connection.stats["reconnects"]
         now = monotonic()
         if reconnects != self._reconnects:
@@ -70,7 +78,8 @@ class Absences:
             self._empty_until = {}
         elif now >= self._next_sweep:
             self._next_sweep = now + RECENT_SECONDS
-            for filter in [each for each, until in self._empty_until.items() if until < now]:
+            expired = [filter for filter, until in self._empty_until.items() if until < now]
+            for filter in expired:
                 del self._empty_until[filter]
         return self._empty_until
 
@@ -78,7 +87,11 @@ class Absences:
 async def confirm_none(
     api: StreamApi, query: Query, deadline: Deadline, reach: int = 0
 ) -> Record | None:
-    """For a query that got "none": `None` if that is so, or a match that has been stored since."""
+    """Check the leader's "none" for `query`. Returns `None`, or a match that was stored since.
+
+    A node's count is believed only if that node has reached the sequence `reach`. Raises
+    `Unavailable` if a match is counted and the leader still does not find it.
+    """
     if not await _has_match(api, query, deadline, reach):
         return None
     # For a moment, the count and the answer can come from two leaders.
@@ -94,13 +107,15 @@ async def confirm_none(
 
 
 async def _has_match(api: StreamApi, query: Query, deadline: Deadline, reach: int) -> bool:
+    """Whether `query` has a match, judged by counts and by wider queries."""
+
     async def ask(wider: Query) -> Record | None:
         (record,) = await api.ask_leader([wider], deadline)
         return record or await confirm_none(api, wider, deadline, reach)
 
     match query:
         case {"last_by_subj": ">"}:
-            # This also gets "none" when only the newest message was deleted.
+            # This query also gets "none" when only the newest message was deleted.
             stream = await api.describe(deadline)
             if not stream.messages or stream.is_gapless:
                 return stream.messages > 0

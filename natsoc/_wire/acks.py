@@ -24,22 +24,26 @@ _COMMIT_BATCH = "Nats-Batch-Commit: 1\r\n"
 
 
 class Verdict(Enum):
+    """What the server's answer, or its silence, says about one send of a write."""
+
     STORED = auto()
     DUPLICATE = auto()
-    """The message id is known. A batch is not told under which sequence."""
+    """The stream already has this message id. The ack of a batch does not give the sequence."""
     STALE = auto()
     """A guard failed."""
     BUSY = auto()
-    """Not stored, but another send may be."""
+    """The write is not stored, but another send may succeed."""
     REFUSED = auto()
-    """Not stored, and another send would be refused too."""
+    """The write is not stored, and another send would be refused too."""
     CUT = auto()
     """A single node ran out of storage while it stored a batch. A first part may be stored."""
     SILENT = auto()
-    """It may have been stored, or may yet be."""
+    """The write may have been stored, or may yet be."""
 
 
 class Ack(NamedTuple):
+    """The answer to one send. After a failed guard, `sequence` is the guard's actual one."""
+
     verdict: Verdict
     sequence: int = 0
     code: int = 0
@@ -57,9 +61,11 @@ WRONG_SEQUENCE = 10071
 READ_FIRST = Ack(
     Verdict.BUSY, 0, WRONG_SEQUENCE, "another write under the same guard was in flight"
 )
-"""No server's answer. It stands for one where a batch begins with reading its guards, in place of
-a send: one of them has probably failed, or it has only checks."""
+"""No server gives this ack. A batch gets it instead of being sent, so that it begins by reading its
+guards. That happens if a guard has probably failed, or if the batch has only checks."""
 
+_DUPLICATE_IN_BATCH = 10201
+_STORE_FAILED = 10077
 _OUT_OF_STORAGE = (10002, 10023)
 _BUSY = {
     10008: "the cluster has no leader",
@@ -69,10 +75,10 @@ _BUSY = {
     BATCH_DROPPED: "the server dropped the batch (too many open, a lost message or a new leader)",
     10210: "the stream has too many open batches",
 }
-_PLAIN = re.compile(
+_STORED = re.compile(
     rb'\{"stream":"([^"\\]*)","seq":([1-9]\d{0,17})(?:,"batch":"\w+","count":\d+)?\}'
 )
-_ACTUAL = re.compile(r"\b(\d{1,18})$", re.ASCII)
+_FINAL_NUMBER = re.compile(r"\b(\d{1,18})$", re.ASCII)
 
 
 def is_sequence(value: object) -> bool:
@@ -81,8 +87,8 @@ def is_sequence(value: object) -> bool:
 
 def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
     """`None` if the reply is not the stream's: any subscriber of a subject can reply."""
-    if plain := _PLAIN.fullmatch(data):
-        return Ack(Verdict.STORED, int(plain[2])) if plain[1] == stream.encode() else None
+    if stored := _STORED.fullmatch(data):
+        return Ack(Verdict.STORED, int(stored[2])) if stored[1] == stream.encode() else None
     if reply_status(block) == 503:
         return NO_RESPONDERS
     try:
@@ -94,29 +100,40 @@ def read_ack(stream: str, data: bytes, block: bytes | None) -> Ack | None:
     match body:
         case {"error": {"code": int(status), **error}}:
             code = error.get("err_code")
-            return _failure(
-                status, code if isinstance(code, int) else 0, str(error.get("description"))
-            )
+            if not isinstance(code, int):
+                code = 0
+            return _failure(status, code, str(error.get("description")))
         case {"seq": sequence} if is_sequence(sequence) and body.get("error") is None:
             return Ack(Verdict.DUPLICATE if body.get("duplicate") else Verdict.STORED, sequence)
     return None
 
 
 def _failure(status: int, code: int, reason: str) -> Ack:
-    if code == WRONG_SEQUENCE and (actual := _ACTUAL.search(reason)):
-        return Ack(Verdict.STALE, int(actual[1]), code, reason)
-    if code == 10201:
+    actual = _final_number(reason) if code == WRONG_SEQUENCE else None
+    if actual is not None:
+        return Ack(Verdict.STALE, actual, code, reason)
+    if code == _DUPLICATE_IN_BATCH:
         return Ack(Verdict.DUPLICATE, 0, code, reason)
     if code in _BUSY or status == 429:
         return Ack(Verdict.BUSY, 0, code, _BUSY.get(code, reason))
     # A limit is checked before storing. Any other failure of the server's own, such as its disk's,
     # may have come after the other replicas had the write.
-    limit = code in _OUT_OF_STORAGE or (code == 10077 and re.search("maximum|too? large", reason))
-    return Ack(Verdict.REFUSED if status < 500 or limit else Verdict.SILENT, 0, code, reason)
+    is_over_stream_limit = code == _STORE_FAILED and re.search("maximum|too? large", reason)
+    if status < 500 or code in _OUT_OF_STORAGE or is_over_stream_limit:
+        return Ack(Verdict.REFUSED, 0, code, reason)
+    return Ack(Verdict.SILENT, 0, code, reason)
+
+
+def _final_number(reason: str) -> int | None:
+    match = _FINAL_NUMBER.search(reason)
+    return int(match[1]) if match else None
 
 
 def explain(acks: Sequence[Ack]) -> str:
-    """Why some sends failed. The last is often only cut short by the deadline."""
+    """Why a write failed, given the acks of all its sends.
+
+    The last send is often only cut short by the deadline, so an earlier reason is given too.
+    """
     telling = [ack for ack in acks if ack not in (SILENCE, NOT_SENT)]
     if not telling or telling[-1] is acks[-1]:
         return acks[-1].reason
@@ -132,7 +149,8 @@ class Write(Exchange):
     _ack: Ack | None = None
 
     def part(self, start: int, stop: int) -> Sequence[Frame]:
-        self._batch = self._batch or _new_batch()
+        if not self._batch:
+            self._batch = _new_batch()
         batch = self._batch
         staged = [
             (subject, data, f"{batch}{place}\r\n{lines}")
@@ -144,10 +162,12 @@ class Write(Exchange):
         return staged
 
     def take(self, data: bytes, block: bytes | None) -> bool:
-        if (ack := read_ack(self.stream, data, block)) is None:
+        ack = read_ack(self.stream, data, block)
+        if ack is None:
             return False
-        cut = ack.code in _OUT_OF_STORAGE and self._batch
-        self._ack = ack._replace(verdict=Verdict.CUT) if cut else ack
+        if ack.code in _OUT_OF_STORAGE and self._batch:
+            ack = ack._replace(verdict=Verdict.CUT)
+        self._ack = ack
         return True
 
     @property
@@ -156,27 +176,30 @@ class Write(Exchange):
 
 
 class Inquiry(Write):
-    """A batch that asks after every message. Its last alone is not told why it was dropped."""
+    """A batch in which every message has a reply subject.
+
+    When the server drops a batch, it gives the reason only in its reply to the message at fault.
+    The last message is told no more than that the batch is gone.
+    """
 
     __slots__ = ()
     asks_each = True
 
 
 def batch_of_one(frame: Frame) -> Frame:
-    """For one send of a single message that the server must not take for a plain one."""
+    """A single message as a batch, which the server always checks. Use the result for one send."""
     subject, data, lines = frame
     return subject, data, f"{_new_batch()}1\r\n{lines}{_COMMIT_BATCH}"
 
 
 def _new_batch() -> str:
-    """A batch's lines, up to a message's place. Each send needs a new id."""
+    """The header lines of a new batch, up to a message's place. Each send needs a new id."""
     return f"Nats-Batch-Id: {os.urandom(8).hex()}\r\nNats-Batch-Sequence: "
 
 
 def batch_limit(ack: Ack) -> int | None:
     """The most messages that a batch may have, if that is why it was refused."""
-    limit = ack.code == BATCH_TOO_LARGE and _ACTUAL.search(ack.reason)
-    return int(limit[1]) if limit else None
+    return _final_number(ack.reason) if ack.code == BATCH_TOO_LARGE else None
 
 
 def guard_lines(filter: str, sequence: int, subject: str) -> str:

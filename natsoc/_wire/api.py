@@ -18,10 +18,12 @@ _NOT_CREATED = 10049
 NAME_IN_USE = 10058
 NO_STREAM = 10059
 _NO_JETSTREAM = (10039, 10076)
-_PASSING = (10004, 10008, 10009, 10040, 10118, 10194)
+_TRANSIENT = (10004, 10008, 10009, 10040, 10118, 10194)
 
 
 class Api:
+    """Requests to the JetStream API of one domain."""
+
     def __init__(self, connection: Connection, domain: str | None) -> None:
         self.connection = connection
         self.domain = domain
@@ -30,7 +32,10 @@ class Api:
     async def call(
         self, path: str, body: Json | None, deadline: Deadline, *, cost: int = 0
     ) -> Json:
-        """Ask until there is an answer, so `path` must be safe to repeat. Raises its error."""
+        """Ask until there is an answer, so `path` must be safe to repeat.
+
+        Raises `Rejected` if the answer is an error, and `Unavailable` if none comes in time.
+        """
         return await self.result(self.start(path, body, deadline, cost=cost), deadline)
 
     def start(
@@ -43,6 +48,7 @@ class Api:
         return exchange
 
     async def result(self, exchange: Exchange, deadline: Deadline) -> Json:
+        """The answer to a request that was started. The request is sent again as in `call`."""
         connection = self.connection
         subject = exchange.request[0]
         cause = "no answer"
@@ -67,27 +73,37 @@ class Api:
         raise Unavailable(f"{subject} got {cause} in time{connection.explain_silence([subject])}")
 
     def resend(self, earlier: Exchange, deadline: Deadline) -> Exchange:
-        silence, costs = self.connection.max_silence, (earlier.cost, earlier.unknown_cost)
-        exchange = Exchange([earlier.request], deadline.at, silence, *costs)
-        earlier.repeated, earlier.resent_as = True, exchange
+        exchange = Exchange(
+            [earlier.request],
+            deadline.at,
+            self.connection.max_silence,
+            earlier.cost,
+            earlier.unknown_cost,
+        )
+        earlier.repeated = True
+        earlier.resent_as = exchange
         self.connection.submit(exchange)
         return exchange
 
     async def ensure_stream(self, config: Json, deadline: Deadline) -> Json:
         """Create a stream and describe it. Of several racing creators, all adopt the winner's.
 
-        It looks before it asks again: on a repeat, 2.12.14 and 2.14.4 can make the stream anew.
+        Before each repeat this looks for the stream, because 2.12.14 and 2.14.4 can empty a stream
+        that is created a second time.
         """
         name = config["name"]
         exists = False
         async for failures in deadline.retry_loop():
-            if failures and (info := await self.find_stream(name, deadline)):
-                return info
+            if failures:
+                info = await self.find_stream(name, deadline)
+                if info:
+                    return info
             try:
                 if not exists:
                     creating = self.start(f"STREAM.CREATE.{name}", config, deadline)
                     await creating.done
-                    if isinstance(answer := _read(creating), dict):
+                    answer = _read(creating)
+                    if isinstance(answer, dict):
                         return answer
                     self.connection.check_permitted(creating.request[0])
             except Rejected as error:
@@ -108,7 +124,10 @@ class Api:
 
 
 def _read(exchange: Exchange) -> Json | str:
-    """The answer; or, if asking again may help, what came instead, in words (empty: nothing)."""
+    """The answer, or else words for what came instead, if asking again may help.
+
+    The words are empty if nothing came. An error that a repeat would not cure is raised.
+    """
     if not exchange.replies:
         return ""
     data, block = exchange.replies[0]
@@ -118,12 +137,14 @@ def _read(exchange: Exchange) -> Json | str:
         body = from_json(data, cache_strings="keys")
     except ValueError:
         body = None
-    if not isinstance(body, dict) or not isinstance(error := body.get("error"), dict | None):
+    if not isinstance(body, dict) or not isinstance(body.get("error"), dict | None):
         return "an unreadable answer"
+    error = body.get("error")
     if error is None or error.get("err_code") == NO_MESSAGE:
         return body
-    code, reason = error.get("err_code", 0), error.get("description")
-    if code in _PASSING:
+    code = error.get("err_code", 0)
+    reason = error.get("description")
+    if code in _TRANSIENT:
         return f"only {reason!r}"
     if code in _NO_JETSTREAM:
         raise Unsupported(f"{reason}; enable JetStream on the server and for this account")

@@ -24,8 +24,10 @@ _AT_ONCE = 500
 
 
 class Bucket:
+    """The first write creates the bucket. Until then, reads find no keys."""
+
     def __init__(self, api: Api, name: str, replicas: Callable[[], int]) -> None:
-        """`replicas` says how many the log's stream has now. A new bucket gets as many."""
+        """`replicas` gives the present count of the log's stream. A new bucket gets as many."""
         self._api = api
         self.name = name
         self.prefix = f"$KV.{name}."
@@ -33,7 +35,8 @@ class Bucket:
         self._stream = f"KV_{name}"
         self._stream_api = StreamApi(api, self._stream, Origin.of(self._stream, None))
         self._look: Look | None = None
-        """From when it was first found. It is kept, since it remembers a leader's silence."""
+        """Made when the bucket is first found. It outlives a deletion of the bucket, because it
+        remembers a leader's silence."""
         self._exists = False
         self._allows_ttl = False
 
@@ -41,7 +44,7 @@ class Bucket:
         return await self._stream_api.describe(deadline)
 
     async def find(self, deadline: Deadline) -> Stream | None:
-        """Its description, if it exists."""
+        """The bucket's description, or `None` if it does not exist."""
         info = await self._api.find_stream(self._stream, deadline)
         if info is None:
             self._exists = False
@@ -49,76 +52,85 @@ class Bucket:
         return self._note_found(info)
 
     async def describe_at_quorum(self, deadline: Deadline) -> Stream | None:
-        """From a leader that holds its lease. `None` if it does not exist."""
+        """Like `find`, but only a leader that holds its lease may answer."""
         if self._look is None:
             stream = await self.find(deadline)
             if stream is None or stream.leadership.has_quorum:
                 return stream
         if look := await self._find_look(deadline):
-            with self._noting_loss():
+            with self._unless_deleted():
                 return await look.wait_for_new(deadline)
         return None
 
     async def raise_replicas(self, deadline: Deadline) -> None:
-        """Give it as many as the log's stream has, if it exists and has fewer."""
-        info, wanted = await self._api.find_stream(self._stream, deadline), self._replicas()
+        """Give the bucket as many replicas as the log's stream has, if it exists and has fewer."""
+        info = await self._api.find_stream(self._stream, deadline)
+        wanted = self._replicas()
         if info and info["config"]["num_replicas"] < wanted:
             config = info["config"] | {"num_replicas": wanted}
             await self._api.call(f"STREAM.UPDATE.{self._stream}", config, deadline)
 
     def _note_found(self, info: Json) -> Stream:
         stream = Stream(info, read_only=True, route=Route.of(self._api, info))
-        self._exists, self._allows_ttl = True, stream.allows_ttl
-        self._look = self._look or Look(self._stream_api, stream)
+        self._exists = True
+        self._allows_ttl = stream.allows_ttl
+        if self._look is None:
+            self._look = Look(self._stream_api, stream)
         return stream
 
     async def _find_look(self, deadline: Deadline) -> Look | None:
         """`None` if the bucket does not exist."""
-        return self._look if self._exists or await self.find(deadline) else None
+        if self._exists or await self.find(deadline):
+            return self._look
+        return None
 
     def key_of(self, entry: Record) -> str:
         return entry.subject.removeprefix(self.prefix)
 
     async def get(self, key: str, deadline: Deadline, *, confirm: bool = True) -> Record | None:
-        """Its `data` is the value, empty for a deleted key, and its `sequence` the revision.
+        """The key's entry. Its `data` is empty for a deleted key, and `sequence` is the revision.
 
-        Without `confirm` it is only a hint: the value can be a deposed leader's, and `None` can
-        also mean that the server could not read it.
+        Without `confirm` the result is only a hint: the value can be a deposed leader's, and `None`
+        can also mean that the server could not read the entry.
         """
         return (await self.get_many([key], deadline, confirm=confirm))[0]
 
     async def get_many(
         self, keys: Sequence[str], deadline: Deadline, *, confirm: bool = True
     ) -> list[Record | None]:
-        """The same for each, in few round trips."""
-        api, queries = self._stream_api, [last_match(self.prefix + key) for key in keys]
+        """Like `get` for each key, in few round trips."""
+        api = self._stream_api
+        queries = [last_match(self.prefix + key) for key in keys]
 
         async def ask() -> list[Record | None]:
             entries: list[Record | None] = []
             for start in range(0, len(keys), _AT_ONCE):
                 entries += await api.ask_leader(queries[start : start + _AT_ONCE], deadline)
             if confirm and None in entries:
-                missing = [q for q, entry in zip(queries, entries, strict=True) if not entry]
-                found = iter(await run_together(confirm_none(api, q, deadline) for q in missing))
+                missing = [
+                    query for query, entry in zip(queries, entries, strict=True) if not entry
+                ]
+                confirming = (confirm_none(api, query, deadline) for query in missing)
+                found = iter(await run_together(confirming))
                 return [entry or next(found) for entry in entries]
             return entries
 
         if look := await self._find_look(deadline):
-            with self._noting_loss():
+            with self._unless_deleted():
                 return await (look.read(ask, deadline) if confirm else ask())
         return [None] * len(keys)
 
     async def has(self, key: str, deadline: Deadline) -> bool:
-        """By the leader's count, which is right even where it cannot read the value."""
+        """Whether the key has an entry, by the leader's count, which needs no readable value."""
         count = partial(self._stream_api.count_subjects, self.prefix + key, deadline)
         if look := await self._find_look(deadline):
-            with self._noting_loss():
+            with self._unless_deleted():
                 return await look.read(count, deadline) > 0
         return False
 
     @contextmanager
-    def _noting_loss(self) -> Iterator[None]:
-        """Ends its block if the bucket has been deleted."""
+    def _unless_deleted(self) -> Iterator[None]:
+        """If the bucket turns out to be deleted, note that and leave the block with no error."""
         try:
             yield
         except Rejected as error:
@@ -127,7 +139,7 @@ class Bucket:
             self._exists = False
 
     async def keys(self, deadline: Deadline) -> list[str]:
-        """Those without dots, deleted ones too. A bucket that does not exist has none."""
+        """The keys that have no dots, deleted ones too. A bucket that does not exist has none."""
         if not await self.describe_at_quorum(deadline):
             return []
         subjects = self._stream_api.subjects(f"{self.prefix}*")
@@ -136,13 +148,18 @@ class Bucket:
     async def put(
         self, key: str, value: bytes, deadline: Deadline, *, revision: int | None = None
     ) -> int | None:
-        """The new revision; `None` if `revision` is stale. After an error it may be stored."""
+        """Returns the new revision, or `None` if `revision` is stale.
+
+        If this raises, the value may still have been stored.
+        """
         return await self._write(key, value, {}, revision, deadline)
 
     async def delete(self, key: str, deadline: Deadline, *, revision: int | None) -> bool:
         """`False` if `revision` is stale."""
         await self._ensure(deadline)
-        headers = {"KV-Operation": "DEL"} | ({"Nats-TTL": DELETED_FOR} if self._allows_ttl else {})
+        headers = {"KV-Operation": "DEL"}
+        if self._allows_ttl:
+            headers["Nats-TTL"] = DELETED_FOR
         return await self._write(key, b"", headers, revision, deadline) is not None
 
     async def purge(self, keys: str, revision: int, deadline: Deadline) -> None:
@@ -157,7 +174,8 @@ class Bucket:
         revision: int | None,
         deadline: Deadline,
     ) -> int | None:
-        connection, subject = self._api.connection, self.prefix + key
+        connection = self._api.connection
+        subject = self.prefix + key
         if len(value) + 128 > connection.client.max_payload:
             raise InvalidInput(f"{len(value):,} bytes for {subject} are over the server's limit")
         if self._api.domain:
@@ -176,8 +194,11 @@ class Bucket:
         raise Unavailable(f"cannot write {subject}: {why}")
 
     async def _send(self, frame: Frame, deadline: Deadline) -> list[acks.Ack]:
-        """Resends only what is known to be absent: a cluster's nodes learn of a new bucket late,
-        and its leader turns a write away while another to that key is in flight."""
+        """Returns the ack of each send. A write is resent only if it is known not to be stored.
+
+        That happens because a cluster's nodes learn of a new bucket late, and because the leader
+        turns a write away while another to the same key is in flight.
+        """
         connection = self._api.connection
         answers = []
         async for _ in deadline.retry_loop(keep_margin=True):
@@ -197,7 +218,9 @@ class Bucket:
         return answers
 
     async def _ensure(self, deadline: Deadline) -> Look:
-        while (look := await self._find_look(deadline)) is None:
+        """Create the bucket if it does not exist."""
+        look = await self._find_look(deadline)
+        while look is None:
             config = {
                 "name": self._stream,
                 "subjects": [f"{self.prefix}>"],
@@ -211,4 +234,5 @@ class Bucket:
                 "deny_delete": True,
             }
             self._note_found(await self._api.ensure_stream(config, deadline))
+            look = await self._find_look(deadline)
         return look

@@ -15,26 +15,32 @@ from time import monotonic
 
 LIMIT = 32 * 2**20
 LEAST_GUESS = LIMIT // 32
-"""With the default `max_payload`, so many of the largest replies take 43 MiB in base64. The server
-counts them as pending until it has written them all, and by then 16 MiB more may be asked for."""
+"""The guess never falls below this, so at most 32 messages that may be large are asked for at once.
+With the default `max_payload`, 32 of the largest replies take 43 MiB in base64. The server counts
+them as pending until it has written them all, and by then 16 MiB more may be asked for."""
 _BURST_GAP_SECONDS = 1.0
 _MEMORY_SECONDS = 5.0
 
 
 class Budget:
+    """Starts reads in the order of asking, as long as their replies fit within `LIMIT`."""
+
     def __init__(self) -> None:
         self.users = 0
         self._spent = 0
         self._waiting: deque[tuple[int, int, Callable[[int], bool]]] = deque()
         self._guess = math.inf
+        """The bytes that a message of unknown size is expected to take."""
         self._guess_until = 0.0
         self._least: float = LEAST_GUESS
+        """The floor of the guess: twice the size of the largest recent message."""
         self._least_until = 0.0
 
     def spend(self, known: int, unknown: int, start: Callable[[int], bool]) -> None:
-        """Call `start(cost)`, in turn, once that fits. It answers False if it is no longer wanted.
+        """Call `start(cost)` once the cost fits, after the reads that asked earlier.
 
-        The cost is the `known` bytes, and a guess at one message of up to `unknown` bytes.
+        The cost is the `known` bytes, and a guess at one message of up to `unknown` bytes. `start`
+        returns `False` if its read was withdrawn, and then nothing is spent.
         """
         if not self._spent and monotonic() > self._guess_until:
             self._guess = math.inf
@@ -46,10 +52,11 @@ class Budget:
         self._admit()
 
     def note_size(self, size: float) -> None:
-        """Of a message that came. For a reply that never did, give infinity."""
+        """Learn from the size of a message. For a reply that never came, give infinity."""
         now = monotonic()
         if 2 * size >= self._least or now > self._least_until:
-            self._least, self._least_until = max(2 * size, LEAST_GUESS), now + _MEMORY_SECONDS
+            self._least = max(2 * size, LEAST_GUESS)
+            self._least_until = now + _MEMORY_SECONDS
         self._guess = max(min(self._guess, LIMIT) * 0.75, self._least)
         self._guess_until = now + _BURST_GAP_SECONDS
 
@@ -66,7 +73,7 @@ class Budget:
 
 @contextmanager
 def shared_budget(client: object) -> Iterator[Budget]:
-    """The client's budget. Logs have only the client in common, so it carries it for them."""
+    """The client's budget. It is kept on the client, which is all that the logs have in common."""
     budget: Budget = vars(client).setdefault("_natsoc_budget", Budget())
     budget.users += 1
     try:

@@ -1,8 +1,18 @@
 """Requests and replies over a nats-py client, with an end to every wait.
 
-All sending is in order, and one task does any that has to wait. So the messages of a batch are
-never interleaved with another's, nothing is handed to a disconnected client (which would send it at
-some later time), and no caller awaits `publish`, which can block without limit and swallow a
+A request is an `Exchange`. It goes through these steps:
+
+- It gets a reply subject of its own, under the connection's inbox, and is then *open*.
+- A read waits until the `Budget` has room for its reply.
+- It joins the outbox. Short exchanges are written to the socket at once if nothing is in their way.
+  The sending task writes the rest.
+- It is finished by its last reply, or by the ticker, which gives up on it after a silence, a
+  reconnect or its deadline. One that met silence stays *overdue* until its deadline, so that a late
+  reply still counts.
+
+All sending is in order, and only the sending task ever waits to send. So the messages of a batch
+are never interleaved with another's, nothing is handed to a disconnected client (which would send
+it at some later time), and no caller awaits `publish`, which can block without limit and swallow a
 cancellation.
 """
 
@@ -32,9 +42,10 @@ T = TypeVar("T")
 
 TICK = 0.02
 _IDLE_TICK = 0.5
-"""While all that is open is held by the server on purpose, as an idle consumer's pull is."""
+"""The tick while the server holds every open request on purpose, as it does an idle pull."""
 _FRAMES_PER_FLUSH = 128
-_EXCHANGES_PER_WRITE, _BYTES_PER_WRITE = 16, 2**16
+_EXCHANGES_PER_WRITE = 16
+_BYTES_PER_WRITE = 2**16
 _logger = logging.getLogger("natsoc")
 _forks = 0
 
@@ -44,7 +55,8 @@ def _count_fork() -> None:
     _forks += 1
 
 
-if hasattr(os, "register_at_fork"):  # which spares every call a `getpid`
+# Counting forks spares every call a `getpid`.
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_count_fork)
 
 
@@ -61,19 +73,24 @@ class Connection:
         """Where the deliveries of each JetStream consumer go, by its name."""
         self.watched: dict[bytes, Exchange] = {}
         """Exchanges whose second reply, if one comes, marks them as `repeated`."""
-        self._loop, self._forks = asyncio.get_running_loop(), _forks
+        self._loop = asyncio.get_running_loop()
+        self._forks = _forks
         self._outlet = tap.Outlet(client)
         self._inbox = client.new_inbox()
         self._budget = budget
         self._open: dict[bytes, Exchange] = {}
         self._overdue: dict[bytes, Exchange] = {}
-        """Given up on, though a reply may yet come."""
+        """Exchanges that were given up on, though a reply may yet come."""
         self._outbox: deque[Exchange] = deque()
-        self._submitted = self._sent = self._answered = 0
+        self._submitted = 0
+        self._sent = 0
+        self._answered = 0
+        """The `sent` number of the exchange that was answered last in this tick, or 0."""
         self._reconnects = client.stats["reconnects"]
         self._ticker: asyncio.TimerHandle | None = None
         self._tick_seconds = TICK
         self._idle: asyncio.Future[None] | None = None
+        """The sending task waits on this while it has nothing to do."""
         self._is_sending = False
         self._at_close: set[Callable[[], Awaitable[None]]] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -94,7 +111,10 @@ class Connection:
         return max(self.least_silence, min(patient, self.timeout / 2))
 
     def deadline(self) -> Deadline:
-        """For a call that begins now. Neither a reply nor a timer would wake it anywhere else."""
+        """The deadline of a call that begins now.
+
+        Refuses a call from another process or event loop, which no reply or timer would wake.
+        """
         if _forks != self._forks:
             raise InvalidInput("this log was connected before a fork; connect one in each process")
         if asyncio.get_running_loop() is not self._loop:
@@ -174,7 +194,7 @@ class Connection:
             wake(self._idle)
 
     def _register(self, exchange: Exchange) -> bool:
-        """Give it a subject for its reply. If the connection is closed, end it instead."""
+        """Open an exchange. If the connection is closed, end it instead and return `False`."""
         exchange.done = asyncio.Future(loop=self._loop)
         exchange.request = exchange.frames[-1]
         if self._closed or self.client.is_closed:
@@ -223,6 +243,7 @@ class Connection:
         return request.replies[0][0] if request.replies else b""
 
     def finish(self, exchange: Exchange) -> None:
+        """End an exchange, with whatever replies it has, and wake its caller."""
         was_open = self._open.pop(exchange.reply_subject, None)
         exchange.frames = ()
         wake(exchange.done)
@@ -242,8 +263,9 @@ class Connection:
             return f"; the connection is closed{reason}"
         if not self.client.is_connected:
             return f"; the client is not connected to a server{reason}"
-        denial = self._denials.explain([*subjects, f"{self._inbox}.*"])
-        return denial or (words and f"; the server has reported: {words}")
+        if denial := self._denials.explain([*subjects, f"{self._inbox}.*"]):
+            return denial
+        return f"; the server has reported: {words}" if words else ""
 
     def is_denied(self, subjects: Iterable[str]) -> bool:
         self._denials.note(self.client.last_error)
@@ -255,6 +277,7 @@ class Connection:
             raise Denied(f"{subject} got no answer{denial}")
 
     def _admit(self, exchange: Exchange, cost: int) -> bool:
+        """Post a read for which the budget has room, unless it was withdrawn while it waited."""
         if exchange.done.done():
             self._open.pop(exchange.reply_subject, None)
             return False
@@ -267,9 +290,10 @@ class Connection:
         if reply_to:  # Only a consumer's delivery has one.
             # $JS.ACK.<stream>.<consumer>..., or with domain and account before the stream.
             tokens = reply_to.split(b".")
-            if len(tokens) >= 9 and (
-                sink := self.consumers.get(tokens[5 if len(tokens) > 9 else 3])
-            ):
+            if len(tokens) < 9:
+                return
+            name = tokens[5] if len(tokens) > 9 else tokens[3]
+            if sink := self.consumers.get(name):
                 sink(subject, reply_to, data, block)
         elif exchange := self._open.get(subject):
             if exchange.take(data, block):
@@ -285,6 +309,7 @@ class Connection:
             exchange.repeated = True
 
     def _receive_late(self, exchange: Exchange, data: bytes, block: bytes | None) -> None:
+        """A late reply answers the latest resend of its request, if there was one."""
         self.pace.note(exchange.sent_at, monotonic(), 1)
         latest = exchange
         while latest.resent_as:
@@ -296,7 +321,11 @@ class Connection:
                 exchange.on_end(exchange)
 
     def _post(self, exchange: Exchange) -> None:
-        """Each write to the socket costs, but so does a server that waits for its work."""
+        """Put an exchange in the outbox.
+
+        Each write to the socket is costly, so exchanges gather until the sending task runs. But the
+        server must not be left idle, so a lone exchange or a full group is sent at once.
+        """
         self._outbox.append(exchange)
         if len(self._open) == 1 or len(self._outbox) == _EXCHANGES_PER_WRITE:
             self._send_now()
@@ -304,8 +333,10 @@ class Connection:
             wake(self._idle)
 
     def _send_now(self) -> bool:
-        """Write the short exchanges at the head of the outbox, if nothing is in their way."""
-        outbox, outlet, reconnects = self._outbox, self._outlet, self.stats["reconnects"]
+        """Write the short exchanges at the head of the outbox. Returns whether any was written."""
+        outbox = self._outbox
+        outlet = self._outlet
+        reconnects = self.stats["reconnects"]
         if self._is_sending or reconnects != self._reconnects or not outlet.is_clear:
             return False
         parts: list[bytes] = []
@@ -316,11 +347,8 @@ class Connection:
             frames = exchange.frames
             count = len(frames)
             is_late = not count or exchange.done.done() or now >= exchange.expires
-            if (
-                is_late
-                or count > _FRAMES_PER_FLUSH
-                or exchange.reconnects not in (None, reconnects)
-            ):
+            is_for_old_link = exchange.reconnects not in (None, reconnects)
+            if is_late or is_for_old_link or count > _FRAMES_PER_FLUSH:
                 break
             reply = exchange.reply_subject.decode() if exchange.max_silence else ""
             if count > 1:
@@ -342,10 +370,12 @@ class Connection:
         return bool(parts)
 
     async def _send_all(self) -> None:
-        client, outlet, unflushed = self.client, self._outlet, 0
+        """The sending task. It lets other tasks run after every `_FRAMES_PER_FLUSH` frames."""
+        unflushed = 0
         while not self._closed:
-            if not self._outbox or not client.is_connected:
-                self._idle, unflushed = self._loop.create_future(), 0
+            if not self._outbox or not self.client.is_connected:
+                unflushed = 0
+                self._idle = self._loop.create_future()
                 await self._idle
                 continue
             if self._send_now():
@@ -361,20 +391,23 @@ class Connection:
             self._is_sending = False
             del exchange  # Else its whole batch would stay in memory while this task waits.
             if unflushed >= _FRAMES_PER_FLUSH or not self._outbox:
-                await outlet.flush()
+                await self._outlet.flush()
             if unflushed >= _FRAMES_PER_FLUSH:
                 unflushed = 0
                 await asyncio.sleep(0)
 
     async def _send(self, exchange: Exchange) -> None:
-        client, outlet, reply = self.client, self._outlet, exchange.reply_subject.decode()
+        """Send one exchange of any length. Its last frame goes only if it is still wanted then."""
+        client = self.client
+        outlet = self._outlet
+        reply = exchange.reply_subject.decode()
         last = len(exchange.frames) - 1
         if exchange.reconnects not in (None, self.stats["reconnects"]):
             return self.finish(exchange)
         for start in range(0, last, _FRAMES_PER_FLUSH):
             if start:
                 await outlet.flush()
-                await asyncio.sleep(0)  # The server reads those while the next are prepared.
+                await asyncio.sleep(0)  # The server reads these frames while more are made.
             if exchange.done.done() or not client.is_connected:
                 return self.finish(exchange)
             some = exchange.part(start, min(start + _FRAMES_PER_FLUSH, last))
@@ -386,28 +419,33 @@ class Connection:
         if self.stats["reconnects"] != self._reconnects:
             self._give_up_on_sent()
         self._sent += 1
-        exchange.sent, exchange.sent_at = self._sent, monotonic()
+        exchange.sent = self._sent
+        exchange.sent_at = monotonic()
         final = exchange.part(last, last + 1) if last else exchange.frames
         await outlet.put(final, reply if exchange.max_silence else "")
         if not exchange.max_silence:
             self.finish(exchange)
 
     def _give_up_on_sent(self) -> None:
-        """nats-py wakes nobody when a connection drops, though its replies are lost with it."""
+        """End all that was sent. Its replies are lost with a link, and nats-py wakes nobody."""
         self._reconnects = self.client.stats["reconnects"]
         self._overdue.clear()
-        for exchange in [exchange for exchange in self._open.values() if exchange.sent]:
+        sent = [exchange for exchange in self._open.values() if exchange.sent]
+        for exchange in sent:
             if exchange.unknown_cost:  # Its reply may be why the server closed the connection.
                 self._budget.note_size(math.inf)
             self.finish(exchange)
 
     def _tick(self) -> None:
         """End the exchanges that will get no reply. One timer for all is cheaper than one each."""
-        client, now, closed = self.client, monotonic(), self.closed
+        client = self.client
+        now = monotonic()
+        closed = self.closed
         self._denials.note(client.last_error)
         if not client.is_connected or client.stats["reconnects"] != self._reconnects:
             self._give_up_on_sent()
-        answered, self._answered = self._answered, 0
+        answered = self._answered
+        self._answered = 0
         for exchange in list(self._open.values()):
             if exchange.sent:
                 # Silence is counted in ticks, so a blocked event loop does not pass for a lost
@@ -421,7 +459,11 @@ class Connection:
                     self._overdue[exchange.reply_subject] = exchange
                 self.finish(exchange)
         if self._overdue:
-            self._overdue = {s: e for s, e in self._overdue.items() if now < e.expires}
+            self._overdue = {
+                subject: exchange
+                for subject, exchange in self._overdue.items()
+                if now < exchange.expires
+            }
         while self._outbox and not self._outbox[0].frames:
             self._outbox.popleft()
         if self._outbox:
@@ -435,5 +477,6 @@ class Connection:
 
 
 def _can_wait(exchange: Exchange, now: float) -> bool:
+    """Whether the exchange needs no attention before the next idle tick."""
     is_held = bool(exchange.sent) and not exchange.is_prompt
     return is_held and exchange.expires > now + _IDLE_TICK

@@ -19,7 +19,8 @@ from natsoc._wire.status import reply_status
 from natsoc._wire.stream_api import StreamApi
 
 PULL_SECONDS = 1.0
-"""A pull that follows an idle one lasts twice as long. Its owner asks the leader after each."""
+"""How long a pull lasts; after an idle pull, twice as long. The consumer's owner asks the leader
+after each idle one."""
 _PULL_BYTES = 256 * 1024
 _ABANDONED_SECONDS = 15
 
@@ -39,9 +40,12 @@ class Consumer:
         self._is_idle = False
         self._creating: asyncio.Future[None] | None = None
         self._grace = Deadline.after(0)
+        """Until then, a pull that finds no responders is repeated."""
         self._pull: Exchange | None = None
-        self._pull_bytes, self._pull_messages = _PULL_BYTES, 10**6
-        self._received_bytes = self._received_messages = 0
+        self._pull_bytes = _PULL_BYTES
+        self._pull_messages = 10**6
+        self._received_bytes = 0
+        self._received_messages = 0
         self._waiter: asyncio.Future[None] | None = None
 
     async def create(self, first: int, deadline: Deadline) -> None:
@@ -61,14 +65,14 @@ class Consumer:
         api = self._stream_api.api
         creating = api.start(f"CONSUMER.CREATE.{self._path}", body, deadline)
         self._creating = creating.done
-        await asyncio.wait([creating.done])  # which a cancellation leaves running
+        await asyncio.wait([creating.done])  # A cancellation leaves it running, for `delete`.
         created = await api.result(creating, deadline)
         # The server fills this in from its max_request_batch, and refuses a larger pull.
         self._pull_messages = created.get("config", {}).get("max_batch") or self._pull_messages
         self._grace = Deadline.after(self._connection.max_silence)
 
     def delete(self) -> "asyncio.Future[None]":
-        """Ask once. If that is lost, the server removes the consumer when it stays unused."""
+        """Ask once to delete the consumer. If that is lost, the server removes it when unused."""
         self._connection.consumers.pop(self._name.encode(), None)
         if self._pull:
             self._connection.finish(self._pull)
@@ -80,27 +84,34 @@ class Consumer:
             deleting.done.add_done_callback(lambda _: wake(deleted))
 
         # The server's workers can run a delete before the create that was sent ahead of it.
-        self._creating.add_done_callback(ask) if self._creating else ask()
+        if self._creating:
+            self._creating.add_done_callback(ask)
+        else:
+            ask()
         return deleted
 
     async def take(self) -> list[Record]:
-        """What has arrived. Empty after a pull that brought nothing, or once it is broken."""
+        """Wait for records. Returns none after an idle pull, or once the consumer is broken."""
         pauses = 0
         while not self._records and not self.broken:
             if self._pull is None:
                 self._start_pull()
             elif self._pull.done.done():
-                pull, self._pull = self._pull, None
+                pull = self._pull
+                self._pull = None
                 if reply_status(_final_status(pull)) == 503 and not self._grace.passed:
                     # No responders: a cluster's nodes learn of a new consumer late.
                     await AFTER_REQUEST.pause(pauses, self._grace.remaining)
                     pauses += 1
-                elif self._was_idle(pull):
-                    break
+                else:
+                    was_idle = self._end_pull(pull)
+                    if was_idle:
+                        break
             else:
                 self._waiter = asyncio.get_running_loop().create_future()
                 await self._waiter
-        records, self._records = self._records, []
+        records = self._records
+        self._records = []
         self._is_idle = not records
         return records
 
@@ -111,10 +122,12 @@ class Consumer:
         subject = f"{self._stream_api.api.prefix}.CONSUMER.MSG.NEXT.{self._path}"
         max_silence = seconds + self._connection.max_silence
         self._pull = Wait([(subject, to_json(body), "")], monotonic() + max_silence, max_silence)
-        self._received_bytes = self._received_messages = 0
+        self._received_bytes = 0
+        self._received_messages = 0
         self._connection.submit(self._pull).add_done_callback(lambda _: wake(self._waiter))
 
-    def _was_idle(self, pull: Exchange) -> bool:
+    def _end_pull(self, pull: Exchange) -> bool:
+        """Learn from the way in which a pull ended. Returns whether the pull was idle."""
         block = _final_status(pull)
         if b"Exceeds MaxBytes" in block:
             if not self._received_bytes:
@@ -129,6 +142,7 @@ class Consumer:
 
     def _receive(self, subject: bytes, reply: bytes, data: bytes, block: bytes | None) -> None:
         tokens = reply.split(b".")
+        # These follow $JS.ACK.[<domain>.<account>.]<stream>.<consumer>.<attempt>.
         sequence, delivery, time = tokens[7:10] if len(tokens) > 9 else tokens[5:8]
         readable = sequence.isdigit() and len(sequence) < 19 and time.isdigit() and len(time) < 20
         if self.broken or not readable or delivery != b"%d" % (self._delivered + 1):
@@ -154,4 +168,7 @@ class Consumer:
 
 def _final_status(pull: Exchange) -> bytes:
     """The header block of the status that ended a pull, if one did."""
-    return (pull.replies[0][1] if pull.replies else None) or b""
+    if not pull.replies:
+        return b""
+    _, block = pull.replies[0]
+    return block or b""

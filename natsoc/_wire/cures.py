@@ -36,7 +36,7 @@ _SETTINGS = {
 
 
 class Cures(NamedTuple):
-    """For one stream. Each command can be pasted into a shell."""
+    """The `nats` commands that change one stream. Each can be pasted into a shell."""
 
     stream: str
     domain: str | None = None
@@ -48,12 +48,12 @@ class Cures(NamedTuple):
         return self._nats("stream", "edit", self.stream, *flags)
 
     def scale(self, replicas: int, buckets: Sequence[str] = ()) -> str:
-        """`buckets` have to grow with it."""
+        """Scale the stream, and the `buckets` that have to grow with it."""
         cures = [self, *map(self.of_bucket, buckets)]
         return " && ".join(each.edit("--replicas", str(replicas)) for each in cures)
 
     def add_subjects(self, present: Sequence[str], wanted: Sequence[str]) -> str:
-        """The server refuses subjects that overlap, so those become one that covers them."""
+        """The server refuses subjects that overlap, so one that covers them takes their place."""
         subjects = list(present)
         for subject in wanted:
             while overlapping := [other for other in subjects if overlap(other, subject)]:
@@ -68,16 +68,19 @@ class Cures(NamedTuple):
 
     def refusal(self, text: str, code: int) -> Rejected:
         """The error for what the server refused, with the cure if one is known."""
-        if not (cure := _SETTINGS.get(code) or _ADVICE.get(code)):
+        cure = _SETTINGS.get(code) or _ADVICE.get(code)
+        if not cure:
             return Rejected(text, code=code)
         give_size = 'give Log(...) a size, such as config={"max_bytes": 2**30}'
-        if (bucket := self.stream.removeprefix("KV_")) != self.stream:
+        if self.stream.startswith("KV_"):
+            bucket = self.stream.removeprefix("KV_")
             add = self._nats("kv", "add", bucket, "--max-bucket-size", "1GB")
             give_size = f"create the bucket with a size, and with the stream's --replicas: {add}"
         cure = cure.format(
             nats=self._nats(), give_size=give_size, allow_batch=self.edit("--allow-batch")
         )
-        return (Disallowed if code in _SETTINGS else Rejected)(f"{text}; {cure}", code=code)
+        kind = Disallowed if code in _SETTINGS else Rejected
+        return kind(f"{text}; {cure}", code=code)
 
     def _nats(self, *words: str) -> str:
         domain = ("--js-domain", self.domain) if self.domain else ()
@@ -85,11 +88,12 @@ class Cures(NamedTuple):
 
 
 def default_window(config: dict[str, Any]) -> int:
-    """In nanoseconds. The server refuses one that is longer than `max_age`."""
+    """The duplicate window in nanoseconds. The server refuses one that is longer than `max_age`."""
     return min(config.get("max_age") or _WINDOW, _WINDOW)
 
 
 def _covering(one: str, other: str) -> str:
+    """The narrowest filter that covers two overlapping ones."""
     tokens: list[str] = []
     for ours, theirs in zip(one.split("."), other.split("."), strict=False):
         if ">" in (ours, theirs):

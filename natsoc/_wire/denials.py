@@ -14,24 +14,38 @@ class Denied(Unavailable):
 
 
 class Denials:
+    """Remembers denied subjects for `memory` seconds. `earlier` is an old error, to be ignored."""
+
     def __init__(self, earlier: Exception | None, memory: float) -> None:
         self._noted = earlier
         self._memory = memory
         self._recent: dict[str, tuple[str, float]] = {}
+        """By subject, the operation that was denied and when."""
 
     def note(self, error: Exception | None) -> None:
-        if error is not self._noted and (denial := _DENIAL.search(str(error))):
-            self._forget()
-            self._recent[denial[2]] = (denial[1], monotonic())
+        if error is self._noted:
+            return
         self._noted = error
+        if denial := _DENIAL.search(str(error)):
+            operation, subject = denial.groups()
+            self._forget()
+            self._recent[subject] = (operation, monotonic())
 
     def explain(self, subjects: Iterable[str]) -> str:
+        """Words to end a sentence with if one of `subjects` was denied, or else none."""
         self._forget()
-        for subject in subjects if self._recent else ():
+        if not self._recent:
+            return ""
+        for subject in subjects:
             if denial := self._recent.get(subject.lower()):  # nats-py lowers the server's words
-                return f"; permission was denied for a {denial[0]} to {subject}"
+                operation, _ = denial
+                return f"; permission was denied for a {operation} to {subject}"
         return ""
 
     def _forget(self) -> None:
         oldest = monotonic() - self._memory
-        self._recent = {name: seen for name, seen in self._recent.items() if seen[1] >= oldest}
+        self._recent = {
+            subject: (operation, time)
+            for subject, (operation, time) in self._recent.items()
+            if time >= oldest
+        }

@@ -50,7 +50,8 @@ async def open_connection(
                 )
             client = target
         else:
-            urls, client = _urls(target), TirelessClient()
+            urls = _urls(target)
+            client = TirelessClient()
             _check_credentials(options.get("user_credentials"))
             stack.push_async_callback(lambda: clean_up(end_remains(client)))
             stack.push_async_callback(lambda: clean_up(client.close()))
@@ -68,12 +69,9 @@ def redact(text: str) -> str:
 
 def _urls(target: object) -> list[str]:
     # A comma before a later "@" is part of a password, unless a new URL plainly starts there.
-    urls = re.split(r",\s*(?=\w+://|[^@]*$)", target) if isinstance(target, str) else target
-    if (
-        not isinstance(urls, Sequence)
-        or not urls
-        or not all(isinstance(u, str) and u for u in urls)
-    ):
+    urls: Any = re.split(r",\s*(?=\w+://|[^@]*$)", target) if isinstance(target, str) else target
+    is_list = isinstance(urls, Sequence) and all(isinstance(url, str) and url for url in urls)
+    if not is_list or not urls:
         raise InvalidInput("connect takes a connected nats-py client, or a URL such as nats://host")
     return [url if "://" in url else f"nats://{url}" for url in map(str.strip, urls)]
 
@@ -83,36 +81,48 @@ def _check_credentials(source: object) -> None:
     if not isinstance(source, str | Path | UserString):
         return
     if isinstance(source, UserString):
-        name, text = "user_credentials", source.data
+        name = "user_credentials"
+        text = source.data
     else:
+        name = f"the credentials file {source}"
         try:
-            name, text = f"the credentials file {source}", Path(source).read_text(errors="replace")
-        except OSError as error:  # What is no file's name may be the secret itself.
+            text = Path(source).read_text(errors="replace")
+        except OSError as error:  # The path is not quoted: it may be the secret itself.
             raise InvalidInput(f"cannot read user_credentials: {error.strerror}") from None
     if "BEGIN NATS USER JWT" not in text or not re.search(rf"USER NKEY SEED-+\s+{SEED}", text):
         raise InvalidInput(f"{name} lacks a user's JWT and seed; give a .creds file")
 
 
 def _split_login(urls: list[str]) -> tuple[list[str], dict[str, str]]:
-    """nats-py, unlike other clients, sends a URL's credentials without percent-decoding them."""
+    """The URLs without their login, and that login as options, if it is percent-encoded.
+
+    nats-py, unlike other clients, sends a URL's credentials without decoding them.
+    """
     logins = {urlsplit(url).netloc.rpartition("@")[0] for url in urls} - {""}
-    if len(logins) != 1 or "%" not in (login := logins.pop()):
+    if len(logins) != 1:
+        return urls, {}
+    (login,) = logins
+    if "%" not in login:
         return urls, {}
     user, colon, password = map(unquote, login.partition(":"))
     bare = [url.replace(f"{login}@", "", 1) for url in urls]
-    return bare, {"user": user, "password": password} if colon else {"token": user}
+    if colon:
+        return bare, {"user": user, "password": password}
+    return bare, {"token": user}
 
 
 async def _dial(
     client: Client, urls: list[str], timeout: float, options: Mapping[str, Any]
 ) -> None:
-    latest: list[Exception] = []
+    """Connect within `timeout`, and give up at once if a server refuses the client."""
+    latest: Exception | None = None
     refused = asyncio.Event()
 
     async def on_error(error: Exception) -> None:
+        nonlocal latest
         _logger.debug("connection error: %r", error)
         if not refused.is_set():
-            latest[:] = [error]
+            latest = error
         if REFUSAL.search(str(error)):
             refused.set()
 
@@ -138,7 +148,7 @@ async def _dial(
         await connect()
     except Exception as error:
         if latest or isinstance(error, OSError):
-            cause = str(latest[0] if latest else error) or "no answer"
+            cause = str(latest or error) or "no answer"
             if "secure connection" in cause:
                 cause += "; the client and the server must both use TLS, or neither"
             raise Unavailable(f"cannot connect to {where}: {cause}") from None

@@ -10,20 +10,24 @@ from natsoc._format.record import Frame
 
 @dataclass(slots=True, eq=False)
 class Exchange:
-    """It is done once its replies are in, or are given up on. A late one is still taken."""
+    """A request of one or more messages, and its replies.
+
+    It is `done` once the replies are in, or are given up on. A late reply is still taken.
+    """
 
     frames: Sequence[Frame]
     expires: float
     max_silence: float
-    """After so many seconds with no reply, the request or its reply counts as lost."""
+    """After this many seconds with no reply, the request or its reply counts as lost. With 0, no
+    reply is asked for."""
     cost: int = 0
-    """The bytes that the replies can take, but for one message of unknown size."""
+    """The most bytes that the replies can take, apart from one message of unknown size."""
     unknown_cost: int = 0
-    """The most bytes that this one message can take."""
+    """The most bytes that the message of unknown size can take."""
     reconnects: int | None = None
-    """If set, it is not sent once the client's count of reconnects is another."""
+    """If set, the exchange is sent only while the client's count of reconnects is still this."""
     on_end: Callable[[Any], None] | None = None
-    """Called with it when it is done, and again for a late reply. This must not raise."""
+    """Called with the exchange when it is done, and again after a late reply. It must not raise."""
     replies: list[tuple[bytes, bytes | None]] = field(default_factory=list)
     sent: int = 0
     """Its place in the order of sending; 0 until its last frame has left."""
@@ -31,9 +35,9 @@ class Exchange:
     repeated: bool = False
     """Whether it was sent again, or was answered twice while it was in `Connection.watched`."""
     resent_as: "Exchange | None" = None
-    """The same request, which a late reply to this one answers too."""
+    """The exchange that repeated this request. A late reply to this one answers that too."""
     paid: int = 0
-    """What it has taken from the budget."""
+    """The bytes that it has taken from the connection's budget."""
     replies_at_last_tick: int = 0
     silence: float = 0.0
     done: "asyncio.Future[None]" = field(init=False)
@@ -42,7 +46,7 @@ class Exchange:
     asks_each: ClassVar[bool] = False
     """Whether every frame has a reply subject, or only the last."""
     is_prompt: ClassVar[bool] = True
-    """Whether it is answered as soon as can be, and so shows how slow the server is."""
+    """Whether the server answers as soon as it can, so that the wait shows how slow it is."""
 
     def part(self, start: int, stop: int) -> Sequence[Frame]:
         """Some of the frames, as they are to be sent."""

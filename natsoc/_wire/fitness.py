@@ -14,11 +14,15 @@ from natsoc._wire.cures import ANEW, LOWERED_SIZE, Cures, default_window
 INCARNATION = "natsoc.incarnation"
 RELEASES = "2.12.14+, 2.14.4+ or any later line"
 _DURATIONS = {"max_age": "--max-age", "duplicate_window": "--dupe-window"}
+_FIXED_IN = {"2.12.14": "2.12.15", "2.14.4": "2.14.5"}
+_OPEN_READ_ONLY = "open it with Log(..., read_only=True)"
 
 
 class Finding(NamedTuple):
+    """Something wrong with a stream or its server, and how to cure it."""
+
     fatal: bool
-    """natsoc cannot work. Otherwise history is only at risk."""
+    """Whether natsoc cannot work with the stream. Otherwise history is only at risk."""
     problem: str
     cure: str
 
@@ -32,7 +36,7 @@ class Needs(NamedTuple):
     subjects: Sequence[str] = ()
     read_only: bool = False
     config: Mapping[str, Any] = MappingProxyType({})
-    """The log's own. A setting that loses history is allowed only if this names it too."""
+    """The `config` of the log. A setting that loses history is allowed only if it is named here."""
 
     def check(self, config: Json, cures: Cures) -> list[Finding]:
         # An old server lacks the settings that the other findings would ask for.
@@ -40,13 +44,12 @@ class Needs(NamedTuple):
 
 
 def refusal(findings: Iterable[Finding]) -> str:
-    """The text of the error for these; empty if none is fatal."""
+    """The text of an error that lists the fatal findings. It is empty if there are none."""
     return "\n".join(str(finding) for finding in findings if finding.fatal)
 
 
 def has_markers(config: Json) -> bool:
-    markers = marker_subject(config["name"], ">")
-    return any(covers(subject, markers) for subject in config.get("subjects") or ())
+    return _is_covered(marker_subject(config["name"], ">"), config.get("subjects") or ())
 
 
 def new_config(
@@ -63,7 +66,7 @@ def new_config(
         **overrides,
         "name": stream,
     }
-    if config.get("sources"):  # which would turn the window off
+    if config.get("sources"):  # The server would give such a stream no duplicate window.
         config.setdefault("duplicate_window", default_window(config))
     if not has_markers(config):
         config["subjects"] = [*config["subjects"], marker_subject(stream, ">")]
@@ -72,7 +75,7 @@ def new_config(
 
 
 def is_supported(version: str) -> bool:
-    """Before these, a batch with an override guard can commit although the guard is stale."""
+    """In older releases, a batch with an override guard can commit although the guard is stale."""
     release = _parse_release(version)
     return release >= (2, 14, 4) or (2, 12, 14) <= release < (2, 13, -1)
 
@@ -85,11 +88,16 @@ def dates_restores(config: Json) -> bool:
 def _parse_release(version: str) -> tuple[int, int, int]:
     """A pre-release counts as the patch before it."""
     match = re.match(r"v?(\d+)\.(\d+)\.(\d+)(-?)", version)
-    return (int(match[1]), int(match[2]), int(match[3]) - bool(match[4])) if match else (0, 0, 0)
+    if not match:
+        return 0, 0, 0
+    major, minor, patch = map(int, match.group(1, 2, 3))
+    if match[4]:
+        patch -= 1
+    return major, minor, patch
 
 
 def _leaders_version(config: Json) -> str:
-    """The connected server may be another, so this asks the stream: its leader fills this in."""
+    """The leader writes its version into the config. The connected server's may be another."""
     return (config.get("metadata") or {}).get("_nats.ver") or ""
 
 
@@ -106,7 +114,7 @@ def check_release(config: Json) -> Iterator[Finding]:
 
 def check_known_bugs(config: Json) -> Iterator[Finding]:
     version = _leaders_version(config)
-    if fixed := {"2.12.14": "2.12.15", "2.14.4": "2.14.5"}.get(version):
+    if fixed := _FIXED_IN.get(version):
         yield Finding(
             False,
             f"stream {config['name']} is led by nats-server {version}, which can empty a stream "
@@ -138,89 +146,127 @@ def _flag(setting: str, value: int) -> str:
 
 
 def check_settings(config: Json, needs: Needs, cures: Cures) -> Iterator[Finding]:
-    name, subjects, read_only = config["name"], needs.subjects, needs.read_only
+    """The settings that keep a log from working, or that put its history at risk."""
+    settings = _SettingsCheck(config, needs, cures)
+    yield from settings.for_reading()
+    if not needs.read_only:
+        yield from settings.for_writing()
+    yield from settings.for_limits()
+    yield from settings.for_other_writers()
 
-    def finding(fatal: bool, has: str, so: str, flags: str = "", cure: str = "") -> Finding:
-        cure = cure or f"change it with: {cures.edit(*flags.split())}"
-        return Finding(fatal, f"stream {name} has {has}, so {so}", cure)
 
-    def limited(setting: str) -> bool:
-        return bool((config.get(setting) or 0) > 0)
+class _SettingsCheck:
+    """Each finding reads "stream <name> has <has>, so <so>; <cure>".
 
-    # Once on, these cannot be turned off, and the server refuses the edits that they rule out.
-    scheduled, is_async = config.get("allow_msg_schedules"), config.get("persist_mode") == "async"
-    needs_rollups = scheduled or config.get("subject_delete_marker_ttl")
-    if not config.get("allow_direct"):
-        yield finding(True, "allow_direct off", "it cannot be replayed", "--allow-direct")
-    if (retention := config.get("retention", "limits")) != "limits":
-        so = "messages are deleted as they are consumed"
-        yield finding(
-            True, f"retention {retention}", so, cure='use a stream with retention "limits"'
-        )
-    if config.get("mirror") and not read_only:
-        cure = "open it with Log(..., read_only=True)"
-        yield finding(True, "a mirror setting", "it takes no writes", cure=cure)
-    elif not read_only:
+    Some settings cannot be turned off once they are on, and the server then refuses the edits that
+    they rule out. The only cure there is a new stream.
+    """
+
+    def __init__(self, config: Json, needs: Needs, cures: Cures) -> None:
+        self._config = config
+        self._needs = needs
+        self._cures = cures
+
+    def for_reading(self) -> Iterator[Finding]:
+        if not self._config.get("allow_direct"):
+            cure = self._edit("--allow-direct")
+            yield self._fatal("allow_direct off", "it cannot be replayed", cure)
+        retention = self._config.get("retention", "limits")
+        if retention != "limits":
+            so = "messages are deleted as they are consumed"
+            yield self._fatal(f"retention {retention}", so, 'use a stream with retention "limits"')
+
+    def for_writing(self) -> Iterator[Finding]:
+        config = self._config
+        if config.get("mirror"):
+            yield self._fatal("a mirror setting", "it takes no writes", _OPEN_READ_ONLY)
+            return
+        is_async = config.get("persist_mode") == "async"
         if not config.get("allow_atomic"):
-            so = "transactions would not be atomic"
-            yield finding(True, "allow_atomic off", so, "--allow-batch", ANEW if is_async else "")
+            cure = ANEW if is_async else self._edit("--allow-batch")
+            yield self._fatal("allow_atomic off", "transactions would not be atomic", cure)
         if config.get("sealed"):
-            cure = "open it with Log(..., read_only=True)"
-            yield finding(True, "sealed on", "it takes no writes", cure=cure)
+            yield self._fatal("sealed on", "it takes no writes", _OPEN_READ_ONLY)
         if config.get("no_ack"):
-            yield finding(True, "no_ack on", "no write is ever confirmed", "--ack")
+            yield self._fatal("no_ack on", "no write is ever confirmed", self._edit("--ack"))
         if config.get("subject_transform"):
             so = "guards would see other subjects than those written"
-            yield finding(True, "a subject_transform", so, "--no-transform")
+            yield self._fatal("a subject_transform", so, self._edit("--no-transform"))
         if config.get("allow_msg_counter"):
-            yield finding(True, "allow_msg_counter on", "it stores only counters", cure=ANEW)
+            yield self._fatal("allow_msg_counter on", "it stores only counters", ANEW)
         if is_async:
             so = "writes are confirmed before they are stored"
-            yield finding(True, "persist_mode async", so, cure=ANEW)
+            yield self._fatal("persist_mode async", so, ANEW)
         present = config.get("subjects") or []
-        if missing := [s for s in subjects if not any(covers(p, s) for p in present)]:
-            yield finding(
-                True,
-                f"no subjects that cover {', '.join(missing)}",
-                "writes there would fail",
-                cure=f"change it with: {cures.add_subjects(present, missing)}",
-            )
+        missing = [subject for subject in self._needs.subjects if not _is_covered(subject, present)]
+        if missing:
+            has = f"no subjects that cover {', '.join(missing)}"
+            cure = f"change it with: {self._cures.add_subjects(present, missing)}"
+            yield self._fatal(has, "writes there would fail", cure)
         # The server leaves out a window of 0, and gives one only to a stream with sources.
         if config.get("sources") and not config.get("duplicate_window"):
             so = "a repeat of an unguarded write cannot be recognised"
-            cure = f"change it with: {cures.set_window(config)}"
-            yield finding(False, "duplicate_window 0", so, cure=cure)
+            cure = f"change it with: {self._cures.set_window(config)}"
+            yield self._risk("duplicate_window 0", so, cure)
 
-    def loss(setting: str, has: str, so: str, flags: str = "", cure: str = "") -> Finding:
-        """An aggregate whose events are gone looks new, so a writer would start it again."""
-        found = finding(False, has, so, flags, cure)
-        if read_only or _loses_history(needs.config, setting):
-            return found
+    def for_limits(self) -> Iterator[Finding]:
+        config = self._config
+        so = "old history will be deleted"
+        if self._is_limited("max_age"):
+            yield self._loss("max_age", "max_age set", so, self._edit("--max-age", "0"))
+        if self._is_limited("max_msgs_per_subject") and not config.get("discard_new_per_subject"):
+            cure = self._edit(_flag("max_msgs_per_subject", -1))
+            yield self._loss("max_msgs_per_subject", "max_msgs_per_subject set", so, cure)
+        for limit in ("max_msgs", "max_bytes"):
+            if self._is_limited(limit) and config.get("discard") != "new":
+                if config.get("allow_msg_schedules"):
+                    cure = self._edit(_flag(limit, -1))
+                else:
+                    cure = self._edit("--discard", "new")
+                yield self._loss("discard", f"{limit} set with discard old", so, cure)
+        if config.get("storage") == "memory":
+            so = "history will be deleted when its servers stop"
+            yield self._loss("storage", "storage memory", so, ANEW)
+
+    def for_other_writers(self) -> Iterator[Finding]:
+        config = self._config
+        is_scheduled = config.get("allow_msg_schedules")
+        if is_scheduled:
+            so = "scheduled messages are stored with no guard, and leave gaps"
+            yield self._risk("allow_msg_schedules on", so, ANEW)
+        if config.get("allow_rollup_hdrs"):
+            needs_rollups = is_scheduled or config.get("subject_delete_marker_ttl")
+            cure = ANEW if needs_rollups else self._edit("--no-allow-rollup")
+            so = "any writer can erase history with a header"
+            yield self._risk("allow_rollup_hdrs on", so, cure)
+        if config.get("allow_msg_ttl"):
+            yield self._risk("allow_msg_ttl on", "any writer can store events that expire", ANEW)
+
+    def _is_limited(self, setting: str) -> bool:
+        return bool((self._config.get(setting) or 0) > 0)
+
+    def _edit(self, *flags: str) -> str:
+        return f"change it with: {self._cures.edit(*flags)}"
+
+    def _risk(self, has: str, so: str, cure: str) -> Finding:
+        return Finding(False, f"stream {self._config['name']} has {has}, so {so}", cure)
+
+    def _fatal(self, has: str, so: str, cure: str) -> Finding:
+        return self._risk(has, so, cure)._replace(fatal=True)
+
+    def _loss(self, setting: str, has: str, so: str, cure: str) -> Finding:
+        """A setting that deletes history is fatal for a writer, unless its own config names it.
+
+        An aggregate whose events are gone looks new, so the writer would start it again.
+        """
+        if self._needs.read_only or _loses_history(self._needs.config, setting):
+            return self._risk(has, so, cure)
         accept = f"to accept that loss, name {setting} in the Log's config"
-        return Finding(True, found.problem, f"{accept}; or else {found.cure}")
+        return self._fatal(has, so, f"{accept}; or else {cure}")
 
-    lost = "history will be deleted"
-    if limited("max_age"):
-        yield loss("max_age", "max_age set", f"old {lost}", "--max-age 0")
-    if limited("max_msgs_per_subject") and not config.get("discard_new_per_subject"):
-        setting = "max_msgs_per_subject"
-        yield loss(setting, f"{setting} set", f"old {lost}", _flag(setting, -1))
-    for setting in filter(limited, ("max_msgs", "max_bytes")):
-        if config.get("discard") != "new":
-            flags = _flag(setting, -1) if scheduled else "--discard new"
-            yield loss("discard", f"{setting} set with discard old", f"old {lost}", flags)
-    if config.get("storage") == "memory":
-        yield loss("storage", "storage memory", f"{lost} when its servers stop", cure=ANEW)
-    if scheduled:
-        so = "scheduled messages are stored with no guard, and leave gaps"
-        yield finding(False, "allow_msg_schedules on", so, cure=ANEW)
-    if config.get("allow_rollup_hdrs"):
-        so, cure = "any writer can erase history with a header", ANEW if needs_rollups else ""
-        yield finding(False, "allow_rollup_hdrs on", so, "--no-allow-rollup", cure)
-    if config.get("allow_msg_ttl"):
-        yield finding(
-            False, "allow_msg_ttl on", "any writer can store events that expire", cure=ANEW
-        )
+
+def _is_covered(subject: str, filters: Iterable[str]) -> bool:
+    return any(covers(filter, subject) for filter in filters)
 
 
 def _loses_history(config: Mapping[str, Any], setting: str) -> bool:
@@ -237,8 +283,7 @@ def check_health(info: Json, cures: Cures) -> Iterator[Finding]:
     yield from check_settings(config, Needs(read_only=read_only), cures)
     if read_only:
         kind = "a mirror" if config.get("mirror") else "sealed"
-        cure = "open it with Log(..., read_only=True)"
-        yield Finding(False, f"stream {name} is {kind}, so it takes no writes", cure)
+        yield Finding(False, f"stream {name} is {kind}, so it takes no writes", _OPEN_READ_ONLY)
     elif not has_markers(config):
         markers = marker_subject(name, ">")
         yield Finding(

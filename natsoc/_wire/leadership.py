@@ -7,8 +7,8 @@ from natsoc._errors import Unavailable
 from natsoc._wire.api import Json
 
 HEARD_SECONDS = 2.0
-"""A leader counts while it has heard a majority this lately. Its followers wait at least 4 s before
-they elect another, and answer a heartbeat each second."""
+"""A leader is trusted if it has heard from a majority within this time. Its followers answer a
+heartbeat each second, and wait at least 4 s before they elect another."""
 
 
 class Leadership(NamedTuple):
@@ -19,7 +19,8 @@ class Leadership(NamedTuple):
     """The name of its Raft group, which a restore or a change of replicas makes anew. Empty for a
     single replica."""
     term: tuple[str, str] | None
-    """The leader's name, and since when it leads. `None` if another node gave the description."""
+    """The leader's name, and the time of its election. `None` if the description is not the
+    leader's own."""
     unheard: float
     """For how many seconds the leader had not heard a majority."""
     nodes: tuple[str, ...]
@@ -29,7 +30,8 @@ class Leadership(NamedTuple):
     @classmethod
     def of(cls, info: Json) -> Self:
         cluster = info.get("cluster") or {}
-        leader, peers = cluster.get("leader", ""), cluster.get("replicas") or []
+        leader = cluster.get("leader", "")
+        peers = cluster.get("replicas") or []
         names = [peer.get("name", "") for peer in peers]
         group = cluster.get("raft_group", "")
         # A single server that is a leaf node gives its own name as the cluster's.
@@ -55,7 +57,10 @@ class Leadership(NamedTuple):
 
 
 def _majority_unheard(peers: list[Json]) -> float:
-    """A `pending` peer is still being added, and has no vote. An `active` of 0 means never."""
+    """The seconds since the leader last heard from a majority, itself included.
+
+    A `pending` peer is still being added, and has no vote. An `active` of 0 means never.
+    """
     voters = [peer for peer in peers if not peer.get("pending")]
     silences = [peer.get("active", 0) / 1e9 or math.inf for peer in voters]
     with_leader = sorted([0.0, *silences])

@@ -34,15 +34,23 @@ TRUST_SECONDS = 1.0
 _DOUBT_SECONDS = 1.0
 
 
+def _is_lasting(failure: NatsocError) -> bool:
+    return isinstance(failure, Denied) or not isinstance(failure, Unavailable)
+
+
 class _Doubt(NamedTuple):
+    """A leader that was silent, and must show anew that it has a majority."""
+
     term: tuple[str, str] | None
     since: float
     """When a node answered again."""
 
 
 class Look:
+    """Keeps the latest look at one stream, and renews it on demand."""
+
     def __init__(self, api: StreamApi, stream: Stream) -> None:
-        """`stream` has just been described. It is the first look, if it shows a majority."""
+        """`stream` was just described. It serves as the first look if it shows a majority."""
         self.stream = stream
         self.on_renewal: Callable[[], None] = lambda: None
         self._api = api
@@ -66,36 +74,38 @@ class Look:
         return age < TRUST_SECONDS and not self._is_on_old_link
 
     def is_leased(self) -> bool:
-        """The same for a read."""
+        """Whether a read may go on now. That also needs a leader that is not doubted."""
         return self.is_recent() and self._doubt is None
 
     async def wait(self, deadline: Deadline) -> None:
-        """Until a write may go on."""
+        """Wait until a write may go on."""
         if not self.is_recent():
             await self._wait(monotonic() - TRUST_SECONDS, deadline, for_read=False)
 
     async def wait_for_lease(self, deadline: Deadline) -> None:
-        """Until a read may go on."""
+        """Wait until a read may go on."""
         if not self.is_leased():
             await self._wait(monotonic() - TRUST_SECONDS, deadline, for_read=True)
 
     async def wait_for_new(self, deadline: Deadline) -> Stream:
-        """For a look that is asked for after this call began, and is good for a read."""
+        """Wait for a look that is asked for after this call began, and that a read may use."""
         await self._wait(monotonic(), deadline, for_read=True)
         return self.stream
 
     async def read(self, ask: Callable[[], Awaitable[T]], deadline: Deadline) -> T:
-        """The answer to `ask`, from a leader that holds the lease. It may be asked again."""
+        """The result of `ask`, from a leader that holds the lease. `ask` may be called again."""
         while True:
             if self._doubt:
                 await self.wait_for_lease(deadline)
-            was_recent, earlier = self.is_recent(), self.stream
+            was_recent = self.is_recent()
+            earlier = self.stream
             try:
                 answer = await ask()
             except Unavailable:
                 self.note_silence()
                 raise
-            if was_recent and self.is_leased():  # An answer can also outlast the look, or the link.
+            # While the answer was on its way, the look may have run out or the client reconnected.
+            if was_recent and self.is_leased():
                 return answer
             await self._wait(monotonic() - TRUST_SECONDS, deadline, for_read=True)
             # If one leader holds the lease before and after an answer, no other has given it.
@@ -103,22 +113,22 @@ class Look:
                 return answer
 
     def note_silence(self) -> None:
-        """A request has got no answer. If the leader is frozen, neither will a look."""
+        """A request got no answer. Ask for a look, which a frozen leader will not answer either."""
         self._renew()
 
     def expire(self) -> None:
-        """For a sign that the stream is no longer as it was seen."""
+        """Stop trusting the present look, after a sign that the stream has changed."""
         self._asked = -math.inf
 
     def note_stored(self, sent: float) -> None:
-        """Only a leader with a majority can store a write. `sent` is when that one was sent."""
+        """A write that left at `sent` is stored, which proves that the leader has a majority."""
         if sent > self.last_stored:
             self.last_stored = sent
         if self._doubt and sent > self._doubt.since:
             self._doubt = None
 
     async def _wait(self, oldest: float, deadline: Deadline, *, for_read: bool) -> None:
-        """Until there is a look that was asked for after `oldest`."""
+        """Wait until there is a look that was asked for after `oldest`."""
         if self._serves(oldest, for_read):
             return
         name = self.stream.name
@@ -131,7 +141,7 @@ class Look:
             await asyncio.wait([renewal], timeout=deadline.remaining)
             if renewal.done() and not renewal.cancelled():
                 failure = renewal.result()
-            if failure and (isinstance(failure, Denied) or not isinstance(failure, Unavailable)):
+            if failure and _is_lasting(failure):
                 raise copy(failure)
             if self._serves(oldest, for_read):
                 return
@@ -160,28 +170,32 @@ class Look:
         return self._renewal
 
     async def _look(self) -> NatsocError | None:
-        asked, reconnects = monotonic(), self._stats["reconnects"]
+        """Take a new look. A failure is returned, since nobody may be waiting for this task."""
+        asked = monotonic()
+        reconnects = self._stats["reconnects"]
         try:
             self.stream = await self._describe(self._connection.deadline())
         except NatsocError as error:
             if not isinstance(error, Unavailable):
                 self.expire()
             return error
-        self._asked, self.reconnects = asked, reconnects
+        self._asked = asked
+        self.reconnects = reconnects
         self.on_renewal()
         return None
 
     async def _describe(self, deadline: Deadline) -> Stream:
-        """The stream as it is now. It raises if no call may rest on that."""
-        asked, reconnects = monotonic(), self._stats["reconnects"]
+        """Describe the stream. Raises if no call may rely on that description."""
+        asked = monotonic()
+        reconnects = self._stats["reconnects"]
         request = self._api.start_describing(deadline)
         try:
             stream = await self._api.described(request, deadline)
         except Unavailable:
-            self._unanswered_since = self._unanswered_since or asked
+            self._note_unanswered(asked)
             raise
         if request.repeated or reconnects != self._stats["reconnects"]:
-            self._unanswered_since = self._unanswered_since or asked
+            self._note_unanswered(asked)
         self._doubt_after_silence()
         stream.check_quorum()
         if doubt := self._doubt:
@@ -190,9 +204,18 @@ class Look:
                 self._doubt = None
         return stream
 
+    def _note_unanswered(self, asked: float) -> None:
+        if self._unanswered_since is None:
+            self._unanswered_since = asked
+
     def _doubt_after_silence(self) -> None:
-        """A single replica has no rival, and a brief silence is too short for an election."""
-        silent_since, self._unanswered_since = self._unanswered_since, None
-        leadership, now = self.stream.leadership, monotonic()
+        """A node has answered. Doubt the leader if another may have been elected meanwhile.
+
+        A single replica has no rival, and a brief silence is too short for an election.
+        """
+        silent_since = self._unanswered_since
+        self._unanswered_since = None
+        leadership = self.stream.leadership
+        now = monotonic()
         if silent_since and now - silent_since > _DOUBT_SECONDS and leadership.group:
             self._doubt = _Doubt(leadership.term, now)

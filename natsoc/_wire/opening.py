@@ -12,7 +12,7 @@ from natsoc._wire.cures import NO_CLUSTER, Cures
 from natsoc._wire.fitness import Finding, Needs
 from natsoc._wire.stream import Route, Stream
 
-_ON_A_CLUSTER = 3
+_REPLICAS_ON_A_CLUSTER = 3
 _CANNOT_PLACE = (
     10005,  # no suitable peers
     10023,  # insufficient resources
@@ -24,11 +24,16 @@ _CANNOT_PLACE = (
 async def open_stream(
     api: Api, name: str, needs: Needs, replicas: int | None
 ) -> tuple[Stream, list[Finding]]:
-    """Also returns what puts the stream's history at risk."""
-    deadline, cures = api.connection.deadline(), Cures(name, api.domain)
+    """Find or create the stream. Returns it, and the findings that put its history at risk.
+
+    Raises `Unsupported` if the stream is unfit.
+    """
+    deadline = api.connection.deadline()
+    cures = Cures(name, api.domain)
     replicas = needs.config.get("num_replicas", replicas)
     info = await api.find_stream(name, deadline)
-    info = info or await _create(api, name, needs, replicas, deadline)
+    if not info:
+        info = await _create(api, name, needs, replicas, deadline)
     config = info["config"]
     if old := list(fitness.check_release(config)):
         if info.get("did_create") and not info["state"]["messages"]:
@@ -58,7 +63,9 @@ async def _create(
         )
     if replicas is None and _is_single_server(api):
         replicas = 1
-    config = fitness.new_config(name, needs.subjects, replicas or _ON_A_CLUSTER, needs.config)
+    config = fitness.new_config(
+        name, needs.subjects, replicas or _REPLICAS_ON_A_CLUSTER, needs.config
+    )
     _refuse(list(fitness.check_settings(config, needs, Cures(name, api.domain))))
     # Behind a leaf node, only the answer tells whether the stream's server is in a cluster.
     try:
@@ -72,7 +79,7 @@ async def _create(
                 "or give Log(...) replicas=1",
             )
         raise
-    if "cluster" not in info:  # A single server does not say there where the stream is.
+    if "cluster" not in info:  # A single server leaves that out of its answer to a create.
         info |= await api.find_stream(name, deadline) or {}
     return info
 
@@ -85,15 +92,8 @@ def _is_single_server(api: Api) -> bool:
 
 
 async def _too_few_replicas(api: Api, stream: Stream, wanted: int) -> Finding:
-    """A bucket that was made for the stream has its replicas, and does not grow with it."""
-    buckets = []
-    for purpose in PURPOSES if stream.is_clustered else ():
-        bucket = default_bucket(purpose, stream.name)
-        with suppress(Unavailable):  # A process may look only at the buckets that it uses.
-            briefly = Deadline.after(api.connection.timeout / 8)
-            info = await api.find_stream(f"KV_{bucket}", briefly)
-            if info and info["config"]["num_replicas"] < wanted:
-                buckets.append(bucket)
+    """The cure names the stream's buckets too, since they do not grow with it."""
+    buckets = await _buckets_with_fewer(api, stream, wanted) if stream.is_clustered else []
     return Finding(
         False,
         f"stream {stream.name} has num_replicas {stream.replicas}, not the {wanted} asked for, so "
@@ -101,6 +101,18 @@ async def _too_few_replicas(api: Api, stream: Stream, wanted: int) -> Finding:
         "on a cluster, scale it and all its buckets, which `natsoc check` confirms: "
         + stream.cures.scale(wanted, buckets),
     )
+
+
+async def _buckets_with_fewer(api: Api, stream: Stream, replicas: int) -> list[str]:
+    buckets = []
+    for purpose in PURPOSES:
+        bucket = default_bucket(purpose, stream.name)
+        with suppress(Unavailable):  # A process may be denied the buckets that it does not use.
+            briefly = Deadline.after(api.connection.timeout / 8)
+            info = await api.find_stream(f"KV_{bucket}", briefly)
+            if info and info["config"]["num_replicas"] < replicas:
+                buckets.append(bucket)
+    return buckets
 
 
 def _refuse(findings: list[Finding]) -> None:

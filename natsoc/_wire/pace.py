@@ -1,11 +1,21 @@
-"""How fast the server has lately answered, and so how much may be under way."""
+"""How fast the server has lately answered, and so how much may be under way.
+
+Replies are counted in periods of about 50 ms. Each period gives a rate and a longest round trip.
+"""
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 _PERIOD = 0.05
-_SLOWEST_RATE, _FASTEST_RATE = 100, 10_000
-"""Messages a second, of a server that nothing is known of yet."""
+# In messages a second: the range that is assumed for a server before it is measured.
+_SLOWEST_RATE = 100
+_FASTEST_RATE = 10_000
+
+
+class _Period(NamedTuple):
+    slowest: float
+    seconds_per_message: float
 
 
 class Pace:
@@ -13,39 +23,57 @@ class Pace:
         self.quickest = math.inf
         """The shortest round trip so far."""
         self.slowest = 0.0
-        """The longest of late."""
-        self.limit = self._floor = max(32.0, _SLOWEST_RATE * timeout / 2)
-        """What even a slow server does in half the timeout, what this one does in a moment, and
-        what a fast one needs only to make up for its distance."""
-        self._began = self._slowest_now = 0.0
-        self._messages = 0
-        self._periods: deque[tuple[float, float]] = deque(maxlen=2)
-        """Of each: the longest round trip, and the seconds for one message."""
-        self._peak = self._peak_until = 0.0
-        """The longest round trip that lasted two periods. It is kept for half the timeout, because
-        under overload quick spells of reads alternate with slow ones of writes."""
+        """The longest round trip of this period and the one before."""
+        self._floor = max(32.0, _SLOWEST_RATE * timeout / 2)
+        self.limit = self._floor
+        """How many messages may be under way. It is the sum of what even a slow server handles in
+        half the timeout, what this server handles in two periods, and what keeps a fast server
+        busy for one round trip."""
         self._timeout = timeout
+        # The present period:
+        self._began = 0.0
+        self._slowest_now = 0.0
+        self._messages = 0
+
+        self._periods: deque[_Period] = deque(maxlen=2)
+        self._peak = 0.0
+        """The longest round trip that was seen in two periods in a row. It is kept for half the
+        timeout, because under overload quick spells of reads alternate with slow ones of writes."""
+        self._peak_until = 0.0
 
     def note(self, sent: float, now: float, messages: int) -> None:
-        if (seconds := now - sent) < self.quickest:
+        """A request of `messages` messages, which was sent at `sent`, is answered."""
+        seconds = now - sent
+        if seconds < self.quickest:
             self.quickest = seconds
-        if (elapsed := now - self._began) > _PERIOD:
-            rate, self.slowest = self._messages / elapsed, self._slowest_now
-            self.limit = self._floor + 2 * _PERIOD * rate + _FASTEST_RATE * self.quickest
-            if rate:
-                self._periods.append((self.slowest, 1 / rate))
-                self._note_peak(now)
-            self._began, self._messages, self._slowest_now = now, 0, 0.0
+        if now - self._began > _PERIOD:
+            self._end_period(now)
         self._messages += messages
         if seconds > self._slowest_now:
-            self._slowest_now, self.slowest = seconds, max(self.slowest, seconds)
+            self._slowest_now = seconds
+            self.slowest = max(self.slowest, seconds)
+
+    def _end_period(self, now: float) -> None:
+        rate = self._messages / (now - self._began)
+        self.slowest = self._slowest_now
+        self.limit = self._floor + 2 * _PERIOD * rate + _FASTEST_RATE * self.quickest
+        if rate:
+            self._periods.append(_Period(self.slowest, 1 / rate))
+            self._note_peak(now)
+        self._began = now
+        self._messages = 0
+        self._slowest_now = 0.0
 
     def _note_peak(self, now: float) -> None:
-        lasting = min(self._periods)[0] if len(self._periods) > 1 else 0
+        lasting = min(self._periods).slowest if len(self._periods) > 1 else 0
         if lasting >= self._peak or now > self._peak_until:
-            self._peak, self._peak_until = lasting, now + self._timeout / 2
+            self._peak = lasting
+            self._peak_until = now + self._timeout / 2
 
     def time_for(self, messages: float) -> float:
-        """How long the last of so many would wait for its reply. One bad moment is no guide."""
+        """How long the last of `messages` messages would wait for its reply.
+
+        This goes by the better of the last two periods, since one bad moment is no guide.
+        """
         lately = (max(slowest, messages * each) for slowest, each in self._periods)
         return max(self._peak, min(lately, default=0))

@@ -26,30 +26,38 @@ class Route(NamedTuple):
     @classmethod
     def of(cls, api: Api, info: Json) -> Self:
         client = api.connection.client
-        here, there = tap.server_info(client), info.get("cluster") or {}
+        here = tap.server_info(client)
+        there = info.get("cluster") or {}
         same_server = there.get("leader") == here.get("server_name")
         same_cluster = there.get("name") and there["name"] == here.get("cluster")
-        return cls(
-            api.domain, 0 if same_server or same_cluster or not there else client.max_payload
-        )
+        if same_server or same_cluster or not there:
+            return cls(api.domain)
+        return cls(api.domain, leaf_payload=client.max_payload)
 
     @property
     def largest_readable(self) -> int:
-        """The leader sends a message as base64, within JSON that also has its subject."""
+        """The size of the largest message whose reply the route can carry.
+
+        The leader sends a message as base64, within JSON that also has its subject.
+        """
         return (self.leaf_payload - 4500) * 3 // 4 if self.leaf_payload else 2**62
 
 
 _DIRECT = Route()
 _FAR_BEHIND = 10_000
-"""While a new replica lacks so many messages, a move cannot end before the next look."""
+"""While a new replica lacks this many messages, a move cannot end before the next look."""
 
 
 class Stream:
+    """One description of a stream: its settings and its state at that moment."""
+
     def __init__(self, info: Json, read_only: bool, route: Route = _DIRECT) -> None:
-        config, state = info["config"], info.get("state", {})
+        config = info["config"]
+        state = info.get("state", {})
         mirror = config.get("mirror") or {}
         self.name: str = config["name"]
-        # Not the `created` time, which changes on an update and restart, and on a restore.
+        # The `created` time cannot name an incarnation: it changes on a restore, and on a restart
+        # after an update.
         self.incarnation: str | None = (config.get("metadata") or {}).get(fitness.INCARNATION)
         self.origin = Origin.of(self.name, self.incarnation)
         self.created: str = info.get("created", "")
@@ -65,9 +73,11 @@ class Stream:
         self.subject_count: int = state.get("num_subjects", 0)
         self.is_gapless = not state.get("num_deleted")
         self.last_sequence: int = state.get("last_seq", 0)
-        """When the server described it. It can lie inside a batch that is being stored."""
+        """The last sequence when the server described the stream. It can lie inside a batch that is
+        being stored."""
         self.replicas: int = config.get("num_replicas", 1)
-        """As configured. It can change at any time, so one replica is written to as several."""
+        """The configured count. It can change at any time, so a write to one replica takes the same
+        care as a write to several."""
         self.leadership = Leadership.of(info)
         self.is_clustered = self.leadership.is_clustered
         self.can_skip_checks = self.is_clustered and (
@@ -83,9 +93,9 @@ class Stream:
         2.14.4 and 2.15.1). A single message is stored, or not acknowledged."""
         self.dates_restores = fitness.dates_restores(config)
         self.needs: Needs | None = None
-        """Of the log that has opened it."""
+        """What the log that opened the stream asks of it."""
         self.unfit = ""
-        """Why it does not meet those, with the cures."""
+        """Why the stream no longer meets `needs`, with the cures. Empty while it does."""
         self.retention: str = config.get("retention", "limits")
         is_bounded = max(config.get("max_msgs", 0), config.get("max_bytes", 0)) > 0
         makes_room = is_bounded and config.get("discard") == "old"
@@ -109,7 +119,9 @@ class Stream:
         self.copies_others = self.is_mirror or self.has_sources
         self._info = info
         self._subjects: list[str] = config.get("subjects") or []
-        self.own_subjects = [s for s in self._subjects if not s.startswith(subjects.MARKERS)]
+        self.own_subjects = [
+            subject for subject in self._subjects if not subject.startswith(subjects.MARKERS)
+        ]
         self._accepts = subjects.acceptor(self._subjects)
         self.captures = subjects.matcher(self._subjects)
         self.has_markers = fitness.has_markers(config)
@@ -121,9 +133,11 @@ class Stream:
 
     def continue_from(self, earlier: "Stream") -> None:
         """Make this description the successor of one that a log has used."""
-        self.read_only, self.needs = earlier.read_only, earlier.needs
+        self.read_only = earlier.read_only
+        self.needs = earlier.needs
         # An edit can drop the metadata, and the log's tokens must not change with that.
-        self.incarnation = self.incarnation or earlier.incarnation
+        if not self.incarnation:
+            self.incarnation = earlier.incarnation
         self.origin = earlier.origin
         if self.needs:
             self.unfit = fitness.refusal(self.needs.check(self._info["config"], self.cures))
@@ -133,8 +147,8 @@ class Stream:
 
     def health_findings(self) -> list[Finding]:
         findings = list(fitness.check_health(self._info, self.cures))
-        if self.max_message > (largest := self.largest_readable):
-            edit = self.cures.edit("--max-msg-size", str(largest))
+        if self.max_message > self.largest_readable:
+            edit = self.cures.edit("--max-msg-size", str(self.largest_readable))
             cure = f"refuse larger ones ({LOWERED_SIZE}) with: {edit}"
             findings.append(Finding(False, self.describe_leaf_limit(), cure))
         return findings
@@ -165,7 +179,9 @@ class Stream:
         if subject.startswith(subjects.MARKERS):
             raise InvalidInput(f"subject {subject} is reserved for natsoc's markers; use another")
         if not self.captures(subject):
-            raise self.read_only_error() if self.read_only else self._outside("subject", subject)
+            if self.read_only:
+                raise self.read_only_error()
+            raise self._outside("subject", subject)
         return subject
 
     def check_guard_filter(self, filter: str) -> None:
@@ -183,6 +199,7 @@ class Stream:
         )
 
     def marker(self, suffix: str) -> str:
+        """The subject of a marker. Raises `Unsupported` if the stream cannot store markers."""
         if not self.has_markers:
             if self.read_only:
                 raise self.read_only_error()
@@ -209,7 +226,7 @@ class Stream:
         return position.sequence
 
     def check_place(self, name: str, place: Position | int | None) -> int:
-        """The same for an argument that also takes a sequence."""
+        """Like `check_position`, for an argument that can also be a plain sequence."""
         if place is None or isinstance(place, Position):
             return self.check_position(place)
         return check_count(name, place)

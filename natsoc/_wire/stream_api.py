@@ -78,20 +78,25 @@ class Page(Exchange):
 
 
 class _Fetch(Exchange):
+    """Several direct gets of one message each."""
+
     __slots__ = ()
     asks_each = True
 
 
 class StreamApi:
+    """The requests that read, describe and delete from one stream."""
+
     def __init__(self, api: Api, stream: str, origin: Origin) -> None:
         self.api = api
         self.connection = api.connection
         self.stream = stream
         self.make = partial(Record, origin)
         self.leaf_hint = ""
-        """To end the sentence that says that the leader did not answer."""
+        """Words to add to the error that says that the leader did not answer."""
         self._cut_pages = 0.0
-        """How many stopped after their first message, for as long as none has had more."""
+        """How many pages stopped after their first reply. Once any page has had more replies, this
+        is minus infinity for good."""
         self._describe = f"STREAM.INFO.{stream}"
         self._get = f"STREAM.MSG.GET.{stream}"
         self._direct = f"{api.prefix}.DIRECT.GET.{stream}"
@@ -110,7 +115,7 @@ class StreamApi:
     async def ask_one_leader(
         self, queries: Sequence[Query], deadline: Deadline
     ) -> list[Record | None]:
-        """The same, but asks again if the answers may have come from two different leaders."""
+        """Like `ask_leader`, but asks again if the answers may be from two different leaders."""
         while True:
             records, mixed = await self._ask(queries, deadline)
             if not mixed or len(queries) == 1:
@@ -121,8 +126,12 @@ class StreamApi:
     async def _ask(
         self, queries: Sequence[Query], deadline: Deadline
     ) -> tuple[list[Record | None], bool]:
-        largest, watched = self.connection.client.max_payload * 4 // 3, self.connection.watched
-        started = [self.api.start(self._get, query, deadline, 0, largest) for query in queries]
+        """Also returns whether any query was sent or answered twice."""
+        largest = self.connection.client.max_payload * 4 // 3
+        watched = self.connection.watched
+        started = [
+            self.api.start(self._get, query, deadline, unknown_cost=largest) for query in queries
+        ]
         watched.update((exchange.reply_subject, exchange) for exchange in started)
         try:
             records = [self._from_leader(await self._result(each, deadline)) for each in started]
@@ -136,12 +145,15 @@ class StreamApi:
                 exchange.done.cancel()
 
     async def delete(self, sequences: Sequence[int], deadline: Deadline) -> None:
-        """One that is gone already is no error.
+        """Delete messages. One that is gone already is no error.
 
-        Overwriting each on disk would take hundreds of times as long, so that is left out.
+        They are not overwritten on disk, which would take hundreds of times as long.
         """
         path = f"STREAM.MSG.DELETE.{self.stream}"
-        started = [self.api.start(path, {"seq": n, "no_erase": True}, deadline) for n in sequences]
+        started = [
+            self.api.start(path, {"seq": sequence, "no_erase": True}, deadline)
+            for sequence in sequences
+        ]
         try:
             for sequence, request in zip(sequences, started, strict=True):
                 try:
@@ -157,12 +169,11 @@ class StreamApi:
         """Delete the matches below a sequence. Its cost grows with the stream."""
         if filter and before > 1:  # The server takes an empty filter, or 0, for everything.
             body = {"filter": filter, "seq": before}
-            await self._result(
-                self.api.start(f"STREAM.PURGE.{self.stream}", body, deadline), deadline
-            )
+            request = self.api.start(f"STREAM.PURGE.{self.stream}", body, deadline)
+            await self._result(request, deadline)
 
     async def describe(self, deadline: Deadline) -> Stream:
-        """From whichever node answers. A `Look` has one that a call can rest on."""
+        """The description from whichever node answers. For one to rely on, use a `Look`."""
         return await self.described(self.start_describing(deadline), deadline)
 
     def start_describing(self, deadline: Deadline) -> Exchange:
@@ -180,24 +191,28 @@ class StreamApi:
         return any(reply_status(block) != 503 for _, block in request.replies)
 
     async def count_subjects(self, filter: str, deadline: Deadline, at_least: int = 0) -> int:
-        """How many under `filter` have a message. The offset keeps their names out of the reply."""
-        # The cost also keeps a burst of these well within the server's queue of API requests.
+        """How many subjects under `filter` have a message, as of the sequence `at_least`."""
+        # The offset keeps the subjects' names out of the reply. The cost keeps a burst of counts
+        # well within the server's queue of API requests.
         query = {"subjects_filter": filter, "offset": 2**31 - 1}
-        return int((await self._info_as_of(at_least, deadline, query, 2**16)).get("total", 0))
+        info = await self._info_as_of(at_least, deadline, query, cost=2**16)
+        return int(info.get("total", 0))
 
     async def subjects(self, filter: str, at_least: int = 0) -> AsyncIterator[str]:
         """Every subject under `filter` that has a message. Each page has its own timeout."""
-        offset, total = 0, 1
-        while offset < total:
+        offset = 0
+        while True:
             query = {"subjects_filter": filter, "offset": offset}
             info = await self._info_as_of(at_least, self.connection.deadline(), query, 16 * 2**20)
             page = info["state"].get("subjects") or ()
-            offset, total = offset + len(page), info.get("total", 0) if page else 0
             for subject in page:
                 yield subject
+            offset += len(page)
+            if not page or offset >= info.get("total", 0):
+                return
 
     async def _info_as_of(self, at_least: int, deadline: Deadline, query: Json, cost: int) -> Json:
-        """A node that is cut off answers too, so it must show the sequence `at_least`."""
+        """Ask until a node that has the sequence `at_least` answers. A cut-off node answers too."""
         async for _ in deadline.retry_loop(WHILE_SERVERS_CATCH_UP, keep_margin=True):
             request = self.api.start(self._describe, query, deadline, cost=cost)
             info = await self._result(request, deadline)
@@ -228,8 +243,11 @@ class StreamApi:
             return None
         try:
             message = answer["message"]
-            subject, sequence, time = message["subject"], message["seq"], message["time"].encode()
-            data, block = a2b_base64(message.get("data", "")), a2b_base64(message.get("hdrs", ""))
+            subject = message["subject"]
+            sequence = message["seq"]
+            time = message["time"].encode()
+            data = a2b_base64(message.get("data", ""))
+            block = a2b_base64(message.get("hdrs", ""))
             if type(subject) is str and is_sequence(sequence):
                 return self.make(subject, data, sequence, block, time)
         except (AttributeError, KeyError, TypeError, ValueError):
@@ -239,20 +257,24 @@ class StreamApi:
     def start_page(
         self, filter: str, first: int, count: int, deadline: Deadline, scale: int = 1
     ) -> Page:
-        """A page that is up to `scale` times as large as usual."""
-        count, size = min(count, scale * PAGE_MESSAGES), scale * PAGE_BYTES
+        """Ask for a page, which may be up to `scale` times as large as usual."""
+        count = min(count, scale * PAGE_MESSAGES)
+        size = scale * PAGE_BYTES
         query: Json = {"seq": first, "batch": count, "max_bytes": size}
         if filter != ">":  # A filter makes the server visit every block between matches.
             query["next_by_subj"] = filter
+        frame = (self._direct, to_json(query), "")
         # The server stops only after the message that passes max_bytes.
-        costs = size, self.connection.client.max_payload
-        frame = self._direct, to_json(query), ""
-        page = Page([frame], deadline.at, self.connection.max_silence, *costs)
+        one_more = self.connection.client.max_payload
+        page = Page([frame], deadline.at, self.connection.max_silence, size, one_more)
         self.connection.submit(page)
         return page
 
     def read_page(self, page: Page) -> list[Record]:
-        """A page's messages, as far as each names the one before it: the client can drop some."""
+        """A page's messages, up to the first that is missing.
+
+        The client can drop a reply. That shows, because each reply names the sequence before it.
+        """
         if not page.replies:
             self.connection.check_permitted(self._direct)
         elif page.ended or len(page.replies) > 1:
@@ -266,10 +288,14 @@ class StreamApi:
                     self.stream,
                 )
         records: list[Record] = []
-        make, signature, trailer, previous = self.make, self._signature, _TRAILER.match, b"0"
+        make = self.make
+        signature = self._signature
+        match_trailer = _TRAILER.match
+        previous = b"0"
         for data, block in page.replies:
             stored, signed, rest = (block or b"").rpartition(signature)
-            if not signed or not (match := trailer(rest)):
+            match = match_trailer(rest) if signed else None
+            if not match:
                 break
             subject, sequence, time, before = match.groups()
             if before != previous:
@@ -292,7 +318,9 @@ class StreamApi:
         found: dict[int, Record] = {}
         for data, block in fetch.replies:
             stored, signed, rest = (block or b"").rpartition(self._signature)
-            if signed and (match := _TRAILER.match(rest)):
-                subject, sequence = match[1].decode("utf-8", "replace"), int(match[2])
+            match = _TRAILER.match(rest) if signed else None
+            if match:
+                subject = match[1].decode("utf-8", "replace")
+                sequence = int(match[2])
                 found[sequence] = self.make(subject, data, sequence, stored, match[3])
         return found

@@ -65,15 +65,18 @@ def _takes(method: Any, parameters: list[str]) -> bool:
 
 
 class TirelessClient(Client):
-    """For a connection that natsoc opens. nats-py closes for good on most of a server's `-ERR`s,
-    also those that pass, such as after a reload that changes a password or lowers a limit."""
+    """The client of a connection that natsoc opens itself. It goes on dialling after an `-ERR`.
+
+    nats-py closes for good on most of those, even if the cause passes, as it does after a reload
+    that changes a password or lowers a limit.
+    """
 
     refusal = ""
-    """The last such error, until a server admits this client again."""
+    """The server's last `-ERR`, until a server admits this client again."""
 
     async def _process_err(self, err_msg: str) -> None:
         """If the error ends the connection, the server closes it, and nats-py dials again."""
-        if "permissions violation" in err_msg:  # which `Denials` finds in `last_error`
+        if "permissions violation" in err_msg:  # `Denials` finds this in `last_error`.
             return await super()._process_err(err_msg)
         self.refusal = err_msg.strip("'")
         await self._error_cb(Error(f"nats: {self.refusal}"))
@@ -92,7 +95,9 @@ def last_words(client: Client) -> str:
     """Why a server has turned the client away, if one has."""
     if isinstance(client, TirelessClient):
         return client.refusal
-    return str(client.last_error or "").removeprefix("nats: ") if client.is_closed else ""
+    if client.is_closed and client.last_error:
+        return str(client.last_error).removeprefix("nats: ")
+    return ""
 
 
 class Outlet:
@@ -103,19 +108,24 @@ class Outlet:
         self._raw = can_tap(client)
 
     async def put(self, frames: Sequence[Frame], reply: str) -> None:
+        """Put frames into the client's buffer. This waits if the buffer is full."""
         client = self._client
         if not self._raw:
             for subject, data, lines in frames:
                 await client.publish(subject, data, reply, headers.from_lines(lines) or None)
             return
-        if not (rendered := self.render(frames, reply, reply, math.inf)):
+        rendered = self.render(frames, reply, reply, math.inf)
+        if not rendered:
             raise MaxPayloadError
         await client._send_command(rendered)
 
     def render(
         self, frames: Sequence[Frame], reply: str, last_reply: str, room: float
     ) -> bytes | None:
-        """`None` if they take more bytes than `room`, or one is over the server's limit."""
+        """The frames as protocol bytes. The last gets `last_reply`, and the others `reply`.
+
+        Returns `None` if they take more bytes than `room`, or one is over the server's limit.
+        """
         parts: list[bytes] = []
         left = len(frames)
         max_payload = self._client.max_payload
@@ -143,13 +153,16 @@ class Outlet:
     def is_clear(self) -> bool:
         """Whether `write` may be used: nothing else waits for the socket, which is no WebSocket."""
         client = self._client
-        writer = self._raw and getattr(getattr(client, "_transport", None), "_io_writer", None)
+        if not self._raw:
+            return False
+        transport = getattr(client, "_transport", None)
+        writer = getattr(transport, "_io_writer", None)
         if not writer or client.pending_data_size or not client.is_connected or client.is_draining:
             return False
         return not (writer.transport.is_closing() or writer.transport.get_write_buffer_size())
 
     def write(self, rendered: bytes) -> None:
-        """At once, where `put` and `flush` take two turns of the event loop."""
+        """Write to the socket at once. `put` and `flush` take two turns of the event loop."""
         transport: Any = self._client._transport
         transport.write(rendered)
 
