@@ -18,7 +18,7 @@ def key_token(text: str) -> str:
 
 
 def token_text(token: str) -> str:
-    """What `key_token` was given."""
+    """The reverse of `key_token`."""
     return unquote(token.replace("=", "%").replace("/", SEPARATOR, 1))
 
 
@@ -33,5 +33,8 @@ def check_bucket_name(name: str | None) -> str | None:
 
 
 def add_checksum(members: bytes) -> bytes:
-    """`members` is a JSON object without its opening brace."""
+    """A JSON object whose first member is the checksum of `members`.
+
+    `members` is a JSON object without its opening brace.
+    """
     return b'{"crc":"%08x",%b' % (crc32(members), members)

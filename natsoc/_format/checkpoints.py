@@ -15,18 +15,21 @@ from natsoc._format.tenants import full_id
 from natsoc._format.tokens import Position
 
 PARKED_PREFIX = "parked:"
-"""Before a row's position while anything is parked. A reader that does not know it must stop."""
+"""Stands before a row's position while anything is parked. A reader that knows nothing of parking
+then cannot parse the position, and stops."""
 
 NO_ID = "." * 11
 """In place of a `short_id` that is not known."""
 
 
 def short_id(event_id: str) -> str:
-    """A checkpoint can list 20,000 events, and has to fit into one message."""
+    """A digest of an event's id. A checkpoint can list 20,000, and must fit into one message."""
     return urlsafe_b64encode(sha256(event_id.encode()).digest()).decode()[: len(NO_ID)]
 
 
 class LastEvent(NamedTuple):
+    """The newest finished event, by which a checkpoint finds its place in a copy of the stream."""
+
     sequence: int
     id: str
 
@@ -45,7 +48,7 @@ class Ahead:
 
 @dataclass(frozen=True, slots=True)
 class ParkedEvents:
-    """One aggregate's. `error` and `attempts` are those of the first."""
+    """The parked events of one aggregate. `error` and `attempts` are those of the first event."""
 
     store: str
     id: str
@@ -54,7 +57,7 @@ class ParkedEvents:
     attempts: int
     since: int  # in nanoseconds, like every time here
     crashes: int = 0
-    """How many of its latest attempts, in a row, ended with the death of the worker."""
+    """How many of the first event's latest attempts, in a row, ended with the worker's death."""
     tenant: str | None = None
 
     @property
@@ -68,7 +71,10 @@ class ParkedEvents:
 
 @dataclass(frozen=True, slots=True)
 class Stuck:
-    """The message that a projection is failing on; for a timer, 0 and an aggregate's filter."""
+    """The message that a projection is failing on.
+
+    For a timer, `sequence` is 0 and `subject` is the aggregate's filter.
+    """
 
     sequence: int
     subject: str
@@ -81,7 +87,7 @@ class Attempts(NamedTuple):
     sequence: int
     made: int
     counted: int
-    """So many were the event's own failures, and so steps towards parking it."""
+    """How many of the attempts failed by the event's own fault, and so count towards parking it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +98,7 @@ class Place:
     sequence: int
     ahead: Ahead | None = None
     event: str | None = None
-    """For a store that was dropped: the id of the checkpoint's `last_event` then."""
+    """For a store that was dropped: the id that the checkpoint's `last_event` had at that time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +110,8 @@ class LastStep:
 
 
 class StoredCheckpoint(NamedTuple):
+    """All that is stored of a projection's progress. docs/format.md describes the stored forms."""
+
     position: str
     """The token of the last message that is dealt with."""
     time: int = 0
@@ -122,35 +130,37 @@ class StoredCheckpoint(NamedTuple):
     ahead: Ahead | None = None
     parked: tuple[ParkedEvents, ...] = ()
     stores: tuple[str, ...] = ()
-    """The names of those that the last worker read. Empty if it did not say."""
+    """The names of the stores that the last worker read. Empty if it did not say."""
     late_stores: tuple[str, ...] = ()
-    """Those of them whose first events an earlier release has passed over."""
+    """The stores whose first events an earlier release has passed over."""
     last_step: LastStep | None = None
     began: int | None = None
     """The sequence after which the projection started. `None` if an earlier release wrote last."""
     behind: tuple[Place, ...] = ()
-    """Of the stores that were dropped, or that were added and have yet to catch up."""
+    """The place of each store that was dropped, or that was added and has yet to catch up."""
     attempts: tuple[Attempts, ...] = ()
     crashes: int = 0
     """How many workers in a row have died, or fallen silent, before they had caught up."""
     alone: tuple[int, ...] = ()
-    """The sequences that the worker is handling, if it has nothing else in hand after a crash."""
+    """The sequences in hand while a worker handles nothing else, as it does after a crash. A
+    further crash is blamed on them."""
     digest: str = ""
-    """Of the code that derives a table's rows, or a timer's index."""
+    """The digest of the code that derives a table's rows, or a timer's index."""
     stale_from: str | None = None
-    """The ids from this one on, each `as_text`, may still have values that other code derived."""
+    """Aggregates from this id on may still have values that other code derived. Ids are compared in
+    the form that `as_text` gives."""
     table: str = ""
-    """The one that a `StateTable` fills."""
+    """The table that a `StateTable` fills."""
     filters: tuple[str, ...] = ()
-    """Of its `stores`, so that a purge can tell whose events it needs."""
+    """The filter of each of `stores`, by which a purge tells whose events the projection needs."""
     is_of_a_copy: bool = False
-    """Whether its refresh is after a relocation, and so must also drop what the copy lacks."""
+    """Whether the present refresh follows a relocation, and so must drop what the copy lacks."""
     first_head: int = 0
     """The stream's head at the start or the last reset. Gaps recorded up to there are left out."""
     last_event: LastEvent | None = None
-    """The newest that is finished, if that is known."""
+    """The newest finished event, if that is known."""
     event_ids: str = ""
-    """The `short_id` of each of the `open_sequences`."""
+    """The `short_id` of each of the `open_sequences`, joined with no separator."""
 
     @property
     def sequence(self) -> int:
@@ -180,7 +190,10 @@ class StoredCheckpoint(NamedTuple):
         size = len(NO_ID)
         if len(self.event_ids) != size * len(sequences):
             return dict.fromkeys(sequences, NO_ID)
-        return {each: self.event_ids[n * size : (n + 1) * size] for n, each in enumerate(sequences)}
+        ids = (
+            self.event_ids[start : start + size] for start in range(0, len(self.event_ids), size)
+        )
+        return dict(zip(sequences, ids, strict=True))
 
     def is_parked(self, sequence: int) -> bool:
         return any(sequence in each.sequences for each in self.parked)
@@ -226,7 +239,7 @@ class StoredCheckpoint(NamedTuple):
 
 
 def open_sequences(ahead: Ahead | None, parked: Iterable[ParkedEvents]) -> list[int]:
-    """Of the events that are unfinished or parked, in order."""
+    """The sequences of the events that are unfinished or parked, in order."""
     sequences = list(ahead.unfinished) if ahead else []
     for each in parked:
         sequences += each.sequences
@@ -234,6 +247,8 @@ def open_sequences(ahead: Ahead | None, parked: Iterable[ParkedEvents]) -> list[
 
 
 class _Details(BaseModel):
+    """The fields of `StoredCheckpoint` that a row keeps as JSON. Their order is the stored one."""
+
     stuck: Stuck | None = None
     ahead: Ahead | None = None
     parked: tuple[ParkedEvents, ...] = ()
@@ -261,6 +276,8 @@ class _RowDetails(_Details):
 
 
 class _Document(_Details):
+    """A checkpoint as a bucket's value."""
+
     format: Literal[1, 2] = 1
     position: str
     time: int
@@ -282,9 +299,11 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def describe_error(error: BaseException) -> str:
+    """An error as text that any database can store."""
     try:
         words = str(error)
     except Exception:
         words = "its __str__ fails"
+    # The words of a `Withheld` already name the type.
     text = words if isinstance(error, Withheld) else f"{type(error).__name__}: {words}"[:1000]
     return text.replace("\0", "").encode(errors="replace").decode()

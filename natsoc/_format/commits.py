@@ -20,9 +20,10 @@ COMMIT = "Natsoc-Commit"
 ID = "Natsoc-Id"
 COMMIT_ID_LENGTH = 24
 MAX_MESSAGES = 1000
-"""In one commit, markers included: the most that the server stores in an atomic batch."""
+"""The most messages in one commit, markers included. It is the server's limit for a batch."""
 
-_COMMIT, _ID = map(needle, (COMMIT, ID))
+_COMMIT = needle(COMMIT)
+_ID = needle(ID)
 _search_lone_stamp = header_searcher(COMMIT, rb"[0-9a-f]+ 1 1")
 
 
@@ -42,7 +43,7 @@ class Stamp(NamedTuple):
 
 
 def add_stamps(messages: Sequence[Outgoing], commit: str, size: int) -> list[Outgoing]:
-    """One commit's messages with their stamps. The last `size` are not markers."""
+    """Stamp one commit's messages. Any markers come first, and then `size` other messages."""
     return [
         (subject, data, {COMMIT: f"{commit} {place} {size}", **own})
         for place, (subject, data, own) in enumerate(messages, size - len(messages) + 1)
@@ -52,7 +53,9 @@ def add_stamps(messages: Sequence[Outgoing], commit: str, size: int) -> list[Out
 def lone_stamps() -> Iterator[str]:
     """The stamps of new commits of one message each, made many at a time for a bulk load."""
     while True:
-        yield from [f"{commit} 1 1" for commit in os.urandom(12 * 256).hex(" ", 12).split()]
+        id_bytes = COMMIT_ID_LENGTH // 2
+        commits = os.urandom(id_bytes * 256).hex(" ", id_bytes).split()
+        yield from [f"{commit} 1 1" for commit in commits]
 
 
 def read_stamp(record: Record) -> Stamp | None:
@@ -78,13 +81,17 @@ def stands_alone(record: Record) -> bool:
 def commit_start(record: Record) -> int:
     """The sequence of the first message of this record's commit that is no marker."""
     stamp = read_stamp(record)
-    return record.sequence - (max(stamp.place - 1, 0) if stamp else 0)
+    if stamp is None:
+        return record.sequence
+    return record.sequence - max(stamp.place - 1, 0)
 
 
 def commit_end(record: Record) -> int:
     """The sequence of the last message of this record's commit."""
     stamp = read_stamp(record)
-    return record.sequence + (stamp.size - stamp.place if stamp else 0)
+    if stamp is None:
+        return record.sequence
+    return record.sequence + stamp.size - stamp.place
 
 
 def same_commit(earlier: Record, later: Record) -> bool:
@@ -124,7 +131,7 @@ def marker_subject(stream: str, suffix: str) -> str:
 
 
 def is_marker(record: Record) -> bool:
-    """Under any stream's name: a mirror holds its origin's markers."""
+    """Whether this is a marker of any stream: a mirror holds the markers of its origin."""
     return record.subject.startswith(MARKERS)
 
 

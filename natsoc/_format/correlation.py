@@ -10,12 +10,17 @@ from natsoc._format.record import Record, find_header
 CORRELATION = "Natsoc-Correlation"
 CAUSATION = "Natsoc-Causation"
 
-_CORRELATION, _CAUSATION = map(needle, (CORRELATION, CAUSATION))
+_CORRELATION = needle(CORRELATION)
+_CAUSATION = needle(CAUSATION)
 _KEPT = punctuation.replace("%", "")
 
 
 def header_value(id: str) -> str:
-    """Only another writer's id can be too long. Whole, it could fail each write that it causes."""
+    """An id as a header's value.
+
+    Only another writer's id can be too long. It is cut, or it could fail every write that it
+    causes.
+    """
     return quote(id[:MAX_BYTES], safe=_KEPT)
 
 

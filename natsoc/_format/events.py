@@ -13,13 +13,15 @@ REVISION = "Natsoc-Revision"
 METADATA = "Natsoc-Metadata"
 TYPE = "Natsoc-Type"
 ENCRYPTED = " personal"
-"""Ends the revision of an event with encrypted fields, so that a reader that would take their
-replacements for the values stops."""
+"""Follows the revision of an event with encrypted fields. A reader that knows nothing of encryption
+then stops, instead of taking the fields' replacements for their values."""
 NO_KEYRING = "it has encrypted fields, but its store has no keyring, or their header is gone"
 MAX_DEPTH = 200
-"""Of metadata. A reader may have little of its stack left."""
+"""How deeply metadata may be nested. A reader may have little of its stack left."""
 
-_VERSION, _REVISION, _METADATA = map(needle, (VERSION, REVISION, METADATA))
+_VERSION = needle(VERSION)
+_REVISION = needle(REVISION)
+_METADATA = needle(METADATA)
 _ENCRYPTED = ENCRYPTED.encode()
 _search_revision = header_searcher(REVISION, b"")
 _search_version = header_searcher(VERSION, rb"[1-9][0-9]{0,17}")
@@ -42,13 +44,14 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> str | None:
 
 
 def _depth(value: object) -> int:
+    """How deeply lists and dicts are nested. It goes level by level, with no recursion."""
     depth = 0
     level = [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
+    while containers := [each for each in level if isinstance(each, dict | list)]:
         depth += 1
-        level = [
-            part for each in level for part in (each.values() if isinstance(each, dict) else each)
-        ]
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
     return depth
 
 
@@ -68,7 +71,8 @@ def has_version(record: Record) -> bool:
 
 
 def stored_version(record: Record) -> int | None:
-    if (match := _search_version(record._block)) is None:
+    match = _search_version(record._block)
+    if match is None:
         return None
     if plain := match[1]:
         return int(plain)
@@ -76,7 +80,7 @@ def stored_version(record: Record) -> int | None:
 
 
 def next_version(record: Record, previous: int) -> int:
-    """Its version, after the event at `previous`. If that is a jump, events are missing."""
+    """The version of the event that follows version `previous`. A jump means missing events."""
     return stored_version(record) or previous + 1
 
 
@@ -96,7 +100,8 @@ def is_encrypted(record: Record) -> bool:
 
 
 def _number(record: Record, value: bytes, name: str) -> int:
-    if len(value) < 19 and value.isdigit() and (number := int(value)):
+    number = int(value) if len(value) < 19 and value.isdigit() else 0
+    if number:
         return number
     raise undecodable(record, f"its {name} header is {value!r:.40}, not a number from 1")
 

@@ -1,9 +1,10 @@
 """The markers that say which sequences were deleted on purpose, and sets of such sequences."""
 
+import math
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from itertools import islice, pairwise
+from itertools import chain, islice
 from typing import Literal, Self
 
 from pydantic import BaseModel, model_validator
@@ -14,9 +15,10 @@ from natsoc._format.tokens import Position
 GAPS = "gaps"
 """The last token of such a marker's subject."""
 ANY_STORE = ">"
-"""For messages that were gone before they were recorded, so that nobody knows whose they were."""
+"""The `store` of messages that were gone before they were recorded, so that nobody knows whose they
+were."""
 NO_STORE = ""
-"""For torn commits, which no reader was meant to get."""
+"""The `store` of torn commits, which no reader was meant to get."""
 MOST_BYTES = 32 * 1024
 
 _FRAME_BYTES = 500
@@ -64,7 +66,7 @@ class Ranges:
             yield from range(first, last + 1)
 
     def lacks(self, first: int, last: int) -> Iterator[tuple[int, int]]:
-        """The stretches from `first` to `last` that are not in it."""
+        """The stretches from `first` to `last` that are not in this set."""
         at = bisect_right(self._lasts, first - 1)
         while at < len(self._firsts) and self._firsts[at] <= last:
             if self._firsts[at] > first:
@@ -80,33 +82,33 @@ class Ranges:
 
 
 class GapMarker(BaseModel):
-    """One part of a *record*: all that one run of `purge` or `repair` is about to delete."""
+    """One part of a *record of gaps*: all that one run of `purge` or `repair` will delete."""
 
     format: Literal[1]
     record: str
     part: int
     parts: int
     head: Position
-    """The stream's, when the run began. It says which incarnation the sequences are of."""
+    """The stream's head when the run began. It says which incarnation the sequences belong to."""
     store: str
     """The filter of the store whose events these are; or `ANY_STORE`, or `NO_STORE`."""
     ranges: list[tuple[int, int]]
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
-        bounds = [1, *(bound for each in self.ranges for bound in each), self.head.sequence]
-        if any(a > b for a, b in pairwise(bounds)) or not 1 <= self.part <= self.parts:
+        bounds = [1, *chain.from_iterable(self.ranges), self.head.sequence]
+        if bounds != sorted(bounds) or not 1 <= self.part <= self.parts:
             raise ValueError("its ranges or its parts are out of order")
         return self
 
 
 def new_record(head: Position, by_store: Mapping[str, Ranges], max_message: int) -> Iterator[bytes]:
-    """The payloads of its markers."""
+    """The payloads of the markers that make up a new record of gaps."""
     range_bytes = len(f"[{head.sequence},{head.sequence}],")
     longest_store = max((len(store.encode()) for store in by_store), default=0)
     room = min(MOST_BYTES, max_message) - _FRAME_BYTES - longest_store
     size = max(room // range_bytes, 1)
-    parts = sum(-(-len(ranges) // size) for ranges in by_store.values())
+    parts = sum(math.ceil(len(ranges) / size) for ranges in by_store.values())
     record = new_commit_id()
     part = 0
     for store, ranges in by_store.items():

@@ -15,7 +15,7 @@ _ALTERED = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 
 
 def plain(text: str) -> str:
-    """The value of a `str` subclass. An f-string gives an enum member's name instead."""
+    """A `str` subclass's text as a plain `str`. An f-string would give an enum member's name."""
     return text if type(text) is str else str.__str__(text)
 
 
@@ -78,7 +78,7 @@ def parse(block: bytes) -> dict[str, str]:
 
 
 def to_lines(headers: Mapping[str, str]) -> str:
-    """As they stand in a block. Messages on their way out have their headers in this form."""
+    """Headers as they stand in a block. Messages on their way out have them in this form."""
     return "".join([f"{name}: {value}\r\n" for name, value in headers.items()]) if headers else ""
 
 
@@ -87,5 +87,6 @@ def from_lines(lines: str) -> dict[str, str]:
 
 
 def render(headers: Mapping[str, str], status: str = "") -> bytes:
-    block = f"NATS/1.0{status and ' '}{status}\r\n{to_lines(headers)}\r\n"
+    first_line = f"NATS/1.0 {status}" if status else "NATS/1.0"
+    block = f"{first_line}\r\n{to_lines(headers)}\r\n"
     return block.encode(errors="replace")

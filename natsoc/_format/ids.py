@@ -14,9 +14,10 @@ _PLAIN = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def id_text(id: Id, what: str = "an id") -> str:
+    """Check an id, and return it as text. `what` names the argument in an error."""
     if type(id) is str and id.isascii() and 0 < len(id) <= MAX_BYTES:
         return id
-    if type(id) is int and id.bit_length() < 64:  # which is always short enough
+    if type(id) is int and id.bit_length() < 64:  # Such a number is always short enough.
         return str(id)
     if type(id) is not str:
         if isinstance(id, bool) or not isinstance(id, str | int | UUID):
@@ -24,7 +25,12 @@ def id_text(id: Id, what: str = "an id") -> str:
         if isinstance(id, int) and id.bit_length() > 4 * MAX_BYTES:
             raise InvalidInput(f"{what} must have 1 to {MAX_BYTES} bytes; this int has more digits")
         # Not str(), which gives the name of an enum's member.
-        id = str.__str__(id) if isinstance(id, str) else str(int(id) if isinstance(id, int) else id)
+        if isinstance(id, str):
+            id = str.__str__(id)
+        elif isinstance(id, int):
+            id = str(int(id))
+        else:
+            id = str(id)
     try:
         size = len(id.encode())
     except UnicodeEncodeError:

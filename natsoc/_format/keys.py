@@ -18,14 +18,17 @@ KEY = "Natsoc-Key"
 FINGERPRINT = "Natsoc-Fingerprint"
 PERMANENT = "permanent"
 STREAM_SCOPE = ">"
-"""The scope of the key of a transaction or a unit of work. Any other is a subject or a filter."""
+"""The scope of the key of a transaction or a unit of work. Other scopes are subjects or filters."""
 
-_KEY, _FINGERPRINT = map(needle, (KEY, FINGERPRINT))
+_KEY = needle(KEY)
+_FINGERPRINT = needle(FINGERPRINT)
 _KEY_MARKER = re.compile(rf"{re.escape(MARKERS)}[^.]+\.key\.([0-9a-f]{{32}})")
 _GENERATED = re.compile(r"natsoc:([0-9a-f]{24}):[0-9a-f]{8}")
 
 
 class Key(NamedTuple):
+    """A call's idempotency key: the caller's `text`, and the `id` that is stored for it."""
+
     text: str
     id: str
     generated: bool
@@ -33,7 +36,7 @@ class Key(NamedTuple):
     permanent: bool
     """Whether a marker keeps it for good."""
     digest: str | None = None
-    """Of the call's fingerprint, if it has one."""
+    """The digest of the call's fingerprint, if it has one."""
 
 
 def generated_key(commit_id: str, scope: str) -> str:
@@ -42,7 +45,7 @@ def generated_key(commit_id: str, scope: str) -> str:
 
 
 def unit_scope(tenant: str | None) -> str:
-    """The scope of the key of `atomically`. No subject or filter has a space."""
+    """The scope of a key of `atomically`. Its space sets it apart from any subject or filter."""
     return STREAM_SCOPE if tenant is None else f"{STREAM_SCOPE} {escape(tenant)}"
 
 
@@ -54,7 +57,11 @@ def step_key(projection: str, event_id: str) -> str:
 def make_key(
     key: str | UUID | None, scope: str, fingerprint: str | bytes | None = None
 ) -> Key | None:
-    """Message ids are stream-wide, so the scope (a subject, or a filter) is part of the id."""
+    """Check a caller's key, and derive its id.
+
+    The server's message ids are stream-wide, so the scope (a subject, or a filter) goes into the
+    id.
+    """
     if key is None:
         if fingerprint is not None:
             raise InvalidInput("a fingerprint tells repeats of a key apart, so it needs key=")
@@ -63,7 +70,8 @@ def make_key(
         raise InvalidInput(f"a key must be non-empty text or a UUID, not {key!r:.60}")
     text = str.__str__(key) if isinstance(key, str) else str(key)
     digest = None if fingerprint is None else _digest(fingerprint, text)
-    if (match := _GENERATED.fullmatch(text)) and text == generated_key(match[1], scope):
+    match = _GENERATED.fullmatch(text)
+    if match and text == generated_key(match[1], scope):
         return Key(text, match[1], generated=True, permanent=False, digest=digest)
     id = sha256(f"{scope}\n{text}".encode(errors="surrogatepass")).hexdigest()[:32]
     is_stream_wide = scope.partition(" ")[0] == STREAM_SCOPE
@@ -83,20 +91,20 @@ def _digest(fingerprint: str | bytes, key: str) -> str:
 
 
 def stored_digest(record: Record) -> str | None:
-    """Of the fingerprint that it was written with."""
+    """The digest of the fingerprint that the record was written with."""
     value = find_header(record, _FINGERPRINT)
     return value.decode(errors="replace") if value else None
 
 
 def stored_key_id(record: Record, stamp: Stamp | None) -> str | None:
-    """The id of the key that it was written under. A generated key's id is its commit's."""
+    """The id of the key that the record was written under. A generated key's is its commit's."""
     if value := find_header(record, _KEY):
         return value.partition(b" ")[0].decode(errors="replace")
     return stamp.commit if stamp else None
 
 
 def kept_key(record: Record) -> str | None:
-    """The id of the key that it keeps for good, if it is such a marker."""
+    """If the record is a marker that keeps a key for good, that key's id."""
     match = _KEY_MARKER.fullmatch(record.subject)
     return match[1] if match else None
 

@@ -1,4 +1,11 @@
-"""Where a store's events are: the subject of each, and the filter of each aggregate."""
+"""Where a store's events are: the subject of each, and the filter of each aggregate.
+
+A layout is a template such as `{store}.{id}.{type}`. Each token is a literal, or a placeholder for
+the id, the tenant, the event's type or one of the event's attributes.
+
+An aggregate's filter is that template with its tenant and id filled in, and wildcards for the other
+placeholders. Those at the end become one `>`. A `guard_filter` replaces this default.
+"""
 
 import re
 from collections.abc import Container
@@ -7,18 +14,17 @@ from enum import Enum
 from natsoc._errors import InvalidInput
 from natsoc._format import ids
 from natsoc._format.commits import marker_subject
-from natsoc._format.subjects import MARKERS, covers, is_token, matcher, overlap
+from natsoc._format.subjects import MARKERS, covers, is_token, matcher, overlap, token_pattern
 from natsoc._format.tenants import SEPARATOR, TenantFilter, full_id, own_id, quoted, tenant_of
 
 DEFAULT = "{store}.{id}.{type}"
 DEFAULT_PER_TENANT = "{store}.{tenant}.{id}.{type}"
 
 _PLACEHOLDER = re.compile(r"\{([A-Za-z_]\w*)\}")
-_TOKEN_PATTERNS = {"*": "[^.]+", ">": ".+"}
 
 
 class Layout:
-    """It takes and gives full ids. Unless it is `per_tenant`, `{tenant}` is an attribute."""
+    """Takes and gives full ids. Unless the store is `per_tenant`, `{tenant}` is an attribute."""
 
     def __init__(
         self,
@@ -28,39 +34,32 @@ class Layout:
         guard_filter: str | None = None,
         per_tenant: bool = False,
     ) -> None:
-        tokens = template.replace("{store}", store).split(".") if isinstance(template, str) else []
+        tokens = _split(template, store)
         self._allows_more = tokens[-1:] == [">"]
         """Whether other writers' subjects may have further tokens, which mean nothing."""
         if self._allows_more:
             tokens.pop()
-        names = [match[1] if (match := _PLACEHOLDER.fullmatch(t)) else None for t in tokens]
-        literals = [token for token, name in zip(tokens, names, strict=True) if name is None]
-        if (
-            names.count("id") != 1
-            or names.count("type") > 1
-            or not all(map(_is_literal, literals))
-            or f"{tokens[0]}." == MARKERS
-            or (self._allows_more and names[-1] in (None, "id"))
-        ):
-            raise InvalidInput(
-                f"layout {template!r} is malformed; join with dots literal tokens, one {{id}}, and "
-                "any of {store}, {type} and event attributes, each a whole token; only {type} or "
-                "an attribute can have .> after it"
-            )
+        _check_form(template, tokens, self._allows_more)
         self._tokens = tokens
         self._dotted_names: set[str] = set()
-        """Those that have passed `check_name`."""
+        """The event names with dots that have passed `check_name`."""
+
+        # What each token stands for.
+        names = [_placeholder_name(token) for token in tokens]
         self._id_at = names.index("id")
         self._type_at = names.index("type") if "type" in names else None
         self.per_tenant = per_tenant
         self._tenant_at = _find_tenant(template, names) if per_tenant else None
-        identity = {n: f"{{{names[n]}}}" for n in (self._tenant_at, self._id_at) if n is not None}
+        identity = {at: tokens[at] for at in (self._tenant_at, self._id_at) if at is not None}
         self.attributes = {
-            n: name for n, name in enumerate(names) if name and name != "type" and n not in identity
+            at: name
+            for at, name in enumerate(names)
+            if name and name != "type" and at not in identity
         }
         self._is_usual = not self.attributes and names[-2:] == ["id", "type"]
 
-        written = ["*" if name else token for token, name in zip(tokens, names, strict=True)]
+        # The tokens of the store's filter: by default, and as `guard_filter` has them.
+        written = [_as_wildcard(token) for token in tokens]
         default = written.copy()
         while len(default) > self._id_at + 1 and default[-1] == "*":
             default.pop()
@@ -68,43 +67,46 @@ class Layout:
         """Whether only attributes follow the type, so that a name may take several tokens."""
         if len(default) < len(tokens):
             default.append(">")
-        pattern = default
-        if guard_filter is not None:
-            pattern = _parse_guard_filter(guard_filter, store, written, identity)
-        self.ambiguous = [
-            name for n, name in self.attributes.items() if n < self._id_at and guard_filter is None
-        ]
+        self._default = default
+        self.ambiguous: list[str] = []
         """The attributes that may be meant as a part of an aggregate's identity."""
+        if guard_filter is None:
+            pattern = default
+            self.ambiguous = [name for at, name in self.attributes.items() if at < self._id_at]
+        else:
+            pattern = _parse_guard_filter(guard_filter, store, written, identity)
+
+        # For reading subjects.
         self.every = ".".join(pattern)
         """The filter that matches all of the store's events."""
         self.matches = matcher([self.every])
-        tokens_of_id = [_TOKEN_PATTERNS.get(token) or re.escape(token) for token in pattern]
-        for place in identity:
-            tokens_of_id[place] = "([^.]+)"
-        not_a_marker = f"(?!{re.escape(MARKERS)})"
-        self.find_id = re.compile(not_a_marker + r"\.".join(tokens_of_id), re.DOTALL).fullmatch
+        self.find_id = _id_pattern(pattern, identity).fullmatch
         """Matches the subjects of the store's events. `id_of` reads a match."""
         self.id_of = _tenant_and_id if per_tenant else _id_alone
-        self._fits = None if covers(".".join(default), self.every) else matcher([".".join(default)])
-        self.template_of_filter = ".".join(identity.get(n, each) for n, each in enumerate(pattern))
+        default_filter = ".".join(default)
+        self._fits = None if covers(default_filter, self.every) else matcher([default_filter])
+        """Tests a subject against the layout, if `guard_filter` also matches other subjects."""
+
+        # For making filters.
+        self.template_of_filter = ".".join(
+            identity.get(at, token) for at, token in enumerate(pattern)
+        )
         before_id = self.template_of_filter.partition("{id}")[0]
         self._before, _, self._between = before_id.partition("{tenant}")
         """What precedes the tenant, or else the id; and what lies between those two."""
+        self._after = _text_after(pattern, self._id_at)
+        self._default_after = _text_after(default, self._id_at)
         self.tenant_filter = TenantFilter(self.template_of_filter) if per_tenant else None
-        self._default = default
-        self._after, self._default_after = (
-            "".join(f".{token}" for token in each[self._id_at + 1 :]) for each in (pattern, default)
-        )
         markers = [marker_subject(stream, suffix) for suffix in ("guard", f"key.{0:032}")]
         self._markers = [marker for marker in markers if overlap(self.every, marker)]
-        """Only a layout that starts with a placeholder can match them."""
+        """The markers that `every` matches, as it can only if it starts with a placeholder."""
 
     @property
     def has_type(self) -> bool:
         return self._type_at is not None
 
     def under_the_other_setting(self) -> list[str]:
-        """Filters for where its events would be without `{tenant}`, or else with that added."""
+        """Filters for where the store's events would be if `per_tenant` were the opposite."""
         tokens = self._default
         if self._tenant_at is not None:
             return [".".join([*tokens[: self._tenant_at], *tokens[self._tenant_at + 1 :]])]
@@ -141,18 +143,23 @@ class Layout:
         return self.filter_and_scope(id)[0]
 
     def filter_of_tenant(self, tenant: str | None) -> str:
-        """For all of a tenant's aggregates; with `None`, for all of the store's."""
+        """The filter of all of a tenant's aggregates, or with `None` of all of the store's."""
         if tenant is None:
             return self.every
-        return f"{self._before}{ids.escape(tenant)}{self._between}*{self._after}"
+        return f"{self._before_id(ids.escape(tenant))}*{self._after}"
+
+    def _before_id(self, tenant_token: str) -> str:
+        """The part of a tenant's filters that precedes the id."""
+        return f"{self._before}{tenant_token}{self._between}"
 
     def _with_tenant(self, id: str) -> str:
-        """The aggregate's filter, up to its id."""
+        """The aggregate's filter, up to and with its id."""
         tenant, own = id.split(SEPARATOR)
+        # Every write comes here, so this spares the call of `_before_id`.
         return f"{self._before}{ids.escape(tenant)}{self._between}{ids.escape(own)}"
 
     def subject(self, id: str, type_name: str, event: object) -> str:
-        """`event` has the attributes that the layout names. For `None`, each is `_`."""
+        """An event's subject. Attributes are read from `event`, or are `_` if that is `None`."""
         if self._is_usual:
             if self.per_tenant:
                 return f"{self._with_tenant(id)}.{type_name}"
@@ -166,7 +173,8 @@ class Layout:
             tokens[self._type_at] = type_name
         for index, name in self.attributes.items():
             value = "_" if event is None else getattr(event, name)
-            value = value.value if isinstance(value, Enum) else value
+            if isinstance(value, Enum):
+                value = value.value
             try:
                 tokens[index] = ids.escape(ids.id_text(value))
             except InvalidInput as error:
@@ -176,16 +184,23 @@ class Layout:
         return ".".join(tokens)
 
     def with_attributes_of(self, subject: str, other: str) -> str:
-        """`subject`, whose event's name has no dots, with the attributes that `other` has."""
-        tokens, theirs = subject.split("."), other.split(".")
-        for index in self.attributes if len(theirs) >= len(tokens) else ():
+        """`subject`, with its attributes taken from the subject `other`.
+
+        The event's name in `subject` has no dots, but that in `other` may.
+        """
+        tokens = subject.split(".")
+        theirs = other.split(".")
+        extra = len(theirs) - len(tokens)
+        if extra < 0:
+            return subject
+        for index in self.attributes:
             follows_type = self._type_at is not None and index > self._type_at
-            tokens[index] = theirs[index - len(tokens) if follows_type else index]
+            tokens[index] = theirs[index + extra] if follows_type else theirs[index]
         return ".".join(tokens)
 
     def filter_of_type(self, name: str, tenant: str | None = None) -> str:
-        """For the events of that name in all aggregates; for all events, if subjects do not say."""
-        tokens = ["*" if _PLACEHOLDER.fullmatch(token) else token for token in self._tokens]
+        """The filter of all events called `name`, or of all events if subjects have no type."""
+        tokens = [_as_wildcard(token) for token in self._tokens]
         if self._type_at is not None:
             tokens[self._type_at] = name
         if self._tenant_at is not None and tenant is not None:
@@ -193,11 +208,11 @@ class Layout:
         return ".".join(tokens)
 
     def filters_over(self, subject: str) -> tuple[str, ...]:
-        """Those of its aggregate, and of its tenant if it has one."""
+        """The filter of the subject's aggregate, and that of its tenant if it has one."""
         tokens = subject.split(".")
         if self._tenant_at is None:
             return (f"{self._before}{tokens[self._id_at]}{self._after}",)
-        start = f"{self._before}{tokens[self._tenant_at]}{self._between}"
+        start = self._before_id(tokens[self._tenant_at])
         return f"{start}{tokens[self._id_at]}{self._after}", f"{start}*{self._after}"
 
     def id_in(self, subject: str) -> str:
@@ -206,20 +221,25 @@ class Layout:
         return id if self._tenant_at is None else full_id(ids.unescape(tokens[self._tenant_at]), id)
 
     def can_reach(self, subject: str) -> bool:
-        """Whether some id leads here. Another writer may have escaped its ids differently."""
+        """Whether some id gives this subject. Another writer may escape its ids differently."""
         tokens = subject.split(".")
         if self._tenant_at is not None and not ids.is_escaped(tokens[self._tenant_at]):
             return False
         return ids.is_escaped(tokens[self._id_at])
 
     def raw_filter(self, id: str) -> str | None:
-        """Where a writer that does not escape ids has this one's events, if no id leads there."""
+        """Where a writer that does not escape ids would have put this aggregate's events.
+
+        `None` if that is where they belong, or if the filter could match another aggregate's
+        events.
+        """
         before = self._before
-        if (tenant := tenant_of(id)) is not None:
+        tenant = tenant_of(id)
+        if tenant is not None:
             id = own_id(id)
             if not ids.is_escaped(tenant) and is_token(tenant) and is_token(id):
-                return f"{before}{tenant}{self._between}{id}{self._after}"
-            before += ids.escape(tenant) + self._between
+                return self._before_id(tenant) + id + self._after
+            before = self._before_id(ids.escape(tenant))
         if ids.escape(id) == id:
             return None
         first, *others = id.split(".")
@@ -245,17 +265,64 @@ class Layout:
         extra = max(len(tokens) - len(self._tokens), 0)
         if not self._ends_in_type:
             return tokens[at] if self._allows_more or not extra else None
-        names = [".".join(tokens[at : at + 1 + more]) for more in range(extra, -1, -1)]
-        return next((name for name in names if self._allows_more and name in known), names[0])
+        longest_first = [".".join(tokens[at : at + 1 + more]) for more in range(extra, -1, -1)]
+        if self._allows_more:
+            for name in longest_first:
+                if name in known:
+                    return name
+        return longest_first[0]
 
 
 def _id_alone(match: re.Match[str]) -> str:
-    token = match[1]
-    return ids.unescape(token) if "%" in token else token
+    return ids.unescape(match[1])
 
 
 def _tenant_and_id(match: re.Match[str]) -> str:
-    return f"{ids.unescape(match[1])}{SEPARATOR}{ids.unescape(match[2])}"
+    return full_id(ids.unescape(match[1]), ids.unescape(match[2]))
+
+
+def _split(template: object, store: str) -> list[str]:
+    return template.replace("{store}", store).split(".") if isinstance(template, str) else []
+
+
+def _placeholder_name(token: str) -> str | None:
+    match = _PLACEHOLDER.fullmatch(token)
+    return match[1] if match else None
+
+
+def _as_wildcard(token: str) -> str:
+    """`*` for a placeholder. A literal stays as it is."""
+    return "*" if _PLACEHOLDER.fullmatch(token) else token
+
+
+def _text_after(tokens: list[str], place: int) -> str:
+    return "".join(f".{token}" for token in tokens[place + 1 :])
+
+
+def _check_form(template: str, tokens: list[str], allows_more: bool) -> None:
+    names = [_placeholder_name(token) for token in tokens]
+    literals = [token for token in tokens if not _PLACEHOLDER.fullmatch(token)]
+    if (
+        names.count("id") != 1
+        or names.count("type") > 1
+        or not all(map(_is_literal, literals))
+        or f"{tokens[0]}." == MARKERS
+        or (allows_more and names[-1] in (None, "id"))
+    ):
+        raise InvalidInput(
+            f"layout {template!r} is malformed; join with dots literal tokens, one {{id}}, and "
+            "any of {store}, {type} and event attributes, each a whole token; only {type} or "
+            "an attribute can have .> after it"
+        )
+
+
+def _id_pattern(filter_tokens: list[str], identity: dict[int, str]) -> re.Pattern[str]:
+    """Matches what the filter does, but no marker. Its groups are any tenant, and the id."""
+    parts = [token_pattern(token) for token in filter_tokens]
+    for place in identity:
+        parts[place] = "([^.]+)"
+    not_a_marker = f"(?!{re.escape(MARKERS)})"
+    return re.compile(not_a_marker + r"\.".join(parts), re.DOTALL)
 
 
 def _find_tenant(template: str, names: list[str | None]) -> int:
@@ -274,16 +341,17 @@ def _is_literal(token: str) -> bool:
 def _parse_guard_filter(
     template: str, store: str, written: list[str], identity: dict[int, str]
 ) -> list[str]:
-    """Its tokens, with `*` for the tenant and the id.
+    """Check a `guard_filter`, and return its tokens, with `*` for the tenant and the id.
 
-    `written` is the layout, with `*` for each placeholder. `identity` has those two by place.
+    `written` is the layout's tokens, with `*` for each placeholder. `identity` gives the layout's
+    `{tenant}` and `{id}` by their places.
     """
-    tokens = template.replace("{store}", store).split(".") if isinstance(template, str) else []
-    given = {n: token for n, token in enumerate(tokens) if token in identity.values()}
-    pattern = ["*" if n in given else token for n, token in enumerate(tokens)]
+    tokens = _split(template, store)
+    given = {at: token for at, token in enumerate(tokens) if token in identity.values()}
+    pattern = ["*" if at in given else token for at, token in enumerate(tokens)]
     id_at = max(identity)
     inner = pattern[:-1] if pattern[-1:] == [">"] else pattern
-    example = ".".join(identity.get(n, token) for n, token in enumerate(written))
+    example = ".".join(identity.get(at, token) for at, token in enumerate(written))
     names = " and ".join(identity.values())
     if not tokens or not all(token == "*" or _is_literal(token) for token in inner):
         problem = f"is malformed: it takes literal tokens, {{store}}, {names}, * and a final >"

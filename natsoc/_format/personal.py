@@ -39,11 +39,13 @@ class KeyName(NamedTuple):
     generation: int
 
     def __str__(self) -> str:
-        return ".".join([*map(key_token, self[:3]), str(self.generation)])
+        tokens = map(key_token, (self.owner, self.store, self.id))
+        return ".".join([*tokens, str(self.generation)])
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        if not (match := _NAME.fullmatch(text)):
+        match = _NAME.fullmatch(text)
+        if not match:
             return None
         tokens = match.groups()[:3]
         owner, store, id = map(token_text, tokens) if "=" in text or "/" in text else tokens
@@ -56,13 +58,14 @@ def keys_of(owner: str) -> str:
 
 
 def header_value(parts: Iterable[tuple[str, bytes]]) -> str:
-    """Of each key's name, with the nonce, the ciphertext and the tag."""
+    """The `PERSONAL` header. A part is a key's name, and its nonce, ciphertext and tag."""
     return ",".join([f"{name} {b2a_base64(part, newline=False).decode()}" for name, part in parts])
 
 
 def stored_parts(record: Record) -> list[tuple[str, bytes]] | None:
-    """What `header_value` was given. A part that is not base64 is empty."""
-    if (value := find_header(record, _PERSONAL)) is None:
+    """The reverse of `header_value`. A part that is not base64 is empty."""
+    value = find_header(record, _PERSONAL)
+    if value is None:
         return None
     parts = []
     for part in value.split(b","):
@@ -76,9 +79,11 @@ def stored_parts(record: Record) -> list[tuple[str, bytes]] | None:
 
 
 def stored_owners(record: Record) -> set[str]:
-    """Those whom it has encrypted values of."""
+    """The owners of whom the record has encrypted values."""
     value = find_header(record, _PERSONAL)
-    return {_owner_in(part.partition(b".")[0]) for part in value.split(b",")} if value else set()
+    if not value:
+        return set()
+    return {_owner_in(part.partition(b".")[0]) for part in value.split(b",")}
 
 
 def _owner_in(token: bytes) -> str:
@@ -92,7 +97,7 @@ def marked_value(members: tuple[str, ...]) -> str:
 
 
 def stored_marked(record: Record) -> frozenset[str] | None:
-    """The payload's members that have only replacements. An earlier release did not say."""
+    """The payload's members that hold only replacements. `None` if the record does not say."""
     value = find_header(record, _MARKED)
     return None if value is None else _parse_marked(value)
 
@@ -106,7 +111,7 @@ def _parse_marked(value: bytes) -> frozenset[str] | None:
 
 
 def note_name(owner: str, store: str, id: str) -> str:
-    """Of the entry that says that the owner has values in the clear in this aggregate."""
+    """The name of a *note*: an entry that says that the owner has unencrypted values here."""
     return ".".join([*map(key_token, (owner, store, id)), "clear"])
 
 
@@ -123,12 +128,15 @@ def aggregate_in(name: str) -> tuple[str, str] | None:
 
 
 def progress_name(store: str, marks: str) -> str:
-    """With other marks, other values are in the clear."""
+    """The name of a store's `SearchProgress`. Other marks leave other values in the clear."""
     return f"=.{key_token(store)}.{sha256(marks.encode()).hexdigest()[:16]}"
 
 
 class SearchProgress(BaseModel):
-    """All values in the clear up to this event have their notes. It reads as a tombstone."""
+    """How far the search for values in the clear has come: up to here, all have their notes.
+
+    `wrapped` makes the entry read as a tombstone to code that expects a key.
+    """
 
     format: Literal[1] = 1
     wrapped: None = None
@@ -149,6 +157,6 @@ def key_entry(wrapped: bytes | None) -> bytes:
 
 
 def wrapped_key(value: bytes) -> bytes | None:
-    """`None` for a tombstone. Raises a `ValueError` for what is neither."""
+    """The key in an entry, or `None` for a tombstone. Raises `ValueError` for anything else."""
     wrapped = _KeyEntry.model_validate_json(value).wrapped
     return None if wrapped is None else a2b_base64(wrapped, strict_mode=True)

@@ -14,11 +14,12 @@ Outgoing = tuple[str, bytes, dict[str, str]]
 """A message that is about to be stored: subject, payload, headers."""
 
 Frame = tuple[str, bytes, str]
-"""The same as it is sent, with its headers as lines."""
+"""A message as it is sent: subject, payload, and the headers as lines."""
 
 TIME = "Natsoc-Time"
 
-_TIME, _SOURCE = map(blocks.needle, (TIME, "Nats-Stream-Source"))
+_TIME = blocks.needle(TIME)
+_SOURCE = blocks.needle("Nats-Stream-Source")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +55,12 @@ class Record:
 
     @property
     def position(self) -> Position:
+        """The message's place in the stream."""
         return Position(self._origin, self.sequence)
 
     @property
     def time(self) -> datetime:
-        """When it was first stored, by the server's clock, in UTC. `ingest` keeps this."""
+        """When the message was first stored, by the server's clock, in UTC. `ingest` keeps this."""
         return times.to_datetime(original_time(self))
 
     @property
@@ -105,16 +107,21 @@ def find_header(record: Record, needle: bytes) -> bytes | None:
 
 
 def find_header_in_any_case(record: Record, needle: bytes) -> bytes | None:
-    """An exact match wins."""
+    """Like `find_header`, but the name may have any letter case. An exact match wins."""
     block = record._block
-    if needle not in block and (start := block.lower().find(needle.lower())) >= 0:
-        needle = block[start : start + len(needle)]
+    if needle not in block:
+        start = block.lower().find(needle.lower())
+        if start >= 0:
+            needle = block[start : start + len(needle)]
     return blocks.find(block, needle)
 
 
 def header_searcher(name: str, value: bytes) -> Callable[[bytes], "re.Match[bytes] | None"]:
-    """For a header on the path of every event. The match's group is its first value, if that is
-    written as natsoc writes it and fits the pattern `value`. Else `find_header` has to tell."""
+    """A quick search of a block, for a header that is read from every event.
+
+    It matches if the header is there. The group is the header's first value, if that is written as
+    natsoc writes it and fits the pattern `value`. With no group, use `find_header`.
+    """
     return re.compile(rb"%b(?: (%b)\r\n)?" % (re.escape(blocks.needle(name)), value)).search
 
 
@@ -135,7 +142,9 @@ def stored_time(record: Record) -> int:
 
 
 def _nanoseconds(time: bytes | int) -> int:
-    return time if isinstance(time, int) else times.parse_time(time.decode()) or 0
+    if isinstance(time, int):
+        return time
+    return times.parse_time(time.decode()) or 0
 
 
 class Locator(NamedTuple):
@@ -143,7 +152,7 @@ class Locator(NamedTuple):
 
     sequence: int
     timestamp: bytes | int = 0
-    """As the server sent it, since few are ever parsed. 0 if it is unknown."""
+    """The time as the server sent it, since few are ever parsed. 0 if it is unknown."""
 
     @property
     def time(self) -> int:
@@ -151,10 +160,12 @@ class Locator(NamedTuple):
 
 
 def mark_of(record: Record) -> Locator:
-    return tuple.__new__(Locator, (record.sequence, record._time))  # half the cost of Mark(...)
+    # This costs half as much as calling the class.
+    return tuple.__new__(Locator, (record.sequence, record._time))
 
 
 def original_time(record: Record) -> int:
+    """When the message was first stored, in nanoseconds. For a copy, that is the source's time."""
     kept = blocks.find(record._block, _TIME)
     time = times.parse_time(kept.decode(errors="replace")) if kept else None
     return stored_time(record) if time is None else time
@@ -165,5 +176,5 @@ def was_ingested(record: Record) -> bool:
 
 
 def was_sourced(record: Record) -> bool:
-    """The server copied it from another stream, under a new sequence and perhaps by a filter."""
+    """Whether the server copied it from another stream, which renumbers and may filter."""
     return _SOURCE in record._block

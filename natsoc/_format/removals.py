@@ -26,7 +26,7 @@ class Removal(NamedTuple):
 
     @property
     def id(self) -> str:
-        """The full one. A tenant's token comes before the id's."""
+        """The aggregate's full id. A tenant's token comes before the id's."""
         tokens = self.filter.split(".")
         return SEPARATOR.join(unescape(tokens[place]) for place in self.id_places[-2:])
 

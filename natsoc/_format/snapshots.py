@@ -17,7 +17,10 @@ _VERSION_MASK = 2**32 - 1
 
 
 def hint(key_id: str, version: int) -> int:
-    """Says that a commit with this key may end at this version. Hints sort by their keys."""
+    """A number that says that a commit with this key may end at this version.
+
+    The key's checksum is the upper half, so hints sort by their keys.
+    """
     return crc32(key_id.encode()) << 32 | version & _VERSION_MASK
 
 
@@ -34,17 +37,17 @@ def unpack_hints(data: bytes) -> "array[int]":
 
 
 def chunk_name(data: bytes) -> str:
-    """It is made from the content, so a chunk of another history cannot pass for this one's."""
+    """A digest of the content, so that a chunk of another history cannot pass for this one's."""
     return sha256(data).hexdigest()[:32]
 
 
 class HintChunk(BaseModel):
-    """Its hints are of commits that end above the version `after`, up to `until`."""
+    """The hints of the commits that end above the version `after`, up to `until`."""
 
     after: int
     until: int
     name: str = ""
-    """Empty unless it has been saved."""
+    """Empty until the chunk is saved."""
 
 
 class OlderKeys(BaseModel):
@@ -52,12 +55,12 @@ class OlderKeys(BaseModel):
 
     chunks: list[HintChunk]
     hints: bytes
-    """Those that do not yet fill a chunk."""
+    """The hints that do not yet fill a chunk."""
 
 
 class Snapshot(BaseModel):
     format: Literal[1, 2]
-    """2 if it has `zones`, so that a reader that would leave them out ignores it."""
+    """2 if there are `zones`, so that a reader that knows nothing of zones ignores the snapshot."""
     shape: str
     version: int
     position: Position
@@ -65,7 +68,7 @@ class Snapshot(BaseModel):
     links: str
     keys: dict[str, KeyedCommit]
     older_keys: OlderKeys | None = None
-    """An earlier release kept none."""
+    """`None` in the snapshot of an earlier release."""
     state: str
     zones: Zones = {}
     exact: bool = False

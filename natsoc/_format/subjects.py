@@ -60,17 +60,23 @@ def matcher(filters: Iterable[str]) -> Callable[[str], object]:
 
 def acceptor(filters: Iterable[str]) -> Callable[[str], object]:
     """A quick test for a short, well-formed subject under `filters` that is not a marker's."""
-    short, within = rf"(?=.{{1,{MAX_BYTES // 4}}}\Z)", rf"(?=(?:{_pattern(filters)})\Z)"
+    short = rf"(?=.{{1,{MAX_BYTES // 4}}}\Z)"
+    within = rf"(?=(?:{_pattern(filters)})\Z)"
     return re.compile(rf"(?!{re.escape(MARKERS)}){short}{within}{_SUBJECT.pattern}").fullmatch
 
 
+def token_pattern(token: str) -> str:
+    """The regular expression for one token of a filter."""
+    if token == "*":
+        return "[^.]+"
+    if token == ">":
+        return ".+"
+    return re.escape(token)
+
+
 def _pattern(filters: Iterable[str]) -> str:
-    wildcards = {"*": r"[^.]+", ">": ".+"}
-    patterns = (
-        r"\.".join(wildcards.get(token) or re.escape(token) for token in filter.split("."))
-        for filter in filters
-    )
-    return "|".join(patterns) or "(?!)"
+    patterns = [r"\.".join(map(token_pattern, filter.split("."))) for filter in filters]
+    return "|".join(patterns) or "(?!)"  # With no filters, nothing matches.
 
 
 def matches(filter: str, subject: str) -> bool:
@@ -87,11 +93,12 @@ def prefix_filters(subject: str) -> Iterator[str]:
 
 def covers(outer: str, inner: str) -> bool:
     """Whether every subject that matches `inner` matches `outer`."""
-    wide, narrow = outer.split("."), inner.split(".")
-    for a, b in zip(wide, narrow, strict=False):
-        if a == ">":
+    wide = outer.split(".")
+    narrow = inner.split(".")
+    for wide_token, narrow_token in zip(wide, narrow, strict=False):
+        if wide_token == ">":
             return True
-        if b == ">" or a not in ("*", b):
+        if narrow_token == ">" or wide_token not in ("*", narrow_token):
             return False
     return len(wide) == len(narrow)
 
@@ -99,10 +106,11 @@ def covers(outer: str, inner: str) -> bool:
 @lru_cache(maxsize=4096)
 def overlap(first: str, second: str) -> bool:
     """Whether some subject matches both."""
-    left, right = first.split("."), second.split(".")
-    for a, b in zip(left, right, strict=False):
-        if ">" in (a, b):
+    left = first.split(".")
+    right = second.split(".")
+    for one, other in zip(left, right, strict=False):
+        if ">" in (one, other):
             return True
-        if a != b and "*" not in (a, b):
+        if one != other and "*" not in (one, other):
             return False
     return len(left) == len(right)

@@ -35,19 +35,19 @@ def own_id(full: str) -> str:
 
 
 def quoted(full: str) -> str:
-    """For a message."""
+    """A full id in words, for an error or a log line."""
     tenant = tenant_of(full)
     return repr(full) if tenant is None else f"{own_id(full)!r} of tenant {tenant!r}"
 
 
 def as_text(full: str) -> str:
-    """A form that can be stored, and by which a store's aggregates are put in order."""
+    """A full id in a form that can be stored. A store's aggregates are put in order by this."""
     tenant = tenant_of(full)
     return full if tenant is None else f"{escape(tenant)}.{own_id(full)}"
 
 
 class TenantFilter(NamedTuple):
-    """What an event of a `per_tenant` store says of its subject, to readers that lack the store."""
+    """The header by which a reader that lacks the store finds the tenant in an event's subject."""
 
     template: str
     """An aggregate's filter, with `{tenant}` and `{id}` in place of those."""
@@ -61,7 +61,8 @@ class TenantFilter(NamedTuple):
         return self.template.replace("{tenant}", "*").replace("{id}", "*")
 
     def tenant_in(self, subject: str) -> str:
-        return unescape(subject.split(".")[self.template.split(".").index("{tenant}")])
+        place = self.template.split(".").index("{tenant}")
+        return unescape(subject.split(".")[place])
 
 
 def is_per_tenant(record: Record) -> bool:

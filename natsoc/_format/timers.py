@@ -22,7 +22,10 @@ def entry_value(due: int) -> bytes:
 
 
 def read_entry(timer: str, key: str, value: bytes) -> tuple[str, int] | None:
-    """The id and its time; `None` for a deleted entry, or another's. A damaged one is due."""
+    """An entry's aggregate id and due time. A damaged entry is due at once.
+
+    Returns `None` if the entry is deleted, or is not this timer's.
+    """
     owner, _, token = key.partition(".")
     if owner != timer or not token or not value:
         return None

@@ -30,9 +30,10 @@ class Origin(NamedTuple):
 
     def owns(self, position: "Position") -> bool:
         """Whether `position` is from this very stream, as far as the incarnations tell."""
-        incarnations = (self.incarnation, position._origin.incarnation)
-        same = incarnations[0] == incarnations[1] or _UNKNOWN in incarnations
-        return same and self.same_name(position)
+        ours = self.incarnation
+        theirs = position._origin.incarnation
+        may_be_same = ours == theirs or _UNKNOWN in (ours, theirs)
+        return may_be_same and self.same_name(position)
 
 
 def _digest(text: str) -> str:
@@ -41,7 +42,11 @@ def _digest(text: str) -> str:
 
 @total_ordering
 class Position:
-    """A place in one stream. Writes and reads return one; `Position.parse` reads `str()` of one."""
+    """A place in one stream. Writes and reads return one.
+
+    `str(position)` gives a token to pass between services, and `Position.parse` reads it. Positions
+    of one stream can be compared; ordering those of two raises `InvalidInput`.
+    """
 
     __slots__ = ("_origin", "_sequence")
 
@@ -51,10 +56,12 @@ class Position:
 
     @property
     def sequence(self) -> int:
+        """The stream sequence of the message at this place."""
         return self._sequence
 
     @classmethod
     def parse(cls, token: str) -> Self:
+        """Read the token that `str(position)` gave. Raises `InvalidInput` for any other text."""
         match = re.fullmatch(_TOKEN, token) if isinstance(token, str) else None
         if not match:
             raise InvalidInput(f"{token!r:.60} is not a position token; pass str(position) whole")

@@ -13,7 +13,7 @@ _CHECK_DIGITS = 8
 
 @dataclass(frozen=True, slots=True, init=False)
 class Owner:
-    """Whose a unique value is: an `id`, and the `tenant` in which that claimed it, if any.
+    """Who holds a unique value: an `id`, and the `tenant` in which it made the claim, if any.
 
     Both are kept as text, so an `int` or a `UUID` that is given here compares as it should.
     """
@@ -27,13 +27,13 @@ class Owner:
 
 
 class Digests:
-    """Those of one `Unique`. Without its secret, they tell nothing of a value."""
+    """Makes the ids of one `Unique`. Without its secret, they tell nothing of a value."""
 
     def __init__(self, name: str, secret: bytes) -> None:
         self._name = name
         self._secret = secret
         self.check = self._digest("secret", None, "")[:_CHECK_DIGITS]
-        """It tells this secret from others, and is a part of every id."""
+        """A digest that tells this secret from others. It is a part of every id."""
 
     def of_value(self, tenant: str | None, value: str) -> str:
         return f"v{self.check}{self._digest('value', tenant, value)}"
@@ -42,10 +42,9 @@ class Digests:
         return f"o{self.check}{self._digest('owner', owner.tenant, owner.id)}"
 
     def _digest(self, kind: str, tenant: str | None, text: str) -> str:
-        message = f"{self._name}\n{kind}\n{escape(tenant) if tenant else ''}\n{text}"
-        return hmac.digest(self._secret, message.encode(errors="surrogatepass"), "sha256")[
-            :16
-        ].hex()
+        tenant_token = escape(tenant) if tenant else ""
+        message = f"{self._name}\n{kind}\n{tenant_token}\n{text}".encode(errors="surrogatepass")
+        return hmac.digest(self._secret, message, "sha256")[:16].hex()
 
 
 def check_in(id: str) -> str:

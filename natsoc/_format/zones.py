@@ -11,8 +11,8 @@ from natsoc._format.record import Record, find_header
 ZONES = "Natsoc-Zones"
 
 Zones: TypeAlias = dict[str, str | list[str | None]]
-"""By an offset, the zone of the times that have it. By a time, the zone or `None` for each of its
-occurrences, which wins over its offset's."""
+"""A key is an offset or a time. An offset gives the zone of all times that have it. A time gives a
+zone, or `None`, for each of its occurrences, and wins over its offset."""
 
 _ZONES = needle(ZONES)
 check_zones = TypeAdapter(Zones).validate_python
