@@ -15,13 +15,14 @@ class Cache(OrderedDict[K, V]):
         self.size = size
 
     def use(self, key: K) -> V | None:
+        """The key's value, if any, which now counts as the one that was used last."""
         value = self.get(key)
         if value is not None:
             self.move_to_end(key)
         return value
 
     def keep(self, key: K, value: V) -> tuple[K, V] | None:
-        """Returns the key and the value that had to make room, if any."""
+        """Store a value. Returns the key and the value that were dropped to make room, if any."""
         self[key] = value
         self.move_to_end(key)
         if len(self) > self.size:

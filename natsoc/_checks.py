@@ -9,7 +9,7 @@ MAX_SEQUENCE = 2**63 - 1
 
 
 def check_count(name: str, value: object, least: int = 0) -> int:
-    """A sequence, a version or another whole number that a caller gave."""
+    """Check a sequence, a version or another whole number that a caller gave."""
     if type(value) is bool or not isinstance(value, int) or not least <= value <= MAX_SEQUENCE:
         raise InvalidInput(f"{name} must be a whole number of {least} or more, not {value!r:.60}")
     return int(value)

@@ -34,7 +34,7 @@ class NatsocError(Exception):
     """The base of every error that natsoc raises."""
 
     stored: int | None = None
-    """From `Log.ingest` only: how many of its messages are known to be stored."""
+    """On an error from `Log.ingest`: how many of its messages are known to be stored."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default calls __init__ with `args` alone, which lacks the keyword-only fields.
@@ -76,7 +76,7 @@ class NoSuchAggregate(WrongVersion):
 class AggregateRemoved(NatsocError):
     """The aggregate `aggregate_id` of `store` is closed for good. This call stored nothing.
 
-    It says nothing of an earlier call under the same key, since an aggregate's keys end with it.
+    An earlier call under the same key may have been stored: an aggregate's keys end with it.
     """
 
     def __init__(self, message: str, *, store: str, aggregate_id: str) -> None:
@@ -86,9 +86,9 @@ class AggregateRemoved(NatsocError):
 
 
 class Taken(NatsocError):
-    """A unique value belongs to another `owner`, who may be of another tenant.
+    """A unique value is held by `owner`, who may belong to another tenant.
 
-    Its text names neither the value nor the owner.
+    The error's text names neither the value nor the owner.
     """
 
     def __init__(self, message: str, *, owner: "Owner") -> None:
@@ -97,7 +97,7 @@ class Taken(NatsocError):
 
 
 class OutcomeUnknown(NatsocError):
-    """The write is stored whole or not at all. Repeat the call with `key=error.key`."""
+    """The write may or may not be stored, but never in part. Repeat it with `key=error.key`."""
 
     def __init__(self, message: str, *, key: str) -> None:
         super().__init__(message)
@@ -132,7 +132,7 @@ class Unsupported(NatsocError):
 
 
 class Unfit(Unsupported):
-    """The stream's settings were changed under a connected log. Calls work once they are cured."""
+    """The stream's settings were changed under a connected log. Calls fail until they are fixed."""
 
 
 class Disallowed(Rejected, Unsupported):
@@ -153,7 +153,10 @@ class HistoryLost(NatsocError):
 
 
 class Behind(NatsocError):
-    """A read model has not reached a position. Its `__cause__` is what it is failing on, if any."""
+    """A read model has not reached a position. Try again after `retry_after` seconds.
+
+    If the projection is failing, `__cause__` is the error that it fails on.
+    """
 
     def __init__(self, message: str, *, retry_after: float) -> None:
         super().__init__(message)

@@ -19,7 +19,7 @@ _LIBRARIES = sys.stdlib_module_names | {"natsoc", "pydantic", "sqlalchemy", "asy
 
 
 class Withheld(NatsocError):
-    """Stands for an exception whose text may be personal. It names that one's type and place."""
+    """Replaces an exception whose text may be personal. It names only the type and the place."""
 
     def __init__(self, original: Exception) -> None:
         super().__init__(f"{type(original).__name__}{_where_raised(original)}")
@@ -32,27 +32,36 @@ class Withheld(NatsocError):
 
 
 def withhold(error: Exception) -> Exception:
-    """What may be kept of it. natsoc's own errors quote no marked value, but their causes can."""
+    """A version of `error` that is safe to keep.
+
+    An error that natsoc itself raised quotes no marked value, but its cause can, so it is copied
+    without that. Any other becomes a `Withheld`.
+    """
     places = _places(error)
-    if not isinstance(error, NatsocError) or (places and not places[-1][0].startswith("natsoc.")):
+    is_raised_elsewhere = bool(places) and not places[-1][0].startswith("natsoc.")
+    if not isinstance(error, NatsocError) or is_raised_elsewhere:
         return Withheld(error)
-    vars(alone := copy(error))[_ORIGINAL] = error
-    return alone
+    without_cause = copy(error)
+    vars(without_cause)[_ORIGINAL] = error
+    return without_cause
 
 
 def as_raised(error: Exception) -> Exception:
-    """For the application's own code, and for decisions that go by the type."""
+    """The error that `withhold` was given: for the application, and for decisions by its type."""
     original: Exception = vars(error).get(_ORIGINAL, error)
     return original
 
 
 def _where_raised(error: Exception) -> str:
-    """The innermost line that it passed through, or the one that called a library there."""
+    """The innermost line of the application in the traceback, or else the innermost of all."""
     frames = list(walk_tb(error.__traceback__))
-    own = [each for each in frames if _package_of(each[0].f_globals) not in _LIBRARIES]
-    for frame, line in (own or frames)[-1:]:
-        return f" at {frame.f_code.co_filename}:{line}"
-    return ""
+    if not frames:
+        return ""
+    own = [
+        (frame, line) for frame, line in frames if _package_of(frame.f_globals) not in _LIBRARIES
+    ]
+    frame, line = (own or frames)[-1]
+    return f" at {frame.f_code.co_filename}:{line}"
 
 
 def _package_of(namespace: Mapping[str, object]) -> str:
@@ -65,12 +74,12 @@ def _places(error: Exception) -> list[tuple[str, int]]:
 
 
 class Exposure:
-    """A block of code, which notes whether it, or a task that it starts, uses personal data."""
+    """A `with` block that notes whether its code, or a task that it starts, uses personal data."""
 
     __slots__ = ("_is_exposed", "_outer", "_token")
 
     def __init__(self, is_exposed: bool = False, *, stands_alone: bool = False) -> None:
-        """Unless it `stands_alone`, it is also exposed by the blocks round it, and exposes them."""
+        """Unless the block `stands_alone`, it shares its exposure with the blocks round it."""
         self._is_exposed = is_exposed
         self._outer = None if stands_alone else _current.get()
 
@@ -82,23 +91,29 @@ class Exposure:
         _current.reset(self._token)
 
     def safe(self, error: Exception) -> Exception:
-        """The error, or what may be kept of it."""
-        return withhold(error) if any(each._is_exposed for each in self._nest()) else error
+        """The error itself, or what `withhold` leaves of it if personal data was used."""
+        return (
+            withhold(error)
+            if any(each._is_exposed for each in self._with_outer_blocks())
+            else error
+        )
 
-    def _nest(self) -> "list[Exposure]":
-        return [self, *self._outer._nest()] if self._outer else [self]
+    def _with_outer_blocks(self) -> "list[Exposure]":
+        return [self, *self._outer._with_outer_blocks()] if self._outer else [self]
 
 
 _current: ContextVar[Exposure | None] = ContextVar("natsoc exposure", default=None)
 
 
 def note_exposure() -> None:
-    """The running code is about to have personal data."""
-    if (current := _current.get()) and not current._is_exposed:
-        for each in current._nest():
+    """Note that the running code is about to have personal data."""
+    current = _current.get()
+    if current and not current._is_exposed:
+        for each in current._with_outer_blocks():
             each._is_exposed = True
 
 
 def keepable(error: Exception) -> Exception:
-    """`safe`, by the block that the running code is in."""
-    return current.safe(error) if (current := _current.get()) else error
+    """`Exposure.safe` for the block that the running code is in, if there is one."""
+    current = _current.get()
+    return current.safe(error) if current else error

@@ -44,7 +44,7 @@ _PROJECTION = "messaging.consumer.group.name"
 _COUNT = "messaging.batch.message_count"
 _MESSAGE_ID = "messaging.message.id"
 _MOST_LINKS = 128
-"""By default the SDK keeps only a span's last so many, and a long history has far more."""
+"""By default the SDK keeps only this many links of a span, and a long history has far more."""
 
 
 class Client(Protocol):
@@ -58,7 +58,7 @@ class Client(Protocol):
 
 
 def for_stream(stream: str, client: Client) -> Telemetry:
-    if not hasattr(metrics.Meter, "create_gauge"):  # Another library may have installed it.
+    if not hasattr(metrics.Meter, "create_gauge"):  # Another library may pin an old release.
         logger.warning("opentelemetry-api is too old to trace natsoc; install natsoc[otel]")
         return Telemetry()
     provider = trace.get_tracer_provider()
@@ -91,7 +91,7 @@ _instruments = lru_cache(maxsize=1)(_Instruments)
 
 
 class Measured(Telemetry):
-    """Metrics alone. A write that goes well calls neither method."""
+    """Records metrics, but no traces. A write that goes well calls neither method."""
 
     has_metrics = True
 
@@ -113,6 +113,8 @@ class Measured(Telemetry):
 
 
 class Traced(Measured):
+    """Records traces as well as metrics."""
+
     has_traces = True
 
     def __init__(self, stream: str, client: Client, tracer: trace.Tracer) -> None:
@@ -149,7 +151,8 @@ class Traced(Measured):
                 _link(span, origin, new_event_id(commit, place))
 
     def received(self, records: Iterable[Record]) -> None:
-        if (span := trace.get_current_span()).is_recording():
+        span = trace.get_current_span()
+        if span.is_recording():
             batch = list(records)
             span.set_attribute(_COUNT, len(batch))
             for record in batch[-_MOST_LINKS:]:
@@ -201,32 +204,35 @@ class Traced(Measured):
                 yield carrier
             except Exception as error:
                 span.set_attribute("error.type", type(error).__qualname__)
-                if not isinstance(kept := exposure.safe(error), Withheld):
+                kept = exposure.safe(error)
+                if not isinstance(kept, Withheld):
                     span.record_exception(kept)
                 span.set_status(StatusCode.ERROR, describe_error(kept))
                 raise
 
 
 def _describe_connection(client: Client) -> Attributes:
-    if (url := client.connected_url) is None:
+    url = client.connected_url
+    if url is None:
         return {}
     known = {
         "server.address": url.hostname,
         "server.port": url.port,  # A WebSocket's URL may have none.
-        "messaging.client.id": client.client_id and str(client.client_id),
+        "messaging.client.id": str(client.client_id) if client.client_id else None,
     }
     return {name: value for name, value in known.items() if value}
 
 
 def _creation_context(record: Record) -> Context:
-    carrier = {
-        name: value.decode(errors="replace")
-        for name, needle in _NEEDLES.items()
-        if (value := find_header(record, needle))
-    }
+    """The trace context in which the record was written."""
+    carrier = {}
+    for name, needle in _NEEDLES.items():
+        if value := find_header(record, needle):
+            carrier[name] = value.decode(errors="replace")
     return _PROPAGATOR.extract(carrier)
 
 
 def _link(span: trace.Span, origin: Context, message_id: str) -> None:
-    if (creator := trace.get_current_span(origin).get_span_context()).is_valid:
+    creator = trace.get_current_span(origin).get_span_context()
+    if creator.is_valid:
         span.add_link(creator, {_MESSAGE_ID: message_id})

@@ -1,6 +1,6 @@
-"""Code that may run again must not write behind its own back: each run would store that anew.
+"""Refusing stray writes from code that may run again, since each run would store them anew.
 
-That code is a `decide`, or the `work` of a unit, which includes sagas and timers. The tasks that it
+Such code is a `decide`, or the `work` of a unit, which includes sagas and timers. The tasks that it
 starts count as part of it, until it has ended.
 """
 
@@ -11,7 +11,7 @@ from natsoc._errors import InvalidInput
 
 
 class Rerunnable:
-    """One run of such code, as a `with` block."""
+    """A `with` block round one run of a `decide`, or of a unit's `work`."""
 
     __slots__ = ("_outer", "_token", "session", "unit")
 
@@ -26,7 +26,9 @@ class Rerunnable:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.session = self.unit = None
+        # Tasks that the code started keep this object in their context, and may write from now on.
+        self.session = None
+        self.unit = None
         _current.reset(self._token)
 
 
@@ -34,7 +36,10 @@ _current: ContextVar[Rerunnable | None] = ContextVar("natsoc rerunnable", defaul
 
 
 def check_write(call: str, session: object, key: object) -> None:
-    """A key makes a write to another log harmless to repeat, and no unit could take that write."""
+    """Refuse a write from inside a `Rerunnable`.
+
+    A keyed write to another log is allowed: a repeat of it is harmless, and no unit could make it.
+    """
     run = _current.get()
     while run:
         if run.session is session:

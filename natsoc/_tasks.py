@@ -49,7 +49,7 @@ async def run_with_timeout(work: Awaitable[T], seconds: float) -> T:
 
 
 async def clean_up(work: Awaitable[object], seconds: float = 1.0) -> None:
-    """Give `work` a short time to finish, even in a cancelled scope. It may fail."""
+    """Give `work` a short time to finish, even in a cancelled scope. Its errors are ignored."""
     with anyio.CancelScope(shield=True):
         try:
             await run_with_timeout(work, seconds)
@@ -82,10 +82,10 @@ async def run_in_own_task(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def run_together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The results of one or more `works`, each run in a task. All have ended when this has.
+    """Run one or more `works`, each in a task, and return their results once all have ended.
 
-    `asyncio.gather` replaces a cancellation with a new one, which the cancel scope that sent it
-    does not know for its own, and lets through.
+    `asyncio.gather` will not do: it replaces a cancellation with a new one, which the cancel scope
+    that sent the first does not recognise, and so lets through.
     """
     tasks = [asyncio.create_task(work) for work in works]
     for task in tasks:
@@ -100,11 +100,11 @@ async def run_together(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 class Tasks:
-    """Tasks whose owner hears of each one's end, and itself decides what a failure means."""
+    """A group of tasks. The owner is told of each one's end, and decides what a failure means."""
 
     def __init__(self, name: str, on_end: Callable[[], None]) -> None:
         self.error: BaseException | None = None
-        """The first."""
+        """The error of the first task that failed."""
         self._name = name
         self._on_end = on_end
         self._running: set[asyncio.Task[None]] = set()
@@ -126,7 +126,7 @@ class Tasks:
 
     @staticmethod
     async def cancel_all(*groups: "Tasks") -> None:
-        """They have ended when this has, even if the caller is cancelled meanwhile."""
+        """Cancel the groups' tasks and wait for their end, even if the caller is cancelled."""
         tasks = [task for group in groups for task in group._running]
         for task in tasks:
             task.cancel()
@@ -136,5 +136,6 @@ class Tasks:
 
 
 def ignore_outcome(task: "asyncio.Future[Any]") -> None:
+    """A done callback that keeps asyncio from logging an exception that nobody retrieved."""
     if not task.cancelled():
         task.exception()

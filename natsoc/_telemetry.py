@@ -1,4 +1,4 @@
-"""Where the core reports what it does. This version discards it; `_otel` has the other."""
+"""The interface through which natsoc reports traces and metrics."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,19 +23,22 @@ class Backlog(NamedTuple):
 
 
 class Warnings:
-    """For what can happen on every call, and so is logged only once."""
+    """Logs each warning only once, for what can happen on every call."""
 
     def __init__(self) -> None:
         self._given: set[object] = set()
 
     def once(self, text: str, about: object = None) -> None:
         """Of several texts `about` one thing, only the first is logged."""
-        if (about := about or text) not in self._given:
-            self._given.add(about)
+        topic = about or text
+        if topic not in self._given:
+            self._given.add(topic)
             logger.warning("%s", text)
 
 
 class Telemetry:
+    """Discards all that it is told. The subclasses in `_otel` pass it to OpenTelemetry."""
+
     has_metrics = False
     has_traces = False
 
@@ -46,9 +49,10 @@ class Telemetry:
         aggregate_id: str | None = None,
         count: int | None = None,
     ) -> AbstractContextManager[Mapping[str, str] | None]:
-        """`subject` names the store or projection, and `count` the messages, where there is one.
+        """A span round one operation.
 
-        A commit's span gives the headers that carry its trace to whoever handles the messages.
+        `subject` names the store or the projection, and `count` is the number of messages. A
+        commit's span gives the headers that carry its trace to whoever handles the messages.
         """
         return _NOTHING
 
@@ -66,5 +70,8 @@ class Telemetry:
         return
 
     def show_backlog(self, projection: str, read: Callable[[], Backlog]) -> Callable[[], None]:
-        """Until the result is called. `read` is called from any thread."""
+        """Report a projection's backlog until the returned function is called.
+
+        `read` may be called from any thread.
+        """
         return lambda: None

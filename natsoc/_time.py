@@ -44,7 +44,7 @@ class RetryLoop:
         self._failures = 0
 
     def reset(self) -> None:
-        """This round has not failed."""
+        """Count this round as a success, so that the next begins with no pause."""
         self._failures = 0
 
     def __aiter__(self) -> Self:
@@ -80,7 +80,7 @@ class Deadline(NamedTuple):
 
     @property
     def began(self) -> float:
-        """When it was set, unless it has been made `later`."""
+        """When the deadline was set. `later` moves this too."""
         return self.at - self.seconds
 
     @property

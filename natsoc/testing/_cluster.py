@@ -31,9 +31,9 @@ class _Node(Server):
 class Cluster:
     """A JetStream cluster on loopback ports, running inside `async with`.
 
-    It is entered once it can create a stream with a replica on every node; with auth, it can try
-    that only through `no_auth_user`. Nodes do not advertise each other to clients, so a client
-    behind a `FaultProxy` stays behind it. Each node has its name as a tag, so a stream's
+    Entering waits until the cluster can create a stream with a replica on every node. With auth, it
+    can try that only through `no_auth_user`. Nodes do not advertise each other to clients, so a
+    client behind a `FaultProxy` stays behind it. Each node has its name as a tag, so a stream's
     `placement` can put it on that node, or move it there.
 
     With auth and no `no_auth_user`, the first stream may be refused for a moment with "no suitable
@@ -88,6 +88,7 @@ class Cluster:
 
     @property
     def urls(self) -> list[str]:
+        """The URL of each node, in the order of `servers`."""
         return [server.url for server in self.servers]
 
     async def leader(self, stream: str) -> Server:
@@ -196,14 +197,15 @@ class Cluster:
 
     async def _leader(self, stream: str) -> Server | None:
         reachable = self._reachable()
-        opinions = {}
+        opinions = {}  # For each node that has the stream, the name of its leader.
         for server in reachable:
             page = await server._monitor("/jsz?accounts=true&streams=true")
             for account in page.get("account_details") or ():
                 for detail in account.get("stream_detail") or ():
                     if detail["name"] == stream:
                         opinions[server] = detail.get("cluster", {}).get("leader")
-        return next((node for node in opinions if set(opinions.values()) == {node.name}), None)
+        named = set(opinions.values())
+        return next((node for node in opinions if named == {node.name}), None)
 
     def _reachable(self) -> list[Server]:
         return [

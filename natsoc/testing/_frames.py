@@ -12,7 +12,7 @@ class ProtocolFrame(NamedTuple):
 
 
 class Framer:
-    """Takes bytes in pieces of any size. Once they stop being NATS, as in TLS, they pass as is."""
+    """Takes bytes in pieces of any size. Once TLS begins, they are passed on unsplit."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -20,12 +20,16 @@ X = TypeVar("X", bound=BaseException)
 
 
 def given(*events: Event, initial: Callable[[], S], evolve: Callable[[S, E], S]) -> "Given[S, E]":
-    """Start from the state that `events` lead to. Each goes through JSON, as in a store."""
+    """Begin a test of a command, from the state that `events` lead to.
+
+    Each event goes through JSON, as it would in a store.
+    """
     for event in events:
         if not isinstance(event, Event):
             raise InvalidInput(f"given takes events one by one, not {type(event).__name__}")
     # Typed as E, the events would narrow it to their own classes; it must be all that evolve takes.
-    history, fold = cast("tuple[E, ...]", events), Fold(initial, evolve)
+    history = cast("tuple[E, ...]", events)
+    fold = Fold(initial, evolve)
     return Given(_state_after(fold, initial(), history), fold)
 
 
@@ -40,6 +44,8 @@ def _state_after(fold: Fold[S, E], start: S, events: Iterable[E]) -> S:
 
 
 class Given(Generic[S, E]):
+    """The state that a test starts from. `given` returns it."""
+
     def __init__(self, _state: S, _fold: Fold[S, E], /) -> None:
         self._state = _state
         self._fold = _fold
@@ -51,6 +57,8 @@ class Given(Generic[S, E]):
 
 
 class When(Generic[S, E]):
+    """A command that is ready to run on a state. `Given.when` returns it."""
+
     def __init__(self, _state: S, _fold: Fold[S, E], _decide: Decide[S, E], /) -> None:
         self._state = _state
         self._fold = _fold
@@ -65,11 +73,15 @@ class When(Generic[S, E]):
         return _state_after(self._fold, self._state, decided)
 
     def then_raises(self, kind: type[X], *, match: str | None = None) -> X:
-        """Assert that the command refuses with `kind`, in words that `match`. Returns the error."""
+        """Assert that the command raises `kind`, and return the error.
+
+        `match` is a regular expression that must be found in the error's text.
+        """
         __tracebackhide__ = True
         try:
             decided = self._run()
-            if issubclass(kind, NatsocError):  # It must not pass for the command's own ValueError.
+            # natsoc's refusal of an event is a ValueError too, and must not pass for the command's.
+            if issubclass(kind, NatsocError):
                 _state_after(self._fold, self._state, decided)
         except kind as error:
             if match is not None and not re.search(match, str(error)):

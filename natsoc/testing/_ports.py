@@ -10,8 +10,8 @@ HOST = "127.0.0.1"
 def reserve_port(until: ExitStack) -> int:
     """Pick a free port and keep it, through a server's restarts, until the stack is closed.
 
-    Linux hands a bound port to nobody who asks for any port, yet lets a server that names it
-    listen there. Other systems allow no such sharing, so there the port is only picked.
+    Linux never gives a bound port to a process that asks for any free one, yet lets a server that
+    names the port listen there. Other systems allow no such sharing, so there it is only picked.
     """
     holder = until.enter_context(socket.socket())
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-# Its input ends when this process does, even by SIGKILL. The last line is the child's id, or empty.
+# The watchdog kills the child and removes the folder once its own input ends, which it does with
+# this process, even after SIGKILL. The last line of that input is the child's id, or empty.
 _WATCHDOG = """
 child=
 while read -r line; do child=$line; done
@@ -79,6 +80,7 @@ class Process:
             self._watchdog.kill()  # a forked copy of this process would hold its input open
 
     def _watch(self, child: subprocess.Popen[bytes] | None) -> None:
-        self._child, self.paused = child, False
+        self._child = child
+        self.paused = False
         assert self._watchdog.stdin
         self._watchdog.stdin.write(b"%d\n" % child.pid if child else b"\n")

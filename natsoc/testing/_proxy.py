@@ -35,7 +35,7 @@ class FaultProxy:
     def __init__(self, url: str) -> None:
         self._target = urlsplit(url if "://" in url else f"nats://{url}")
         self._relay = Relay(self._target.hostname or HOST, self._target.port or 4222, self._sieve)
-        self._rules: list[_ArmedFault] = []
+        self._faults: list[_ArmedFault] = []
         self._recordings: dict[object, list[str]] = {}
 
     async def __aenter__(self) -> Self:
@@ -44,8 +44,8 @@ class FaultProxy:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        for rule in self._rules:
-            rule.fired.cancel()
+        for fault in self._faults:
+            fault.fired.cancel()
         await self._relay.__aexit__()
 
     @property
@@ -67,7 +67,10 @@ class FaultProxy:
         return self._arm("requests", containing, "cut" if cut else "drop", count)
 
     def wait_for_request(self, containing: bytes | str = b"") -> asyncio.Future[None]:
-        """Done when the next matching request reaches the proxy, even if it is held or dropped."""
+        """A future that is done when the next matching request reaches the proxy.
+
+        A request that is then held or dropped counts too.
+        """
         return self._arm("requests", containing, "pass", 1)
 
     def cut(self) -> None:
@@ -108,9 +111,10 @@ class FaultProxy:
         if count < 1:
             raise ValueError(f"count must be at least 1, not {count}")
         text = containing.encode() if isinstance(containing, str) else containing
-        rule = _ArmedFault(direction, text, action, count)
-        self._rules = [*(armed for armed in self._rules if not armed.fired.done()), rule]
-        return rule.fired
+        fault = _ArmedFault(direction, text, action, count)
+        self._faults = [armed for armed in self._faults if not armed.fired.done()]
+        self._faults.append(fault)
+        return fault.fired
 
     def _sieve(self, direction: Direction) -> Sieve:
         framer = Framer()
@@ -132,14 +136,14 @@ class FaultProxy:
             for recording in self._recordings.values():
                 recording.append(subject)
         action: _Treatment = "pass"
-        for rule in self._rules:
-            if rule.direction != direction or rule.fired.done() or rule.containing not in frame:
+        for fault in self._faults:
+            if fault.direction != direction or fault.fired.done() or fault.containing not in frame:
                 continue
-            if rule.action != "pass":
+            if fault.action != "pass":
                 if action != "pass":
-                    continue  # a message is lost once: this rule waits for the next
-                action = rule.action
-            rule.remaining -= 1
-            if not rule.remaining:
-                rule.fired.set_result(None)
+                    continue  # a message is lost once: this fault waits for the next
+                action = fault.action
+            fault.remaining -= 1
+            if not fault.remaining:
+                fault.fired.set_result(None)
         return action

@@ -30,14 +30,15 @@ def recorded(
     metadata: Mapping[str, Any] | None = None,
     time: datetime | None = None,
 ) -> Recorded[E]:
-    """`event` as if read from a store named `test`, at the sequence `version`, with a new id.
+    """`event` as a handler would get it from a store named `test`, with a new event id.
 
-    It goes through JSON, and takes the present `context`, as in a store. `time` defaults to now.
-    With a `tenant`, that store is `per_tenant`.
+    The event goes through JSON, and takes the present `context`, as it would in a store. Its
+    sequence is `version`, and `time` defaults to now. With a `tenant`, the store is `per_tenant`.
     """
     if not isinstance(event, Event):
         raise InvalidInput(f"recorded takes an Event, not {event!r:.60}")
-    id = full_id(None if tenant is None else id_text(tenant, "a tenant"), id_text(aggregate_id))
+    tenant_id = None if tenant is None else id_text(tenant, "a tenant")
+    id = full_id(tenant_id, id_text(aggregate_id))
     version = check_count("version", version, least=1)
     stored_at = to_nanoseconds(datetime.now(UTC) if time is None else check_time("time", time))
     fields = {COMMIT: f"{new_commit_id()} 1 1", VERSION: str(version)}

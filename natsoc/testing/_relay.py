@@ -12,8 +12,8 @@ import anyio
 from natsoc.testing._ports import HOST
 
 Direction = Literal["requests", "replies"]
-# Given the bytes that arrived: those to pass on, and whether to cut the link after them.
 Sieve = Callable[[bytes], tuple[bytes, bool]]
+"""Takes the bytes that arrived. Returns those to pass on, and whether to cut the link then."""
 
 _MOST_HELD = 4 * 1024 * 1024
 
@@ -137,7 +137,8 @@ class _Socket(asyncio.Protocol):
         if other._ended:
             self._held.clear()
         elif other.transport and not other.transport.is_closing() and not stalled:
-            data, self._held = self._held, bytearray()
+            data = self._held
+            self._held = bytearray()
             other.transport.write(data)
             if self._ended:
                 other.transport.close()
@@ -160,7 +161,9 @@ class _Socket(asyncio.Protocol):
             self._link.cut()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.transport, self._ended, self._congested = None, True, False
+        self.transport = None
+        self._ended = True
+        self._congested = False
         self._link.flow()
 
     def pause_writing(self) -> None:

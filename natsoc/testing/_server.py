@@ -59,7 +59,8 @@ class Server:
             self.port = reserve_port(resources)
             self._monitor_port = reserve_port(resources)
             self._leafnode_port = reserve_port(resources) if self._leafnodes else None
-            self._entered = process = Process()
+            process = Process()
+            self._entered = process
             resources.callback(setattr, self, "_entered", None)
             resources.callback(process.close)
             self.store = Path(self._kept_store or process.folder / "store").absolute()
@@ -72,6 +73,7 @@ class Server:
 
     @property
     def url(self) -> str:
+        """The URL for clients. It stays the same through restarts."""
         return f"nats://{HOST}:{self.port}"
 
     @property
@@ -97,7 +99,8 @@ class Server:
         """
         found = find_binary(binary or self._binary)
         await self.stop()
-        self._binary, self.version = found.path, found.version
+        self._binary = found.path
+        self.version = found.version
         config = self._process.folder / "server.conf"
         config.write_text(self._config_text(), encoding="utf-8")
         # As flags, these two leave the `jetstream` block to the caller's configuration.
