@@ -7,6 +7,7 @@ import pytest
 from nats.js.errors import BadRequestError
 
 from natsoc.testing import Cluster, Server
+from natsoc.testing._api import NeedsCredentials, delete_stream
 from tests.support import client, eventually
 
 
@@ -95,6 +96,16 @@ async def test_a_cluster_with_credentials_starts_and_shows_its_leader():
         assert (await cluster.leader("S")).name == info.cluster.leader
         with pytest.raises(RuntimeError, match="Authorization Violation"):
             await cluster.step_down("S")
+
+
+async def test_a_cluster_whose_user_is_denied_the_api_starts_and_says_so():
+    config = """
+        authorization { users: [{ user: ann, password: x, permissions: { publish: "a" } }] }
+        no_auth_user: ann
+    """
+    async with Cluster(config=config) as cluster:
+        with pytest.raises(NeedsCredentials, match="permission was denied"):
+            await delete_stream(cluster.url, "S")
 
 
 async def test_a_partition_needs_proxied_routes(natsoc_cluster):
