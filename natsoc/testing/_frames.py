@@ -22,7 +22,10 @@ class Framer:
         buffer = self._buffer
         buffer += data
         frames = []
-        while buffer and (frame := self._next()):
+        while buffer:
+            frame = self._next()
+            if frame is None:
+                break
             frames.append(frame)
             del buffer[: len(frame.data)]
         return frames

@@ -85,7 +85,8 @@ class Shop:
         await unit.execute(self.stock, "7", lambda _: Reserved(count=2))
 
     async def write_history(self, site):
-        log, orders = self.log, self.orders
+        log = self.log
+        orders = self.orders
         first = [Placed(sku="7"), Paid(cents=1)]
         await orders.store.append("1", first, expect=0, key="place-1", metadata={"by": "Zoë"})
         await site.foreign("order.1.charged", {"euros": 2, "note": "by another program"})
@@ -134,7 +135,8 @@ async def restore(site, saved):
         name = stream["config"]["name"]
         await site.api("STREAM.CREATE", stream["config"], stream=name)
         for message in stream["messages"]:
-            subject, data = message["subject"], message["data"].encode()
+            subject = message["subject"]
+            data = message["data"].encode()
             headers = message["headers"] if name == STREAM else {}
             if "Nats-Batch-Id" in headers and "Nats-Batch-Commit" not in headers:
                 await site.nc.publish(subject, data, headers=headers)

@@ -171,7 +171,8 @@ def test_a_plain_id_appears_as_it_is(id):
 
 
 def test_an_enum_member_is_the_id_of_its_value():
-    text, number = Enum("Text", {"A": "a"}, type=str), Enum("Number", {"A": 1}, type=int)
+    text = Enum("Text", {"A": "a"}, type=str)
+    number = Enum("Number", {"A": 1}, type=int)
     assert (ids.id_text(text.A), ids.id_text(number.A)) == ("a", "1")
 
 

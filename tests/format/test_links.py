@@ -11,9 +11,13 @@ from natsoc._format.links import LINKS, STEPS, BatchLinks, HistoryLinks, Run
 
 def write(commits):
     """The header on each run, for commits given as (other messages before it, its events)."""
-    links, headers, sequence, version = HistoryLinks(), {}, 0, 0
+    links = HistoryLinks()
+    headers = {}
+    sequence = 0
+    version = 0
     for gap, length in commits:
-        sequence, version = sequence + gap + length, version + length
+        sequence = sequence + gap + length
+        version = version + length
         run = Run(sequence, version, length)
         headers[run] = links.header(length)
         links = links.then(run)
@@ -23,9 +27,13 @@ def write(commits):
 def walk(headers):
     """The runs found from the newest, and how many rounds of fetches that takes."""
     newest = next(reversed(headers))
-    found, nodes, rounds = {newest}, [(newest, 0)], 0
+    found = {newest}
+    nodes = [(newest, 0)]
+    rounds = 0
     while nodes:
-        rounds, earlier, nodes = rounds + 1, nodes, []
+        rounds = rounds + 1
+        earlier = nodes
+        nodes = []
         for node, floor in earlier:
             links, own = HistoryLinks.parse(headers[node].encode(), node.sequence, node.version)
             assert own == node
@@ -89,18 +97,26 @@ COMMITS = st.lists(st.tuples(st.sampled_from([0, 0, 1, 3]), st.integers(1, 3)), 
     st.lists(st.tuples(st.integers(0, 2**40), COMMITS, st.integers(1, 9)), min_size=1, max_size=4)
 )
 def test_links_written_before_a_batch_has_sequences_lead_to_every_event(batches):
-    links, sequence, headers, stored = HistoryLinks(), 0, {}, []
+    links = HistoryLinks()
+    sequence = 0
+    headers = {}
+    stored = []
     for gap, commits, repeats in batches:
-        placed, start, place, is_one_run = BatchLinks(links, sequence), sequence + gap, 0, True
+        placed = BatchLinks(links, sequence)
+        start = sequence + gap
+        place = 0
+        is_one_run = True
         for others, length in (commits * repeats)[:160]:
             is_one_run &= not (others and place)
             place += others + length
             stored += range(start + place - length + 1, start + place + 1)
             headers[stored[-1]] = from_lines(placed.add(place, len(stored), [100] * length))
             assert set(headers[stored[-1]]) == {LINKS if is_one_run else STEPS}
-        links, sequence = placed.stored_at(stored[-1]), stored[-1]
+        links = placed.stored_at(stored[-1])
+        sequence = stored[-1]
 
-    found, nodes = {}, [(sequence, len(stored), 0)]
+    found = {}
+    nodes = [(sequence, len(stored), 0)]
     for at, version, floor in nodes:
         earlier, own = read(headers[at], at, version)
         for run in (run for run in (*earlier.runs, own) if run.version > floor):

@@ -74,7 +74,8 @@ def ranges_of(sequences):
 
 @given(st.sets(st.integers(1, 30)), st.integers(1, 31), st.integers(0, 31))
 def test_ranges_are_a_set_of_sequences(sequences, first, last):
-    ranges, wanted = ranges_of(sequences), set(range(first, last + 1))
+    ranges = ranges_of(sequences)
+    wanted = set(range(first, last + 1))
     assert (list(ranges.sequences()), ranges.count) == (sorted(sequences), len(sequences))
     assert (first in ranges) == (first in sequences)
     assert ranges.covers(first, last) == (wanted <= sequences)

@@ -60,7 +60,8 @@ def test_workflow_vectors():
         assert correlation.header_value(vector["id"]) == vector["header"]
     for vector in VECTORS["timers"]:
         timer = key_token(timers.stored_name(vector["name"], vector["revision"]))
-        value = timers.entry_value(due := times.parse_time(vector["due"]))
+        due = times.parse_time(vector["due"])
+        value = timers.entry_value(due)
         assert timers.entry_key(timer, vector["id"]) == vector["key"]
         assert json.loads(value) == vector["value"]
         assert timers.read_entry(timer, vector["key"], value) == (vector["id"], due)
@@ -183,14 +184,16 @@ async def test_the_stored_checkpoint_is_resumed(site, old):
 def without_chance(messages):
     """Random ids numbered by first appearance, and no times."""
     text = json.dumps([{**message, "time": ""} for message in messages], sort_keys=True, indent=1)
-    text, numbers = re.sub(r"\d{4}-[-\dT:.]+Z", "time", text), {}
+    text = re.sub(r"\d{4}-[-\dT:.]+Z", "time", text)
+    numbers = {}
     random_id = r"\b(?:[0-9a-f]{16}|[0-9a-f]{24})\b"
     return re.sub(random_id, lambda id: f"#{numbers.setdefault(id[0], len(numbers))}", text)
 
 
 async def test_the_same_calls_still_write_the_same_messages(site):
     await Shop(await site.log(subjects=shop.SUBJECTS)).write_history(site)
-    now, then = await shop.save(site), STORED["streams"]
+    now = await shop.save(site)
+    then = STORED["streams"]
     assert without_chance(now[0]["messages"]) == without_chance(then[0]["messages"])
     for ours, theirs in zip(now[1:], then[1:], strict=True):
         (entry,), (earlier,) = ours["messages"], theirs["messages"]

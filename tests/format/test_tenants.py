@@ -28,7 +28,8 @@ def test_tenant_vectors(vector):
 
 @pytest.mark.parametrize("vector", VECTORS["unique"])
 async def test_unique_vectors(site, vector):
-    tenant, owner = vector["tenant"], vector["owner"]
+    tenant = vector["tenant"]
+    owner = vector["owner"]
     log = await site.log(subjects=["email.>"])
     secret = bytes.fromhex(vector["secret"])
     emails = Unique(log, vector["name"], secret=secret, per_tenant=tenant is not None)
@@ -37,7 +38,8 @@ async def test_unique_vectors(site, vector):
         assert await emails.owner(vector["value"]) == Owner(tenant=tenant, id=owner)
         await release(emails, None, owner)
     start = "email.a%2Eb" if tenant else "email"
-    value, holder = vector["value_id"], vector["owner_id"]
+    value = vector["value_id"]
+    holder = vector["owner_id"]
     assert {record.subject: json.loads(record.data) async for record in log.replay()} == {
         "email.secret": {"check": vector["check"], "in_tenant": tenant is not None},
         f"{start}.{value}.Claimed": {"tenant": tenant, "owner": owner},

@@ -35,7 +35,8 @@ STORE = EventStore(Log("S"), "order", Paid)
 
 def links_after(commits):
     """The header on the last of some commits of one to three events, and where that ends."""
-    links, run = HistoryLinks(), Run(0, 0, 0)
+    links = HistoryLinks()
+    run = Run(0, 0, 0)
     for n in range(commits):
         links = links.then(run) if n else links
         length = 1 + n % 3
@@ -102,7 +103,8 @@ def test_a_stored_event_is_read_or_is_a_decode_error_that_says_where(fields, dat
     message = record(fields, data=data)
     try:
         with bounded(len(data) + sum(map(len, fields.values()))):
-            version, event = stored_version(message), STORE._codec.decode(message)
+            version = stored_version(message)
+            event = STORE._codec.decode(message)
             metadata = Recorded(message, event, "order", "1", version).metadata
     except DecodeError as error:
         assert (error.subject, error.sequence) == (message.subject, message.sequence)

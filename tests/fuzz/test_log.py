@@ -59,7 +59,8 @@ def test_every_record_can_be_shown(fields):
 @fuzz
 @given(stored)
 def test_any_record_is_refused_by_ingest_or_keeps_its_id_and_time_as_a_whole_commit(fields):
-    stream, message = Stream.planned("S", ["order.>"]), record(fields)
+    stream = Stream.planned("S", ["order.>"])
+    message = record(fields)
     with suppress(InvalidInput):
         *_, (_, _, written) = restamp(stream, [message])
         copy = record({name: value.encode() for name, value in written.items()}, sequence=9)

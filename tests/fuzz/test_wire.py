@@ -58,7 +58,8 @@ ANSWERS = [
 @given(blocks | st.binary())
 def test_any_header_block_can_be_read(block):
     with bounded(len(block)):
-        parsed, found = headers.parse(block), headers.find(block, headers.needle("A"))
+        parsed = headers.parse(block)
+        found = headers.find(block, headers.needle("A"))
         assert 0 <= reply_status(block) <= 999
     assert all(isinstance(text, str) for pair in parsed.items() for text in pair)
     assert found is None or (b"\r\n" not in found and "A" in parsed)
@@ -111,7 +112,8 @@ class Echo(Connection):
         self.reply = data, block
 
     def submit(self, exchange):
-        exchange.done, exchange.request = asyncio.Future(), exchange.frames[-1]
+        exchange.done = asyncio.Future()
+        exchange.request = exchange.frames[-1]
         exchange.take(*self.reply)
         exchange.done.set_result(None)
         return exchange.done
@@ -122,8 +124,11 @@ def reads(*reply):
 
 
 def check_fields(record):
-    subject, data, sequence = record.subject, record.data, record.sequence
-    block, time = record._block, record._time
+    subject = record.subject
+    data = record.data
+    sequence = record.sequence
+    block = record._block
+    time = record._time
     assert (type(subject), type(data), type(sequence), type(block)) == (str, bytes, int, bytes)
     assert 0 <= sequence < 2**63 and isinstance(time, bytes | int)
 

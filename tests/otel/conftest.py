@@ -15,7 +15,8 @@ from natsoc.testing import FaultProxy
 @pytest.fixture
 def spans(monkeypatch):
     """The finished spans of one operation."""
-    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    exporter = InMemorySpanExporter()
+    provider = TracerProvider(shutdown_on_exit=False)
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
     return lambda name: [s for s in exporter.get_finished_spans() if s.name.split()[0] == name]

@@ -10,7 +10,8 @@ from natsoc.testing import FaultProxy
 from tests.otel.support import Placed, orders_on, place
 from tests.support import client, running, until
 
-COUNT, ID = "messaging.batch.message_count", "messaging.message.id"
+COUNT = "messaging.batch.message_count"
+ID = "messaging.message.id"
 
 
 async def ignore(event, _):
@@ -26,7 +27,8 @@ def parent(span_id):
 
 
 async def project(store, position, handle=ignore, **options):
-    async with running(view := Projection("totals", [store], handle, **options)):
+    view = Projection("totals", [store], handle, **options)
+    async with running(view):
         await view.wait(position, timeout=30)
         await view.stop()
 
@@ -39,7 +41,8 @@ async def test_messaging_spans_name_the_server_and_client_but_no_credentials(
         async with Log(natsoc_stream, subjects=["order.>"]).connect(nc) as log:
             store, orders = orders_on(log)
             position = (await orders.execute("1", place)).position
-            async with running(view := Projection("totals", [store], ignore)):
+            view = Projection("totals", [store], ignore)
+            async with running(view):
                 await view.wait(position, timeout=30)
                 lag = measured()["natsoc.projection.lag"]
         for operation in ("load", "commit", "project", "handle"):
@@ -140,7 +143,8 @@ async def test_without_a_provider_a_cached_command_calls_two_empty_hooks(natsoc_
         if event == "call" and frame.f_code.co_filename == _telemetry.__file__:
             calls.append(frame.f_code.co_name)
 
-    calls, (_, orders) = [], orders_on(natsoc_log)
+    calls = []
+    _, orders = orders_on(natsoc_log)
     await orders.execute("1", place)
     sys.setprofile(note)
     try:

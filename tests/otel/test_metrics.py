@@ -65,7 +65,8 @@ async def test_lag_grows_while_a_handler_fails(log, measured):
         if failing:
             raise RuntimeError
 
-    failing, (store, orders) = True, orders_on(log)
+    failing = True
+    store, orders = orders_on(log)
     async with running(Projection("totals", [store], handle)):
         await orders.execute("1", place)
         await until(lambda: lag_is(1))
@@ -85,7 +86,8 @@ async def test_the_lag_in_time_and_the_parked_count_are_gauges(log, measured):
             raise RuntimeError
         await release.wait()
 
-    release, (store, orders) = asyncio.Event(), orders_on(log)
+    release = asyncio.Event()
+    store, orders = orders_on(log)
     view = Projection("totals", [store], handle, park_after=1, concurrency=2)
     async with running(view):
         parked = await orders.execute("1", place)
@@ -102,7 +104,8 @@ async def test_a_worker_that_has_stopped_exports_no_lag(log, measured):
 
     store, orders = orders_on(log)
     await orders.execute("1", place)
-    async with running(view := Projection("totals", [store], handle)):
+    view = Projection("totals", [store], handle)
+    async with running(view):
         await until(lambda: "natsoc.projection.lag" in measured())
         await view.stop()
     assert not [name for name in measured() if name.startswith("natsoc.projection.")]

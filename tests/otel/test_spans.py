@@ -26,7 +26,9 @@ async def test_a_command_encloses_its_load_and_its_commit(log, spans):
     await store.append("42", [Placed()], expect=0)
     with span("request") as request:
         await orders.execute("42", lambda _: [Placed(), Placed()])
-    (command,), (load,), (_, commit) = spans("execute"), spans("load"), spans("commit")
+    (command,) = spans("execute")
+    (load,) = spans("load")
+    _, commit = spans("commit")
     assert command.parent == request.get_span_context()
     assert load.parent == commit.parent == command.context
     assert (command.kind, load.kind, commit.kind) == (
@@ -57,7 +59,8 @@ async def test_a_unit_of_work_has_one_commit(log, spans):
         await unit.execute(orders, "2", place)
 
     await atomically(log, work)
-    (unit,), (commit,) = spans("atomically"), spans("commit")
+    (unit,) = spans("atomically")
+    (commit,) = spans("commit")
     assert commit.parent == unit.context
 
 
@@ -66,7 +69,8 @@ async def test_a_handler_continues_the_trace_of_its_events_command(log, spans):
     for id in "12":
         result = await orders.execute(id, place)
     with span("startup"):
-        async with running(view := Projection("totals", [store], query)):
+        view = Projection("totals", [store], query)
+        async with running(view):
             await view.wait(result.position, timeout=30)
     batches = {batch.context.span_id: batch for batch in spans("project")}
     assert len(spans("handle")) == 2
@@ -85,7 +89,8 @@ async def test_a_handler_continues_the_trace_of_its_events_command(log, spans):
 @pytest.mark.parametrize("headers", [None, {"traceparent": "00-zz-é-01"}])
 async def test_an_event_without_a_sound_context_is_handled_under_its_batch(log, spans, headers):
     position = await log.ingest([Message("order.1.Placed", b"{}", headers)])
-    async with running(view := Projection("totals", [orders_on(log)[0]], query)):
+    view = Projection("totals", [orders_on(log)[0]], query)
+    async with running(view):
         await view.wait(position, timeout=30)
     assert spans("handle")[0].parent in [batch.context for batch in spans("project")]
 

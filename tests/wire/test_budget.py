@@ -10,7 +10,9 @@ COSTS = st.sampled_from([1, LIMIT // 3, LIMIT // 2, LIMIT, 2 * LIMIT])
 
 @given(st.lists(st.tuples(COSTS, st.booleans(), st.booleans()), max_size=20))
 def test_requests_start_in_turn_within_the_limit_and_none_waits_for_ever(requests):
-    budget, running, started = Budget(), [], []
+    budget = Budget()
+    running = []
+    started = []
 
     def start(n, wanted, cost):
         started.append(n)
