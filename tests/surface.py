@@ -38,7 +38,9 @@ page from the source.
 | `Start` | `"beginning"`, `"now"` or a `Position` |
 | `OnError` | An async function from error, record and attempt to `"retry"`, `"skip"` or `"stop"` |
 | `State` | `"stopped"`, `"standby"`, `"working"`, `"failing"` or `"lost"` |
-| `_Message`, `_Receive`, `_Send` | ASGI's scope or message, and its two functions |
+| `TypeForm[X]` | A type, or a union of types, passed as a value |
+| `NamedStore` | An `EventStore` |
+| `_AsgiMessage`, `_Receive`, `_Send` | ASGI's scope or message, and its two functions |
 """
 
 
@@ -98,6 +100,7 @@ def _class(node):
             if member.name == "__init__":
                 body += _attributes(member, body)
             internal = any(argument.arg.startswith("_") for argument in member.args.posonlyargs)
+            internal |= node.name == "Workers" and member.name == "__init__"  # `running` makes it.
             if "overload" in map(ast.unparse, member.decorator_list):
                 overloaded.add(member.name)
                 body.append(_function(member))

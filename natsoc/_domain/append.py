@@ -67,7 +67,7 @@ class Append(Command[Appended]):
         attempt = self.attempt
         first = attempt.first_write
         if first and attempt.key and not self.tips.codec.removed:
-            last = await attempt.session.record_at(first.end, attempt.deadline, 0)
+            last = await attempt.session.reader.record_at(first.end, attempt.deadline, 0)
             if last and stored_key_id(last, read_stamp(last)) == attempt.key.id:
                 return
         await Command.check(self)

@@ -253,10 +253,10 @@ class Attempt:
         session = self.session
         era = session.era
         session.stream.check_guard_filter(lane.filter)
-        must_ask = not session.was_just_empty(lane.filter)
+        must_ask = not session.absences.was_just_empty(lane.filter)
         if must_ask:
             with session.admission:
-                is_empty = await session.is_empty(lane.filter, self.deadline)
+                is_empty = await session.absences.is_empty(lane.filter, self.deadline)
             if not is_empty:
                 return await self._read(states, id, lane, None), True
         await states.codec.check_new(session, id, self.deadline)
@@ -302,7 +302,7 @@ class Attempt:
 
         If that commit has been deleted, the result has version 0 and no events.
         """
-        record = await self.session.record_at(end, self.deadline, end)
+        record = await self.session.reader.record_at(end, self.deadline, end)
         version = stored_version(record) if record else None
         if not record or not version:
             return KeyedCommit(0, 0, end)

@@ -178,7 +178,7 @@ class Codec(Generic[E]):
         """
         await self.tenancy.check(session, deadline)
         filter = self.layout.raw_filter(id)
-        if filter and not await session.is_empty(filter, deadline):
+        if filter and not await session.absences.is_empty(filter, deadline):
             raise unescaped_id(filter)
 
     def encode(self, id: str, event: E, given: str, *, removes: bool = False) -> Draft:

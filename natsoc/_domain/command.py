@@ -128,7 +128,7 @@ class Command(ABC, Generic[R]):
         """End as a duplicate if the key is stored, or else with `error`, or else as a no-op."""
         self._leave()
         if end := await self.find_duplicate():
-            self.attempt.session.note_write(end)
+            self.attempt.session.reader.note_write(end)
             return await self._end_as_repeat(end)
         if error is not None:
             raise error

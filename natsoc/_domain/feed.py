@@ -33,7 +33,7 @@ class Unsealer:
     async def unseal(self, page: list[Record]) -> Mapping[int, Secrets]:
         note_exposure()
         if self._group is None:
-            self._group = self.session.start_task(self._read(), "natsoc keys")
+            self._group = self.session.connection.start_task(self._read(), "natsoc keys")
         group = self._group
         self._gathered.update((record.sequence, record) for record in page)
         await asyncio.wait([group])

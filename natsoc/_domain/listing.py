@@ -58,7 +58,7 @@ async def _ask_each(session: Session, subjects: list[str]) -> list[str]:
     """The subjects whose newest message is a removal."""
     removed = []
     for start in range(0, len(subjects), _AT_ONCE):
-        heads = await session.heads(subjects[start : start + _AT_ONCE], session.deadline())
+        heads = await session.reader.heads(subjects[start : start + _AT_ONCE], session.deadline())
         removed += [record.subject for _, record in heads if record and is_removal(record)]
     return removed
 

@@ -73,7 +73,7 @@ class EventStore(Generic[E]):
         events: TypeForm[E],
         *,
         per_tenant: bool = False,
-        layout: str = DEFAULT,
+        layout: str = "{store}.{id}.{type}",
         type_header: str | None = None,
         ignore: Iterable[str] = (),
         guard_filter: str | None = None,

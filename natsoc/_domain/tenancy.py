@@ -66,7 +66,7 @@ class Tenancy:
         if self._agrees_in is session.era:
             return
         if self._reading is None or self._reading.done():
-            self._reading = session.start_task(self._read(session), "natsoc first event")
+            self._reading = session.connection.start_task(self._read(session), "natsoc first event")
             self._reading.add_done_callback(ignore_outcome)
         reading = self._reading
         await asyncio.wait([reading], timeout=deadline.remaining)
@@ -78,7 +78,9 @@ class Tenancy:
     async def _read(self, session: Session) -> None:
         era = session.era
         deadline = session.deadline()
-        firsts = [await session.first_match(each, deadline) for each in self._filters(session)]
+        firsts = [
+            await session.reader.first_match(each, deadline) for each in self._filters(session)
+        ]
         found = [record for record in firsts if record and self._may_be_own(record)]
         if not found:
             return

@@ -159,7 +159,7 @@ class Locator(NamedTuple):
         return _nanoseconds(self.timestamp)
 
 
-def mark_of(record: Record) -> Locator:
+def locator_of(record: Record) -> Locator:
     # This costs half as much as calling the class.
     return tuple.__new__(Locator, (record.sequence, record._time))
 

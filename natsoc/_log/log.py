@@ -186,9 +186,7 @@ class Log:
         return self._connected().replay(filter, after, since, until, limit, at_least)
 
     def follow(self, filter: str | None = None, *, after: Position | int | None = None) -> Feed:
-        """Read every match of `filter` once and in order: first history, then new messages for
-        ever.
-        """
+        """Read every match of `filter` once and in order: history, then new ones, without end."""
         return self._connected().follow(filter, after)
 
     async def ingest(

@@ -70,16 +70,27 @@ T = TypeVar("T")
 
 
 class Session:
-    """A log while it is connected."""
+    """A log while it is connected: its parts, and the operations that need several of them."""
 
     def __init__(self, api: Api, stream: Stream) -> None:
+        connection = api.connection
+        reader = Reader(api, stream)
+        self.connection = connection
+        """For plain NATS messages, which are not stored, and for tasks that end with the log."""
+        self.reader = reader
+        """Reads single messages from the stream's leader."""
+        self.absences = reader.absences
+        self.api = reader.api
         self.telemetry = _choose_telemetry(stream.name, api)
-        self._api = api
-        self._connection = connection = api.connection
-        self._reader = reader = Reader(api, stream)
+        self._jetstream = api
         self._look = reader.look
         self._look.on_renewal = self._take_look
         self._take_look()
+        self._buckets: dict[str, Bucket] = {}
+        self._hubs: dict[str, Hub] = {}
+        self._has_warned_of_size = False
+
+        # The write path.
         self.admission = Admission(stream.name, connection.pace, connection.timeout)
         self.lanes: WeakValueDictionary[str, Lane] = WeakValueDictionary()
         self.turns = Turns(reader, self.lanes)
@@ -87,65 +98,26 @@ class Session:
         self.submit = self._sequencer.write
         self.repeats = Repeats(reader, self._sequencer.unsettled)
         self.refusals = Refusals(reader, self._sequencer.unsettled, self.write_built)
-        self._has_warned_of_size = False
-        self._buckets: dict[str, Bucket] = {}
-        self._hubs: dict[str, Hub] = {}
 
-        self.timeout = connection.timeout
+        # Nearly every call needs these two.
         self.deadline = reader.deadline
         self.position = partial(Position, stream.origin)
 
-        # Single messages, from the leader.
-        self.heads = reader.heads
-        self.is_empty = reader.absences.is_empty
-        self.was_just_empty = reader.absences.was_just_empty
-        self.record_at = reader.record_at
-        self.records_at = reader.records_at
-        self.next_match = reader.next_match
-        self.first_match = reader.first_match
-        self.note_write = reader.note_write
-        self.check_not_torn = partial(check_not_torn, reader)
-        self.check_not_replaced = reader.check_not_replaced
-        self.failed_guards = partial(failed_guards, reader)
-
-        # Many messages, from any replica.
-        self.fetch = reader.fetch
+        # The read path's classes and functions, bound to this stream.
         self.scan = partial(Scan, reader)
         self.whole_tail = partial(WholeTail, Hub(reader, ">"), reader)
         self.replay = partial(Replay, reader)
         self.follow = partial(Feed, reader)
-
-        # What is deleted on purpose.
+        self.subjects = partial(subjects_under, reader)
         self.gaps = partial(Gaps, reader)
         self.gaps_filter = gaps_filter(reader)
-        self.delete = reader.api.delete
-        self.purge = reader.api.purge
-
-        # The stream as a whole.
+        self.check_not_torn = partial(check_not_torn, reader)
+        self.failed_guards = partial(failed_guards, reader)
         self.look_again = reader.look.wait_for_new
-        self.wait_for_leader = reader.confirm_leader
-        self.subjects = partial(subjects_under, reader)
-
-        # Plain NATS messages, which are not stored, and the connection itself.
-        self.notify = connection.notify
-        self.subscribe = connection.subscribe
-        self.ask_everyone = connection.ask_everyone
-        self.ask_anyone = connection.ask_anyone
-        self.drained = connection.drained
-        self.on_close = connection.on_close
-        self.start_task = connection.start_task
-
-    @property
-    def closed(self) -> bool:
-        return self._connection.closed
-
-    @property
-    def max_silence(self) -> float:
-        return self._connection.max_silence
 
     @property
     def max_payload(self) -> int:
-        return self._connection.client.max_payload
+        return self.connection.client.max_payload
 
     @property
     def max_batch(self) -> int:
@@ -156,7 +128,7 @@ class Session:
         """Copy what calls need from the latest look. On an idle log, that look can be old."""
         self.stream = self._look.stream
         self.era = self._look.era
-        self.max_message = self._reader.max_message
+        self.max_message = self.reader.max_message
 
     def is_ready(self) -> bool:
         """Whether a write can skip `ready`. Asking also renews a look that is getting old."""
@@ -165,7 +137,7 @@ class Session:
     async def ready(self, deadline: Deadline) -> None:
         """Wait for a recent look, and raise if it finds the stream unfit."""
         await self._look.wait(deadline)
-        await self._reader.check_fit(deadline)
+        await self.reader.check_fit(deadline)
 
     async def checked(self, check: Callable[[Stream], T], deadline: Deadline) -> T:
         """Run `check` on the stream's settings. If it fails on an old look, try a new one."""
@@ -182,9 +154,9 @@ class Session:
 
     async def head(self, filter: str, deadline: Deadline, at_least: int = 0) -> Head:
         """Read a head as the first request of a call, which also checks that the stream is fit."""
-        head = await self._reader.head(filter, deadline, at_least)
+        head = await self.reader.head(filter, deadline, at_least)
         if self.stream.unfit:
-            await self._reader.check_fit(deadline)
+            await self.reader.check_fit(deadline)
         return head
 
     async def admitted_head(self, filter: str, deadline: Deadline) -> Head:
@@ -268,12 +240,12 @@ class Session:
         if 0 in guards.values():
             filters = [each for each, sequence in guards.items() if not sequence and each != ">"]
             with self.admission:
-                await self._reader.absences.check_readable(filters, deadline)
+                await self.reader.absences.check_readable(filters, deadline)
         await checkpoint_if_cancelled()
         if not self.is_ready():
             await self.ready(deadline)
         if self.stream.can_tear_batches and len(commit.frames) > 1:
-            await self._reader.wait_to_send_batch(deadline)
+            await self.reader.wait_to_send_batch(deadline)
 
     def _warn_of_size(self) -> None:
         self._has_warned_of_size = True
@@ -301,7 +273,7 @@ class Session:
             _, newest = await self.head(">", deadline)
         except Denied:
             return None  # Each call that needs the permission will say so.
-        return newest if newest and await ends_torn(self._reader, newest, deadline) else None
+        return newest if newest and await ends_torn(self.reader, newest, deadline) else None
 
     def follow_part(
         self,
@@ -316,14 +288,14 @@ class Session:
         `filter` is either `whole` itself, or one of the narrower filters that `parts_of` gives.
         """
         if whole not in self._hubs:
-            self._hubs[whole] = Hub(self._reader, whole, parts_of)
+            self._hubs[whole] = Hub(self.reader, whole, parts_of)
         return self.follow(filter, after, partial(SharedTail, self._hubs[whole], pages))
 
     def bucket(self, purpose: str, name: str | None) -> Bucket:
         """A key-value bucket beside the stream, created at its first write."""
         name = name or default_bucket(purpose, self.stream.name)
         if name not in self._buckets:
-            self._buckets[name] = Bucket(self._api, name, lambda: self.stream.replicas)
+            self._buckets[name] = Bucket(self._jetstream, name, lambda: self.stream.replicas)
         return self._buckets[name]
 
     async def read_bucket(
@@ -334,7 +306,7 @@ class Session:
         `deadline` is for the first page. The timeout starts again for each later one.
         """
         # In a stream with gaps, the server walks a whole file for each page, to count what is left.
-        scan = Scan(Reader(self._api, stream), ">", after, last, page_scale=4)
+        scan = Scan(Reader(self._jetstream, stream), ">", after, last, page_scale=4)
         try:
             while records := await scan.page(deadline):
                 for record in records:
@@ -345,7 +317,7 @@ class Session:
 
     async def list_bucket(self, bucket: Bucket, stream: Stream, filter: str) -> AsyncIterator[str]:
         """Each key that matches `filter`, at least once. None is missing that `stream` counted."""
-        reader = Reader(self._api, stream)
+        reader = Reader(self._jetstream, stream)
         reader.note_seen(stream.last_sequence)
         async for subject in subjects_under(reader, bucket.prefix + filter):
             yield subject.removeprefix(bucket.prefix)

@@ -147,7 +147,7 @@ class Transaction:
     async def _read_first_write(self, deadline: Deadline) -> None:
         """Learn where the first call's messages are, since their subjects may be others."""
         self._stored = []
-        last = await self._session.record_at(self._end, deadline, self._end)
+        last = await self._session.reader.record_at(self._end, deadline, self._end)
         stamp = read_stamp(last) if last else None
         if stamp:
             scan = self._session.scan(">", max(0, self._end - stamp.size), self._end, last)

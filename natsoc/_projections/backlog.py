@@ -34,6 +34,8 @@ async def show_backlog(term: Term, source: CommitSource) -> None:
             oldest = schedule.oldest
             if oldest:  # A source that is far behind hears of no new head, so ask for it.
                 with suppress(NatsocError):
-                    head, _ = await session.head(">", Deadline.after(session.max_silence))
+                    head, _ = await session.head(
+                        ">", Deadline.after(session.connection.max_silence)
+                    )
     finally:
         hide()

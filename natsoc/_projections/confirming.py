@@ -31,7 +31,7 @@ class Confirmer:
         """Return why the checkpoint cannot be relied on, or `None` if it can."""
         session = self._state.session
         if self._asking is None or self._asking.done():
-            self._asking = session.start_task(self._ask(), "natsoc confirm")
+            self._asking = session.connection.start_task(self._ask(), "natsoc confirm")
         asking = self._asking
         await asyncio.wait([asking], timeout=seconds)
         if asking.done() and not asking.cancelled():
@@ -44,7 +44,7 @@ class Confirmer:
         sequence = stored.sequence if stored else 0
         if stored and sequence:
             try:
-                await session.check_not_replaced(sequence, stored.time, session.deadline())
+                await session.reader.check_not_replaced(sequence, stored.time, session.deadline())
             except NatsocError as error:
                 self._confirmed_with = None
                 return error

@@ -178,7 +178,7 @@ class Definition(Generic[T]):
         Another store's event would not do: a purge may delete it without waiting for this
         projection.
         """
-        heads = await session.heads(self.filters, session.deadline())
+        heads = await session.reader.heads(self.filters, session.deadline())
         sequence, record = max(heads, key=lambda each: each[0])
         if record is None:
             return BEGINNING

@@ -217,7 +217,7 @@ class Delivery:
         session = self.term.session
         items = []
         for sequence in sequences:
-            record = await session.record_at(sequence, session.deadline(), sequence)
+            record = await session.reader.record_at(sequence, session.deadline(), sequence)
             if record is None:
                 return []
             items.append(Item(record, parked.aggregate, Locator(0)))

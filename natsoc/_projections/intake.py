@@ -68,7 +68,7 @@ class Intake:
     async def _note_outage(self, error: Unavailable) -> None:
         """Raises unless this worker should wait for the outage to end."""
         term = self._term
-        if term.session.closed:
+        if term.session.connection.closed:
             raise error
         if term.state.store.transactional:
             # The lease is not in NATS, and would keep out a standby that can still read.

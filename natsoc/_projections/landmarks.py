@@ -27,15 +27,15 @@ class Landmarks:
         unknown = [sequence for sequence, id in self._ids.items() if id == NO_ID]
         if not (unknown or (self.last_event is None and end.sequence)):
             return
-        await session.check_not_replaced(end.sequence, end.time, session.deadline())
+        await session.reader.check_not_replaced(end.sequence, end.time, session.deadline())
         for start in range(0, len(unknown), _AT_ONCE):
-            records = await session.records_at(
+            records = await session.reader.records_at(
                 unknown[start : start + _AT_ONCE], session.deadline()
             )
             for record in filter(None, records):
                 self.note(record)
         if self.last_event is None:
-            last = await session.record_at(end.sequence, session.deadline(), end.sequence)
+            last = await session.reader.record_at(end.sequence, session.deadline(), end.sequence)
             if last and not is_marker(last):
                 self.last_event = LastEvent(end.sequence, event_id(last))
 

@@ -113,13 +113,13 @@ def _subject(session: Session, suffix: str) -> str | None:
 def announce(state: ProjectionState, news: Literal["moved", "free", "standby"]) -> None:
     """Tell others that the checkpoint has moved, the lease is free, or this process stands by."""
     if subject := _subject(state.session, f"{news}.{state.name}"):
-        state.session.notify(subject, b"")
+        state.session.connection.notify(subject, b"")
 
 
 async def listen(state: ProjectionState, on_move: Callable[[], None]) -> None:
     """Call `on_move` at each announced move of the checkpoint, while the log is connected."""
     if subject := _subject(state.session, f"moved.{state.name}"):
-        await state.session.subscribe(subject, lambda *_: on_move())
+        await state.session.connection.subscribe(subject, lambda *_: on_move())
 
 
 async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[], Awaitable[None]]:
@@ -170,7 +170,7 @@ async def answer_requests(state: ProjectionState, worker: Worker) -> Callable[[]
             sinks[f"free.{state.name}"] = lambda *_: worker.look_at_checkpoint()
         for suffix, sink in sinks.items():
             if subject := _subject(session, suffix):
-                stops.append(await session.subscribe(subject, sink))
+                stops.append(await session.connection.subscribe(subject, sink))
     except BaseException:
         await clean_up(stop())
         raise
@@ -187,7 +187,7 @@ def _replying(session: Session, answer: Callable[[bytes], bytes]) -> Callable[..
         if not is_safe:
             return
         if text := answer(data):
-            session.notify(address, text)
+            session.connection.notify(address, text)
 
     return receive
 
@@ -198,7 +198,7 @@ async def survey(session: Session, seconds: float) -> list[Report]:
     if subject is None:
         return []
     reports = []
-    for data in await session.ask_everyone(subject, seconds):
+    for data in await session.connection.ask_everyone(subject, seconds):
         with suppress(ValidationError):
             reports.append(Report.model_validate_json(data))
     return reports
@@ -223,7 +223,7 @@ async def give_order(
 ) -> OrderReply | None:
     """Send an order once, and return the worker's reply; `None` if it does not answer."""
     body = order.model_dump_json().encode()
-    data = await _ask(session, f"{action}.{name}", body, session.max_silence)
+    data = await _ask(session, f"{action}.{name}", body, session.connection.max_silence)
     return OrderReply.model_validate_json(data) if data else None
 
 
@@ -231,4 +231,4 @@ async def _ask(session: Session, suffix: str, body: bytes, seconds: float) -> by
     subject = _subject(session, suffix)
     if subject is None:
         return None
-    return await session.ask_anyone(subject, body, seconds)
+    return await session.connection.ask_anyone(subject, body, seconds)

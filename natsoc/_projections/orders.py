@@ -47,7 +47,7 @@ class Orders:
             return b""
         if order.id not in self._tasks:
             work = self._carry_out(action)
-            self._tasks[order.id] = self.session.start_task(work, f"natsoc {action}")
+            self._tasks[order.id] = self.session.connection.start_task(work, f"natsoc {action}")
         task = self._tasks[order.id]
         if task.cancelled():
             return b""

@@ -72,7 +72,7 @@ async def skip_parked(
                 if is_taken
                 else f"no worker of projection {name} answers; start one, and skip it again"
             )
-        patience = min(session.max_silence, deadline.remaining)
+        patience = min(session.connection.max_silence, deadline.remaining)
         if drop_here(sequence) or await live.ask_to_skip(session, name, sequence, patience):
             is_taken = True
         await asyncio.sleep(_POLL_SECONDS)

@@ -29,6 +29,10 @@ class Projection(Runnable, Generic[T]):
     Up to `concurrency` aggregates are handled at once, each in its own order. With `batch_size`,
     the handler gets lists of up to that many events. An event that has failed `park_after` times is
     parked, along with its aggregate's later events, while all other aggregates go on.
+
+    A projection with no stored checkpoint begins at `start`. After a failure it asks `on_error`
+    what to do, and by default retries for ever. `clear(target)` empties the read model, for
+    `reset`. With `allow_gaps`, a missing message is passed over, and does not stop the projection.
     """
 
     @overload

@@ -34,7 +34,9 @@ async def is_in_place(session: Session, stored: StoredCheckpoint) -> bool:
         return False
     try:
         if stored.sequence:
-            await session.check_not_replaced(stored.sequence, stored.time, session.deadline())
+            await session.reader.check_not_replaced(
+                stored.sequence, stored.time, session.deadline()
+            )
     except Replaced:
         return False
     return True

@@ -296,7 +296,7 @@ class Runnable(ABC):
 
     async def _wait(self, goal: Goal, timeout: float | None) -> None:
         state, waiters = self._bind()
-        timeout = state.session.timeout if timeout is None else timeout
+        timeout = state.session.connection.timeout if timeout is None else timeout
         outcome = await waiters.wait(goal, check_seconds("timeout", timeout, zero=True))
         if outcome is True:
             return

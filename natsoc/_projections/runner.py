@@ -193,7 +193,7 @@ class Runner:
         """Raise if `error` ends the run. An edit that makes the stream unfit is only waited out."""
         if isinstance(error, Stopped | InvalidInput | Unsupported) and not isinstance(error, Unfit):
             raise error
-        if self.state.session.closed or (not self.started.done() and starting.passed):
+        if self.state.session.connection.closed or (not self.started.done() and starting.passed):
             if isinstance(error, NatsocError):
                 raise error
             earlier = self.health.failure
@@ -298,7 +298,9 @@ class Runner:
                 f"{session.stream.name}; {RELOCATE_OR_RESET}"
             )
         if term.leg.until is not None and stored.sequence:  # Its reads begin earlier.
-            await session.check_not_replaced(stored.sequence, stored.time, session.deadline())
+            await session.reader.check_not_replaced(
+                stored.sequence, stored.time, session.deadline()
+            )
         await term.recorder.landmarks.look_up(session)
         if state.definition.could_repeat:
             await state.store.note_run()

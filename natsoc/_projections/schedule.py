@@ -23,7 +23,7 @@ from natsoc._format.checkpoints import (
     Stuck,
     describe_error,
 )
-from natsoc._format.record import Locator, Record, mark_of, stored_size
+from natsoc._format.record import Locator, Record, locator_of, stored_size
 from natsoc._projections import jobs
 from natsoc._projections.jobs import Failure, Item, Job, Rules, Track
 from natsoc._projections.parking import AggregateKey, Parking, Reason
@@ -199,7 +199,7 @@ class Schedule:
         """What to store: now, or together with the effects of the rounds that `job` has done."""
         done = job.items_done() if job and not job.retries else []
         parking = self._parking_after(job, time) if job else self.parking
-        furthest = max(self._furthest, mark_of(done[-1].record)) if done else self._furthest
+        furthest = max(self._furthest, locator_of(done[-1].record)) if done else self._furthest
         position = None
         unfinished = []
         for item in filterfalse(set(done).__contains__, self._unfinished.values()):
@@ -387,7 +387,7 @@ class Schedule:
 
     def _note_finished(self, record: Record) -> None:
         if record.sequence > self._furthest.sequence:
-            self._furthest = mark_of(record)
+            self._furthest = locator_of(record)
             self._newest = record
 
     def _was_finished(self, sequence: int) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from natsoc._errors import HistoryLost
 from natsoc._format.commits import commit_end, stands_alone
-from natsoc._format.record import Locator, Record, mark_of, was_sourced
+from natsoc._format.record import Locator, Record, locator_of, was_sourced
 from natsoc._log.read.commits import Grouper, describe_tear, is_torn
 from natsoc._projections.state import ProjectionState
 from natsoc._projections.stores import Leg
@@ -56,7 +56,9 @@ class CommitSource:
         """
         if self._ahead:  # After a restore, new events could pass for the finished ones.
             deadline = self._session.deadline()
-            await self._session.check_not_replaced(self._ahead.sequence, self._ahead.time, deadline)
+            await self._session.reader.check_not_replaced(
+                self._ahead.sequence, self._ahead.time, deadline
+            )
             self._ahead = None
         records = await self._read()
         self._idle_reads = 0 if records else self._idle_reads + 1
@@ -69,7 +71,7 @@ class CommitSource:
             if not self._grouper.unfinished and stands_alone(record):
                 page.records.append(record)
                 page.befores.append(self._end)
-                self._end = mark_of(record)
+                self._end = locator_of(record)
                 continue
             self._add(page, self._group(record))
             if self._lost:
@@ -112,7 +114,7 @@ class CommitSource:
         for commit in commits:
             page.records.extend(commit)
             page.befores.extend([self._end] * len(commit))
-            self._end = mark_of(commit[-1])
+            self._end = locator_of(commit[-1])
 
     def _has_waited_in_vain(self) -> bool:
         """Whether to stop waiting for the rest of a commit.

@@ -119,7 +119,7 @@ class ProjectionState:
 
     def check_connected(self) -> None:
         """Raise if the log is closed. It is for loops that could go on without ever asking NATS."""
-        if self.session.closed:
+        if self.session.connection.closed:
             raise Unavailable(
                 f"projection {self.name} has ended, as the connection of its log is closed; stop "
                 "it before leaving `log.connect`, and run it again after connecting"

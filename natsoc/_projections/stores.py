@@ -132,7 +132,7 @@ async def _first_unhandled(
     if place.sequence >= up_to:
         return None
     filter = definition.codecs[place.store].layout.every
-    first = await session.next_match(filter, place.sequence, deadline, 0)
+    first = await session.reader.next_match(filter, place.sequence, deadline, 0)
     return first if first and first.sequence <= up_to else None
 
 

@@ -41,7 +41,7 @@ class Waiters:
         self._hint: asyncio.Future[None] | None = None
         self._listening = False
         self._writes = 0
-        state.session.on_close(self.finish_reading)
+        state.session.connection.on_close(self.finish_reading)
 
     def note_write(self, stored: StoredCheckpoint | None) -> None:
         """Take in what this process has just written. Unlike a read, it cannot be out of date."""
@@ -71,13 +71,13 @@ class Waiters:
         If the checkpoint is there but cannot be believed, return the error that says why.
         """
         session = self._state.session
-        deadline = Deadline.after(timeout or session.timeout)
+        deadline = Deadline.after(timeout or session.connection.timeout)
         looks_once = not timeout
         while await self._reaches(goal, deadline, looks_once) or self._shows_here(goal):
             # Even a wait with no time left has to hear from the stream.
             seconds = deadline.remaining
             if looks_once:
-                seconds = min(seconds, session.max_silence)
+                seconds = min(seconds, session.connection.max_silence)
             doubt = await self._find_doubt(goal, max(seconds, session.deadline().margin))
             if doubt is None and self._is_at(goal):
                 return True
@@ -157,7 +157,7 @@ class Waiters:
                         self._listening = True
                 looking_once = list(self._looking_once)
                 try:
-                    await self.read(self._state.session.timeout)
+                    await self.read(self._state.session.connection.timeout)
                     self.read_error = None
                 except Exception as error:
                     self.read_error = error

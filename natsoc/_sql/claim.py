@@ -109,7 +109,9 @@ class Claim:
     async def _answers(self, rival: _Rival, session: Session) -> bool:
         """Whether the rival's worker answers. Asking is quicker than waiting for its next write."""
         try:
-            found = await live.ask_for_checkpoint(session, rival.name, session.max_silence)
+            found = await live.ask_for_checkpoint(
+                session, rival.name, session.connection.max_silence
+            )
         except Unavailable:
             return False
         return found is not None and found.owner == rival.stored.owner

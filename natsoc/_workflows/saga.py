@@ -121,9 +121,9 @@ class _SagaStore(KvStore[UnitOfWork]):
         position = step.position
         with suppress(Replaced):
             if session.stream.origin.owns(position):
-                record = await session.record_at(position.sequence, session.deadline(), 0)
+                record = await session.reader.record_at(position.sequence, session.deadline(), 0)
                 if record is None:  # That is no loss if it aged out, or was deleted.
-                    return await session.check_not_replaced(
+                    return await session.reader.check_not_replaced(
                         position.sequence, 0, session.deadline()
                     )
                 if stored_key_id(record, read_stamp(record)) == step.key:

@@ -120,7 +120,7 @@ async def test_a_burst_far_from_the_server_is_not_cut_into_round_trips(server):
 async def test_a_call_inside_an_admitted_call_is_not_kept_out_by_it(nc):
     async with new_log(timeout=20).connect(nc) as log:
         orders = Shop(log).orders
-        log._session._connection.pace.limit = log._session._connection.pace._floor = 4
+        log._session.connection.pace.limit = log._session.connection.pace._floor = 4
 
         def call(n):
             async def work(unit):

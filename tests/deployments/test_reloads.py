@@ -66,10 +66,10 @@ async def test_an_error_after_which_the_server_keeps_the_connection_costs_no_rec
         new_log().connect(server.url) as log,
     ):
         session = log._connected()
-        await session.subscribe("one.too.many", lambda *_: None)
-        await until(lambda: session._connection.client.refusal)
+        await session.connection.subscribe("one.too.many", lambda *_: None)
+        await until(lambda: session.connection.client.refusal)
         await log.publish("order.1", b"", expect=None)
-        assert session._connection.stats["reconnects"] == 0
+        assert session.connection.stats["reconnects"] == 0
 
 
 async def test_a_borrowed_client_that_the_server_has_closed_gives_the_reason():

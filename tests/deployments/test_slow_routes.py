@@ -44,7 +44,7 @@ async def on_each_node(site, use):
         proxy = await site.proxy(url)
         log = await site.log(proxy.url)
         # This bounds these waits, also on a busy machine.
-        log._session._connection.least_silence = 10
+        log._session.connection.least_silence = 10
         await use(log, proxy, name)
 
     await site.create()

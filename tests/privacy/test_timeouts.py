@@ -19,7 +19,7 @@ LONG = 10 * PATIENCE
 
 def set_timeout(shop, seconds):
     """For the calls that begin from now on."""
-    shop.log._connected()._api.connection.timeout = seconds
+    shop.log._connected().connection.timeout = seconds
 
 
 async def test_a_write_does_not_wait_out_the_timeout_of_another(shop, open_shop, proxy):

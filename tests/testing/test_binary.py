@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from natsoc.testing._binary import find_binary, is_recent
+from natsoc._wire.fitness import is_supported
+from natsoc.testing._binary import find_binary
 from tests.releases import release
 
 WHEEL = Path(sys.prefix, "bin", "nats-server").resolve()
@@ -21,12 +22,14 @@ def set_path(monkeypatch, *binaries):
 
 @pytest.mark.parametrize("version", ["2.12.14", "2.14.4", "2.15.0", "2.16.0-RC.1", "3.0.0"])
 def test_recent_releases(version):
-    assert is_recent(version)
+    assert is_supported(version)
 
 
-@pytest.mark.parametrize("version", ["2.9.25", "2.11.20", "2.12.13", "2.14.0", "2.14.3"])
+@pytest.mark.parametrize(
+    "version", ["2.9.25", "2.11.20", "2.12.13", "2.14.0", "2.14.3", "2.14.4-RC.1"]
+)
 def test_old_releases(version):
-    assert not is_recent(version)
+    assert not is_supported(version)
 
 
 def test_an_argument_comes_before_the_variable_and_that_before_the_path(monkeypatch):

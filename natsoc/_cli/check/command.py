@@ -68,7 +68,9 @@ async def check(
                 findings += await _count_missing(session)
             findings += await _check_end(session)
             findings += await check_buckets(session, bucket or (), stores)
-            findings += await check_syncing(session.stream, monitors or (), session.timeout)
+            findings += await check_syncing(
+                session.stream, monitors or (), session.connection.timeout
+            )
         show_findings(findings)
         fatal = Counter(finding.fatal for finding in findings)
         if deep and is_old_release:

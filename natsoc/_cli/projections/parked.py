@@ -96,7 +96,7 @@ async def skip(
     place = parse_place("POSITION", position)
     async with options.open_stream(stream) as session:
         sequence = session.stream.check_place("POSITION", place)
-        stored = await ask_for_checkpoint(session, name, session.timeout)
+        stored = await ask_for_checkpoint(session, name, session.connection.timeout)
         if stored is None:
             raise Unavailable(
                 f"no worker of projection {name} answers; check the name with "
@@ -107,14 +107,14 @@ async def skip(
                 f"projection {name} has not parked sequence {sequence}, so nothing was skipped; "
                 "`natsoc parked` lists what it has"
             )
-        record = await session.record_at(sequence, session.deadline(), 0)
+        record = await session.reader.record_at(sequence, session.deadline(), 0)
     what = f"sequence {sequence} ({record.subject if record else 'deleted from the stream'})"
     if not yes:
         confirm(f"Projection {name} will never handle {what}. Skip it?", "nothing was skipped")
     async with options.open_stream(stream) as session:
 
         async def is_parked() -> bool:
-            stored = await ask_for_checkpoint(session, name, session.max_silence)
+            stored = await ask_for_checkpoint(session, name, session.connection.max_silence)
             return stored is None or stored.is_parked(sequence)
 
         await skip_parked(session, name, sequence, is_parked)

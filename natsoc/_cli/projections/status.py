@@ -97,7 +97,7 @@ async def _seconds_behind(session: Session, sequence: int, head: int, now: int) 
     """The age of the first message after the checkpoint at `sequence`."""
     if sequence >= head:
         return 0.0
-    following = await session.next_match(">", sequence, session.deadline(), head)
+    following = await session.reader.next_match(">", sequence, session.deadline(), head)
     if following is None:
         return None
     return round(max(0, now - stored_time(following)) / 1e9, 3)

@@ -193,7 +193,7 @@ class _Purge:
         with progress("Deleting", len(chosen)) as reach:
             for count, each in enumerate(chosen, 1):
                 await deletion.check_same_history()
-                await session.purge(each.removal.filter, each.sequence, session.deadline())
+                await session.api.purge(each.removal.filter, each.sequence, session.deadline())
                 reach(count)
 
     async def _drop_snapshots(self, due: Sequence[Aggregate]) -> int:

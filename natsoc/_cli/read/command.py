@@ -192,7 +192,7 @@ async def _suggest_wildcard(session: Session, filter: str) -> None:
         return
     wider = f"{filter}.>"
     with suppress(NatsocError):
-        (_, exact), (_, below) = await session.heads([filter, wider], session.deadline())
+        (_, exact), (_, below) = await session.reader.heads([filter, wider], session.deadline())
         if below and not exact:
             tell(f"nothing matches {filter}; try {shlex.quote(wider)}")
 

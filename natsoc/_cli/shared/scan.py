@@ -112,7 +112,7 @@ class Walk:
         sequences = self.left_over.sequences()
         self.left_over = Ranges()
         while some := list(islice(sequences, _AT_ONCE)):
-            for record in filter(None, await session.records_at(some, session.deadline())):
+            for record in filter(None, await session.reader.records_at(some, session.deadline())):
                 self.left_over.add(record.sequence, record.sequence)
                 if record.sequence in self.gaps.torn:
                     self.torn_left_over.append(record)

@@ -163,7 +163,7 @@ class AggregateHistory:
         """
         if self.head is None or self.head.sequence <= until.sequence:
             return None
-        record = await self.session.record_at(until.sequence, self.deadline, 0)
+        record = await self.session.reader.record_at(until.sequence, self.deadline, 0)
         if not record or not matches(self.filter, record.subject):
             return until
         if version := stored_version(record):
@@ -182,7 +182,7 @@ class AggregateHistory:
         if linked := await self._by_links(known.version - 1, None):
             continues = linked.records and known.is_at(linked.records[0][1])
             return Events(linked.tip, linked.records[1:]) if continues else None
-        last_known = await self.session.record_at(known.sequence, self.deadline, 0)
+        last_known = await self.session.reader.record_at(known.sequence, self.deadline, 0)
         return await self._scan(known) if known.is_at(last_known) else None
 
     async def next_part(self, known: Tip) -> Events | None:
@@ -302,7 +302,7 @@ class AggregateHistory:
         while some:
             cost = min(len(some) * largest, len(some) * small + all_large)
             sequences = [sequence for sequence, _ in some]
-            records = await self.session.fetch(sequences, cost, self.deadline)
+            records = await self.session.reader.fetch(sequences, cost, self.deadline)
             subjects = set(map(_subject, records.values()))
             if not all(matches(self.filter, subject) for subject in subjects):
                 raise BadLinks
@@ -362,7 +362,9 @@ class AggregateHistory:
     async def _is_gap(self, previous: int, record: Record) -> bool:
         """Whether the leader too has nothing between `previous` and `record`."""
         sequence = record.sequence
-        following = await self.session.next_match(self.filter, previous, self.deadline, sequence)
+        following = await self.session.reader.next_match(
+            self.filter, previous, self.deadline, sequence
+        )
         return following is None or following.sequence >= sequence
 
     async def _after_purge(self) -> Events | None:

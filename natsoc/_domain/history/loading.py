@@ -127,7 +127,7 @@ class _Load:
                 view = joined.moved_to(joined.tip, joined.state)
 
         self.lane.loads[self.states] = self
-        self.task = session.start_task(self._read(view), "natsoc load", copy_context())
+        self.task = session.connection.start_task(self._read(view), "natsoc load", copy_context())
         ended = self.task.get_loop().create_future()
         self.task.add_done_callback(lambda task: self._end(ended))
         await ended

@@ -239,4 +239,4 @@ def _without_docstrings(schema: object) -> object:
 
 def _brief(session: Session, deadline: Deadline) -> Deadline:
     """A short deadline for the bucket, which leaves the call time to do without a snapshot."""
-    return Deadline.after(min(session.max_silence, deadline.remaining / 2))
+    return Deadline.after(min(session.connection.max_silence, deadline.remaining / 2))

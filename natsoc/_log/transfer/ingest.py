@@ -113,7 +113,7 @@ class Ingest:
             self._taken = asyncio.get_running_loop().create_future()
             await self._taken
             # Filling the next chunk takes the CPU, so it waits until the server has work to do.
-            await self._session.drained()
+            await self._session.connection.drained()
 
     def _try_add(self, commit: list[Outgoing]) -> bool:
         if not self._chunk.messages:

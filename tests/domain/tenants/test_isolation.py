@@ -320,7 +320,7 @@ async def test_each_tenant_sees_what_it_would_see_alone(urls, replicas, no_retri
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
-def test_so_it_does_whatever_their_names_and_calls(natsoc_url, no_retries):
+def test_tenants_stay_apart_whatever_their_names_and_calls(natsoc_url, no_retries):
     @settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
     @given(st.lists(names, min_size=2, max_size=2, unique=True), st.lists(calls, min_size=60))
     @example(["*", ">"], EVERY_CALL)

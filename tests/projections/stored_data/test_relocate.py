@@ -316,7 +316,7 @@ async def test_the_command_line_resets_once_however_often_it_has_to_ask(bank, ot
             for _ in range(3):
                 await asked.next_msg(PATIENCE)
 
-    asked = await bank.log._connected()._connection.client.subscribe("_natsoc-live.*.reset.view")
+    asked = await bank.log._connected().connection.client.subscribe("_natsoc-live.*.reset.view")
     worker, standby = (
         Projection("view", [each.store], handle, checkpoint=KvCheckpoint(lease=60), clear=clear)
         for each in (bank, other)

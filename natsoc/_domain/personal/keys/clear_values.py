@@ -69,7 +69,7 @@ class ClearValueSearch:
         with suppress(ValueError, Replaced):
             progress = SearchProgress.model_validate_json(entry.data if entry else b"")
             sequence = session.stream.check_position(progress.position)
-            await session.check_not_replaced(sequence, progress.time, session.deadline())
+            await session.reader.check_not_replaced(sequence, progress.time, session.deadline())
             return sequence
         return 0
 

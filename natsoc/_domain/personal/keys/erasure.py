@@ -115,10 +115,10 @@ class Erasure:
 
     async def run(self) -> Position | None:
         session = self.vault.session
-        await session.wait_for_leader(session.deadline())
+        await session.reader.confirm_leader(session.deadline())
         found = list((await self._find()).items())
         if found:
-            await session.wait_for_leader(session.deadline())
+            await session.reader.confirm_leader(session.deadline())
         for start in range(0, len(found), _AT_ONCE):
             some = found[start : start + _AT_ONCE]
             await run_together(self._erase(*aggregate, each) for aggregate, each in some)

@@ -118,11 +118,11 @@ class Keyring(KeyHolder):
         session = vault.session
         if stream := await vault.describe(session.deadline()):
             return stream
-        await session.wait_for_leader(session.deadline())
+        await session.reader.confirm_leader(session.deadline())
         filters = [filter for store in self._stores.values() for filter in store.fields.filters()]
         if not filters:
             return None
-        for _, newest in await session.heads(filters, session.deadline()):
+        for _, newest in await session.reader.heads(filters, session.deadline()):
             if newest and is_encrypted(newest):
                 # The very first key may have been made since the bucket was looked for.
                 if stream := await vault.describe(session.deadline()):

@@ -27,7 +27,7 @@ class Replicas:
         self._wanted = stream.replicas
         self._retry_at = math.inf
         if stream.replicas > 1 and not stream.read_only:
-            self._session.start_task(self._raise(stream), "natsoc replicas")
+            self._session.connection.start_task(self._raise(stream), "natsoc replicas")
 
     async def _raise(self, stream: Stream) -> None:
         bucket = self._bucket
