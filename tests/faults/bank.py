@@ -5,7 +5,11 @@ from zlib import crc32
 
 from natsoc import Event, EventStore, Log, Repository, Snapshots
 
-SUBJECTS = ["account.>", "cell.>", "pair.>", "points.>", "ticket.>", "person.>", "tab.>"]
+SUBJECTS = [
+    *("account.>", "cell.>", "pair.>"),
+    *("points.>", "ticket.>", "person.>", "tab.>"),
+    *("wallet.>", "member.>", "name.>"),
+]
 
 
 class Stamped(Event):
@@ -28,8 +32,8 @@ class Account(NamedTuple):
 
 
 class Overdrawn(Exception):
-    def __init__(self, id: str, state: Account, saw: dict[str, int] | None = None) -> None:
-        self.id = id
+    def __init__(self, group: str, state: Account, saw: dict[str, int] | None = None) -> None:
+        self.group = group
         self.state = state
         self.saw = saw or {}
 

@@ -35,7 +35,7 @@ class Caller:
             else:
                 end = {"outcome": "ok", **await run()}
         except Overdrawn as refusal:
-            view = {"group": f"account.{refusal.id}", **refusal.state._asdict()}
+            view = {"group": refusal.group, **refusal.state._asdict()}
             end = {"outcome": "refused", "view": view, "saw": refusal.saw}
         except OutcomeUnknown as error:
             end = {"outcome": "OutcomeUnknown", "key": error.key, "error": str(error)}

@@ -2,15 +2,16 @@
 
 Each payload names the call that wrote it and what that call had seen, so the rules need only three
 headers of the stored format: `Natsoc-Commit`, `Natsoc-Version` and the guard's filter. `Removed`
-has no payload, and is known by `Natsoc-Removed` and its metadata. Purged events are taken from the
-purges' files, so every rule holds for them too.
+has no payload, and is known by `Natsoc-Removed` and its metadata. A claim of a unique value names
+its call in its metadata too. Purged events are taken from the purges' files, so every rule holds
+for them as well.
 """
 
 import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from tests.faults import office_rules, removal_rules
+from tests.faults import office_rules, removal_rules, tenant_rules
 from tests.faults.history import Call, History
 from tests.faults.removal_rules import SAYS_REMOVED
 
@@ -20,8 +21,10 @@ SLACK = 0.5
 """Seconds by which a call may pass its timeout."""
 STEPS = {"connect": 5, "erase": 6}
 """Each step of these calls has the whole timeout."""
-_STORES = ("account", "points", "ticket", "person", "tab")
-_DECLINED = ("refused", "no-op", "Conflict", "WrongVersion")
+_STORES = ("account", "points", "ticket", "person", "tab", "wallet", "member", "name")
+_WITNESS = "name.secret"
+"""The one aggregate whose guard is its subject, and no filter."""
+_DECLINED = ("refused", "no-op", "Conflict", "WrongVersion", "Taken")
 _FAILED = ("Unavailable", "Rejected", "InvalidInput", "Unsupported")
 _STORED_NOTHING = (*_DECLINED, *SAYS_REMOVED, *_FAILED)
 _EXPECTED = ("ok", *_DECLINED, *SAYS_REMOVED, "cancelled", "open", "OutcomeUnknown", "Unavailable")
@@ -108,6 +111,10 @@ def a_repeat_settles(history: History) -> Found:
                 rested_on = view and first.body.get("saw", {}).get(view["group"], 0)
                 if view and stored.outcome != "ok" and rested_on > view["count"]:
                     continue
+                # The same, where the refusal does not say which version it saw.
+                may_be_on_its_way = history.acknowledged_at(first.sequence) > call.start["at"]
+                if call.outcome == "Taken" and may_be_on_its_way:
+                    continue
             yield f"the repeat {call} hides that {id} is stored"
 
 
@@ -134,7 +141,7 @@ def versions_count_up(history: History) -> Found:
 def every_commit_is_guarded(history: History) -> Found:
     """Also in a chain: a cluster stops refusing rivals once the last such guard is stored."""
     for call, messages in history.commits.items():
-        for name in {m.group for m in messages if m.group.startswith(_STORES)}:
+        for name in {m.group for m in messages if m.group.startswith(_STORES)} - {_WITNESS}:
             last = max(message.sequence for message in messages if message.group == name)
             carriers = [history.raw[m.sequence] for m in messages if m.sequence >= last]
             if f"{name}.>" not in [message["guard"] for message in carriers]:
@@ -314,6 +321,7 @@ RULES = [
     the_read_model_equals_a_replay,
     *office_rules.RULES,
     *removal_rules.RULES,
+    *tenant_rules.RULES,
     calls_end_in_time,
     only_natsoc_errors_escape,
     work_resumes,

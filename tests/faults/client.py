@@ -27,14 +27,19 @@ from tests.faults.reads import READS
 from tests.faults.settings import STREAM, Settings
 from tests.faults.writes import (
     MIX,
+    NAME_MIX,
     OFFICE_WRITES,
     TAB_MIX,
+    TENANTS,
+    WALLET_MIX,
     WRITES,
     pick,
     pick_hot,
+    pick_name,
     pick_owner,
     pick_person,
     pick_tab,
+    pick_wallet,
     plan,
 )
 
@@ -46,6 +51,7 @@ _SETTLED = (
     "refused",
     "Conflict",
     "WrongVersion",
+    "Taken",
     "AggregateRemoved",
     "removed already",
 )
@@ -66,8 +72,8 @@ class Client:
             from tests.faults.office import Office
 
             self.bank = Office(log, self.journal, self.caller.new_id)
-            if "tabs" in self.office:
-                self.bank.open_tabs()
+            if not settings.released:
+                self.bank.open_unreleased_parts()
             self.workers = {n: w for n, w in self.bank.workers.items() if n in self.office}
         else:
             self.bank, self.workers = Bank(log), {}
@@ -112,6 +118,10 @@ class Client:
                     workers.create_task(self.read_notes(self.random("notes")))
                 if "tabs" in self.office:
                     workers.create_task(self.read_tabs(self.random("tabs")))
+                if "tenants" in self.office:
+                    workers.create_task(self.read_wallets(self.random("wallets")))
+                if "unique" in self.office:
+                    workers.create_task(self.look_up_names(self.random("names")))
                 await finish
                 self.working = False
             print("quiet", flush=True)
@@ -147,6 +157,10 @@ class Client:
         mix = MIX | {kind: 10 for kind, part in OFFICE_WRITES.items() if part in self.office}
         if "tabs" in self.office:
             mix |= TAB_MIX
+        if "tenants" in self.office:
+            mix |= WALLET_MIX
+        if "unique" in self.office:
+            mix |= NAME_MIX
         mix = {kind: mix[kind] for kind in self.settings.writes or mix}
         while self.working:
             (kind,) = random.choices(list(mix), list(mix.values()))
@@ -161,19 +175,31 @@ class Client:
             except (Unavailable, Unsupported):
                 await asyncio.sleep(0.01)
                 continue
-            op = self.caller.new_id()
-            key = f"key-{op}" if random.random() < 0.4 else None
-            first = self.attempt(random, op, op, kind, spec, key)
-            if key and random.random() < 0.1:  # as from a user who clicks twice
-                again = self.attempt(random, self.caller.new_id(), op, kind, spec, key)
-                end, _ = await asyncio.gather(first, again)
+            key = f"key-{self.caller.new_id()}" if random.random() < 0.4 else None
+            if kind in WALLET_MIX:
+                await self.carry_out_in_every_tenant(random, kind, spec, key)
             else:
-                end = await first
-            key = end.get("key", key)
-            # A few open outcomes are left so, and a few acknowledged writes are repeated anyway.
-            chance = 0.9 if end["outcome"] in _OPEN else 0.05 if end["outcome"] == "ok" else 0
-            if key and random.random() < chance:
-                await self.settle(random, op, kind, spec, key)
+                await self.carry_out(random, kind, spec, key)
+
+    async def carry_out_in_every_tenant(self, random, kind: str, spec: dict, key) -> None:
+        """With the same ids and key. The last meets the others' key stored, and they race."""
+        *racing, last = [spec | {"tenant": each} for each in random.sample(TENANTS, len(TENANTS))]
+        await asyncio.gather(*(self.carry_out(random, kind, each, key) for each in racing))
+        await self.carry_out(random, kind, last, key)
+
+    async def carry_out(self, random, kind: str, spec: dict, key) -> None:
+        op = self.caller.new_id()
+        first = self.attempt(random, op, op, kind, spec, key)
+        if key and random.random() < 0.1:  # as from a user who clicks twice
+            again = self.attempt(random, self.caller.new_id(), op, kind, spec, key)
+            end, _ = await asyncio.gather(first, again)
+        else:
+            end = await first
+        key = end.get("key", key)
+        # A few open outcomes are left so, and a few acknowledged writes are repeated anyway.
+        chance = 0.9 if end["outcome"] in _OPEN else 0.05 if end["outcome"] == "ok" else 0
+        if key and random.random() < chance:
+            await self.settle(random, op, kind, spec, key)
 
     async def attempt(self, random, id: str, op: str, kind: str, spec: dict, key) -> dict:
         run = partial(WRITES[kind], self.bank, {"op": op, "call": id}, key, **spec)
@@ -251,6 +277,23 @@ class Client:
                 self.caller.new_id(), run, random, kind=kind, tab=tab, at_least=floor
             )
             await asyncio.sleep(random.uniform(0, 0.1))
+
+    async def read_wallets(self, random: Random) -> None:
+        reads = {"load wallet": self.bank.wallets.load, "read wallet": self.bank.wallets.read}
+        while self.working:
+            kind = random.choice(list(reads))
+            at_least = self.heard() if random.random() < 0.5 else None
+            run = partial(reads[kind], random.choice(TENANTS), pick_wallet(random), at_least)
+            floor = at_least.sequence if at_least else 0
+            await self.caller.call(self.caller.new_id(), run, random, kind=kind, at_least=floor)
+            await asyncio.sleep(random.uniform(0, 0.2))
+
+    async def look_up_names(self, random: Random) -> None:
+        while self.working:
+            name = pick_name(random)
+            run = partial(self.bank.members.look_up, name)
+            await self.caller.call(self.caller.new_id(), run, random, kind="look up", name=name)
+            await asyncio.sleep(random.uniform(0, 0.2))
 
     def heard(self) -> Position | None:
         """The newest position that any client has passed on, as a token."""

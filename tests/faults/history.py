@@ -2,7 +2,7 @@
 
 import json
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
@@ -78,7 +78,8 @@ class Group:
 
 def group_of(subject: str) -> str:
     """For a filter too: the workload's filters each match one whole group."""
-    return ".".join(subject.split(".")[:2])
+    has_tenant = subject.startswith(("wallet.", "member."))
+    return ".".join(subject.split(".")[: 3 if has_tenant else 2])
 
 
 class History:
@@ -131,6 +132,11 @@ class History:
         """When a client was first told of that sequence, or of a later one."""
         index = bisect_right(self._acked, sequence - 1)
         return self._ack_times[index] if index < len(self._acked) else math.inf
+
+    def acknowledged_by(self, time: float) -> int:
+        """The newest position that a client had been told of before that time."""
+        count = bisect_left(self._ack_times, time)
+        return self._acked[count - 1] if count else 0
 
     def purged_from(self, sequence: int) -> float:
         """The earliest time at which that message can have been deleted."""
@@ -214,6 +220,9 @@ def _stored(message: dict) -> Stored:
     body, group = json.loads(data), group_of(subject)
     if subject.endswith(".Erased"):  # natsoc's own event names no call.
         body |= {"call": message["commit"].split()[0], "by": "erase", "part": 1, "of": 1}
+    if subject.startswith(("member.", "name.")):  # Only `Unique` knows the size of such a commit.
+        _, part, of = message["commit"].split()
+        body |= json.loads(message["metadata"]) | {"part": int(part), "of": int(of)}
     is_removal = message.get("is_removal", False)
     if is_removal:
         body = json.loads(message["metadata"])

@@ -76,7 +76,7 @@ def evolve_notes(notes: str, event: Noted | Erased) -> str:
 class Office(Bank):
     def __init__(self, log: Log, journal: Journal, new_id: Callable[[], str]) -> None:
         super().__init__(log)
-        self.tabs = None
+        self.tabs = self.wallets = self.members = None
         self.steps = 0
         """Calls of the workers' functions, which show that a backlog is shrinking."""
         self._journal, self._new_id, self._failures = journal, new_id, Counter()
@@ -104,11 +104,17 @@ class Office(Bank):
             ),
         }
 
-    def open_tabs(self) -> None:
-        from tests.faults.tabs import Tabs  # A released natsoc lacks what that module imports.
+    def open_unreleased_parts(self) -> None:
+        """A released natsoc lacks what these modules import."""
+        from tests.faults.members import Members
+        from tests.faults.tabs import Tabs
+        from tests.faults.wallets import Wallets
 
         self.tabs = Tabs(self, self._journal)
+        self.wallets = Wallets(self, self._journal)
+        self.members = Members(self.log)
         self.workers["tabs"] = self.tabs.projection
+        self.workers["tenants"] = self.wallets.projection
 
     async def _send(self, event: Recorded[Moved], _: None) -> None:
         """Some mails are slow, and some fail in each process until they have been parked."""

@@ -260,6 +260,24 @@ def short_file() -> None:
     patch.object(ExportWriter, "add", skip_first_events).start()
 
 
+def shared_keys() -> None:
+    """The key of a unit of work is the same in every tenant."""
+    from natsoc._domain import unit
+
+    unit_scope = unit.unit_scope
+    patch.object(unit, "unit_scope", lambda _: unit_scope(None)).start()
+
+
+def namesake_owner() -> None:
+    """A claim takes the owner of the same id in another tenant for its own."""
+    from natsoc import Owner
+
+    def has_same_id(self, other):
+        return other is not None and self.id == other.id
+
+    patch.object(Owner, "__eq__", has_same_id).start()
+
+
 PLANTS = {
     plant.__name__: plant
     for plant in (
@@ -268,6 +286,7 @@ PLANTS = {
         *(trusted_turn, endless_patience),
         *(nothing_held_back, forgetful_saga, trusted_index, kept_keys),
         *(reopened_aggregate, unrecorded_purge, short_file),
+        *(shared_keys, namesake_owner),
     )
 }
 

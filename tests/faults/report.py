@@ -35,6 +35,11 @@ def figures(history: History) -> str:
     longest = max((call.seconds for call in single), default=0)
     start, end = evidence.run[0], evidence.run[-1]
 
+    in_tenants = [call for call in writes if "tenant" in call.start["spec"]]
+    stored_in_tenants = [call.start for call in in_tenants if call.start["id"] in commits]
+    keys = Counter(start["key"] for start in stored_in_tenants if start["key"])
+    told_owners = (call for call in history.calls if "owner" in call.end)
+
     def fate(outcome: str) -> str:
         ids = (call.start["id"] for call in writes if call.outcome == outcome)
         return _tally("stored" if id in commits else "absent" for id in ids)
@@ -65,6 +70,15 @@ def figures(history: History) -> str:
         "removals": _tally(kinds.get(m.body["call"]) for m in history.messages if m.is_removal),
         "purges": _tally(map(_end_of, history.purges)),
         "purged events": f"{len(history.purged):,}",
+        "in tenants": _tally(start["spec"]["tenant"] for start in stored_in_tenants),
+        "shared keys": f"{sum(n > 1 for n in keys.values()):,}, each stored in several tenants",
+        "audited": f"{len(history.lines('audited')):,}",
+        "unique values": _tally(
+            event.subject.rpartition(".")[2]
+            for event in history.messages_of("name")
+            if event.group.startswith("name.v")
+        ),
+        "owners checked": _tally(call.start["kind"] for call in told_owners),
         "longest call": f"{longest:.2f} s, with a timeout of {evidence.settings['timeout']:g} s",
     }
     return "\n".join(f"{name:<17}{value}" for name, value in rows.items())

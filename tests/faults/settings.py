@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 STREAM = "BANK"
-OFFICE = ("mails", "saga", "timer", "erasure", "tabs")
+OFFICE = ("mails", "saga", "timer", "erasure", "tabs", "tenants", "unique")
+_UNRELEASED = ("tabs", "tenants", "unique")
+"""The release has no removal, tenants or unique values, and its projections stop at any gap."""
+SECRET = b"the secret of the unique names"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,6 @@ class Settings:
     plant: str | None = None
 
     def __post_init__(self) -> None:
-        if self.released:  # The release knows no removal, and its projections stop at any gap.
-            office = tuple(part for part in self.office if part != "tabs")
+        if self.released:
+            office = tuple(part for part in self.office if part not in _UNRELEASED)
             object.__setattr__(self, "office", office)

@@ -8,7 +8,7 @@ from zlib import crc32
 
 import pytest
 
-from tests.faults import office_rules, removal_rules
+from tests.faults import office_rules, removal_rules, tenant_rules
 from tests.faults.checker import RULES, check
 from tests.faults.evidence import Evidence
 from tests.faults.history import History
@@ -229,8 +229,112 @@ class Tabs(Sound):
         return [self.line(self.writer, "fed", sequence=n, digest=self.digest(n)) for n in sequences]
 
 
+class Tenants(Sound):
+    """After those, two tenants write to wallet w, and the members m of both contest the name n."""
+
+    def __init__(self):
+        super().__init__()
+        self.stream += [
+            message(6, "wallet.acme.w.Moved", "adjust", 1, 1, "1", saw={"wallet.acme.w": 0}),
+            message(7, "wallet.zeta.w.Moved", "lend", 1, 2, "1", saw={"wallet.zeta.w": 0}),
+            message(8, "wallet.acme.w.Moved", "lend", 2, 2, "2"),
+        ]
+        self.write("adjust", {"tenant": "acme", "id": "w"}, "ok", position=6, duplicate=False)
+        loan = {"tenant": "zeta", "id": "w", "to_tenant": "acme", "to_id": "w"}
+        self.write("lend", loan, "ok", position=8, duplicate=False)
+        self.audits = [
+            self.line(self.writer, "audited", sequence=n, group=f"wallet.{tenant}.w", ran_in=tenant)
+            for n, tenant in {6: "acme", 7: "zeta", 8: "acme"}.items()
+        ]
+        self.line(self.writer, "drained", worker="tenants")
+        self.look_up("before", None)
+        self.rename("claim", "acme", ["n"], "Claimed")
+        self.refuse("rival", "zeta", owner="acme")
+        self.rename("swap", "acme", ["n"], "Released", "Claimed")
+        self.look_up("meanwhile", "acme")
+        self.rename("release", "acme", [], "Released")
+        self.rename("reclaim", "zeta", ["n"], "Claimed")
+        self.look_up("after", "zeta")
+
+    def rename(self, call, tenant, names, *changes):
+        """One commit: the member's event, and those of the name."""
+        events = [(f"member.{tenant}.m", "Named", {"names": names})]
+        for change in changes:
+            body = {"tenant": tenant, "owner": "m"} if change == "Claimed" else {}
+            events.append((tenant_rules.group_of_name("n"), change, body))
+        for part, (group, type, body) in enumerate(events, 1):
+            version = 1 + sum(each["subject"].startswith(f"{group}.") for each in self.stream)
+            place = len(self.stream) + 1, f"{group}.{type}", call, part, len(events), str(version)
+            own = {"data": json.dumps(body), "metadata": json.dumps({"call": call})}
+            self.stream.append(message(*place) | own)
+        spec = {"tenant": tenant, "id": "m", "name": "n"}
+        self.write(call, spec, "ok", position=len(self.stream), duplicate=False)
+
+    def refuse(self, id, tenant, owner, op=None):
+        spec = {"tenant": tenant, "id": "m", "name": "n"}
+        self.write(id, spec, "Taken", op, owner={"tenant": owner, "id": "m"})
+
+    def look_up(self, id, tenant):
+        self.add(self.reader, id, {"kind": "look up", "name": "n"}, outcome="ok")
+        self.tell(id, tenant)
+
+    def tell(self, id, tenant):
+        self.ends[id]["owner"] = tenant and {"tenant": tenant, "id": "m"}
+
+    def take_for_a_repeat(self, position):
+        self.write("twin", {"tenant": "bolt", "id": "w"}, "ok", position=position, duplicate=True)
+
+    def repeat_the_release(self, is_acknowledged):
+        """The first call's process is killed, and the repeat meets the state from before it."""
+        self.ends["release"].update(outcome="open", position=None)
+        self.refuse("again", "zeta", owner="acme", op="release")
+        if not is_acknowledged:
+            for line in self.calls["again"], self.ends["again"]:
+                line["at"] = self.calls["reclaim"]["at"]
+        self.reader += [self.writer.pop(-2), self.writer.pop()]
+
+
 NOON = "2030-01-01T12:00:00Z"
 DOCTORED = {
+    "tenants_are_kept_apart": {
+        "a write goes to another tenant": lambda h: h.calls["adjust"]["spec"].update(tenant="bolt"),
+        "a unit stays in its first tenant": lambda h: h.stream[7].update(
+            subject="wallet.zeta.w.Moved"
+        ),
+        "a member of another tenant": lambda h: h.calls["claim"]["spec"].update(tenant="bolt"),
+        "a command's key is another tenant's": lambda h: h.take_for_a_repeat(6),
+        "a unit's key is another tenant's": lambda h: h.take_for_a_repeat(8),
+    },
+    "each_event_is_handled_in_its_tenant": {
+        "the event names another": lambda h: h.audits[2].update(group="wallet.zeta.w"),
+        "the handler runs in another": lambda h: h.audits[2].update(ran_in="zeta"),
+        "the handler runs in none": lambda h: h.audits[0].update(ran_in=None),
+        "another store's event": lambda h: h.audits[0].update(sequence=1),
+        "lost": lambda h: h.writer.remove(h.audits[1]),
+    },
+    "a_value_has_one_owner": {
+        "a taken value is claimed": lambda h: h.rename("theft", "bolt", [], "Claimed"),
+        "a claim returns, and stores nothing": lambda h: h.rename("theft", "bolt", ["n"]),
+    },
+    "claims_agree_with_their_owners": {
+        "a release without its owner's event": lambda h: h.rename("x", "zeta", ["n"], "Released"),
+        "an owner's event without its release": lambda h: h.rename("x", "zeta", []),
+        "an owner's event without its claim": lambda h: h.rename("x", "bolt", ["other"]),
+        "another's value is released": lambda h: h.rename("x", "bolt", [], "Released"),
+        "the claim is another tenant's": lambda h: h.edit(10, tenant="bolt"),
+    },
+    "a_named_owner_held_the_value": {
+        "one who never did": lambda h: h.isolate().tell("rival", "bolt"),
+        "a former owner": lambda h: h.tell("after", "acme"),
+        "a later owner": lambda h: h.isolate().tell("before", "acme"),
+        "a taken value looks free": lambda h: h.tell("after", None),
+        "before its own write": lambda h: h.isolate().refuse("late", "bolt", owner="acme"),
+        "the middle of a swap": lambda h: (
+            h.calls["meanwhile"].update(at=h.calls["swap"]["at"]),
+            h.tell("meanwhile", None),
+        ),
+        "the claimant itself": lambda h: h.refuse("late", "zeta", owner="zeta"),
+    },
     "removal_is_final": {
         "an event follows": lambda h: h.stream.append(
             message(11, "tab.t.Moved", "lost", 1, 1, "4")
@@ -449,6 +553,29 @@ ALLOWED_OF_TABS = {
     "an event is tallied again": lambda h: h.line(h.writer, "tallied", sequence=6),
     "a follower comes after the purge": lambda h: h.follow_tabs(8, 9),
 }
+ALLOWED_OF_TENANTS = {
+    "nothing is changed": lambda h: None,
+    "an event is audited again": lambda h: h.writer.append(h.audits[0]),
+    "a look-up is stale in a partition": lambda h: h.isolate().tell("after", "acme"),
+    "a look-up sees a claim that began meanwhile": lambda h: (
+        h.ends["before"].update(at=h.calls["claim"]["at"]),
+        h.tell("before", "acme"),
+    ),
+    "a repeat is refused while the first call is on its way": lambda h: h.repeat_the_release(False),
+}
+DOCTORED_IN_A_TENANT = {
+    "no_update_is_lost": lambda h: h.edit(7, saw={"wallet.acme.w": 0}),
+    "nothing_is_stored_twice": lambda h: h.calls["reclaim"].update(op="claim"),
+    "acknowledged_means_stored": lambda h: h.take_for_a_repeat(6),
+    "refused_means_absent": lambda h: h.ends["claim"].update(outcome="Taken"),
+    "a_repeat_settles": lambda h: h.repeat_the_release(True),
+    "commits_are_whole": lambda h: h.stream.pop(),
+    "versions_count_up": lambda h: h.stream[6].update(version="2"),
+    "every_commit_is_guarded": lambda h: h.stream[9].update(guard=None),
+    "reads_are_prefixes": lambda h: h.ends["load"].update(
+        view={"group": "wallet.zeta.w", "count": 1, "digest": crc32(b"adjust/1")}
+    ),
+}
 DOCTORED_AROUND_A_PURGE = {
     "replicas_agree": lambda h: setattr(h, "replica", h.stream),
     "commits_are_whole": lambda h: h.files["f"][1].update(commit="another 1 2"),
@@ -463,6 +590,8 @@ DOCTORED_AROUND_A_PURGE = {
 def sound_history_for(rule):
     if rule in {each.__name__ for each in office_rules.RULES}:
         return Office()
+    if rule in {each.__name__ for each in tenant_rules.RULES}:
+        return Tenants()
     return Tabs() if rule in {each.__name__ for each in removal_rules.RULES} else Sound()
 
 
@@ -491,6 +620,20 @@ def test_what_removal_and_purge_allow_is_no_violation(case):
 def test_the_other_rules_hold_for_purged_events_too(rule):
     history = Tabs()
     DOCTORED_AROUND_A_PURGE[rule](history)
+    assert rule in history.check()
+
+
+@pytest.mark.parametrize("case", ALLOWED_OF_TENANTS)
+def test_what_tenants_and_unique_values_allow_is_no_violation(case):
+    history = Tenants()
+    ALLOWED_OF_TENANTS[case](history)
+    assert history.check() == {}
+
+
+@pytest.mark.parametrize("rule", DOCTORED_IN_A_TENANT)
+def test_the_other_rules_hold_in_each_tenant_too(rule):
+    history = Tenants()
+    DOCTORED_IN_A_TENANT[rule](history)
     assert rule in history.check()
 
 

@@ -6,7 +6,7 @@ from time import monotonic
 import pytest
 
 from tests import changes
-from tests.faults import copies, evidence, office_rules, removal_rules, soak
+from tests.faults import copies, evidence, office_rules, removal_rules, soak, tenant_rules
 from tests.faults.checker import check
 from tests.faults.harness import Stuck
 from tests.faults.history import History
@@ -210,6 +210,19 @@ async def test_a_bug_in_the_back_office_is_caught(run, plant, part, write, rule)
     settings = planted(plant, writes=(write,), office=(part,))
     history = await run(settings, lambda world: until_history(world, getattr(office_rules, rule)))
     assert set(check(history)) == {rule}
+
+
+@pytest.mark.parametrize(
+    ("plant", "part", "write", "rule"),
+    [
+        ("shared_keys", "tenants", "lend", "tenants_are_kept_apart"),
+        ("namesake_owner", "unique", "claim", "a_value_has_one_owner"),
+    ],
+)
+async def test_a_bug_that_mixes_up_tenants_is_caught(run, plant, part, write, rule):
+    settings = planted(plant, writes=(write,), office=(part,))
+    history = await run(settings, lambda world: until_history(world, getattr(tenant_rules, rule)))
+    assert rule in check(history)
 
 
 async def test_a_saga_that_repeats_its_steps_in_a_new_process_is_caught(run):

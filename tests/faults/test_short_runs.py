@@ -11,7 +11,7 @@ from tests.faults.nemesis import CHANGES, CLIENT_FAULTS, storm
 from tests.faults.purges import Purger
 from tests.faults.report import figures, verdict
 from tests.faults.settings import Settings
-from tests.faults.writes import MIX, OFFICE_WRITES, TAB_MIX
+from tests.faults.writes import MIX, NAME_MIX, OFFICE_WRITES, TAB_MIX, WALLET_MIX
 
 SEED = int(os.environ.get("FAULTS_SEED", 1))
 CLUSTER = [
@@ -26,10 +26,10 @@ CLUSTER = [
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 
-def has_met_every_case_of_removal(folder):
-    """Each kind of write on tabs is stored, and a command has met a removal."""
-    due = {(kind, "ok") for kind in TAB_MIX}
-    due.add(("charge", "AggregateRemoved"))
+def has_met_every_rare_case(folder):
+    """Each rare kind of write is stored, a command has met a removal, and a claim an owner."""
+    due = {(kind, "ok") for kind in TAB_MIX | WALLET_MIX | NAME_MIX}
+    due |= {("charge", "AggregateRemoved"), ("claim", "Taken")}
     for lines in map(read_lines, folder.glob("client-*.jsonl")):
         kinds = {line["id"]: line["kind"] for line in lines if line["type"] == "call"}
         ends = (line for line in lines if line["type"] == "end")
@@ -50,7 +50,7 @@ async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
     async def schedule(world):
         await storm(world, longest=1, calm=60, servers=faults)
         async with asyncio.timeout(120):
-            while not has_met_every_case_of_removal(folder):
+            while not has_met_every_rare_case(folder):
                 await world.progress(50)
 
     settings = Settings(seed=SEED, replicas=replicas, clients=max(2, replicas), width=8)
@@ -60,13 +60,15 @@ async def test_every_rule_holds_under_faults(run, folder, replicas, faults):
     assert not violations, f"{figures(history)}\n{verdict(history, violations, folder)}"
     assert {fault["name"] for fault in history.faults} == {*faults, *CLIENT_FAULTS}
     stored = {call.start["kind"] for call in history.calls if call.start["id"] in history.commits}
-    assert stored == {*MIX, *OFFICE_WRITES, *TAB_MIX}
+    assert stored == {*MIX, *OFFICE_WRITES, *TAB_MIX, *WALLET_MIX, *NAME_MIX}
     assert {m.body.get("by") for m in history.messages} == {None, "saga", "timer", "erase"}
     assert history.lines("mailed")
     assert history.chained and views(history) and history.evidence.applied
     assert any(call.outcome == "AggregateRemoved" for call in history.calls)
     assert any(purge["status"] == 0 and purge["events"] for purge in history.purges)
     assert history.purged and history.has_drained("tabs")
+    assert history.lines("audited") and history.has_drained("tenants")
+    assert any(call.start["kind"] == "look up" and call.end.get("owner") for call in history.calls)
 
 
 async def test_a_purge_whose_file_is_finished_goes_on_with_another(run, folder):

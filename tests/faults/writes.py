@@ -20,6 +20,11 @@ OFFICE_WRITES = {"ticket": "timer", "note": "erasure"}
 """Further kinds, each with the part of the back office that it is for."""
 TAB_MIX = {"charge": 12, "pay": 5, "remove": 2, "close": 2}
 """Further kinds, if the back office has tabs. The last two remove one."""
+WALLET_MIX = {"adjust": 2, "lend": 2}
+"""Further kinds, with "tenants". Each is made in every tenant, so it counts three times."""
+NAME_MIX = {"claim": 4, "release": 3, "swap": 3}
+"""Further kinds, with "unique"."""
+TENANTS = ["acme", "bolt", "zeta"]
 _GENERATION_SECONDS = 5
 
 
@@ -49,6 +54,20 @@ def pick_tab(random: Random) -> str:
     """One of the last seconds, which all clients race for; or an old one, which may be purged."""
     age = random.uniform(0, 2 if random.random() < 0.9 else 30)
     return f"{int(monotonic() - age)}-{random.randrange(6)}"
+
+
+def pick_wallet(random: Random) -> str:
+    return pick(random, 8)
+
+
+def pick_name(random: Random) -> str:
+    return f"{int(monotonic() / _GENERATION_SECONDS - random.random())}-{random.randrange(8)}"
+
+
+def pick_member(random: Random, name: str) -> dict:
+    """One of those who contest that name. All tenants have the same ids."""
+    generation = name.partition("-")[0]
+    return {"tenant": random.choice(TENANTS), "id": f"{generation}-{random.randrange(3)}"}
 
 
 async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
@@ -83,6 +102,20 @@ async def plan(bank: Bank, random: Random, kind: str, ids: list[str]) -> dict:
             if random.random() < 0.5:
                 return {"tab": tab, "version": None}
             return {"tab": tab, "version": (await bank.tabs.store.read(tab, last=1)).version}
+        case "adjust":
+            return {"id": pick_wallet(random), "amount": random.choice([1, 1, -1]) * amounts[0]}
+        case "lend":
+            id, to_id = pick_wallet(random), pick_wallet(random)
+            to_id = "other" if to_id == id else to_id
+            to_tenant = random.choice(TENANTS)
+            return {"id": id, "to_tenant": to_tenant, "to_id": to_id, "amount": amounts[0]}
+        case "claim" | "swap":
+            name = pick_name(random)
+            return {"name": name, **pick_member(random, name)}
+        case "release":
+            name = pick_name(random)
+            owner = (await bank.members.look_up(name))["owner"] if random.random() < 0.8 else None
+            return {"name": name, **(owner or pick_member(random, name))}
         case "publish":
             subjects, filters = random.choice(
                 [
@@ -128,7 +161,7 @@ async def transfer(bank: Bank, stamp: dict, key, source, target, witness, amount
         }
         saw = {f"account.{id}": state.count for id, state in states.items()}
         if states[source].balance < amount:
-            raise Overdrawn(source, states[source], saw)
+            raise Overdrawn(f"account.{source}", states[source], saw)
         debit, credit = _events(stamp, [-amount, amount], saw)
         await unit.execute(bank.accounts, source, lambda _: debit)
         await unit.execute(bank.accounts, target, lambda _: credit)
@@ -141,7 +174,7 @@ async def command(bank: Bank, stamp: dict, key, id, amounts, below=None) -> dict
         if below is not None and state.balance >= below:
             return []
         if state.balance + sum(amounts) < 0:
-            raise Overdrawn(id, state)
+            raise Overdrawn(f"account.{id}", state)
         return _events(stamp, amounts, {f"account.{id}": state.count})
 
     result = await bank.accounts.execute(id, decide, key=key)
@@ -188,4 +221,9 @@ WRITES = {
     "pay": lambda office, *call, **spec: office.tabs.pay(*call, **spec),
     "remove": lambda office, *call, **spec: office.tabs.remove(*call, **spec),
     "close": lambda office, *call, **spec: office.tabs.close(*call, **spec),
+    "adjust": lambda office, *call, **spec: office.wallets.adjust(*call, **spec),
+    "lend": lambda office, *call, **spec: office.wallets.lend(*call, **spec),
+    "claim": lambda office, *call, **spec: office.members.claim(*call, **spec),
+    "release": lambda office, *call, **spec: office.members.release(*call, **spec),
+    "swap": lambda office, *call, **spec: office.members.swap(*call, **spec),
 }
