@@ -8,8 +8,10 @@ for them as well.
 """
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import zip_longest
+from itertools import islice, zip_longest
+from operator import attrgetter
 
 from tests.faults import office_rules, removal_rules, tenant_rules
 from tests.faults.history import Call, History
@@ -206,10 +208,11 @@ def a_refused_unit_saw_one_moment(history: History) -> Found:
         spans = [history.groups[name].sequences[n : n + 2] for name, n in call.end["saw"].items()]
         if not all(spans):
             yield f"{call} saw {call.end['saw']}, which was never stored"
-        elif not history.met_isolation(call):
-            newest = max(span[0] for span in spans)
-            if any(following < newest for _, *rest in spans for following in rest):
-                yield f"{call} saw {call.end['saw']}, which never held together"
+            continue
+        newest = max(span[0] for span in spans)
+        is_mixed = any(following < newest for _, *rest in spans for following in rest)
+        if is_mixed and not history.met_isolation(call):
+            yield f"{call} saw {call.end['saw']}, which never held together"
 
 
 def reads_are_fresh(history: History) -> Found:
@@ -228,10 +231,11 @@ def followers_see_each_message_once(history: History) -> Found:
         for follow in (line for line in lines if line["type"] == "follow"):
             pattern = re.escape(follow["filter"]).replace(r"\*", "[^.]+").replace(">", ".+")
             matches = re.compile(pattern).fullmatch
+            first = bisect_right(history.messages, follow["after"], key=attrgetter("sequence"))
             due = (
                 (message.sequence, message.digest)
-                for message in history.messages
-                if message.sequence > follow["after"] and matches(message.subject)
+                for message in islice(history.messages, first, None)
+                if matches(message.subject)
             )
             for line in (line for line in lines if line["type"] == "fed"):
                 got = line["sequence"], line["digest"]

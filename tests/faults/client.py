@@ -6,6 +6,7 @@ and ends. It answers the first two with a line too.
 """
 
 import asyncio
+import gc
 import json
 import logging
 import os
@@ -36,6 +37,7 @@ from tests.faults.writes import (
     pick,
     pick_hot,
     pick_name,
+    pick_own,
     pick_owner,
     pick_person,
     pick_tab,
@@ -91,7 +93,7 @@ class Client:
         protocol = partial(asyncio.StreamReaderProtocol, orders)
         await asyncio.get_running_loop().connect_read_pipe(protocol, sys.stdin)
         async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
-            chores = [tasks.create_task(self.journal.keep_time())]
+            chores = [tasks.create_task(self.journal.keep_time()), tasks.create_task(sweep())]
             connecting = tasks.create_task(self.connect(stack))
             finish = tasks.create_task(next_order(orders))
             await connecting
@@ -153,7 +155,7 @@ class Client:
             await asyncio.sleep(0.1)
 
     async def write(self, number: int) -> None:
-        random, own = self.random(f"writer {number}"), [f"{self.number}-{number}{c}" for c in "abc"]
+        random = self.random(f"writer {number}")
         mix = MIX | {kind: 10 for kind, part in OFFICE_WRITES.items() if part in self.office}
         if "tabs" in self.office:
             mix |= TAB_MIX
@@ -167,7 +169,7 @@ class Client:
             if random.random() < self.settings.contention:
                 ids = [pick(random, self.settings.width) for _ in range(3)]
             else:
-                ids = random.sample(own, 3)
+                ids = pick_own(random, f"{self.number}-{number}")
             if random.random() < self.settings.heat:
                 ids[random.randrange(4) // 3] = pick_hot(random, self.settings.width, self.number)
             try:
@@ -341,6 +343,18 @@ def unsettled(past: list[dict]) -> list[dict]:
 async def next_order(orders: asyncio.StreamReader) -> None:
     if not await orders.readline():
         os._exit(3)  # The harness is gone.
+
+
+async def sweep() -> None:
+    """Collecting garbage by the clock costs less than Python's own schedule.
+
+    It also shows a task's unretrieved exception soon, before the process may be killed.
+    """
+    gc.disable()
+    gc.freeze()
+    while True:
+        await asyncio.sleep(2)
+        gc.collect()
 
 
 async def insist(call) -> None:

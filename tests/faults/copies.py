@@ -5,6 +5,7 @@ import json
 import os
 from contextlib import asynccontextmanager
 from pathlib import Path
+from zlib import crc32
 
 import nats
 
@@ -106,8 +107,10 @@ async def _read_on(url: str, copy: list[dict], last: int) -> None:
                 while "Nats-Sequence" in (message := await inbox.next_msg(5)).headers:
                     headers = message.headers
                     sequence = int(headers["Nats-Sequence"])
-                    data = message.data.decode()
-                    copy.append(plain(sequence, headers["Nats-Subject"], data, headers))
+                    subject, data = headers["Nats-Subject"], message.data.decode()
+                    if subject == _FILLER:  # A long run has hundreds of megabytes of those.
+                        data = f"{len(data)} bytes with CRC {crc32(message.data)}"
+                    copy.append(plain(sequence, subject, data, headers))
             except (nats.errors.TimeoutError, nats.errors.NoRespondersError):
                 return
             await inbox.unsubscribe()

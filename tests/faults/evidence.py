@@ -1,5 +1,6 @@
 """A run's folder, as plain data. Like the checker, this uses none of natsoc's code."""
 
+import filecmp
 import json
 import sqlite3
 from contextlib import closing
@@ -49,12 +50,22 @@ def _exported(path: Path) -> list[dict]:
     return [plain(m["sequence"], m["subject"], m["data"], m["headers"]) for m in lines[1:-1]]
 
 
+def _copies(folder: Path) -> list[list[dict]]:
+    """A file that is the same as the first, byte for byte, is not parsed and held again."""
+    paths = sorted(folder.glob("stream-*.jsonl"))
+    copies = [read_lines(path) for path in paths[:1]]
+    for path in paths[1:]:
+        is_same = filecmp.cmp(paths[0], path, shallow=False)
+        copies.append(copies[0] if is_same else read_lines(path))
+    return copies
+
+
 def load(folder: Path) -> Evidence:
     evidence = Evidence(
         settings=json.loads((folder / "settings.json").read_text()),
         run=read_lines(folder / "run.jsonl"),
         journals={path.stem: read_lines(path) for path in sorted(folder.glob("client-*.jsonl"))},
-        copies=[read_lines(path) for path in sorted(folder.glob("stream-*.jsonl"))],
+        copies=_copies(folder),
         stderr={path.stem: path.read_text() for path in folder.glob("*.stderr")},
         files={path.name: _exported(path) for path in folder.glob("purge-*.jsonl")},
     )

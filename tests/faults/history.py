@@ -118,6 +118,16 @@ class History:
             if "op" in call.start:
                 self.ops.setdefault(call.start["op"], []).append(call)
         self.faults = [line for line in evidence.run if line["type"] == "fault"]
+        self._isolations = [
+            (fault.get("stale_from", fault["start"]), fault["at"] + 1)
+            for fault in self.faults
+            if fault["isolates"]
+        ]
+        self._edits = [
+            (fault["start"], fault["at"])
+            for fault in self.faults
+            if fault.get("name", "").endswith(" stream")
+        ]
         self.head = next((line["head"] for line in evidence.run if line["type"] == "quiet"), 0)
         """Where the stream ended once all writers had stopped."""
         acks = sorted((c.end["at"], c.end["position"]) for c in self.calls if c.end.get("position"))
@@ -180,16 +190,11 @@ class History:
 
     def met_isolation(self, call: Call) -> bool:
         """Whether a node could give stale answers during the call, or in the second before."""
-        return any(
-            _overlaps(call, fault.get("stale_from", fault["start"]), fault["at"] + 1)
-            for fault in self.faults
-            if fault["isolates"]
-        )
+        return _overlaps(call, self._isolations)
 
     def met_an_edit(self, call: Call) -> bool:
         """Whether the stream's settings may have been unfit during the call."""
-        edits = (fault for fault in self.faults if fault.get("name", "").endswith(" stream"))
-        return any(_overlaps(call, edit["start"], edit["at"]) for edit in edits)
+        return _overlaps(call, self._edits)
 
     def staleness(self, call: Call) -> float:
         """For how long the first message that a view lacks had been acknowledged when it began."""
@@ -198,8 +203,9 @@ class History:
         return max(0, call.start["at"] - self.acknowledged_at(missed[0])) if missed else 0
 
 
-def _overlaps(call: Call, start: float, end: float) -> bool:
-    return start <= call.end["at"] and call.start["at"] <= end
+def _overlaps(call: Call, spans: list[tuple[float, float]]) -> bool:
+    began, ended = call.start["at"], call.end["at"]
+    return any(start <= ended and began <= end for start, end in spans)
 
 
 def _purged(evidence: Evidence, left: list[dict]) -> dict[int, dict]:

@@ -78,7 +78,7 @@ class Office(Bank):
         super().__init__(log)
         self.tabs = self.wallets = self.members = None
         self.steps = 0
-        """Calls of the workers' functions, which show that a backlog is shrinking."""
+        """It grows while a backlog shrinks: with each call of a worker's function, above all."""
         self._journal, self._new_id, self._failures = journal, new_id, Counter()
         self.keyring = Keyring(log, [bytes(range(32))])
         people = EventStore(log, "person", Noted | Erased, keyring=self.keyring)
@@ -189,6 +189,7 @@ class Office(Bank):
     async def _wait_for_deadlines(self) -> None:
         give_up = monotonic() + _LATENESS
         async for id in self.tickets.store.ids():
+            self.steps += 1
             while (await self.tickets.load(id)).state.due and monotonic() < give_up:
                 await asyncio.sleep(0.1)
 

@@ -29,7 +29,9 @@ _KILL_AT = {
 _FILE_IS_FINISHED = re.compile(r"exists, and lacks [\d,]+ aggregates?;")
 """The answer to a repeat if an earlier run had deleted all that its file has."""
 _LONGEST = 300
-"""Seconds for one run, which reads the whole stream twice."""
+"""Seconds for one run, and as many again for each 100,000 commits: it reads the stream twice."""
+_GROWTH = 0.1
+"""The share by which the stream grows between two purges, at least."""
 _FEWEST_RUNS = 5
 """So many get their chance however long they take, since one can outlast the harness's patience."""
 
@@ -39,13 +41,18 @@ class Purger:
         self._world = world
         self._random = Random(f"{world.settings.seed} purges")
         self._files = 0
+        self._has_projection_started = False
 
     async def purge_until(self, is_over: Callable[[], bool], calm: int) -> None:
-        """The clients make `calm` commits before each new purge, and fewer before a repeat."""
+        """The clients make `calm` commits before each new purge, and fewer before a repeat.
+
+        The pauses grow with the stream, or reading it would take up most of a long run.
+        """
         await self._wait_for_the_projection()
         events = 0
         while True:
-            await self._wait_for_commits(calm // 4 if events is None else calm, unless=is_over)
+            pause = max(calm, int(self._world.commits * _GROWTH))
+            await self._wait_for_commits(pause // 4 if events is None else pause, unless=is_over)
             if is_over():
                 return
             kill_at = self._random.choice(list(_KILL_AT)) if self._random.random() < 0.4 else None
@@ -85,13 +92,17 @@ class Purger:
             journals = map(read_lines, self._world.folder.glob("client-*.jsonl"))
             return any(line["type"] == "tallied" for lines in journals for line in lines)
 
-        await self._world.until("the tabs' projection starting", has_started)
+        # Reading the journals of a long run would hold up the proxies, which run in this process.
+        if not self._has_projection_started:
+            await self._world.until("the tabs' projection starting", has_started)
+            self._has_projection_started = True
 
     async def _run(self, before: str, kill_at: str | None) -> int | None:
         """Returns how many events it has deleted, or `None` if it has to be repeated."""
         world = self._world
         file = world.folder / f"purge-{self._files}.jsonl"
         requests = [p.wait_for_request(_KILL_AT[kill_at]) for p in world.purge_proxies if kill_at]
+        longest = _LONGEST * (1 + world.commits // 100_000)
         start = monotonic()
         process = await asyncio.create_subprocess_exec(
             *self._command(before, file), env=importing_from(ROOT), stdout=PIPE, stderr=PIPE
@@ -99,7 +110,7 @@ class Purger:
         output = asyncio.create_task(process.communicate())
         try:
             done, _ = await asyncio.wait(
-                [output, *requests], timeout=_LONGEST, return_when=asyncio.FIRST_COMPLETED
+                [output, *requests], timeout=longest, return_when=asyncio.FIRST_COMPLETED
             )
         finally:
             for request in requests:
@@ -115,7 +126,7 @@ class Purger:
             end = {"status": status, "error": error, "events": events, "is_finished": is_finished}
             world.journal.write("purge", file=file.name, start=start, kill_at=kill_at, **end)
         if not done:
-            raise Stuck(f"a purge had not ended after {_LONGEST} s")
+            raise Stuck(f"a purge had not ended after {longest} s")
         if not is_finished:
             return None
         if file.exists():

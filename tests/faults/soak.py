@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import random
 import shutil
 import sys
@@ -100,5 +101,6 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # A history is millions of objects, and none of them is garbage.
     sys.stdout.reconfigure(line_buffering=True)
     sys.exit(main())

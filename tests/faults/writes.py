@@ -26,6 +26,7 @@ NAME_MIX = {"claim": 4, "release": 3, "swap": 3}
 """Further kinds, with "unique"."""
 TENANTS = ["acme", "bolt", "zeta"]
 _GENERATION_SECONDS = 5
+_OWN_SECONDS = 300
 
 
 def pick(random: Random, width: int) -> str:
@@ -40,6 +41,16 @@ def pick_hot(random: Random, width: int, client: int) -> str:
     if width == 1:
         return "old"
     return f"hot{random.choice([client, ''])}-{int(monotonic() / _GENERATION_SECONDS)}"
+
+
+def pick_own(random: Random, writer: str) -> list[str]:
+    """Three ids that no other writer uses.
+
+    They last some minutes. Otherwise each new life of a client would begin by loading most of a
+    long run's stream.
+    """
+    generation = int(monotonic() / _OWN_SECONDS)
+    return [f"{writer}{letter}{generation}" for letter in random.sample("abc", 3)]
 
 
 def pick_owner(random: Random) -> str:
