@@ -6,9 +6,10 @@ from contextlib import asynccontextmanager, closing, suppress
 from itertools import chain
 from random import Random
 from time import monotonic
+from unittest.mock import patch
 from urllib.parse import urlparse
 
-from tests import changes
+from tests import changes, support
 from tests.faults import copies
 from tests.faults.harness import Stuck, World
 from tests.faults.purges import Purger
@@ -125,9 +126,12 @@ class Nemesis:
 
     @asynccontextmanager
     async def operator(self):
+        """A new replica has to copy the whole stream, so the patience grows with that."""
+        patience = support.PATIENCE * (1 + self.world.commits // 50_000)
         async with plain_client(self.world.servers[0].url) as nc:
             try:
-                yield nc
+                with patch.object(support, "PATIENCE", patience):
+                    yield nc
             except changes.NO_ANSWER as error:
                 raise Stuck(f"a change of the stream was not carried out: {error!r}") from None
 
