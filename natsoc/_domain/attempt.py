@@ -6,7 +6,8 @@ waits for its turn and reads. Both also look for the call's key. `run_decide` th
 the step, and `submit.py` hands the steps to the log.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from inspect import isawaitable
 from itertools import count
@@ -166,16 +167,13 @@ class Attempt:
         """Read an aggregate's stored state for a unit's `work`, and make it a guard of the unit."""
         session = self.session
         lane = session.lane(states.codec.layout.filter(id))
-        self._update_clock(more_loads=1)
-        try:
+        with self.clock_running():
             # The unit has reserved this lane since its last attempt lost, so no new steps join it
             # and this wait ends.
             while lane.writes and self.earlier and lane.filter in self.earlier:
                 await self._wait_for_a_step(lane)
             view, deadline = await at_head(states, session, id, self.deadline, at_least=at_least)
             self.deadline = max(self.deadline, deadline)
-        finally:
-            self._update_clock(more_loads=-1)
         if not self.closed:
             guard = states.step_after(view)
             if lane.writes or not view.is_at_tip:
@@ -403,6 +401,15 @@ class Attempt:
         finally:
             self.clock.in_callers_code = False
             self._update_clock()
+
+    @contextmanager
+    def clock_running(self) -> Iterator[None]:
+        """Count the block against the timeout: it is natsoc's own read, inside a unit's `work`."""
+        self._update_clock(more_loads=1)
+        try:
+            yield
+        finally:
+            self._update_clock(more_loads=-1)
 
     def _update_clock(self, more_loads: int = 0) -> None:
         self._loads += more_loads

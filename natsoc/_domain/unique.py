@@ -7,6 +7,9 @@
   would look free, so natsoc refuses one.
 """
 
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from uuid import UUID
 
 from natsoc._domain.context import current_tenant
@@ -14,13 +17,14 @@ from natsoc._domain.event import Event
 from natsoc._domain.repository import Repository
 from natsoc._domain.store import EventStore
 from natsoc._domain.unit import UnitOfWork
-from natsoc._errors import InvalidInput, Taken, Unsupported
+from natsoc._errors import InvalidInput, Taken, Unavailable, Unsupported
 from natsoc._format.ids import Id, id_text
 from natsoc._format.tenants import own_id
 from natsoc._format.unique import WITNESS, Digests, Owner, check_in
 from natsoc._log.log import Log
 from natsoc._log.session import Era
 from natsoc._tasks import run_together
+from natsoc._time import Deadline
 
 MOST_VALUES = 500
 """The most values that one owner can have. Freeing them all has to fit into one commit."""
@@ -101,7 +105,7 @@ class Unique:
         id = self._id_of(value)
         claimant = Owner(tenant=current_tenant(), id=owner)
         owner_id = self._digests.of_owner(claimant)
-        if await self._read_witness() is None:
+        if await self._witness_for(unit) is None:
             await unit.execute(self._witness, WITNESS, self._begin)
         # Both are loaded first, so that no other task comes between the check and the changes.
         await unit.load(self._values, id)
@@ -132,7 +136,7 @@ class Unique:
         _check_unit(unit)
         wanted = None if value is None else {self._id_of(value)}
         owner_id = self._digests.of_owner(Owner(tenant=current_tenant(), id=owner))
-        began = await self._read_witness()
+        began = await self._witness_for(unit)
         held = await unit.load(self._owners, owner_id)
         if began and not held.version:
             self._check_tenant(began)
@@ -150,7 +154,13 @@ class Unique:
     async def owner(self, value: str | int | UUID) -> Owner | None:
         """Return the present owner of `value`, or `None` if the value is free."""
         id = self._id_of(value)
-        await self._read_witness()
+        if self._known_witness():
+            return await self._read_owner(id)
+        async with self._ending_by(self._store.log._connected().deadline()):
+            await self._read_witness()
+            return await self._read_owner(id)
+
+    async def _read_owner(self, id: str) -> Owner | None:
         newest = (await self._store.read(id, last=1)).events
         return _owner_after(None, newest[0].data) if newest else None
 
@@ -180,11 +190,34 @@ class Unique:
             return None
         return Began(check=self._digests.check, in_tenant=current_tenant() is not None)
 
+    def _known_witness(self) -> Began | None:
+        if self._witnessed and self._witnessed[0] is self._store.log._connected().era:
+            return self._witnessed[1]
+        return None
+
+    async def _witness_for(self, unit: UnitOfWork) -> Began | None:
+        """The witness's event. Reading it counts against the unit's timeout, as a load does."""
+        if known := self._known_witness():
+            return known
+        with unit._attempt.clock_running():
+            async with self._ending_by(unit._attempt.deadline):
+                return await self._read_witness()
+
+    @asynccontextmanager
+    async def _ending_by(self, deadline: Deadline) -> AsyncIterator[None]:
+        """Bound several reads together, since each would have the whole timeout to itself."""
+        try:
+            async with asyncio.timeout(deadline.remaining):
+                yield
+        except TimeoutError:
+            why = self._store.log._connected().connection.explain_silence(())
+            raise Unavailable(
+                f"the values of {self._store.name} were not read in time{why}; try later"
+            ) from None
+
     async def _read_witness(self) -> Began | None:
         """The witness's event, or `None` before the first claim. Raises for another secret."""
         era = self._store.log._connected().era
-        if self._witnessed and self._witnessed[0] is era:
-            return self._witnessed[1]
         # The witness never changes, so a unit need not guard it. With `until`, the load takes no
         # guard.
         if stored := (await self._witness.load(WITNESS, until=1)).state:

@@ -10,7 +10,19 @@ import httpx
 import pytest
 from fastapi import FastAPI
 
-from natsoc import InvalidInput, Log, Owner, Taken, Unique, Unsupported, atomically, context
+from natsoc import (
+    InvalidInput,
+    Log,
+    Owner,
+    Taken,
+    Unavailable,
+    Unique,
+    Unsupported,
+    atomically,
+    context,
+)
+from natsoc._domain import attempt
+from natsoc._domain.clock import Clock
 from natsoc._domain.unique import MOST_VALUES
 from natsoc.asgi import Problems
 from tests.domain.removal.support import stored
@@ -22,7 +34,7 @@ from tests.domain.support import (
     on_three_nodes,
 )
 from tests.domain.tenants.support import SECRET, SUBJECTS, claim, release
-from tests.support import PATIENCE, as_rival
+from tests.support import PATIENCE, as_rival, soon
 
 ANN = "ann@example.com"
 
@@ -281,3 +293,31 @@ async def test_claims_that_run_together_keep_to_the_limit(emails):
     await claim(emails, 0, 1)
     with pytest.raises(LookupError):
         await atomically(emails._store.log, claim_all)
+
+
+@pytest.mark.parametrize("call", [claim, release])
+async def test_a_first_claim_or_release_has_one_timeout_for_all_its_reads(
+    site, emails, proxy, monkeypatch, call
+):
+    """The unit's clock stops for the caller's code, and must not for the read of the witness."""
+    await claim(emails, ANN, "ann")
+    far = Unique(await site.log(proxy.url, subjects=SUBJECTS, timeout=1), "name", secret=SECRET)
+    clocks = []
+    monkeypatch.setattr(attempt, "Clock", lambda: clocks.append(Clock()) or clocks[-1])
+    proxy.stall()
+    with pytest.raises(Unavailable):
+        await call(far, ANN, "ann")
+    proxy.resume()
+    assert clocks[0].stopped < 0.9
+
+
+async def test_a_first_look_up_has_one_timeout_for_all_its_reads(site, emails, monkeypatch):
+    await claim(emails, ANN, "ann")
+    other = Unique(await site.log(subjects=SUBJECTS, timeout=1), "name", secret=SECRET)
+
+    async def never_ends(id, **options):
+        await asyncio.Future()
+
+    monkeypatch.setattr(other._store, "read", never_ends)
+    with pytest.raises(Unavailable, match="were not read in time"):
+        await soon(other.owner(ANN))
