@@ -39,9 +39,10 @@ def wrong_version(
     expected = expect if isinstance(expect, int) else None
     wanted = "to exist" if expected is None else f"at version {expected}"
     kind = NoSuchAggregate if expected is None else WrongVersion
+    cure = "check its id, or create it first" if expected is None else "load it and decide again"
     return kind(
         f"{store} {quoted(id)} was expected {wanted} but is at version {version}, so nothing "
-        "was stored; load it and decide again",
+        f"was stored; {cure}",
         filter=filter,
         expected=expected,
         actual=version,

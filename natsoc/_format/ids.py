@@ -36,7 +36,7 @@ def id_text(id: Id, what: str = "an id") -> str:
     except UnicodeEncodeError:
         raise InvalidInput(f"{id!r:.60} is not valid Unicode, as {what} must be") from None
     if not 0 < size <= MAX_BYTES:
-        raise InvalidInput(f"{what} must have 1 to {MAX_BYTES} bytes; {id!r:.60} has {size}")
+        raise InvalidInput(f"{what} must have 1 to {MAX_BYTES} bytes, not {size}: {id!r:.60}")
     return id
 
 

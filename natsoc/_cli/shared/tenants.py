@@ -75,7 +75,7 @@ class TenantsEvents:
                 "commits; a copy would not recognise their repeats"
             )
         if not self._found:
-            tell(f"warning: found no event of tenant {self._tenant!r}")
+            tell(f"warning: found no event of tenant {self._tenant!r} among the messages read")
 
 
 def choose_tenant(
