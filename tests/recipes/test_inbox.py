@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from natsoc import Log
+from natsoc import InvalidInput, Log, Repository
 from tests.recipes.page import load
 from tests.support import PATIENCE, routed, soon, until
 
@@ -134,3 +134,11 @@ async def test_a_command_outlasts_a_log_that_takes_no_write(
     await js.update_stream(config, max_bytes=-1)
     await until_all_are_acknowledged(js)
     assert await events_of(inbox, "w0") == [inbox.Booked(command="a", cents=5)]
+
+
+@pytest.mark.parametrize("replicas", [1])
+async def test_a_bug_of_the_receiver_sets_no_command_aside(inbox):
+    inbox.wallets = Repository(inbox.wallets.store, initial=int, evolve=lambda *_: None)
+    with pytest.raises(InvalidInput, match="evolve returned None"):
+        await inbox.book_or_set_aside(command("a", "w0", 5))
+    assert [record async for record in inbox.log.replay("set-aside")] == []
