@@ -112,6 +112,7 @@ async def test_a_feed_waits_and_then_skips_nothing(scene, caplog):
         assert (await first).sequence == 1
 
 
+@pytest.mark.long
 async def test_an_unreadable_end_or_checkpoint_is_not_taken_for_a_missing_one(server, nc):
     whole, gapped = new_log(), new_log("GAPPED", subjects=["gapped"])
     async with whole.connect(nc), gapped.connect(nc):

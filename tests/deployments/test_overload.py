@@ -134,6 +134,7 @@ async def test_a_call_inside_an_admitted_call_is_not_kept_out_by_it(nc):
 
 
 @pytest.mark.parametrize("slow", ["from the start", "all at once"])
+@pytest.mark.long
 async def test_everything_succeeds_although_every_reply_takes_long(server, slow):
     async with slow_link(server.url) as link, client(link.url) as nc:
         link.delay = 1.5 * (slow == "from the start")

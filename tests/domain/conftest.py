@@ -1,6 +1,7 @@
 import nats
 import pytest
 
+from natsoc._log.write.tickets import NO_TICKET, Tickets
 from tests.domain.support import Site, accounts_on, store_on
 
 
@@ -43,3 +44,10 @@ def store(log):
 @pytest.fixture
 def accounts(log):
     return accounts_on(log)
+
+
+@pytest.fixture
+def no_turns(monkeypatch):
+    """Nobody yields to a call that has lost. Else a rival that a test awaits inside that call's
+    `decide` would wait for a fifth of the timeout, at each attempt."""
+    monkeypatch.setattr(Tickets, "first_rival", lambda *_: NO_TICKET)

@@ -105,6 +105,7 @@ async def test_a_load_can_stop_at_a_version_or_a_time(accounts):
 
 
 @on_one_node_and_three
+@pytest.mark.usefixtures("no_turns")
 async def test_after_a_conflict_a_command_decides_again_on_the_new_state(site, accounts):
     decide = interrupted(await site.accounts(), deposit(10), times=2)
     result = await accounts.execute("a", decide)
@@ -112,6 +113,7 @@ async def test_after_a_conflict_a_command_decides_again_on_the_new_state(site, a
 
 
 @pytest.mark.parametrize("attempts", [1, 3])
+@pytest.mark.usefixtures("no_turns")
 async def test_a_command_gives_up_when_its_attempts_are_used_up(site, attempts):
     accounts = await site.accounts(attempts=attempts)
     decide = interrupted(await site.accounts(), deposit(10), times=99)
@@ -123,11 +125,13 @@ async def test_a_command_gives_up_when_its_attempts_are_used_up(site, attempts):
     assert len(decide.seen) == attempts == (await accounts.load("a")).state.balance
 
 
+@pytest.mark.usefixtures("no_turns")
 async def test_a_refusal_is_decided_again_if_the_aggregate_moved_meanwhile(site, accounts):
     decide = interrupted(await site.accounts(), withdraw(2), times=2)
     assert (await accounts.execute("a", decide)).state == Account(0)
 
 
+@pytest.mark.usefixtures("no_turns")
 async def test_on_a_busy_aggregate_the_last_refusal_stands(site):
     accounts = await site.accounts(attempts=3)
     decide = interrupted(await site.accounts(), withdraw(100), times=99)

@@ -281,6 +281,7 @@ async def test_a_load_of_the_past_or_of_another_log_is_not_guarded(site, log, ac
     assert (await atomically(log, work, attempts=1)).position
 
 
+@pytest.mark.usefixtures("no_turns")
 async def test_a_unit_that_always_loses_a_direct_load_names_the_aggregate(site, log, accounts):
     rival = await site.accounts()
 

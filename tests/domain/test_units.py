@@ -143,6 +143,7 @@ async def test_racing_transfers_conserve_money(site):
     assert await balances(await site.accounts(), range(3)) == [120, 90, 90]
 
 
+@pytest.mark.usefixtures("no_turns")
 async def test_a_unit_gives_up_after_its_attempts_and_names_the_aggregate(site, log, accounts):
     rival = await site.accounts()
 

@@ -23,6 +23,7 @@ async def is_standing_for_election(nc, stream):
     return "leader" not in cluster and any(nanoseconds < 10**9 for nanoseconds in heard)
 
 
+@pytest.mark.long
 async def test_no_erasure_listing_or_absence_rests_on_a_node_that_is_cut_off():
     log = Log("SHOP", subjects=SUBJECTS, replicas=3, timeout=PATIENCE)
     other = Log("SHOP", timeout=2)
