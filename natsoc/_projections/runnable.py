@@ -163,6 +163,8 @@ class Runnable(ABC):
             raise InvalidInput(f"projection {self.name} is durable, so reset needs its clear=")
         if self._runner and self._runner.is_calling:
             raise InvalidInput("a projection cannot be reset by its own handler")
+        if self._definition.start == "now":
+            await store.check_reset_to_now()
 
         from_clear: list[Exception] = []
         clear = partial(self._definition.run_clear, failures=from_clear)

@@ -44,6 +44,9 @@ class CheckpointStore(LeaseStore, Generic[T]):
         """Equal for two stores that hold one checkpoint."""
         return id(self)
 
+    async def check_reset_to_now(self) -> None:
+        """Raise if a reset to the stream's end would pass over work that has been lost."""
+
     async def check_never_ran(self) -> None:
         """Called when there is no checkpoint. Raises if the read model has outlived one."""
         return

@@ -18,6 +18,7 @@ from natsoc._format.buckets import check_bucket_name
 from natsoc._format.checkpoints import LastStep, StoredCheckpoint
 from natsoc._format.commits import read_stamp
 from natsoc._format.keys import STREAM_SCOPE, make_key, step_key, stored_key_id
+from natsoc._format.tokens import Position
 from natsoc._log.log import Log
 from natsoc._log.session import Replaced, Session
 from natsoc._projections.sink import Checkpoint, Handle, KvStore, TargetLost
@@ -101,6 +102,22 @@ class _SagaStore(KvStore[UnitOfWork]):
             else:  # A newer step vouches for this one only if the log still has it.
                 await self._check_kept(old.last_step)
         return await super().swap(old, new)
+
+    async def check_reset_to_now(self) -> None:
+        stored = await self.load()
+        if stored is None or not self.session.stream.origin.owns(Position.parse(stored.position)):
+            return  # The events that it has read are not in this stream.
+        try:
+            await self._check_kept(stored.last_step)
+        except TargetLost:
+            start = "the position at which it began"  # An earlier release did not store that.
+            if stored.began is not None:
+                start += f', Position.parse("{self.session.position(stored.began)}")'
+            raise InvalidInput(
+                f"stream {self.target.stream} has lost steps of projection {self.name}, and a "
+                'reset with start="now" would store none of them; give it as start '
+                f"{start}, and reset it again"
+            ) from None
 
     async def relocated(self, new: StoredCheckpoint) -> StoredCheckpoint:
         """If the target was copied too, the last step is found by its key's marker."""

@@ -1,6 +1,7 @@
 """Projections whose effects are commands, on `LogCheckpoint`."""
 
 import asyncio
+import re
 
 import pytest
 
@@ -12,6 +13,7 @@ from natsoc import (
     KvCheckpoint,
     Log,
     LogCheckpoint,
+    Position,
     Projection,
     Unsupported,
     atomically,
@@ -190,6 +192,25 @@ async def test_a_target_restored_behind_the_checkpoint_is_lost_until_a_reset(sit
     await shop.saga().reset()
     await work_off(shop.saga())
     assert await shop.awarded() == [0] * grown + [1, 2, 3]
+
+
+async def test_a_reset_to_now_does_not_pass_over_the_steps_that_a_restore_lost(site, open_two):
+    shop = await open_two()
+    await shop.pay_many([1])
+    await work_off(shop.saga(start="now"))
+    await shop.saga(start="now").reset()  # Nothing is missing yet.
+    backup = await back_up(site.nc, shop.target.stream)
+    await shop.pay_many([2, 3])
+    await work_off(shop.saga(start="now"))
+    await roll_back(site, shop.target.stream, backup)
+
+    shop = await open_two()
+    with pytest.raises(InvalidInput, match="would store none") as caught:
+        await shop.saga(start="now").reset()
+    began = Position.parse(re.search(r'Position.parse\("(.*?)"', str(caught.value))[1])
+    await shop.saga(start=began).reset()
+    await work_off(shop.saga(start=began))
+    assert await shop.awarded() == [2, 3]
 
 
 @pytest.mark.parametrize("concurrency", [1, 4])
