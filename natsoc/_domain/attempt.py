@@ -373,7 +373,8 @@ class Attempt:
         elif step.base and step.base.drafts:
             other = step.base.drafts[-1].subject
         else:
-            _, newest = await self.session.head(step.lane.filter, self.deadline)
+            with self.clock_running():
+                _, newest = await self.session.head(step.lane.filter, self.deadline)
             self.check_open()
             other = newest.subject if newest else ""
         return replace(draft, subject=codec.layout.with_attributes_of(draft.subject, other))

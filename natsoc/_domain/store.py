@@ -323,10 +323,11 @@ class EventStore(Generic[E]):
             floor = max(floor, session.stream.check_position(until, "until"))
         elif until is not None:
             check_count("until (a version, a datetime or a Position)", until)
+        deadline = session.deadline()
         unit = running_unit(session)
         if unit and until is None:
             await unit.load_and_guard(self._tips, id, floor)
-        deadline = session.deadline()
+            deadline = max(deadline, unit.deadline)  # A long read has moved the unit's deadline on.
         if session.admission.must_wait:
             await session.admission.wait(deadline)
         with session.telemetry.span("load", self.name, id), session.admission:

@@ -199,6 +199,7 @@ class Unique:
         """The witness's event. Reading it counts against the unit's timeout, as a load does."""
         if known := self._known_witness():
             return known
+        unit._attempt.check_open()
         with unit._attempt.clock_running():
             async with self._ending_by(unit._attempt.deadline):
                 return await self._read_witness()
