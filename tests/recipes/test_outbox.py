@@ -3,12 +3,14 @@
 import asyncio
 import json
 import signal
+from datetime import UTC, datetime
 from functools import partial
 from urllib.parse import unquote
 
 import pytest
 
 from natsoc import EventStore, Log, context
+from natsoc.testing import recorded
 from tests.recipes.page import load
 from tests.support import PATIENCE, routed, soon, until
 
@@ -133,3 +135,20 @@ async def test_an_event_is_sent_although_an_earlier_one_had_its_sequence(
         for event in (await again.read(2)).events:
             await announce(event, None)
     assert list(map(parcel_of, await received_up_to(js, "2b"))) == parcels([1, 2])
+
+
+@pytest.mark.parametrize("replicas", [1])
+async def test_a_reset_repeats_nothing_although_the_newest_event_is_not_the_latest(
+    outbox, orders, js
+):
+    """An imported event keeps the time at which it was first stored."""
+    events = [
+        recorded(outbox.Shipped(parcel=str(n)), version=n, time=datetime(year, 1, 1, tzinfo=UTC))
+        for n, year in enumerate([2030, 2020], 1)
+    ]
+    for event in events:
+        await outbox.announce(js, event, None)
+    for n, event in enumerate(events, 1):  # With other ids, as if their window had passed.
+        again = recorded(event.data, version=n, time=event.time)
+        await outbox.announce(js, again, None)
+    assert list(map(parcel_of, await received_up_to(js, "2"))) == ["1", "2"]
