@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from zlib import crc32
 
@@ -11,8 +11,11 @@ import nats
 
 from tests.faults.evidence import plain
 from tests.faults.settings import STREAM
-from tests.support import routed
+from tests.support import ask, routed, until
 
+REJOIN_SECONDS = 300
+"""A former leader drops the writes that it could not store one by one, and takes about three
+seconds for each. Its /healthz says "ok" now and then meanwhile (seen on 2.15.1)."""
 _TRIES = 40
 _FILLER = f"_natsoc.{STREAM}.filler"
 
@@ -35,6 +38,21 @@ async def head(url: str) -> int:
             except nats.errors.Error:
                 await asyncio.sleep(0.5)
     raise TimeoutError(f"stream {STREAM} has no leader")
+
+
+async def are_all_current(url: str) -> bool:
+    """Whether the leader finds that every replica has caught up."""
+    async with _connect(url) as nc:
+        try:
+            info = await ask(nc, f"STREAM.INFO.{STREAM}", seconds=2)
+        except nats.errors.Error:
+            return False
+    if "error" in info:
+        return False
+    cluster = info.get("cluster") or {}
+    replicas = cluster.get("replicas") or []
+    has_leader = bool(cluster.get("leader")) or not replicas
+    return has_leader and all(each["current"] and not each.get("lag") for each in replicas)
 
 
 async def begin_new_file(url: str) -> None:
@@ -65,6 +83,8 @@ async def delete_bucket(url: str, name: str) -> None:
 
 async def save(servers, cluster, folder: Path) -> None:
     """A node is cut off while it is read, so that no other can answer for it."""
+    with suppress(TimeoutError):  # The checker then finds a copy that is short.
+        await until(lambda: are_all_current(servers[0].url), REJOIN_SECONDS)
     leader = await cluster.leader(STREAM) if cluster else servers[0]
     last = await head(leader.url)
     copies: dict[int, list[dict]] = {n: [] for n in range(len(servers))}
@@ -78,6 +98,7 @@ async def save(servers, cluster, folder: Path) -> None:
             for n in behind:
                 cluster.partition(servers[n])
         for n in behind:
+            copies[n] = []  # A node that was behind may since have deleted what was read from it.
             await _read_on(servers[n].url, copies[n], last)
     for n, copy in copies.items():
         _write(folder, n, copy)

@@ -133,7 +133,7 @@ async def _note_health(world: World) -> bool:
 
     answers: list[str] = []
     with suppress(TimeoutError):
-        await until(are_healthy, PATIENCE)
+        await until(are_healthy, copies.REJOIN_SECONDS)
     world.journal.write("health", nodes=answers)
     return set(answers) == {"ok"}
 

@@ -6,6 +6,7 @@ import os
 import pytest
 
 from tests.faults.checker import check, views
+from tests.faults.copies import REJOIN_SECONDS
 from tests.faults.journal import read_lines
 from tests.faults.nemesis import CHANGES, CLIENT_FAULTS, storm
 from tests.faults.purges import Purger
@@ -23,7 +24,7 @@ CLUSTER = [
     "starve all",
 ]
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(400 + REJOIN_SECONDS)]
 
 
 def has_met_every_rare_case(folder):
