@@ -286,14 +286,12 @@ async def test_an_append_whose_ack_is_lost_is_stored_once_and_is_no_conflict(sit
     proxy = await site.proxy()
     store = store_on(await site.log(proxy.url, timeout=4))
 
-    async def append(id, events, expect):
-        return (await store.append(id, events, expect=expect)).duplicate
-
-    lost = proxy.drop_reply(f'{{"stream":"{site.stream}","seq":', count=3)
-    duplicates = await asyncio.gather(
-        append("a", deposits(1), 0), append("b", deposits(1, 2), 0), append("c", deposits(1), ANY)
-    )
-    assert lost.done() and not any(duplicates)
+    # One at a time, since appends that share a batch have only one ack to lose.
+    appends = [("a", deposits(1), 0), ("b", deposits(1, 2), 0), ("c", deposits(1), ANY)]
+    for id, events, expect in appends:
+        lost = proxy.drop_reply(f'{{"stream":"{site.stream}","seq":')
+        appended = await store.append(id, events, expect=expect)
+        assert lost.done() and not appended.duplicate
     assert await site.count() == 4
 
 
