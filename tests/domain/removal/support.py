@@ -195,3 +195,15 @@ async def held_at(site, request, command, *arguments):
     async with process(proxy.url, *words) as child:
         await soon(reached)
         yield child, hold
+
+
+def about_the_stream(lines):
+    """Leaves out the warning that the oldest supported servers get, whatever their streams hold."""
+    return [line for line in lines if "when a program creates it again" not in line]
+
+
+def findings_in(output):
+    """The errors and warnings that `natsoc check` has printed about a stream."""
+    assert "is fit to be an event store" in output
+    lines = about_the_stream(output.splitlines())
+    return [line for line in lines if line.startswith(("error:", "warning:"))]

@@ -21,7 +21,7 @@ from natsoc import (
     atomically,
 )
 from natsoc.privacy import Erased, Keyring, Personal
-from tests.domain.removal.support import add, catch_up, entries, held_at
+from tests.domain.removal.support import add, catch_up, entries, findings_in, held_at
 from tests.domain.support import Deposited, deposit, deposits, on_one_node_and_three
 from tests.support import as_rival, soon
 
@@ -239,7 +239,7 @@ async def test_an_erasure_after_the_purge_destroys_the_key_of_what_the_file_has(
     with pytest.raises(AggregateRemoved):
         await Repository(store, initial=int, evolve=add).load("p")
     assert (await purge("--json")).objects[0]["events"] == 0
-    assert "0 errors, 0 warnings" in (await natsoc("check", "--deep")).ok()
+    assert findings_in((await natsoc("check", "--deep")).ok()) == []
 
 
 async def test_a_purge_is_finished_with_its_file_after_an_erasure_in_between(site, purge, tmp_path):

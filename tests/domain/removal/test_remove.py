@@ -22,7 +22,7 @@ from natsoc import (
     atomically,
 )
 from natsoc.asgi import Problems
-from tests.domain.removal.support import add, catch_up, entries
+from tests.domain.removal.support import about_the_stream, add, catch_up, entries, findings_in
 from tests.domain.support import Deposited, deposit, deposits, on_one_node_and_three, store_on
 from tests.support import eventually, soon, warnings_in
 
@@ -216,7 +216,7 @@ async def test_any_layout_and_any_id_can_be_removed_and_purged(site, natsoc, pur
     assert sorted([id async for id in store.ids()]) == sorted(kept)
     for id in gone + kept:
         assert len((await store.read(id)).events) == (1 if id in gone else 2)
-    assert "0 errors, 0 warnings" in (await natsoc("check", "--deep")).ok()
+    assert findings_in((await natsoc("check", "--deep")).ok()) == []
 
 
 async def test_a_removal_drops_the_snapshots_of_every_repository(site, open_bank, caplog):
@@ -227,7 +227,7 @@ async def test_a_removal_drops_the_snapshots_of_every_repository(site, open_bank
         await second.load(id)
     await bank.remove("a", "with no snapshot")
     await atomically(bank.log, lambda unit: unit.remove(bank.accounts, "b"))
-    assert warnings_in(caplog) == []
+    assert about_the_stream(warnings_in(caplog)) == []
     assert {key.split(".")[1] for key in await entries(site, "snapshots")} == {"c"}
 
 

@@ -13,6 +13,7 @@ from tests.domain.removal.support import (
     LEFT_BY_A_PURGE,
     Bank,
     catch_up,
+    findings_in,
     held_at,
     stored,
     until_deleted,
@@ -35,7 +36,7 @@ async def test_a_stream_that_was_created_with_first_seq_has_no_gap(site, open_ba
     assert (await bank.pay("a", 1, 2)).position.sequence == 1001
     assert await bank.rebuilt() == [("a", 1), ("a", 2)]
     for depth in ((), ("--deep",)):
-        (await natsoc("check", "--strict", *depth)).ok()
+        assert findings_in((await natsoc("check", *depth)).ok()) == []
     await site.delete(1000)
     await until_deleted(site)
     assert "1000" in await is_lost(bank.view()[0])
