@@ -56,7 +56,9 @@ async def collect(records):
     return [record async for record in records]
 
 
-@pytest.fixture(params=[1, 3], ids=["one node", "three replicas"])
+@pytest.fixture(
+    params=[1, pytest.param(3, marks=pytest.mark.long)], ids=["one node", "three replicas"]
+)
 async def scene(request):
     async with AsyncExitStack() as stack:
         await (scene := Scene()).set_up(stack, request.param)

@@ -60,6 +60,7 @@ async def test_twice_the_capacity_keeps_the_server_busy_and_outcomes_known(serve
 
 
 @pytest.mark.parametrize("ids", [1, 10**6], ids=["one aggregate", "many"])
+@pytest.mark.long
 async def test_a_burst_beyond_the_timeout_is_stored_or_refused_unsent(server, nc, ids):
     far = slow_link(server.url, bytes_per_second=BYTES_PER_SECOND)
     async with far as link, new_log(timeout=4).connect(link.url) as log:
@@ -76,6 +77,7 @@ async def test_a_burst_beyond_the_timeout_is_stored_or_refused_unsent(server, nc
 
 
 @pytest.mark.parametrize("call", ["load", "read", "guard"])
+@pytest.mark.long
 async def test_a_burst_of_reads_beyond_the_timeout_is_answered_or_refused_unsent(server, call):
     async with slow_link(server.url) as link, new_log(timeout=4).connect(link.url) as log:
         shop = Shop(log)
@@ -108,6 +110,7 @@ def test_the_pace_remembers_a_slow_spell_for_a_while(round_trips, expected):
     assert pace.time_for(1) == pytest.approx(expected)
 
 
+@pytest.mark.long
 async def test_a_burst_far_from_the_server_is_not_cut_into_round_trips(server):
     async with (
         slow_link(server.url, delay=0.5) as link,

@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 from itertools import count
 
+import pytest
+
 from natsoc import KvCheckpoint, OutcomeUnknown, Unavailable, atomically
 from natsoc.testing import Cluster, Server
 from natsoc.testing._binary import find_binary
@@ -14,6 +16,7 @@ from tests.support import running, until
 OLD = "2.14.4"
 
 
+@pytest.mark.long
 async def test_a_rolling_upgrade_under_writes_loses_and_repeats_nothing():
     current, done, upgraded = find_binary(None), Counter(), asyncio.Event()
 

@@ -43,6 +43,7 @@ async def apply_by_hand(db, table, id, event):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.long
 async def test_a_generated_history_gives_the_table_that_is_filled_event_by_event(
     folders, monkeypatch, seed
 ):

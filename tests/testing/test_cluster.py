@@ -41,6 +41,7 @@ async def test_clients_hear_of_no_other_node(natsoc_cluster):
             assert nc.discovered_servers == []
 
 
+@pytest.mark.long
 async def test_a_killed_leader_is_replaced_and_all_nodes_restart_one_by_one():
     async with Cluster() as cluster:
         async with client(cluster.url) as nc:
