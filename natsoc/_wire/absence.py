@@ -18,6 +18,10 @@ RECENT_SECONDS = 1.0
 """For how long a filter that had no match needs no new count. Any match that was written since is
 still in the server's memory, and so can be read."""
 
+_EVERY_SUBJECT = ("*", "*.>")
+"""Together these match what ">" does. But for the last match of ">" the server looks only at the
+stream's last sequence, so it also says "none" if just that message was deleted."""
+
 
 class Absences:
     """Confirms the leader's "none", and remembers for a moment which filters have no match."""
@@ -113,16 +117,22 @@ async def _has_match(api: StreamApi, query: Query, deadline: Deadline, reach: in
         (record,) = await api.ask_leader([wider], deadline)
         return record or await confirm_none(api, wider, deadline, reach)
 
+    async def last_kept() -> int:
+        """The sequence of the newest message that has not been deleted, or 0."""
+        records = [await ask(last_match(filter)) for filter in _EVERY_SUBJECT]
+        return max(record.sequence if record else 0 for record in records)
+
     match query:
         case {"last_by_subj": ">"}:
-            # This query also gets "none" when only the newest message was deleted.
             stream = await api.describe(deadline)
             if not stream.messages or stream.is_gapless:
                 return stream.messages > 0
-            (first,) = await api.ask_leader([next_match(">", 0)], deadline)
-            return first is None
+            return await last_kept() >= stream.last_sequence
         case {"last_by_subj": filter}:
             return await api.count_subjects(filter, deadline, reach) > 0
+        case {"next_by_subj": ">", "seq": int(first_wanted)}:
+            (newest,) = await api.ask_leader([last_match(">")], deadline)
+            return (newest.sequence if newest else await last_kept()) >= first_wanted
         case {"next_by_subj": filter, "seq": first_wanted}:
             newest = await ask(last_match(filter))
             return newest is not None and newest.sequence >= first_wanted

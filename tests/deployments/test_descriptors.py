@@ -144,6 +144,42 @@ async def test_an_unreadable_end_or_checkpoint_is_not_taken_for_a_missing_one(se
             assert isinstance(outcome, Unavailable) and "file descriptors" in str(outcome)
 
 
+@pytest.mark.long
+async def test_an_unreadable_file_is_not_taken_for_deleted_messages(scene):
+    """Each stream has a deleted message, and only the first of its three files is in memory."""
+    sequences = range(1, 23)
+    deleted = {"INSIDE": 2, "END": sequences[-1]}
+    async with AsyncExitStack() as stack:
+        logs = {}
+        for name, sequence in deleted.items():
+            log = new_log(name, subjects=[f"{name}.>"], replicas=len(scene.servers))
+            logs[name] = await stack.enter_async_context(log.connect(scene.servers[0].url))
+            for _ in sequences:
+                await log.publish(f"{name}.filler", b"x" * 900_000, expect=None)
+            await api(scene.nc, f"STREAM.MSG.DELETE.{name}", {"seq": sequence})
+        await scene.restart()  # A file that was written stays open.
+
+        async def when_forgotten():
+            await asyncio.sleep(12)  # A file leaves memory after 10 s unused.
+            for name in logs:
+                await api(scene.nc, f"STREAM.MSG.GET.{name}", {"seq": 1})
+            with out_of_descriptors(*scene.servers):
+                for name in logs:
+                    assert "message" in await ask(scene.nc, f"STREAM.MSG.GET.{name}", {"seq": 1})
+                    for unread in (15, 21):
+                        answer = await ask(scene.nc, f"STREAM.MSG.GET.{name}", {"seq": unread})
+                        assert "error" in answer
+                replays = [collect(log.replay(after=12)) for log in logs.values()]
+                return await asyncio.gather(*replays, return_exceptions=True)
+
+        outcomes = await eventually(when_forgotten)
+        assert [type(outcome) for outcome in outcomes] == [Unavailable, Unavailable]
+        assert all("file descriptors" in str(outcome) for outcome in outcomes)
+        for name, log in logs.items():
+            kept = [sequence for sequence in sequences if sequence != deleted[name]]
+            assert [record.sequence async for record in log.replay()] == kept
+
+
 async def test_a_guard_of_0_is_confirmed_again_unless_that_was_just_done(server, monkeypatch):
     async with FaultProxy(server.url) as proxy, new_log().connect(proxy.url) as log:
         for seconds, counts in [(3600, 0), (0, 1)]:
