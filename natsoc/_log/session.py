@@ -264,6 +264,13 @@ class Session:
         """Store one marker of a record of gaps, and return its sequence."""
         return await self.write_built(lone_marker(self.stream.marker(GAPS), data), deadline)
 
+    async def delete(self, sequences: Sequence[int], deadline: Deadline) -> None:
+        """Delete messages. One that is gone already is no error."""
+        if refusals := await self.api.delete(sequences, deadline):
+            for record in await self.reader.records_at(list(refusals), deadline):
+                if record:
+                    raise refusals[record.sequence]
+
     async def find_torn_end(self) -> Record | None:
         """The stream's newest record, if the stream ends inside that record's commit."""
         if self.stream.copies_others:

@@ -144,8 +144,8 @@ class StreamApi:
                 watched.pop(exchange.reply_subject, None)
                 exchange.done.cancel()
 
-    async def delete(self, sequences: Sequence[int], deadline: Deadline) -> None:
-        """Delete messages. One that is gone already is no error.
+    async def delete(self, sequences: Sequence[int], deadline: Deadline) -> dict[int, Rejected]:
+        """Delete messages, and return the server's refusals by sequence.
 
         They are not overwritten on disk, which would take hundreds of times as long.
         """
@@ -154,13 +154,14 @@ class StreamApi:
             self.api.start(path, {"seq": sequence, "no_erase": True}, deadline)
             for sequence in sequences
         ]
+        refusals = {}
         try:
             for sequence, request in zip(sequences, started, strict=True):
                 try:
                     await self._result(request, deadline)
-                except Rejected:
-                    if await self.ask_leader([at_sequence(sequence)], deadline) != [None]:
-                        raise
+                except Rejected as refusal:
+                    refusals[sequence] = refusal
+            return refusals
         finally:
             for request in started:
                 request.done.cancel()

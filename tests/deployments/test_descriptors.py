@@ -7,6 +7,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from natsoc import Guard, KvCheckpoint, Unavailable
+from natsoc._cli.shared.deleting import Deletion
+from natsoc._format.gaps import Ranges
 from natsoc._wire import absence
 from natsoc.testing import Cluster, FaultProxy, Server
 from tests.deployments.support import STREAM, Paid, Shop, new_log, pay
@@ -144,40 +146,71 @@ async def test_an_unreadable_end_or_checkpoint_is_not_taken_for_a_missing_one(se
             assert isinstance(outcome, Unavailable) and "file descriptors" in str(outcome)
 
 
+async def new_log_of_three_files(stack, scene, name):
+    """The server gives so small a stream files of 32 kB, which hold nine messages each."""
+    config = {
+        "name": name,
+        "subjects": [f"{name}.>", f"_natsoc.{name}.>"],
+        "max_bytes": 100_000,
+        "discard": "new",
+        "num_replicas": len(scene.servers),
+        "allow_atomic": True,
+        "allow_direct": True,
+    }
+    await api(scene.nc, f"STREAM.CREATE.{name}", config)
+    log = new_log(name, subjects=[f"{name}.>"])
+    await stack.enter_async_context(log.connect(scene.servers[0].url))
+    for _ in range(22):
+        await log.publish(f"{name}.filler", b"x" * 3400, expect=None)
+    return log
+
+
 @pytest.mark.long
 async def test_an_unreadable_file_is_not_taken_for_deleted_messages(scene):
-    """Each stream has a deleted message, and only the first of its three files is in memory."""
-    sequences = range(1, 23)
-    deleted = {"INSIDE": 2, "END": sequences[-1]}
+    """One stream has lost a message inside, and cannot open its last two files. The other has lost
+    both ends of its last file, and cannot open its middle one.
+    """
+
+    async def can_read(name, sequence):
+        return "message" in await ask(scene.nc, f"STREAM.MSG.GET.{name}", {"seq": sequence})
+
     async with AsyncExitStack() as stack:
-        logs = {}
-        for name, sequence in deleted.items():
-            log = new_log(name, subjects=[f"{name}.>"], replicas=len(scene.servers))
-            logs[name] = await stack.enter_async_context(log.connect(scene.servers[0].url))
-            for _ in sequences:
-                await log.publish(f"{name}.filler", b"x" * 900_000, expect=None)
-            await api(scene.nc, f"STREAM.MSG.DELETE.{name}", {"seq": sequence})
-        await scene.restart()  # A file that was written stays open.
+        inside = await new_log_of_three_files(stack, scene, "INSIDE")
+        end = await new_log_of_three_files(stack, scene, "END")
+        (in_middle_file,) = await collect(end.replay(after=12, limit=1))
+        await api(scene.nc, "STREAM.MSG.DELETE.INSIDE", {"seq": 2})
+        await scene.restart()
+        # A file that is written stays open.
+        last = await end.publish("END.last", b"", expect=None)
+        for sequence in (19, last.sequence):
+            await api(scene.nc, "STREAM.MSG.DELETE.END", {"seq": sequence})
 
         async def when_forgotten():
             await asyncio.sleep(12)  # A file leaves memory after 10 s unused.
-            for name in logs:
-                await api(scene.nc, f"STREAM.MSG.GET.{name}", {"seq": 1})
+            assert await can_read("INSIDE", 1) and await can_read("END", 1)
             with out_of_descriptors(*scene.servers):
-                for name in logs:
-                    assert "message" in await ask(scene.nc, f"STREAM.MSG.GET.{name}", {"seq": 1})
-                    for unread in (15, 21):
-                        answer = await ask(scene.nc, f"STREAM.MSG.GET.{name}", {"seq": unread})
-                        assert "error" in answer
-                replays = [collect(log.replay(after=12)) for log in logs.values()]
-                return await asyncio.gather(*replays, return_exceptions=True)
+                assert not await can_read("INSIDE", 21) and not await can_read("END", 13)
+                replays = (
+                    inside.replay(after=12),
+                    end.replay(after=12),
+                    end.replay(since=in_middle_file.time),
+                )
+                return await asyncio.gather(*map(collect, replays), return_exceptions=True)
 
         outcomes = await eventually(when_forgotten)
-        assert [type(outcome) for outcome in outcomes] == [Unavailable, Unavailable]
+        assert [type(outcome) for outcome in outcomes] == [Unavailable] * 3
         assert all("file descriptors" in str(outcome) for outcome in outcomes)
-        for name, log in logs.items():
-            kept = [sequence for sequence in sequences if sequence != deleted[name]]
-            assert [record.sequence async for record in log.replay()] == kept
+        assert [record.sequence async for record in inside.replay()] == [1, *range(3, 23)]
+        assert [record.sequence async for record in end.replay()] == [*range(1, 19), 20, 21, 22]
+
+
+async def test_a_message_that_cannot_be_deleted_is_not_taken_for_a_deleted_one(scene):
+    session = scene.log._session
+    deletion = Deletion(session, session.era, 0, {})
+    first = Ranges()
+    first.add(1, 1)
+    with out_of_descriptors(*scene.servers), pytest.raises(Unavailable, match="file descriptors"):
+        await deletion.delete(first)
 
 
 async def test_a_guard_of_0_is_confirmed_again_unless_that_was_just_done(server, monkeypatch):

@@ -88,7 +88,7 @@ class Deletion:
         with progress("Deleting", ranges.count) as reach:
             while some := list(islice(sequences, _AT_ONCE)):
                 await self.check_same_history()
-                await self._session.api.delete(some, self._session.deadline())
+                await self._session.delete(some, self._session.deadline())
                 done += len(some)
                 reach(done)
 

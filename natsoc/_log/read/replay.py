@@ -130,16 +130,17 @@ class Replay:
         return Scan(reader, self._filter, after, last, newest)
 
     async def _last_before(self, since: datetime, deadline: Deadline) -> int:
-        """The last sequence before `since`; 0 if the server's answer proves wrong.
+        """The last sequence before `since`; 0 if the server's answer cannot be confirmed.
 
-        The server's search by time passes over messages that it cannot read.
+        The server's search by time passes over messages that it cannot read. Only the message just
+        before its answer shows that it has passed over none.
         """
         (first,) = await self._reader.ask([first_since(since)], deadline, self._head)
         end = first.sequence - 1 if first else self._head
         last = None if first else self._newest
         if end and not last:
             last = await self._reader.record_at(end, deadline, self._head)
-        self._found_since = not last or stored_time(last) < to_nanoseconds(since)
+        self._found_since = stored_time(last) < to_nanoseconds(since) if last else end == 0
         return end if self._found_since else 0
 
     def _select(self, records: list[Record]) -> list[Record]:
