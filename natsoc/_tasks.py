@@ -33,8 +33,11 @@ async def wait_at_most(future: "asyncio.Future[None]", seconds: float) -> None:
 async def run_with_timeout(work: Awaitable[T], seconds: float) -> T:
     """Run `work` in a task of its own, raising `TimeoutError` after `seconds`.
 
-    nats-py swallows a cancellation that arrives while it waits for its buffer to drain. In another
-    task it can swallow neither the caller's cancellation nor this timeout.
+    A timeout must never cancel a task of the user's. If the user's own timeout fires in the same
+    turn of the loop, one takes the other's cancellation for its own, or lets it escape.
+
+    Also, nats-py swallows a cancellation that arrives while it waits for its buffer to drain. In
+    another task it can swallow neither the caller's cancellation nor this timeout.
     """
     task = asyncio.ensure_future(work)
     try:

@@ -42,6 +42,21 @@ async def soon(awaitable):
         return await awaitable
 
 
+async def never_cancelled(call):
+    """Await `call`, and fail if it cancels its own task, as `asyncio.timeout` does."""
+    cancellations = []
+
+    class Watched(asyncio.Task):
+        def cancel(self, msg=None):
+            cancellations.append(msg)
+            return super().cancel(msg)
+
+    try:
+        return await soon(Watched(call))
+    finally:
+        assert cancellations == []
+
+
 def as_rival(call):
     """Starts a call from inside a `decide` or `work`, as if another request had made it."""
     return asyncio.create_task(call, context=contextvars.Context())

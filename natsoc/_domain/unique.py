@@ -7,9 +7,8 @@
   would look free, so natsoc refuses one.
 """
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable
+from typing import TypeVar
 from uuid import UUID
 
 from natsoc._domain.context import current_tenant
@@ -23,8 +22,10 @@ from natsoc._format.tenants import own_id
 from natsoc._format.unique import WITNESS, Digests, Owner, check_in
 from natsoc._log.log import Log
 from natsoc._log.session import Era
-from natsoc._tasks import run_together
+from natsoc._tasks import run_together, run_with_timeout
 from natsoc._time import Deadline
+
+T = TypeVar("T")
 
 MOST_VALUES = 500
 """The most values that one owner can have. Freeing them all has to fit into one commit."""
@@ -156,9 +157,13 @@ class Unique:
         id = self._id_of(value)
         if self._known_witness():
             return await self._read_owner(id)
-        async with self._ending_by(self._store.log._connected().deadline()):
+
+        async def read_both() -> Owner | None:
             await self._read_witness()
             return await self._read_owner(id)
+
+        deadline = self._store.log._connected().deadline()
+        return await self._ending_by(deadline, read_both())
 
     async def _read_owner(self, id: str) -> Owner | None:
         newest = (await self._store.read(id, last=1)).events
@@ -201,15 +206,12 @@ class Unique:
             return known
         unit._attempt.check_open()
         with unit._attempt.clock_running():
-            async with self._ending_by(unit._attempt.deadline):
-                return await self._read_witness()
+            return await self._ending_by(unit._attempt.deadline, self._read_witness())
 
-    @asynccontextmanager
-    async def _ending_by(self, deadline: Deadline) -> AsyncIterator[None]:
+    async def _ending_by(self, deadline: Deadline, reads: Awaitable[T]) -> T:
         """Bound several reads together, since each would have the whole timeout to itself."""
         try:
-            async with asyncio.timeout(deadline.remaining):
-                yield
+            return await run_with_timeout(reads, deadline.remaining)
         except TimeoutError:
             why = self._store.log._connected().connection.explain_silence(())
             raise Unavailable(

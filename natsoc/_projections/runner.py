@@ -223,7 +223,7 @@ class Runner:
             if self._tenure.is_holder and monotonic() < self._standby_heard + _STANDBY_SECONDS:
                 # A handler that hangs must not keep the other aggregates waiting at the lock.
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(lease), state.step_lock.alone():
+                    async with asyncio.timeout(lease), state.step_lock.alone():  # noqa: TID251
                         if self.health.failure and self._tenure.is_holder:
                             logger.warning("projection %s lets a standby try", state.name)
                             self._gives_way = True
@@ -238,7 +238,7 @@ class Runner:
             self._term_task = task = asyncio.current_task()
         if self.health.is_stopping:
             return
-        async with asyncio.timeout(patience) as startup:
+        async with asyncio.timeout(patience) as startup:  # noqa: TID251
             if failures:
                 await AFTER_OUTAGE.pause(failures - 1)
             term = await self._take_lease(startup)

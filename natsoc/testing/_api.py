@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from natsoc._errors import Unavailable
+from natsoc._tasks import run_with_timeout
 from natsoc._time import Deadline
 from natsoc._wire.api import NO_STREAM
 from natsoc._wire.connection import TICK, Connection
@@ -23,13 +24,16 @@ class NeedsCredentials(RuntimeError):
 
 async def monitor(port: int, path: str) -> dict[str, Any]:
     """Read a page of the monitoring port, which works whatever the clients' auth and TLS."""
-    async with asyncio.timeout(_TIMEOUT):
+
+    async def get() -> bytes:
         reader, writer = await asyncio.open_connection(HOST, port)
         try:
             writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
-            response = await reader.read()
+            return await reader.read()
         finally:
             writer.transport.abort()
+
+    response = await run_with_timeout(get(), _TIMEOUT)
     body = response.partition(b"\r\n\r\n")[2]
     try:
         page: dict[str, Any] = json.loads(body)

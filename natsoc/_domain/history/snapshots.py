@@ -1,6 +1,5 @@
 """States saved as JSON, so that a long history need not be read from its start."""
 
-import asyncio
 from dataclasses import is_dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic
@@ -23,7 +22,7 @@ from natsoc._format.links import HistoryLinks
 from natsoc._format.snapshots import Snapshot, keys_of, snapshot_key
 from natsoc._format.zones import Zones
 from natsoc._log.session import Bucket, Hints, KeyIndex, Session, Tip, View
-from natsoc._tasks import run_together
+from natsoc._tasks import run_together, run_with_timeout
 from natsoc._telemetry import Warnings, logger
 from natsoc._time import Deadline
 
@@ -186,14 +185,17 @@ class SnapshotStore(Generic[S]):
         bucket = self._bucket(session)
         own = keys_of(self._codec.store, id)
         brief = _brief(session, deadline)
+
+        async def delete_all() -> None:
+            stream = await bucket.find(brief)
+            if not stream:
+                return
+            keys = {key async for key in session.list_bucket(bucket, stream, own)}
+            if keys:
+                await run_together(bucket.delete(key, brief, revision=None) for key in keys)
+
         try:
-            async with asyncio.timeout(brief.remaining):
-                stream = await bucket.find(brief)
-                if not stream:
-                    return
-                keys = {key async for key in session.list_bucket(bucket, stream, own)}
-                if keys:
-                    await run_together(bucket.delete(key, brief, revision=None) for key in keys)
+            await run_with_timeout(delete_all(), brief.remaining)
         except Exception as error:
             logger.warning("could not drop the snapshots %s: %r", own, error)
 

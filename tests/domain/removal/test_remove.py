@@ -1,5 +1,7 @@
 """`store.remove` and `unit.remove`, and what every call does afterwards."""
 
+import asyncio
+
 import httpx
 import pytest
 
@@ -21,10 +23,11 @@ from natsoc import (
     WrongVersion,
     atomically,
 )
+from natsoc._wire.bucket import Bucket
 from natsoc.asgi import Problems
 from tests.domain.removal.support import about_the_stream, add, catch_up, entries, findings_in
 from tests.domain.support import Deposited, deposit, deposits, on_one_node_and_three, store_on
-from tests.support import eventually, soon, warnings_in
+from tests.support import eventually, never_cancelled, soon, warnings_in
 
 CALLS = {
     "load": lambda bank: bank.accounts.load("a"),
@@ -229,6 +232,19 @@ async def test_a_removal_drops_the_snapshots_of_every_repository(site, open_bank
     await atomically(bank.log, lambda unit: unit.remove(bank.accounts, "b"))
     assert about_the_stream(warnings_in(caplog)) == []
     assert {key.split(".")[1] for key in await entries(site, "snapshots")} == {"c"}
+
+
+async def test_a_removal_gives_up_on_its_snapshots_without_cancelling_its_caller(
+    open_bank, monkeypatch, caplog
+):
+    async def never_ends(bucket, deadline):
+        await asyncio.Future()
+
+    bank = await open_bank(snapshots=Snapshots(int, every=1))
+    await bank.pay("a", 1)
+    monkeypatch.setattr(Bucket, "find", never_ends)
+    await never_cancelled(bank.remove("a"))
+    assert "could not drop the snapshots" in caplog.text
 
 
 async def test_a_removed_aggregate_is_gone_over_http(bank):

@@ -34,7 +34,7 @@ from tests.domain.support import (
     on_three_nodes,
 )
 from tests.domain.tenants.support import SECRET, SUBJECTS, claim, release
-from tests.support import PATIENCE, as_rival, soon
+from tests.support import PATIENCE, as_rival, never_cancelled
 
 ANN = "ann@example.com"
 
@@ -320,4 +320,4 @@ async def test_a_first_look_up_has_one_timeout_for_all_its_reads(site, emails, m
 
     monkeypatch.setattr(other._store, "read", never_ends)
     with pytest.raises(Unavailable, match="were not read in time"):
-        await soon(other.owner(ANN))
+        await never_cancelled(other.owner(ANN))

@@ -11,13 +11,12 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from time import monotonic
 
-import anyio
-
 from natsoc._domain.personal.sealing import FoundKey, Unreadable
 from natsoc._errors import Unavailable
 from natsoc._format.personal import WITNESS
 from natsoc._format.record import Record
 from natsoc._log.session import Bucket, Session
+from natsoc._tasks import run_in_own_task
 from natsoc._time import Deadline
 
 TRUST_SECONDS = 1.0
@@ -39,11 +38,17 @@ class MasterCheck:
         """Why this process must store no new keys, or `None` if it may."""
         if self._is_trusted():
             return None
-        # The call that holds the lock may have more time left than this one.
-        with anyio.move_on_after(deadline.remaining) as waiting:
-            await self._looking.acquire()
-        if waiting.cancelled_caught:
-            raise Unavailable(f"bucket {self.bucket.name} gave no answer in time; try later")
+        return await run_in_own_task(self._look_in_turn(deadline))
+
+    async def _look_in_turn(self, deadline: Deadline) -> Unreadable | None:
+        try:
+            # The call that holds the lock may have more time left than this one.
+            async with asyncio.timeout(deadline.remaining):  # noqa: TID251
+                await self._looking.acquire()
+        except TimeoutError:
+            raise Unavailable(
+                f"bucket {self.bucket.name} gave no answer in time; try later"
+            ) from None
         try:
             return None if self._is_trusted() else await self._look(deadline)
         finally:
