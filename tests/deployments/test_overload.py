@@ -110,6 +110,18 @@ def test_the_pace_remembers_a_slow_spell_for_a_while(round_trips, expected):
     assert pace.time_for(1) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("slow_round_trip", "expected"), [(0.8, 2.0), (0.01, 0.9)], ids=["queueing", "idle"]
+)
+def test_the_pace_remembers_what_a_message_cost_in_a_queue(slow_round_trip, expected):
+    """Writes go at 200 a second, and then reads at 1,000. More writes than before are next."""
+    pace = Pace(timeout=4)
+    periods = [(0.01, 20), *[(slow_round_trip, 20)] * 4, *[(0.9, 100)] * 4]
+    for tenth, (seconds, messages) in enumerate(periods, 10):
+        pace.note(tenth / 10 - seconds, tenth / 10, messages)
+    assert pace.time_for(400) == pytest.approx(expected)
+
+
 @pytest.mark.long
 async def test_a_burst_far_from_the_server_is_not_cut_into_round_trips(server):
     async with (
